@@ -1,0 +1,1 @@
+"""The Hydra config tree. It ships in the wheel as `rlpipe.conf`."""

@@ -1,0 +1,48 @@
+"""Ape-X DQN (Horgan et al., 2018): n-step double dueling Q-learning on a prioritized replay."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.algorithms.base import Decision, Inputs, Loss
+from rlpipe.algorithms.q_learning import QLearning, QSettings
+from rlpipe.core.fragment import NO_ITEM
+from rlpipe.networks.encoder import Encoder
+from rlpipe.networks.layers import QHead
+from rlpipe.ops.returns import double_q_value, n_step_return, pick
+from rlpipe.replay.views import Transitions, TransitionView
+
+
+class ApexDQN(QLearning[QSettings, nn.Module]):
+    settings_type = QSettings
+
+    def make_module(self) -> nn.Module:
+        net = self.network
+        encoder = Encoder(self.spec, net)
+        head = QHead(encoder.size, self.spec.actions.n, net.head_hidden, self.settings.dueling, net.layer_norm)
+        return nn.Sequential(encoder, head)
+
+    def view(self) -> TransitionView:
+        return TransitionView(self.settings.n_step, self.settings.gamma)
+
+    def decide(self, module: nn.Module, inputs: Inputs) -> Decision:
+        q = module(inputs.obs).cpu().numpy()  # [B, A]
+        return Decision(q.argmax(-1), q.max(-1), inputs.state, {"q": q})
+
+    def first_priorities(self, module: nn.Module, rows: Mapping[str, Tensor]) -> Tensor:
+        """The learner's |TD error|, from the Q-values that the runner computed anyway."""
+        n, final = self.settings.n_step, rows["final"]
+        discount = self.settings.gamma * ~rows["terminated"]
+        target = n_step_return(rows["reward"][:-1], discount[:-1], rows["q_max"], n, final[:-1])
+        error = (target - rows["q_taken"][:-1]).abs()
+        return error.masked_fill(final[:-1], NO_ITEM)[: len(final) - n]
+
+    def loss(self, module: nn.Module, target: nn.Module, batch: Transitions, weights: Tensor) -> Loss:
+        with torch.no_grad():
+            next_value = double_q_value(module(batch.next_obs), target(batch.next_obs))  # [B]
+            q_target = batch.reward + batch.discount * next_value
+        q = pick(module(batch.obs), batch.action)  # [B]
+        error = (q_target - q.detach()).abs()
+        total = (weights * self.penalty(q, q_target)).mean()
+        return Loss(total, error, {"q_mean": q.detach().mean(), "td_error": error.mean()})

@@ -1,0 +1,59 @@
+"""What Ape-X DQN and R2D2 share: the epsilon ladder, the target network and the optimiser."""
+
+from collections.abc import Iterable
+from typing import Literal, TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rlpipe.algorithms.base import Algorithm, Decision, M, Settings
+from rlpipe.core.config import Count, Fraction, NonNegative, Positive
+from rlpipe.core.fragment import Arrays
+from rlpipe.ops.rmsprop import CentredRMSProp
+
+
+class QSettings(Settings):
+    n_step: Count
+    dueling: bool
+    target_update_every: Count
+    epsilon_base: Fraction
+    epsilon_alpha: NonNegative
+    clip_rewards: bool
+    huber_delta: Positive | None
+    optimizer: Literal["adam", "rmsprop"]
+    optimizer_eps: Positive
+
+
+Q = TypeVar("Q", bound=QSettings)
+
+
+class QLearning(Algorithm[Q, M]):
+    def epsilons(self, rank: np.ndarray) -> np.ndarray:  # [B] -> [B]
+        return self.settings.epsilon_base ** (1 + self.settings.epsilon_alpha * rank)
+
+    def explore(self, decision: Decision, rank: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, Arrays]:
+        random = rng.integers(self.spec.actions.n, size=len(rank))
+        action = np.where(rng.random(len(rank)) < self.epsilons(rank), random, decision.action)
+        q = decision.extras["q"]  # [B, A]
+        return action, {"q_taken": q[np.arange(len(q)), action], "q_max": q.max(-1)}
+
+    def learning_reward(self, reward: np.ndarray) -> np.ndarray:
+        return reward.clip(-1, 1) if self.settings.clip_rewards else reward
+
+    def penalty(self, q: Tensor, target: Tensor) -> Tensor:  # [...], [...] -> [...]
+        """Half the squared error, or the Huber loss."""
+        if self.settings.huber_delta is None:
+            return 0.5 * F.mse_loss(q, target, reduction="none")
+        return F.huber_loss(q, target, reduction="none", delta=self.settings.huber_delta)
+
+    def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        lr, eps = self.settings.lr, self.settings.optimizer_eps
+        if self.settings.optimizer == "rmsprop":
+            return CentredRMSProp(parameters, lr=lr, eps=eps)
+        return torch.optim.Adam(parameters, lr=lr, eps=eps, fused=True)
+
+    def update_target(self, module: M, target: M, updates: int) -> None:
+        if updates % self.settings.target_update_every == 0:
+            target.load_state_dict(module.state_dict())

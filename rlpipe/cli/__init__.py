@@ -1,0 +1,1 @@
+"""Commands, config composition and the console."""

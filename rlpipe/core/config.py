@@ -1,0 +1,171 @@
+"""The typed schema of an experiment. Defaults live in conf/, meanings in docs/configuration.md."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from rlpipe.core.errors import ConfigError, suggest
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_bool)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_bool)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class AtariProtocol(Section):
+    sticky_actions: Fraction
+    noop_max: Whole
+    full_action_space: bool
+    fire_on_reset: bool
+    max_frames: Count
+    frame_skip: Count
+    frame_stack: Count
+
+
+class EnvConfig(Section):
+    kind: Literal["gym", "minatar", "atari"]
+    id: str | None = None
+    game: str | None = None
+    kwargs: dict[str, Any] = {}
+    info_keys: list[str] = []
+    protocol: AtariProtocol | None = None
+
+    @model_validator(mode="after")
+    def _is_named(self) -> Self:
+        if self.kind == "gym" and not self.id:
+            raise ValueError("env=gym needs an id, such as env.id=Acrobot-v1")
+        if self.kind == "atari" and self.id:
+            raise ValueError("env=atari takes a game, such as env.game=pong; for env.id, use env=gym")
+        if self.kind == "atari" and not self.protocol:
+            raise ValueError("an Atari environment needs env.protocol; start from env=atari")
+        if not (self.id or self.game):
+            raise ValueError("name a game, such as env.game=breakout")
+        return self
+
+    @property
+    def name(self) -> str:
+        return self.id or f"{self.kind}/{self.game}"
+
+
+class NetworkConfig(Section):
+    encoder: Literal["auto", "mlp", "small_cnn", "nature_cnn", "impala_cnn"]
+    hidden: list[Count] | None
+    head_hidden: list[Count]
+    layer_norm: bool
+    precision: Literal["float32", "bfloat16", "auto"]
+
+
+class ReplayConfig(Section):
+    prioritized: bool
+    capacity: Count
+    learning_starts: Count
+    samples_per_insert: Positive | None
+    alpha: Fraction
+    beta: Fraction
+
+
+class ClusterConfig(Section):
+    runtime: Literal["ray", "inline"]
+    num_env_runners: Count
+    num_envs_per_env_runner: Count
+    num_learners: Count
+    num_threads_per_learner: Count
+    num_gpus_per_learner: Fraction
+    num_gpus_per_env_runner: Fraction
+    rollout_fragment_length: Count
+    weight_sync_steps: Count
+    timeout_s: Positive
+
+    @property
+    def num_envs(self) -> int:
+        return self.num_env_runners * self.num_envs_per_env_runner
+
+
+class TransportConfig(Section):
+    kind: Literal["ray"]
+
+
+class LoggerConfig(Section):
+    wandb: bool
+    tensorboard: bool
+    project: str
+    entity: str | None
+    tags: list[str]
+    mode: Literal["auto", "online", "offline", "disabled"]
+
+
+class StopConfig(Section):
+    env_steps: Count | None
+    time_s: Positive | None
+    eval_return: float | None
+
+
+class EvaluationConfig(Section):
+    every_env_steps: Count | None
+    episodes: Count
+    epsilon: Fraction
+    max_episode_steps: Count
+
+
+class CheckpointConfig(Section):
+    every_s: Positive | None
+    snapshot_every_env_steps: Count | None
+
+
+class Experiment(Section):
+    seed: Whole
+    run_dir: str
+    work_dir: str
+    init_from: str | None
+    algorithm: dict[str, Any]  # checked by the class that its `_target_` names
+    env: EnvConfig
+    network: NetworkConfig
+    replay: ReplayConfig
+    cluster: ClusterConfig
+    transport: TransportConfig
+    logger: LoggerConfig
+    stop: StopConfig
+    evaluation: EvaluationConfig
+    checkpoint: CheckpointConfig
+
+
+S = TypeVar("S", bound=Section)
+
+
+def parse(schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
+    """Validate `values`, and word the first fault in the dotted keys that the user typed."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        # A mistyped key also leaves the right one missing; the typo is the better message.
+        fault = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
+    path = [str(part) for part in fault["loc"]]
+    key = ".".join(filter(None, [prefix, *path]))
+    if fault["type"] == "extra_forbidden":
+        raise ConfigError(f"unknown key {key}.\n{suggest(path[-1], _keys_at(schema, path[:-1]))}")
+    if fault["type"] == "missing":
+        raise ConfigError(f"{key} is missing.\nAdd it to your YAML, or pass +{key}=VALUE.")
+    reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if fault["type"] == "value_error" and isinstance(fault["input"], dict):
+        raise ConfigError(f"{reason}.")
+    raise ConfigError(f"{key}={fault['input']!r} is not allowed: {reason}.")
+
+
+def _keys_at(schema: type[Section], path: list[str]) -> list[str]:
+    for name in path:
+        annotation: Any = schema.model_fields[name].annotation
+        schema = getattr(annotation, "__args__", [annotation])[0]  # `X | None` stands for X
+    return list(schema.model_fields)

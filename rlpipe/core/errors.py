@@ -1,0 +1,35 @@
+"""The two ways a run goes wrong, and helpers for their messages."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class ConfigError(Exception):
+    """A wrong setting or argument, found before any training. The command exits 2."""
+
+
+class RunError(Exception):
+    """A run that started and failed. The command exits 1."""
+
+
+class DivergedError(RunError):
+    """The learner's numbers stopped being finite, so its state must not be saved."""
+
+
+def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> str:
+    """A sentence that names the nearest choice. When none is near: `otherwise`, or the choices."""
+    by_lower = {choice.lower(): choice for choice in sorted(choices)}
+    nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    if nearest:
+        return f"Did you mean {by_lower[nearest[0]]}?"
+    names = list(by_lower.values())
+    return otherwise or f"Choose from {', '.join(names[:12])}{', ...' if len(names) > 12 else '.'}"
+
+
+def describe(error: BaseException) -> str:
+    """An exception's type and message, and the line that raised it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"

@@ -1,0 +1,54 @@
+"""What runners and the learner send each other."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rlpipe.core.metrics import Tally
+from rlpipe.core.spec import Observation
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Weights:
+    version: int  # the number of updates behind them
+    arrays: Arrays
+
+
+@dataclass(frozen=True)
+class Window:
+    """The rows that one replay item spans, counted from the row where it starts."""
+
+    before: int  # cut short by the episode's start
+    after: int  # cut short by the episode's end
+
+
+@dataclass
+class Fragment:
+    """T rows from each of a runner's B environments.
+
+    A row is an observation, the action taken there and the reward that followed. An episode's last
+    observation has a row of its own, marked `final`: it is there to bootstrap from, and is no env step.
+    """
+
+    runner: int
+    offset: int  # rows that this runner has sent before; 0 after a restart
+    version: int  # of the weights that acted
+    obs: Observation  # [T, B, ...], of a frame stack the newest frame alone
+    action: np.ndarray  # [T, B]
+    reward: np.ndarray  # [T, B]
+    first: np.ndarray  # [T, B], the row opens an episode
+    terminated: np.ndarray  # [T, B], the row's action ended the episode for good (not a time limit)
+    final: np.ndarray  # [T, B]
+    # [T, B], of the item that is complete at this row, `Window.after` rows past its start; NO_ITEM if none is
+    priority: np.ndarray
+    item_state: np.ndarray | None = None  # [items, S], each item's stored recurrent state, in row-major order
+    tally: Tally = field(default_factory=Tally)
+
+    @property
+    def env_steps(self) -> int:
+        return self.final.size - int(np.count_nonzero(self.final))
+
+
+NO_ITEM = -1.0

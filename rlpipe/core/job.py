@@ -1,0 +1,43 @@
+"""A checked experiment, with all that a worker needs to take part in it."""
+
+import sys
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from rlpipe.core.config import Experiment
+from rlpipe.core.fragment import Arrays
+from rlpipe.core.spec import EnvSpec
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Experiment
+    spec: EnvSpec
+    num_parameters: int
+    initial_weights: Arrays | None = None
+    # The pickled Gymnasium registration, for an id that only the caller's process has registered.
+    registration: bytes | None = None
+
+
+class Stream(IntEnum):
+    """The uses of randomness. Each has its own seeds, so that none repeats another's episodes."""
+
+    NETWORK = 0
+    REPLAY = 1
+    ENV = 2
+    EXPLORATION = 3
+    EVALUATION = 4
+    SCORING = 5
+
+
+def derive_seed(seed: int, stream: Stream, index: int = 0) -> int:
+    # 30 bits: vector environments add each copy's index, and ALE takes a signed 32-bit seed.
+    return int(np.random.SeedSequence([seed, stream, index]).generate_state(1)[0] >> 2)
+
+
+def allow_imports_from(folder: str) -> None:
+    """Make the user's own modules importable, as `python -m` would from that folder."""
+    if folder not in sys.path:
+        sys.path.insert(0, folder)

@@ -1,0 +1,71 @@
+"""Metric names, and the sums that travel from workers to a report."""
+
+from dataclasses import dataclass, field
+
+TIMESTAMP = "timestamp"
+TIME = "time_total_s"
+SAMPLED = "num_env_steps_sampled_lifetime"
+TRAINED = "num_env_steps_trained_lifetime"
+UPDATES = "num_updates_lifetime"
+EPISODES = "num_episodes_lifetime"
+SAMPLED_RATE = "env_steps_per_s"
+UPDATE_RATE = "updates_per_s"
+RETURN = "env_runners/episode_return_mean"
+LENGTH = "env_runners/episode_len_mean"
+HEALTHY = "env_runners/num_healthy"
+POLICY_LAG = "env_runners/policy_lag"
+RUNNER_WAIT = "env_runners/wait_fraction"
+INFO_PREFIX = "env_runners/info/"
+LEARNER_PREFIX = "learners/"
+LOSS = "learners/loss"
+GRAD_NORM = "learners/grad_norm"
+LEARNER_WAIT = "learners/wait_fraction"
+EVAL_RETURN = "evaluation/episode_return_mean"
+EVAL_LENGTH = "evaluation/episode_len_mean"
+EVAL_STEPS = "evaluation/env_steps"
+EVAL_BEST = "evaluation/best_return_mean"
+REPLAY_SIZE = "replay/size"
+REPLAY_BYTES = "replay/bytes"
+
+IN_EVERY_ROW = (
+    *(TIMESTAMP, TIME, SAMPLED, TRAINED, UPDATES, EPISODES, SAMPLED_RATE, UPDATE_RATE),
+    *(RETURN, LENGTH, HEALTHY, POLICY_LAG, RUNNER_WAIT),
+    *(LOSS, GRAD_NORM, LEARNER_WAIT),
+    *(EVAL_RETURN, EVAL_LENGTH, EVAL_STEPS, EVAL_BEST),
+    *(REPLAY_SIZE, REPLAY_BYTES),
+)
+
+Row = dict[str, float | None]
+
+RECENT_EPISODES = 100
+
+
+@dataclass
+class Tally:
+    """Weighted means in the making, and the returns and lengths of the latest episodes."""
+
+    sums: dict[str, tuple[float, float]] = field(default_factory=dict)
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    episodes: int = 0
+
+    def add(self, name: str, total: float, weight: float = 1.0) -> None:
+        old_total, old_weight = self.sums.get(name, (0.0, 0.0))
+        self.sums[name] = (old_total + total, old_weight + weight)
+
+    def add_episodes(self, returns: list[float], lengths: list[int], count: int | None = None) -> None:
+        self.returns = (self.returns + returns)[-RECENT_EPISODES:]
+        self.lengths = (self.lengths + lengths)[-RECENT_EPISODES:]
+        self.episodes += len(returns) if count is None else count
+
+    def merge(self, other: "Tally") -> None:
+        for name, (total, weight) in other.sums.items():
+            self.add(name, total, weight)
+        self.add_episodes(other.returns, other.lengths, other.episodes)
+
+    def means(self) -> dict[str, float]:
+        means = {name: total / weight for name, (total, weight) in self.sums.items() if weight > 0}
+        if self.returns:
+            means[RETURN] = sum(self.returns) / len(self.returns)
+            means[LENGTH] = sum(self.lengths) / len(self.lengths)
+        return means

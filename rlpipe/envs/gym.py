@@ -1,0 +1,90 @@
+"""Environments from Gymnasium's registry, MinAtar's among them."""
+
+import contextlib
+import importlib
+import pickle
+import warnings
+from typing import Any
+
+import cloudpickle
+import gymnasium
+from gymnasium.envs.registration import EnvSpec as Registration
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from rlpipe.core.config import EnvConfig
+from rlpipe.core.errors import ConfigError, describe, suggest
+
+_MINATAR_GAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders")
+
+
+def make_gym(config: EnvConfig, num_envs: int) -> VectorEnv:
+    registration = _find(config)
+    if registration.vector_entry_point and not registration.additional_wrappers:
+        # A native vector environment is many times faster, but may lack an argument or reset another way.
+        with contextlib.suppress(TypeError), warnings.catch_warnings(action="ignore"):
+            native = gymnasium.make_vec(registration, num_envs, "vector_entry_point", **config.kwargs)
+            if native.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP:
+                return native
+            native.close()
+    kwargs: dict[str, Any] = {"disable_env_checker": True, **config.kwargs}
+    return gymnasium.vector.SyncVectorEnv([lambda: gymnasium.make(registration, **kwargs)] * num_envs)
+
+
+def export_registration(config: EnvConfig) -> bytes | None:
+    """The registration of a plain id, which the caller's own script may have made."""
+    if config.kind != "gym" or config.id not in gymnasium.registry:
+        return None
+    return cloudpickle.dumps(gymnasium.registry[config.id])
+
+
+def import_registration(exported: bytes | None) -> None:
+    if exported:
+        registration = pickle.loads(exported)
+        gymnasium.registry.setdefault(registration.id, registration)
+
+
+def _find(config: EnvConfig) -> Registration:
+    module, _, env_id = (config.id or _minatar_id(config.game or "")).rpartition(":")
+    if module:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise ConfigError(
+                f"env.id={config.id} needs the module {module}, and importing it raised {describe(error)}.\n"
+                "Keep the module in the working directory, or install it."
+            ) from error
+    if env_id not in gymnasium.registry:
+        _register_family(env_id)
+    if env_id in gymnasium.registry:
+        return gymnasium.registry[env_id]
+    versions = [spec for name, spec in gymnasium.registry.items() if name.rpartition("-v")[0] == env_id]
+    if versions:
+        return max(versions, key=lambda spec: spec.version or 0)
+    nearest = suggest(env_id, gymnasium.registry, "For an environment of your own, write env.id=module:Id.")
+    raise ConfigError(f"unknown environment {env_id}.\n{nearest}")
+
+
+def _minatar_id(game: str) -> str:
+    if game not in _MINATAR_GAMES:
+        raise ConfigError(f"unknown MinAtar game {game}.\n{suggest(game, _MINATAR_GAMES)}")
+    return f"MinAtar/{game.title().replace('_', '')}-v0"
+
+
+def _register_family(env_id: str) -> None:
+    """Import the package that registers ids like this one."""
+    if env_id.startswith("ALE/") or "NoFrameskip" in env_id:
+        importlib.import_module("ale_py")
+    elif env_id.startswith("popgym-"):
+        _import_extra("popgym", "bench")
+    elif env_id.startswith("MinAtar/") and "MinAtar/Breakout-v0" not in gymnasium.registry:
+        _import_extra("minatar.gym", "minatar").register_envs()
+
+
+def _import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise ConfigError(
+            f"this environment needs the {package} package, from rlpipe's `{extra}` extra.\nRun: pip install {package}"
+        ) from error

@@ -1,0 +1,102 @@
+"""The one environment interface that runners and evaluators use."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rlpipe.core.config import EnvConfig
+from rlpipe.core.errors import ConfigError, RunError, describe
+from rlpipe.core.spec import EnvSpec, Observation
+from rlpipe.envs.gym import make_gym
+from rlpipe.envs.spaces import describe_spaces
+
+_BAD_ARGUMENTS = (TypeError, ValueError, KeyError, AssertionError, ImportError, gymnasium.error.Error)
+
+
+@dataclass(frozen=True)
+class Step:
+    obs: Observation  # [B, ...], after the action
+    reward: np.ndarray  # [B]
+    terminated: np.ndarray  # [B]
+    done: np.ndarray  # [B], terminated or truncated: `obs` is the episode's last
+    info: dict[str, Any]
+
+
+class Envs:
+    """B copies of an environment, with encoded observations, actions from 0, and faults as `RunError`.
+
+    A copy that is done ignores its next action and starts a new episode instead. That call is no env step.
+    """
+
+    def __init__(self, config: EnvConfig, num_envs: int) -> None:
+        self.name = config.name
+        self.num_envs = num_envs
+        self._env = self._make(config)
+        try:
+            self.spec = self._describe(config)
+        except ConfigError:
+            self.close()
+            raise
+        self._floats = [part.name for part in self.spec.parts if part.dtype == "float32"]
+        self._ranges = {
+            part.name: (np.array(part.shift), np.add(part.shift, part.sizes))
+            for part in self.spec.parts
+            if part.kind == "discrete"
+        }
+
+    def reset(self, seed: int) -> Observation:
+        try:
+            obs = self.spec.encode(self._env.reset(seed=seed)[0])
+        except Exception as error:
+            raise RunError(f"the environment {self.name} failed in reset with {describe(error)}") from error
+        return self._checked(obs)
+
+    def step(self, action: np.ndarray) -> Step:  # [B]
+        try:
+            raw, reward, terminated, truncated, info = self._env.step(self.spec.actions.decode(action))
+            obs = self.spec.encode(raw)
+        except Exception as error:
+            raise RunError(f"the environment {self.name} raised {describe(error)}") from error
+        if not np.isfinite(reward).all():
+            raise RunError(f"the environment {self.name} returned a reward that is NaN or infinite")
+        return Step(self._checked(obs), reward, terminated, terminated | truncated, info)
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _checked(self, obs: Observation) -> Observation:
+        for name in self._floats:
+            if not np.isfinite(obs[name]).all():
+                raise RunError(f"the environment {self.name} returned an observation ({name}) that is NaN or infinite")
+        for name, (low, high) in self._ranges.items():
+            if ((obs[name] < low) | (obs[name] >= high)).any():
+                raise RunError(f"the environment {self.name} returned an observation ({name}) outside its space")
+        return obs
+
+    def _make(self, config: EnvConfig) -> gymnasium.vector.VectorEnv:
+        try:
+            if config.kind == "atari":
+                from rlpipe.envs.atari import make_atari
+
+                return make_atari(config, self.num_envs)
+            return make_gym(config, self.num_envs)
+        except ConfigError:
+            raise
+        except _BAD_ARGUMENTS as error:
+            cause = str(error).partition(" was raised from the environment creator")[0]
+            raise ConfigError(
+                f"the environment {self.name} could not be created: {type(error).__name__}: {cause}\n"
+                "Check env.kwargs and the packages that it needs."
+            ) from error
+        except Exception as error:
+            raise RunError(f"the environment {self.name} could not be created: {describe(error)}") from error
+
+    def _describe(self, config: EnvConfig) -> EnvSpec:
+        spec = describe_spaces(self._env.single_observation_space, self._env.single_action_space)
+        if config.kind != "atari":
+            return spec
+        (frames,) = spec.parts
+        stacked = frames.model_copy(update={"channels_first": True, "stack": frames.source_shape[0]})
+        return spec.model_copy(update={"parts": (stacked,)})

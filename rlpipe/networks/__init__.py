@@ -1,0 +1,1 @@
+"""Encoders, recurrent cores and heads, as plain torch modules."""

@@ -1,0 +1,53 @@
+"""The convolutional stacks behind `small_cnn`, `nature_cnn` and `impala_cnn`."""
+
+from torch import Tensor, nn
+
+from rlpipe.core.errors import ConfigError
+
+_SMALLEST_FOR_8X8 = 36  # the side at which the third convolution still has an output
+
+
+def convolutions(name: str, shape: tuple[int, ...]) -> tuple[nn.Sequential, int]:
+    """The stack for images of `shape` [H, W, C], and the usual width of the dense layer after it."""
+    side, channels = min(shape[:2]), shape[2]
+    if name == "impala_cnn":
+        return _impala(channels), 256
+    if name == "nature_cnn":
+        if side < _SMALLEST_FOR_8X8:
+            raise ConfigError(
+                f"network=nature_cnn needs images of at least {_SMALLEST_FOR_8X8} pixels a side, "
+                f"and these are {shape[0]}x{shape[1]}.\nTry network=small_cnn."
+            )
+        return _plain(channels, [(32, 8, 4), (64, 4, 2), (64, 3, 1)]), 512
+    if side >= _SMALLEST_FOR_8X8:
+        return _plain(channels, [(16, 8, 4), (32, 4, 2), (32, 3, 2)]), 256
+    if side > 16:
+        return _plain(channels, [(16, 4, 2), (32, 3, 2)]), 256
+    return _plain(channels, [(16, min(3, side), 1)]), 128
+
+
+def _plain(channels: int, layers: list[tuple[int, int, int]]) -> nn.Sequential:
+    stack = nn.Sequential()
+    for filters, kernel, stride in layers:
+        stack.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)])
+        channels = filters
+    return stack
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(channels, channels, 3, padding=1)
+        self.second = nn.Conv2d(channels, channels, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:  # [N, C, H, W]
+        return x + self.second(self.first(x.relu()).relu())
+
+
+def _impala(channels: int) -> nn.Sequential:
+    stack = nn.Sequential()
+    for filters in (16, 32, 32):
+        stack.extend([nn.Conv2d(channels, filters, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)])
+        stack.extend([_Residual(filters), _Residual(filters)])
+        channels = filters
+    return stack.append(nn.ReLU())

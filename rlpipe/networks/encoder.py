@@ -1,0 +1,109 @@
+"""From an observation of any structure to one feature vector."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.core.config import NetworkConfig
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.spec import EnvSpec, ObsPart
+from rlpipe.networks.convolutions import convolutions
+from rlpipe.networks.layers import dense
+
+_MLP_HIDDEN = [128, 128]
+
+
+class _Numbers(nn.Module):
+    """Centres and scales a part. Images arrive as bytes, and become floats only here, on the device."""
+
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, part: ObsPart) -> None:
+        super().__init__()
+        self.size = math.prod(part.shape)
+        self.as_is = not any(part.shift) and set(part.scale) == {1.0}
+        self.register_buffer("shift", torch.tensor(part.shift).squeeze(0))
+        self.register_buffer("scale", torch.tensor(part.scale).squeeze(0))
+
+    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, *shape]
+        if self.as_is:
+            return x.to(dtype)
+        if x.is_floating_point():
+            return ((x - self.shift) * self.scale).to(dtype)
+        return x.to(dtype).sub_(self.shift).mul_(self.scale)
+
+
+class _OneHot(nn.Module):
+    offsets: Tensor
+
+    def __init__(self, part: ObsPart) -> None:
+        super().__init__()
+        self.size = sum(part.sizes)
+        sizes = torch.tensor(part.sizes)
+        self.register_buffer("offsets", sizes.cumsum(0) - sizes - torch.tensor([int(s) for s in part.shift]))
+
+    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, K] -> [N, sum(sizes)]
+        return torch.zeros(len(x), self.size, dtype=dtype, device=x.device).scatter_(1, x + self.offsets, 1.0)
+
+
+class _Image(nn.Module):
+    def __init__(self, part: ObsPart, name: str) -> None:
+        super().__init__()
+        self.numbers = _Numbers(part)
+        self.stack, self.usual_width = convolutions(name, part.shape)
+        self.stack.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        with torch.no_grad():
+            self.size = self(torch.zeros(1, *part.shape), torch.float32).numel()
+
+    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, H, W, C] -> [N, H', W', C']
+        # The permutations only relabel axes: memory stays channels-last, the fast layout on CPU and GPU.
+        return self.stack(self.numbers(x.contiguous(), dtype).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+class Encoder(nn.Module):
+    """Convolves each image, one-hot encodes each discrete part, and runs all parts through dense layers."""
+
+    def __init__(self, spec: EnvSpec, config: NetworkConfig) -> None:
+        super().__init__()
+        self.names = [part.name for part in spec.parts]
+        self.precision = config.precision
+        branches = [_branch(part, config.encoder) for part in spec.parts]
+        widths = [branch.usual_width for branch in branches if isinstance(branch, _Image)]
+        if config.encoder.endswith("_cnn") and not widths:
+            raise ConfigError(
+                f"network={config.encoder} needs images, and the observations have none.\nTry network=mlp."
+            )
+        usual = [max(widths)] if widths else _MLP_HIDDEN
+        sizes = [sum(branch.size for branch in branches), *(usual if config.hidden is None else config.hidden)]
+        self.branches = nn.ModuleList(branches)
+        self.dense = dense(sizes, config.layer_norm)
+        self.size = sizes[-1]
+
+    def forward(self, obs: dict[str, Tensor]) -> Tensor:  # name -> [N, *shape] -> [N, size], float32
+        device = obs[self.names[0]].device.type
+        if self.precision == "bfloat16" or (self.precision == "auto" and _has_fast_bfloat16(device)):
+            with torch.autocast(device, torch.bfloat16):
+                return self._features(obs, torch.bfloat16).float()
+        return self._features(obs, torch.float32)
+
+    def _features(self, obs: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
+        parts = [branch(obs[name], dtype).flatten(1) for name, branch in zip(self.names, self.branches, strict=True)]
+        return self.dense(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+
+
+def _branch(part: ObsPart, encoder: str) -> _Numbers | _OneHot | _Image:
+    if part.kind == "discrete":
+        return _OneHot(part)
+    if part.kind == "image" and encoder != "mlp":
+        return _Image(part, encoder)
+    return _Numbers(part)
+
+
+@functools.cache
+def _has_fast_bfloat16(device: str) -> bool:
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu._is_avx512_bf16_supported())

@@ -1,0 +1,1 @@
+"""Storage, sampling and rate limiting."""

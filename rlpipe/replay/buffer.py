@@ -1,0 +1,88 @@
+"""Prioritized or uniform sampling of the items that start in a storage's rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlpipe.core.config import ReplayConfig
+from rlpipe.core.fragment import NO_ITEM, Fragment
+from rlpipe.core.spec import EnvSpec
+from rlpipe.replay import links
+from rlpipe.replay.storage import Storage, bytes_per_row
+from rlpipe.replay.sum_tree import SumTree
+from rlpipe.replay.views import Batch, View
+
+MIN_PRIORITY = 1e-6  # an item with no error can still be drawn
+_TREE_BYTES_PER_ROW = 10
+
+
+def replay_bytes(spec: EnvSpec, rows: int) -> int:
+    return rows * (bytes_per_row(spec) + _TREE_BYTES_PER_ROW)
+
+
+@dataclass(frozen=True)
+class Sample:
+    keys: np.ndarray  # [B], for `update_priorities`
+    weights: np.ndarray  # [B], importance weights, the largest 1
+    batch: Batch
+
+
+class ReplayBuffer:
+    """An item can be drawn from when its last row arrives until its first row is overwritten."""
+
+    def __init__(self, spec: EnvSpec, config: ReplayConfig, view: View, seed: int) -> None:
+        self.storage = Storage(spec, config.capacity)
+        self._view = view
+        self._window = view.window(spec)
+        self._alpha, self._beta = (config.alpha, config.beta) if config.prioritized else (0.0, 0.0)
+        self._tree = SumTree(config.capacity)
+        self._states: dict[int, np.ndarray] = {}  # slot -> [S], for the few rows where a sequence starts
+        self._rng = np.random.default_rng(seed)
+
+    @property
+    def has_items(self) -> bool:
+        return self._tree.total > 0
+
+    @property
+    def nbytes(self) -> int:
+        """Memory in use. Rows that were never written take none."""
+        state_bytes = next(iter(self._states.values())).nbytes * len(self._states) if self._states else 0
+        return replay_bytes(self.storage.spec, self.storage.num_rows) + state_bytes
+
+    def add(self, fragment: Fragment) -> None:
+        storage, window = self.storage, self._window
+        is_item = fragment.priority != NO_ITEM
+        masses = self._masses(fragment.priority[is_item])
+        lost = links.dependents(storage.later, storage.flags, storage.slots_to_lose(is_item.size), window.before)
+        ends = storage.add(fragment)[is_item]
+        retired = lost[self._tree.leaves[lost] > 0]
+        self._tree.set(retired, np.zeros(len(retired)))
+        starts = links.item_starts(storage.earlier, storage.flags, storage.oldest, ends, window.before, window.after)
+        whole = starts != links.NONE
+        slots = starts[whole] % storage.capacity
+        self._tree.set(slots, masses[whole])
+        if fragment.item_state is not None:
+            for slot in retired.tolist():
+                self._states.pop(slot, None)
+            self._states.update(zip(slots.tolist(), map(np.copy, fragment.item_state[whole]), strict=True))
+
+    def sample(self, size: int) -> Sample:
+        # One draw from each of `size` equal stretches of the total mass: unbiased, with less variance.
+        slots = self._tree.find((np.arange(size) + self._rng.random(size)) * (self._tree.total / size))
+        masses = self._tree.leaves[slots]
+        weights = ((masses.min() / masses) ** self._beta).astype(np.float32)
+        states = np.stack([self._states[slot] for slot in slots.tolist()]) if self._states else None
+        return Sample(self.storage.keys_of(slots), weights, self._view.gather(self.storage, slots, states))
+
+    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        """Keys of items that have left since they were drawn are ignored."""
+        masses = self._masses(priorities)
+        if self._alpha > 0:
+            slots = keys % self.storage.capacity
+            live = (keys >= self.storage.oldest) & (self._tree.leaves[slots] > 0)
+            self._tree.set(slots[live], masses[live])
+
+    def _masses(self, priorities: np.ndarray) -> np.ndarray:
+        if not ((priorities >= 0) & (priorities < np.inf)).all():
+            raise ValueError("priorities must be finite and not negative")
+        return np.maximum(priorities, MIN_PRIORITY, dtype=np.float64) ** self._alpha

@@ -1,0 +1,71 @@
+"""Compiled walks along the links that join the rows of one environment's stream.
+
+A row's key counts the rows stored before it, and its slot is its key modulo the capacity.
+"""
+
+import numpy as np
+from numba import njit
+
+FIRST, TERMINATED, FINAL = 1, 2, 4  # a row's flags, as in `Fragment`
+NONE = -1  # no row
+
+
+@njit(cache=True, nogil=True)
+def item_starts(
+    earlier: np.ndarray, flags: np.ndarray, oldest: int, ends: np.ndarray, before: int, after: int
+) -> np.ndarray:  # [N] keys -> [N] keys
+    """The row `after` links back from each end, or NONE if any row of that item is not stored."""
+    capacity = len(earlier)
+    starts = np.full(len(ends), NONE, np.int64)
+    for i in range(len(ends)):
+        key = ends[i]
+        for _ in range(after):
+            if key >= oldest:
+                key = earlier[key % capacity]
+        start = key
+        for _ in range(before):
+            if key >= oldest and not flags[key % capacity] & FIRST:
+                key = earlier[key % capacity]
+        if key >= oldest:
+            starts[i] = start
+    return starts
+
+
+@njit(cache=True, nogil=True)
+def dependents(later: np.ndarray, flags: np.ndarray, slots: np.ndarray, before: int) -> np.ndarray:
+    """`slots`, and the slots of the rows that look back at them from at most `before` rows on."""
+    capacity = len(later)
+    found = np.empty(len(slots) * (before + 1), np.int64)
+    count = 0
+    for i in range(len(slots)):
+        slot = slots[i]
+        # Most rows are followed by the next one to go, whose own walk covers the rest.
+        covered = i + 1 < len(slots) and later[slot] != NONE and later[slot] % capacity == slots[i + 1]
+        for _ in range(before + 1):
+            found[count] = slot
+            count += 1
+            if covered or flags[slot] & FINAL or later[slot] == NONE:
+                break
+            slot = later[slot] % capacity
+    return found[:count]
+
+
+@njit(cache=True, nogil=True)
+def windows(
+    earlier: np.ndarray, later: np.ndarray, flags: np.ndarray, slots: np.ndarray, before: int, after: int
+) -> np.ndarray:  # [N] -> [before + 1 + after, N]
+    """The slots around each slot, with the blank slot (the capacity) wherever that leaves the episode."""
+    capacity = len(earlier)
+    window = np.full((before + 1 + after, len(slots)), capacity, np.int64)
+    for i in range(len(slots)):
+        slot = window[before, i] = slots[i]
+        for row in range(before - 1, -1, -1):
+            if flags[slot] & FIRST:
+                break
+            slot = window[row, i] = earlier[slot] % capacity
+        slot = slots[i]
+        for row in range(before + 1, before + 1 + after):
+            if flags[slot] & FINAL:
+                break
+            slot = window[row, i] = later[slot] % capacity
+    return window

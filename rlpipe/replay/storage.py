@@ -1,0 +1,117 @@
+"""A ring of rows from many streams, each row stored once."""
+
+import math
+
+import numpy as np
+from numba import njit
+
+from rlpipe.core.fragment import Fragment
+from rlpipe.core.spec import EnvSpec, Observation
+from rlpipe.replay import links
+
+_ROW_OVERHEAD = 8 + 4 + 1 + 8 + 8  # action, reward, flags and two links
+
+
+def bytes_per_row(spec: EnvSpec) -> int:
+    return _ROW_OVERHEAD + sum(math.prod(p.stored_shape) * np.dtype(p.dtype).itemsize for p in spec.parts)
+
+
+class Storage:
+    """Rows leave in the order they came, whatever their stream, so a slow or dead runner holds no space.
+
+    Each row links to its neighbours in its environment's stream. One slot past the ring stays blank, and
+    stands for every row outside an episode: zero frames, zero reward, and final.
+    """
+
+    def __init__(self, spec: EnvSpec, capacity: int) -> None:
+        self.spec = spec
+        self.capacity = self.blank = capacity
+        self.num_added = 0
+        self.env_steps = 0  # stored rows that are not final
+        self.obs = {part.name: np.zeros((capacity + 1, *part.stored_shape), part.dtype) for part in spec.parts}
+        self.action = np.zeros(capacity + 1, np.int64)
+        self.reward = np.zeros(capacity + 1, np.float32)
+        self.flags = np.zeros(capacity + 1, np.uint8)
+        self.flags[self.blank] = links.FINAL
+        self.earlier = np.zeros(capacity, np.int64)
+        self.later = np.zeros(capacity, np.int64)
+        self._tails: dict[int, tuple[int, np.ndarray]] = {}  # runner -> its next offset, its last keys [B]
+
+    @property
+    def oldest(self) -> int:
+        return max(0, self.num_added - self.capacity)
+
+    @property
+    def num_rows(self) -> int:
+        return self.num_added - self.oldest
+
+    def keys_of(self, slots: np.ndarray) -> np.ndarray:
+        return self.oldest + (slots - self.oldest) % self.capacity
+
+    def slots_to_lose(self, rows: int) -> np.ndarray:
+        """The occupied slots that so many more rows will overwrite."""
+        return np.arange(self.oldest, max(0, self.num_added + rows - self.capacity)) % self.capacity
+
+    def add(self, fragment: Fragment) -> np.ndarray:
+        """Copy a fragment in, and return its rows' keys [T, B]."""
+        length, width = fragment.final.shape
+        if length * width > self.capacity:
+            raise ValueError(f"a fragment of {length * width} rows does not fit a replay of {self.capacity}")
+        lost = self.slots_to_lose(length * width)
+        self.env_steps += fragment.env_steps - int(np.count_nonzero(self.flags[lost] & links.FINAL == 0))
+        # Each environment's rows lie side by side, so that most walks stay within a few cache lines.
+        keys = self.num_added + np.arange(length * width).reshape(width, length).T
+        slots = keys % self.capacity
+        self.num_added += length * width
+
+        for name, array in self.obs.items():
+            array[slots] = fragment.obs[name]
+        self.action[slots] = fragment.action
+        self.reward[slots] = fragment.reward
+        self.flags[slots] = (
+            fragment.first * links.FIRST | fragment.terminated * links.TERMINATED | fragment.final * links.FINAL
+        )
+        self.earlier[slots] = keys - 1
+        self.later[slots] = keys + 1
+        self.earlier[slots[0]] = self.later[slots[-1]] = links.NONE
+
+        # After a restart or a lost fragment the offsets disagree, and the stream starts anew.
+        offset, tail = self._tails.get(fragment.runner, (None, keys[0]))
+        if offset == fragment.offset:
+            stored = tail >= self.oldest
+            self.earlier[slots[0]] = tail
+            self.later[tail[stored] % self.capacity] = keys[0][stored]
+        self._tails[fragment.runner] = (fragment.offset + length, keys[-1])
+        return keys
+
+    def windows(self, slots: np.ndarray, before: int, after: int) -> np.ndarray:  # [N] -> [before + 1 + after, N]
+        return links.windows(self.earlier, self.later, self.flags, slots, before, after)
+
+    def observations(self, history: np.ndarray) -> Observation:
+        """Whole observations [N, ...] from the slots of their frames [frame_stack, N], oldest first."""
+        obs = {}
+        for part in self.spec.parts:
+            stored = self.obs[part.name]
+            if part.stack == 1:
+                obs[part.name] = stored.take(history[-1], axis=0)
+            else:
+                stack = _stack_four if part.stack == 4 and part.dtype == "uint8" else _stack
+                stacked = stack(stored.reshape(len(stored), -1), np.ascontiguousarray(history[-part.stack :]))
+                obs[part.name] = stacked.view(part.dtype).reshape(-1, *part.shape)
+        return obs
+
+
+def _stack(frames: np.ndarray, history: np.ndarray) -> np.ndarray:  # [slots, P], [K, N] -> [N, P, K]
+    return np.stack([frames[slots] for slots in history], -1)
+
+
+@njit(cache=True, nogil=True)
+def _stack_four(frames: np.ndarray, history: np.ndarray) -> np.ndarray:
+    """`_stack` for Atari's four byte frames, as one little-endian word a pixel, which vectorises."""
+    words = np.empty((history.shape[1], frames.shape[1]), np.uint32)
+    for i in range(history.shape[1]):
+        a, b, c, d = frames[history[0, i]], frames[history[1, i]], frames[history[2, i]], frames[history[3, i]]
+        out = words[i]
+        for p in range(len(out)):
+            out[p] = np.uint32(a[p]) | np.uint32(b[p]) << 8 | np.uint32(c[p]) << 16 | np.uint32(d[p]) << 24
+    return words

@@ -1,0 +1,86 @@
+"""The shapes in which an algorithm reads the replay. Each is built from rows when it is sampled."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from numba import njit
+from torch import Tensor
+
+from rlpipe.core.fragment import Window
+from rlpipe.core.spec import EnvSpec, Observation
+from rlpipe.replay.links import FINAL, TERMINATED
+from rlpipe.replay.storage import Storage
+
+
+class Batch(Protocol):
+    @property
+    def env_steps(self) -> int:
+        """The steps that the loss trains on."""
+
+
+class View(Protocol):
+    def window(self, spec: EnvSpec) -> Window: ...
+
+    def gather(self, storage: Storage, slots: np.ndarray, states: np.ndarray | None) -> Batch:
+        """The items that start at `slots` [B], given their stored recurrent states [B, S] if they have any."""
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """Steps with the k <= n steps that follow; k < n where the episode ends sooner."""
+
+    obs: dict[str, Tensor]  # [B, ...]
+    action: Tensor  # [B]
+    reward: Tensor  # [B], discounted and summed over the k steps
+    discount: Tensor  # [B], gamma**k, or 0 after termination
+    next_obs: dict[str, Tensor]  # [B, ...], k steps on
+
+    @property
+    def env_steps(self) -> int:
+        return len(self.action)
+
+
+@dataclass(frozen=True)
+class TransitionView:
+    n_step: int
+    gamma: float
+
+    def window(self, spec: EnvSpec) -> Window:
+        return Window(before=spec.frame_stack - 1, after=self.n_step)
+
+    def gather(self, storage: Storage, slots: np.ndarray, states: np.ndarray | None) -> Transitions:
+        stack = storage.spec.frame_stack
+        window = storage.windows(slots, stack - 1, self.n_step)
+        reward, discount, next_history = _n_steps(storage.reward, storage.flags, window, stack, self.gamma)
+        return Transitions(
+            obs=as_tensors(storage.observations(window[:stack])),
+            action=torch.from_numpy(storage.action[slots]),
+            reward=torch.from_numpy(reward),
+            discount=torch.from_numpy(discount),
+            next_obs=as_tensors(storage.observations(next_history)),
+        )
+
+
+def as_tensors(obs: Observation) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(array) for name, array in obs.items()}
+
+
+@njit(cache=True, nogil=True)
+def _n_steps(
+    rewards: np.ndarray, flags: np.ndarray, window: np.ndarray, stack: int, gamma: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:  # window [stack + n, B] -> [B], [B], slots [stack, B]
+    size = window.shape[1]
+    reward, discount = np.empty(size, np.float32), np.empty(size, np.float32)
+    next_history = np.empty((stack, size), np.int64)
+    for i in range(size):
+        total, weight, row = 0.0, 1.0, stack - 1
+        while row < len(window) - 1 and not flags[window[row, i]] & FINAL:
+            total += weight * rewards[window[row, i]]
+            weight *= 0.0 if flags[window[row, i]] & TERMINATED else gamma
+            row += 1
+        reward[i], discount[i] = total, weight
+        for frame in range(stack):
+            next_history[frame, i] = window[row - stack + 1 + frame, i]
+    return reward, discount, next_history

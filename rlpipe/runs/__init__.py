@@ -1,0 +1,1 @@
+"""The run folder and the trial that fills it."""

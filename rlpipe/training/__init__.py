@@ -1,0 +1,1 @@
+"""Runner, learner and evaluator as plain objects that know nothing of Ray."""

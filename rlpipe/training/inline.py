@@ -1,0 +1,71 @@
+"""All workers in the calling process, taking turns in an order that no clock affects."""
+
+import os
+import socket
+from collections.abc import Callable
+from itertools import cycle
+
+import torch
+
+from rlpipe.core.fragment import Fragment, Weights
+from rlpipe.core.job import Job, Stream, derive_seed
+from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot
+from rlpipe.training.env_runner import EnvRunner
+from rlpipe.training.evaluator import Evaluator
+from rlpipe.training.loop import LearnerLoop
+from rlpipe.training.modules import algorithm_of
+from rlpipe.training.weight_sync import WeightSync
+
+
+class InlineRunners:
+    def __init__(self, job: Job) -> None:
+        self.runners = [EnvRunner(job, index) for index in range(job.config.cluster.num_env_runners)]
+        self._turns = cycle(self.runners)
+        self._sync = WeightSync(job.config.cluster, lambda weights: weights)
+
+    def receive(self, timeout: float, current: Callable[[], Weights]) -> Fragment:
+        runner = next(self._turns)
+        return runner.sample(self._sync.for_next_request(runner.index, current))
+
+
+class InlineWorkers:
+    def __init__(self, job: Job) -> None:
+        self._config = job.config
+        self._source = InlineRunners(job)
+        self._loop = LearnerLoop(job, self._source)
+        self._evaluator = Evaluator(algorithm_of(job), job.config.env, job.config.evaluation)
+        self._training = self._evaluating = False
+        self._callers_threads = torch.get_num_threads()
+
+    def start(self) -> None:
+        torch.set_num_threads(self._config.cluster.num_threads_per_learner)
+        self._training = True
+
+    def poll(self) -> list[Progress | Evaluation]:
+        # Training waits for an evaluation, so that `stop.eval_return` ends it at the same step every time.
+        if self._evaluating:
+            evaluation = self._evaluator.advance(SLICE_S)
+            self._evaluating = evaluation is None
+            return [evaluation] if evaluation else []
+        return [self._loop.advance(SLICE_S)] if self._training else []
+
+    def stop_training(self) -> None:
+        self._training = False
+
+    def evaluate(self, snapshot: Snapshot) -> None:
+        seed = derive_seed(self._config.seed, Stream.EVALUATION, snapshot.counters.env_steps)
+        self._evaluator.start(snapshot.weights, seed)
+        self._evaluating = True
+
+    def checkpoint(self) -> Snapshot:
+        return self._loop.checkpoint()
+
+    def roster(self) -> list[dict[str, int | str]]:
+        roles = [("learner", 0), ("evaluator", 0), *(("env_runner", r.index) for r in self._source.runners)]
+        return [{"role": role, "index": i, "pid": os.getpid(), "node": socket.gethostname()} for role, i in roles]
+
+    def close(self) -> None:
+        torch.set_num_threads(self._callers_threads)
+        self._evaluator.close()
+        for runner in self._source.runners:
+            runner.close()

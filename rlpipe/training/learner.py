@@ -1,0 +1,81 @@
+"""Gradient updates on one device."""
+
+import copy
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlpipe.algorithms.base import Algorithm
+from rlpipe.core import metrics
+from rlpipe.core.errors import DivergedError
+from rlpipe.core.fragment import Arrays
+from rlpipe.replay.buffer import Sample
+from rlpipe.training.modules import get_weights, make_module, set_weights, to_array
+
+
+class Learner:
+    def __init__(self, algorithm: Algorithm, seed: int, device: str = "cpu", weights: Arrays | None = None) -> None:
+        self.algorithm = algorithm
+        self.updates = 0
+        self.module = make_module(algorithm, seed, device)
+        if weights is not None:
+            set_weights(self.module, weights)
+        self.target = copy.deepcopy(self.module).requires_grad_(False)
+        self._device = device
+        self._parameters = [p for p in self.module.parameters() if p.requires_grad]
+        self._optimizer = algorithm.make_optimizer(self._parameters)
+
+    def update(self, sample: Sample, tally: metrics.Tally) -> np.ndarray:
+        """Take one step, and return the items' new priorities [B]. A step that is not finite is refused."""
+        batch, weights = sample.batch, torch.from_numpy(sample.weights)
+        if self._device != "cpu":
+            batch, weights = _moved(batch, self._device), weights.to(self._device)
+        loss = self.algorithm.loss(self.module, self.target, batch, weights)
+        for parameter in self._parameters:
+            parameter.grad = None
+        loss.total.backward()
+        grads = [p.grad for p in self._parameters if p.grad is not None]
+        total, norm = loss.total.item(), torch.stack(torch._foreach_norm(grads)).norm().item()
+        if not math.isfinite(total + norm):
+            raise DivergedError(
+                f"the loss diverged at update {self.updates + 1:,} (loss {total:.3g}, gradient norm {norm:.3g}).\n"
+                "Try a lower algorithm.lr, or smaller rewards."
+            )
+        limit = self.algorithm.settings.max_grad_norm
+        if limit is not None and norm > limit:
+            torch._foreach_mul_(grads, limit / norm)
+        self._optimizer.step()
+        self.updates += 1
+        self.algorithm.update_target(self.module, self.target, self.updates)
+
+        tally.add(metrics.LOSS, total)
+        tally.add(metrics.GRAD_NORM, norm)
+        for name, value in loss.metrics.items():
+            tally.add(metrics.LEARNER_PREFIX + name, value.item() if isinstance(value, torch.Tensor) else value)
+        return loss.priorities.detach().cpu().numpy()
+
+    def get_weights(self) -> Arrays:
+        weights = get_weights(self.module)
+        if not all(np.isfinite(array).all() for array in weights.values()):
+            raise DivergedError("the loss diverged: the weights are NaN or infinite.\nTry a lower algorithm.lr.")
+        return weights
+
+    def get_state(self) -> Arrays:
+        """All that learning needs beside the weights."""
+        state = {f"target/{name}": array for name, array in get_weights(self.target).items()}
+        for index, slots in self._optimizer.state_dict()["state"].items():
+            state |= {f"optimizer/{index}/{name}": to_array(tensor) for name, tensor in slots.items()}
+        return state
+
+
+def _moved(value: Any, device: str) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=True)
+    if isinstance(value, dict):
+        return {name: _moved(item, device) for name, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.replace(value, **_moved(vars(value), device))
+    return value
