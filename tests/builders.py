@@ -1,0 +1,249 @@
+"""Jobs, fragments and small environments for tests, built from plain dicts and without Hydra."""
+
+import json
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from rlpipe.core.config import EnvConfig, Experiment, NetworkConfig, ReplayConfig, parse
+from rlpipe.core.fragment import NO_ITEM, Fragment
+from rlpipe.core.job import Job
+from rlpipe.core.spec import DiscreteActions, EnvSpec, ObsPart
+from rlpipe.envs.vector import Envs
+
+RETURN_VECTORS = json.loads((Path(__file__).parent / "data" / "return_vectors.json").read_text())
+
+# Apart from conf/ on purpose: tuning a default must not move the literal values in tests.
+SETTINGS = {
+    "seed": 0,
+    "run_dir": "unused",
+    "work_dir": ".",
+    "init_from": None,
+    "algorithm": {
+        "_target_": "rlpipe.algorithms.apex_dqn.ApexDQN",
+        "lr": 1e-3,
+        "gamma": 0.5,
+        "batch_size": 8,
+        "max_grad_norm": None,
+        "n_step": 3,
+        "dueling": True,
+        "target_update_every": 100,
+        "epsilon_base": 0.4,
+        "epsilon_alpha": 7,
+        "clip_rewards": False,
+        "huber_delta": None,
+        "optimizer": "adam",
+        "optimizer_eps": 1e-8,
+    },
+    "env": {"kind": "gym", "id": "builders:Counter-v0"},
+    "network": {"encoder": "auto", "hidden": [16], "head_hidden": [], "layer_norm": False, "precision": "float32"},
+    "replay": {
+        "prioritized": True,
+        "capacity": 1000,
+        "learning_starts": 32,
+        "samples_per_insert": 1,
+        "alpha": 0.5,
+        "beta": 0.5,
+    },
+    "cluster": {
+        "runtime": "inline",
+        "num_env_runners": 1,
+        "num_envs_per_env_runner": 1,
+        "num_learners": 1,
+        "num_threads_per_learner": 1,
+        "num_gpus_per_learner": 0,
+        "num_gpus_per_env_runner": 0,
+        "rollout_fragment_length": 8,
+        "weight_sync_steps": 8,
+        "timeout_s": 60,
+    },
+    "transport": {"kind": "ray"},
+    "logger": {"wandb": False, "tensorboard": False, "project": "test", "entity": None, "tags": [], "mode": "disabled"},
+    "stop": {"env_steps": None, "time_s": None, "eval_return": None},
+    "evaluation": {"every_env_steps": None, "episodes": 4, "epsilon": 0, "max_episode_steps": 1000},
+    "checkpoint": {"every_s": None, "snapshot_every_env_steps": None},
+}
+
+ATARI_PROTOCOL = {
+    "sticky_actions": 0,
+    "noop_max": 0,
+    "full_action_space": False,
+    "fire_on_reset": False,
+    "max_frames": 108_000,
+    "frame_skip": 4,
+    "frame_stack": 4,
+}
+
+
+def make_experiment(**changes):
+    """`SETTINGS`, with each section that is named updated by the dict given for it."""
+    merged = {key: SETTINGS[key] | value if isinstance(value, dict) else value for key, value in changes.items()}
+    return parse(Experiment, SETTINGS | merged)
+
+
+def make_job(**changes):
+    config = make_experiment(**changes)
+    envs = Envs(config.env, 1)
+    envs.close()
+    return Job(config, envs.spec, num_parameters=0)
+
+
+def make_envs(env, num_envs=1):
+    return Envs(parse(EnvConfig, env), num_envs)
+
+
+def gym_env(env_id, **kwargs):
+    return {"kind": "gym", "id": env_id, "kwargs": kwargs}
+
+
+def counter_env(**kwargs):
+    return gym_env("builders:Counter-v0", **kwargs)
+
+
+def atari_env(game, **protocol):
+    return {"kind": "atari", "id": None, "game": game, "protocol": ATARI_PROTOCOL | protocol}
+
+
+def network_config(**changes):
+    return NetworkConfig(**SETTINGS["network"] | changes)
+
+
+def replay_config(**changes):
+    return ReplayConfig(**SETTINGS["replay"] | changes)
+
+
+def pixel_spec(stack=1, dtype="uint8"):
+    """Frames of one pixel, so that a frame is a number and a stack is a short list."""
+    part = ObsPart(name="obs", kind="image", source_shape=(1, 1, stack), dtype=dtype, stack=stack)
+    return EnvSpec(parts=(part,), actions=DiscreteActions(sizes=(2,), starts=(0,)))
+
+
+def make_fragment(spec, rows, frames, *, reward=None, priority=None, runner=0, offset=0, first=True):
+    """A fragment of one environment, whose frames [T] are each filled with one number.
+
+    `rows` has a letter a row: "." is a step, "T" a step that terminates, and "F" an episode's last observation.
+    `first` says whether the top row opens an episode. Rewards equal the frames unless given.
+    """
+    (part,) = spec.parts
+    letters = np.array(list(rows))[:, None]
+    final = letters == "F"
+    numbers = np.array(frames)[:, None]
+    reward = numbers if reward is None else np.array(reward)[:, None]
+    obs = np.empty((len(rows), 1, *part.stored_shape), part.dtype)
+    obs.T[:] = numbers.T
+    return Fragment(
+        runner=runner,
+        offset=offset,
+        version=0,
+        obs={part.name: obs},
+        action=numbers.astype(np.int64),
+        reward=(reward * ~final).astype(np.float32),
+        first=np.concatenate([[[first]], final[:-1]]),
+        terminated=letters == "T",
+        final=final,
+        priority=np.full(final.shape, NO_ITEM) if priority is None else np.array(priority, float)[:, None],
+    )
+
+
+def every_item(replay, draws=2048):
+    """A sample that holds each of the replay's items once, oldest first. Their masses must be within 1/draws."""
+    sample = replay.sample(draws)
+    _, once = np.unique(sample.keys, return_index=True)
+
+    def thinned(value):
+        return {name: part[once] for name, part in value.items()} if isinstance(value, dict) else value[once]
+
+    batch = type(sample.batch)(**{name: thinned(value) for name, value in vars(sample.batch).items()})
+    return type(sample)(sample.keys[once], sample.weights[once], batch)
+
+
+class Counter(gymnasium.Env):
+    """Shows [episode, step], pays `scale` times the step's number, and terminates after `length` steps."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=4, scale=1.0):
+        self.length, self.scale, self.episode = length, scale, -1
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.t = self.episode + 1, 0
+        return np.array([self.episode, 0], np.float32), {"step": 0}
+
+    def step(self, action):
+        self.t += 1
+        obs = np.array([self.episode, self.t], np.float32)
+        return obs, self.scale * self.t, self.t == self.length, False, {"step": self.t, "text": "words"}
+
+
+class Bandit(gymnasium.Env):
+    """Shows nothing and pays the number of the action, for `shortest` to `longest` steps."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+
+    def __init__(self, actions=2, shortest=10, longest=10):
+        self.action_space = spaces.Discrete(actions)
+        self.shortest, self.longest = shortest, longest
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = int(self.np_random.integers(self.shortest, self.longest + 1))
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.left -= 1
+        return np.zeros(1, np.float32), float(action), self.left == 0, False, {}
+
+
+class AnySpaces(gymnasium.Env):
+    """Shows random members of its observation space, and notes them in `shown` and its actions in `taken`."""
+
+    def __init__(self, observation_space=None, action_space=None, shown=None, taken=None):
+        self.observation_space = spaces.Discrete(2) if observation_space is None else observation_space
+        self.action_space = spaces.Discrete(2) if action_space is None else action_space
+        self.shown, self.taken = [] if shown is None else shown, [] if taken is None else taken
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        return self._show(), {}
+
+    def step(self, action):
+        self.taken.append(action)
+        return self._show(), 1.0, False, False, {}
+
+    def _show(self):
+        self.shown.append(self.observation_space.sample())
+        return self.shown[-1]
+
+
+class Faulty(gymnasium.Env):
+    """Goes wrong in the way that `fault` names."""
+
+    observation_space = spaces.Dict(position=spaces.Box(-1, 1, (1,)), room=spaces.Discrete(3, start=1))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, fault):
+        self.fault = fault
+        self._maybe_raise("init")
+
+    def reset(self, *, seed=None, options=None):
+        self._maybe_raise("reset")
+        return {"position": np.array([np.nan if self.fault == "nan_reset" else 0], np.float32), "room": 1}, {}
+
+    def step(self, action):
+        self._maybe_raise("step")
+        position = {"nan_obs": np.nan, "inf_obs": np.inf}.get(self.fault, 0)
+        room = {"room_too_low": 0, "room_too_high": 4}.get(self.fault, 3)
+        reward = {"nan_reward": np.nan, "inf_reward": -np.inf}.get(self.fault, 0.0)
+        return {"position": np.array([position], np.float32), "room": room}, reward, False, False, {}
+
+    def _maybe_raise(self, place):
+        if self.fault == place:
+            raise RuntimeError("the simulator broke")
+
+
+for _env in (Counter, Bandit, AnySpaces, Faulty):
+    gymnasium.register(f"{_env.__name__}-v0", f"builders:{_env.__name__}")
