@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import inspect
 import pickle
 import warnings
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
+from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rlpipe.core.config import EnvConfig
@@ -19,9 +21,12 @@ _MINATAR_GAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders"
 
 def make_gym(config: EnvConfig, num_envs: int) -> VectorEnv:
     registration = _find(config)
-    if registration.vector_entry_point and not registration.additional_wrappers:
+    creator = registration.vector_entry_point
+    if creator and not registration.additional_wrappers:
         # A native vector environment is many times faster, but may lack an argument or reset another way.
         with contextlib.suppress(TypeError), warnings.catch_warnings(action="ignore"):
+            # Checked first, since a half-built vector environment prints a traceback when it is collected.
+            inspect.signature(creator if callable(creator) else load_env_creator(creator)).bind_partial(**config.kwargs)
             native = gymnasium.make_vec(registration, num_envs, "vector_entry_point", **config.kwargs)
             if native.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP:
                 return native
