@@ -12,6 +12,7 @@ from rlpipe.core.fragment import NO_ITEM, Fragment
 from rlpipe.core.job import Job
 from rlpipe.core.spec import DiscreteActions, EnvSpec, ObsPart
 from rlpipe.envs.vector import Envs
+from rlpipe.training.modules import get_weights, make_module
 
 RETURN_VECTORS = json.loads((Path(__file__).parent / "data" / "return_vectors.json").read_text())
 
@@ -147,8 +148,19 @@ def make_fragment(spec, rows, frames, *, reward=None, priority=None, runner=0, o
     )
 
 
+def constant_q(algorithm, q):
+    """Weights under which a network with no hidden layer in its head gives the action values `q` everywhere."""
+    weights = {name: np.zeros_like(array) for name, array in get_weights(make_module(algorithm)).items()}
+    for name, array in weights.items():
+        if name.endswith("advantage.0.bias"):
+            array[:] = q
+        elif name.endswith("value.0.bias"):
+            array[:] = np.mean(q)
+    return weights
+
+
 def every_item(replay, draws=2048):
-    """A sample that holds each of the replay's items once, oldest first. Their masses must be within 1/draws."""
+    """A sample that holds each of the replay's items once, oldest first. Each needs 2/draws of the mass."""
     sample = replay.sample(draws)
     _, once = np.unique(sample.keys, return_index=True)
 
