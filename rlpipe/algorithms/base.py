@@ -99,6 +99,10 @@ class Algorithm(ABC, Generic[S, M]):
     def update_target(self, module: M, target: M, updates: int) -> None:
         """Called after every update."""
 
+    def batch_steps(self) -> int:
+        """The most env steps that one batch trains on."""
+        return self.settings.batch_size
+
     def learning_reward(self, reward: np.ndarray) -> np.ndarray:
         """The reward to learn from. Reported returns always use the environment's own."""
         return reward

@@ -1,5 +1,6 @@
 """The typed schema of an experiment. Defaults live in conf/, meanings in docs/configuration.md."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -92,6 +93,19 @@ class ClusterConfig(Section):
     @property
     def num_envs(self) -> int:
         return self.num_env_runners * self.num_envs_per_env_runner
+
+    @property
+    def num_processes(self) -> int:
+        return self.num_env_runners + self.num_learners + 2  # the trial and the evaluator
+
+    @property
+    def num_gpus(self) -> int:
+        """Whole devices: a worker's fraction cannot be split between two."""
+        per_runner, learner = self.num_gpus_per_env_runner, math.ceil(self.num_gpus_per_learner)
+        if not per_runner:
+            return learner
+        beside_learner = int((learner - self.num_gpus_per_learner) / per_runner + 1e-9)
+        return learner + math.ceil(max(0, self.num_env_runners - beside_learner) / int(1 / per_runner + 1e-9))
 
 
 class TransportConfig(Section):

@@ -19,6 +19,7 @@ class Job:
     initial_weights: Arrays | None = None
     # The pickled Gymnasium registration, for an id that only the caller's process has registered.
     registration: bytes | None = None
+    import_paths: tuple[str, ...] = ()  # the caller's sys.path
 
 
 class Stream(IntEnum):
@@ -37,7 +38,6 @@ def derive_seed(seed: int, stream: Stream, index: int = 0) -> int:
     return int(np.random.SeedSequence([seed, stream, index]).generate_state(1)[0] >> 2)
 
 
-def allow_imports_from(folder: str) -> None:
-    """Make the user's own modules importable, as `python -m` would from that folder."""
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
+def allow_imports_from(*folders: str) -> None:
+    """Make the user's own modules importable. They come last, so that none hides an installed package."""
+    sys.path.extend(folder for folder in dict.fromkeys(folders) if folder not in sys.path)

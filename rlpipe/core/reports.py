@@ -6,7 +6,7 @@ from typing import Protocol
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.metrics import Tally
 
-SLICE_S = 0.5  # workers answer this often, which bounds the delay of a report or an interrupt
+SLICE_S = 0.25  # workers answer this often, which bounds the delay of a report or an interrupt
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,15 @@ class Evaluation:
 class Workers(Protocol):
     """A run's runners, learner and evaluator, wherever they live."""
 
+    def wait_until_ready(self) -> None: ...
+
     def start(self) -> None:
         """Begin to train."""
 
     def poll(self) -> list[Progress | Evaluation]:
-        """Let the work go on for a moment, and return what came of it."""
+        """Let the work go on for a moment, and return what came of it, an evaluation first."""
 
-    def stop_training(self) -> Progress | None:
+    def stop_training(self) -> list[Progress]:
         """Stop the learner, and return the progress that `poll` has not. Evaluation goes on."""
 
     def evaluate(self, snapshot: Snapshot) -> None:

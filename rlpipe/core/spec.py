@@ -40,11 +40,14 @@ class ObsPart(BaseModel):
     def stored_shape(self) -> tuple[int, ...]:
         return self.shape[:-1] if self.stack > 1 else self.shape
 
-    def encode(self, observation: Any) -> np.ndarray:
-        """[B, *shape] from a batch of the environment's observations, or from one (B = 1)."""
+    def select(self, observation: Any) -> Any:
         for key in self.path:
             observation = observation[key]
-        array = np.asarray(observation, self.dtype)
+        return observation
+
+    def encode(self, observation: Any) -> np.ndarray:
+        """[B, *shape] from a batch of the environment's observations, or from one (B = 1)."""
+        array = np.asarray(self.select(observation), self.dtype)
         if self.channels_first:
             return array.reshape(-1, *self.source_shape).transpose(0, 2, 3, 1)
         return array.reshape(-1, *self.shape)

@@ -23,6 +23,7 @@ class Evaluator:
         self._config = config
         rounds = -(-config.episodes // _MOST_ENVS)
         self._envs = Envs(env, -(-config.episodes // rounds))
+        self.spec = self._envs.spec
         self._agent = Agent(algorithm, self._envs.num_envs)
         self._steps: Generator[None, None, Evaluation] | None = None
 

@@ -37,6 +37,9 @@ class InlineWorkers:
         self._training = self._evaluating = False
         self._callers_threads = torch.get_num_threads()
 
+    def wait_until_ready(self) -> None:
+        """They are, once built."""
+
     def start(self) -> None:
         torch.set_num_threads(self._config.cluster.num_threads_per_learner)
         self._training = True
@@ -49,8 +52,9 @@ class InlineWorkers:
             return [evaluation] if evaluation else []
         return [self._loop.advance(SLICE_S)] if self._training else []
 
-    def stop_training(self) -> None:
+    def stop_training(self) -> list[Progress]:
         self._training = False
+        return []
 
     def evaluate(self, snapshot: Snapshot) -> None:
         seed = derive_seed(self._config.seed, Stream.EVALUATION, snapshot.counters.env_steps)

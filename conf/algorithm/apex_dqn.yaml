@@ -1,0 +1,14 @@
+_target_: rlpipe.algorithms.apex_dqn.ApexDQN
+lr: 1e-3
+gamma: 0.99
+batch_size: 256
+n_step: 3
+target_update_every: 50
+dueling: true
+epsilon_base: 0.4
+epsilon_alpha: 7
+clip_rewards: false
+huber_delta: null
+max_grad_norm: 10
+optimizer: adam
+optimizer_eps: 1e-5

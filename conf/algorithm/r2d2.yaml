@@ -1,0 +1,24 @@
+_target_: rlpipe.algorithms.r2d2.R2D2
+lr: 1e-3
+gamma: 0.99
+batch_size: 32
+n_step: 3
+target_update_every: 25
+sequence_length: 20
+burn_in: 4
+overlap: null # half the sequence
+stored_state: true
+core: lstm
+core_size: 64
+skip_connection: true
+value_rescaling: true
+normalize_rewards: true
+priority_eta: 0.9
+dueling: true
+epsilon_base: 0.4
+epsilon_alpha: 7
+clip_rewards: false
+huber_delta: null
+max_grad_norm: 10
+optimizer: adam
+optimizer_eps: 1e-6

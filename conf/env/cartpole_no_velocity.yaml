@@ -1,0 +1,13 @@
+# @package _global_
+env:
+  kind: gym
+  id: rlpipe.envs.cartpole:CartPoleNoVelocity-v1
+  kwargs: {}
+  info_keys: []
+
+stop:
+  env_steps: 2_000_000
+  eval_return: 495
+
+evaluation:
+  episodes: 64

@@ -1,0 +1,4 @@
+kind: gym
+id: null
+kwargs: {}
+info_keys: []

@@ -1,0 +1,17 @@
+# @package _global_
+env:
+  kind: minatar
+  game: breakout # the -v0 games: all six actions, sticky with probability 0.1
+  id: null # such as MinAtar/Breakout-v1, in place of the game
+  kwargs: {}
+  info_keys: []
+
+replay:
+  learning_starts: 5_000
+
+stop:
+  env_steps: 2_000_000
+
+evaluation:
+  every_env_steps: 100_000
+  max_episode_steps: 10_000

@@ -1,0 +1,6 @@
+defaults:
+  - wandb
+  - _self_
+
+wandb: false
+tensorboard: false

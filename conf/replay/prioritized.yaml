@@ -1,0 +1,6 @@
+prioritized: true
+capacity: auto # 200,000 steps, or what fits a quarter of the memory
+learning_starts: 2_000
+samples_per_insert: 4
+alpha: 0.6
+beta: 0.4

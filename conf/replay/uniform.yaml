@@ -1,0 +1,5 @@
+defaults:
+  - prioritized
+  - _self_
+
+prioritized: false # alpha and beta have no effect

@@ -1,0 +1,7 @@
+# @package _global_
+algorithm:
+  lr: 5e-4
+  batch_size: 16
+  sequence_length: 8
+  burn_in: 2
+  target_update_every: 250

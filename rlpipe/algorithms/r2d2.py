@@ -1,0 +1,173 @@
+"""R2D2 (Kapturowski et al., 2019): recurrent Q-learning on sequences, with stored state and burn-in."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import model_validator
+from torch import Tensor, nn
+
+from rlpipe.algorithms.base import Decision, Inputs, Loss
+from rlpipe.algorithms.q_learning import QLearning, QSettings
+from rlpipe.core.config import Count, Fraction, NetworkConfig, Whole
+from rlpipe.core.fragment import NO_ITEM
+from rlpipe.core.spec import EnvSpec
+from rlpipe.networks import recurrent
+from rlpipe.networks.encoder import Encoder
+from rlpipe.networks.layers import QHead
+from rlpipe.ops.rescaling import rescale, unscale
+from rlpipe.ops.returns import double_q_value, n_step_return, pick
+from rlpipe.replay.sequences import Sequences, SequenceView
+
+
+class R2D2Settings(QSettings):
+    sequence_length: Count
+    burn_in: Whole
+    overlap: Whole | None
+    stored_state: bool
+    core: recurrent.Kind
+    core_size: Count
+    skip_connection: bool
+    value_rescaling: bool
+    normalize_rewards: bool
+    priority_eta: Fraction
+
+    @property
+    def stride(self) -> int:
+        return self.sequence_length - (self.sequence_length // 2 if self.overlap is None else self.overlap)
+
+    @model_validator(mode="after")
+    def _sequences_advance(self) -> Self:
+        if self.stride < 1:
+            raise ValueError(
+                f"algorithm.overlap={self.overlap} is not below algorithm.sequence_length={self.sequence_length}.\n"
+                "Lower the overlap, or use null for half the length"
+            )
+        return self
+
+
+class RecurrentQ(nn.Module):
+    """Its Q-values count in `reward_unit`s, and are rescaled if the settings say so."""
+
+    reward_unit: Tensor
+    has_unit: Tensor
+
+    def __init__(self, settings: R2D2Settings, spec: EnvSpec, net: NetworkConfig) -> None:
+        super().__init__()
+        self.num_actions, self.skip = spec.actions.n, settings.skip_connection
+        self.encoder = Encoder(spec, net)
+        self.core = recurrent.Core(settings.core, self.encoder.size + self.num_actions + 1, settings.core_size)
+        size = settings.core_size + self.skip * self.encoder.size
+        self.head = QHead(size, self.num_actions, net.head_hidden, settings.dueling, net.layer_norm)
+        self.register_buffer("reward_unit", torch.tensor(1.0))
+        self.register_buffer("has_unit", torch.tensor(False))
+
+    def embed(self, obs: dict[str, Tensor], prev_action: Tensor, prev_reward: Tensor) -> Tensor:  # [T, B, ...]
+        features = self.encoder({name: x.flatten(0, 1) for name, x in obs.items()}).unflatten(0, prev_action.shape)
+        action = F.one_hot(prev_action + 1, self.num_actions + 1)[..., 1:]  # all zero for -1
+        return torch.cat([features, action, rescale(prev_reward / self.reward_unit).unsqueeze(-1)], -1)
+
+    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:  # [T, B, F], [B, S] -> [T, B, A], [B, S]
+        output, state = self.core(x, state)
+        if self.skip:
+            output = torch.cat([output, x[..., : self.encoder.size]], -1)
+        return self.head(output), state
+
+
+class R2D2(QLearning[R2D2Settings, RecurrentQ]):
+    settings_type = R2D2Settings
+
+    def __init__(self, settings: R2D2Settings, spec: EnvSpec, network: NetworkConfig) -> None:
+        super().__init__(settings, spec, network)
+        self.state_size = recurrent.state_size(settings.core, settings.core_size)
+
+    def make_module(self) -> RecurrentQ:
+        return RecurrentQ(self.settings, self.spec, self.network)
+
+    def view(self) -> SequenceView:
+        return SequenceView(self.settings.sequence_length, self.settings.burn_in, self.settings.n_step)
+
+    def batch_steps(self) -> int:
+        return self.settings.batch_size * self.settings.sequence_length
+
+    def state_lag(self) -> int | None:
+        return self.settings.burn_in if self.settings.stored_state else None
+
+    def decide(self, module: RecurrentQ, inputs: Inputs) -> Decision:
+        obs = {name: x.unsqueeze(0) for name, x in inputs.obs.items()}
+        q, state = module(module.embed(obs, inputs.prev_action[None], inputs.prev_reward[None]), inputs.state)
+        value = self._plain(q[0].amax(-1)) * module.reward_unit
+        q = q[0].cpu().numpy()  # [B, A]
+        return Decision(q.argmax(-1), value.cpu().numpy(), state, {"q": q})
+
+    def first_priorities(self, module: RecurrentQ, rows: Mapping[str, Tensor]) -> Tensor:
+        """A sequence starts every `stride` steps from an episode's first, so every step is trained on."""
+        length, final = self.settings.sequence_length, rows["final"]
+        count = len(final) - (length + self.settings.n_step - 1)
+        target = self._target(rows["reward"] / module.reward_unit.item(), rows["terminated"], final, rows["q_max"])
+        error = (target - rows["q_taken"][:-1]).abs()
+
+        def sequences(x: Tensor) -> Tensor:  # [rows, B] -> [L, count, B]
+            return x.unfold(0, length, 1)[:count].movedim(-1, 0)
+
+        priority = self._priority(sequences(error), sequences(final).cumsum(0) == 0)
+        starts = ~final[:count] & (rows["episode_step"][:count] % self.settings.stride == 0)
+        return priority.masked_fill(~starts, NO_ITEM)
+
+    def loss(self, module: RecurrentQ, target: RecurrentQ, batch: Sequences, weights: Tensor) -> Loss:
+        length = self.settings.sequence_length
+        self._settle_reward_unit(module, target, batch.reward)
+        q_all = self.unroll(module, batch)  # [L + n, B, A]
+        with torch.no_grad():
+            value = double_q_value(q_all, self.unroll(target, batch))
+            q_target = self._target(batch.reward / module.reward_unit, batch.terminated, batch.final, value)[:length]
+        q, mask = pick(q_all[:length], batch.action[:length]), ~batch.final[:length]  # [L, B]
+        error = (q_target - q.detach()).abs()
+        total = (weights * mask * self.penalty(q, q_target)).sum() / batch.env_steps
+        q_mean = (self._plain(q.detach()) * mask).sum() * module.reward_unit / batch.env_steps
+        metrics = {"q_mean": q_mean, "td_error": (error * mask).sum() / batch.env_steps}
+        return Loss(total, self._priority(error, mask), metrics)
+
+    def unroll(self, module: RecurrentQ, batch: Sequences) -> Tensor:  # [L + n, B, A]
+        """Q-values from the first trained row on. No gradient reaches the burn-in."""
+        start, end = self.settings.burn_in, self.settings.burn_in + self.settings.sequence_length
+
+        def embed(rows: slice) -> Tensor:
+            obs = {name: x[rows] for name, x in batch.obs.items()}
+            return module.embed(obs, batch.prev_action[rows], batch.prev_reward[rows])
+
+        if module.core.rnn.weight_ih_l0.requires_grad and self._has_images:
+            # Rows that no gradient reaches skip the convolutions' backward pass.
+            with torch.no_grad():
+                before, after = (embed(slice(start)) if start else None), embed(slice(end, None))
+            x = torch.cat([embed(slice(start, end)), after])
+        else:
+            before, x = embed(slice(None)).tensor_split([start])
+        state = x.new_zeros(x.shape[1], self.state_size) if batch.state is None else batch.state
+        if start:
+            state = module.core.burn_in(before, state, batch.blank_rows)
+        return module(x, state)[0]
+
+    @property
+    def _has_images(self) -> bool:
+        return any(part.kind == "image" for part in self.spec.parts)
+
+    def _target(self, reward: Tensor, terminated: Tensor, final: Tensor, value: Tensor) -> Tensor:  # [T, B] -> [T-1, B]
+        discount = self.settings.gamma * ~terminated[:-1]
+        target = n_step_return(reward[:-1], discount, self._plain(value), self.settings.n_step, final[:-1])
+        return rescale(target) if self.settings.value_rescaling else target
+
+    def _plain(self, q: Tensor) -> Tensor:
+        return unscale(q) if self.settings.value_rescaling else q
+
+    def _priority(self, error: Tensor, mask: Tensor) -> Tensor:  # [L, ...], [L, ...] -> [...]
+        error, eta = error * mask, self.settings.priority_eta
+        return eta * error.amax(0) + (1 - eta) * error.sum(0) / mask.sum(0).clamp(min=1)
+
+    def _settle_reward_unit(self, module: RecurrentQ, target: RecurrentQ, reward: Tensor) -> None:
+        """The largest reward of the first batch that has any. Until then all true targets are 0 in any unit."""
+        if self.settings.normalize_rewards and not module.has_unit and reward.any():
+            for network in (module, target):
+                network.reward_unit.copy_(reward.abs().max())
+                network.has_unit.fill_(True)

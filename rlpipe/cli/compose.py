@@ -1,0 +1,108 @@
+"""Composes the config with Hydra, and words Hydra's errors for users."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from rlpipe.core.errors import ConfigError, suggest
+
+CONFIG_PATH = "pkg://rlpipe.conf"
+_PATH_KEYS = ("run_dir", "init_from", "work_dir")
+
+OmegaConf.register_new_resolver("rlpipe.if_equal", lambda a, b, value: value if a == b else None, replace=True)
+
+
+def compose(
+    overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None, resolve: bool = True
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The resolved config, and the choice made in each group."""
+    # A loader of our own leaves Hydra's global one to callers that are Hydra apps themselves.
+    setup_globals()
+    Plugins.instance()
+    search_path = create_config_search_path(CONFIG_PATH)
+    if config_dir is not None:
+        if not Path(config_dir).is_dir():
+            raise ConfigError(f"--config-dir {config_dir} is not a folder.")
+        search_path.append("command-line", f"file://{Path(config_dir).resolve()}")
+    loader = ConfigLoaderImpl(search_path)
+
+    def load(these: list[str]) -> DictConfig:
+        return loader.load_configuration(config_name or "config", these, RunMode.RUN, from_shell=False)
+
+    quoted = [quote(override) for override in overrides]
+    try:
+        config = load(quoted)
+        choices = {str(group): str(choice) for group, choice in config.hydra.runtime.choices.items()}
+        with open_dict(config):
+            del config["hydra"]
+        values: Any = OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
+    except MissingConfigException as error:
+        group, _, choice = (error.missing_cfg_file or "").rpartition("/")
+        options = loader.get_group_options(group, ObjectType.CONFIG)
+        raise ConfigError(f"unknown {group or 'config'} {choice}.\n{suggest(choice, options)}") from error
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        unknown = re.match(r"Could not override '([^']+)'", str(error))
+        if unknown:
+            groups = loader.list_groups("")
+            base = load([override for override in quoted if override.partition("=")[0] in groups])
+            raise _unknown_key(unknown[1], base) from error
+        raise ConfigError(_brief(error)) from error
+    return values, choices
+
+
+def quote(override: str) -> str:
+    """Quote a value that Hydra's grammar would refuse or change, such as a path with accents or brackets."""
+    key, equals, value = override.partition("=")
+    if not equals and not key.startswith("~"):
+        raise ConfigError(f"{override} is not an override.\nWrite KEY=VALUE, such as env=cartpole; --help lists them.")
+    if not value or value[0] in "'\"" or value == "null":
+        return override
+    if key not in _PATH_KEYS:
+        try:
+            parsed = OverridesParser.create().parse_overrides([override])[0]
+        except (OverrideParseException, HydraException):
+            if value[0] in "[{":
+                return override
+        else:
+            if parsed.is_sweep_override():
+                raise ConfigError(f"{override} gives several values, and a run takes one.\nWrite a list as [a,b].")
+            return override
+    escaped = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value)
+    return f"{key}='{escaped}'"
+
+
+def _unknown_key(key: str, config: DictConfig) -> ConfigError:
+    if key.startswith("env.kwargs."):
+        return ConfigError(f"{key} is a new key.\nAdd it with a plus: +{key}=VALUE.")
+    known = [name for name in _dotted(OmegaConf.to_container(config)) if not name.startswith("hydra")]
+    return ConfigError(f"unknown key {key}.\n{suggest(key, known, 'rlpipe --cfg job lists the keys.')}")
+
+
+def _dotted(values: Any, prefix: str = "") -> list[str]:
+    if not isinstance(values, dict):
+        return []
+    return [name for key, value in values.items() for name in (f"{prefix}{key}", *_dotted(value, f"{prefix}{key}."))]
+
+
+def _brief(error: BaseException) -> str:
+    """Hydra's messages run to many lines, and the first cause says the most."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("See http")]
+    if isinstance(error, OverrideParseException):
+        return f"cannot read the override {error.override}: {lines[0]}."
+    if isinstance(error, OmegaConfBaseException):
+        return f"{error.full_key}: {lines[0]}" if error.full_key else lines[0]
+    cause = f": {_brief(error.__cause__)}" if error.__cause__ else ""
+    return " ".join(lines[:4]) + cause

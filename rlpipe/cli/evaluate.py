@@ -1,0 +1,70 @@
+"""`rlpipe eval`: score a saved policy on fresh episodes."""
+
+import argparse
+import contextlib
+import json
+import statistics
+import sys
+from typing import Any, NoReturn
+
+from rlpipe.core.config import EnvConfig, parse
+from rlpipe.core.errors import ConfigError
+from rlpipe.runs.checkpoints import load_checkpoint
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}.\nSee {self.prog} --help.")
+
+
+def main(argv: list[str]) -> None:
+    parser = _Parser(prog="rlpipe eval", description="Score a run's policy on fresh episodes.")
+    parser.add_argument("run_dir")
+    parser.add_argument("--checkpoint", default="best", help="best (the default), latest, or a snapshot's step")
+    parser.add_argument("--episodes", type=int, help="default: the run's evaluation.episodes")
+    parser.add_argument("--seed", type=int, default=0, help="picks the episodes (default 0)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+    args = parser.parse_args(argv)
+    if args.episodes is not None and args.episodes < 1:
+        parser.error("--episodes must be at least 1")
+    if args.seed < 0:
+        parser.error("--seed must not be negative")
+    saved = load_checkpoint(args.run_dir, args.checkpoint)
+
+    import torch
+
+    from rlpipe.envs.atari_scores import human_normalised, protocol_name
+    from rlpipe.runs.policy import score
+
+    torch.set_num_threads(1)  # as in the run's own evaluator
+    with contextlib.redirect_stdout(sys.stderr):  # an environment's prints would spoil the JSON
+        evaluation = score(saved, args.episodes, args.seed)
+    env, returns = parse(EnvConfig, saved.config["env"], "env"), evaluation.returns
+    result: dict[str, Any] = {
+        "returns": returns,
+        "mean": evaluation.mean,
+        "std": statistics.pstdev(returns),
+        "lengths": evaluation.lengths,
+        "env": env.name,
+        "checkpoint": args.checkpoint,
+        "env_steps": saved.snapshot.counters.env_steps,
+        "time_s": saved.snapshot.counters.time_s,
+    }
+    if env.protocol:
+        result["human_normalised"] = human_normalised(env.game or "", evaluation.mean)
+        result["protocol"] = protocol_name(env.protocol, saved.config["evaluation"]["epsilon"])
+    print(json.dumps(result) if args.json else _describe(result))
+
+
+def _describe(result: dict[str, Any]) -> str:
+    returns = result["returns"]
+    lines = [
+        f"{result['env']}, checkpoint {result['checkpoint']} ({result['env_steps']:,} env steps)",
+        f"mean return {result['mean']:.2f} over {len(returns)} episodes "
+        f"(standard deviation {result['std']:.2f}, from {min(returns):g} to {max(returns):g})",
+    ]
+    if result.get("human_normalised") is not None:
+        lines.append(f"human-normalised score {result['human_normalised']:.1%}")
+    if "protocol" in result:
+        lines.append(f"protocol: {result['protocol']}")
+    return "\n".join(lines)

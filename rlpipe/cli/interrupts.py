@@ -1,0 +1,48 @@
+"""Turns the first Ctrl-C or SIGTERM into a request to save and stop, and a later one into an abort."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SAME_INTERRUPT_S = 1.0  # wrappers such as `timeout` send one signal twice
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, signum: int) -> None:
+        super().__init__(signal.Signals(signum).name)
+        self.signum = signum
+
+
+class Interrupts:
+    def __init__(self, request_stop: Callable[[], None]) -> None:
+        self.signum: int | None = None
+        self._request_stop = request_stop
+        self._first_at = 0.0
+        # Only the main thread may handle signals.
+        in_main = threading.current_thread() is threading.main_thread()
+        self._callers: dict[int, Any] = {signum: signal.getsignal(signum) for signum in _SIGNALS} if in_main else {}
+
+    def __enter__(self) -> Self:
+        self.install()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for signum, handler in self._callers.items():
+            signal.signal(signum, signal.SIG_DFL if handler is None else handler)
+
+    def install(self) -> None:
+        """Call it again after `ray.init`, which installs handlers of its own."""
+        for signum in self._callers:
+            signal.signal(signum, self._handle)
+
+    def _handle(self, signum: int, frame: object) -> None:
+        if self.signum is None:
+            self.signum, self._first_at = signum, time.monotonic()
+            self._request_stop()
+            os.write(2, b"\nsaving and stopping; interrupt again to abort\n")  # print is not re-entrant
+        elif time.monotonic() > self._first_at + _SAME_INTERRUPT_S:
+            raise Interrupted(signum)

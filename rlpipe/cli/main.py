@@ -1,0 +1,56 @@
+"""The `rlpipe` command."""
+
+import signal
+import sys
+from typing import NoReturn
+
+from rlpipe.cli.interrupts import Interrupted
+from rlpipe.core.errors import ConfigError, RunError
+
+
+def main() -> None:
+    try:
+        if sys.argv[1:2] == ["eval"]:
+            from rlpipe.cli import evaluate
+
+            evaluate.main(sys.argv[2:])
+        else:
+            _hydra_app()
+    except ConfigError as error:
+        _exit(2, error)
+    except RunError as error:
+        _exit(1, error)
+    except KeyboardInterrupt as interrupt:
+        sys.exit(128 + (interrupt.signum if isinstance(interrupt, Interrupted) else signal.SIGINT))
+
+
+def _hydra_app() -> None:
+    import hydra
+    from hydra._internal.utils import get_args_parser
+
+    from rlpipe.cli.compose import CONFIG_PATH, compose, quote
+
+    args, unknown = get_args_parser().parse_known_intermixed_args()
+    if unknown:
+        raise ConfigError(f"unknown option {unknown[0]}.\nSettings are written KEY=VALUE; see rlpipe --help.")
+    if args.multirun:
+        raise ConfigError("sweeps (-m) are not available in this version.\nStart each run by itself.")
+    only_shows = args.help or args.hydra_help or args.cfg or args.info
+    if not args.shell_completion:
+        # Composed here even when Hydra will do it again, since Hydra answers a mistake with exit 1.
+        values, choices = compose(args.overrides, args.config_dir, args.config_name, resolve=not only_shows)
+        sys.argv[1:] = [quote(word) if word in args.overrides else word for word in sys.argv[1:]]
+    if only_shows or args.shell_completion:
+        hydra.main(CONFIG_PATH, "config", version_base="1.3")(lambda config: None)()
+        return
+
+    from rlpipe.cli.console import warn
+    from rlpipe.cli.preflight import prepare
+    from rlpipe.cli.train import run
+
+    run(prepare(values, choices, warn))
+
+
+def _exit(status: int, error: Exception) -> NoReturn:
+    print("error: " + str(error).replace("\n", "\n       "), file=sys.stderr)
+    sys.exit(status)

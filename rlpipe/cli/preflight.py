@@ -1,0 +1,176 @@
+"""Turns a composed config into a job, refusing what cannot work before anything starts."""
+
+import sys
+import time
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from rlpipe.cli import machine
+from rlpipe.core.config import ClusterConfig, Experiment, parse
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.fragment import Arrays
+from rlpipe.core.job import Job, allow_imports_from
+from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.runs.folder import RunFolder
+from rlpipe.runs.loggers import has_wandb_key
+
+_MOST_WORKERS_PER_CORE = 16
+_MOST_AUTO_RUNNERS = 4  # more would only wait for one learner
+_AUTO_CAPACITY = 200_000
+_BYTES_PER_PROCESS = 250e6
+
+Warn = Callable[[str], None]
+
+
+def prepare(values: dict[str, Any], choices: dict[str, str], warn: Warn) -> Job:
+    fit_capacity = isinstance(values.get("replay"), dict) and values["replay"].get("capacity") == "auto"
+    if fit_capacity:
+        values["replay"]["capacity"] = _AUTO_CAPACITY
+    _fill_in(values, choices)
+    config = parse(Experiment, values)
+    _check_settings(config)
+    _check_workers(config.cluster, warn)
+    RunFolder(config.run_dir).check_unused()
+    allow_imports_from(config.work_dir)
+
+    # These load torch, which the mistakes above need not wait for.
+    from rlpipe.algorithms.base import parse_algorithm
+    from rlpipe.envs.gym import export_registration
+    from rlpipe.envs.vector import Envs
+    from rlpipe.replay.buffer import replay_bytes
+    from rlpipe.training.modules import get_weights, make_module
+
+    kind, settings = parse_algorithm(config.algorithm)
+    values["algorithm"] |= settings.model_dump(mode="json")
+    _check_gpus(config.cluster)
+    envs = Envs(config.env, 1)
+    envs.close()
+    spec = envs.spec
+    if fit_capacity:
+        fitting = min(_AUTO_CAPACITY, machine.memory_bytes() // 4 // replay_bytes(spec, 1))
+        values["replay"]["capacity"] = max(fitting, 2 * config.replay.learning_starts)
+    config = parse(Experiment, values)
+    algorithm = kind(settings, spec, config.network)
+    window = algorithm.view().window(spec)
+    _check_replay(config, window.before + 1 + window.after, algorithm.batch_steps(), replay_bytes(spec, 1))
+    module = make_module(algorithm)
+    weights = _initial_weights(config.init_from, get_weights(module)) if config.init_from else None
+    size = sum(parameter.numel() for parameter in module.parameters())
+    return Job(config, spec, size, weights, export_registration(config.env), tuple(sys.path))
+
+
+def _fill_in(values: dict[str, Any], choices: dict[str, str]) -> None:
+    """Replace `auto` and relative paths, so that config.yaml says what really ran."""
+    cluster = values.get("cluster")
+    if isinstance(cluster, dict):
+        cores = machine.num_cores()
+        if cluster.get("num_env_runners") == "auto":
+            cluster["num_env_runners"] = max(1, min(_MOST_AUTO_RUNNERS, cores // 2))
+        if cluster.get("num_threads_per_learner") == "auto":
+            runners = cluster["num_env_runners"] if isinstance(cluster.get("num_env_runners"), int) else 1
+            cluster["num_threads_per_learner"] = max(1, min(4, cores - runners - 1))
+    if values.get("run_dir") in (None, ""):
+        values["run_dir"] = _fresh_run_dir(values.get("env"), choices)
+    values["work_dir"] = str(Path.cwd())
+    for key in ("run_dir", "init_from"):
+        if values.get(key) is not None:
+            if "://" in str(values[key]):
+                raise ConfigError(f"{key}={values[key]} is a URL.\nName a folder on this machine.")
+            values[key] = str(Path(str(values[key])).expanduser().absolute())
+
+
+def _fresh_run_dir(env: Any, choices: dict[str, str]) -> str:
+    name = choices.get("env", "env")
+    if isinstance(env, dict) and name in ("gym", "minatar", "atari"):
+        own = str(env.get("id") or f"{name}_{env.get('game')}")
+        name = "".join(c if c.isalnum() or c in "-_." else "_" for c in own.rpartition(":")[2])
+    stem = time.strftime("outputs/%Y-%m-%d/%H-%M-%S") + f"-{choices.get('algorithm', 'run')}-{name}"
+    names = (stem if i == 1 else f"{stem}-{i}" for i in count(1))
+    return next(path for path in names if not Path(path).exists())
+
+
+def _check_settings(config: Experiment) -> None:
+    stop = config.stop
+    if (
+        stop.eval_return is not None
+        and config.evaluation.every_env_steps is None
+        and not (stop.env_steps or stop.time_s)
+    ):
+        raise ConfigError("stop.eval_return is never checked without evaluations.\nSet evaluation.every_env_steps.")
+    if config.logger.wandb and config.logger.mode == "online" and not has_wandb_key():
+        raise ConfigError("logger.mode=online needs a wandb API key.\nRun wandb login, or use logger.mode=offline.")
+    if config.replay.capacity < config.replay.learning_starts:
+        raise ConfigError(
+            f"replay.capacity={config.replay.capacity} is smaller than the warm-up, "
+            f"replay.learning_starts={config.replay.learning_starts}.\nRaise the first or lower the second."
+        )
+
+
+def _check_workers(cluster: ClusterConfig, warn: Warn) -> None:
+    cores, workers = machine.num_cores(), cluster.num_env_runners + cluster.num_learners
+    if cluster.num_learners > 1:
+        raise ConfigError("a run has one learner in this version.\nUse cluster.num_learners=1.")
+    if workers > _MOST_WORKERS_PER_CORE * cores:
+        raise ConfigError(
+            f"this run needs {workers} workers, and {cores} cores hold at most {_MOST_WORKERS_PER_CORE * cores}.\n"
+            "Lower cluster.num_env_runners, and raise cluster.num_envs_per_env_runner instead."
+        )
+    if workers > cores and cluster.runtime == "ray":
+        warn(f"{workers} workers share {cores} cores, so each runs slower. Lower cluster.num_env_runners to avoid it.")
+
+
+def _check_gpus(cluster: ClusterConfig) -> None:
+    import torch
+
+    if cluster.num_gpus > (found := torch.cuda.device_count()):
+        raise ConfigError(
+            f"this run needs {cluster.num_gpus} GPU(s) ({cluster.num_learners} learner x "
+            f"{cluster.num_gpus_per_learner:g}, {cluster.num_env_runners} env runners x "
+            f"{cluster.num_gpus_per_env_runner:g}) and torch finds {found}.\n"
+            "Use cluster=local, or lower cluster.num_gpus_per_learner or cluster.num_gpus_per_env_runner."
+        )
+
+
+def _check_replay(config: Experiment, item_rows: int, batch_steps: int, bytes_per_row: int) -> None:
+    cluster, capacity = config.cluster, config.replay.capacity
+    needed, memory = capacity * bytes_per_row, machine.memory_bytes()
+    processes = cluster.num_env_runners + 6 if cluster.runtime == "ray" else 1
+    room = memory - processes * _BYTES_PER_PROCESS
+    if room < 0:
+        raise ConfigError(
+            f"{cluster.num_env_runners} env runners need more than this machine's {memory / 1e9:.1f} GB of memory.\n"
+            "Lower cluster.num_env_runners, or use cluster=inline."
+        )
+    if needed > room:
+        raise ConfigError(
+            f"replay.capacity={capacity} needs {needed / 1e9:,.1f} GB of memory, and this machine has "
+            f"{memory / 1e9:.1f} GB.\nLower replay.capacity to at most {int(room // bytes_per_row)}."
+        )
+    if capacity < batch_steps:
+        raise ConfigError(
+            f"replay.capacity={capacity} is too small for one batch of {batch_steps} steps.\n"
+            "Raise it, or lower algorithm.batch_size."
+        )
+    if capacity < (least := cluster.num_envs * (cluster.rollout_fragment_length + item_rows)):
+        raise ConfigError(
+            f"replay.capacity={capacity} cannot hold a fragment and an item from each of {cluster.num_envs} "
+            f"environments.\nRaise it to at least {least}, or lower cluster.num_envs_per_env_runner."
+        )
+
+
+def _initial_weights(run_dir: str, fresh: Arrays) -> Arrays:
+    try:
+        saved = load_checkpoint(run_dir)
+    except ConfigError as error:
+        raise ConfigError(f"init_from: {error}") from error
+    weights = saved.snapshot.weights
+    for name in sorted(fresh.keys() | weights.keys()):
+        ours, theirs = (arrays[name].shape if name in arrays else "absent" for arrays in (fresh, weights))
+        if ours != theirs:
+            raise ConfigError(
+                f"init_from={run_dir} has another network: its {name} is {theirs}, and this run's is {ours}.\n"
+                "Use that run's algorithm and network settings, and an environment with the same spaces."
+            )
+    return weights

@@ -1,0 +1,80 @@
+"""One training run, from overrides to a result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlpipe.cli.compose import compose
+from rlpipe.cli.console import Console, warn
+from rlpipe.cli.interrupts import Interrupted, Interrupts
+from rlpipe.cli.preflight import prepare
+from rlpipe.core.errors import ConfigError, RunError
+from rlpipe.core.job import Job
+from rlpipe.core.metrics import Row
+from rlpipe.runs.folder import RunFolder
+from rlpipe.runs.trial import Trial
+
+
+@dataclass(frozen=True)
+class Result:
+    run_dir: Path
+    metrics: Row  # the last row of metrics.jsonl
+
+
+def train(overrides: Sequence[str] = (), *, quiet: bool = False) -> Result:
+    """Train as `rlpipe OVERRIDES` does.
+
+    Raises ConfigError before training, RunError if the run fails, and KeyboardInterrupt once an interrupted
+    run has saved.
+    """
+    if isinstance(overrides, str):
+        raise ConfigError(f"overrides is a list of strings.\nWrite rlpipe.train({overrides.split()}).")
+    return run(prepare(*compose(overrides), warn), quiet)
+
+
+def run(job: Job, quiet: bool = False) -> Result:
+    folder = RunFolder(job.config.run_dir)
+    console = Console(job, quiet)
+    folder.claim(job.config)
+    with Interrupts(folder.request_stop) as interrupts:
+        try:
+            with console:
+                if job.config.cluster.runtime == "inline":
+                    _run_inline(job, console)
+                else:
+                    _run_on_ray(job, console, interrupts)
+        except BaseException as error:
+            if folder.summary() is None:  # the trial could not write it
+                aborted = interrupts.signum is not None or isinstance(error, KeyboardInterrupt)
+                row = console.last.row if console.last else {}
+                folder.finish(job, "interrupted" if aborted else "failed", str(error), row)
+            if interrupts.signum is not None:
+                raise Interrupted(interrupts.signum) from error
+            raise
+    summary = folder.summary()
+    assert summary is not None
+    console.conclude(summary)
+    if summary["status"] == "failed":
+        raise RunError(f"{summary['reason']}\nThe traceback is in {folder.error_file}")
+    if summary["status"] == "interrupted" and interrupts.signum is not None:
+        raise Interrupted(interrupts.signum)
+    return Result(folder.path, summary["metrics"])
+
+
+def _run_inline(job: Job, console: Console) -> None:
+    from rlpipe.training.inline import InlineWorkers
+
+    trial = Trial(job, InlineWorkers)
+    while not (console.last and console.last.done):
+        console.show(trial.step())
+
+
+def _run_on_ray(job: Job, console: Console, interrupts: Interrupts) -> None:
+    from rlpipe.distributed.local import local_ray
+
+    cluster = job.config.cluster
+    with local_ray(cluster.num_processes, cluster.num_gpus):
+        from rlpipe.distributed.tune import run_trial
+
+        interrupts.install()
+        run_trial(job, console.show)

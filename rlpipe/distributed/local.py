@@ -1,0 +1,67 @@
+"""A private Ray instance that listens on loopback only and contacts nothing."""
+
+import contextlib
+import logging
+import os
+import secrets
+import warnings
+from collections.abc import Iterator
+from unittest import mock
+
+_SETTINGS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray binds every interface, whatever address it is given
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "5",  # how long workers outlive a killed driver
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Tune's handler exits 0 and saves nothing
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "86400",
+    "TUNE_RESULT_BUFFER_LENGTH": "1",
+}
+
+
+@contextlib.contextmanager
+def local_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
+    """Start Ray for the block, unless the caller has. The process's settings are restored afterwards."""
+    with mock.patch.dict(os.environ, _SETTINGS), _silenced():
+        import ray
+        from ray._private import node, ray_constants
+
+        if ray.is_initialized():
+            yield
+            return
+        # Ray would otherwise write a token into the user's home.
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        with (
+            # The caller may have imported Ray before the variable above was set.
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            # The dashboard's process asks the cloud metadata addresses where it is, even when switched off.
+            mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
+        ):
+            try:
+                ray.init(
+                    address="local",
+                    num_cpus=num_cpus,
+                    num_gpus=num_gpus,
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.CRITICAL,
+                )
+                yield
+            finally:
+                ray.shutdown()
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="ray")
+        import ray  # noqa: F401  # importing it sets its logger's level
+
+        logger = logging.getLogger("ray")
+        level = logger.level
+        logger.setLevel(logging.CRITICAL)
+        try:
+            yield
+        finally:
+            logger.setLevel(level)

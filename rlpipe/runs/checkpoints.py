@@ -1,0 +1,117 @@
+"""Checkpoints: one safetensors file each, with JSON metadata. docs/run-folder.md gives the format."""
+
+import dataclasses
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.fragment import Arrays
+from rlpipe.core.job import Job
+from rlpipe.core.reports import Counters, Snapshot
+from rlpipe.core.spec import EnvSpec
+from rlpipe.runs.files import write_atomically
+
+FORMAT_VERSION = 1
+_STATES_KEPT = 2
+_SUFFIX = ".safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: dict[str, Any]
+    spec: EnvSpec
+    snapshot: Snapshot
+
+
+class CheckpointWriter:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._folder = Path(job.config.run_dir) / "checkpoints"
+        self._folder.mkdir(exist_ok=True)
+
+    def save_state(self, snapshot: Snapshot) -> None:
+        self._save(f"state-{snapshot.counters.env_steps}", snapshot)
+        for path in list(_numbered(self._folder, "state").values())[:-_STATES_KEPT]:
+            path.unlink()
+
+    def save_best(self, snapshot: Snapshot) -> None:
+        self._save("best", Snapshot(snapshot.counters, snapshot.weights))
+
+    def save_snapshot(self, snapshot: Snapshot) -> None:
+        # Named by the multiple that the user asked for, which whole fragments overshoot a little.
+        steps, period = snapshot.counters.env_steps, self._job.config.checkpoint.snapshot_every_env_steps or 1
+        self._save(f"snapshot-{steps - steps % period}", snapshot)
+
+    def _save(self, name: str, snapshot: Snapshot) -> None:
+        arrays = {f"policy/{key}": array for key, array in snapshot.weights.items()}
+        arrays |= {f"learner/{key}": array for key, array in snapshot.learner.items()}
+        header = {
+            "format_version": str(FORMAT_VERSION),
+            "config": self._job.config.model_dump_json(),
+            "spec": self._job.spec.model_dump_json(),
+            "counters": json.dumps(dataclasses.asdict(snapshot.counters)),
+            "crc32": _checksum(arrays),
+        }
+        write_atomically(self._folder / f"{name}{_SUFFIX}", safetensors.numpy.save(arrays, header))
+
+
+def load_checkpoint(run_dir: str | Path, which: str | int = "best") -> Checkpoint:
+    path = _find(Path(run_dir).expanduser(), str(which))
+    try:
+        with safe_open(path, "numpy") as file:
+            header = file.metadata() or {}
+            if int(header["format_version"]) > FORMAT_VERSION:
+                raise ConfigError(
+                    f"{path} has format version {header['format_version']}, and this rlpipe reads up to "
+                    f"{FORMAT_VERSION}.\nUpgrade rlpipe."
+                )
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(arrays) != header["crc32"]:
+            raise ValueError("wrong checksum")
+        counters = Counters(**json.loads(header["counters"]))
+        snapshot = Snapshot(counters, _under("policy/", arrays), _under("learner/", arrays))
+        return Checkpoint(json.loads(header["config"]), EnvSpec.model_validate_json(header["spec"]), snapshot)
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(f"{path} is damaged ({cause}).\nChoose another checkpoint of the run.") from error
+
+
+def _find(run_dir: Path, which: str) -> Path:
+    folder = run_dir / "checkpoints"
+    states, best = _numbered(folder, "state"), folder / f"best{_SUFFIX}"
+    by_step = states | _numbered(folder, "snapshot")
+    if which == "best" and best.exists():
+        return best
+    if not by_step:
+        raise ConfigError(f"{run_dir} holds no checkpoint.\nName a run's folder, the one with config.yaml in it.")
+    if which in ("best", "latest"):
+        newest = max(by_step)
+        return states.get(newest, by_step[newest])
+    try:
+        return by_step[float(which)]  # type: ignore[index]  # 1e5 finds 100000
+    except (KeyError, ValueError):
+        steps = [str(step) for step in sorted(by_step)]
+        listed = ", ".join(steps if len(steps) <= 12 else [*steps[:6], "...", *steps[-6:]])
+        raise ConfigError(f"{run_dir} has no checkpoint {which}.\nChoose best, latest or a step: {listed}.") from None
+
+
+def _numbered(folder: Path, kind: str) -> dict[int, Path]:
+    steps = {path: path.stem.removeprefix(f"{kind}-") for path in folder.glob(f"{kind}-*{_SUFFIX}")}
+    return dict(sorted((int(step), path) for path, step in steps.items() if step.isdecimal()))
+
+
+def _under(prefix: str, arrays: Arrays) -> Arrays:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
+def _checksum(arrays: Arrays) -> str:
+    crc = 0
+    for name in sorted(arrays):
+        crc = zlib.crc32(arrays[name].tobytes(), crc)
+    return f"{crc:08x}"

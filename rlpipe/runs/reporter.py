@@ -1,0 +1,51 @@
+"""Turns the workers' progress into the rows of metrics.jsonl."""
+
+import math
+import time
+
+from rlpipe.core import metrics
+from rlpipe.core.metrics import Row, Tally
+from rlpipe.core.reports import Counters, Evaluation, Progress
+
+
+class Reporter:
+    def __init__(self, num_runners: int) -> None:
+        self.row: Row = dict.fromkeys(metrics.IN_EVERY_ROW)  # the last one made
+        self.counters = self._reported = Counters()
+        self._tally = Tally()
+        self._gauges: Row = {metrics.HEALTHY: num_runners, metrics.REPLAY_SIZE: 0, metrics.REPLAY_BYTES: 0}
+
+    def add_progress(self, progress: Progress) -> None:
+        self.counters = progress.counters
+        self._tally.merge(progress.tally)
+        self._gauges |= {metrics.REPLAY_SIZE: progress.replay_size, metrics.REPLAY_BYTES: progress.replay_bytes}
+
+    def add_evaluation(self, evaluation: Evaluation, env_steps: int, best: float) -> None:
+        self._gauges |= {
+            metrics.EVAL_RETURN: evaluation.mean,
+            metrics.EVAL_LENGTH: sum(evaluation.lengths) / len(evaluation.lengths),
+            metrics.EVAL_STEPS: env_steps,
+            metrics.EVAL_BEST: best,
+        }
+
+    def next_row(self) -> Row:
+        """Means since the last row. Once training has stopped, its last means stand."""
+        now, before = self.counters, self._reported
+        row = self.row
+        if now.time_s > before.time_s:
+            row = dict.fromkeys(row) | {
+                metrics.SAMPLED_RATE: (now.env_steps - before.env_steps) / (now.time_s - before.time_s),
+                metrics.UPDATE_RATE: (now.updates - before.updates) / (now.time_s - before.time_s),
+            }
+        row = row | self._tally.means() | self._gauges
+        row |= {
+            metrics.TIMESTAMP: time.time(),
+            metrics.TIME: now.time_s,
+            metrics.SAMPLED: now.env_steps,
+            metrics.TRAINED: now.trained_steps,
+            metrics.UPDATES: now.updates,
+            metrics.EPISODES: self._tally.episodes,
+        }
+        self.row = {name: None if value is None or not math.isfinite(value) else value for name, value in row.items()}
+        self._reported, self._tally.sums = now, {}
+        return self.row
