@@ -39,7 +39,7 @@ SETTINGS = {
         "optimizer_eps": 1e-8,
     },
     "env": {"kind": "gym", "id": "builders:Counter-v0"},
-    "network": {"encoder": "auto", "hidden": [16], "head_hidden": [], "layer_norm": False, "precision": "float32"},
+    "network": {"encoder": "auto", "conv_filters": None, "halve_images": False, "subtract_background": False, "hidden": [16], "head_hidden": [], "layer_norm": False, "precision": "float32"},
     "replay": {
         "prioritized": True,
         "capacity": 1000,

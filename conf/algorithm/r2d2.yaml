@@ -14,6 +14,7 @@ skip_connection: true
 value_rescaling: true
 normalize_rewards: true
 priority_eta: 0.9
+sum_over_time: false
 dueling: true
 epsilon_base: 0.4
 epsilon_alpha: 7

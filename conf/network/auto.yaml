@@ -1,4 +1,7 @@
 encoder: auto # small_cnn for images, mlp for the rest
+conv_filters: null # [[filters, kernel, stride], ...] in place of the encoder's own
+halve_images: false
+subtract_background: false
 hidden: null # the encoder's usual dense layers
 head_hidden: []
 layer_norm: true

@@ -32,6 +32,7 @@ class R2D2Settings(QSettings):
     value_rescaling: bool
     normalize_rewards: bool
     priority_eta: Fraction
+    sum_over_time: bool
 
     @property
     def stride(self) -> int:
@@ -124,7 +125,8 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
             q_target = self._target(batch.reward / module.reward_unit, batch.terminated, batch.final, value)[:length]
         q, mask = pick(q_all[:length], batch.action[:length]), ~batch.final[:length]  # [L, B]
         error = (q_target - q.detach()).abs()
-        total = (weights * mask * self.penalty(q, q_target)).sum() / batch.env_steps
+        count = len(weights) if self.settings.sum_over_time else batch.env_steps
+        total = (weights * mask * self.penalty(q, q_target)).sum() / count
         q_mean = (self._plain(q.detach()) * mask).sum() * module.reward_unit / batch.env_steps
         metrics = {"q_mean": q_mean, "td_error": (error * mask).sum() / batch.env_steps}
         return Loss(total, self._priority(error, mask), metrics)

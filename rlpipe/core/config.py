@@ -63,6 +63,9 @@ class EnvConfig(Section):
 
 class NetworkConfig(Section):
     encoder: Literal["auto", "mlp", "small_cnn", "nature_cnn", "impala_cnn"]
+    conv_filters: list[tuple[Count, Count, Count]] | None
+    halve_images: bool
+    subtract_background: bool
     hidden: list[Count] | None
     head_hidden: list[Count]
     layer_norm: bool

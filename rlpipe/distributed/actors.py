@@ -4,6 +4,7 @@ Each is built in `setup`, since Ray garbles a constructor's error. torch is impo
 trial's process does not pay for it.
 """
 
+import ctypes
 import os
 import socket
 import time
@@ -22,6 +23,7 @@ from rlpipe.training.weight_sync import WeightSync
 
 _REQUESTS_IN_FLIGHT = 2  # one fragment waits while the next is made; more would only be staler
 _EVALUATOR_NICENESS = 5
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def _enter(job: Job, threads: int) -> dict[str, int | str]:
@@ -34,7 +36,16 @@ def _enter(job: Job, threads: int) -> dict[str, int | str]:
     allow_imports_from(*job.import_paths)
     import_registration(job.registration)
     torch.set_num_threads(threads)
+    _keep_freed_memory()
     return {"pid": os.getpid(), "node": socket.gethostname()}
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, so that every update would fault its activations in anew."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
 
 
 class RunnerActor:

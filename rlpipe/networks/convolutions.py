@@ -2,14 +2,24 @@
 
 from torch import Tensor, nn
 
+from rlpipe.core.config import NetworkConfig
 from rlpipe.core.errors import ConfigError
 
 _SMALLEST_FOR_8X8 = 36  # the side at which the third convolution still has an output
 
 
-def convolutions(name: str, shape: tuple[int, ...]) -> tuple[nn.Sequential, int]:
+def convolutions(config: NetworkConfig, shape: tuple[int, ...]) -> tuple[nn.Sequential, int]:
     """The stack for images of `shape` [H, W, C], and the usual width of the dense layer after it."""
-    side, channels = min(shape[:2]), shape[2]
+    name, side, channels = config.encoder, min(shape[:2]), shape[2]
+    if config.conv_filters is not None:
+        for _, kernel, stride in config.conv_filters:
+            if side < kernel:
+                raise ConfigError(
+                    f"network.conv_filters leave nothing of {shape[0]}x{shape[1]} images.\n"
+                    "Use smaller kernels or strides."
+                )
+            side = (side - kernel) // stride + 1
+        return _plain(channels, config.conv_filters), 256
     if name == "impala_cnn":
         return _impala(channels), 256
     if name == "nature_cnn":

@@ -4,6 +4,7 @@ import functools
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlpipe.core.config import NetworkConfig
@@ -13,6 +14,7 @@ from rlpipe.networks.convolutions import convolutions
 from rlpipe.networks.layers import dense
 
 _MLP_HIDDEN = [128, 128]
+_FOREGROUND_GAIN = 4  # few pixels differ from the background, so those count for more
 
 
 class _Numbers(nn.Module):
@@ -50,17 +52,44 @@ class _OneHot(nn.Module):
 
 
 class _Image(nn.Module):
-    def __init__(self, part: ObsPart, name: str) -> None:
+    background: Tensor | None
+
+    def __init__(self, part: ObsPart, config: NetworkConfig) -> None:
         super().__init__()
         self.numbers = _Numbers(part)
-        self.stack, self.usual_width = convolutions(name, part.shape)
+        self.halve = config.halve_images
+        height, width, channels = part.shape
+        shape = (max(1, height // 2), max(1, width // 2), channels) if self.halve else part.shape
+        self.sides = shape[:2]
+        self.stack, self.usual_width = convolutions(config, shape)
         self.stack.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.register_buffer("background", torch.zeros(shape) if config.subtract_background else None)
+        if config.subtract_background:
+            for layer in self.stack.modules():
+                if isinstance(layer, nn.Conv2d) and layer.bias is not None:
+                    nn.init.zeros_(layer.bias)  # so that an empty scene has no features
         with torch.no_grad():
             self.size = self(torch.zeros(1, *part.shape), torch.float32).numel()
 
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, H, W, C] -> [N, H', W', C']
+        x = self._resized(x)
+        if self.background is None:
+            x = self.numbers(x, dtype)
+        else:
+            x = x.to(dtype, copy=True).sub_(self.background).mul_(_FOREGROUND_GAIN * self.numbers.scale)
         # The permutations only relabel axes: memory stays channels-last, the fast layout on CPU and GPU.
-        return self.stack(self.numbers(x.contiguous(), dtype).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return self.stack(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+    def calibrate(self, x: Tensor) -> None:  # [..., H, W, C]
+        if self.background is not None:
+            self.background.copy_(self._resized(x.flatten(0, -4)).median(0).values)
+
+    def _resized(self, x: Tensor) -> Tensor:  # [N, H, W, C]
+        x = x.contiguous()
+        if not self.halve:
+            return x
+        x = x if x.is_cpu else x.float()  # only the CPU has a kernel for bytes
+        return F.interpolate(x.permute(0, 3, 1, 2), self.sides, mode="bilinear").permute(0, 2, 3, 1)
 
 
 class Encoder(nn.Module):
@@ -70,7 +99,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.names = [part.name for part in spec.parts]
         self.precision = config.precision
-        branches = [_branch(part, config.encoder) for part in spec.parts]
+        branches = [_branch(part, config) for part in spec.parts]
         widths = [branch.usual_width for branch in branches if isinstance(branch, _Image)]
         if config.encoder.endswith("_cnn") and not widths:
             raise ConfigError(
@@ -89,16 +118,22 @@ class Encoder(nn.Module):
                 return self._features(obs, torch.bfloat16).float()
         return self._features(obs, torch.float32)
 
+    def calibrate(self, obs: dict[str, Tensor]) -> None:
+        """Take each image's background from a batch of observations, if the config asks for that."""
+        for name, branch in zip(self.names, self.branches, strict=True):
+            if isinstance(branch, _Image):
+                branch.calibrate(obs[name])
+
     def _features(self, obs: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
         parts = [branch(obs[name], dtype).flatten(1) for name, branch in zip(self.names, self.branches, strict=True)]
         return self.dense(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
 
 
-def _branch(part: ObsPart, encoder: str) -> _Numbers | _OneHot | _Image:
+def _branch(part: ObsPart, config: NetworkConfig) -> _Numbers | _OneHot | _Image:
     if part.kind == "discrete":
         return _OneHot(part)
-    if part.kind == "image" and encoder != "mlp":
-        return _Image(part, encoder)
+    if part.kind == "image" and config.encoder != "mlp":
+        return _Image(part, config)
     return _Numbers(part)
 
 

@@ -16,6 +16,9 @@ from rlpipe.replay.storage import Storage
 
 class Batch(Protocol):
     @property
+    def obs(self) -> dict[str, Tensor]: ...
+
+    @property
     def env_steps(self) -> int:
         """The steps that the loss trains on."""
 

@@ -12,7 +12,9 @@ from rlpipe.algorithms.base import Algorithm
 from rlpipe.core import metrics
 from rlpipe.core.errors import DivergedError
 from rlpipe.core.fragment import Arrays
+from rlpipe.networks.encoder import Encoder
 from rlpipe.replay.buffer import Sample
+from rlpipe.replay.views import Batch
 from rlpipe.training.modules import get_weights, make_module, set_weights, to_array
 
 
@@ -25,6 +27,7 @@ class Learner:
             set_weights(self.module, weights)
         self.target = copy.deepcopy(self.module).requires_grad_(False)
         self._device = device
+        self._is_blank = weights is None
         self._parameters = [p for p in self.module.parameters() if p.requires_grad]
         self._optimizer = algorithm.make_optimizer(self._parameters)
 
@@ -33,6 +36,8 @@ class Learner:
         batch, weights = sample.batch, torch.from_numpy(sample.weights)
         if self._device != "cpu":
             batch, weights = _moved(batch, self._device), weights.to(self._device)
+        if self._is_blank:
+            self._calibrate(batch)
         loss = self.algorithm.loss(self.module, self.target, batch, weights)
         for parameter in self._parameters:
             parameter.grad = None
@@ -56,6 +61,12 @@ class Learner:
         for name, value in loss.metrics.items():
             tally.add(metrics.LEARNER_PREFIX + name, value.item() if isinstance(value, torch.Tensor) else value)
         return loss.priorities.detach().cpu().numpy()
+
+    def _calibrate(self, batch: Batch) -> None:
+        self._is_blank = False
+        for layer in (*self.module.modules(), *self.target.modules()):
+            if isinstance(layer, Encoder):
+                layer.calibrate(batch.obs)
 
     def get_weights(self) -> Arrays:
         weights = get_weights(self.module)

@@ -1,0 +1,52 @@
+"""What the benchmarks share: running the command, and keeping results."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "benchmarks" / "results"
+
+
+def train(name: str, overrides: list[str]) -> tuple[Path, float]:
+    """Run `rlpipe` as a user would. Returns the run's folder, and the seconds from the command's start to its end."""
+    run_dir = ROOT / "outputs" / "benchmarks" / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "rlpipe", *overrides, f"run_dir={run_dir}"], check=True, cwd=ROOT)
+    return run_dir, time.perf_counter() - start
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def machine() -> str:
+    name = platform.processor()
+    if (info := Path("/proc/cpuinfo")).exists():
+        name = next((line.split(":")[1].strip() for line in info.read_text().splitlines() if "model name" in line), name)
+    return f"{os.cpu_count()} cores of {name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def save(name: str, result: dict[str, Any]) -> None:
+    RESULTS.mkdir(exist_ok=True)
+    (RESULTS / f"{name}.json").write_text(json.dumps(result | {"machine": machine()}) + "\n")
+
+
+def load(name: str) -> dict[str, Any] | None:
+    path = RESULTS / f"{name}.json"
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+def replace_table(page: str, name: str, rows: list[list[str]]) -> None:
+    """Rewrite the table between a docs page's two `<!-- name -->` lines."""
+    path, mark = ROOT / "docs" / page, f"<!-- {name} -->\n"
+    before, _, after = path.read_text().split(mark)
+    lines = [f"| {' | '.join(row)} |\n" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:])]
+    path.write_text(mark.join([before, "".join(lines), after]))

@@ -1,0 +1,135 @@
+"""One throughput measurement of a peer, in a process of its own: peers.py PEER WORKLOAD LAYOUT SECONDS."""
+
+import json
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import torch
+from torch import nn
+
+_CAPACITY, _WARM_UP = 100_000, 2_000  # as in conf/experiment/bench_*.yaml
+
+
+@dataclass(frozen=True)
+class Workload:
+    envs: int
+    batch: int
+    samples_per_insert: int
+
+
+WORKLOADS = {"cartpole": Workload(64, 256, 4), "minatar": Workload(32, 128, 4), "pong": Workload(16, 64, 1)}
+
+
+def sb3(name: str, layout: str, seconds: float) -> dict[str, float]:
+    """`layout` is torch's thread count."""
+    from stable_baselines3 import DQN
+
+    torch.set_num_threads(int(layout))
+    work = WORKLOADS[name]
+    policy, envs, policy_kwargs = _sb3_parts(name, work.envs)
+    steps_per_update = work.batch // work.samples_per_insert
+    model = DQN(
+        policy,
+        envs,
+        buffer_size=_CAPACITY if name != "pong" else 20_000,  # it stores every frame eight times
+        learning_starts=_WARM_UP,
+        batch_size=work.batch,
+        train_freq=steps_per_update // work.envs,
+        n_steps=3,
+        exploration_fraction=1e-9,
+        policy_kwargs=policy_kwargs,
+        device="cpu",
+    )
+    model.learn(_WARM_UP + 10 * steps_per_update)
+    steps, updates, start = model.num_timesteps, model._n_updates, time.perf_counter()
+    model.learn(10**9, callback=lambda *_: time.perf_counter() - start < seconds, reset_num_timesteps=False)
+    return _rates(model.num_timesteps - steps, (model._n_updates - updates) * work.batch, start)
+
+
+def _sb3_parts(name: str, count: int) -> tuple[str, Any, dict[str, Any]]:
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+    from stable_baselines3.common.vec_env import VecFrameStack
+
+    if name == "cartpole":
+        return "MlpPolicy", make_vec_env(lambda: gymnasium.make("CartPole-v1"), count), {"net_arch": [128, 128]}
+    if name == "pong":
+        import ale_py  # noqa: F401  # registers the games
+
+        return "CnnPolicy", VecFrameStack(make_atari_env("PongNoFrameskip-v4", count), 4), {}
+
+    import minatar.gym
+
+    class Convolution(BaseFeaturesExtractor):
+        def __init__(self, space: gymnasium.Space) -> None:
+            super().__init__(space, 16 * 8 * 8)
+            self.layers = nn.Sequential(nn.Conv2d(4, 16, 3), nn.ReLU(), nn.Flatten())
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:  # [B, H, W, C]
+            return self.layers(x.permute(0, 3, 1, 2))
+
+    minatar.gym.register_envs()
+    envs = make_vec_env(lambda: gymnasium.make("MinAtar/Breakout-v1"), count)
+    return "MlpPolicy", envs, {"features_extractor_class": Convolution, "net_arch": [128]}
+
+
+def rllib(name: str, layout: str, seconds: float) -> dict[str, float]:
+    """CartPole only. `layout` is the number of remote env runners, and then torch's thread count: "0,1"."""
+    from rlpipe.distributed.local import local_ray
+
+    runners, threads = map(int, layout.split(","))
+    work = WORKLOADS[name]
+    with local_ray(num_cpus=runners + 1, num_gpus=0):
+        from ray.rllib.algorithms.dqn import DQNConfig
+
+        replay = {"type": "PrioritizedEpisodeReplayBuffer", "capacity": _CAPACITY, "alpha": 0.6, "beta": 0.4}
+        algorithm = (
+            DQNConfig()
+            .environment("CartPole-v1")
+            .env_runners(
+                num_env_runners=runners,
+                num_envs_per_env_runner=work.envs,
+                rollout_fragment_length=4,
+                gym_env_vectorize_mode="SYNC",
+            )
+            .training(
+                train_batch_size_per_learner=work.batch,
+                training_intensity=work.samples_per_insert,
+                n_step=3,
+                double_q=True,
+                dueling=True,
+                num_steps_sampled_before_learning_starts=_WARM_UP,
+                replay_buffer_config=replay,
+            )
+            .rl_module(model_config={"fcnet_hiddens": [128, 128], "fcnet_activation": "relu", "head_fcnet_hiddens": []})
+            .reporting(min_time_s_per_iteration=1, min_sample_timesteps_per_iteration=0)
+            .build_algo()
+        )
+        torch.set_num_threads(threads)
+
+        def iterate() -> tuple[int, int]:
+            result = algorithm.train()
+            learner = result.get("learners", {}).get("__all_modules__", {})
+            return result["num_env_steps_sampled_lifetime"], learner.get("num_module_steps_trained_lifetime", 0)
+
+        while not (first := iterate())[1]:
+            pass
+        start = time.perf_counter()
+        last = first
+        while time.perf_counter() - start < seconds:
+            last = iterate()
+        rates = _rates(last[0] - first[0], last[1] - first[1], start)
+        algorithm.stop()
+    return rates
+
+
+def _rates(sampled: float, trained: float, start: float) -> dict[str, float]:
+    return {"steps_per_s": float(sampled / (time.perf_counter() - start)), "samples_per_insert": float(trained / sampled)}
+
+
+if __name__ == "__main__":
+    peer, workload, layout, seconds = sys.argv[1:]
+    print(json.dumps({"sb3": sb3, "rllib": rllib}[peer](workload, layout, float(seconds))))

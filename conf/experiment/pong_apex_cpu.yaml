@@ -1,0 +1,29 @@
+# @package _global_
+defaults:
+  - override /algorithm: apex_dqn
+  - override /env: atari
+  - override /network: small_cnn
+  - _self_
+
+env:
+  game: pong
+
+network:
+  halve_images: true
+  subtract_background: true
+  conv_filters: [[16, 6, 3], [32, 3, 2]]
+
+replay:
+  capacity: 100_000
+  learning_starts: 5_000
+  samples_per_insert: 4
+
+algorithm:
+  target_update_every: 100
+
+stop:
+  env_steps: 2_000_000
+  eval_return: 19.5
+
+evaluation:
+  every_env_steps: 50_000
