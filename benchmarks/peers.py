@@ -93,7 +93,7 @@ def rllib(name: str, layout: str, seconds: float) -> dict[str, float]:
                 num_env_runners=runners,
                 num_envs_per_env_runner=work.envs,
                 rollout_fragment_length=4,
-                gym_env_vectorize_mode="SYNC",
+                gym_env_vectorize_mode="vector_entry_point",
             )
             .training(
                 train_batch_size_per_learner=work.batch,

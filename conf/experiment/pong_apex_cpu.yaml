@@ -26,4 +26,5 @@ stop:
   eval_return: 19.5
 
 evaluation:
-  every_env_steps: 50_000
+  every_env_steps: 75_000
+  episodes: 6

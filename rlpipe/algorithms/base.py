@@ -4,10 +4,9 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from rlpipe.core.config import Count, Fraction, NetworkConfig, Positive, Section, parse
@@ -49,6 +48,14 @@ class Loss:
     metrics: Mapping[str, Tensor | float] = field(default_factory=dict)  # logged under learners/
 
 
+class Optimizer(Protocol):
+    """Any of torch's will do."""
+
+    def step(self) -> Any: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+
 S = TypeVar("S", bound=Settings)
 M = TypeVar("M", bound=nn.Module)
 
@@ -68,7 +75,7 @@ class Algorithm(ABC, Generic[S, M]):
     def make_module(self) -> M: ...
 
     @abstractmethod
-    def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer: ...
+    def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer: ...
 
     @abstractmethod
     def view(self) -> View:

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from typing import Literal, TypeVar
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rlpipe.algorithms.base import Algorithm, Decision, M, Settings
+from rlpipe.algorithms.base import Algorithm, Decision, M, Optimizer, Settings
 from rlpipe.core.config import Count, Fraction, NonNegative, Positive
 from rlpipe.core.fragment import Arrays
+from rlpipe.ops.adam import Adam
 from rlpipe.ops.rmsprop import CentredRMSProp
 
 
@@ -48,11 +48,11 @@ class QLearning(Algorithm[Q, M]):
             return 0.5 * F.mse_loss(q, target, reduction="none")
         return F.huber_loss(q, target, reduction="none", delta=self.settings.huber_delta)
 
-    def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+    def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
         lr, eps = self.settings.lr, self.settings.optimizer_eps
         if self.settings.optimizer == "rmsprop":
             return CentredRMSProp(parameters, lr=lr, eps=eps)
-        return torch.optim.Adam(parameters, lr=lr, eps=eps, fused=True)
+        return Adam(parameters, lr=lr, eps=eps)
 
     def update_target(self, module: M, target: M, updates: int) -> None:
         if updates % self.settings.target_update_every == 0:

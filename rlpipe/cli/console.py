@@ -52,6 +52,8 @@ class Console:
 
     def show(self, report: Report) -> None:
         row, previous, self.last = report.row, self.last, report
+        for note in report.notes[len(previous.notes) if previous else 0 :]:
+            self._say(note)
         if self._live:
             self._live.update(self._panel(report), refresh=True)
             return
@@ -73,8 +75,6 @@ class Console:
                 f"{ending}: {row[m.SAMPLED]:,} env steps in {_clock(row[m.TIME])}, best evaluation "
                 f"{_number(row[m.EVAL_BEST])}\nscore it with: rlpipe eval '{self._config.run_dir}'"
             )
-        if self.last and self.last.wandb:
-            self._say(f"wandb: {self.last.wandb}")
 
     def _panel(self, report: Report) -> Group:
         table = Table.grid(padding=(0, 2))

@@ -5,6 +5,7 @@ trial's process does not pay for it.
 """
 
 import ctypes
+import gc
 import os
 import socket
 import time
@@ -28,14 +29,18 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 def _enter(job: Job, threads: int) -> dict[str, int | str]:
     """Make this process look like the caller's to the user's code, and say where it is."""
+    gc.disable()  # it would walk the libraries' objects again and again, as they load and ever after
     import torch
 
     from rlpipe.envs.gym import import_registration
 
+    gc.freeze()
+    gc.enable()
     os.chdir(job.config.work_dir)
     allow_imports_from(*job.import_paths)
     import_registration(job.registration)
     torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)  # the optimiser state of a dead unit decays into them, and they are slow
     _keep_freed_memory()
     return {"pid": os.getpid(), "node": socket.gethostname()}
 
@@ -50,9 +55,9 @@ def _keep_freed_memory() -> None:
 
 class RunnerActor:
     def setup(self, job: Job, index: int) -> dict[str, int | str]:
+        place = _enter(job, threads=1)
         from rlpipe.training.env_runner import EnvRunner
 
-        place = _enter(job, threads=1)
         self._runner = EnvRunner(job, index)
         return place
 
@@ -100,9 +105,9 @@ class RemoteRunners:
 
 class LearnerActor:
     def setup(self, job: Job, runners: list[Any]) -> dict[str, int | str]:
+        place = _enter(job, job.config.cluster.num_threads_per_learner)
         from rlpipe.training.loop import LearnerLoop
 
-        place = _enter(job, job.config.cluster.num_threads_per_learner)
         self._loop = LearnerLoop(job, RemoteRunners(runners, job.config.cluster))
         return place
 
@@ -115,10 +120,10 @@ class LearnerActor:
 
 class EvaluatorActor:
     def setup(self, job: Job) -> dict[str, int | str]:
+        place = _enter(job, threads=1)
         from rlpipe.training.evaluator import Evaluator
         from rlpipe.training.modules import algorithm_of
 
-        place = _enter(job, threads=1)
         self._evaluator = Evaluator(algorithm_of(job), job.config.env, job.config.evaluation)
         os.nice(_EVALUATOR_NICENESS)  # on shared cores, training comes first
         return place

@@ -1,9 +1,11 @@
 """A private Ray instance that listens on loopback only and contacts nothing."""
 
 import contextlib
+import importlib
 import logging
 import os
 import secrets
+import threading
 import warnings
 from collections.abc import Iterator
 from unittest import mock
@@ -13,6 +15,9 @@ _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_gcs_rpc_server_reconnect_timeout_s": "5",  # how long workers outlive a killed driver
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program would starve training
+    "RAY_enable_worker_prestart": "0",  # Tune's actors cannot use prestarted workers
+    "RAY_prestart_worker_first_driver": "0",
     "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints even when told to be silent
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Tune's handler exits 0 and saves nothing
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -37,9 +42,15 @@ def local_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
             # The caller may have imported Ray before the variable above was set.
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
             # The dashboard's process asks the cloud metadata addresses where it is, even when switched off.
-            mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
+            mock.patch.object(node.Node, "start_api_server"),
+            # Nothing scales and no log is forwarded, so these two processes would only slow the start.
+            mock.patch.object(node.Node, "start_monitor"),
+            mock.patch.object(node.Node, "start_log_monitor"),
         ):
             try:
+                # Tune loads while this thread waits for Ray's processes.
+                loader = threading.Thread(target=importlib.import_module, args=["ray.tune"])
+                loader.start()
                 ray.init(
                     address="local",
                     num_cpus=num_cpus,
@@ -48,6 +59,7 @@ def local_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
                     log_to_driver=False,
                     logging_level=logging.CRITICAL,
                 )
+                loader.join()
                 yield
             finally:
                 ray.shutdown()

@@ -1,41 +1,68 @@
 """Copies of the metrics for wandb and TensorBoard, both against env steps."""
 
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
 from rlpipe.core import metrics
 from rlpipe.core.config import Experiment
+from rlpipe.core.errors import describe
 from rlpipe.core.metrics import Row
 
 
 class Logger(Protocol):
+    note: str
+
     def log(self, values: dict[str, float]) -> None: ...
 
     def close(self, failed: bool) -> None: ...
 
 
 class Loggers:
+    """Works on a thread of its own, so that training never waits for a logger, nor ends with one."""
+
     def __init__(self, config: Experiment) -> None:
+        self.notes: list[str] = []  # for the user: where the wandb run is, and what failed
         self._loggers: list[Logger] = []
-        self.note: str | None = None  # where the user finds the wandb run
-        if config.logger.tensorboard:
-            self._loggers.append(_TensorBoard(config))
+        self._thread = ThreadPoolExecutor(1, "loggers")
         if config.logger.wandb and config.logger.mode != "disabled":
-            wandb = _Wandb(config)
-            self.note = wandb.note
-            self._loggers.append(wandb)
+            self._thread.submit(self._open, _Wandb, config)
+        if config.logger.tensorboard:
+            self._thread.submit(self._open, _TensorBoard, config)
 
     def log(self, row: Row) -> None:
-        for logger in self._loggers:
-            logger.log({name: value for name, value in row.items() if value is not None})
+        values = {name: value for name, value in row.items() if value is not None}
+        self._thread.submit(self._each, lambda logger: logger.log(values))
 
     def close(self, failed: bool) -> None:
-        while self._loggers:
-            self._loggers.pop().close(failed)
+        self._thread.submit(self._each, lambda logger: logger.close(failed))
+        self._thread.shutdown()
+
+    def _open(self, kind: Callable[[Experiment], Logger], config: Experiment) -> None:
+        try:
+            self._loggers.append(logger := kind(config))
+        except Exception as error:
+            self._note_failure(error)
+        else:
+            self.notes += [logger.note] if logger.note else []
+
+    def _each(self, action: Callable[[Logger], None]) -> None:
+        for logger in list(self._loggers):
+            try:
+                action(logger)
+            except Exception as error:
+                self._loggers.remove(logger)
+                self._note_failure(error)
+
+    def _note_failure(self, error: Exception) -> None:
+        self.notes.append(f"warning: a logger failed with {describe(error)}; metrics.jsonl is complete")
 
 
 class _TensorBoard:
+    note = ""
+
     def __init__(self, config: Experiment) -> None:
         from tensorboardX import SummaryWriter
 
@@ -69,9 +96,9 @@ class _Wandb:
         self._run.define_metric(metrics.SAMPLED)
         self._run.define_metric("*", step_metric=metrics.SAMPLED)
         if self._run.offline:
-            self.note = f"offline{problem}; upload it with: wandb sync '{Path(self._run.dir).parent}'"
+            self.note = f"wandb: offline{problem}; upload it with: wandb sync '{Path(self._run.dir).parent}'"
         else:
-            self.note = self._run.url
+            self.note = f"wandb: {self._run.url}"
 
     def log(self, values: dict[str, float]) -> None:
         self._run.log(values)

@@ -26,7 +26,7 @@ class Report:
     row: Row
     training: bool  # false during the last evaluation
     done: bool
-    wandb: str | None
+    notes: tuple[str, ...]  # lines for the user, from the loggers
 
 
 class Trial:
@@ -62,8 +62,8 @@ class Trial:
             self._fail(error)
         if self._done:
             self._finish()
-        wandb = self._loggers.note if self._loggers else None
-        return Report(self._reporter.row, self._ending is None, self._done, wandb)
+        notes = tuple(self._loggers.notes) if self._loggers else ()
+        return Report(self._reporter.row, self._ending is None, self._done, notes)
 
     @property
     def _done(self) -> bool:
@@ -72,12 +72,12 @@ class Trial:
     def _start(self) -> None:
         self._workers = self._make_workers(self._job)
         self._cleanup.callback(self._workers.close)
-        self._loggers = Loggers(self._config)  # while the workers load their libraries
         self._workers.wait_until_ready()
         self._folder.write_workers(self._workers.roster())
         self._save_state()
         self._workers.start()
         self._started = True
+        self._loggers = Loggers(self._config)
 
     def _advance(self) -> None:
         for event in self._workers.poll():

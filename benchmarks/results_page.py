@@ -1,0 +1,57 @@
+"""Draws benchmarks/results/ into the tables and plots of docs/results.md."""
+
+from typing import Any
+
+from common import ROOT, load, replace_table
+from matplotlib.figure import Figure
+from tasks import TASKS, Task
+
+_PLOTS = {
+    "pong": ["pong_apex", "pong_r2d2"],
+    "minatar": ["breakout", "space_invaders", "freeway"],
+    "control": ["cartpole", "acrobot", "lunar_lander"],
+    "memory": ["no_velocity", "repeat_previous", "no_velocity_control", "repeat_previous_control"],
+    "ablation": ["cue_zero_state", "cue_burn_in", "cue_stored_state", "cue_both"],
+}
+
+
+def redraw() -> None:
+    results = {name: result for name in TASKS if (result := load(name))}
+    head = ["Row", "Task", "Algorithm", "Target", "Limit", "Best policy", "Latest policy", "Best reached at (s)"]
+    replace_table("results.md", "learning", [head, *(_row(name, result) for name, result in results.items())])
+    machines = sorted({result["machine"] for result in results.values()})
+    replace_table("results.md", "machines", [["Measured on"], *([machine] for machine in machines)])
+    for plot, names in _PLOTS.items():
+        if measured := [name for name in names if name in results]:
+            figure = Figure(figsize=(4 * len(measured), 3.2), layout="constrained")
+            panels = figure.subplots(1, len(measured), squeeze=False, sharey=plot in ("pong", "ablation"))[0]
+            for axes, name in zip(panels, measured, strict=True):
+                _draw(axes, TASKS[name], results[name]["runs"])
+            figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+            figure.savefig(ROOT / "docs" / "images" / f"{plot}.png", dpi=90)
+
+
+def _row(name: str, result: dict[str, Any]) -> list[str]:
+    task, runs = TASKS[name], result["runs"]
+
+    def each(which: str, key: str, form: str) -> str:
+        return ", ".join(format(run[which][key], form) for run in runs)
+
+    target = "" if task.target is None else f"{task.target:g}"
+    form = ".2f" if all(abs(run["best"]["mean"]) <= 1 for run in runs) else ".1f"
+    scores = [each("best", "mean", form), each("latest", "mean", form), each("best", "time_s", ".0f")]
+    return [f"`{name}`", task.title, task.algorithm, target, f"{task.seconds} s", *scores]
+
+
+def _draw(axes: Any, task: Task, runs: list[dict[str, Any]]) -> None:
+    for index, run in enumerate(runs):
+        color, labelled = f"C{index}", index == 0
+        axes.plot(*zip(*run["evaluations"], strict=True), ".-", color=color, label=labelled * "greedy evaluation")
+        if run["exploring"]:
+            label = labelled * "last 100 exploring episodes"
+            axes.plot(*zip(*run["exploring"], strict=True), color=color, alpha=0.3, label=label)
+    if task.target is not None:
+        axes.axhline(task.target, color="grey", linestyle="--", linewidth=1, label="target")
+    axes.set(title=f"{task.title}, {task.algorithm}", xlabel="training time (s), a colour for each seed", ylabel="return")
+    axes.title.set_fontsize(10)
+    axes.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,44 @@
+"""The rows of docs/results.md."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Task:
+    title: str
+    algorithm: str
+    overrides: str
+    seconds: int  # of training, at most
+    target: float | None  # None for a control or an ablation
+    episodes: int
+    seeds: int = 3
+    # A run ends early at an evaluation this high. Above the target, since the best evaluation is a lucky one.
+    enough: float | None = None
+
+
+_POPGYM = "env=gym env.id=popgym-RepeatPreviousEasy-v0"
+_CUE = "algorithm=r2d2 env=gym env.id=benchmarks.memory_task:HeldCue-v0"
+_NO_STATE, _NO_BURN_IN = "algorithm.stored_state=false", "algorithm.burn_in=0"
+
+TASKS = {
+    "cartpole": Task("CartPole-v1", "Ape-X", "", 60, 475, 100, seeds=5, enough=495),
+    "pong_apex": Task("Pong", "Ape-X", "experiment=pong_apex_cpu", 900, 18, 10, seeds=2, enough=19.5),
+    "pong_r2d2": Task("Pong", "R2D2", "experiment=pong_r2d2_cpu", 1800, 18, 10, seeds=2, enough=19.5),
+    "breakout": Task("MinAtar Breakout", "Ape-X", "env=minatar env.game=breakout", 300, 25, 50, enough=33),
+    "space_invaders": Task(
+        "MinAtar SpaceInvaders", "Ape-X", "env=minatar env.game=space_invaders", 300, 60, 50, enough=80
+    ),
+    "freeway": Task("MinAtar Freeway", "Ape-X", "env=minatar env.game=freeway", 300, 50, 50, enough=52),
+    "acrobot": Task("Acrobot-v1", "Ape-X", "env=gym env.id=Acrobot-v1", 60, -90, 100, enough=-78),
+    "lunar_lander": Task("LunarLander-v3", "Ape-X", "env=gym env.id=LunarLander-v3", 300, 200, 100, enough=245),
+    "no_velocity": Task(
+        "CartPole without velocities", "R2D2", "algorithm=r2d2 env=cartpole_no_velocity", 120, 475, 100, enough=495
+    ),
+    "repeat_previous": Task("POPGym RepeatPreviousEasy", "R2D2", f"algorithm=r2d2 {_POPGYM}", 120, 0.95, 100, enough=0.99),
+    "no_velocity_control": Task("CartPole without velocities", "Ape-X", "env=cartpole_no_velocity", 120, None, 100, 1),
+    "repeat_previous_control": Task("POPGym RepeatPreviousEasy", "Ape-X", _POPGYM, 120, None, 100, 1),
+    "cue_zero_state": Task("HeldCue, zero state", "R2D2", f"{_CUE} {_NO_STATE} {_NO_BURN_IN}", 30, None, 100, 2),
+    "cue_burn_in": Task("HeldCue, burn-in", "R2D2", f"{_CUE} {_NO_STATE}", 30, None, 100, 2),
+    "cue_stored_state": Task("HeldCue, stored state", "R2D2", f"{_CUE} {_NO_BURN_IN}", 30, None, 100, 2),
+    "cue_both": Task("HeldCue, stored state and burn-in", "R2D2", _CUE, 30, None, 100, 2),
+}
