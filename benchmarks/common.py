@@ -30,7 +30,9 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 def machine() -> str:
     name = platform.processor()
     if (info := Path("/proc/cpuinfo")).exists():
-        name = next((line.split(":")[1].strip() for line in info.read_text().splitlines() if "model name" in line), name)
+        name = next(
+            (line.split(":")[1].strip() for line in info.read_text().splitlines() if "model name" in line), name
+        )
     return f"{os.cpu_count()} cores of {name} ({torch.backends.cpu.get_cpu_capability()})"
 
 

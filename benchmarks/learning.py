@@ -16,7 +16,9 @@ _CURVE_POINTS = 100
 def run_seed(name: str, task: Task, seed: int) -> dict[str, Any]:
     stop = [f"stop.time_s={task.seconds}", "stop.env_steps=null", f"stop.eval_return={json.dumps(task.enough)}"]
     # CartPole's row is the bare command, which must end by itself.
-    run_dir, wall_s = train(f"{name}-{seed}", [*task.overrides.split(), *(stop if task.overrides else []), f"seed={seed}"])
+    run_dir, wall_s = train(
+        f"{name}-{seed}", [*task.overrides.split(), *(stop if task.overrides else []), f"seed={seed}"]
+    )
     rows = read_rows(run_dir / "metrics.jsonl")
     exploring = [(row["time_total_s"], row["env_runners/episode_return_mean"]) for row in rows]
     return {
@@ -30,7 +32,16 @@ def run_seed(name: str, task: Task, seed: int) -> dict[str, Any]:
 
 def score(run_dir: Path, episodes: int, seed: int) -> dict[str, Any]:
     """The best and the latest policy, on episodes that played no part in choosing either."""
-    command = [sys.executable, "-m", "rlpipe", "eval", str(run_dir), "--json", f"--episodes={episodes}", f"--seed={seed}"]
+    command = [
+        sys.executable,
+        "-m",
+        "rlpipe",
+        "eval",
+        str(run_dir),
+        "--json",
+        f"--episodes={episodes}",
+        f"--seed={seed}",
+    ]
     scorers = {
         which: subprocess.Popen([*command, f"--checkpoint={which}"], stdout=subprocess.PIPE, cwd=ROOT)
         for which in ("best", "latest")
@@ -55,7 +66,9 @@ def main() -> None:
         runs = {run["seed"]: run for run in kept}
         for seed in args.seeds or range(TASKS[name].seeds):
             run = runs[seed] = run_seed(name, TASKS[name], seed)
-            print(f"{name}, seed {seed}: best {run['best']}, latest {run['latest']}, {run['wall_s']} s in all", flush=True)
+            print(
+                f"{name}, seed {seed}: best {run['best']}, latest {run['latest']}, {run['wall_s']} s in all", flush=True
+            )
             save(name, {"runs": [runs[seed] for seed in sorted(runs)]})
 
     from results_page import redraw

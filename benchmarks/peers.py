@@ -127,7 +127,10 @@ def rllib(name: str, layout: str, seconds: float) -> dict[str, float]:
 
 
 def _rates(sampled: float, trained: float, start: float) -> dict[str, float]:
-    return {"steps_per_s": float(sampled / (time.perf_counter() - start)), "samples_per_insert": float(trained / sampled)}
+    return {
+        "steps_per_s": float(sampled / (time.perf_counter() - start)),
+        "samples_per_insert": float(trained / sampled),
+    }
 
 
 if __name__ == "__main__":

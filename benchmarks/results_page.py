@@ -52,6 +52,8 @@ def _draw(axes: Any, task: Task, runs: list[dict[str, Any]]) -> None:
             axes.plot(*zip(*run["exploring"], strict=True), color=color, alpha=0.3, label=label)
     if task.target is not None:
         axes.axhline(task.target, color="grey", linestyle="--", linewidth=1, label="target")
-    axes.set(title=f"{task.title}, {task.algorithm}", xlabel="training time (s), a colour for each seed", ylabel="return")
+    axes.set(
+        title=f"{task.title}, {task.algorithm}", xlabel="training time (s), a colour for each seed", ylabel="return"
+    )
     axes.title.set_fontsize(10)
     axes.spines[["top", "right"]].set_visible(False)

@@ -34,7 +34,9 @@ TASKS = {
     "no_velocity": Task(
         "CartPole without velocities", "R2D2", "algorithm=r2d2 env=cartpole_no_velocity", 120, 475, 100, enough=495
     ),
-    "repeat_previous": Task("POPGym RepeatPreviousEasy", "R2D2", f"algorithm=r2d2 {_POPGYM}", 120, 0.95, 100, enough=0.99),
+    "repeat_previous": Task(
+        "POPGym RepeatPreviousEasy", "R2D2", f"algorithm=r2d2 {_POPGYM}", 120, 0.95, 100, enough=0.99
+    ),
     "no_velocity_control": Task("CartPole without velocities", "Ape-X", "env=cartpole_no_velocity", 120, None, 100, 1),
     "repeat_previous_control": Task("POPGym RepeatPreviousEasy", "Ape-X", _POPGYM, 120, None, 100, 1),
     "cue_zero_state": Task("HeldCue, zero state", "R2D2", f"{_CUE} {_NO_STATE} {_NO_BURN_IN}", 30, None, 100, 2),

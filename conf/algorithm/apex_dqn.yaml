@@ -7,6 +7,8 @@ target_update_every: 50
 dueling: true
 epsilon_base: 0.4
 epsilon_alpha: 7
+advantage_learning: 0.0
+average_over_updates: 500
 clip_rewards: false
 huber_delta: null
 max_grad_norm: 10

@@ -18,6 +18,8 @@ sum_over_time: false
 dueling: true
 epsilon_base: 0.4
 epsilon_alpha: 7
+advantage_learning: 0.0
+average_over_updates: 500
 clip_rewards: false
 huber_delta: null
 max_grad_norm: 10

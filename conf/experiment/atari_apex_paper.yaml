@@ -25,6 +25,8 @@ algorithm:
   target_update_every: 2_500
   epsilon_base: 0.4
   epsilon_alpha: 7
+  advantage_learning: 0
+  average_over_updates: null
   clip_rewards: true
   huber_delta: null
   max_grad_norm: 40

@@ -36,6 +36,8 @@ algorithm:
   sum_over_time: true
   epsilon_base: 0.4
   epsilon_alpha: 7
+  advantage_learning: 0
+  average_over_updates: null
   clip_rewards: false
   huber_delta: null
   max_grad_norm: null

@@ -13,6 +13,8 @@ network:
 algorithm:
   batch_size: 256
   n_step: 3
+  advantage_learning: 0
+  average_over_updates: null
 
 replay:
   capacity: 100_000

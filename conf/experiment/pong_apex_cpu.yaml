@@ -16,10 +16,13 @@ network:
 replay:
   capacity: 100_000
   learning_starts: 5_000
-  samples_per_insert: 4
+  samples_per_insert: 3
 
 algorithm:
+  lr: 1e-3
+  gamma: 0.98
   target_update_every: 100
+  advantage_learning: 0.7
 
 stop:
   env_steps: 2_000_000

@@ -35,14 +35,17 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
         n, final = self.settings.n_step, rows["final"]
         discount = self.settings.gamma * ~rows["terminated"]
         target = n_step_return(rows["reward"][:-1], discount[:-1], rows["q_max"], n, final[:-1])
-        error = (target - rows["q_taken"][:-1]).abs()
+        q = rows["q_taken"][:-1]
+        error = (self.widen_gap(target, q, rows["q_max"][:-1]) - q).abs()
         return error.masked_fill(final[:-1], NO_ITEM)[: len(final) - n]
 
     def loss(self, module: nn.Module, target: nn.Module, batch: Transitions, weights: Tensor) -> Loss:
         with torch.no_grad():
             next_value = double_q_value(module(batch.next_obs), target(batch.next_obs))  # [B]
             q_target = batch.reward + batch.discount * next_value
-        q = pick(module(batch.obs), batch.action)  # [B]
+        q_all = module(batch.obs)  # [B, A]
+        q = pick(q_all, batch.action)
+        q_target = self.widen_gap(q_target, q, q_all.amax(-1))
         error = (q_target - q.detach()).abs()
         total = (weights * self.penalty(q, q_target)).mean()
         return Loss(total, error, {"q_mean": q.detach().mean(), "td_error": error.mean()})

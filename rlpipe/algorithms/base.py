@@ -21,6 +21,7 @@ class Settings(Section):
     gamma: Fraction
     batch_size: Count
     max_grad_norm: Positive | None
+    average_over_updates: Count | None
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """What Ape-X DQN and R2D2 share: the epsilon ladder, the target network and the optimiser."""
 
 from collections.abc import Iterable
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import numpy as np
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Algorithm, Decision, M, Optimizer, Settings
@@ -20,6 +21,7 @@ class QSettings(Settings):
     target_update_every: Count
     epsilon_base: Fraction
     epsilon_alpha: NonNegative
+    advantage_learning: Annotated[Fraction, Field(lt=1)]
     clip_rewards: bool
     huber_delta: Positive | None
     optimizer: Literal["adam", "rmsprop"]
@@ -41,6 +43,11 @@ class QLearning(Algorithm[Q, M]):
 
     def learning_reward(self, reward: np.ndarray) -> np.ndarray:
         return reward.clip(-1, 1) if self.settings.clip_rewards else reward
+
+    def widen_gap(self, target: Tensor, q_taken: Tensor, q_max: Tensor) -> Tensor:  # [...] each
+        """Advantage learning (Bellemare et al., 2016): worse actions sink further, and the best keeps its value."""
+        alpha = self.settings.advantage_learning
+        return target - alpha * (q_max - q_taken).detach() if alpha else target
 
     def penalty(self, q: Tensor, target: Tensor) -> Tensor:  # [...], [...] -> [...]
         """Half the squared error, or the Huber loss."""

@@ -107,7 +107,8 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         length, final = self.settings.sequence_length, rows["final"]
         count = len(final) - (length + self.settings.n_step - 1)
         target = self._target(rows["reward"] / module.reward_unit.item(), rows["terminated"], final, rows["q_max"])
-        error = (target - rows["q_taken"][:-1]).abs()
+        q = rows["q_taken"][:-1]
+        error = (self.widen_gap(target, q, rows["q_max"][:-1]) - q).abs()
 
         def sequences(x: Tensor) -> Tensor:  # [rows, B] -> [L, count, B]
             return x.unfold(0, length, 1)[:count].movedim(-1, 0)
@@ -124,6 +125,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
             value = double_q_value(q_all, self.unroll(target, batch))
             q_target = self._target(batch.reward / module.reward_unit, batch.terminated, batch.final, value)[:length]
         q, mask = pick(q_all[:length], batch.action[:length]), ~batch.final[:length]  # [L, B]
+        q_target = self.widen_gap(q_target, q, q_all[:length].amax(-1))
         error = (q_target - q.detach()).abs()
         count = len(weights) if self.settings.sum_over_time else batch.env_steps
         total = (weights * mask * self.penalty(q, q_target)).sum() / count
@@ -139,21 +141,14 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
             obs = {name: x[rows] for name, x in batch.obs.items()}
             return module.embed(obs, batch.prev_action[rows], batch.prev_reward[rows])
 
-        if module.core.rnn.weight_ih_l0.requires_grad and self._has_images:
-            # Rows that no gradient reaches skip the convolutions' backward pass.
-            with torch.no_grad():
-                before, after = (embed(slice(start)) if start else None), embed(slice(end, None))
-            x = torch.cat([embed(slice(start, end)), after])
-        else:
-            before, x = embed(slice(None)).tensor_split([start])
-        state = x.new_zeros(x.shape[1], self.state_size) if batch.state is None else batch.state
-        if start:
-            state = module.core.burn_in(before, state, batch.blank_rows)
-        return module(x, state)[0]
-
-    @property
-    def _has_images(self) -> bool:
-        return any(part.kind == "image" for part in self.spec.parts)
+        with torch.no_grad():  # rows that no gradient reaches skip the encoder's backward pass
+            state = batch.state
+            if state is None:
+                state = batch.reward.new_zeros(len(batch.blank_rows), self.state_size)
+            if start:
+                state = module.core.burn_in(embed(slice(start)), state, batch.blank_rows)
+            after = embed(slice(end, None))
+        return module(torch.cat([embed(slice(start, end)), after]), state)[0]
 
     def _target(self, reward: Tensor, terminated: Tensor, final: Tensor, value: Tensor) -> Tensor:  # [T, B] -> [T-1, B]
         discount = self.settings.gamma * ~terminated[:-1]

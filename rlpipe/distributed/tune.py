@@ -42,7 +42,7 @@ def run_trial(job: Job, on_report: Callable[[Report], None]) -> None:
     trainable = tune.with_parameters(JobTrainable, job=job, resources=resources)
     with tempfile.TemporaryDirectory(prefix="rlpipe-tune-") as storage:
         tuner = tune.Tuner(
-            tune.with_resources(trainable, tune.PlacementGroupFactory(resources)),  # type: ignore[arg-type]
+            tune.with_resources(trainable, tune.PlacementGroupFactory(resources)),
             run_config=tune.RunConfig(
                 name="rlpipe",
                 storage_path=storage,

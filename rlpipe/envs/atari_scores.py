@@ -17,8 +17,9 @@ def human_normalised(game: str, score: float) -> float | None:
 
 def protocol_name(protocol: AtariProtocol, epsilon: float) -> str:
     sticky = f"sticky actions {protocol.sticky_actions:g}" if protocol.sticky_actions else "no sticky actions"
+    actions = "full" if protocol.full_action_space else "minimal"
     return (
-        f"up to {protocol.noop_max} no-ops, {sticky}, {'full' if protocol.full_action_space else 'minimal'} action set, "
+        f"up to {protocol.noop_max} no-ops, {sticky}, {actions} action set, "
         f"{'FIRE on reset, ' if protocol.fire_on_reset else ''}frame skip {protocol.frame_skip}, "
         f"at most {protocol.max_frames:,} frames, unclipped rewards, epsilon {epsilon:g}"
     )

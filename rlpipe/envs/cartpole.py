@@ -10,19 +10,23 @@ from gymnasium.spaces import Box
 _POSITIONS = [0, 2]  # of the cart and the pole
 
 
+def _hide(obs: Any) -> np.ndarray:
+    return obs[..., _POSITIONS]
+
+
 def _positions(space: Any) -> Box:
     return Box(space.low[_POSITIONS], space.high[_POSITIONS], dtype=np.float32)
 
 
 def make_single(**kwargs: Any) -> gymnasium.Env:
-    env = CartPoleEnv(**kwargs)
-    return gymnasium.wrappers.TransformObservation(env, lambda obs: obs[_POSITIONS], _positions(env.observation_space))
+    env: gymnasium.Env[np.ndarray, Any] = CartPoleEnv(**kwargs)
+    return gymnasium.wrappers.TransformObservation(env, _hide, _positions(env.observation_space))
 
 
 def make_vector(**kwargs: Any) -> gymnasium.vector.VectorEnv:
     env = CartPoleVectorEnv(**kwargs)
     return gymnasium.wrappers.vector.TransformObservation(
-        env, lambda obs: obs[:, _POSITIONS], single_observation_space=_positions(env.single_observation_space)
+        env, _hide, single_observation_space=_positions(env.single_observation_space)
     )
 
 

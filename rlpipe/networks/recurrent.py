@@ -27,7 +27,7 @@ class Core(nn.Module):
             return output, hidden[0]
         hidden, cell = state.chunk(2, -1)
         if len(x) == 1:  # the fused kernel repacks its weights at every call, which one step cannot repay
-            hidden, cell = torch.lstm_cell(x[0], (hidden, cell), *self.rnn.all_weights[0])  # type: ignore[arg-type]
+            hidden, cell = torch.lstm_cell(x[0], (hidden, cell), *self.rnn.all_weights[0])
             return hidden.unsqueeze(0), torch.cat([hidden, cell], -1)
         output, (hidden, cell) = self.rnn(x, (hidden.unsqueeze(0).contiguous(), cell.unsqueeze(0).contiguous()))
         return output, torch.cat([hidden[0], cell[0]], -1)

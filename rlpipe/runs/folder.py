@@ -82,7 +82,8 @@ class RunFolder:
 
     def _in_use(self) -> ConfigError:
         return ConfigError(
-            f"run_dir {self.path} already holds a run.\nChoose another run_dir; init_from=RUN_DIR starts from its policy."
+            f"run_dir {self.path} already holds a run.\n"
+            "Choose another run_dir; init_from=RUN_DIR starts from its policy."
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from rlpipe.algorithms.base import Algorithm
 from rlpipe.core import metrics
@@ -17,6 +18,8 @@ from rlpipe.replay.buffer import Sample
 from rlpipe.replay.views import Batch
 from rlpipe.training.modules import get_weights, make_module, set_weights, to_array
 
+_AVERAGE_EVERY = 4  # updates; neighbours differ too little to be worth a pass each
+
 
 class Learner:
     def __init__(self, algorithm: Algorithm, seed: int, device: str = "cpu", weights: Arrays | None = None) -> None:
@@ -26,6 +29,7 @@ class Learner:
         if weights is not None:
             set_weights(self.module, weights)
         self.target = copy.deepcopy(self.module).requires_grad_(False)
+        self._average = copy.deepcopy(self.target) if algorithm.settings.average_over_updates else None
         self._device = device
         self._is_blank = weights is None
         self._parameters = [p for p in self.module.parameters() if p.requires_grad]
@@ -55,6 +59,8 @@ class Learner:
         self._optimizer.step()
         self.updates += 1
         self.algorithm.update_target(self.module, self.target, self.updates)
+        if self._average and self.updates % _AVERAGE_EVERY == 0:
+            self._update_average(self._average)
 
         tally.add(metrics.LOSS, total)
         tally.add(metrics.GRAD_NORM, norm)
@@ -68,18 +74,37 @@ class Learner:
             if isinstance(layer, Encoder):
                 layer.calibrate(batch.obs)
 
+    @torch.no_grad()
+    def _update_average(self, average: nn.Module) -> None:
+        # A young run averages over its last tenth, so that the random initial weights soon drop out.
+        span = min(self.algorithm.settings.average_over_updates or 1, self.updates / 10)
+        for mean, parameter in zip(average.parameters(), self.module.parameters(), strict=True):
+            mean.lerp_(parameter, min(1.0, _AVERAGE_EVERY / span))
+        for copied, buffer in zip(average.buffers(), self.module.buffers(), strict=True):
+            copied.copy_(buffer)
+
     def get_weights(self) -> Arrays:
-        weights = get_weights(self.module)
-        if not all(np.isfinite(array).all() for array in weights.values()):
-            raise DivergedError("the loss diverged: the weights are NaN or infinite.\nTry a lower algorithm.lr.")
-        return weights
+        """For the runners."""
+        return _finite_weights(self.module)
+
+    def get_policy(self) -> Arrays:
+        """For evaluations and checkpoints. The running average has less of the optimiser's noise."""
+        return _finite_weights(self._average or self.module)
 
     def get_state(self) -> Arrays:
-        """All that learning needs beside the weights."""
-        state = {f"target/{name}": array for name, array in get_weights(self.target).items()}
+        """All that learning needs beside the policy."""
+        modules = {"online": self.module, "target": self.target}
+        state = {f"{role}/{name}": a for role, module in modules.items() for name, a in _finite_weights(module).items()}
         for index, slots in self._optimizer.state_dict()["state"].items():
             state |= {f"optimizer/{index}/{name}": to_array(tensor) for name, tensor in slots.items()}
         return state
+
+
+def _finite_weights(module: nn.Module) -> Arrays:
+    weights = get_weights(module)
+    if not all(np.isfinite(array).all() for array in weights.values()):
+        raise DivergedError("the loss diverged: the weights are NaN or infinite.\nTry a lower algorithm.lr.")
+    return weights
 
 
 def _moved(value: Any, device: str) -> Any:

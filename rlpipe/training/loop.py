@@ -70,7 +70,7 @@ class LearnerLoop:
         self._counters = Counters(now - self._started, limiter.inserted, limiter.sampled, self.learner.updates)
         self._tally.add(metrics.LEARNER_WAIT, 0, now - start)
         tally, self._tally = self._tally, metrics.Tally()
-        snapshot = Snapshot(self._counters, self.learner.get_weights()) if evaluate or keep else None
+        snapshot = Snapshot(self._counters, self.learner.get_policy()) if evaluate or keep else None
         return Progress(
             self._counters,
             tally,
@@ -84,7 +84,7 @@ class LearnerLoop:
     def checkpoint(self) -> Snapshot:
         # Counted afresh, since a failure may have cut the last `advance` short.
         counters = Counters(self._counters.time_s, self._limiter.inserted, self._limiter.sampled, self.learner.updates)
-        return Snapshot(counters, self.learner.get_weights(), self.learner.get_state())
+        return Snapshot(counters, self.learner.get_policy(), self.learner.get_state())
 
     def _update(self) -> None:
         sample = self.replay.sample(self.learner.algorithm.settings.batch_size)

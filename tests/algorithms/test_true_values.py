@@ -1,0 +1,55 @@
+"""Whole runs on tiny environments, against values worked out by hand."""
+
+import gymnasium
+import pytest
+from running import train
+
+import rlpipe
+
+APEX = ["algorithm=apex_dqn", "network.hidden=[32]", "algorithm.lr=3e-3", "stop.env_steps=8000"]
+R2D2 = [
+    *("algorithm=r2d2", "algorithm.core_size=16", "algorithm.sequence_length=4", "algorithm.burn_in=2"),
+    *("algorithm.batch_size=48", "algorithm.lr=3e-3", "stop.env_steps=14000"),
+]
+CASES = [(APEX, 1), (R2D2, 0.02), (R2D2, 100)]
+IDS = ["apex", "r2d2-small-rewards", "r2d2-large-rewards"]
+
+
+def learn(algorithm, env_id, reward, *overrides):
+    env = ["env=gym", f"env.id=tiny_envs:{env_id}", f"+env.kwargs.reward={reward}"]
+    shared = ["algorithm.gamma=0.8", "algorithm.target_update_every=20", "cluster.num_envs_per_env_runner=16"]
+    result = train(*algorithm, *env, *shared, *overrides)
+    return rlpipe.load_policy(result.run_dir, "latest"), gymnasium.make(f"tiny_envs:{env_id}", reward=reward)
+
+
+def play(policy, env, seed=0, steps=4):
+    policy.reset()
+    obs, reward, values, total = env.reset(seed=seed)[0], 0.0, [], 0.0
+    for _ in range(steps):
+        obs, reward, terminated, _, _ = env.step(policy.act(obs, reward))
+        values.append(policy.last_value)
+        total += reward
+        if terminated:
+            break
+    return values, total
+
+
+@pytest.mark.parametrize(("algorithm", "reward"), CASES, ids=IDS)
+def test_values_before_a_termination(algorithm, reward):
+    # One step, since longer windows would average in the exploring actions.
+    values, total = play(*learn(algorithm, "Corridor-v0", reward, "algorithm.n_step=1"))
+    assert total == pytest.approx(3 * reward)
+    assert values == pytest.approx([2.44 * reward, 1.8 * reward, reward], rel=0.05)
+
+
+@pytest.mark.parametrize(("algorithm", "reward"), CASES, ids=IDS)
+def test_a_time_limit_leaves_the_value_whole(algorithm, reward):
+    # 1 / (1 - 0.8). Taking the limit for a termination would give 1 / (1 - 0.64) = 2.8.
+    values, _ = play(*learn(algorithm, "Endless-v0", reward))
+    assert values == pytest.approx([5 * reward] * 4, rel=0.05)
+
+
+@pytest.mark.parametrize(("algorithm", "right"), [(R2D2, range(40, 41)), (APEX, range(10, 31))], ids=["r2d2", "apex"])
+def test_only_the_recurrent_algorithm_recalls_a_cue(algorithm, right):
+    policy, env = learn(algorithm, "Recall-v0", 1)
+    assert sum(play(policy, env, seed)[1] for seed in range(40)) in right

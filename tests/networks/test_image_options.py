@@ -1,0 +1,34 @@
+import pytest
+import torch
+from builders import network_config
+
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.spec import DiscreteActions, EnvSpec, ObsPart
+from rlpipe.networks.encoder import Encoder
+
+PART = ObsPart(name="obs", kind="image", source_shape=(4, 4, 1), dtype="uint8", shift=(100.0,), scale=(0.01,))
+SPEC = EnvSpec(parts=(PART,), actions=DiscreteActions(sizes=(2,), starts=(0,)))
+
+
+def plain_encoder(**options):
+    """No layers, so its features are the pixels as the first convolution would get them."""
+    return Encoder(SPEC, network_config(conv_filters=[], hidden=[], **options))
+
+
+def test_halving_averages_each_square_of_four_pixels():
+    image = torch.tensor([[0, 0, 200, 200], [0, 200, 200, 200], [100] * 4, [100] * 4], dtype=torch.uint8)
+    features = plain_encoder(halve_images=True)({"obs": image.reshape(1, 4, 4, 1)})
+    assert features.tolist() == [pytest.approx([-0.5, 1, 0, 0])]
+
+
+def test_the_background_is_the_median_of_a_batch_and_leaves_only_what_moves():
+    images = torch.arange(16, dtype=torch.uint8).reshape(1, 4, 4, 1).repeat(3, 1, 1, 1)
+    images[0, 0, 1] += 50
+    encoder = plain_encoder(subtract_background=True)
+    encoder.calibrate({"obs": images})
+    assert encoder({"obs": images}).tolist() == [pytest.approx([0, 2] + [0] * 14), [0] * 16, [0] * 16]
+
+
+def test_filters_that_leave_no_pixel_are_refused():
+    with pytest.raises(ConfigError, match="conv_filters leave nothing of 4x4"):
+        Encoder(SPEC, network_config(conv_filters=[[8, 3, 1], [8, 3, 1]]))

@@ -1,0 +1,143 @@
+"""What an inline run leaves behind."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from running import rows_of, summary_of, train
+
+import rlpipe
+from rlpipe.core.reports import Counters, Evaluation, Snapshot
+from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.runs.trial import Trial
+
+PROMISED = """timestamp time_total_s num_env_steps_sampled_lifetime num_env_steps_trained_lifetime num_updates_lifetime
+env_runners/episode_return_mean env_runners/episode_len_mean env_runners/num_healthy env_runners/policy_lag
+env_runners/wait_fraction learners/loss learners/wait_fraction evaluation/episode_return_mean replay/size
+replay/bytes"""
+CORRIDOR = ["env=gym", "env.id=tiny_envs:Corridor-v0"]
+FIXTURES = Path(__file__).parent.parent / "data" / "format-1"
+
+
+def weights(run_dir, which="latest"):
+    return np.concatenate([a.ravel() for a in load_checkpoint(run_dir, which).snapshot.weights.values()])
+
+
+def test_a_run_leaves_its_config_metrics_and_summary():
+    result = train(*CORRIDOR, "env.info_keys=[room]", "stop.env_steps=1e3")
+    assert result.run_dir.parent.parent == Path.cwd() / "outputs"
+    assert result.run_dir.name.endswith("-apex_dqn-Corridor-v0")
+    config = yaml.safe_load((result.run_dir / "config.yaml").read_text())
+    assert (config["stop"]["env_steps"], config["replay"]["capacity"]) == (1000, 200_000)
+    rows, summary = rows_of(result.run_dir), summary_of(result.run_dir)
+    assert all(set(PROMISED.split()) <= set(row) for row in rows)
+    assert rows[-1] == result.metrics == summary["metrics"]
+    assert (summary["status"], summary["reason"]) == ("finished", "stop.env_steps")
+    assert summary["num_parameters"] == (4 * 16 + 16) + 2 * 16 + (16 * 2 + 2) + (16 + 1)
+    assert summary["versions"]["torch"] and set(summary["git"]) == {"commit", "dirty"}
+    last = result.metrics
+    assert last["num_env_steps_sampled_lifetime"] == last["replay/size"] == 11 * 96  # fragments of 4 x 24 steps
+    assert last["num_env_steps_trained_lifetime"] == 4 * (11 * 96 - 200)
+    assert (last["env_runners/episode_len_mean"], last["env_runners/info/room"]) == (3, 12)
+    assert last["evaluation/env_steps"] == 11 * 96
+    assert last["learners/q_mean"] > 0
+
+
+@pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2"])
+def test_one_seed_gives_the_same_weights_twice_and_another_does_not(algorithm):
+    settings = [f"algorithm={algorithm}", "evaluation.every_env_steps=500", "cluster.num_env_runners=2"]
+    first, again, other = (weights(train(*settings, f"seed={seed}").run_dir) for seed in (3, 3, 4))
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+
+
+def test_snapshots_are_kept_and_found_by_their_step():
+    run_dir = train("checkpoint.snapshot_every_env_steps=500").run_dir
+    for step in (500, "1000", "1.5e3"):
+        saved = load_checkpoint(run_dir, step).snapshot
+        assert 0 <= saved.counters.env_steps - float(step) < 128
+    assert not load_checkpoint(run_dir, 500).snapshot.learner
+    assert "optimizer/0/exp_avg" in load_checkpoint(run_dir, "latest").snapshot.learner
+    with pytest.raises(rlpipe.ConfigError, match="no checkpoint 700.\n.*500, 1000, 1500"):
+        rlpipe.load_policy(run_dir, 700)
+
+
+def test_the_best_policy_is_the_highest_evaluated_and_a_tie_goes_to_the_newer():
+    from builders import make_job
+
+    trial = Trial(make_job(run_dir=str(Path.cwd())), make_workers=None)
+    for steps, score, best in [(1, 5.0, 1), (2, 4.0, 1), (3, 5.0, 3), (4, -1.0, 3)]:
+        trial._evaluating = Snapshot(Counters(env_steps=steps), {"w": np.zeros(1)})
+        trial._on_evaluation(Evaluation([score], [1]))
+        assert load_checkpoint(".", "best").snapshot.counters.env_steps == best
+
+
+def test_a_run_stops_at_the_first_evaluation_that_reaches_the_goal():
+    run_dir = train(*CORRIDOR, "stop.eval_return=3", "stop.env_steps=1e5", "evaluation.every_env_steps=100").run_dir
+    *before, last = (row["mean"] for row in rows_of(run_dir, "evaluations"))
+    assert last == 3 and 3 not in before
+    assert summary_of(run_dir)["reason"] == "stop.eval_return"
+
+
+def test_a_run_stops_at_its_time_limit():
+    result = train("stop.env_steps=null", "stop.time_s=0.5")
+    assert result.metrics["time_total_s"] >= 0.5
+    assert summary_of(result.run_dir)["reason"] == "stop.time_s"
+
+
+def test_init_from_starts_at_the_other_runs_policy_and_refuses_another_shape():
+    source = train().run_dir
+    assert np.array_equal(weights(train(f"init_from={source}", "seed=1").run_dir, 0), weights(source, "best"))
+    with pytest.raises(rlpipe.ConfigError, match="init_from=.* has another network"):
+        train(f"init_from={source}", "network.hidden=[8]")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raise", "Troubled-v0 raised RuntimeError: the simulator broke"),
+        ("nan", "reward that is NaN"),
+        ("huge", "diverged"),
+    ],
+)
+def test_a_failure_names_its_source_and_keeps_the_last_good_checkpoint(fault, message):
+    env = ["env=gym", "env.id=tiny_envs:Troubled-v0", f"+env.kwargs.fault={fault}", "+env.kwargs.steps=200"]
+    with pytest.raises(rlpipe.RunError, match=message):
+        train(*env, "run_dir=run", "checkpoint.every_s=0.001", "evaluation.every_env_steps=300")
+    assert summary_of("run")["status"] == "failed"
+    assert "Traceback" in Path("run/error.txt").read_text()
+    assert load_checkpoint("run", "latest").snapshot.counters.updates > 0
+    assert np.isfinite(weights("run")).all()
+    assert len(list(Path("run/checkpoints").glob("state-*"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda data: data[:-10], "damaged"),
+        (lambda data: data[:-8] + b"\xff" * 8, "wrong checksum"),
+        (lambda data: data.replace(b'"format_version":"1"', b'"format_version":"9"'), "format version 9"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_trusted_is_refused(spoil, message):
+    best = Path(shutil.copytree(FIXTURES / "apex_dqn", "run")) / "checkpoints" / "best.safetensors"
+    best.write_bytes(spoil(best.read_bytes()))
+    with pytest.raises(rlpipe.ConfigError, match=message):
+        rlpipe.load_policy("run")
+
+
+@pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2"])
+@pytest.mark.parametrize("which", ["best", "latest", 500])
+def test_a_run_folder_of_format_1_acts_as_it_did_when_saved(algorithm, which):
+    expected = json.loads((FIXTURES / "expected.json").read_text())
+    policy = rlpipe.load_policy(FIXTURES / algorithm, which)
+    outcome = [[policy.act(np.float32(obs), reward=1.0), policy.last_value] for obs in expected["observations"]]
+    np.testing.assert_allclose(outcome, expected[algorithm][str(which)], rtol=1e-4)
+
+
+def test_a_policy_names_the_shape_that_it_takes():
+    with pytest.raises(ValueError, match=r"takes obs of shape \(4,\), and got \(2, 4\)"):
+        rlpipe.load_policy(FIXTURES / "apex_dqn").act(np.zeros((2, 4)))
