@@ -75,7 +75,7 @@ class Troubled(Corridor):
         if self.left < 0:
             if self.fault == "raise":
                 raise RuntimeError("the simulator broke")
-            self.reward = {"nan": np.nan, "huge": 1e30}.get(self.fault, self.reward)
+            self.reward = {"undefined": np.nan, "huge": 1e30}.get(self.fault, self.reward)
         return super().step(action)
 
 

@@ -23,7 +23,9 @@ Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_bool)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, ser_json_inf_nan="constants"
+    )
 
 
 class AtariProtocol(Section):

@@ -23,7 +23,7 @@ from rlpipe.distributed.calls import no_answer, result
 from rlpipe.training.weight_sync import WeightSync
 
 _REQUESTS_IN_FLIGHT = 2  # one fragment waits while the next is made; more would only be staler
-_EVALUATOR_NICENESS = 5
+_EVALUATOR_NICENESS = 10
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 

@@ -29,6 +29,9 @@ class Storage:
         self.num_added = 0
         self.env_steps = 0  # stored rows that are not final
         self.obs = {part.name: np.zeros((capacity + 1, *part.stored_shape), part.dtype) for part in spec.parts}
+        for part in spec.parts:
+            if part.kind == "discrete":  # 0 may lie outside its space
+                self.obs[part.name][self.blank] = part.shift
         self.action = np.zeros(capacity + 1, np.int64)
         self.reward = np.zeros(capacity + 1, np.float32)
         self.flags = np.zeros(capacity + 1, np.uint8)

@@ -1,5 +1,6 @@
 """R2D2 from the runner, through the replay, to the loss."""
 
+import copy
 import dataclasses
 
 import numpy as np
@@ -40,7 +41,7 @@ class Watched(R2D2):
 
     def decide(self, module, inputs):
         decision = super().decide(module, inputs)
-        self.seen[tuple(inputs.obs["obs"][0].int().tolist())] = (inputs, decision)
+        self.seen[tuple(inputs.obs["obs"][0].int().tolist())] = copy.deepcopy((inputs, decision))
         return decision
 
 

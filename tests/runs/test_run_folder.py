@@ -54,6 +54,11 @@ def test_one_seed_gives_the_same_weights_twice_and_another_does_not(algorithm):
     assert not np.array_equal(first, other)
 
 
+def test_an_infinite_argument_of_the_environment_is_saved_as_it_was_given():
+    run_dir = train("env=gym", "env.id=tiny_envs:Troubled-v0", "+env.kwargs.steps=inf", "stop.env_steps=50").run_dir
+    assert load_checkpoint(run_dir).config["env"]["kwargs"] == {"steps": np.inf}
+
+
 def test_snapshots_are_kept_and_found_by_their_step():
     run_dir = train("checkpoint.snapshot_every_env_steps=500").run_dir
     for step in (500, "1000", "1.5e3"):
@@ -99,7 +104,7 @@ def test_init_from_starts_at_the_other_runs_policy_and_refuses_another_shape():
     ("fault", "message"),
     [
         ("raise", "Troubled-v0 raised RuntimeError: the simulator broke"),
-        ("nan", "reward that is NaN"),
+        ("undefined", "reward that is NaN"),
         ("huge", "diverged"),
     ],
 )
