@@ -14,7 +14,8 @@ _CURVE_POINTS = 100
 
 
 def run_seed(name: str, task: Task, seed: int) -> dict[str, Any]:
-    stop = [f"stop.time_s={task.seconds}", "stop.env_steps=null", f"stop.eval_return={json.dumps(task.enough)}"]
+    limits = {"time_s": task.seconds, "env_steps": task.env_steps, "eval_return": task.enough}
+    stop = [f"stop.{key}={json.dumps(limit)}" for key, limit in limits.items()]
     # CartPole's row is the bare command, which must end by itself.
     run_dir, wall_s = train(
         f"{name}-{seed}", [*task.overrides.split(), *(stop if task.overrides else []), f"seed={seed}"]

@@ -39,8 +39,9 @@ def _row(name: str, result: dict[str, Any]) -> list[str]:
 
     target = "" if task.target is None else f"{task.target:g}"
     form = ".2f" if all(abs(run["best"]["mean"]) <= 1 for run in runs) else ".1f"
+    limit = f"{task.seconds} s" if task.seconds else f"{task.env_steps:,} steps"
     scores = [each("best", "mean", form), each("latest", "mean", form), each("best", "time_s", ".0f")]
-    return [f"`{name}`", task.title, task.algorithm, target, f"{task.seconds} s", *scores]
+    return [f"`{name}`", task.title, task.algorithm, target, limit, *scores]
 
 
 def _draw(axes: Any, task: Task, runs: list[dict[str, Any]]) -> None:

@@ -8,17 +8,24 @@ class Task:
     title: str
     algorithm: str
     overrides: str
-    seconds: int  # of training, at most
+    seconds: int | None  # of training, at most
     target: float | None  # None for a control or an ablation
     episodes: int
     seeds: int = 3
     # A run ends early at an evaluation this high. Above the target, since the best evaluation is a lucky one.
     enough: float | None = None
+    env_steps: int | None = None
 
 
 _POPGYM = "env=gym env.id=popgym-RepeatPreviousEasy-v0"
-_CUE = "algorithm=r2d2 env=gym env.id=benchmarks.memory_task:HeldCue-v0"
+_CUE = "cluster=inline algorithm=r2d2 env=gym env.id=benchmarks.memory_task:HeldCue-v0"
 _NO_STATE, _NO_BURN_IN = "algorithm.stored_state=false", "algorithm.burn_in=0"
+
+
+def _ablation(title: str, overrides: str) -> Task:
+    # Inline and to a step count, so that every variant gets the same updates whatever they cost.
+    return Task(f"HeldCue, {title}", "R2D2", f"{_CUE} {overrides}", None, None, 100, env_steps=100_000)
+
 
 TASKS = {
     "cartpole": Task("CartPole-v1", "Ape-X", "", 60, 475, 100, seeds=5, enough=495),
@@ -39,8 +46,8 @@ TASKS = {
     ),
     "no_velocity_control": Task("CartPole without velocities", "Ape-X", "env=cartpole_no_velocity", 120, None, 100, 1),
     "repeat_previous_control": Task("POPGym RepeatPreviousEasy", "Ape-X", _POPGYM, 120, None, 100, 1),
-    "cue_zero_state": Task("HeldCue, zero state", "R2D2", f"{_CUE} {_NO_STATE} {_NO_BURN_IN}", 30, None, 100, 2),
-    "cue_burn_in": Task("HeldCue, burn-in", "R2D2", f"{_CUE} {_NO_STATE}", 30, None, 100, 2),
-    "cue_stored_state": Task("HeldCue, stored state", "R2D2", f"{_CUE} {_NO_BURN_IN}", 30, None, 100, 2),
-    "cue_both": Task("HeldCue, stored state and burn-in", "R2D2", _CUE, 30, None, 100, 2),
+    "cue_zero_state": _ablation("zero state", f"{_NO_STATE} {_NO_BURN_IN}"),
+    "cue_burn_in": _ablation("burn-in", _NO_STATE),
+    "cue_stored_state": _ablation("stored state", _NO_BURN_IN),
+    "cue_both": _ablation("both", ""),
 }
