@@ -163,10 +163,8 @@ def constant_q(algorithm, q):
     """Weights under which a network with no hidden layer in its head gives the action values `q` everywhere."""
     weights = {name: np.zeros_like(array) for name, array in get_weights(make_module(algorithm)).items()}
     for name, array in weights.items():
-        if name.endswith("advantage.0.bias"):
-            array[:] = q
-        elif name.endswith("value.0.bias"):
-            array[:] = np.mean(q)
+        if name.endswith("output0.bias"):
+            array[:] = [*q, np.mean(q)][: len(array)]
     return weights
 
 

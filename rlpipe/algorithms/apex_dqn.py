@@ -7,21 +7,30 @@ from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.q_learning import QLearning, QSettings
+from rlpipe.core.config import NetworkConfig
 from rlpipe.core.fragment import NO_ITEM
+from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.encoder import Encoder
 from rlpipe.networks.layers import QHead
 from rlpipe.ops.returns import double_q_value, n_step_return, pick
 from rlpipe.replay.views import Transitions, TransitionView
 
 
+class QNetwork(nn.Module):
+    def __init__(self, settings: QSettings, spec: EnvSpec, net: NetworkConfig) -> None:
+        super().__init__()
+        self.encoder = Encoder(spec, net)
+        self.head = QHead(self.encoder.size, spec.actions.n, net.head_hidden, settings.dueling, net.layer_norm)
+
+    def forward(self, obs: dict[str, Tensor]) -> Tensor:  # [B, ...] -> [B, A]
+        return self.head.forward(self.encoder.forward(obs))
+
+
 class ApexDQN(QLearning[QSettings, nn.Module]):
     settings_type = QSettings
 
     def make_module(self) -> nn.Module:
-        net = self.network
-        encoder = Encoder(self.spec, net)
-        head = QHead(encoder.size, self.spec.actions.n, net.head_hidden, self.settings.dueling, net.layer_norm)
-        return nn.Sequential(encoder, head)
+        return QNetwork(self.settings, self.spec, self.network)
 
     def view(self) -> TransitionView:
         return TransitionView(self.settings.n_step, self.settings.gamma)
@@ -42,10 +51,10 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
     def loss(self, module: nn.Module, target: nn.Module, batch: Transitions, weights: Tensor) -> Loss:
         with torch.no_grad():
             next_value = double_q_value(module(batch.next_obs), target(batch.next_obs))  # [B]
-            q_target = batch.reward + batch.discount * next_value
+            q_target = torch.addcmul(batch.reward, batch.discount, next_value)
         q_all = module(batch.obs)  # [B, A]
         q = pick(q_all, batch.action)
-        q_target = self.widen_gap(q_target, q, q_all.amax(-1))
-        error = (q_target - q.detach()).abs()
-        total = (weights * self.penalty(q, q_target)).mean()
-        return Loss(total, error, {"q_mean": q.detach().mean(), "td_error": error.mean()})
+        error = self.widen_gap(q_target, q, q_all.detach().amax(-1)) - q
+        size = error.detach().abs()
+        total = self.penalty(error, weights / len(weights))
+        return Loss(total, size, {"q_mean": q.detach().mean(), "td_error": size.mean()})

@@ -111,6 +111,10 @@ class Algorithm(ABC, Generic[S, M]):
         """The most env steps that one batch trains on."""
         return self.settings.batch_size
 
+    def state_bytes_per_step(self) -> int:
+        """What stored states add to the replay."""
+        return 0
+
     def learning_reward(self, reward: np.ndarray) -> np.ndarray:
         """The reward to learn from. Reported returns always use the environment's own."""
         return reward

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Annotated, Literal, TypeVar
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
@@ -49,11 +50,12 @@ class QLearning(Algorithm[Q, M]):
         alpha = self.settings.advantage_learning
         return target - alpha * (q_max - q_taken).detach() if alpha else target
 
-    def penalty(self, q: Tensor, target: Tensor) -> Tensor:  # [...], [...] -> [...]
-        """Half the squared error, or the Huber loss."""
+    def penalty(self, error: Tensor, weights: Tensor) -> Tensor:  # [N], [N] -> []
+        """The weighted sum of half the squared errors, or of their Huber losses."""
         if self.settings.huber_delta is None:
-            return 0.5 * F.mse_loss(q, target, reduction="none")
-        return F.huber_loss(q, target, reduction="none", delta=self.settings.huber_delta)
+            return torch.dot(0.5 * weights, error * error)
+        huber = F.huber_loss(error, torch.zeros_like(error), reduction="none", delta=self.settings.huber_delta)
+        return torch.dot(weights, huber)
 
     def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
         lr, eps = self.settings.lr, self.settings.optimizer_eps

@@ -18,6 +18,7 @@ from rlpipe.networks.encoder import Encoder
 from rlpipe.networks.layers import QHead
 from rlpipe.ops.rescaling import rescale, unscale
 from rlpipe.ops.returns import double_q_value, n_step_return, pick
+from rlpipe.replay.buffer import STATE_OVERHEAD_BYTES
 from rlpipe.replay.sequences import Sequences, SequenceView
 
 
@@ -92,6 +93,9 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
     def batch_steps(self) -> int:
         return self.settings.batch_size * self.settings.sequence_length
 
+    def state_bytes_per_step(self) -> int:
+        return self.settings.stored_state * (4 * self.state_size + STATE_OVERHEAD_BYTES) // self.settings.stride
+
     def state_lag(self) -> int | None:
         return self.settings.burn_in if self.settings.stored_state else None
 
@@ -125,10 +129,10 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
             value = double_q_value(q_all, self.unroll(target, batch))
             q_target = self._target(batch.reward / module.reward_unit, batch.terminated, batch.final, value)[:length]
         q, mask = pick(q_all[:length], batch.action[:length]), ~batch.final[:length]  # [L, B]
-        q_target = self.widen_gap(q_target, q, q_all[:length].amax(-1))
+        q_target = self.widen_gap(q_target, q, q_all[:length].detach().amax(-1))
         error = (q_target - q.detach()).abs()
         count = len(weights) if self.settings.sum_over_time else batch.env_steps
-        total = (weights * mask * self.penalty(q, q_target)).sum() / count
+        total = self.penalty((q_target - q).flatten(), (weights * mask / count).flatten())
         q_mean = (self._plain(q.detach()) * mask).sum() * module.reward_unit / batch.env_steps
         metrics = {"q_mean": q_mean, "td_error": (error * mask).sum() / batch.env_steps}
         return Loss(total, self._priority(error, mask), metrics)

@@ -1,6 +1,7 @@
 """What a run shows: a live panel in a terminal, plain lines in a pipe."""
 
 import datetime
+import os
 import sys
 from typing import Any, Self
 
@@ -99,7 +100,8 @@ class Console:
         try:
             print(text, flush=True)
         except BrokenPipeError:
-            self._quiet = True  # the reader has gone, and the run is still wanted
+            # The reader has gone, and the run is still wanted. Python's last flush must not fail either.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def advice(config: Experiment, row: Row) -> str | None:
@@ -112,6 +114,8 @@ def advice(config: Experiment, row: Row) -> str | None:
             "The learner waits for the env runners: raise cluster.num_env_runners or "
             "cluster.num_envs_per_env_runner, or train more with a higher replay.samples_per_insert."
         )
+    if config.replay.samples_per_insert is None:
+        return "The env runners wait to hand over their fragments: raise cluster.rollout_fragment_length."
     return (
         "The env runners wait for the learner: lower replay.samples_per_insert, or speed it up with "
         "cluster=gpu or a larger algorithm.batch_size."

@@ -1,5 +1,6 @@
 """Turns the first Ctrl-C or SIGTERM into a request to save and stop, and a later one into an abort."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -27,22 +28,19 @@ class Interrupts:
         self._callers: dict[int, Any] = {signum: signal.getsignal(signum) for signum in _SIGNALS} if in_main else {}
 
     def __enter__(self) -> Self:
-        self.install()
+        for signum in self._callers:
+            signal.signal(signum, self._handle)
         return self
 
     def __exit__(self, *error: object) -> None:
         for signum, handler in self._callers.items():
             signal.signal(signum, signal.SIG_DFL if handler is None else handler)
 
-    def install(self) -> None:
-        """Call it again after `ray.init`, which installs handlers of its own."""
-        for signum in self._callers:
-            signal.signal(signum, self._handle)
-
     def _handle(self, signum: int, frame: object) -> None:
         if self.signum is None:
             self.signum, self._first_at = signum, time.monotonic()
             self._request_stop()
-            os.write(2, b"\nsaving and stopping; interrupt again to abort\n")  # print is not re-entrant
+            with contextlib.suppress(OSError):  # the same Ctrl-C may have ended a pipe's reader
+                os.write(2, b"\nsaving and stopping; interrupt again to abort\n")  # print is not re-entrant
         elif time.monotonic() > self._first_at + _SAME_INTERRUPT_S:
             raise Interrupted(signum)

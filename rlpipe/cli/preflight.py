@@ -1,14 +1,13 @@
 """Turns a composed config into a job, refusing what cannot work before anything starts."""
 
+import re
 import sys
-import time
 from collections.abc import Callable
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from rlpipe.cli import machine
-from rlpipe.core.config import ClusterConfig, Experiment, parse
+from rlpipe.core.config import ClusterConfig, EnvConfig, Experiment, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Job, allow_imports_from
@@ -28,11 +27,12 @@ def prepare(values: dict[str, Any], choices: dict[str, str], warn: Warn) -> Job:
     fit_capacity = isinstance(values.get("replay"), dict) and values["replay"].get("capacity") == "auto"
     if fit_capacity:
         values["replay"]["capacity"] = _AUTO_CAPACITY
-    _fill_in(values, choices)
+    _fill_in(values)
     config = parse(Experiment, values)
     _check_settings(config)
     _check_workers(config.cluster, warn)
-    RunFolder(config.run_dir).check_unused()
+    if config.run_dir:
+        RunFolder(config.run_dir).check_unused()
     allow_imports_from(config.work_dir)
 
     # These load torch, which the mistakes above need not wait for.
@@ -48,20 +48,23 @@ def prepare(values: dict[str, Any], choices: dict[str, str], warn: Warn) -> Job:
     envs = Envs(config.env, 1)
     envs.close()
     spec = envs.spec
+    algorithm = kind(settings, spec, config.network)
+    row_bytes = replay_bytes(spec, 1) + algorithm.state_bytes_per_step()
     if fit_capacity:
-        fitting = min(_AUTO_CAPACITY, machine.memory_bytes() // 4 // replay_bytes(spec, 1))
+        fitting = min(_AUTO_CAPACITY, machine.memory_bytes() // 4 // row_bytes)
         values["replay"]["capacity"] = max(fitting, 2 * config.replay.learning_starts)
     config = parse(Experiment, values)
-    algorithm = kind(settings, spec, config.network)
     window = algorithm.view().window(spec)
-    _check_replay(config, window.before + 1 + window.after, algorithm.batch_steps(), replay_bytes(spec, 1))
+    _check_replay(config, window.before + 1 + window.after, algorithm.batch_steps(), row_bytes)
     module = make_module(algorithm)
     weights = _initial_weights(config.init_from, get_weights(module)) if config.init_from else None
     size = sum(parameter.numel() for parameter in module.parameters())
-    return Job(config, spec, size, weights, export_registration(config.env), tuple(sys.path))
+    return Job(
+        config, spec, size, weights, export_registration(config.env), tuple(sys.path), _label(config.env, choices)
+    )
 
 
-def _fill_in(values: dict[str, Any], choices: dict[str, str]) -> None:
+def _fill_in(values: dict[str, Any]) -> None:
     """Replace `auto` and relative paths, so that config.yaml says what really ran."""
     cluster = values.get("cluster")
     if isinstance(cluster, dict):
@@ -71,24 +74,21 @@ def _fill_in(values: dict[str, Any], choices: dict[str, str]) -> None:
         if cluster.get("num_threads_per_learner") == "auto":
             runners = cluster["num_env_runners"] if isinstance(cluster.get("num_env_runners"), int) else 1
             cluster["num_threads_per_learner"] = max(1, min(4, cores - runners - 1))
-    if values.get("run_dir") in (None, ""):
-        values["run_dir"] = _fresh_run_dir(values.get("env"), choices)
+    if values.get("run_dir") is None:
+        values["run_dir"] = ""  # named when it is created
     values["work_dir"] = str(Path.cwd())
     for key in ("run_dir", "init_from"):
-        if values.get(key) is not None:
+        if values.get(key) not in (None, ""):
             if "://" in str(values[key]):
                 raise ConfigError(f"{key}={values[key]} is a URL.\nName a folder on this machine.")
             values[key] = str(Path(str(values[key])).expanduser().absolute())
 
 
-def _fresh_run_dir(env: Any, choices: dict[str, str]) -> str:
-    name = choices.get("env", "env")
-    if isinstance(env, dict) and name in ("gym", "minatar", "atari"):
-        own = str(env.get("id") or f"{name}_{env.get('game')}")
-        name = "".join(c if c.isalnum() or c in "-_." else "_" for c in own.rpartition(":")[2])
-    stem = time.strftime("outputs/%Y-%m-%d/%H-%M-%S") + f"-{choices.get('algorithm', 'run')}-{name}"
-    names = (stem if i == 1 else f"{stem}-{i}" for i in count(1))
-    return next(path for path in names if not Path(path).exists())
+def _label(env: EnvConfig, choices: dict[str, str]) -> str:
+    name = choices.get("env", "gym")
+    if name in ("gym", "minatar", "atari"):
+        name = (env.id or f"{name}_{env.game}").rpartition(":")[2]
+    return re.sub(r"[^\w.-]", "_", f"{choices.get('algorithm', 'run')}-{name}")
 
 
 def _check_settings(config: Experiment) -> None:
@@ -101,11 +101,6 @@ def _check_settings(config: Experiment) -> None:
         raise ConfigError("stop.eval_return is never checked without evaluations.\nSet evaluation.every_env_steps.")
     if config.logger.wandb and config.logger.mode == "online" and not has_wandb_key():
         raise ConfigError("logger.mode=online needs a wandb API key.\nRun wandb login, or use logger.mode=offline.")
-    if config.replay.capacity < config.replay.learning_starts:
-        raise ConfigError(
-            f"replay.capacity={config.replay.capacity} is smaller than the warm-up, "
-            f"replay.learning_starts={config.replay.learning_starts}.\nRaise the first or lower the second."
-        )
 
 
 def _check_workers(cluster: ClusterConfig, warn: Warn) -> None:
@@ -135,6 +130,11 @@ def _check_gpus(cluster: ClusterConfig) -> None:
 
 def _check_replay(config: Experiment, item_rows: int, batch_steps: int, bytes_per_row: int) -> None:
     cluster, capacity = config.cluster, config.replay.capacity
+    if config.replay.capacity < config.replay.learning_starts:
+        raise ConfigError(
+            f"replay.capacity={config.replay.capacity} is smaller than the warm-up, "
+            f"replay.learning_starts={config.replay.learning_starts}.\nRaise the first or lower the second."
+        )
     needed, memory = capacity * bytes_per_row, machine.memory_bytes()
     processes = cluster.num_env_runners + 6 if cluster.runtime == "ray" else 1
     room = memory - processes * _BYTES_PER_PROCESS

@@ -1,7 +1,7 @@
 """One training run, from overrides to a result."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlpipe.cli.compose import compose
@@ -11,7 +11,7 @@ from rlpipe.cli.preflight import prepare
 from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
-from rlpipe.runs.folder import RunFolder
+from rlpipe.runs.folder import RunFolder, new_run_dir
 from rlpipe.runs.trial import Trial
 
 
@@ -33,6 +33,8 @@ def train(overrides: Sequence[str] = (), *, quiet: bool = False) -> Result:
 
 
 def run(job: Job, quiet: bool = False) -> Result:
+    if not job.config.run_dir:
+        job = replace(job, config=job.config.model_copy(update={"run_dir": new_run_dir(job)}))
     folder = RunFolder(job.config.run_dir)
     console = Console(job, quiet)
     folder.claim(job.config)
@@ -42,7 +44,7 @@ def run(job: Job, quiet: bool = False) -> Result:
                 if job.config.cluster.runtime == "inline":
                     _run_inline(job, console)
                 else:
-                    _run_on_ray(job, console, interrupts)
+                    _run_on_ray(job, console)
         except BaseException as error:
             if folder.summary() is None:  # the trial could not write it
                 aborted = interrupts.signum is not None or isinstance(error, KeyboardInterrupt)
@@ -69,12 +71,11 @@ def _run_inline(job: Job, console: Console) -> None:
         console.show(trial.step())
 
 
-def _run_on_ray(job: Job, console: Console, interrupts: Interrupts) -> None:
+def _run_on_ray(job: Job, console: Console) -> None:
     from rlpipe.distributed.local import local_ray
 
     cluster = job.config.cluster
     with local_ray(cluster.num_processes, cluster.num_gpus):
         from rlpipe.distributed.tune import run_trial
 
-        interrupts.install()
         run_trial(job, console.show)

@@ -20,6 +20,7 @@ class Job:
     # The pickled Gymnasium registration, for an id that only the caller's process has registered.
     registration: bytes | None = None
     import_paths: tuple[str, ...] = ()  # the caller's sys.path
+    label: str = "run"  # the algorithm and environment, for a folder's name
 
 
 class Stream(IntEnum):

@@ -55,8 +55,8 @@ class Workers(Protocol):
     def start(self) -> None:
         """Begin to train."""
 
-    def poll(self) -> list[Progress | Evaluation]:
-        """Let the work go on for a moment, and return what came of it, an evaluation first."""
+    def poll(self) -> Progress | Evaluation | None:
+        """Let the work go on for a moment, and return what came of it."""
 
     def stop_training(self) -> list[Progress]:
         """Stop the learner, and return the progress that `poll` has not. Evaluation goes on."""

@@ -86,6 +86,8 @@ class RemoteRunners:
         oldest = {requests[0]: index for index, requests in self._requests.items()}
         asked = time.monotonic()
         ready, _ = ray.wait(list(oldest), timeout=timeout)
+        if ready and len(oldest) > 1:  # Ray picks any ready one, which could pass a runner over for ever
+            ready, _ = ray.wait(list(oldest), num_returns=len(oldest), timeout=0)
         longest = next(iter(self._requests))
         # A ready answer from the first runner would have been taken, so it really is silent.
         if (not ready or oldest[ready[0]] != longest) and asked - self._heard_at[longest] > self._timeout:

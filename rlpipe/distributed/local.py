@@ -1,6 +1,7 @@
 """A private Ray instance that listens on loopback only and contacts nothing."""
 
 import contextlib
+import functools
 import importlib
 import logging
 import os
@@ -9,6 +10,8 @@ import threading
 import warnings
 from collections.abc import Iterator
 from unittest import mock
+
+from rlpipe.core.errors import RunError, describe
 
 _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray binds every interface, whatever address it is given
@@ -24,6 +27,7 @@ _SETTINGS = {
     "TUNE_GLOBAL_CHECKPOINT_S": "86400",
     "TUNE_RESULT_BUFFER_LENGTH": "1",
 }
+_LONGEST_TEMP_DIR = 35  # Ray's sockets lie below it, and a socket's path holds about 100 bytes
 
 
 @contextlib.contextmanager
@@ -31,38 +35,69 @@ def local_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
     """Start Ray for the block, unless the caller has. The process's settings are restored afterwards."""
     with mock.patch.dict(os.environ, _SETTINGS), _silenced():
         import ray
-        from ray._private import node, ray_constants
 
         if ray.is_initialized():
             yield
             return
-        # Ray would otherwise write a token into the user's home.
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-        with (
-            # The caller may have imported Ray before the variable above was set.
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            # The dashboard's process asks the cloud metadata addresses where it is, even when switched off.
-            mock.patch.object(node.Node, "start_api_server"),
-            # Nothing scales and no log is forwarded, so these two processes would only slow the start.
-            mock.patch.object(node.Node, "start_monitor"),
-            mock.patch.object(node.Node, "start_log_monitor"),
-        ):
-            try:
-                # Tune loads while this thread waits for Ray's processes.
-                loader = threading.Thread(target=importlib.import_module, args=["ray.tune"])
-                loader.start()
-                ray.init(
-                    address="local",
-                    num_cpus=num_cpus,
-                    num_gpus=num_gpus,
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    logging_level=logging.CRITICAL,
-                )
-                loader.join()
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray writes one into the user's home
+        if len(os.fsencode(os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_DIR:
+            os.environ.setdefault("RAY_TMPDIR", "/tmp")
+        _forget_token()
+        try:
+            with _tamed():
+                _start(num_cpus, num_gpus)
                 yield
-            finally:
-                ray.shutdown()
+        finally:
+            ray.shutdown()
+    _forget_token()
+
+
+def _start(num_cpus: int, num_gpus: int) -> None:
+    import ray
+
+    # Tune loads while this thread waits for Ray's processes.
+    loader = threading.Thread(target=importlib.import_module, args=["ray.tune"])
+    loader.start()
+    try:
+        ray.init(
+            address="local",
+            num_cpus=num_cpus,
+            num_gpus=num_gpus,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.CRITICAL,
+        )
+    except Exception as error:
+        raise RunError(f"Ray did not start: {describe(error)}\ncluster=inline runs without it.") from error
+    finally:
+        loader.join()
+
+
+@contextlib.contextmanager
+def _tamed() -> Iterator[None]:
+    from ray._private import node, ray_constants, services, utils
+
+    with (
+        # The caller may have imported Ray before the variable that sets this.
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # The dashboard's process asks the cloud metadata addresses where it is, even when switched off.
+        mock.patch.object(node.Node, "start_api_server"),
+        # Nothing scales and no log is forwarded, so these two processes would only slow the start.
+        mock.patch.object(node.Node, "start_monitor"),
+        mock.patch.object(node.Node, "start_log_monitor"),
+        # A SIGTERM, to the command or its whole group, must leave Ray alive for the last checkpoint.
+        mock.patch.object(utils, "set_sigterm_handler"),
+        mock.patch.object(services, "ConsolePopen", functools.partial(services.ConsolePopen, process_group=0)),
+    ):
+        yield
+
+
+def _forget_token() -> None:
+    """Ray keeps the first token that it read, which the next instance in this process would refuse."""
+    from ray import _raylet
+
+    _raylet.Config.initialize("")  # type: ignore[attr-defined]
+    _raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

@@ -54,7 +54,7 @@ class RayWorkers:
         self._slices.extend(self._learner.advance.remote() for _ in range(2))
         self._asked_at[_LEARNER] = time.monotonic()
 
-    def poll(self) -> list[Progress | Evaluation]:
+    def poll(self) -> Progress | Evaluation | None:
         calls = {_EVALUATOR: self._evaluation, _LEARNER: self._slices[0] if self._slices else None}
         pending = {ref: who for who, ref in calls.items() if ref is not None}
         ray.wait(list(pending), timeout=SLICE_S)
@@ -62,19 +62,17 @@ class RayWorkers:
         for ref in waiting:
             if time.monotonic() > self._asked_at[pending[ref]] + self._timeout:
                 raise no_answer(pending[ref], self._timeout)
-        events = []
-        for ref in ready:
-            who = pending[ref]
-            answer = result(ref, who, self._timeout)
-            self._asked_at[who] = time.monotonic()
-            if who == _LEARNER:
-                self._slices.popleft()
-                self._slices.append(self._learner.advance.remote())
-            else:
-                self._evaluation = None if answer else self._evaluator.advance.remote()
-            if answer:
-                events.append(answer)
-        return events
+        if not ready:
+            return None
+        who = pending[ready[0]]
+        answer = result(ready[0], who, self._timeout)
+        self._asked_at[who] = time.monotonic()
+        if who == _LEARNER:
+            self._slices.popleft()
+            self._slices.append(self._learner.advance.remote())
+        else:
+            self._evaluation = None if answer else self._evaluator.advance.remote()
+        return answer
 
     def stop_training(self) -> list[Progress]:
         slices, self._slices = self._slices, deque()

@@ -22,7 +22,8 @@ _MINATAR_GAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders"
 def make_gym(config: EnvConfig, num_envs: int) -> VectorEnv:
     registration = _find(config)
     creator = registration.vector_entry_point
-    if creator and not registration.additional_wrappers:
+    # ALE's vector environment clips rewards, and has other observations than its single one.
+    if creator and not registration.additional_wrappers and "ale_py" not in str(creator):
         # A native vector environment is many times faster, but may lack an argument or reset another way.
         with contextlib.suppress(TypeError), warnings.catch_warnings(action="ignore"):
             # Checked first, since a half-built vector environment prints a traceback when it is collected.

@@ -11,7 +11,7 @@ from rlpipe.core.config import NetworkConfig
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.spec import EnvSpec, ObsPart
 from rlpipe.networks.convolutions import convolutions
-from rlpipe.networks.layers import dense
+from rlpipe.networks.layers import Dense
 
 _MLP_HIDDEN = [128, 128]
 _FOREGROUND_GAIN = 4  # few pixels differ from the background, so those count for more
@@ -27,6 +27,7 @@ class _Numbers(nn.Module):
         super().__init__()
         self.size = math.prod(part.shape)
         self.as_is = not any(part.shift) and set(part.scale) == {1.0}
+        self.centred = not any(part.shift)
         self.register_buffer("shift", torch.tensor(part.shift).squeeze(0))
         self.register_buffer("scale", torch.tensor(part.scale).squeeze(0))
 
@@ -34,7 +35,7 @@ class _Numbers(nn.Module):
         if self.as_is:
             return x.to(dtype)
         if x.is_floating_point():
-            return ((x - self.shift) * self.scale).to(dtype)
+            return (x if self.centred else x - self.shift) * self.scale  # autocast narrows it where needed
         return x.to(dtype).sub_(self.shift).mul_(self.scale)
 
 
@@ -108,25 +109,27 @@ class Encoder(nn.Module):
         usual = [max(widths)] if widths else _MLP_HIDDEN
         sizes = [sum(branch.size for branch in branches), *(usual if config.hidden is None else config.hidden)]
         self.branches = nn.ModuleList(branches)
-        self.dense = dense(sizes, config.layer_norm)
+        self._named = list(zip(self.names, branches, strict=True))
+        self.dense = Dense(sizes, config.layer_norm)
         self.size = sizes[-1]
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:  # name -> [N, *shape] -> [N, size], float32
-        device = obs[self.names[0]].device.type
-        if self.precision == "bfloat16" or (self.precision == "auto" and _has_fast_bfloat16(device)):
-            with torch.autocast(device, torch.bfloat16):
-                return self._features(obs, torch.bfloat16).float()
+        if self.precision != "float32":
+            device = obs[self.names[0]].device.type
+            if self.precision == "bfloat16" or _has_fast_bfloat16(device):
+                with torch.autocast(device, torch.bfloat16):
+                    return self._features(obs, torch.bfloat16).float()
         return self._features(obs, torch.float32)
 
     def calibrate(self, obs: dict[str, Tensor]) -> None:
         """Take each image's background from a batch of observations, if the config asks for that."""
-        for name, branch in zip(self.names, self.branches, strict=True):
+        for name, branch in self._named:
             if isinstance(branch, _Image):
                 branch.calibrate(obs[name])
 
     def _features(self, obs: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
-        parts = [branch(obs[name], dtype).flatten(1) for name, branch in zip(self.names, self.branches, strict=True)]
-        return self.dense(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+        parts = [branch.forward(obs[name], dtype).flatten(1) for name, branch in self._named]
+        return self.dense.forward(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
 
 
 def _branch(part: ObsPart, config: NetworkConfig) -> _Numbers | _OneHot | _Image:

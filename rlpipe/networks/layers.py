@@ -1,37 +1,55 @@
-"""Building blocks that encoders and heads share."""
+"""Building blocks that encoders and heads share. A small network's time goes to Python, so calls are kept few."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-def dense(sizes: Sequence[int], layer_norm: bool) -> nn.Sequential:
-    """Linear, LayerNorm and ReLU from each size to the next."""
-    layers: list[nn.Module] = []
-    for size_in, size_out in pairwise(sizes):
-        layers.append(nn.Linear(size_in, size_out))
-        if layer_norm:
-            layers.append(nn.LayerNorm(size_out))
-        layers.append(nn.ReLU(inplace=True))
-    return nn.Sequential(*layers)
+class Dense(nn.Module):
+    """Linear, LayerNorm if asked for, and ReLU, from each size to the next."""
+
+    def __init__(self, sizes: Sequence[int], layer_norm: bool) -> None:
+        super().__init__()
+        self._layers: list[tuple[nn.Linear, nn.LayerNorm | None]] = []
+        for index, (size_in, size_out) in enumerate(pairwise(sizes)):
+            linear, norm = nn.Linear(size_in, size_out), nn.LayerNorm(size_out) if layer_norm else None
+            self.add_module(f"linear{index}", linear)
+            self.add_module(f"norm{index}", norm)
+            self._layers.append((linear, norm))
+
+    def forward(self, x: Tensor) -> Tensor:  # [..., sizes[0]] -> [..., sizes[-1]]
+        for linear, norm in self._layers:
+            x = F.linear(x, linear.weight, linear.bias)
+            if norm is not None:
+                x = torch.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias)
+            x = x.relu_()
+        return x
 
 
 class QHead(nn.Module):
     """Action values from features; when dueling, as a state value plus centred advantages."""
 
+    shift: Tensor | None
+
     def __init__(self, size: int, num_actions: int, hidden: Sequence[int], dueling: bool, layer_norm: bool) -> None:
         super().__init__()
         sizes = [size, *hidden]
-
-        def stream(outputs: int) -> nn.Module:
-            return nn.Sequential(*dense(sizes, layer_norm), nn.Linear(sizes[-1], outputs))
-
-        self.advantage = stream(num_actions)
-        self.value = stream(1) if dueling else None
+        # The value is the last output. Without hidden layers, one product gives both streams.
+        widths = [num_actions, 1] if dueling and hidden else [num_actions + dueling]
+        self._streams = [(Dense(sizes, layer_norm) if hidden else None, nn.Linear(sizes[-1], w)) for w in widths]
+        for index, (layers, output) in enumerate(self._streams):
+            self.add_module(f"hidden{index}", layers)
+            self.add_module(f"output{index}", output)
+        shift = torch.tensor([[-1 / num_actions]] * num_actions + [[1.0]])  # outputs -> value - mean advantage
+        self.register_buffer("shift", shift if dueling else None, persistent=False)
 
     def forward(self, features: Tensor) -> Tensor:  # [..., F] -> [..., A]
-        advantage = self.advantage(features)
-        if self.value is None:
-            return advantage
-        return advantage + (self.value(features) - advantage.mean(-1, keepdim=True))
+        parts = [
+            F.linear(features if layers is None else layers(features), output.weight, output.bias)
+            for layers, output in self._streams
+        ]
+        outputs, shift = parts[0] if len(parts) == 1 else torch.cat(parts, -1), self.shift
+        return outputs if shift is None else outputs[..., :-1] + outputs @ shift

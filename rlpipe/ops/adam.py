@@ -14,20 +14,27 @@ from torch import Tensor
 class Adam:
     def __init__(self, parameters: Iterable[Tensor], lr: float, eps: float) -> None:
         self._parameters = list(parameters)
-        self._options: dict[str, Any] = {"lr": lr, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": eps}
-        self._state = [
-            {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p), "step": p.new_zeros(())}
-            for p in self._parameters
-        ]
+        self._options: dict[str, Any] = {"lr": lr, "beta1": 0.9, "beta2": 0.999, "eps": eps, "weight_decay": 0.0}
+        self._means = [torch.zeros_like(p) for p in self._parameters]
+        self._squares = [torch.zeros_like(p) for p in self._parameters]
+        self._step = self._parameters[0].new_zeros(())
 
     @torch.no_grad()
     def step(self) -> None:
-        live = [
-            (p, p.grad, *s.values()) for p, s in zip(self._parameters, self._state, strict=True) if p.grad is not None
-        ]
-        parameters, grads, means, squares, steps = map(list, zip(*live, strict=True))
-        torch._foreach_add_(steps, 1)
-        torch._fused_adam_(parameters, grads, means, squares, [], steps, amsgrad=False, maximize=False, **self._options)
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+        steps = [self._step.add_(1)] * len(grads)
+        torch._fused_adam_(
+            self._parameters,
+            grads,
+            self._means,
+            self._squares,
+            [],
+            steps,
+            amsgrad=False,
+            maximize=False,
+            **self._options,
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"state": dict(enumerate(self._state))}
+        pairs = enumerate(zip(self._means, self._squares, strict=True))
+        return {"state": {i: {"exp_avg": m, "exp_avg_sq": s, "step": self._step} for i, (m, s) in pairs}}

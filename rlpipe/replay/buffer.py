@@ -13,6 +13,7 @@ from rlpipe.replay.sum_tree import SumTree
 from rlpipe.replay.views import Batch, View
 
 MIN_PRIORITY = 1e-6  # an item with no error can still be drawn
+STATE_OVERHEAD_BYTES = 200  # of the array and the dict entry around a stored state
 _TREE_BYTES_PER_ROW = 10
 
 
@@ -46,8 +47,8 @@ class ReplayBuffer:
     @property
     def nbytes(self) -> int:
         """Memory in use. Rows that were never written take none."""
-        state_bytes = next(iter(self._states.values())).nbytes * len(self._states) if self._states else 0
-        return replay_bytes(self.storage.spec, self.storage.num_rows) + state_bytes
+        state_bytes = next((state.nbytes + STATE_OVERHEAD_BYTES for state in self._states.values()), 0)
+        return replay_bytes(self.storage.spec, self.storage.num_rows) + state_bytes * len(self._states)
 
     def add(self, fragment: Fragment) -> None:
         storage, window = self.storage, self._window

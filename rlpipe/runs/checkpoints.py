@@ -34,6 +34,7 @@ class CheckpointWriter:
         self._job = job
         self._folder = Path(job.config.run_dir) / "checkpoints"
         self._folder.mkdir(exist_ok=True)
+        self._last_snapshot = 0
 
     def save_state(self, snapshot: Snapshot) -> None:
         self._save(f"state-{snapshot.counters.env_steps}", snapshot)
@@ -46,7 +47,9 @@ class CheckpointWriter:
     def save_snapshot(self, snapshot: Snapshot) -> None:
         # Named by the multiple that the user asked for, which whole fragments overshoot a little.
         steps, period = snapshot.counters.env_steps, self._job.config.checkpoint.snapshot_every_env_steps or 1
-        self._save(f"snapshot-{steps - steps % period}", snapshot)
+        while self._last_snapshot + period <= steps:
+            self._last_snapshot += period
+            self._save(f"snapshot-{self._last_snapshot}", snapshot)
 
     def _save(self, name: str, snapshot: Snapshot) -> None:
         arrays = {f"policy/{key}": array for key, array in snapshot.weights.items()}

@@ -3,6 +3,7 @@
 import json
 import platform
 import subprocess
+import time
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
@@ -43,9 +44,7 @@ class RunFolder:
         except OSError as error:
             if self._config.exists() and isinstance(error, FileExistsError):
                 raise self._in_use() from None
-            raise ConfigError(
-                f"cannot write to run_dir {self.path}: {error.strerror}.\nChoose another run_dir."
-            ) from error
+            raise _unwritable(self.path, error) from error
         self._stop_request.unlink(missing_ok=True)
 
     def append(self, name: Literal["metrics", "evaluations"], row: Mapping[str, Any]) -> None:
@@ -85,6 +84,25 @@ class RunFolder:
             f"run_dir {self.path} already holds a run.\n"
             "Choose another run_dir; init_from=RUN_DIR starts from its policy."
         )
+
+
+def new_run_dir(job: Job) -> str:
+    """Create the default folder. Runs that start in the same second get numbers."""
+    stem = Path(job.config.work_dir, time.strftime("outputs/%Y-%m-%d/%H-%M-%S") + f"-{job.label}")
+    path, number = stem, 1
+    while True:
+        try:
+            path.mkdir(parents=True)
+        except OSError as error:
+            if not path.exists():
+                raise _unwritable(path, error) from error
+            path = stem.with_name(f"{stem.name}-{(number := number + 1)}")
+        else:
+            return str(path)
+
+
+def _unwritable(path: Path, error: OSError) -> ConfigError:
+    return ConfigError(f"cannot write to run_dir {path}: {error.strerror}.\nChoose another run_dir.")
 
 
 def _version(package: str) -> str | None:

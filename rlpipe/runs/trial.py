@@ -80,11 +80,11 @@ class Trial:
         self._loggers = Loggers(self._config)
 
     def _advance(self) -> None:
-        for event in self._workers.poll():
-            if isinstance(event, Evaluation):
-                self._on_evaluation(event)
-            else:
-                self._on_progress(event)
+        event = self._workers.poll()
+        if isinstance(event, Evaluation):
+            self._on_evaluation(event)
+        elif event:
+            self._on_progress(event)
         if self._give_up_at == math.inf and self._folder.stop_requested:
             self._stop("interrupted", "interrupted")
             self._ending = ("interrupted", "interrupted")
@@ -98,7 +98,7 @@ class Trial:
         self._record(progress)
         if progress.stop_reason:
             self._stop("finished", f"stop.{progress.stop_reason}")
-        elif progress.to_evaluate and not self._ending:
+        elif progress.to_evaluate:
             self._evaluate(progress.to_evaluate)
 
     def _record(self, progress: Progress) -> None:

@@ -44,13 +44,13 @@ class InlineWorkers:
         torch.set_num_threads(self._config.cluster.num_threads_per_learner)
         self._training = True
 
-    def poll(self) -> list[Progress | Evaluation]:
+    def poll(self) -> Progress | Evaluation | None:
         # Training waits for an evaluation, so that `stop.eval_return` ends it at the same step every time.
-        if self._evaluating:
+        if self._evaluating and not (self._training and self._loop.is_out_of_time):
             evaluation = self._evaluator.advance(SLICE_S)
             self._evaluating = evaluation is None
-            return [evaluation] if evaluation else []
-        return [self._loop.advance(SLICE_S)] if self._training else []
+            return evaluation
+        return self._loop.advance(SLICE_S) if self._training else None
 
     def stop_training(self) -> list[Progress]:
         self._training = False

@@ -1,5 +1,6 @@
 """The learner's side of a run: take in fragments, train, and say when something is due."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -46,16 +47,21 @@ class LearnerLoop:
         self._keep = _Every(config.checkpoint.snapshot_every_env_steps)
         self._tally = metrics.Tally()
         self._started: float | None = None
+        self._end = math.inf
         self._intake = 0  # fragments to look for before the next update, when no ratio is held
         self._counters = Counters()
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return time.perf_counter() >= self._end
 
     def advance(self, seconds: float) -> Progress:
         """Work for about `seconds`, or until an evaluation, a snapshot or the end is due."""
         start = time.perf_counter()
         self._started = self._started or start
         stop, limiter = self._config.stop, self._limiter
-        end = self._started + (stop.time_s or float("inf"))
-        deadline = min(start + seconds, end)
+        self._end = self._started + (stop.time_s or math.inf)
+        deadline = min(start + seconds, self._end)
         evaluate = keep = False
         stop_reason = None
         while not (evaluate or keep or stop_reason) and (now := time.perf_counter()) < deadline:
@@ -78,7 +84,7 @@ class LearnerLoop:
             self.replay.nbytes,
             to_evaluate=snapshot if evaluate else None,
             to_keep=snapshot if keep else None,
-            stop_reason=stop_reason or ("time_s" if now >= end else None),
+            stop_reason=stop_reason or ("time_s" if now >= self._end else None),
         )
 
     def checkpoint(self) -> Snapshot:

@@ -55,6 +55,7 @@ def command(monkeypatch, capsys):
         ("cluster.num_env_runners=0", "cluster.num_env_runners=0", "greater than or equal to 1"),
         ("replay.capacity=100", "smaller than the warm-up", "replay.learning_starts"),
         ("env=atari replay.capacity=1e9", "GB of memory", "Lower replay.capacity"),
+        ("algorithm=r2d2 algorithm.core_size=4096 algorithm.overlap=19 replay.capacity=1e8", "GB of", "Lower replay"),
         ("cluster.num_env_runners=100000", "100001 workers", "Lower cluster.num_env_runners"),
         ("network=nature_cnn", "needs images", "network=mlp"),
         ("init_from=nowhere", "holds no checkpoint", "run's folder"),

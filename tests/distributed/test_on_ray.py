@@ -70,15 +70,16 @@ def test_a_run_learns_holds_its_ratio_and_logs_to_wandb_and_tensorboard():
     assert points[-1] == (rows[-1][SAMPLED], 3)
 
 
-def test_ctrl_c_saves_and_leaves_no_process_and_slow_runners_hold_the_learner_back():
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_saves_and_leaves_no_process_and_slow_runners_hold_the_learner_back(signum):
     with started(*TROUBLED, "+env.kwargs.delay=0.003", "cluster.num_env_runners=1") as (process, family):
         wait_for_updates(process)
         workers = json.loads(Path("run/workers.json").read_text())
         assert sorted(worker["role"] for worker in workers) == ["env_runner", "evaluator", "learner"]
         assert len({worker["pid"] for worker in workers} & {member.pid for member in family()}) == 3
-        os.killpg(process.pid, signal.SIGINT)
+        os.killpg(process.pid, signum)
         out, err = process.communicate(timeout=PATIENCE_S)
-        assert (process.returncode, "Traceback" in err) == (130, False)
+        assert (process.returncode, "Traceback" in err) == (128 + signum, False)
         assert alive(family()) == []
     last = rows_of("run")[-1]
     assert summary_of("run")["status"] == "interrupted"
@@ -114,15 +115,18 @@ def test_a_lost_worker_fails_the_run_and_hangs_nothing(role, signum, message):
         assert alive(family()) == []
 
 
-def test_a_script_trains_r2d2_on_an_environment_that_only_it_has_registered():
+def test_a_script_trains_twice_on_an_environment_that_only_it_has_registered():
     Path("script.py").write_text(f"""
 import os, gymnasium, maze, ray, rlpipe
 class Mine(maze.Corridor): pass
 gymnasium.register("Mine-v0", Mine)
-result = rlpipe.train({[*SMALL, "algorithm=r2d2", "env=gym", "env.id=Mine-v0", "logger=none"]}, quiet=True)
-print(result.metrics["env_runners/episode_len_mean"], ray.is_initialized(), "RAY_AUTH_TOKEN" in os.environ)
+for algorithm in ("algorithm=apex_dqn", "algorithm=r2d2"):
+    result = rlpipe.train([algorithm, *{[*SMALL, "env=gym", "env.id=Mine-v0", "logger=none"]}], quiet=True)
+    print(result.metrics["env_runners/episode_len_mean"], ray.is_initialized(), "RAY_AUTH_TOKEN" in os.environ)
 """)
-    assert subprocess.check_output([sys.executable, "script.py"], text=True, timeout=PATIENCE_S) == "3.0 False False\n"
+    env = os.environ | {"TMPDIR": str(Path.cwd())}  # too long for Ray's sockets
+    output = subprocess.check_output([sys.executable, "script.py"], text=True, env=env, timeout=PATIENCE_S)
+    assert output == "3.0 False False\n" * 2
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -91,3 +91,8 @@ def test_an_unknown_game_gets_a_suggestion():
 def test_kwargs_cannot_change_the_protocol(key):
     with pytest.raises(ConfigError, match=f"env.kwargs.{key} cannot be set on Atari"):
         make_envs(atari_env("pong") | {"kwargs": {key: 1}})
+
+
+def test_an_ale_id_under_env_gym_is_the_environment_that_gymnasium_makes():
+    (part,) = make_envs({"kind": "gym", "id": "ALE/Pong-v5"}).spec.parts
+    assert part.source_shape == (210, 160, 3)

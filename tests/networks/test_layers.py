@@ -1,24 +1,37 @@
 import pytest
 import torch
 
-from rlpipe.networks.layers import QHead, dense
+from rlpipe.networks.layers import Dense, QHead
+
+ADVANTAGES = {"output0.weight": [[1.0], [2.0], [6.0]], "output0.bias": [0.0] * 3}
+JOINT = {"output0.weight": [[1.0], [2.0], [6.0], [10.0]], "output0.bias": [0.0] * 4}
+STREAMS = ADVANTAGES | {
+    "hidden0.linear0.weight": [[1.0]],
+    "hidden0.linear0.bias": [0.0],
+    "hidden1.linear0.weight": [[2.0]],
+    "hidden1.linear0.bias": [0.0],
+    "output1.weight": [[5.0]],
+    "output1.bias": [0.0],
+}
 
 
 @pytest.mark.parametrize(
-    ("dueling", "expected"), [(True, [[8, 9, 13], [16, 18, 26]]), (False, [[1, 2, 6], [2, 4, 12]])]
+    ("dueling", "hidden", "weights", "expected"),
+    [
+        (True, [], JOINT, [[8.0, 9, 13], [16, 18, 26]]),
+        (True, [1], STREAMS, [[8.0, 9, 13], [16, 18, 26]]),
+        (False, [], ADVANTAGES, [[1.0, 2, 6], [2, 4, 12]]),
+    ],
 )
-def test_a_dueling_head_centres_each_states_advantages_on_its_value(dueling, expected):
-    head = QHead(1, 3, hidden=[], dueling=dueling, layer_norm=False)
-    weights = {"advantage.0.weight": [[1.0], [2.0], [6.0]], "advantage.0.bias": [0.0] * 3}
-    if dueling:
-        weights |= {"value.0.weight": [[10.0]], "value.0.bias": [0.0]}
+def test_a_dueling_head_centres_each_states_advantages_on_its_value(dueling, hidden, weights, expected):
+    head = QHead(1, 3, hidden, dueling, layer_norm=False)
     head.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
-    assert head(torch.tensor([[1.0], [2.0]])).tolist() == expected
-    assert head(torch.tensor([[[1.0], [2.0]]])).tolist() == [expected]  # with a time axis
+    torch.testing.assert_close(head(torch.tensor([[1.0], [2.0]])), torch.tensor(expected))
+    torch.testing.assert_close(head(torch.tensor([[[1.0], [2.0]]])), torch.tensor([expected]))  # with a time axis
 
 
 @pytest.mark.parametrize(("layer_norm", "expected"), [(False, [10, 30]), (True, [0, 1])])
 def test_layer_norm_comes_before_the_relu(layer_norm, expected):
-    layers = dense([2, 2], layer_norm)
-    layers[0].load_state_dict({"weight": torch.eye(2), "bias": torch.zeros(2)})
+    layers = Dense([2, 2], layer_norm)
+    layers.linear0.load_state_dict({"weight": torch.eye(2), "bias": torch.zeros(2)})
     assert layers(torch.tensor([10.0, 30.0])).tolist() == pytest.approx(expected)

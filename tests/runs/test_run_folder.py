@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from builders import make_job
 from running import rows_of, summary_of, train
 
 import rlpipe
 from rlpipe.core.reports import Counters, Evaluation, Snapshot
 from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.runs.folder import new_run_dir
 from rlpipe.runs.trial import Trial
 
 PROMISED = """timestamp time_total_s num_env_steps_sampled_lifetime num_env_steps_trained_lifetime num_updates_lifetime
@@ -70,9 +72,16 @@ def test_snapshots_are_kept_and_found_by_their_step():
         rlpipe.load_policy(run_dir, 700)
 
 
-def test_the_best_policy_is_the_highest_evaluated_and_a_tie_goes_to_the_newer():
-    from builders import make_job
+def test_a_period_shorter_than_a_fragment_skips_no_snapshot():
+    run_dir = train(*CORRIDOR, "checkpoint.snapshot_every_env_steps=40", "stop.env_steps=192").run_dir
+    assert {path.stem for path in run_dir.glob("checkpoints/snap*")} == {f"snapshot-{n}" for n in (40, 80, 120, 160)}
 
+
+def test_runs_that_start_in_the_same_second_get_folders_of_their_own():
+    assert len({new_run_dir(make_job()) for _ in range(5)}) == 5
+
+
+def test_the_best_policy_is_the_highest_evaluated_and_a_tie_goes_to_the_newer():
     trial = Trial(make_job(run_dir=str(Path.cwd())), make_workers=None)
     for steps, score, best in [(1, 5.0, 1), (2, 4.0, 1), (3, 5.0, 3), (4, -1.0, 3)]:
         trial._evaluating = Snapshot(Counters(env_steps=steps), {"w": np.zeros(1)})
