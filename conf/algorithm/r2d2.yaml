@@ -18,7 +18,7 @@ sum_over_time: false
 dueling: true
 epsilon_base: 0.4
 epsilon_alpha: 7
-advantage_learning: 0.0
+advantage_learning: 0.7
 average_over_updates: 500
 clip_rewards: false
 huber_delta: null

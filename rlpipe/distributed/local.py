@@ -6,6 +6,7 @@ import importlib
 import logging
 import os
 import secrets
+import signal
 import threading
 import warnings
 from collections.abc import Iterator
@@ -70,6 +71,9 @@ def _start(num_cpus: int, num_gpus: int) -> None:
     except Exception as error:
         raise RunError(f"Ray did not start: {describe(error)}\ncluster=inline runs without it.") from error
     finally:
+        # Ray's C++ core hooks SIGTERM behind Python's back, and would abort the process 3 s after one.
+        if threading.current_thread() is threading.main_thread() and (handler := signal.getsignal(signal.SIGTERM)):
+            signal.signal(signal.SIGTERM, handler)
         loader.join()
 
 

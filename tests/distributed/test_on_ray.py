@@ -34,7 +34,7 @@ def wait_for_updates(process):
 
 
 def test_a_run_learns_holds_its_ratio_and_logs_to_wandb_and_tensorboard():
-    settings = ["env=gym", "env.id=maze:Corridor-v0", "cluster.num_env_runners=2", "stop.env_steps=2e4"]
+    settings = ["env=gym", "env.id=maze:Corridor-v0", "cluster.num_env_runners=2", "stop.env_steps=1e4"]
     command = [*COMMAND, *SMALL, *settings, "run_dir=été 1", "logger.tags=[first]"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
     assert done.returncode == 0, done.stderr

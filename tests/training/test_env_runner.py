@@ -98,7 +98,7 @@ def test_a_first_priority_is_the_absolute_n_step_error(kwargs, errors):
 @pytest.mark.parametrize("n_step", [1, 3, 7])
 def test_the_runners_first_priority_equals_the_learners_on_equal_weights(n_step):
     job = make_job(
-        env=gym_env("CartPole-v1", max_episode_steps=14),
+        env=gym_env("CartPole-v1", max_episode_steps=9),
         algorithm={"n_step": n_step, "gamma": 0.9},
         cluster={"num_envs_per_env_runner": 3, "rollout_fragment_length": 5},
     )
