@@ -8,25 +8,21 @@ from gymnasium import spaces
 
 
 class HeldCue(gymnasium.Env):
-    """Shows one of four cues on the first step alone, and pays for naming it on each of 100 steps.
+    """Shows one of four cues, then noise for 1 to 32 steps, and then asks for the cue. Guessing gets 0.25."""
 
-    The best return is 1. A policy that guesses gets 0.25.
-    """
-
-    observation_space = spaces.Box(0, 1, (4,))
+    observation_space = spaces.Box(0, 1, (6,))  # the cue or noise, "this is the cue", "answer now"
     action_space = spaces.Discrete(4)
-    length = 100
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self.cue, self.t = int(self.np_random.integers(4)), 0
-        return np.eye(4, dtype=np.float32)[self.cue], {}
+        self.cue, self.left = int(self.np_random.integers(4)), int(self.np_random.integers(1, 33))
+        return np.array([*np.eye(4)[self.cue], 1, 0], np.float32), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        self.t += 1
-        # Random distractors, or an idle network would keep its state without having learnt to.
-        noise = self.np_random.random(4, dtype=np.float32)
-        return noise, float(action == self.cue) / self.length, False, self.t == self.length, {}
+        self.left -= 1
+        # Noise, or an idle network would keep its state without having learnt to.
+        obs = np.array([*self.np_random.random(4), 0, self.left == 0], np.float32)
+        return obs, float(self.left < 0 and action == self.cue), self.left < 0, False, {}
 
 
 gymnasium.register("HeldCue-v0", HeldCue)

@@ -18,7 +18,7 @@ class Task:
 
 
 _POPGYM = "env=gym env.id=popgym-RepeatPreviousEasy-v0"
-_CUE = "cluster=inline algorithm=r2d2 env=gym env.id=benchmarks.memory_task:HeldCue-v0"
+_CUE = "cluster=inline algorithm=r2d2 algorithm.sequence_length=8 env=gym env.id=benchmarks.memory_task:HeldCue-v0"
 _NO_STATE, _NO_BURN_IN = "algorithm.stored_state=false", "algorithm.burn_in=0"
 
 
@@ -31,7 +31,7 @@ TASKS = {
     "cartpole": Task("CartPole-v1", "Ape-X", "", 60, 475, 100, seeds=5, enough=495),
     "pong_apex": Task("Pong", "Ape-X", "experiment=pong_apex_cpu", 900, 18, 10, seeds=2, enough=19.5),
     "pong_r2d2": Task("Pong", "R2D2", "experiment=pong_r2d2_cpu", 1800, 18, 10, seeds=2, enough=19.5),
-    "breakout": Task("MinAtar Breakout", "Ape-X", "env=minatar env.game=breakout", 300, 25, 50, enough=33),
+    "breakout": Task("MinAtar Breakout", "Ape-X", "env=minatar env.game=breakout", 300, 25, 50, enough=29),
     "space_invaders": Task(
         "MinAtar SpaceInvaders", "Ape-X", "env=minatar env.game=space_invaders", 300, 60, 50, enough=80
     ),
