@@ -18,13 +18,16 @@ class Task:
 
 
 _POPGYM = "env=gym env.id=popgym-RepeatPreviousEasy-v0"
-_CUE = "cluster=inline algorithm=r2d2 algorithm.sequence_length=8 env=gym env.id=benchmarks.memory_task:HeldCue-v0"
+_CUE = (
+    "cluster=inline algorithm=r2d2 env=gym env.id=benchmarks.memory_task:HeldCue-v0 evaluation.episodes=64 "
+    "algorithm.sequence_length=8 algorithm.core_size=32 network.hidden=[32] algorithm.lr=3e-3"
+)
 _NO_STATE, _NO_BURN_IN = "algorithm.stored_state=false", "algorithm.burn_in=0"
 
 
 def _ablation(title: str, overrides: str) -> Task:
     # Inline and to a step count, so that every variant gets the same updates whatever they cost.
-    return Task(f"HeldCue, {title}", "R2D2", f"{_CUE} {overrides}", None, None, 100, env_steps=100_000)
+    return Task(f"HeldCue, {title}", "R2D2", f"{_CUE} {overrides}", None, None, 100, env_steps=200_000)
 
 
 TASKS = {

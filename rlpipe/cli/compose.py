@@ -55,12 +55,16 @@ def compose(
         options = loader.get_group_options(group, ObjectType.CONFIG)
         raise ConfigError(f"unknown {group or 'config'} {choice}.\n{suggest(choice, options)}") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        if "@experiment." in str(error):
+            raise _no_header() from error
         unknown = re.match(r"Could not override '([^']+)'", str(error))
         if unknown:
             groups = loader.list_groups("")
             base = load([override for override in quoted if override.partition("=")[0] in groups])
             raise _unknown_key(unknown[1], base) from error
         raise ConfigError(_brief(error)) from error
+    if "experiment" in values:
+        raise _no_header()
     return values, choices
 
 
@@ -83,6 +87,10 @@ def quote(override: str) -> str:
             return override
     escaped = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value)
     return f"{key}='{escaped}'"
+
+
+def _no_header() -> ConfigError:
+    return ConfigError("the experiment's file lacks its header.\nMake its very first line: # @package _global_")
 
 
 def _unknown_key(key: str, config: DictConfig) -> ConfigError:

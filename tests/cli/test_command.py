@@ -113,6 +113,14 @@ def test_cartpoles_goal_does_not_follow_another_id():
     assert compose(["env.id=Acrobot-v1"])[0]["stop"]["eval_return"] is None
 
 
+@pytest.mark.parametrize("text", ["seed: 7\n", "---\n# @package _global_\ndefaults:\n  - override /env: minatar\n"])
+def test_a_recipe_without_its_header_is_told_so(command, text):
+    Path("experiment").mkdir()
+    Path("experiment/quick.yaml").write_text(text)
+    status, _, message = command("--config-dir", ".", "experiment=quick")
+    assert (status, "first line: # @package _global_" in message) == (2, True)
+
+
 def test_a_users_own_recipe_comes_from_config_dir(command):
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/quick.yaml").write_text("# @package _global_\nseed: 7\nalgorithm:\n  lr: 1e-4\n")
