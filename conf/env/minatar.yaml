@@ -13,6 +13,5 @@ stop:
   env_steps: 2_000_000
 
 evaluation:
-  every_env_steps: 150_000
-  episodes: 32
+  every_env_steps: 100_000
   max_episode_steps: 10_000
