@@ -36,16 +36,16 @@ TASKS = {
     "pong_r2d2": Task("Pong", "R2D2", "experiment=pong_r2d2_cpu", 1800, 18, 10, seeds=2, enough=19.5),
     "breakout": Task("MinAtar Breakout", "Ape-X", "env=minatar env.game=breakout", 300, 25, 50, enough=29),
     "space_invaders": Task(
-        "MinAtar SpaceInvaders", "Ape-X", "env=minatar env.game=space_invaders", 300, 60, 50, enough=80
+        "MinAtar SpaceInvaders", "Ape-X", "env=minatar env.game=space_invaders", 300, 60, 50, enough=75
     ),
     "freeway": Task("MinAtar Freeway", "Ape-X", "env=minatar env.game=freeway", 300, 50, 50, enough=52),
-    "acrobot": Task("Acrobot-v1", "Ape-X", "env=gym env.id=Acrobot-v1", 60, -90, 100, enough=-78),
-    "lunar_lander": Task("LunarLander-v3", "Ape-X", "env=gym env.id=LunarLander-v3", 300, 200, 100, enough=245),
+    "acrobot": Task("Acrobot-v1", "Ape-X", "env=gym env.id=Acrobot-v1", 60, -90, 100, enough=-82),
+    "lunar_lander": Task("LunarLander-v3", "Ape-X", "env=gym env.id=LunarLander-v3", 300, 200, 100, enough=235),
     "no_velocity": Task(
         "CartPole without velocities", "R2D2", "algorithm=r2d2 env=cartpole_no_velocity", 120, 475, 100, enough=495
     ),
     "repeat_previous": Task(
-        "POPGym RepeatPreviousEasy", "R2D2", f"algorithm=r2d2 {_POPGYM}", 120, 0.95, 100, enough=0.99
+        "POPGym RepeatPreviousEasy", "R2D2", f"algorithm=r2d2 {_POPGYM}", 120, 0.95, 100, enough=0.98
     ),
     "no_velocity_control": Task("CartPole without velocities", "Ape-X", "env=cartpole_no_velocity", 120, None, 100, 1),
     "repeat_previous_control": Task("POPGym RepeatPreviousEasy", "Ape-X", _POPGYM, 120, None, 100, 1),

@@ -2,9 +2,8 @@
 algorithm:
   lr: 1.5e-3
   batch_size: 128
-  n_step: 5
-  target_update_every: 100
-  advantage_learning: 0.7
+  # With the usual ladder, only environments that hardly explore live to see the late game.
+  epsilon_alpha: 4
 
 replay:
   samples_per_insert: 2
