@@ -17,7 +17,17 @@ _PLOTS = {
 
 def redraw() -> None:
     results = {name: result for name in TASKS if (result := load(name))}
-    head = ["Row", "Task", "Algorithm", "Target", "Limit", "Best policy", "Latest policy", "Best reached at (s)"]
+    head = [
+        "Row",
+        "Task",
+        "Algorithm",
+        "Target",
+        "Limit",
+        "Seeds",
+        "Best policy",
+        "Latest policy",
+        "Best reached at (s)",
+    ]
     replace_table("results.md", "learning", [head, *(_row(name, result) for name, result in results.items())])
     machines = sorted({result["machine"] for result in results.values()})
     replace_table("results.md", "machines", [["Measured on"], *([machine] for machine in machines)])
@@ -41,7 +51,15 @@ def _row(name: str, result: dict[str, Any]) -> list[str]:
     form = ".2f" if all(abs(run["best"]["mean"]) <= 1 for run in runs) else ".1f"
     limit = f"{task.seconds} s" if task.seconds else f"{task.env_steps:,} steps"
     scores = [each("best", "mean", form), each("latest", "mean", form), each("best", "time_s", ".0f")]
-    return [f"`{name}`", task.title, task.algorithm, target, limit, *scores]
+    return [
+        f"`{name}`",
+        task.title,
+        task.algorithm,
+        target,
+        limit,
+        ", ".join(str(run["seed"]) for run in runs),
+        *scores,
+    ]
 
 
 def _draw(axes: Any, task: Task, runs: list[dict[str, Any]]) -> None:
