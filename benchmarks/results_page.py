@@ -11,7 +11,6 @@ _PLOTS = {
     "minatar": ["breakout", "space_invaders", "freeway"],
     "control": ["cartpole", "acrobot", "lunar_lander"],
     "memory": ["no_velocity", "repeat_previous", "no_velocity_control", "repeat_previous_control"],
-    "ablation": ["cue_zero_state", "cue_burn_in", "cue_stored_state", "cue_both"],
 }
 
 
@@ -34,7 +33,7 @@ def redraw() -> None:
     for plot, names in _PLOTS.items():
         if measured := [name for name in names if name in results]:
             figure = Figure(figsize=(4 * len(measured), 3.2), layout="constrained")
-            panels = figure.subplots(1, len(measured), squeeze=False, sharey=plot in ("pong", "ablation"))[0]
+            panels = figure.subplots(1, len(measured), squeeze=False, sharey=plot == "pong")[0]
             for axes, name in zip(panels, measured, strict=True):
                 _draw(axes, TASKS[name], results[name]["runs"])
             figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
