@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install train test lint bench
+.PHONY: install train test test-slow lint bench
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,minatar,bench]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,minatar,mujoco,onnx,dashboard,aws,bench]'
 	touch $@
 
 # make train ARGS='env=minatar seed=1'
@@ -17,6 +17,10 @@ train: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+# Faults, several nodes and outside tools: about half an hour.
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -1,19 +1,20 @@
 """The `rlpipe` command."""
 
+import importlib
+import pkgutil
 import signal
 import sys
 from typing import NoReturn
 
+from rlpipe.cli import commands
 from rlpipe.cli.interrupts import Interrupted
 from rlpipe.core.errors import ConfigError, RunError
 
 
 def main() -> None:
     try:
-        if sys.argv[1:2] == ["eval"]:
-            from rlpipe.cli import evaluate
-
-            evaluate.main(sys.argv[2:])
+        if sys.argv[1:] and sys.argv[1] in {module.name for module in pkgutil.iter_modules(commands.__path__)}:
+            importlib.import_module(f"{commands.__name__}.{sys.argv[1]}").main(sys.argv[2:])
         else:
             _hydra_app()
     except ConfigError as error:

@@ -24,6 +24,9 @@ Warn = Callable[[str], None]
 
 
 def prepare(values: dict[str, Any], choices: dict[str, str], warn: Warn) -> Job:
+    values.pop("sweep", None)  # a sweep's trials are plain runs
+    if values.pop("launch", None):
+        raise ConfigError(f"cluster={choices.get('cluster')} is started by the launcher.\nPut `launch` after `rlpipe`.")
     fit_capacity = isinstance(values.get("replay"), dict) and values["replay"].get("capacity") == "auto"
     if fit_capacity:
         values["replay"]["capacity"] = _AUTO_CAPACITY

@@ -114,7 +114,10 @@ class ClusterConfig(Section):
 
 
 class TransportConfig(Section):
-    kind: Literal["ray"]
+    kind: Literal["ray", "redis"]
+    url: str | None = None  # without its password, which only `Job.transport_url` holds
+    name: str = "rlpipe"  # sets runs apart on one server
+    max_message_bytes: Count = 256_000_000
 
 
 class LoggerConfig(Section):
@@ -124,6 +127,9 @@ class LoggerConfig(Section):
     entity: str | None
     tags: list[str]
     mode: Literal["auto", "online", "offline", "disabled"]
+    name: str | None = None
+    group: str | None = None
+    videos: bool = False
 
 
 class StopConfig(Section):

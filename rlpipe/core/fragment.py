@@ -44,6 +44,7 @@ class Fragment:
     # [T, B], of the item that is complete at this row, `Window.after` rows past its start; NO_ITEM if none is
     priority: np.ndarray
     item_state: np.ndarray | None = None  # [items, S], each item's stored recurrent state, in row-major order
+    notes: Arrays = field(default_factory=dict)  # [T, B, ...], what an on-policy loss needs of each row
     tally: Tally = field(default_factory=Tally)
 
     @property

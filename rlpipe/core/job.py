@@ -1,7 +1,7 @@
 """A checked experiment, with all that a worker needs to take part in it."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
@@ -21,6 +21,7 @@ class Job:
     registration: bytes | None = None
     import_paths: tuple[str, ...] = ()  # the caller's sys.path
     label: str = "run"  # the algorithm and environment, for a folder's name
+    transport_url: str | None = field(default=None, repr=False)  # with its password
 
 
 class Stream(IntEnum):

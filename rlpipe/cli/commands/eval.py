@@ -1,24 +1,18 @@
 """`rlpipe eval`: score a saved policy on fresh episodes."""
 
-import argparse
 import contextlib
 import json
 import statistics
 import sys
-from typing import Any, NoReturn
+from typing import Any
 
+from rlpipe.cli.arguments import Parser
 from rlpipe.core.config import EnvConfig, parse
-from rlpipe.core.errors import ConfigError
 from rlpipe.runs.checkpoints import load_checkpoint
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"{message}.\nSee {self.prog} --help.")
-
-
 def main(argv: list[str]) -> None:
-    parser = _Parser(prog="rlpipe eval", description="Score a run's policy on fresh episodes.")
+    parser = Parser(prog="rlpipe eval", description="Score a run's policy on fresh episodes.")
     parser.add_argument("run_dir")
     parser.add_argument("--checkpoint", default="best", help="best (the default), latest, or a snapshot's step")
     parser.add_argument("--episodes", type=int, help="default: the run's evaluation.episodes")

@@ -1,0 +1,1 @@
+"""The templates that `rlpipe launch` renders."""

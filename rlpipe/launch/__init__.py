@@ -1,0 +1,1 @@
+"""Renders, starts and ends clusters."""

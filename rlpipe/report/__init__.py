@@ -1,0 +1,1 @@
+"""Statistics, figures and dashboards made from run folders."""
