@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import pickle
+import re
 import warnings
 from typing import Any
 
@@ -36,17 +37,23 @@ def make_gym(config: EnvConfig, num_envs: int) -> VectorEnv:
     return gymnasium.vector.SyncVectorEnv([lambda: gymnasium.make(registration, **kwargs)] * num_envs)
 
 
+def adopted_id(name: str) -> str:
+    """The id of a name from Ray Tune's registry. It stands apart, since its creator may make the id of that name."""
+    return "register_env/" + re.sub(r"[^\w.-]", "_", name)
+
+
 def export_registration(config: EnvConfig) -> bytes | None:
-    """The registration of a plain id, which the caller's own script may have made."""
-    if config.kind != "gym" or config.id not in gymnasium.registry:
+    """The registration of a plain id, which the caller's own script may have made, or of an adopted name."""
+    if config.kind != "gym" or config.id is None:
         return None
-    return cloudpickle.dumps(gymnasium.registry[config.id])
+    found = gymnasium.registry.get(adopted_id(config.id.rpartition(":")[2])) or gymnasium.registry.get(config.id)
+    return cloudpickle.dumps(found) if found else None
 
 
 def import_registration(exported: bytes | None) -> None:
     if exported:
         registration = pickle.loads(exported)
-        gymnasium.registry.setdefault(registration.id, registration)
+        gymnasium.registry[registration.id] = registration
 
 
 def _find(config: EnvConfig) -> Registration:
@@ -59,6 +66,8 @@ def _find(config: EnvConfig) -> Registration:
                 f"env.id={config.id} needs the module {module}, and importing it raised {describe(error)}.\n"
                 "Keep the module in the working directory, or install it."
             ) from error
+    if adopted_id(env_id) in gymnasium.registry:
+        return gymnasium.registry[adopted_id(env_id)]
     if env_id not in gymnasium.registry:
         _register_family(env_id)
     if env_id in gymnasium.registry:

@@ -1,0 +1,51 @@
+"""Names given to Ray Tune's `register_env`, as Gymnasium registrations. Importing this loads no Ray."""
+
+import contextlib
+import functools
+import importlib
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec as Registration
+
+from rlpipe.core.config import EnvConfig
+from rlpipe.envs.gym import adopted_id
+
+# Tune hands its names to the first Ray instance that starts, and loses them when that one ends.
+_pickled_creators: dict[str, bytes] = {}
+
+
+class _Context(dict[str, Any]):
+    """`env.kwargs`, with the attributes of RLlib's EnvContext. Importing that would cost each worker seconds."""
+
+    worker_index = vector_index = num_workers = 0
+    remote = recreated_worker = False
+
+
+def adopt(config: EnvConfig) -> None:
+    """If `env.id` is such a name, register it with Gymnasium, from where it travels like any other id."""
+    module, _, name = (config.id or "").rpartition(":")
+    if module:
+        with contextlib.suppress(Exception):  # making the environment reports it
+            importlib.import_module(module)
+    tune = sys.modules.get("ray.tune.registry")
+    if tune is None:
+        return
+    registry = tune._global_registry
+    _pickled_creators.update(
+        {key: value for (kind, key), value in registry._to_flush.items() if kind == tune.ENV_CREATOR}
+    )
+    if name and name.isascii() and registry.contains(tune.ENV_CREATOR, name):
+        creator = registry.get(tune.ENV_CREATOR, name)
+    elif name in _pickled_creators:
+        creator = pickle.loads(_pickled_creators[name])
+    else:
+        return
+    gymnasium.registry[adopted_id(name)] = Registration(adopted_id(name), functools.partial(_create, creator))
+
+
+def _create(creator: Callable[[_Context], gymnasium.Env], /, **kwargs: Any) -> gymnasium.Env:
+    return creator(_Context(kwargs))

@@ -1,0 +1,68 @@
+"""Names given to Ray Tune's register_env."""
+
+import sys
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from ray.tune import register_env, registry
+
+from rlpipe.core.config import EnvConfig
+from rlpipe.envs.gym import export_registration, import_registration
+from rlpipe.envs.vector import Envs
+from rlpipe.interop.registry import adopt
+
+MODULE = """
+from ray.tune import register_env
+from tiny_envs import Corridor
+register_env("my corridor", lambda config: Corridor(config["pay"] + config.worker_index))
+"""
+
+
+@pytest.fixture(autouse=True)
+def _registries_restored(monkeypatch):
+    monkeypatch.setattr(registry._global_registry, "_to_flush", {})
+    monkeypatch.setattr("rlpipe.interop.registry._pickled_creators", {})
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("tuned_maze.py").write_text(MODULE)
+    yield
+    sys.modules.pop("tuned_maze", None)
+    forget_adopted()
+
+
+def forget_adopted():
+    for name in [name for name in gymnasium.registry if name.startswith("register_env/")]:
+        del gymnasium.registry[name]
+
+
+def first_reward(config):
+    envs = Envs(config, 1)
+    envs.reset(0)
+    return envs.step(np.ones(1, int)).reward[0]
+
+
+def test_a_modules_name_gets_the_kwargs_and_travels_to_a_process_that_never_adopted_it():
+    config = EnvConfig(kind="gym", id="tuned_maze:my corridor", kwargs={"pay": 7})
+    adopt(config)
+    exported = export_registration(config)
+    forget_adopted()
+    import_registration(exported)
+    assert first_reward(config) == 7
+
+
+def test_a_name_wins_over_the_id_that_its_creator_makes_and_the_newest_creator_counts():
+    config = EnvConfig(kind="gym", id="CartPole-v1")
+    for scale in (2, 3):
+        wrap = gymnasium.wrappers.TransformReward
+        register_env("CartPole-v1", lambda _, k=scale, wrap=wrap: wrap(gymnasium.make("CartPole-v1"), lambda r: k * r))
+        adopt(config)
+        assert first_reward(config) == scale
+
+
+def test_a_name_outlives_the_ray_instance_of_an_earlier_run():
+    register_env("later", lambda _: gymnasium.make("CartPole-v1"))
+    adopt(EnvConfig(kind="gym", id="Acrobot-v1"))
+    registry._global_registry._to_flush.clear()  # as ray.init does
+    adopt(config := EnvConfig(kind="gym", id="later"))
+    assert first_reward(config) == 1
