@@ -7,6 +7,7 @@ defaults:
   - cluster: local
   - transport: ray
   - logger: wandb
+  - sweep: grid
   - env: cartpole
   - optional tuned: ${algorithm}_${env}
   - experiment: null
@@ -38,8 +39,18 @@ hydra:
     template: |
       Distributed deep reinforcement learning.
 
-        rlpipe [KEY=VALUE ...]    train, such as: rlpipe algorithm=r2d2 env=minatar env.game=freeway
-        rlpipe eval RUN_DIR       score a run's policy (see rlpipe eval --help)
+        rlpipe [KEY=VALUE ...]      train, such as: rlpipe algorithm=r2d2 env=minatar env.game=freeway
+        rlpipe -m KEY=A,B ...       sweep, such as: rlpipe -m algorithm=apex_dqn,r2d2 seed=0,1,2
+        rlpipe resume RUN_DIR       continue a killed, interrupted or finished run or sweep
+        rlpipe eval RUN_DIR         score a run's policy
+        rlpipe report DIR ...       curves and statistics, as one HTML page
+        rlpipe plan [KEY=VALUE ...] measure and size a run before starting it
+        rlpipe dashboard            create the wandb workspace
+        rlpipe export RUN_DIR       export the policy for RLlib or ONNX
+        rlpipe actor --url URL      join a run as an env runner, through Redis
+        rlpipe launch cluster=NAME  run on a cloud, Kubernetes or Slurm cluster
+
+      rlpipe COMMAND --help lists a command's options.
 
       Groups (GROUP=CHOICE):
 

@@ -1,9 +1,11 @@
 """Composes the config with Hydra, and words Hydra's errors for users."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -14,6 +16,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
@@ -30,7 +33,29 @@ def compose(
     overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None, resolve: bool = True
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The resolved config, and the choice made in each group."""
-    # A loader of our own leaves Hydra's global one to callers that are Hydra apps themselves.
+    with _loading(overrides, config_dir, config_name) as config:
+        choices = {str(group): str(choice) for group, choice in config.hydra.runtime.choices.items()}
+        with open_dict(config):
+            del config["hydra"]
+        values: Any = OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
+    return values, choices
+
+
+def sweeper_params(overrides: Sequence[str], config_dir: str | None, config_name: str | None) -> list[str]:
+    """The overrides that a recipe lists under hydra.sweeper.params."""
+    groups = make_loader(config_dir).list_groups("")
+    choosing = [word for word in overrides if key_of(word) in groups or key_of(word).startswith("hydra.")]
+    with _loading(choosing, config_dir, config_name) as config:
+        params = config.hydra.sweeper.params or {}
+        return [f"{key}={value}" for key, value in params.items()]
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def make_loader(config_dir: str | None) -> ConfigLoaderImpl:
+    """A loader of our own leaves Hydra's global one to callers that are Hydra apps themselves."""
     setup_globals()
     Plugins.instance()
     search_path = create_config_search_path(CONFIG_PATH)
@@ -38,22 +63,36 @@ def compose(
         if not Path(config_dir).is_dir():
             raise ConfigError(f"--config-dir {config_dir} is not a folder.")
         search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}", SearchPathQuery("schema"))
-    loader = ConfigLoaderImpl(search_path)
+    return ConfigLoaderImpl(search_path)
+
+
+def byte_order_marks_ignored() -> contextlib.AbstractContextManager[Any]:
+    """YAML skips the mark that Windows editors write, but it hides the `# @package` line from Hydra."""
+    read = ConfigSource._get_header_dict
+    return mock.patch.object(ConfigSource, "_get_header_dict", staticmethod(lambda text: read(text.lstrip("\ufeff"))))
+
+
+@contextlib.contextmanager
+def _loading(overrides: Sequence[str], config_dir: str | None, config_name: str | None) -> Iterator[DictConfig]:
+    """The config. Errors in reading it are reworded too, since its values resolve late."""
+    loader = make_loader(config_dir)
 
     def load(these: list[str]) -> DictConfig:
-        return loader.load_configuration(config_name or "config", these, RunMode.RUN, from_shell=False)
+        with byte_order_marks_ignored():
+            return loader.load_configuration(config_name or "config", these, RunMode.RUN, from_shell=False)
 
     quoted = [quote(override) for override in overrides]
     try:
         config = load(quoted)
-        choices = {str(group): str(choice) for group, choice in config.hydra.runtime.choices.items()}
-        with open_dict(config):
-            del config["hydra"]
-        values: Any = OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
+        if "experiment" in config:
+            raise _no_header()
+        yield config
     except MissingConfigException as error:
         group, _, choice = (error.missing_cfg_file or "").rpartition("/")
         options = loader.get_group_options(group, ObjectType.CONFIG)
         raise ConfigError(f"unknown {group or 'config'} {choice}.\n{suggest(choice, options)}") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"a YAML file in {config_dir or 'conf'} is not UTF-8.\nSave it as UTF-8.") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         if "@experiment." in str(error):
             raise _no_header() from error
@@ -63,9 +102,6 @@ def compose(
             base = load([override for override in quoted if override.partition("=")[0] in groups])
             raise _unknown_key(unknown[1], base) from error
         raise ConfigError(_brief(error)) from error
-    if "experiment" in values:
-        raise _no_header()
-    return values, choices
 
 
 def quote(override: str) -> str:
@@ -83,7 +119,10 @@ def quote(override: str) -> str:
                 return override
         else:
             if parsed.is_sweep_override():
-                raise ConfigError(f"{override} gives several values, and a run takes one.\nWrite a list as [a,b].")
+                raise ConfigError(
+                    f"{override} gives several values, and a run takes one.\n"
+                    "Sweep over them with rlpipe -m, or write a list as [a,b]."
+                )
             return override
     escaped = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value)
     return f"{key}='{escaped}'"

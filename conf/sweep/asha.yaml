@@ -1,0 +1,5 @@
+defaults:
+  - random
+  - _self_
+
+early_stopping: true

@@ -1,0 +1,96 @@
+"""sweep.json: what was asked for, and the trials chosen so far. How each one fared is in its own folder."""
+
+import json
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from rlpipe.core.errors import ConfigError
+from rlpipe.runs.files import write_json
+from rlpipe.sweeps import space
+from rlpipe.sweeps.config import SweepConfig
+from rlpipe.sweeps.space import Axis, Point
+
+FILE_NAME = "sweep.json"
+FORMAT_VERSION = 1
+
+
+class TrialRecord(BaseModel):
+    name: str  # of its folder
+    setting: Point  # what varies, but for the seed
+    seed: str | None  # None unless seeds vary
+    extend: bool = False  # it finished, and a resume has since moved the limit that ended it
+    error: str | None = None  # why it could not start
+
+    @property
+    def point(self) -> Point:
+        return self.setting if self.seed is None else self.setting | {"seed": self.seed}
+
+
+class Sweep(BaseModel):
+    format_version: int = FORMAT_VERSION
+    config: SweepConfig
+    work_dir: str
+    config_dir: str | None
+    config_name: str | None
+    overrides: list[str]  # those that all trials share
+    resume_overrides: list[str] = []
+    axes: list[Axis]
+    seeds: list[str]  # every setting runs on each; empty unless seeds vary
+    trials: list[TrialRecord] = []
+
+    @property
+    def num_settings(self) -> int:
+        whole = space.size(self.axes)
+        return int(whole if self.config.search == "grid" else min(whole, self.config.num_samples))
+
+    @property
+    def num_trials(self) -> int:
+        return max(len(self.trials), self.num_settings * max(1, len(self.seeds)))
+
+    @property
+    def is_exhaustive(self) -> bool:
+        return self.num_settings == space.size(self.axes)
+
+    def points(self) -> list[Point]:
+        """Every trial's point if all are known in advance, and otherwise some that stand for them."""
+        settings = list(space.grid(self.axes)) if self.is_exhaustive else space.probes(self.axes)
+        seeds = [{"seed": seed} for seed in self.seeds] or [{}]
+        return [setting | seed for setting in settings for seed in seeds]
+
+    def overrides_at(self, point: Point) -> list[str]:
+        return [*self.overrides, *self.resume_overrides, *space.overrides_of(point)]
+
+    def by_setting(self) -> list[list[TrialRecord]]:
+        groups: dict[tuple[str, ...], list[TrialRecord]] = {}
+        for trial in self.trials:
+            groups.setdefault(tuple(trial.setting.values()), []).append(trial)
+        return list(groups.values())
+
+    def add(self, setting: Point) -> list[TrialRecord]:
+        """One trial for each seed."""
+        taken = {trial.name.lower() for trial in self.trials}  # some file systems ignore case
+        seeds: list[str | None] = [*self.seeds] or [None]
+        for seed in seeds:
+            trial = TrialRecord(name="", setting=setting, seed=seed)
+            trial.name = space.name_of(trial.point) or "trial"
+            if trial.name.lower() in taken:
+                trial.name += f"-{len(self.trials)}"
+            self.trials.append(trial)
+        return self.trials[-len(seeds) :]
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / FILE_NAME, json.loads(space.without_passwords(self.model_dump_json(indent=1))))
+
+
+def load(folder: Path) -> Sweep:
+    path = folder / FILE_NAME
+    try:
+        values = json.loads(path.read_bytes())
+        if values["format_version"] > FORMAT_VERSION:
+            raise ConfigError(f"{path} was written by a newer rlpipe.\nUpgrade rlpipe to continue it.")
+        return Sweep.model_validate(values)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ConfigError(
+            f"{path} is damaged or unreadable.\nEach trial can still continue: rlpipe resume TRIAL_DIR."
+        ) from error

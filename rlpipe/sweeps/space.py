@@ -1,0 +1,98 @@
+"""What a sweep varies. Values stay text in the override grammar, so that a point is a command line."""
+
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+from rlpipe.core.config import Section
+
+Point = dict[str, str]  # a value for each key
+
+_LONGEST_NAME = 120  # in bytes; wandb cuts groups at 128
+
+
+class Choices(Section):
+    key: str
+    values: list[str]
+    ordered: bool  # a range, whose neighbours are alike
+
+    @property
+    def size(self) -> float:
+        return len(self.values)
+
+    def probes(self) -> list[str]:
+        if not self.ordered:
+            return self.values
+        return [self.values[len(self.values) // 2], self.values[0], self.values[-1]]
+
+
+class Interval(Section):
+    key: str
+    low: float
+    high: float
+    log: bool
+    integer: bool
+
+    @property
+    def size(self) -> float:
+        return self.high - self.low + 1 if self.integer else math.inf
+
+    def probes(self) -> list[str]:
+        # No round fraction, so that a key that takes whole numbers refuses it.
+        inside = self.low + (self.high - self.low) / math.e
+        return [self.text(inside) if self.integer else f"{inside:.9g}", self.text(self.low), self.text(self.high)]
+
+    def text(self, value: float) -> str:
+        """Rounded to a thousandth of the width, or of the value on a log scale, since it names a folder."""
+        if self.integer:
+            return str(round(value))
+        scale = min(self.high - self.low, value if self.log else math.inf)
+        return repr(min(max(round(value, 3 - math.floor(math.log10(scale))), self.low), self.high))
+
+
+Axis = Choices | Interval
+
+
+def size(axes: Sequence[Axis]) -> float:
+    return math.prod(axis.size for axis in axes)
+
+
+def grid(axes: Sequence[Axis]) -> Iterator[Point]:
+    """Every point of a finite space. The last key changes fastest."""
+    columns = [
+        axis.values if isinstance(axis, Choices) else [str(n) for n in range(int(axis.low), int(axis.high) + 1)]
+        for axis in axes
+    ]
+    for values in itertools.product(*columns):
+        yield {axis.key: value for axis, value in zip(axes, values, strict=True)}
+
+
+def probes(axes: Sequence[Axis]) -> list[Point]:
+    """A few points that stand for a space: one inside it, and from there each choice and each bound."""
+    base = {axis.key: axis.probes()[0] for axis in axes}
+    others = [(axis.key, value) for axis in axes for value in dict.fromkeys(axis.probes()) if value != base[axis.key]]
+    return [base, *(base | {key: value} for key, value in others)]
+
+
+def overrides_of(point: Point) -> list[str]:
+    return [f"{key}={value}" for key, value in point.items()]
+
+
+def name_of(point: Point) -> str:
+    """Such as `algorithm=r2d2,seed=1`, in characters that any file system and object store takes."""
+    pairs = (key.lstrip("+") + "=" + value.strip("'\"[]") for key, value in point.items())
+    return shorten(",".join(re.sub(r"[^\w.=+-]+", "_", without_passwords(pair)) for pair in pairs))
+
+
+def shorten(name: str) -> str:
+    data = name.encode()
+    if len(data) <= _LONGEST_NAME:
+        return name
+    return f"{data[: _LONGEST_NAME - 9].decode(errors='ignore')}-{hashlib.sha256(data).hexdigest()[:8]}"
+
+
+def without_passwords(text: str) -> str:
+    """Overrides are saved and printed, and a URL among them may hold one."""
+    return re.sub(r"://([^\s/:@]*):[^\s/]*@", lambda match: f"://{match[1]}@" if match[1] else "://", text)
