@@ -49,6 +49,14 @@ TASKS = {
     ),
     "no_velocity_control": Task("CartPole without velocities", "Ape-X", "env=cartpole_no_velocity", 120, None, 100, 1),
     "repeat_previous_control": Task("POPGym RepeatPreviousEasy", "Ape-X", _POPGYM, 120, None, 100, 1),
+    "dpg_pendulum": Task("Pendulum-v1", "Ape-X DPG", "algorithm=apex_dpg env=pendulum", 90, -200, 100, enough=-165),
+    "dpg_half_cheetah": Task(
+        "HalfCheetah-v5", "Ape-X DPG", "algorithm=apex_dpg env=gym env.id=HalfCheetah-v5", 1200, 4000, 100, 1, 4400
+    ),
+    "ppo_cartpole": Task("CartPole-v1", "PPO", "algorithm=ppo", 30, 475, 100, enough=495),
+    "ppo_acrobot": Task("Acrobot-v1", "PPO", "algorithm=ppo env=gym env.id=Acrobot-v1", 60, -100, 100, enough=-88),
+    "ppo_pendulum": Task("Pendulum-v1", "PPO", "algorithm=ppo env=pendulum", 180, -250, 100, enough=-190),
+    "a2c_cartpole": Task("CartPole-v1", "A2C", "algorithm=a2c", 60, 475, 100, enough=495),
     "cue_zero_state": _ablation("zero state", f"{_NO_STATE} {_NO_BURN_IN}"),
     "cue_burn_in": _ablation("burn-in", _NO_STATE),
     "cue_stored_state": _ablation("stored state", _NO_BURN_IN),

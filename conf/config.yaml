@@ -1,13 +1,13 @@
 # Later entries win. docs/configuration.md explains every key.
 defaults:
   - _self_
-  - algorithm: apex_dqn
   - replay: prioritized
   - network: auto
   - cluster: local
   - transport: ray
   - logger: wandb
   - sweep: grid
+  - algorithm: apex_dqn
   - env: cartpole
   - optional tuned: ${algorithm}_${env}
   - experiment: null

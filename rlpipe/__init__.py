@@ -7,27 +7,58 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rlpipe.cli.train import Result, train
-    from rlpipe.core.errors import ConfigError, RunError
-    from rlpipe.runs.policy import Policy, load_policy
-
-__all__ = ["ConfigError", "Policy", "Result", "RunError", "load_policy", "train"]
+    from rlpipe.algorithms.apex_dqn import ApexDQN as ApexDQN
+    from rlpipe.algorithms.base import Decision as Decision
+    from rlpipe.algorithms.base import Inputs as Inputs
+    from rlpipe.algorithms.base import Loss as Loss
+    from rlpipe.algorithms.base import Settings as Settings
+    from rlpipe.algorithms.off_policy import OffPolicy as OffPolicy
+    from rlpipe.algorithms.on_policy import OnPolicy as OnPolicy
+    from rlpipe.cli.train import Result as Result
+    from rlpipe.cli.train import train as train
+    from rlpipe.cli.trainable import Trainable as Trainable
+    from rlpipe.core.errors import ConfigError as ConfigError
+    from rlpipe.core.errors import RunError as RunError
+    from rlpipe.core.spec import EnvSpec as EnvSpec
+    from rlpipe.distributed.collector import Collector as Collector
+    from rlpipe.networks.custom import Network as Network
+    from rlpipe.networks.custom import make_network as make_network
+    from rlpipe.replay.rollouts import Steps as Steps
+    from rlpipe.replay.views import Transitions as Transitions
+    from rlpipe.runs.policy import Policy as Policy
+    from rlpipe.runs.policy import load_policy as load_policy
 
 # Loaded on first use, so that each worker pays only for the libraries that it needs.
 _HOMES = {
-    "ConfigError": "rlpipe.core.errors",
-    "Policy": "rlpipe.runs.policy",
-    "Result": "rlpipe.cli.train",
-    "RunError": "rlpipe.core.errors",
-    "load_policy": "rlpipe.runs.policy",
-    "train": "rlpipe.cli.train",
+    "ApexDQN": "algorithms.apex_dqn",
+    "Collector": "distributed.collector",
+    "ConfigError": "core.errors",
+    "Decision": "algorithms.base",
+    "EnvSpec": "core.spec",
+    "Inputs": "algorithms.base",
+    "Loss": "algorithms.base",
+    "Network": "networks.custom",
+    "OffPolicy": "algorithms.off_policy",
+    "OnPolicy": "algorithms.on_policy",
+    "Policy": "runs.policy",
+    "Result": "cli.train",
+    "RunError": "core.errors",
+    "Settings": "algorithms.base",
+    "Steps": "replay.rollouts",
+    "Trainable": "cli.trainable",
+    "Transitions": "replay.views",
+    "load_policy": "runs.policy",
+    "make_network": "networks.custom",
+    "train": "cli.train",
 }
+
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rlpipe' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"rlpipe.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

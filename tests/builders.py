@@ -78,6 +78,29 @@ SETTINGS = {
     "checkpoint": {"every_s": None, "snapshot_every_env_steps": None},
 }
 
+_SHARED = {"lr": 1e-3, "gamma": 0.5, "batch_size": 8}
+PPO = _SHARED | {
+    "_target_": "rlpipe.algorithms.ppo.PPO",
+    "num_epochs": 2,
+    "max_policy_lag": 1,
+    "gae_lambda": 0.5,
+    "clip_param": 0.2,
+    "entropy_coeff": 0.1,
+    "vf_loss_coeff": 0.5,
+    "initial_std": 0.5,
+    "normalize_observations": True,
+    "clip_rewards": False,
+}
+DPG = _SHARED | {
+    "_target_": "rlpipe.algorithms.apex_dpg.ApexDPG",
+    "n_step": 2,
+    "tau": 0.1,
+    "exploration_noise": 0.3,
+    "twin_q": False,
+    "target_noise": 0,
+    "saturation_penalty": 0,
+}
+
 ATARI_PROTOCOL = {
     "sticky_actions": 0,
     "noop_max": 0,
@@ -92,6 +115,8 @@ ATARI_PROTOCOL = {
 def make_experiment(**changes):
     """`SETTINGS`, with each section that is named updated by the dict given for it."""
     merged = {key: SETTINGS[key] | value if isinstance(value, dict) else value for key, value in changes.items()}
+    if changes.get("algorithm", {}).get("_target_") in (PPO["_target_"], DPG["_target_"]):
+        merged["algorithm"] = changes["algorithm"]
     return parse(Experiment, SETTINGS | merged)
 
 
@@ -186,8 +211,8 @@ class Counter(gymnasium.Env):
     observation_space = spaces.Box(-np.inf, np.inf, (2,))
     action_space = spaces.Discrete(2)
 
-    def __init__(self, length=4, scale=1.0):
-        self.length, self.scale, self.episode = length, scale, -1
+    def __init__(self, length=4, scale=1.0, crash_at=None):
+        self.length, self.scale, self.crash_at, self.episode = length, scale, crash_at, -1
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -196,6 +221,8 @@ class Counter(gymnasium.Env):
 
     def step(self, action):
         self.t += 1
+        if self.t == self.crash_at:
+            raise RuntimeError("the simulator broke")
         obs = np.array([self.episode, self.t], np.float32)
         return obs, self.scale * self.t, self.t == self.length, False, {"step": self.t, "text": "words"}
 

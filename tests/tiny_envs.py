@@ -62,6 +62,26 @@ class Recall(gymnasium.Env):
         return 2, self.reward * (self.t == 4 and action == self.cue), self.t == 4, False, {}
 
 
+class Aim(gymnasium.Env):
+    """Shows a point between 3 and 5, twice, and pays 1 less the squared miss each time."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+
+    def __init__(self, reward=1.0, high=6.0):
+        self.reward, self.action_space = reward, spaces.Box(2, high, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.point, self.t = self.np_random.uniform(3, 5), 0
+        return np.float32([self.point - 4, 0]), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        self.t += 1
+        reward = self.reward * (1 - (action[0] - self.point) ** 2)
+        return np.float32([self.point - 4, self.t]), reward, self.t == 2, False, {}
+
+
 class Troubled(Corridor):
     """A corridor that takes `delay` seconds a step, and after `steps` of them shows the `fault`."""
 
@@ -79,5 +99,5 @@ class Troubled(Corridor):
         return super().step(action)
 
 
-for _env in (Corridor, Endless, Recall, Troubled):
+for _env in (Corridor, Endless, Recall, Aim, Troubled):
     gymnasium.register(f"{_env.__name__}-v0", _env)

@@ -3,6 +3,7 @@ env:
   kind: gym
   id: CartPole-v1
   kwargs: {}
+  wrappers: []
   info_keys: []
 
 stop:

@@ -3,6 +3,7 @@ env:
   kind: gym
   id: rlpipe.envs.cartpole:CartPoleNoVelocity-v1
   kwargs: {}
+  wrappers: []
   info_keys: []
 
 stop:

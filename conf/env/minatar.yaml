@@ -4,6 +4,7 @@ env:
   game: breakout # the -v0 games: all six actions, sticky with probability 0.1
   id: null # such as MinAtar/Breakout-v1, in place of the game
   kwargs: {}
+  wrappers: []
   info_keys: []
 
 replay:

@@ -6,3 +6,5 @@ hidden: null # the encoder's usual dense layers
 head_hidden: []
 layer_norm: true
 precision: float32
+_target_: null # a subclass of rlpipe.Network, in place of the encoder
+kwargs: {}

@@ -1,3 +1,4 @@
+enabled: true
 prioritized: true
 capacity: auto # 200,000 steps, or what fits a quarter of the memory
 learning_starts: 2_000

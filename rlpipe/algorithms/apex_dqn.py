@@ -6,20 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Decision, Inputs, Loss
+from rlpipe.algorithms.off_policy import as_priorities, n_step_target
 from rlpipe.algorithms.q_learning import QLearning, QSettings
 from rlpipe.core.config import NetworkConfig
-from rlpipe.core.fragment import NO_ITEM
 from rlpipe.core.spec import EnvSpec
-from rlpipe.networks.encoder import Encoder
+from rlpipe.networks.custom import make_network
 from rlpipe.networks.layers import QHead
-from rlpipe.ops.returns import double_q_value, n_step_return, pick
+from rlpipe.ops.returns import double_q_value, pick
 from rlpipe.replay.views import Transitions, TransitionView
 
 
 class QNetwork(nn.Module):
     def __init__(self, settings: QSettings, spec: EnvSpec, net: NetworkConfig) -> None:
         super().__init__()
-        self.encoder = Encoder(spec, net)
+        self.encoder = make_network(spec, net)
         self.head = QHead(self.encoder.size, spec.actions.n, net.head_hidden, settings.dueling, net.layer_norm)
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:  # [B, ...] -> [B, A]
@@ -35,18 +35,16 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
     def view(self) -> TransitionView:
         return TransitionView(self.settings.n_step, self.settings.gamma)
 
-    def decide(self, module: nn.Module, inputs: Inputs) -> Decision:
-        q = module(inputs.obs).cpu().numpy()  # [B, A]
-        return Decision(q.argmax(-1), q.max(-1), inputs.state, {"q": q})
+    def decide(self, module: nn.Module, inputs: Inputs) -> Decision[Tensor]:
+        q = module(inputs.obs)  # [B, A]
+        value, action = q.max(-1)
+        return Decision(action, value, inputs.state, {"q": q})
 
     def first_priorities(self, module: nn.Module, rows: Mapping[str, Tensor]) -> Tensor:
         """The learner's |TD error|, from the Q-values that the runner computed anyway."""
-        n, final = self.settings.n_step, rows["final"]
-        discount = self.settings.gamma * ~rows["terminated"]
-        target = n_step_return(rows["reward"][:-1], discount[:-1], rows["q_max"], n, final[:-1])
-        q = rows["q_taken"][:-1]
-        error = (self.widen_gap(target, q, rows["q_max"][:-1]) - q).abs()
-        return error.masked_fill(final[:-1], NO_ITEM)[: len(final) - n]
+        n, q = self.settings.n_step, rows["q_taken"][:-1]
+        target = n_step_target(rows, rows["q_max"], n, self.settings.gamma)
+        return as_priorities(self.widen_gap(target, q, rows["q_max"][:-1]) - q, rows["final"], n)
 
     def loss(self, module: nn.Module, target: nn.Module, batch: Transitions, weights: Tensor) -> Loss:
         with torch.no_grad():
@@ -54,7 +52,9 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
             q_target = torch.addcmul(batch.reward, batch.discount, next_value)
         q_all = module(batch.obs)  # [B, A]
         q = pick(q_all, batch.action)
-        error = self.widen_gap(q_target, q, q_all.detach().amax(-1)) - q
+        if self.settings.advantage_learning:
+            q_target = self.widen_gap(q_target, q, q_all.amax(-1))
+        error = q_target - q
         size = error.detach().abs()
         total = self.penalty(error, weights / len(weights))
         return Loss(total, size, {"q_mean": q.detach().mean(), "td_error": size.mean()})

@@ -9,9 +9,12 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from rlpipe.algorithms.base import Algorithm, Decision, M, Optimizer, Settings
-from rlpipe.core.config import Count, Fraction, NonNegative, Positive
+from rlpipe.algorithms.base import Decision, M, Optimizer, Settings
+from rlpipe.algorithms.off_policy import OffPolicy
+from rlpipe.core.config import Count, Fraction, NetworkConfig, NonNegative, Positive
+from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
+from rlpipe.core.spec import DiscreteActions, EnvSpec
 from rlpipe.ops.adam import Adam
 from rlpipe.ops.rmsprop import CentredRMSProp
 
@@ -32,12 +35,22 @@ class QSettings(Settings):
 Q = TypeVar("Q", bound=QSettings)
 
 
-class QLearning(Algorithm[Q, M]):
+class QLearning(OffPolicy[Q, M]):
+    def __init__(self, settings: Q, spec: EnvSpec, network: NetworkConfig) -> None:
+        super().__init__(settings, spec, network)
+        if not isinstance(spec.actions, DiscreteActions):
+            raise ConfigError(
+                f"Q-learning needs discrete actions, and this environment's are {spec.actions.describe()}.\n"
+                "Try algorithm=apex_dpg or algorithm=ppo, or wrap it to take Discrete actions."
+            )
+
     def epsilons(self, rank: np.ndarray) -> np.ndarray:  # [B] -> [B]
         return self.settings.epsilon_base ** (1 + self.settings.epsilon_alpha * rank)
 
-    def explore(self, decision: Decision, rank: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, Arrays]:
-        random = rng.integers(self.spec.actions.n, size=len(rank))
+    def explore(
+        self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Arrays]:
+        random = self.spec.actions.random(rng, len(rank))
         action = np.where(rng.random(len(rank)) < self.epsilons(rank), random, decision.action)
         q = decision.extras["q"]  # [B, A]
         return action, {"q_taken": q[np.arange(len(q)), action], "q_max": q.max(-1)}

@@ -9,16 +9,18 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Decision, Inputs, Loss
+from rlpipe.algorithms.off_policy import settle_reward_unit
 from rlpipe.algorithms.q_learning import QLearning, QSettings
 from rlpipe.core.config import Count, Fraction, NetworkConfig, Whole
 from rlpipe.core.fragment import NO_ITEM
+from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
 from rlpipe.networks import recurrent
-from rlpipe.networks.encoder import Encoder
+from rlpipe.networks.custom import make_network
 from rlpipe.networks.layers import QHead
 from rlpipe.ops.rescaling import rescale, unscale
 from rlpipe.ops.returns import double_q_value, n_step_return, pick
-from rlpipe.replay.buffer import STATE_OVERHEAD_BYTES
+from rlpipe.replay.buffer import state_bytes
 from rlpipe.replay.sequences import Sequences, SequenceView
 
 
@@ -58,7 +60,7 @@ class RecurrentQ(nn.Module):
     def __init__(self, settings: R2D2Settings, spec: EnvSpec, net: NetworkConfig) -> None:
         super().__init__()
         self.num_actions, self.skip = spec.actions.n, settings.skip_connection
-        self.encoder = Encoder(spec, net)
+        self.encoder = make_network(spec, net)
         self.core = recurrent.Core(settings.core, self.encoder.size + self.num_actions + 1, settings.core_size)
         size = settings.core_size + self.skip * self.encoder.size
         self.head = QHead(size, self.num_actions, net.head_hidden, settings.dueling, net.layer_norm)
@@ -93,18 +95,18 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
     def batch_steps(self) -> int:
         return self.settings.batch_size * self.settings.sequence_length
 
-    def state_bytes_per_step(self) -> int:
-        return self.settings.stored_state * (4 * self.state_size + STATE_OVERHEAD_BYTES) // self.settings.stride
+    def replay_bytes_per_step(self) -> int:
+        states = self.settings.stored_state * state_bytes(self.state_size) // self.settings.stride
+        return super().replay_bytes_per_step() + states
 
     def state_lag(self) -> int | None:
         return self.settings.burn_in if self.settings.stored_state else None
 
-    def decide(self, module: RecurrentQ, inputs: Inputs) -> Decision:
+    def decide(self, module: RecurrentQ, inputs: Inputs) -> Decision[Tensor]:
         obs = {name: x.unsqueeze(0) for name, x in inputs.obs.items()}
         q, state = module(module.embed(obs, inputs.prev_action[None], inputs.prev_reward[None]), inputs.state)
-        value = self._plain(q[0].amax(-1)) * module.reward_unit
-        q = q[0].cpu().numpy()  # [B, A]
-        return Decision(q.argmax(-1), value.cpu().numpy(), state, {"q": q})
+        value, action = q[0].max(-1)
+        return Decision(action, self._plain(value) * module.reward_unit, state, {"q": q[0]})
 
     def first_priorities(self, module: RecurrentQ, rows: Mapping[str, Tensor]) -> Tensor:
         """A sequence starts every `stride` steps from an episode's first, so every step is trained on."""
@@ -121,9 +123,11 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         starts = ~final[:count] & (rows["episode_step"][:count] % self.settings.stride == 0)
         return priority.masked_fill(~starts, NO_ITEM)
 
+    def calibrate(self, module: RecurrentQ, batch: Sequences, group: Group) -> bool:
+        return not self.settings.normalize_rewards or settle_reward_unit(module, batch.reward, group)
+
     def loss(self, module: RecurrentQ, target: RecurrentQ, batch: Sequences, weights: Tensor) -> Loss:
         length = self.settings.sequence_length
-        self._settle_reward_unit(module, target, batch.reward)
         q_all = self.unroll(module, batch)  # [L + n, B, A]
         with torch.no_grad():
             value = double_q_value(q_all, self.unroll(target, batch))
@@ -135,7 +139,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         total = self.penalty((q_target - q).flatten(), (weights * mask / count).flatten())
         q_mean = (self._plain(q.detach()) * mask).sum() * module.reward_unit / batch.env_steps
         metrics = {"q_mean": q_mean, "td_error": (error * mask).sum() / batch.env_steps}
-        return Loss(total, self._priority(error, mask), metrics)
+        return Loss(total, self._priority(error, mask), metrics, count)
 
     def unroll(self, module: RecurrentQ, batch: Sequences) -> Tensor:  # [L + n, B, A]
         """Q-values from the first trained row on. No gradient reaches the burn-in."""
@@ -165,10 +169,3 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
     def _priority(self, error: Tensor, mask: Tensor) -> Tensor:  # [L, ...], [L, ...] -> [...]
         error, eta = error * mask, self.settings.priority_eta
         return eta * error.amax(0) + (1 - eta) * error.sum(0) / mask.sum(0).clamp(min=1)
-
-    def _settle_reward_unit(self, module: RecurrentQ, target: RecurrentQ, reward: Tensor) -> None:
-        """The largest reward of the first batch that has any. Until then all true targets are 0 in any unit."""
-        if self.settings.normalize_rewards and not module.has_unit and reward.any():
-            for network in (module, target):
-                network.reward_unit.copy_(reward.abs().max())
-                network.has_unit.fill_(True)

@@ -4,17 +4,22 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlpipe.cli import machine
 from rlpipe.core.config import ClusterConfig, EnvConfig, Experiment, parse
-from rlpipe.core.errors import ConfigError
+from rlpipe.core.errors import ConfigError, describe
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Job, allow_imports_from
+from rlpipe.interop.registry import adopt
 from rlpipe.runs.checkpoints import load_checkpoint
 from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.loggers import has_wandb_key
 
+if TYPE_CHECKING:
+    from rlpipe.algorithms.base import Acting
+
+_TRIAL_BATCH = 3
 _MOST_WORKERS_PER_CORE = 16
 _MOST_AUTO_RUNNERS = 4  # more would only wait for one learner
 _AUTO_CAPACITY = 200_000
@@ -37,12 +42,12 @@ def prepare(values: dict[str, Any], choices: dict[str, str], warn: Warn) -> Job:
     if config.run_dir:
         RunFolder(config.run_dir).check_unused()
     allow_imports_from(config.work_dir)
+    adopt(config.env)
 
     # These load torch, which the mistakes above need not wait for.
     from rlpipe.algorithms.base import parse_algorithm
     from rlpipe.envs.gym import export_registration
     from rlpipe.envs.vector import Envs
-    from rlpipe.replay.buffer import replay_bytes
     from rlpipe.training.modules import get_weights, make_module
 
     kind, settings = parse_algorithm(config.algorithm)
@@ -52,19 +57,19 @@ def prepare(values: dict[str, Any], choices: dict[str, str], warn: Warn) -> Job:
     envs.close()
     spec = envs.spec
     algorithm = kind(settings, spec, config.network)
-    row_bytes = replay_bytes(spec, 1) + algorithm.state_bytes_per_step()
+    row_bytes = algorithm.replay_bytes_per_step()
     if fit_capacity:
-        fitting = min(_AUTO_CAPACITY, machine.memory_bytes() // 4 // row_bytes)
+        fitting = min(_AUTO_CAPACITY, machine.memory_bytes() // 4 // max(1, row_bytes))
         values["replay"]["capacity"] = max(fitting, 2 * config.replay.learning_starts)
     config = parse(Experiment, values)
-    window = algorithm.view().window(spec)
-    _check_replay(config, window.before + 1 + window.after, algorithm.batch_steps(), row_bytes)
     module = make_module(algorithm)
+    _check_memory(config, row_bytes)
+    algorithm.check(config)
+    _check_decisions(algorithm)
     weights = _initial_weights(config.init_from, get_weights(module)) if config.init_from else None
     size = sum(parameter.numel() for parameter in module.parameters())
-    return Job(
-        config, spec, size, weights, export_registration(config.env), tuple(sys.path), _label(config.env, choices)
-    )
+    registration, label = export_registration(config.env), _label(config.env, choices)
+    return Job(config, spec, size, weights, registration, tuple(sys.path), label, kind.workers)
 
 
 def _fill_in(values: dict[str, Any]) -> None:
@@ -90,7 +95,7 @@ def _fill_in(values: dict[str, Any]) -> None:
 def _label(env: EnvConfig, choices: dict[str, str]) -> str:
     name = choices.get("env", "gym")
     if name in ("gym", "minatar", "atari"):
-        name = (env.id or f"{name}_{env.game}").rpartition(":")[2]
+        name = (env.id or env.target or f"{name}_{env.game}").rpartition(":")[2]
     return re.sub(r"[^\w.-]", "_", f"{choices.get('algorithm', 'run')}-{name}")
 
 
@@ -131,13 +136,31 @@ def _check_gpus(cluster: ClusterConfig) -> None:
         )
 
 
-def _check_replay(config: Experiment, item_rows: int, batch_steps: int, bytes_per_row: int) -> None:
+def _check_decisions(algorithm: "Acting") -> None:
+    """Try the algorithm on a blank batch, since a wrong shape would broadcast and train, badly."""
+    from rlpipe.training.agent import Agent
+
+    agent, spec, name = Agent(algorithm, _TRIAL_BATCH), algorithm.spec, type(algorithm).__name__
+    try:
+        decision = agent.decide({part.name: part.blank(_TRIAL_BATCH) for part in spec.parts})
+    except Exception as error:
+        raise ConfigError(f"{name}.decide raised {describe(error)} on {_TRIAL_BATCH} observations.") from error
+    found = {"action": decision.action, "value": decision.value} | decision.extras
+    expected = {
+        "action": spec.actions.blank(_TRIAL_BATCH).shape,
+        "value": (_TRIAL_BATCH,),
+        "q": (_TRIAL_BATCH, spec.actions.n),
+    }
+    for key in ("q", "action", "value"):
+        if key in found and found[key].shape != expected[key]:
+            raise ConfigError(
+                f"{name}'s network gave {key} of shape {list(found[key].shape)} for {_TRIAL_BATCH} observations.\n"
+                f"Expected {list(expected[key])}."
+            )
+
+
+def _check_memory(config: Experiment, bytes_per_row: int) -> None:
     cluster, capacity = config.cluster, config.replay.capacity
-    if config.replay.capacity < config.replay.learning_starts:
-        raise ConfigError(
-            f"replay.capacity={config.replay.capacity} is smaller than the warm-up, "
-            f"replay.learning_starts={config.replay.learning_starts}.\nRaise the first or lower the second."
-        )
     needed, memory = capacity * bytes_per_row, machine.memory_bytes()
     processes = cluster.num_env_runners + 6 if cluster.runtime == "ray" else 1
     room = memory - processes * _BYTES_PER_PROCESS
@@ -150,16 +173,6 @@ def _check_replay(config: Experiment, item_rows: int, batch_steps: int, bytes_pe
         raise ConfigError(
             f"replay.capacity={capacity} needs {needed / 1e9:,.1f} GB of memory, and this machine has "
             f"{memory / 1e9:.1f} GB.\nLower replay.capacity to at most {int(room // bytes_per_row)}."
-        )
-    if capacity < batch_steps:
-        raise ConfigError(
-            f"replay.capacity={capacity} is too small for one batch of {batch_steps} steps.\n"
-            "Raise it, or lower algorithm.batch_size."
-        )
-    if capacity < (least := cluster.num_envs * (cluster.rollout_fragment_length + item_rows)):
-        raise ConfigError(
-            f"replay.capacity={capacity} cannot hold a fragment and an item from each of {cluster.num_envs} "
-            f"environments.\nRaise it to at least {least}, or lower cluster.num_envs_per_env_runner."
         )
 
 

@@ -12,7 +12,7 @@ from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
 from rlpipe.runs.folder import RunFolder, new_run_dir
-from rlpipe.runs.trial import Trial
+from rlpipe.runs.trial import Trial, own_workers
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def run(job: Job, quiet: bool = False) -> Result:
 def _run_inline(job: Job, console: Console) -> None:
     from rlpipe.training.inline import InlineWorkers
 
-    trial = Trial(job, InlineWorkers)
+    trial = Trial(job, own_workers(job) or InlineWorkers)
     while not (console.last and console.last.done):
         console.show(trial.step())
 

@@ -24,7 +24,12 @@ Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_bool)]
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, ser_json_inf_nan="constants"
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        ser_json_inf_nan="constants",
+        serialize_by_alias=True,
     )
 
 
@@ -41,26 +46,33 @@ class AtariProtocol(Section):
 class EnvConfig(Section):
     kind: Literal["gym", "minatar", "atari"]
     id: str | None = None
+    target: str | None = Field(default=None, alias="_target_")
     game: str | None = None
     kwargs: dict[str, Any] = {}
+    wrappers: list[str | dict[str, Any]] = []
+    max_restarts: Whole = 10
     info_keys: list[str] = []
     protocol: AtariProtocol | None = None
 
     @model_validator(mode="after")
     def _is_named(self) -> Self:
-        if self.kind == "gym" and not self.id:
+        if self.kind == "gym" and not (self.id or self.target):
             raise ValueError("env=gym needs an id, such as env.id=Acrobot-v1")
+        if self.id and self.target:
+            raise ValueError("give env.id or env._target_, not both")
+        if self.kind == "atari" and self.wrappers:
+            raise ValueError("env=atari takes no wrappers; for those, use env=gym env.id=ALE/Pong-v5")
         if self.kind == "atari" and self.id:
             raise ValueError("env=atari takes a game, such as env.game=pong; for env.id, use env=gym")
         if self.kind == "atari" and not self.protocol:
             raise ValueError("an Atari environment needs env.protocol; start from env=atari")
-        if not (self.id or self.game):
+        if not (self.id or self.target or self.game):
             raise ValueError("name a game, such as env.game=breakout")
         return self
 
     @property
     def name(self) -> str:
-        return self.id or f"{self.kind}/{self.game}"
+        return self.id or self.target or f"{self.kind}/{self.game}"
 
 
 class NetworkConfig(Section):
@@ -72,9 +84,12 @@ class NetworkConfig(Section):
     head_hidden: list[Count]
     layer_norm: bool
     precision: Literal["float32", "bfloat16", "auto"]
+    target: str | None = Field(default=None, alias="_target_")
+    kwargs: dict[str, Any] = {}
 
 
 class ReplayConfig(Section):
+    enabled: bool = True
     prioritized: bool
     capacity: Count
     learning_starts: Count
@@ -98,6 +113,10 @@ class ClusterConfig(Section):
     @property
     def num_envs(self) -> int:
         return self.num_env_runners * self.num_envs_per_env_runner
+
+    @property
+    def runners_per_learner(self) -> int:
+        return max(1, -(-self.num_env_runners // self.num_learners))
 
     @property
     def num_processes(self) -> int:
@@ -193,4 +212,4 @@ def _keys_at(schema: type[Section], path: list[str]) -> list[str]:
     for name in path:
         annotation: Any = schema.model_fields[name].annotation
         schema = getattr(annotation, "__args__", [annotation])[0]  # `X | None` stands for X
-    return list(schema.model_fields)
+    return [field.alias or name for name, field in schema.model_fields.items()]

@@ -35,8 +35,8 @@ class Fragment:
     runner: int
     offset: int  # rows that this runner has sent before; 0 after a restart
     version: int  # of the weights that acted
-    obs: Observation  # [T, B, ...], of a frame stack the newest frame alone
-    action: np.ndarray  # [T, B]
+    obs: Observation  # [T, B, ...], of a frame stack the newest frame alone, unless on-policy
+    action: np.ndarray  # [T, B] or [T, B, D]
     reward: np.ndarray  # [T, B]
     first: np.ndarray  # [T, B], the row opens an episode
     terminated: np.ndarray  # [T, B], the row's action ended the episode for good (not a time limit)

@@ -21,6 +21,7 @@ class Job:
     registration: bytes | None = None
     import_paths: tuple[str, ...] = ()  # the caller's sys.path
     label: str = "run"  # the algorithm and environment, for a folder's name
+    workers: str | None = None  # the algorithm's own `Workers`, if it has any
     transport_url: str | None = field(default=None, repr=False)  # with its password
 
 
@@ -33,11 +34,13 @@ class Stream(IntEnum):
     EXPLORATION = 3
     EVALUATION = 4
     SCORING = 5
+    LOSS = 6
 
 
-def derive_seed(seed: int, stream: Stream, index: int = 0) -> int:
+def derive_seed(seed: int, stream: Stream, index: int = 0, life: int = 0) -> int:
+    """`life` sets a replaced or resumed worker apart from those before it."""
     # 30 bits: vector environments add each copy's index, and ALE takes a signed 32-bit seed.
-    return int(np.random.SeedSequence([seed, stream, index]).generate_state(1)[0] >> 2)
+    return int(np.random.SeedSequence([seed, stream, index, life]).generate_state(1)[0] >> 2)
 
 
 def allow_imports_from(*folders: str) -> None:

@@ -16,10 +16,17 @@ HEALTHY = "env_runners/num_healthy"
 POLICY_LAG = "env_runners/policy_lag"
 RUNNER_WAIT = "env_runners/wait_fraction"
 INFO_PREFIX = "env_runners/info/"
+LADDER_PREFIX = "env_runners/ladder/"
+ENV_RESTARTS = "env_runners/num_env_restarts"
+RUNNER_RESTARTS = "env_runners/num_restarts"
 LEARNER_PREFIX = "learners/"
 LOSS = "learners/loss"
 GRAD_NORM = "learners/grad_norm"
 LEARNER_WAIT = "learners/wait_fraction"
+PRIORITY = "learners/priority_mean"
+STALE = "learners/num_stale_fragments"
+LEARNER_RESTARTS = "learners/num_restarts"
+DROPPED = "transport/num_dropped"
 EVAL_RETURN = "evaluation/episode_return_mean"
 EVAL_LENGTH = "evaluation/episode_len_mean"
 EVAL_STEPS = "evaluation/env_steps"
@@ -38,20 +45,31 @@ IN_EVERY_ROW = (
 Row = dict[str, float | None]
 
 RECENT_EPISODES = 100
+_MOST_WARNINGS = 5
 
 
 @dataclass
 class Tally:
-    """Weighted means in the making, and the returns and lengths of the latest episodes."""
+    """Weighted means in the making, counts of events, and the returns and lengths of the latest episodes."""
 
     sums: dict[str, tuple[float, float]] = field(default_factory=dict)
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     episodes: int = 0
+    counts: dict[str, int] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
     def add(self, name: str, total: float, weight: float = 1.0) -> None:
         old_total, old_weight = self.sums.get(name, (0.0, 0.0))
         self.sums[name] = (old_total + total, old_weight + weight)
+
+    def count(self, name: str, events: int = 1) -> None:
+        self.counts[name] = self.counts.get(name, 0) + events
+
+    def warn(self, message: str) -> None:
+        """The first few different ones reach the user."""
+        if message not in self.warnings and len(self.warnings) < _MOST_WARNINGS:
+            self.warnings.append(message)
 
     def add_episodes(self, returns: list[float], lengths: list[int], count: int | None = None) -> None:
         self.returns = (self.returns + returns)[-RECENT_EPISODES:]
@@ -61,6 +79,10 @@ class Tally:
     def merge(self, other: "Tally") -> None:
         for name, (total, weight) in other.sums.items():
             self.add(name, total, weight)
+        for name, events in other.counts.items():
+            self.count(name, events)
+        for message in other.warnings:
+            self.warn(message)
         self.add_episodes(other.returns, other.lengths, other.episodes)
 
     def means(self) -> dict[str, float]:

@@ -30,8 +30,7 @@ class Snapshot:
 class Progress:
     counters: Counters
     tally: Tally  # since the last Progress
-    replay_size: int
-    replay_bytes: int
+    gauges: dict[str, float]  # metrics that add up over learners, such as the replay's size
     to_evaluate: Snapshot | None = None
     to_keep: Snapshot | None = None
     stop_reason: str | None = None  # the key under `stop` that was reached

@@ -1,5 +1,6 @@
 """An environment's spaces as plain data, so that a saved policy loads without the environment."""
 
+import functools
 import math
 from typing import Any, Literal
 
@@ -40,6 +41,10 @@ class ObsPart(BaseModel):
     def stored_shape(self) -> tuple[int, ...]:
         return self.shape[:-1] if self.stack > 1 else self.shape
 
+    def blank(self, count: int) -> np.ndarray:  # [count, *shape]
+        """Zeros, or the first value of a discrete part, where 0 may lie outside the space."""
+        return np.full((count, *self.shape), self.shift if self.kind == "discrete" else 0, self.dtype)
+
     def select(self, observation: Any) -> Any:
         for key in self.path:
             observation = observation[key]
@@ -78,12 +83,61 @@ class DiscreteActions(BaseModel):
         choices = np.stack(np.unravel_index(action, self.sizes), -1) + self.starts
         return choices.reshape(-1, *self.shape).astype(self.dtype)
 
+    def blank(self, count: int) -> np.ndarray:  # [count]
+        return np.full(count, -1)
+
+    def random(self, rng: np.random.Generator, count: int) -> np.ndarray:  # [count]
+        return rng.integers(self.n, size=count)
+
+    def describe(self) -> str:
+        return "discrete"
+
+
+class BoxActions(BaseModel):
+    """D real numbers. Ours run from -1 to 1 where the space has both bounds, and are its own elsewhere."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def n(self) -> int:
+        return len(self.low)
+
+    @property
+    def bounded(self) -> bool:
+        return all(map(math.isfinite, self.low + self.high))
+
+    def decode(self, action: np.ndarray) -> np.ndarray:
+        """The environment's own actions [B, *shape], within its bounds, from ours [B, D]."""
+        low, high, centre, radius = _box_ranges(self.low, self.high)
+        return (centre + radius * action).clip(low, high).reshape(-1, *self.shape).astype(self.dtype)
+
+    def blank(self, count: int) -> np.ndarray:  # [count, D]
+        return np.zeros((count, self.n), np.float32)
+
+    def random(self, rng: np.random.Generator, count: int) -> np.ndarray:  # [count, D]
+        return rng.uniform(-1, 1, (count, self.n)).astype(np.float32)
+
+    def describe(self) -> str:
+        return "continuous" if self.bounded else "continuous and unbounded"
+
+
+@functools.cache
+def _box_ranges(low: tuple[float, ...], high: tuple[float, ...]) -> tuple[np.ndarray, ...]:
+    finite = np.isfinite(low) & np.isfinite(high)
+    start, end = np.where(finite, low, -1), np.where(finite, high, 1)
+    return np.array(low), np.array(high), start / 2 + end / 2, end / 2 - start / 2
+
 
 class EnvSpec(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
     parts: tuple[ObsPart, ...]
-    actions: DiscreteActions
+    actions: DiscreteActions | BoxActions
 
     @property
     def frame_stack(self) -> int:

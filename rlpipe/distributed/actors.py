@@ -73,12 +73,14 @@ class RemoteRunners:
 
     def __init__(self, runners: list[Any], cluster: ClusterConfig) -> None:
         self._runners = runners
+        self.num_healthy, self.num_dropped = len(runners), 0
         self._timeout = cluster.timeout_s
         self._sync = WeightSync(cluster, ray.put)
         self._requests: dict[int, deque[ray.ObjectRef]] = {}  # the runner heard longest ago comes first
         self._heard_at: list[float] = []
 
-    def receive(self, timeout: float, current: Callable[[], Weights]) -> Fragment | None:
+    def receive(self, timeout: float, current: Callable[[], Weights], room: int | None) -> Fragment | None:
+        self._newest = room is not None
         if not self._requests:
             self._heard_at = [time.monotonic()] * len(self._runners)
             for index in [*range(len(self._runners))] * _REQUESTS_IN_FLIGHT:
@@ -102,7 +104,7 @@ class RemoteRunners:
         return fragment
 
     def _request(self, index: int, current: Callable[[], Weights]) -> ray.ObjectRef:
-        return self._runners[index].sample.remote(self._sync.for_next_request(index, current))
+        return self._runners[index].sample.remote(self._sync.for_next_request(index, current, self._newest))
 
 
 class LearnerActor:

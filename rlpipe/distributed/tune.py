@@ -11,12 +11,12 @@ from ray import tune
 from rlpipe.core.errors import RunError
 from rlpipe.core.job import Job
 from rlpipe.distributed.workers import RayWorkers, bundles
-from rlpipe.runs.trial import Report, Trial
+from rlpipe.runs.trial import Report, Trial, own_workers
 
 
 class JobTrainable(tune.Trainable):
     def setup(self, config: dict[str, Any], job: Job, resources: list[dict[str, float]]) -> None:  # type: ignore[override]
-        self._trial = Trial(job, functools.partial(RayWorkers, resources=resources))
+        self._trial = Trial(job, own_workers(job) or functools.partial(RayWorkers, resources=resources))
 
     def step(self) -> dict[str, Any]:
         report = self._trial.step()

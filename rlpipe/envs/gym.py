@@ -1,11 +1,13 @@
 """Environments from Gymnasium's registry, MinAtar's among them."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import pickle
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -16,16 +18,48 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import ConfigError, describe, suggest
+from rlpipe.core.targets import import_target
+from rlpipe.envs.restarts import Restarting
 
 _MINATAR_GAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders")
 
 
 def make_gym(config: EnvConfig, num_envs: int) -> VectorEnv:
+    if not (config.target or config.wrappers) and (native := _native(config, num_envs)):
+        return native
+    make = single_maker(config)
+    return gymnasium.vector.SyncVectorEnv([lambda: Restarting(make, config.max_restarts)] * num_envs)
+
+
+def single_maker(config: EnvConfig) -> Callable[..., gymnasium.Env]:
+    """Makes one copy, in the user's wrappers. It takes further keyword arguments for the environment."""
+    if config.target:
+        create = import_target("env._target_", config.target)
+    else:
+        create = functools.partial(gymnasium.make, _find(config), disable_env_checker=True)
+    wrappers = []
+    for entry in config.wrappers:
+        options = {"_target_": entry} if isinstance(entry, str) else dict(entry)
+        wrapper = import_target("env.wrappers", str(options.pop("_target_", None)))
+        wrappers.append(functools.partial(wrapper, **options))
+
+    def make(**more: Any) -> gymnasium.Env:
+        env = create(**config.kwargs | more)
+        for wrapper in wrappers:
+            env = wrapper(env)
+        if not isinstance(env, gymnasium.Env):
+            raise ConfigError(f"{config.name} and its wrappers gave a {type(env).__name__}.\nExpected a gymnasium.Env.")
+        return env
+
+    return make
+
+
+def _native(config: EnvConfig, num_envs: int) -> VectorEnv | None:
+    """A native vector environment is many times faster, but may lack an argument or reset another way."""
     registration = _find(config)
     creator = registration.vector_entry_point
     # ALE's vector environment clips rewards, and has other observations than its single one.
     if creator and not registration.additional_wrappers and "ale_py" not in str(creator):
-        # A native vector environment is many times faster, but may lack an argument or reset another way.
         with contextlib.suppress(TypeError), warnings.catch_warnings(action="ignore"):
             # Checked first, since a half-built vector environment prints a traceback when it is collected.
             inspect.signature(creator if callable(creator) else load_env_creator(creator)).bind_partial(**config.kwargs)
@@ -33,8 +67,7 @@ def make_gym(config: EnvConfig, num_envs: int) -> VectorEnv:
             if native.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP:
                 return native
             native.close()
-    kwargs: dict[str, Any] = {"disable_env_checker": True, **config.kwargs}
-    return gymnasium.vector.SyncVectorEnv([lambda: gymnasium.make(registration, **kwargs)] * num_envs)
+    return None
 
 
 def adopted_id(name: str) -> str:

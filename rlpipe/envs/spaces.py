@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rlpipe.core.errors import ConfigError
-from rlpipe.core.spec import DiscreteActions, EnvSpec, ObsPart
+from rlpipe.core.spec import BoxActions, DiscreteActions, EnvSpec, ObsPart
 
 _MOST_COMBINATIONS = 4096
 _WIDEST_REAL_RANGE = 1e3  # wider bounds on floats usually stand for "unbounded"
@@ -79,17 +79,20 @@ def _choices(space: spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
     return np.ravel(sizes).tolist(), np.ravel(space.start).tolist()
 
 
-def _actions(space: Space) -> DiscreteActions:
+def _actions(space: Space) -> DiscreteActions | BoxActions:
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        low, high = tuple(space.low.ravel().tolist()), tuple(space.high.ravel().tolist())
+        return BoxActions(low=low, high=high, shape=space.shape, dtype=str(space.dtype))
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         raise ConfigError(
-            f"Q-learning needs discrete actions, and this environment's action space is {space}.\n"
-            "Choose an environment with Discrete, MultiDiscrete or MultiBinary actions, or wrap this one."
+            f"the action space {space} is not supported.\n"
+            "Wrap the environment to take Discrete, MultiDiscrete, MultiBinary or Box actions of floats."
         )
     sizes, starts = _choices(space)
     actions = DiscreteActions(sizes=tuple(sizes), starts=tuple(starts), shape=space.shape or (), dtype=str(space.dtype))
     if actions.shape and actions.n > _MOST_COMBINATIONS:
         raise ConfigError(
-            f"the action space {space} has {actions.n:,} combinations, and Q-learning needs a value for each.\n"
+            f"the action space {space} has {actions.n:,} combinations, and the network needs an output for each.\n"
             f"Wrap the environment to offer at most {_MOST_COMBINATIONS:,}."
         )
     return actions

@@ -10,6 +10,7 @@ from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import ConfigError, RunError, describe
 from rlpipe.core.spec import EnvSpec, Observation
 from rlpipe.envs.gym import make_gym
+from rlpipe.envs.restarts import CRASHED
 from rlpipe.envs.spaces import describe_spaces
 
 _BAD_ARGUMENTS = (TypeError, ValueError, KeyError, AssertionError, ImportError, gymnasium.error.Error)
@@ -22,6 +23,11 @@ class Step:
     terminated: np.ndarray  # [B]
     done: np.ndarray  # [B], terminated or truncated: `obs` is the episode's last
     info: dict[str, Any]
+
+    @property
+    def crashed(self) -> np.ndarray | None:
+        """[B], if any copy was rebuilt: its action had no result, and `obs` opens a new episode."""
+        return self.info.get(CRASHED)
 
 
 class Envs:
@@ -53,7 +59,7 @@ class Envs:
             raise RunError(f"the environment {self.name} failed in reset with {describe(error)}") from error
         return self._checked(obs)
 
-    def step(self, action: np.ndarray) -> Step:  # [B]
+    def step(self, action: np.ndarray) -> Step:  # [B] or [B, D]
         try:
             raw, reward, terminated, truncated, info = self._env.step(self.spec.actions.decode(action))
             obs = self.spec.encode(raw)

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from rlpipe.core.config import NetworkConfig
 from rlpipe.core.errors import ConfigError
+from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec, ObsPart
 from rlpipe.networks.convolutions import convolutions
 from rlpipe.networks.layers import Dense
 
-_MLP_HIDDEN = [128, 128]
+MLP_HIDDEN = [128, 128]
 _FOREGROUND_GAIN = 4  # few pixels differ from the background, so those count for more
 
 
@@ -81,9 +82,10 @@ class _Image(nn.Module):
         # The permutations only relabel axes: memory stays channels-last, the fast layout on CPU and GPU.
         return self.stack(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
-    def calibrate(self, x: Tensor) -> None:  # [..., H, W, C]
+    def calibrate(self, x: Tensor, group: Group) -> None:  # [..., H, W, C]
         if self.background is not None:
-            self.background.copy_(self._resized(x.flatten(0, -4)).median(0).values)
+            self.background.copy_(self._resized(x.flatten(0, -4)).median(0).values / group.size)
+            group.add_up(self.background)
 
     def _resized(self, x: Tensor) -> Tensor:  # [N, H, W, C]
         x = x.contiguous()
@@ -98,7 +100,6 @@ class Encoder(nn.Module):
 
     def __init__(self, spec: EnvSpec, config: NetworkConfig) -> None:
         super().__init__()
-        self.names = [part.name for part in spec.parts]
         self.precision = config.precision
         branches = [_branch(part, config) for part in spec.parts]
         widths = [branch.usual_width for branch in branches if isinstance(branch, _Image)]
@@ -106,26 +107,26 @@ class Encoder(nn.Module):
             raise ConfigError(
                 f"network={config.encoder} needs images, and the observations have none.\nTry network=mlp."
             )
-        usual = [max(widths)] if widths else _MLP_HIDDEN
+        usual = [max(widths)] if widths else MLP_HIDDEN
         sizes = [sum(branch.size for branch in branches), *(usual if config.hidden is None else config.hidden)]
         self.branches = nn.ModuleList(branches)
-        self._named = list(zip(self.names, branches, strict=True))
+        self._named = list(zip((part.name for part in spec.parts), branches, strict=True))
         self.dense = Dense(sizes, config.layer_norm)
         self.size = sizes[-1]
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:  # name -> [N, *shape] -> [N, size], float32
         if self.precision != "float32":
-            device = obs[self.names[0]].device.type
+            device = next(iter(obs.values())).device.type
             if self.precision == "bfloat16" or _has_fast_bfloat16(device):
                 with torch.autocast(device, torch.bfloat16):
                     return self._features(obs, torch.bfloat16).float()
         return self._features(obs, torch.float32)
 
-    def calibrate(self, obs: dict[str, Tensor]) -> None:
+    def calibrate(self, obs: dict[str, Tensor], group: Group) -> None:
         """Take each image's background from a batch of observations, if the config asks for that."""
         for name, branch in self._named:
             if isinstance(branch, _Image):
-                branch.calibrate(obs[name])
+                branch.calibrate(obs[name], group)
 
     def _features(self, obs: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
         parts = [branch.forward(obs[name], dtype).flatten(1) for name, branch in self._named]

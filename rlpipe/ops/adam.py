@@ -38,3 +38,8 @@ class Adam:
     def state_dict(self) -> dict[str, Any]:
         pairs = enumerate(zip(self._means, self._squares, strict=True))
         return {"state": {i: {"exp_avg": m, "exp_avg_sq": s, "step": self._step} for i, (m, s) in pairs}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for index, slots in self.state_dict()["state"].items():
+            for name, tensor in slots.items():
+                tensor.copy_(state_dict["state"][index][name])

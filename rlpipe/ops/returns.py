@@ -21,6 +21,22 @@ def n_step_return(
     return target[:-1]
 
 
+def lambda_return(
+    reward: Tensor,  # [T, ...]
+    discount: Tensor,  # [T, ...], 0 where state t + 1 is terminal
+    value: Tensor,  # [T + 1, ...]
+    lambda_: float,
+    final: Tensor | None = None,  # [T, ...], as in `n_step_return`
+) -> Tensor:  # [T, ...]
+    """Less `value`, this is the generalised advantage estimate. No trace passes an episode's last state."""
+    advantage, trace = reward + discount * value[1:] - value[:-1], lambda_ * discount
+    if final is not None:
+        advantage, trace = advantage.masked_fill(final, 0), trace.masked_fill(final, 0)
+    for t in reversed(range(len(reward) - 1)):
+        advantage[t].addcmul_(trace[t], advantage[t + 1])
+    return advantage + value[:-1]
+
+
 def pick(q: Tensor, action: Tensor) -> Tensor:  # [..., A], [...] -> [...]
     return q.gather(-1, action.unsqueeze(-1)).squeeze(-1)
 

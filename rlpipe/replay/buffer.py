@@ -1,19 +1,19 @@
 """Prioritized or uniform sampling of the items that start in a storage's rows."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from rlpipe.core.config import ReplayConfig
 from rlpipe.core.fragment import NO_ITEM, Fragment
+from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
 from rlpipe.replay import links
+from rlpipe.replay.feed import Sample
 from rlpipe.replay.storage import Storage, bytes_per_row
 from rlpipe.replay.sum_tree import SumTree
-from rlpipe.replay.views import Batch, View
+from rlpipe.replay.views import View
 
 MIN_PRIORITY = 1e-6  # an item with no error can still be drawn
-STATE_OVERHEAD_BYTES = 200  # of the array and the dict entry around a stored state
+_STATE_OVERHEAD_BYTES = 200  # of the array and the dict entry around a stored state
 _TREE_BYTES_PER_ROW = 10
 
 
@@ -21,11 +21,8 @@ def replay_bytes(spec: EnvSpec, rows: int) -> int:
     return rows * (bytes_per_row(spec) + _TREE_BYTES_PER_ROW)
 
 
-@dataclass(frozen=True)
-class Sample:
-    keys: np.ndarray  # [B], for `update_priorities`
-    weights: np.ndarray  # [B], importance weights, the largest 1
-    batch: Batch
+def state_bytes(floats: int) -> int:
+    return 4 * floats + _STATE_OVERHEAD_BYTES
 
 
 class ReplayBuffer:
@@ -47,8 +44,8 @@ class ReplayBuffer:
     @property
     def nbytes(self) -> int:
         """Memory in use. Rows that were never written take none."""
-        state_bytes = next((state.nbytes + STATE_OVERHEAD_BYTES for state in self._states.values()), 0)
-        return replay_bytes(self.storage.spec, self.storage.num_rows) + state_bytes * len(self._states)
+        each = next((state_bytes(state.size) for state in self._states.values()), 0)
+        return replay_bytes(self.storage.spec, self.storage.num_rows) + each * len(self._states)
 
     def add(self, fragment: Fragment) -> None:
         storage, window = self.storage, self._window
@@ -67,11 +64,12 @@ class ReplayBuffer:
                 self._states.pop(slot, None)
             self._states.update(zip(slots.tolist(), map(np.copy, fragment.item_state[whole]), strict=True))
 
-    def sample(self, size: int) -> Sample:
+    def sample(self, size: int, group: Group | None = None) -> Sample:
         # One draw from each of `size` equal stretches of the total mass: unbiased, with less variance.
         slots = self._tree.find((np.arange(size) + self._rng.random(size)) * (self._tree.total / size))
-        masses = self._tree.leaves[slots]
-        weights = ((masses.min() / masses) ** self._beta).astype(np.float32)
+        chances = self._tree.leaves[slots] * (size / self._tree.total)  # each item's expected draws, in any shard
+        lowest = min((group or Group()).gather([chances.min()]))[0]
+        weights = ((lowest / chances) ** self._beta).astype(np.float32)
         states = np.stack([self._states[slot] for slot in slots.tolist()]) if self._states else None
         return Sample(self.storage.keys_of(slots), weights, self._view.gather(self.storage, slots, states))
 

@@ -22,7 +22,3 @@ class RateLimiter:
         if self.samples_per_insert is None:
             return self.inserted >= self.warm_up
         return self.sampled < self.samples_per_insert * (self.inserted - self.warm_up)
-
-    @property
-    def may_insert(self) -> bool:
-        return self.samples_per_insert is None or not self.may_sample

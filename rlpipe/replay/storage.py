@@ -9,11 +9,12 @@ from rlpipe.core.fragment import Fragment
 from rlpipe.core.spec import EnvSpec, Observation
 from rlpipe.replay import links
 
-_ROW_OVERHEAD = 8 + 4 + 1 + 8 + 8  # action, reward, flags and two links
+_ROW_OVERHEAD = 4 + 1 + 8 + 8  # reward, flags and two links
 
 
 def bytes_per_row(spec: EnvSpec) -> int:
-    return _ROW_OVERHEAD + sum(math.prod(p.stored_shape) * np.dtype(p.dtype).itemsize for p in spec.parts)
+    obs = sum(math.prod(part.stored_shape) * np.dtype(part.dtype).itemsize for part in spec.parts)
+    return _ROW_OVERHEAD + spec.actions.blank(1).nbytes + obs
 
 
 class Storage:
@@ -30,9 +31,9 @@ class Storage:
         self.env_steps = 0  # stored rows that are not final
         self.obs = {part.name: np.zeros((capacity + 1, *part.stored_shape), part.dtype) for part in spec.parts}
         for part in spec.parts:
-            if part.kind == "discrete":  # 0 may lie outside its space
-                self.obs[part.name][self.blank] = part.shift
-        self.action = np.zeros(capacity + 1, np.int64)
+            self.obs[part.name][self.blank] = part.newest(part.blank(1))[0]
+        action = spec.actions.blank(1)
+        self.action = np.zeros((capacity + 1, *action.shape[1:]), action.dtype)
         self.reward = np.zeros(capacity + 1, np.float32)
         self.flags = np.zeros(capacity + 1, np.uint8)
         self.flags[self.blank] = links.FINAL

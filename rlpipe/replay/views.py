@@ -35,7 +35,7 @@ class Transitions:
     """Steps with the k <= n steps that follow; k < n where the episode ends sooner."""
 
     obs: dict[str, Tensor]  # [B, ...]
-    action: Tensor  # [B]
+    action: Tensor  # [B] or [B, D]
     reward: Tensor  # [B], discounted and summed over the k steps
     discount: Tensor  # [B], gamma**k, or 0 after termination
     next_obs: dict[str, Tensor]  # [B, ...], k steps on

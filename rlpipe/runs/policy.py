@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlpipe.algorithms.base import Algorithm, make_algorithm
+from rlpipe.algorithms.base import Acting, make_algorithm
 from rlpipe.core.config import EnvConfig, EvaluationConfig, NetworkConfig, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
@@ -21,7 +21,7 @@ from rlpipe.training.modules import set_weights
 class Policy:
     """Acts greedily in one environment. `load_policy` makes one."""
 
-    def __init__(self, algorithm: Algorithm, weights: Arrays) -> None:
+    def __init__(self, algorithm: Acting, weights: Arrays) -> None:
         self._spec = algorithm.spec
         self._agent = Agent(algorithm, num_envs=1)
         set_weights(self._agent.module, weights)
@@ -42,7 +42,7 @@ class Policy:
         decision = self._agent.decide({name: part.copy() for name, part in self._spec.encode(observation).items()})
         self._last_action, self.last_value = decision.action, float(decision.value[0])
         action = self._spec.actions.decode(decision.action)[0]
-        return action if self._spec.actions.shape else int(action)
+        return action if self._spec.actions.shape else action.item()
 
     def _check(self, observation: Any) -> None:
         for part in self._spec.parts:
@@ -76,7 +76,7 @@ def score(saved: Checkpoint, episodes: int | None, seed: int) -> Evaluation:
     return evaluation
 
 
-def _algorithm(saved: Checkpoint) -> Algorithm:
+def _algorithm(saved: Checkpoint) -> Acting:
     # The user's modules are looked for here first, then where the run was started.
     allow_imports_from(str(Path.cwd()), saved.config["work_dir"])
     network = parse(NetworkConfig, saved.config["network"], "network")

@@ -15,10 +15,14 @@ class Reporter:
         self._tally = Tally()
         self._gauges: Row = {metrics.HEALTHY: num_runners, metrics.REPLAY_SIZE: 0, metrics.REPLAY_BYTES: 0}
 
+    @property
+    def warnings(self) -> list[str]:
+        return self._tally.warnings
+
     def add_progress(self, progress: Progress) -> None:
         self.counters = progress.counters
         self._tally.merge(progress.tally)
-        self._gauges |= {metrics.REPLAY_SIZE: progress.replay_size, metrics.REPLAY_BYTES: progress.replay_bytes}
+        self._gauges |= progress.gauges
 
     def add_evaluation(self, evaluation: Evaluation, env_steps: int, best: float) -> None:
         self._gauges |= {
@@ -37,7 +41,7 @@ class Reporter:
                 metrics.SAMPLED_RATE: (now.env_steps - before.env_steps) / (now.time_s - before.time_s),
                 metrics.UPDATE_RATE: (now.updates - before.updates) / (now.time_s - before.time_s),
             }
-        row = row | self._tally.means() | self._gauges
+        row = row | self._tally.means() | self._tally.counts | self._gauges
         row |= {
             metrics.TIMESTAMP: time.time(),
             metrics.TIME: now.time_s,

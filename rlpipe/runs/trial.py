@@ -12,6 +12,7 @@ from rlpipe.core.errors import ConfigError, DivergedError, RunError, describe
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
 from rlpipe.core.reports import Evaluation, Progress, Snapshot, Workers
+from rlpipe.core.targets import import_target
 from rlpipe.runs.checkpoints import CheckpointWriter
 from rlpipe.runs.folder import RunFolder, Status
 from rlpipe.runs.loggers import Loggers
@@ -27,6 +28,10 @@ class Report:
     training: bool  # false during the last evaluation
     done: bool
     notes: tuple[str, ...]  # lines for the user, from the loggers
+
+
+def own_workers(job: Job) -> Callable[[Job], Workers] | None:
+    return import_target("workers", job.workers) if job.workers else None
 
 
 class Trial:

@@ -4,15 +4,18 @@ import time
 from collections import defaultdict
 
 import numpy as np
-import torch
 
 from rlpipe.core import metrics
-from rlpipe.core.errors import DivergedError, RunError
-from rlpipe.core.fragment import NO_ITEM, Arrays, Fragment, Weights
+from rlpipe.core.errors import RunError
+from rlpipe.core.fragment import Arrays, Fragment, Weights
 from rlpipe.core.job import Job, Stream, derive_seed
+from rlpipe.envs.restarts import CAUSE
 from rlpipe.envs.vector import Envs, Step
 from rlpipe.training.agent import Agent
 from rlpipe.training.modules import algorithm_of, device_for, set_weights
+
+_RUNGS = 4  # of the ladder, in the metrics
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 def ladder_ranks(index: int, num_runners: int, envs_per_runner: int) -> np.ndarray:
@@ -21,6 +24,8 @@ def ladder_ranks(index: int, num_runners: int, envs_per_runner: int) -> np.ndarr
     Runners take turns along the ladder, so each holds its whole range whatever their speeds.
     A lone environment stands near the exploring end, since it must find everything by itself.
     """
+    if index >= num_runners:  # one that joined from outside falls between the others
+        return (index * _GOLDEN % 1 + np.arange(envs_per_runner)) / envs_per_runner
     total = num_runners * envs_per_runner
     if total == 1:
         return np.array([0.2])
@@ -28,24 +33,25 @@ def ladder_ranks(index: int, num_runners: int, envs_per_runner: int) -> np.ndarr
 
 
 class EnvRunner:
-    def __init__(self, job: Job, index: int) -> None:
+    def __init__(self, job: Job, index: int, life: int = 0) -> None:
         config, cluster = job.config, job.config.cluster
         width = cluster.num_envs_per_env_runner
         self.index = index
         self._length = cluster.rollout_fragment_length
         self._info_keys = config.env.info_keys
         self._algorithm = algorithm_of(job)
-        self._window = self._algorithm.view().window(job.spec)
-        self._state_lag = self._algorithm.state_lag()
+        self._labeller = self._algorithm.make_labeller()
         self._agent = Agent(self._algorithm, width, device_for(cluster.num_gpus_per_env_runner))
         self._rank = ladder_ranks(index, cluster.num_env_runners, width)
-        self._rng = np.random.default_rng(derive_seed(config.seed, Stream.EXPLORATION, index))
+        self._rng = np.random.default_rng(derive_seed(config.seed, Stream.EXPLORATION, index, life))
         self._envs = Envs(config.env, width)
-        self._obs = self._envs.reset(derive_seed(config.seed, Stream.ENV, index))
+        self._obs = self._envs.reset(derive_seed(config.seed, Stream.ENV, index, life))
         self._final = np.zeros(width, bool)
         self._episode_step = np.zeros(width, np.int64)
         self._episode_return = np.zeros(width)
-        self._tail: Arrays = {}  # the last rows of earlier fragments, where this one's first items start
+        self._epsilons = self._algorithm.epsilons(self._rank)
+        self._rungs = np.minimum(_RUNGS - 1, (self._rank * _RUNGS).astype(int))
+        self._finished = np.zeros((2, width))  # each environment's episodes in this fragment, and their returns
         self._offset = 0
         self._version = 0
         self._idle_since: float | None = None
@@ -58,7 +64,8 @@ class EnvRunner:
             self._version = weights.version
         tally = metrics.Tally()
         obs, rows = self._roll_out(tally)
-        priority, item_state = self._items(rows)
+        labels = self._labeller.label(self._agent.module, rows, lambda: self._agent.peek(self._obs).value)
+        self._count_ladder(tally)
         fragment = Fragment(
             runner=self.index,
             offset=self._offset,
@@ -69,9 +76,8 @@ class EnvRunner:
             first=rows["episode_step"] == 0,
             terminated=rows["terminated"],
             final=rows["final"],
-            priority=priority,
-            item_state=item_state,
             tally=tally,
+            **labels,
         )
         self._offset += self._length
         idle_since, self._idle_since = self._idle_since or start, time.perf_counter()
@@ -83,16 +89,17 @@ class EnvRunner:
 
     def _roll_out(self, tally: metrics.Tally) -> tuple[Arrays, Arrays]:
         parts, agent = self._algorithm.spec.parts, self._agent
-        obs = {p.name: np.empty((self._length, len(self._rank), *p.stored_shape), p.dtype) for p in parts}
+        whole, size = self._labeller.whole_stacks, (self._length, len(self._rank))
+        obs = {p.name: np.empty(size + (p.shape if whole else p.stored_shape), p.dtype) for p in parts}
         columns: defaultdict[str, list[np.ndarray]] = defaultdict(list)
         for t in range(self._length):
             for part in parts:
-                obs[part.name][t] = part.newest(self._obs[part.name])
-            if self._state_lag is not None:
+                obs[part.name][t] = self._obs[part.name] if whole else part.newest(self._obs[part.name])
+            if self._labeller.needs_state:
                 columns["state"].append(agent.state.cpu().numpy())
             action, notes = self._algorithm.explore(agent.decide(self._obs), self._rank, self._rng)
             step = self._envs.step(action)
-            final = self._final
+            final = self._final if step.crashed is None else self._final | step.crashed
             row = notes | {
                 "action": action,
                 "reward": step.reward.astype(np.float32),
@@ -105,18 +112,22 @@ class EnvRunner:
             agent.observe(action, step.reward)
             if final.any():
                 agent.forget(final)
-            self._count(step, tally)
+            self._count(step, ~final, tally)
             self._obs, self._final = step.obs, step.done
         rows = {name: np.stack(column) for name, column in columns.items()}
         rows["reward"] = self._algorithm.learning_reward(rows["reward"])
         return obs, rows
 
-    def _count(self, step: Step, tally: metrics.Tally) -> None:
-        real = ~self._final
+    def _count(self, step: Step, real: np.ndarray, tally: metrics.Tally) -> None:
         self._episode_step = (self._episode_step + 1) * real
         self._episode_return = (self._episode_return + step.reward) * real
         if step.done.any():
             tally.add_episodes(self._episode_return[step.done].tolist(), self._episode_step[step.done].tolist())
+            self._finished[0] += step.done
+            self._finished[1] += self._episode_return * step.done
+        for cause in filter(None, step.info.get(CAUSE, ())):
+            tally.count(metrics.ENV_RESTARTS)
+            tally.warn(f"a copy of {self._envs.name} raised {cause}, and was restarted")
         for key in self._info_keys:
             if key in step.info:
                 try:
@@ -125,21 +136,12 @@ class EnvRunner:
                     raise RunError(f"info[{key!r}] is not a number.\nTake it out of env.info_keys.") from error
                 tally.add(metrics.INFO_PREFIX + key, float(values.sum()), values.size)
 
-    def _items(self, new: Arrays) -> tuple[np.ndarray, np.ndarray | None]:
-        """The priorities [T, B] and stored states of the items that the new rows complete."""
-        lag = self._state_lag or 0
-        if not self._tail:
-            # Before the stream there are only final rows, where no item starts.
-            size = lag + self._window.after
-            self._tail = {name: np.zeros((size, *rows.shape[1:]), rows.dtype) for name, rows in new.items()}
-            self._tail["final"][:] = True
-        rows = {name: np.concatenate([self._tail[name], new[name]]) for name in new}
-        self._tail = {name: column[self._length :] for name, column in rows.items()}
-        tensors = {name: torch.from_numpy(column[lag:]) for name, column in rows.items()}
-        priority = self._algorithm.first_priorities(self._agent.module, tensors).numpy()
-        if not np.isfinite(priority).all():
-            raise DivergedError("the loss diverged: the Q-values are NaN or infinite.\nTry a lower algorithm.lr.")
-        if self._state_lag is None:
-            return priority, None
-        t, b = np.nonzero(priority != NO_ITEM)
-        return priority, rows["state"][t + lag - np.minimum(lag, rows["episode_step"][t + lag, b]), b]
+    def _count_ladder(self, tally: metrics.Tally) -> None:
+        """Returns by how much their environments explore."""
+        if self._epsilons is not None:
+            for rung in np.unique(self._rungs).tolist():
+                on_it, name = self._rungs == rung, f"{metrics.LADDER_PREFIX}{rung}/"
+                tally.add(name + "epsilon", float(self._epsilons[on_it].sum()), int(on_it.sum()))
+                if episodes := int(self._finished[0, on_it].sum()):
+                    tally.add(name + "episode_return_mean", float(self._finished[1, on_it].sum()), episodes)
+        self._finished[:] = 0

@@ -5,7 +5,7 @@ from collections.abc import Generator
 
 import numpy as np
 
-from rlpipe.algorithms.base import Algorithm
+from rlpipe.algorithms.base import Acting
 from rlpipe.core.config import EnvConfig, EvaluationConfig
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.reports import Evaluation
@@ -19,7 +19,7 @@ _MOST_ENVS = 32
 class Evaluator:
     """Plays rounds of one episode in each environment, so that short episodes do not crowd out long ones."""
 
-    def __init__(self, algorithm: Algorithm, env: EnvConfig, config: EvaluationConfig) -> None:
+    def __init__(self, algorithm: Acting, env: EnvConfig, config: EvaluationConfig) -> None:
         self._config = config
         rounds = -(-config.episodes // _MOST_ENVS)
         self._envs = Envs(env, -(-config.episodes // rounds))
@@ -53,13 +53,17 @@ class Evaluator:
             obs = self._envs.reset(int(rng.integers(2**30)))
             self._agent.forget(np.ones(width, bool))
             playing, total, length = np.ones(width, bool), np.zeros(width), np.zeros(width, int)
+            whole = np.ones(width, bool)
             for _ in range(config.max_episode_steps):
                 action = self._agent.decide(obs).action
                 if config.epsilon:
-                    random = rng.integers(self._envs.spec.actions.n, size=width)
-                    action = np.where(rng.random(width) < config.epsilon, random, action)
+                    random, at_random = self.spec.actions.random(rng, width), rng.random(width) < config.epsilon
+                    action[at_random] = random[at_random]
                 step = self._envs.step(action)
                 self._agent.observe(action, step.reward)
+                if step.crashed is not None:  # such an episode is played again
+                    whole &= ~(playing & step.crashed)
+                    playing &= whole
                 total += step.reward * playing
                 length += playing
                 playing &= ~step.done
@@ -67,6 +71,6 @@ class Evaluator:
                 if not playing.any():
                     break
                 yield
-            returns += total.tolist()
-            lengths += length.tolist()
+            returns += total[whole].tolist()
+            lengths += length[whole].tolist()
         return Evaluation(returns[: config.episodes], lengths[: config.episodes])

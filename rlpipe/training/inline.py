@@ -18,14 +18,21 @@ from rlpipe.training.weight_sync import WeightSync
 
 
 class InlineRunners:
+    num_dropped = 0
+
     def __init__(self, job: Job) -> None:
         self.runners = [EnvRunner(job, index) for index in range(job.config.cluster.num_env_runners)]
+        self.num_healthy = len(self.runners)
         self._turns = cycle(self.runners)
         self._sync = WeightSync(job.config.cluster, lambda weights: weights)
 
-    def receive(self, timeout: float, current: Callable[[], Weights]) -> Fragment:
+    def receive(self, timeout: float, current: Callable[[], Weights], room: int | None) -> Fragment:
         runner = next(self._turns)
-        return runner.sample(self._sync.for_next_request(runner.index, current))
+        return runner.sample(self._sync.for_next_request(runner.index, current, newest=room is not None))
+
+    def close(self) -> None:
+        for runner in self.runners:
+            runner.close()
 
 
 class InlineWorkers:
@@ -71,5 +78,4 @@ class InlineWorkers:
     def close(self) -> None:
         torch.set_num_threads(self._callers_threads)
         self._evaluator.close()
-        for runner in self._source.runners:
-            runner.close()
+        self._source.close()

@@ -13,8 +13,9 @@ from rlpipe.algorithms.base import Algorithm
 from rlpipe.core import metrics
 from rlpipe.core.errors import DivergedError
 from rlpipe.core.fragment import Arrays
+from rlpipe.core.group import Group
 from rlpipe.networks.encoder import Encoder
-from rlpipe.replay.buffer import Sample
+from rlpipe.replay.feed import Sample
 from rlpipe.replay.views import Batch
 from rlpipe.training.modules import get_weights, make_module, set_weights, to_array
 
@@ -22,32 +23,42 @@ _AVERAGE_EVERY = 4  # updates; neighbours differ too little to be worth a pass e
 
 
 class Learner:
-    def __init__(self, algorithm: Algorithm, seed: int, device: str = "cpu", weights: Arrays | None = None) -> None:
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        seed: int,
+        device: str = "cpu",
+        weights: Arrays | None = None,
+        group: Group | None = None,
+    ) -> None:
         self.algorithm = algorithm
         self.updates = 0
         self.module = make_module(algorithm, seed, device)
         if weights is not None:
             set_weights(self.module, weights)
-        self.target = copy.deepcopy(self.module).requires_grad_(False)
-        self._average = copy.deepcopy(self.target) if algorithm.settings.average_over_updates else None
-        self._device = device
-        self._is_blank = weights is None
+        self.target = _frozen_copy(self.module) if algorithm.has_target else self.module
+        self._average = _frozen_copy(self.module) if algorithm.settings.average_over_updates else None
+        self._device, self._group = device, group or Group()
+        self._is_blank, self._is_calibrated = weights is None, False
         self._parameters = [p for p in self.module.parameters() if p.requires_grad]
         self._optimizer = algorithm.make_optimizer(self._parameters)
 
-    def update(self, sample: Sample, tally: metrics.Tally) -> np.ndarray:
+    def update(self, sample: Sample, tally: metrics.Tally) -> np.ndarray | None:
         """Take one step, and return the items' new priorities [B]. A step that is not finite is refused."""
         batch, weights = sample.batch, torch.from_numpy(sample.weights)
         if self._device != "cpu":
             batch, weights = _moved(batch, self._device), weights.to(self._device)
-        if self._is_blank:
+        if not self._is_calibrated:
             self._calibrate(batch)
+        if sample.whole_round is not None:
+            self.algorithm.begin_round(self.module, _moved(sample.whole_round, self._device), self._group)
         loss = self.algorithm.loss(self.module, self.target, batch, weights)
         for parameter in self._parameters:
             parameter.grad = None
         loss.total.backward()
+        mean_loss = loss.total if self._group.size == 1 else self._share(loss.total, loss.count or len(weights))
         grads = [p.grad for p in self._parameters if p.grad is not None]
-        total, norm = loss.total.item(), torch.stack(torch._foreach_norm(grads)).norm().item()
+        total, norm = mean_loss.item(), torch.stack(torch._foreach_norm(grads)).norm().item()
         if not math.isfinite(total + norm):
             raise DivergedError(
                 f"the loss diverged at update {self.updates + 1:,} (loss {total:.3g}, gradient norm {norm:.3g}).\n"
@@ -66,13 +77,34 @@ class Learner:
         tally.add(metrics.GRAD_NORM, norm)
         for name, value in loss.metrics.items():
             tally.add(metrics.LEARNER_PREFIX + name, value.item() if isinstance(value, torch.Tensor) else value)
-        return loss.priorities.detach().cpu().numpy()
+        if loss.priorities is None:
+            return None
+        priorities = loss.priorities.detach().cpu().numpy()
+        tally.add(metrics.PRIORITY, float(priorities.sum()), len(priorities))
+        return priorities
 
+    def _share(self, total: torch.Tensor, count: int) -> torch.Tensor:
+        """Replace the gradients by their mean over all learners' items, in one message. Returns the mean loss."""
+        for parameter in self._parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        grads = [p.grad for p in self._parameters if p.grad is not None]
+        flat = torch.cat([*(grad.flatten() for grad in grads), total.detach()[None], total.new_ones(1)]).mul_(count)
+        self._group.add_up(flat)
+        means = flat[:-1] / flat[-1]
+        for grad, mean in zip(grads, means[:-1].split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(mean.view(grad.shape))
+        return means[-1]
+
+    @torch.no_grad()
     def _calibrate(self, batch: Batch) -> None:
-        self._is_blank = False
-        for layer in (*self.module.modules(), *self.target.modules()):
-            if isinstance(layer, Encoder):
-                layer.calibrate(batch.obs)
+        if self._is_blank:
+            self._is_blank = False
+            for layer in self.module.modules():
+                if isinstance(layer, Encoder):
+                    layer.calibrate(batch.obs, self._group)
+        self._is_calibrated = self.algorithm.calibrate(self.module, batch, self._group)
+        _copy_buffers(self.module, self.target)
 
     @torch.no_grad()
     def _update_average(self, average: nn.Module) -> None:
@@ -80,8 +112,7 @@ class Learner:
         span = min(self.algorithm.settings.average_over_updates or 1, self.updates / 10)
         for mean, parameter in zip(average.parameters(), self.module.parameters(), strict=True):
             mean.lerp_(parameter, min(1.0, _AVERAGE_EVERY / span))
-        for copied, buffer in zip(average.buffers(), self.module.buffers(), strict=True):
-            copied.copy_(buffer)
+        _copy_buffers(self.module, average)
 
     def get_weights(self) -> Arrays:
         """For the runners."""
@@ -93,11 +124,20 @@ class Learner:
 
     def get_state(self) -> Arrays:
         """All that learning needs beside the policy."""
-        modules = {"online": self.module, "target": self.target}
+        modules = {"online": self.module} | ({"target": self.target} if self.algorithm.has_target else {})
         state = {f"{role}/{name}": a for role, module in modules.items() for name, a in _finite_weights(module).items()}
         for index, slots in self._optimizer.state_dict()["state"].items():
             state |= {f"optimizer/{index}/{name}": to_array(tensor) for name, tensor in slots.items()}
         return state
+
+
+def _frozen_copy(module: nn.Module) -> nn.Module:
+    return copy.deepcopy(module).requires_grad_(False)
+
+
+def _copy_buffers(source: nn.Module, destination: nn.Module) -> None:
+    for copied, buffer in zip(destination.buffers(), source.buffers(), strict=True):
+        copied.copy_(buffer)
 
 
 def _finite_weights(module: nn.Module) -> Arrays:

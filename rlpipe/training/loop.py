@@ -1,23 +1,18 @@
-"""The learner's side of a run: take in fragments, train, and say when something is due."""
+"""A learner's side of a run: take in fragments, train, and say when something is due."""
 
 import math
 import time
-from collections.abc import Callable
-from typing import Protocol
 
 from rlpipe.core import metrics
-from rlpipe.core.fragment import Fragment, Weights
+from rlpipe.core.fragment import Weights
+from rlpipe.core.group import Group
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.reports import Counters, Progress, Snapshot
-from rlpipe.replay.buffer import ReplayBuffer
-from rlpipe.replay.limiter import RateLimiter
 from rlpipe.training.learner import Learner
 from rlpipe.training.modules import algorithm_of, device_for
+from rlpipe.training.sources import FragmentSource
 
-
-class FragmentSource(Protocol):
-    def receive(self, timeout: float, current: Callable[[], Weights]) -> Fragment | None:
-        """The next fragment, if one comes in time. Runners that are due new weights get `current()`."""
+_GROUP_PATIENCE_S = 0.005  # the other learners wait while one looks for a fragment
 
 
 class _Every:
@@ -35,82 +30,106 @@ class _Every:
 
 
 class LearnerLoop:
-    def __init__(self, job: Job, source: FragmentSource) -> None:
+    """Learners take each turn together: all decide from the same gathered counts, and by the first one's clock."""
+
+    def __init__(self, job: Job, source: FragmentSource, group: Group | None = None) -> None:
         config = self._config = job.config
+        group = self._group = group or Group()
         algorithm = algorithm_of(job)
         device = device_for(config.cluster.num_gpus_per_learner)
-        self.learner = Learner(algorithm, derive_seed(config.seed, Stream.NETWORK), device, job.initial_weights)
-        self.replay = ReplayBuffer(job.spec, config.replay, algorithm.view(), derive_seed(config.seed, Stream.REPLAY))
-        self._limiter = RateLimiter(config.replay.samples_per_insert, config.replay.learning_starts)
+        self.learner = Learner(algorithm, derive_seed(config.seed, Stream.NETWORK), device, job.initial_weights, group)
+        self.feed = algorithm.make_feed(config, group, derive_seed(config.seed, Stream.REPLAY, group.rank))
         self._source = source
         self._evaluate = _Every(config.evaluation.every_env_steps)
         self._keep = _Every(config.checkpoint.snapshot_every_env_steps)
         self._tally = metrics.Tally()
+        self._before = Counters()  # of the run, when this loop took it over
         self._started: float | None = None
-        self._end = math.inf
+        self._received = self._trained = 0  # by this learner
         self._intake = 0  # fragments to look for before the next update, when no ratio is held
-        self._counters = Counters()
+        self._published: Weights | None = None
 
     @property
     def is_out_of_time(self) -> bool:
-        return time.perf_counter() >= self._end
+        return self._elapsed() >= (self._config.stop.time_s or math.inf)
 
     def advance(self, seconds: float) -> Progress:
         """Work for about `seconds`, or until an evaluation, a snapshot or the end is due."""
         start = time.perf_counter()
         self._started = self._started or start
-        stop, limiter = self._config.stop, self._limiter
-        self._end = self._started + (stop.time_s or math.inf)
-        deadline = min(start + seconds, self._end)
-        evaluate = keep = False
-        stop_reason = None
-        while not (evaluate or keep or stop_reason) and (now := time.perf_counter()) < deadline:
-            may_update = limiter.may_sample and self.replay.has_items
-            if may_update and not (limiter.may_insert and self._intake):
+        stop, stop_reason = self._config.stop, None
+        end = stop.time_s or math.inf
+        deadline = min(self._elapsed() + seconds, end)
+        while True:
+            counters, may_train, intake = self._agree()
+            evaluate, keep = self._evaluate.fires(counters.env_steps), self._keep.fires(counters.env_steps)
+            if evaluate or keep or counters.time_s >= deadline:
+                break
+            if may_train and not intake:
                 self._update()
-            elif stop.env_steps is not None and limiter.inserted >= stop.env_steps:
+            elif stop.env_steps is not None and counters.env_steps >= stop.env_steps:
                 stop_reason = "env_steps"
-            elif self._insert(timeout=0 if may_update else deadline - now):
-                evaluate, keep = self._evaluate.fires(limiter.inserted), self._keep.fires(limiter.inserted)
-        now = time.perf_counter()
-        self._counters = Counters(now - self._started, limiter.inserted, limiter.sampled, self.learner.updates)
-        self._tally.add(metrics.LEARNER_WAIT, 0, now - start)
+                break
+            else:
+                self._insert(timeout=0 if may_train else deadline - counters.time_s)
+        self._tally.add(metrics.LEARNER_WAIT, 0, time.perf_counter() - start)
         tally, self._tally = self._tally, metrics.Tally()
-        snapshot = Snapshot(self._counters, self.learner.get_policy()) if evaluate or keep else None
+        is_due = (evaluate or keep) and self._group.rank == 0
+        snapshot = Snapshot(counters, self.learner.get_policy()) if is_due else None
         return Progress(
-            self._counters,
+            counters,
             tally,
-            self.replay.storage.env_steps,
-            self.replay.nbytes,
+            {
+                metrics.REPLAY_SIZE: self.feed.env_steps,
+                metrics.REPLAY_BYTES: self.feed.nbytes,
+                metrics.HEALTHY: self._source.num_healthy,
+                metrics.DROPPED: self._source.num_dropped,
+            },
             to_evaluate=snapshot if evaluate else None,
             to_keep=snapshot if keep else None,
-            stop_reason=stop_reason or ("time_s" if now >= self._end else None),
+            stop_reason=stop_reason or ("time_s" if counters.time_s >= end else None),
         )
 
     def checkpoint(self) -> Snapshot:
-        # Counted afresh, since a failure may have cut the last `advance` short.
-        counters = Counters(self._counters.time_s, self._limiter.inserted, self._limiter.sampled, self.learner.updates)
-        return Snapshot(counters, self.learner.get_policy(), self.learner.get_state())
+        return Snapshot(self._agree()[0], self.learner.get_policy(), self.learner.get_state())
+
+    def _elapsed(self) -> float:
+        return self._before.time_s + (time.perf_counter() - self._started if self._started else 0)
+
+    def _agree(self) -> tuple[Counters, bool, bool]:
+        """The run's counters, whether the feeds can give a batch, and whether any learner first wants a fragment."""
+        rows = self._group.gather([self._elapsed(), self._received, self._trained, self._intake, *self.feed.status()])
+        times, received, trained, intake, *_ = zip(*rows, strict=True)
+        env_steps, trained_steps = self._before.env_steps + sum(received), self._before.trained_steps + sum(trained)
+        counters = Counters(times[0], int(env_steps), int(trained_steps), self.learner.updates)
+        return counters, self.feed.may_train([row[4:] for row in rows]), any(intake)
 
     def _update(self) -> None:
-        sample = self.replay.sample(self.learner.algorithm.settings.batch_size)
-        self.replay.update_priorities(sample.keys, self.learner.update(sample, self._tally))
-        self._limiter.sampled += sample.batch.env_steps
-        self._intake = self._config.cluster.num_env_runners
+        sample = self.feed.sample()
+        priorities = self.learner.update(sample, self._tally)
+        if priorities is not None:
+            self.feed.update_priorities(sample.keys, priorities)
+        self._trained += sample.batch.env_steps
+        self._intake = self.feed.runs_free * max(1, self._source.num_healthy)
 
-    def _insert(self, timeout: float) -> bool:
+    def _insert(self, timeout: float) -> None:
         start = time.perf_counter()
-        fragment = self._source.receive(timeout, self._weights)
+        if self._group.size > 1:
+            timeout = min(timeout, _GROUP_PATIENCE_S)
+        fragment = self._source.receive(timeout, self._weights, self.feed.room)
         self._tally.add(metrics.LEARNER_WAIT, time.perf_counter() - start, 0)
+        self._intake = 0 if fragment is None else max(0, self._intake - 1)
         if fragment is None:
-            self._intake = 0
-            return False
-        self._intake = max(0, self._intake - 1)
-        self.replay.add(fragment)
-        self._limiter.inserted += fragment.env_steps
+            return
+        self._received += fragment.env_steps
         self._tally.merge(fragment.tally)
-        self._tally.add(metrics.POLICY_LAG, self.learner.updates - fragment.version)
-        return True
+        lag = self.learner.updates - fragment.version
+        if self.feed.add(fragment, lag):
+            self._tally.add(metrics.POLICY_LAG, lag)
+        else:
+            self._tally.count(metrics.STALE)
 
     def _weights(self) -> Weights:
-        return Weights(self.learner.updates, self.learner.get_weights())
+        if self._published is None or self._published.version != self.learner.updates:
+            self._published = Weights(self.learner.updates, self.learner.get_weights())
+        return self._published

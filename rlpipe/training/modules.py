@@ -4,16 +4,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from rlpipe.algorithms.base import Algorithm, make_algorithm
+from rlpipe.algorithms.base import Acting, Algorithm, make_algorithm
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Job
 
 
 def algorithm_of(job: Job) -> Algorithm:
-    return make_algorithm(job.config.algorithm, job.spec, job.config.network)
+    algorithm = make_algorithm(job.config.algorithm, job.spec, job.config.network)
+    assert isinstance(algorithm, Algorithm)
+    return algorithm
 
 
-def make_module(algorithm: Algorithm, seed: int = 0, device: str = "cpu") -> nn.Module:
+def make_module(algorithm: Acting, seed: int = 0, device: str = "cpu") -> nn.Module:
     """A new module, whose initial weights depend on `seed` alone and leave the caller's generator as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)

@@ -1,5 +1,6 @@
 """Decides which request to a runner carries weights."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -17,17 +18,28 @@ class WeightSync(Generic[T]):
 
     def __init__(self, cluster: ClusterConfig, publish: Callable[[Weights], T]) -> None:
         self._period = -(-cluster.weight_sync_steps // cluster.rollout_fragment_length)  # in fragments
-        self._requests = [0] * cluster.num_env_runners
+        self._requests: Counter[int] = Counter()
         self._publish = publish
         self._newest: T | None = None
+        self._version = -1
         self._holders: set[int] = set()
 
-    def for_next_request(self, runner: int, current: Callable[[], Weights]) -> T | None:
+    def for_next_request(self, runner: int, current: Callable[[], Weights], newest: bool = False) -> T | None:
+        """What the runner lacks, if it is due. With `newest`, it is always due the learner's current weights."""
         due = self._requests[runner] % self._period == 0
         self._requests[runner] += 1
-        if not due:
+        if not (due or newest):
             return None
-        if self._newest is None or runner in self._holders:
-            self._newest, self._holders = self._publish(current()), set()
+        if (newest or self._newest is None or runner in self._holders) and (
+            weights := current()
+        ).version != self._version:
+            self._newest, self._version, self._holders = self._publish(weights), weights.version, set()
+        if runner in self._holders:
+            return None
         self._holders.add(runner)
         return self._newest
+
+    def forget(self, runner: int) -> None:
+        """The runner was replaced, and has no weights."""
+        self._requests[runner] = 0
+        self._holders.discard(runner)

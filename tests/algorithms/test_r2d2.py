@@ -11,9 +11,11 @@ from builders import SETTINGS, constant_q, counter_env, make_job
 from rlpipe.algorithms.base import Inputs
 from rlpipe.algorithms.r2d2 import R2D2
 from rlpipe.core.fragment import NO_ITEM, Weights
+from rlpipe.core.group import Group
 from rlpipe.core.metrics import Tally
 from rlpipe.ops.rescaling import rescale, unscale
 from rlpipe.replay.buffer import ReplayBuffer, replay_bytes
+from rlpipe.replay.feed import Sample
 from rlpipe.training.env_runner import EnvRunner
 from rlpipe.training.learner import Learner
 from rlpipe.training.modules import algorithm_of, get_weights, make_module, set_weights
@@ -210,7 +212,7 @@ def test_the_target_network_is_burnt_in_with_its_own_weights():
             with torch.no_grad():
                 decision = played.algorithm.decide(module, inputs)
             state = decision.state
-            q.append(torch.tensor(decision.extras["q"][0]))
+            q.append(decision.extras["q"][0])
         return q[3:]
 
     online, frozen, reward = step_by_step(played.module), step_by_step(target), batch.reward[:, 0]
@@ -228,10 +230,10 @@ def test_the_runners_first_priorities_equal_the_learners_on_equal_weights(length
 
 def test_the_reward_unit_is_set_once_by_the_first_batch_with_a_reward():
     played = Played(normalize_rewards=True)
-    target = make_module(played.algorithm)
     early = played.gather(np.array([0]))
-    played.loss(dataclasses.replace(early, reward=0 * early.reward), target)
+    assert not played.algorithm.calibrate(played.module, dataclasses.replace(early, reward=0 * early.reward), Group())
     assert played.module.reward_unit == 1
+    learner = Learner(played.algorithm, 0)
     for batch in (early, played.gather(np.array([6]))):
-        played.loss(batch, target)
-        assert played.module.reward_unit == target.reward_unit == 6
+        learner.update(Sample(np.zeros(1), np.ones(1, np.float32), batch), Tally())
+        assert learner.module.reward_unit == learner.target.reward_unit == 6

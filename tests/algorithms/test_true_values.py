@@ -1,6 +1,7 @@
 """Whole runs on tiny environments, against values worked out by hand."""
 
 import gymnasium
+import numpy as np
 import pytest
 from running import train
 
@@ -11,13 +12,17 @@ R2D2 = [
     *("algorithm=r2d2", "algorithm.core_size=16", "algorithm.sequence_length=4", "algorithm.burn_in=2"),
     *("algorithm.batch_size=48", "algorithm.lr=3e-3", "stop.env_steps=14000"),
 ]
-CASES = [(APEX, 1), (R2D2, 0.02), (R2D2, 100)]
-IDS = ["apex", "r2d2-small-rewards", "r2d2-large-rewards"]
+PPO = ["algorithm=ppo", "algorithm.lr=3e-3", "algorithm.batch_size=128", "stop.env_steps=16000"]
+A2C = ["algorithm=a2c", "algorithm.lr=1e-2", "algorithm.batch_size=128", "stop.env_steps=16000"]
+DPG = ["algorithm=apex_dpg", "network.hidden=[32,32]", "algorithm.lr=3e-3", "replay.samples_per_insert=8"]
+APEX, R2D2 = ([*settings, "algorithm.target_update_every=20"] for settings in (APEX, R2D2))
+CASES = [(APEX, 1), (R2D2, 0.02), (R2D2, 100), (PPO, 100), (A2C, 0.02)]
+IDS = ["apex", "r2d2-small-rewards", "r2d2-large-rewards", "ppo-large-rewards", "a2c-small-rewards"]
 
 
 def learn(algorithm, env_id, reward, *overrides):
     env = ["env=gym", f"env.id=tiny_envs:{env_id}", f"+env.kwargs.reward={reward}"]
-    shared = ["algorithm.gamma=0.8", "algorithm.target_update_every=20", "cluster.num_envs_per_env_runner=16"]
+    shared = ["algorithm.gamma=0.8", "cluster.num_envs_per_env_runner=16"]
     result = train(*algorithm, *env, *shared, *overrides)
     return rlpipe.load_policy(result.run_dir, "latest"), gymnasium.make(f"tiny_envs:{env_id}", reward=reward)
 
@@ -37,7 +42,8 @@ def play(policy, env, seed=0, steps=4):
 @pytest.mark.parametrize(("algorithm", "reward"), CASES, ids=IDS)
 def test_values_before_a_termination(algorithm, reward):
     # One step, since longer windows would average in the exploring actions.
-    values, total = play(*learn(algorithm, "Corridor-v0", reward, "algorithm.n_step=1"))
+    window = [] if algorithm in (PPO, A2C) else ["algorithm.n_step=1"]
+    values, total = play(*learn(algorithm, "Corridor-v0", reward, *window))
     assert total == pytest.approx(3 * reward)
     assert values == pytest.approx([2.44 * reward, 1.8 * reward, reward], rel=0.05)
 
@@ -53,3 +59,16 @@ def test_a_time_limit_leaves_the_value_whole(algorithm, reward):
 def test_only_the_recurrent_algorithm_recalls_a_cue(algorithm, right):
     policy, env = learn(algorithm, "Recall-v0", 1)
     assert sum(play(policy, env, seed)[1] for seed in range(40)) in right
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [[*DPG, "algorithm.n_step=1", "algorithm.target_noise=0", "stop.env_steps=6000"], PPO],
+    ids=["dpg", "ppo"],
+)
+def test_continuous_actions_hit_a_point_inside_bounds_that_are_not_centred(algorithm):
+    policy, env = learn(algorithm, "Aim-v0", 10)
+    values, totals = zip(*(play(policy, env, seed) for seed in range(10)), strict=True)
+    assert min(totals) > 19
+    if algorithm is not PPO:  # whose values are those of its noisy policy
+        assert np.mean(values, 0) == pytest.approx([18, 10], rel=0.05)

@@ -89,7 +89,7 @@ def test_an_interrupt_saves_and_leaves_no_process_and_slow_runners_hold_the_lear
 
 
 def test_an_environments_exception_ends_the_run_with_its_source():
-    command = [*COMMAND, *TROUBLED, "+env.kwargs.fault=raise", "+env.kwargs.steps=200"]
+    command = [*COMMAND, *TROUBLED, "+env.kwargs.fault=raise", "+env.kwargs.steps=200", "+env.max_restarts=0"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
     assert done.returncode == 1
     assert "Troubled-v0 raised RuntimeError: the simulator broke (maze.py:" in done.stderr

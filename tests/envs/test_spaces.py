@@ -117,8 +117,8 @@ def test_the_channel_axis_is_found(source, shape):
     [
         (Dict(note=Text(5)), Discrete(2), "observations of type Text are not supported"),
         (Dict(), Discrete(2), "is empty"),
-        (Discrete(2), Box(-1, 1, (2,)), "needs discrete actions"),
-        (Discrete(2), Tuple([Discrete(2)]), "needs discrete actions"),
+        (Discrete(2), Box(-1, 1, (2,), np.int64), "is not supported"),
+        (Discrete(2), Tuple([Discrete(2)]), "is not supported"),
         (Discrete(2), MultiBinary(13), "has 8,192 combinations"),
     ],
 )

@@ -79,7 +79,6 @@ def test_minatar_games_are_images_of_bytes(game, channels):
         (gym_env("qqqq"), "unknown environment qqqq.\nFor an environment of your own, write env.id=module:Id"),
         (gym_env("no_such_module:Maze-v0"), "needs the module no_such_module, and importing it raised ModuleNotFound"),
         ({"kind": "minatar", "game": "brekout"}, "unknown MinAtar game brekout.\nDid you mean breakout"),
-        (gym_env("Pendulum-v1"), r"needs discrete actions, and this environment's action space is Box\("),
     ],
 )
 def test_a_wrong_setting_names_the_cause_and_the_cure(env, message):
@@ -110,6 +109,6 @@ def test_a_mistyped_argument_is_named_with_no_stray_traceback():
 )
 def test_a_fault_in_the_environment_is_a_run_error_that_names_it(fault, message):
     with pytest.raises(RunError, match=f"the environment builders:Faulty-v0 {message}"):
-        envs = make_envs(gym_env("builders:Faulty-v0", fault=fault))
+        envs = make_envs(gym_env("builders:Faulty-v0", fault=fault) | {"max_restarts": 0})
         envs.reset(0)
         envs.step(ZERO)

@@ -3,7 +3,7 @@ import torch
 from builders import RETURN_VECTORS
 
 from rlpipe.ops.rescaling import rescale, unscale
-from rlpipe.ops.returns import double_q_value, n_step_return, pick
+from rlpipe.ops.returns import double_q_value, lambda_return, n_step_return, pick
 
 INPUTS = {
     name: torch.tensor(values, dtype=torch.int64 if name == "action" else torch.float64)
@@ -60,3 +60,10 @@ def test_rescaled_n_step_double_q_errors_match_rlax(n, expected):
     target = rescale(n_step_return(INPUTS["reward"], INPUTS["discount"], value, int(n)))
     error = target - pick(INPUTS["q_online"][:-1], INPUTS["action"])
     assert error.tolist() == pytest.approx(expected, abs=1e-8)
+
+
+def test_lambda_returns_and_gae_match_the_reference_vectors():
+    reward, discount, value = (INPUTS[name] for name in ("reward", "discount", "value"))
+    returns, advantages = lambda_return(reward, discount, value, 0.65), lambda_return(reward, discount, value, 0.95)
+    assert returns.tolist() == pytest.approx(RETURN_VECTORS["lambda_return"]["0.65"])
+    assert (advantages - value[:-1]).tolist() == pytest.approx(RETURN_VECTORS["gae_advantage"]["0.95"])

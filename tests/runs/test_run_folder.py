@@ -119,6 +119,7 @@ def test_init_from_starts_at_the_other_runs_policy_and_refuses_another_shape():
 )
 def test_a_failure_names_its_source_and_keeps_the_last_good_checkpoint(fault, message):
     env = ["env=gym", "env.id=tiny_envs:Troubled-v0", f"+env.kwargs.fault={fault}", "+env.kwargs.steps=200"]
+    env.append("+env.max_restarts=0")
     with pytest.raises(rlpipe.RunError, match=message):
         train(*env, "run_dir=run", "checkpoint.every_s=0.001", "evaluation.every_env_steps=300")
     assert summary_of("run")["status"] == "failed"

@@ -84,7 +84,7 @@ def test_the_learners_priorities_replace_the_runners():
     loop = LearnerLoop(job, InlineRunners(job))
     assert loop.advance(np.inf).counters.updates == 2
     # Every reward is 1. The runner still values it at 0, and Adam's first step took the learner to 0.5.
-    assert every_item(loop.replay).weights.tolist() == pytest.approx([1] * 7 + [0.5] * 8)
+    assert every_item(loop.feed.buffer).weights.tolist() == pytest.approx([1] * 7 + [0.5] * 8)
 
 
 def test_the_result_does_not_depend_on_how_the_time_is_sliced():

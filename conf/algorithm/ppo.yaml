@@ -1,0 +1,23 @@
+# @package _global_
+defaults:
+  - override /replay: none
+
+algorithm:
+  _target_: rlpipe.algorithms.ppo.PPO
+  lr: 1e-3
+  gamma: 0.99
+  gae_lambda: 0.95
+  batch_size: 256
+  num_epochs: 4
+  max_policy_lag: 1
+  clip_param: 0.2
+  entropy_coeff: 0.003
+  vf_loss_coeff: 0.5
+  initial_std: 0.6
+  normalize_observations: true
+  clip_rewards: false
+  max_grad_norm: 0.5
+  average_over_updates: null
+
+network:
+  layer_norm: false

@@ -1,0 +1,138 @@
+"""Ape-X DPG (Horgan et al., 2018): a deterministic actor and an n-step critic on a prioritized replay."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlpipe.algorithms.base import Decision, Inputs, Loss, Settings
+from rlpipe.algorithms.off_policy import OffPolicy, as_priorities, n_step_target, settle_reward_unit
+from rlpipe.core.config import Count, Fraction, NetworkConfig, NonNegative
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.fragment import Arrays
+from rlpipe.core.group import Group
+from rlpipe.core.spec import BoxActions, EnvSpec
+from rlpipe.networks.custom import make_network
+from rlpipe.networks.encoder import MLP_HIDDEN
+from rlpipe.networks.layers import Dense
+from rlpipe.replay.views import Transitions, TransitionView
+
+_NOISE_CLIP = 2.5  # deviations, as in TD3
+
+
+class DPGSettings(Settings):
+    n_step: Count
+    tau: Fraction
+    exploration_noise: NonNegative
+    twin_q: bool
+    target_noise: NonNegative
+    saturation_penalty: NonNegative
+
+
+class Critic(nn.Module):
+    def __init__(self, spec: EnvSpec, net: NetworkConfig) -> None:
+        super().__init__()
+        self.encoder = make_network(spec, net.model_copy(update={"hidden": []}))  # the action joins before those
+        sizes = [self.encoder.size + spec.actions.n, *(net.hidden or MLP_HIDDEN)]
+        self.dense, self.output = Dense(sizes, net.layer_norm), nn.Linear(sizes[-1], 1)
+
+    def forward(self, obs: dict[str, Tensor], action: Tensor) -> Tensor:  # [B, ...], [B, D] -> [B]
+        return self.price(self.encoder.forward(obs), action)
+
+    def price(self, features: Tensor, action: Tensor) -> Tensor:  # [..., F], [..., D] -> [...]
+        return self.output.forward(self.dense.forward(torch.cat([features, action], -1))).squeeze(-1)
+
+
+class ActorCritics(nn.Module):
+    """Its Q-values count in `reward_unit`s."""
+
+    reward_unit: Tensor
+
+    def __init__(self, settings: DPGSettings, spec: EnvSpec, net: NetworkConfig) -> None:
+        super().__init__()
+        self.encoder = make_network(spec, net)
+        self.policy = nn.Linear(self.encoder.size, spec.actions.n)
+        with torch.no_grad():  # start where tanh is steep
+            self.policy.weight.mul_(0.1)
+        self.critic = Critic(spec, net)
+        self.twin = Critic(spec, net) if settings.twin_q else None
+        self.register_buffer("reward_unit", torch.tensor(1.0))
+        self.register_buffer("has_unit", torch.tensor(False))
+
+    def forward(self, obs: dict[str, Tensor]) -> Tensor:  # [B, ...] -> [B, D], the action before tanh
+        return self.policy.forward(self.encoder.forward(obs))
+
+
+class ApexDPG(OffPolicy[DPGSettings, ActorCritics]):
+    settings_type = DPGSettings
+
+    def make_module(self) -> ActorCritics:
+        actions = self.spec.actions
+        if not (isinstance(actions, BoxActions) and actions.bounded):
+            raise ConfigError(
+                f"Ape-X DPG needs Box actions with finite bounds, and this environment's are {actions.describe()}.\n"
+                "Try algorithm=ppo, which takes any."
+            )
+        return ActorCritics(self.settings, self.spec, self.network)
+
+    def view(self) -> TransitionView:
+        return TransitionView(self.settings.n_step, self.settings.gamma)
+
+    def decide(self, module: ActorCritics, inputs: Inputs) -> Decision[Tensor]:
+        action, features = module(inputs.obs).tanh(), module.critic.encoder.forward(inputs.obs)
+        value = module.critic.price(features, action) * module.reward_unit
+        return Decision(action, value, inputs.state, {"features": features})
+
+    def explore(
+        self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Arrays]:
+        noise = self.settings.exploration_noise * rng.standard_normal(decision.action.shape, np.float32)
+        return (decision.action + noise).clip(-1, 1), {"value": decision.value, "features": decision.extras["features"]}
+
+    def first_priorities(self, module: ActorCritics, rows: Mapping[str, Tensor]) -> Tensor:
+        n, unit, device = self.settings.n_step, module.reward_unit.item(), module.reward_unit.device
+        q = module.critic.price(rows["features"][:-1].to(device), rows["action"][:-1].to(device)).cpu()
+        target = n_step_target(rows, rows["value"] / unit, n, self.settings.gamma, unit)
+        return as_priorities(target - q, rows["final"], n)
+
+    def calibrate(self, module: ActorCritics, batch: Transitions, group: Group) -> bool:
+        return settle_reward_unit(module, batch.reward, group)
+
+    def loss(self, module: ActorCritics, target: ActorCritics, batch: Transitions, weights: Tensor) -> Loss:
+        with torch.no_grad():
+            next_value = self._next_value(target, batch.next_obs)
+            q_target = torch.addcmul(batch.reward / module.reward_unit, batch.discount, next_value)  # [B]
+        features = module.critic.encoder.forward(batch.obs)
+        q = module.critic.price(features, batch.action)
+        squares = (q_target - q).square()
+        if module.twin is not None:
+            squares = squares + (q_target - module.twin(batch.obs, batch.action)).square()
+        critic_loss = 0.5 * torch.dot(weights, squares) / len(weights)
+
+        raw = module(batch.obs)
+        module.critic.requires_grad_(False)  # the actor climbs the critic, and must not move it
+        actor_loss = -module.critic.price(features.detach(), raw.tanh()).mean()
+        module.critic.requires_grad_(True)
+        # Far out on tanh's flat ends, no gradient could bring an action back.
+        total = critic_loss + actor_loss + self.settings.saturation_penalty * raw.square().mean()
+        size = (q_target - q.detach()).abs()
+        metrics = {
+            "critic_loss": critic_loss,
+            "q_mean": q.detach().mean() * module.reward_unit,
+            "td_error": size.mean(),
+        }
+        return Loss(total, size, metrics)
+
+    @torch.no_grad()
+    def update_target(self, module: ActorCritics, target: ActorCritics, updates: int) -> None:
+        torch._foreach_lerp_(list(target.parameters()), list(module.parameters()), self.settings.tau)
+
+    def _next_value(self, target: ActorCritics, obs: dict[str, Tensor]) -> Tensor:  # [B]
+        """With twin critics and target noise, this is TD3's (Fujimoto et al., 2018)."""
+        action = target(obs).tanh()
+        if self.settings.target_noise:
+            noise = torch.randn_like(action).clamp_(-_NOISE_CLIP, _NOISE_CLIP)
+            action = action.add_(noise, alpha=self.settings.target_noise).clamp_(-1, 1)
+        value = target.critic(obs, action)
+        return value if target.twin is None else torch.minimum(value, target.twin(obs, action))

@@ -1,0 +1,123 @@
+"""Algorithms that learn from a replay."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlpipe.algorithms.base import Algorithm, M, S
+from rlpipe.core.config import Experiment
+from rlpipe.core.errors import ConfigError, DivergedError
+from rlpipe.core.fragment import NO_ITEM, Arrays
+from rlpipe.core.group import Group
+from rlpipe.ops.returns import n_step_return
+from rlpipe.replay.buffer import ReplayBuffer, replay_bytes
+from rlpipe.replay.shard import Shard
+from rlpipe.replay.views import View
+
+
+class OffPolicy(Algorithm[S, M]):
+    has_target = True
+
+    @abstractmethod
+    def view(self) -> View:
+        """How `loss` wants its batches."""
+
+    @abstractmethod
+    def first_priorities(self, module: M, rows: Mapping[str, Tensor]) -> Tensor:
+        """The priority [T, B] of the item that starts at each row, or NO_ITEM.
+
+        `rows` [T + Window.after, B] has action, reward, terminated, final, episode_step and the notes of `explore`.
+        """
+
+    def batch_steps(self) -> int:
+        """The most env steps that one batch trains on."""
+        return self.settings.batch_size
+
+    def state_lag(self) -> int | None:
+        """How many rows before its start an item's stored state is from. None stores no state."""
+        return None
+
+    def replay_bytes_per_step(self) -> int:
+        return replay_bytes(self.spec, 1)
+
+    def make_labeller(self) -> "_Items":
+        return _Items(self)
+
+    def make_feed(self, config: Experiment, group: Group, seed: int) -> Shard:
+        replay = config.replay.model_copy(update={"capacity": config.replay.capacity // group.size})
+        return Shard(ReplayBuffer(self.spec, replay, self.view(), seed), replay, self.settings.batch_size, group)
+
+    def check(self, config: Experiment) -> None:
+        cluster, replay, window = config.cluster, config.replay, self.view().window(self.spec)
+        if not replay.enabled:
+            raise ConfigError(f"{type(self).__name__} learns from a replay.\nUse replay=prioritized or replay=uniform.")
+        if replay.capacity < replay.learning_starts:
+            raise ConfigError(
+                f"replay.capacity={replay.capacity} is smaller than the warm-up, "
+                f"replay.learning_starts={replay.learning_starts}.\nRaise the first or lower the second."
+            )
+        if replay.capacity < self.batch_steps():
+            raise ConfigError(
+                f"replay.capacity={replay.capacity} is too small for one batch of {self.batch_steps()} steps.\n"
+                "Raise it, or lower algorithm.batch_size."
+            )
+        envs = cluster.runners_per_learner * cluster.num_learners * cluster.num_envs_per_env_runner
+        if replay.capacity < (least := envs * (cluster.rollout_fragment_length + window.before + 1 + window.after)):
+            raise ConfigError(
+                f"replay.capacity={replay.capacity} cannot hold a fragment and an item from each of {envs} "
+                f"environments.\nRaise it to at least {least}, or lower cluster.num_envs_per_env_runner."
+            )
+
+
+def n_step_target(rows: Mapping[str, Tensor], value: Tensor, n: int, gamma: float, unit: float = 1.0) -> Tensor:
+    """[T + n - 1, B] from a runner's rows and their values [T + n, B], with rewards counted in `unit`s."""
+    discount = gamma * ~rows["terminated"][:-1]
+    return n_step_return(rows["reward"][:-1] / unit, discount, value, n, rows["final"][:-1])
+
+
+def as_priorities(error: Tensor, final: Tensor, n: int) -> Tensor:  # [T + n - 1, B], [T + n, B] -> [T, B]
+    return error.abs().masked_fill(final[:-1], NO_ITEM)[: len(final) - n]
+
+
+def settle_reward_unit(module: nn.Module, reward: Tensor, group: Group) -> bool:
+    """The largest reward of the first batch that has any. Until then all true targets are 0 in any unit."""
+    has_unit = module.get_buffer("has_unit")
+    if not has_unit and (largest := max(group.gather([reward.abs().max().item()]))[0]):
+        module.get_buffer("reward_unit").fill_(largest)
+        has_unit.fill_(True)
+    return bool(has_unit)
+
+
+class _Items:
+    """Gives the priorities and stored states of the items that each fragment completes."""
+
+    whole_stacks = False
+
+    def __init__(self, algorithm: OffPolicy) -> None:
+        self._algorithm = algorithm
+        self.needs_state = algorithm.state_lag() is not None
+        self._lag = algorithm.state_lag() or 0
+        self._size = self._lag + algorithm.view().window(algorithm.spec).after
+        self._tail: Arrays = {}  # the last rows of earlier fragments, where this one's first items start
+
+    def label(self, module: nn.Module, rows: Arrays, next_value: Callable[[], np.ndarray]) -> dict[str, Any]:
+        lag, length = self._lag, len(rows["final"])
+        if not self._tail:
+            # Before the stream there are only final rows, where no item starts.
+            self._tail = {name: np.zeros((self._size, *new.shape[1:]), new.dtype) for name, new in rows.items()}
+            self._tail["final"][:] = True
+        rows = {name: np.concatenate([self._tail[name], new]) for name, new in rows.items()}
+        self._tail = {name: column[length:] for name, column in rows.items()}
+        tensors = {name: torch.from_numpy(column[lag:]) for name, column in rows.items()}
+        priority = self._algorithm.first_priorities(module, tensors).numpy()
+        if not np.isfinite(priority).all():
+            raise DivergedError("the loss diverged: the Q-values are NaN or infinite.\nTry a lower algorithm.lr.")
+        if not self.needs_state:
+            return {"priority": priority}
+        t, b = np.nonzero(priority != NO_ITEM)
+        starts = t + lag - np.minimum(lag, rows["episode_step"][t + lag, b])
+        return {"priority": priority, "item_state": rows["state"][starts, b]}

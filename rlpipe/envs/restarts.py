@@ -1,0 +1,57 @@
+"""A copy of an environment that is rebuilt when it raises, while the other copies go on."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rlpipe.core.errors import describe
+
+CRASHED = "rlpipe/crashed"  # in `info`: the action had no result, and the observation opens a new episode
+CAUSE = "rlpipe/cause"  # in `info`, after any restart
+_RECOVERED_AFTER = 1000  # steps, for environments whose episodes never end
+
+
+class Restarting(gymnasium.Wrapper):
+    """Gives up, and raises, when one more than `limit` crashes come with no whole episode between them."""
+
+    def __init__(self, make: Callable[[], gymnasium.Env], limit: int) -> None:
+        super().__init__(make())
+        self._make, self._limit = make, limit
+        self._crashes = self._steps = 0
+        self._seeds = np.random.default_rng()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self._seeds = np.random.default_rng(seed)
+        try:
+            return self.env.reset(seed=seed, options=options)
+        except Exception as error:
+            return self._restart(error)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        try:
+            outcome = self.env.step(action)
+        except Exception as error:
+            obs, info = self._restart(error)
+            return obs, 0.0, False, False, info | {CRASHED: True}
+        if self._crashes:
+            self._steps += 1
+            if outcome[2] or outcome[3] or self._steps >= _RECOVERED_AFTER:
+                self._crashes = 0
+        return outcome
+
+    def _restart(self, error: Exception) -> tuple[Any, dict[str, Any]]:
+        while self._crashes < self._limit:
+            self._crashes, self._steps = self._crashes + 1, 0
+            with contextlib.suppress(Exception):
+                self.env.close()
+            try:
+                self.env = self._make()
+                obs, info = self.env.reset(seed=int(self._seeds.integers(2**30)))
+                return obs, info | {CAUSE: describe(error)}
+            except Exception as another:
+                error = another
+        raise error

@@ -1,0 +1,49 @@
+"""A user's own network, in the place of the built-in encoder."""
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.core.config import NetworkConfig
+from rlpipe.core.errors import ConfigError, describe
+from rlpipe.core.spec import EnvSpec
+from rlpipe.core.targets import import_subclass
+from rlpipe.networks.encoder import Encoder
+
+_TRIAL_BATCH = 3
+
+
+class Network(nn.Module):
+    """Turns observations into features, on which each algorithm puts its own heads.
+
+    It is built as `Network(spec, **network.kwargs)`, and must set `size`.
+    """
+
+    size: int
+
+    def forward(self, obs: dict[str, Tensor]) -> Tensor:  # name -> [N, *part.shape] -> [N, size], float32
+        raise NotImplementedError
+
+
+def make_network(spec: EnvSpec, config: NetworkConfig) -> Network | Encoder:
+    """The network that the config names."""
+    if config.target is None:
+        return Encoder(spec, config)
+    kind, name = import_subclass("network._target_", config.target, Network, "Network"), config.target
+    obs = {part.name: torch.from_numpy(part.blank(_TRIAL_BATCH)) for part in spec.parts}
+    try:
+        network = kind(spec, **config.kwargs)
+        with torch.no_grad():
+            features = network.eval()(obs)
+    except Exception as error:
+        given = ", ".join(f"{name} {list(x.shape)} of {x.dtype}" for name, x in obs.items())
+        raise ConfigError(
+            f"the network {name} raised {describe(error)}.\nIt is built as (spec, **network.kwargs), and given {given}."
+        ) from error
+    size = getattr(network, "size", None)
+    found = f"{features.dtype} {list(features.shape)}" if isinstance(features, Tensor) else type(features).__name__
+    if found != (expected := f"{torch.float32} [{_TRIAL_BATCH}, {size}]"):
+        raise ConfigError(
+            f"the network {name} returned {found} for {_TRIAL_BATCH} observations, and its `size` is {size}.\n"
+            f"Expected {expected if size else 'float32 [batch, size], with self.size set'}."
+        )
+    return network.train()

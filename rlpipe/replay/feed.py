@@ -1,0 +1,46 @@
+"""What stands between the runners' fragments and a learner's batches: a replay shard, or an on-policy queue."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from rlpipe.core.fragment import Fragment
+from rlpipe.replay.views import Batch
+
+
+@dataclass(frozen=True)
+class Sample:
+    keys: np.ndarray  # [B], for `update_priorities`
+    weights: np.ndarray  # [B], importance weights; the largest of any learner's is 1
+    batch: Batch
+    whole_round: Batch | None = None  # with the first batch of an on-policy round
+
+
+class Feed(Protocol):
+    @property
+    def env_steps(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def room(self) -> int | None:
+        """How many more fragments it could use. None takes any number, however old their weights."""
+
+    @property
+    def runs_free(self) -> bool:
+        """Whether it takes fragments while it could train."""
+
+    def status(self) -> list[float]:
+        """What the other learners must know of this feed."""
+
+    def may_train(self, statuses: list[list[float]]) -> bool:
+        """From every learner's `status`, so that all give the same answer."""
+
+    def add(self, fragment: Fragment, lag: int) -> bool:
+        """Take a fragment whose weights are `lag` updates old, unless that is too old."""
+
+    def sample(self) -> Sample: ...
+
+    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None: ...

@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+from builders import counter_env, every_item, gym_env, make_job
+
+from rlpipe.core import metrics
+from rlpipe.core.errors import RunError
+from rlpipe.replay.buffer import ReplayBuffer
+from rlpipe.training.env_runner import EnvRunner
+from rlpipe.training.evaluator import Evaluator
+from rlpipe.training.modules import algorithm_of, get_weights, make_module
+
+FLAKY = gym_env("tiny_envs:Troubled-v0", fault="raise", steps=4)
+
+
+def test_a_crash_ends_its_episode_like_a_time_limit_and_invents_no_step():
+    job = make_job(env=counter_env(length=9, crash_at=3), algorithm={"n_step": 1})
+    fragment, replay = (
+        EnvRunner(job, 0).sample(),
+        ReplayBuffer(job.spec, job.config.replay, algorithm_of(job).view(), 0),
+    )
+    replay.add(fragment)
+    batch = every_item(replay).batch
+    assert batch.obs["obs"][:, 1].tolist() == [0, 1, 0, 1, 0]
+    assert batch.next_obs["obs"][:, 1].tolist() == batch.reward.tolist() == [1, 2, 1, 2, 1]
+    assert batch.discount.tolist() == [0.5] * 5
+    assert (fragment.tally.episodes, fragment.tally.counts) == (0, {metrics.ENV_RESTARTS: 2})
+    assert "RuntimeError: the simulator broke" in fragment.tally.warnings[0]
+
+
+def test_crashes_with_whole_episodes_between_them_go_on_for_ever_and_others_fail():
+    sturdy = EnvRunner(make_job(env=FLAKY, cluster={"rollout_fragment_length": 600}), 0)
+    assert sturdy.sample().tally.counts[metrics.ENV_RESTARTS] == 100
+    broken = EnvRunner(make_job(env=counter_env(crash_at=3), cluster={"rollout_fragment_length": 600}), 0)
+    with pytest.raises(RunError, match="the simulator broke"):
+        broken.sample()
+
+
+def test_an_evaluation_plays_a_crashed_episode_again():
+    job = make_job(env=FLAKY, evaluation={"episodes": 40})
+    evaluator = Evaluator(algorithm_of(job), job.config.env, job.config.evaluation)
+    evaluator.start(get_weights(make_module(algorithm_of(job))), seed=0)
+    assert evaluator.advance(np.inf).lengths == [3] * 40
