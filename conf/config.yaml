@@ -30,6 +30,7 @@ evaluation:
 checkpoint:
   every_s: 60
   snapshot_every_env_steps: null
+  replay: true
 
 hydra:
   job:

@@ -35,7 +35,7 @@ def train(*overrides):
 
 def rows_of(run_dir, name="metrics"):
     path = Path(run_dir) / f"{name}.jsonl"
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
 def summary_of(run_dir):

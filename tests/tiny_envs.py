@@ -1,5 +1,6 @@
 """Environments whose true values are known, and some that misbehave. Tests copy this file as a user's module."""
 
+import os
 import time
 
 import gymnasium
@@ -93,6 +94,8 @@ class Troubled(Corridor):
         time.sleep(self.delay)
         self.left -= 1
         if self.left < 0:
+            if self.fault == "exit":
+                os._exit(1)
             if self.fault == "raise":
                 raise RuntimeError("the simulator broke")
             self.reward = {"undefined": np.nan, "huge": 1e30}.get(self.fault, self.reward)

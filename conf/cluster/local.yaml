@@ -1,5 +1,5 @@
 runtime: ray
-num_env_runners: auto # half the cores, at most 4
+num_env_runners: auto # half the cores, at most 4, and as many for each learner
 num_envs_per_env_runner: 32
 num_learners: 1
 num_threads_per_learner: auto # the cores that are left, at most 4
@@ -7,4 +7,8 @@ num_gpus_per_learner: 0
 num_gpus_per_env_runner: 0
 rollout_fragment_length: 32
 weight_sync_steps: 32
-timeout_s: 120
+timeout_s: 60
+max_restarts: 3
+address: null
+min_env_runners: null # on an existing cluster, one for each learner
+placement_timeout_s: 600

@@ -49,7 +49,9 @@ class OffPolicy(Algorithm[S, M]):
 
     def make_feed(self, config: Experiment, group: Group, seed: int) -> Shard:
         replay = config.replay.model_copy(update={"capacity": config.replay.capacity // group.size})
-        return Shard(ReplayBuffer(self.spec, replay, self.view(), seed), replay, self.settings.batch_size, group)
+        buffer = ReplayBuffer(self.spec, replay, self.view(), seed)
+        layout = f"{buffer.window.before} rows before, {buffer.window.after} after, state from {self.state_lag()}"
+        return Shard(buffer, replay, self.settings.batch_size, group, layout)
 
     def check(self, config: Experiment) -> None:
         cluster, replay, window = config.cluster, config.replay, self.view().window(self.spec)
@@ -60,6 +62,8 @@ class OffPolicy(Algorithm[S, M]):
                 f"replay.capacity={replay.capacity} is smaller than the warm-up, "
                 f"replay.learning_starts={replay.learning_starts}.\nRaise the first or lower the second."
             )
+        if self.settings.batch_size < cluster.num_learners:
+            raise ConfigError(f"{cluster.num_learners} learners cannot share a batch.\nRaise algorithm.batch_size.")
         if replay.capacity < self.batch_steps():
             raise ConfigError(
                 f"replay.capacity={replay.capacity} is too small for one batch of {self.batch_steps()} steps.\n"

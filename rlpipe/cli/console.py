@@ -33,6 +33,7 @@ class Console:
         interactive = not quiet and sys.stdout.isatty() and not terminal.is_dumb_terminal
         self._live = Live(Text("starting workers"), console=terminal, auto_refresh=False) if interactive else None
         self._next_line = 0.0
+        self._said: set[str] = set()
         self._advice: str | None = None
         self.last: Report | None = None
 
@@ -41,7 +42,7 @@ class Console:
         self._say(
             f"{config.algorithm['_target_'].rpartition('.')[2]} on {config.env.name}: {cluster.num_env_runners} x "
             f"{cluster.num_envs_per_env_runner} environments, {self._job.num_parameters:,} parameters, "
-            f"seed {config.seed}\nrun folder: {config.run_dir}"
+            f"seed {config.seed}\nrun folder: {self._job.storage}"
         )
         if self._live:
             self._live.start(refresh=True)
@@ -53,8 +54,13 @@ class Console:
 
     def show(self, report: Report) -> None:
         row, previous, self.last = report.row, self.last, report
-        for note in report.notes[len(previous.notes) if previous else 0 :]:
-            self._say(note)
+        for note in report.notes:
+            if note not in self._said:
+                self._said.add(note)
+                if note.startswith("warning: "):
+                    warn(note.removeprefix("warning: "))
+                else:
+                    self._say(note)
         if self._live:
             self._live.update(self._panel(report), refresh=True)
             return
@@ -74,7 +80,7 @@ class Console:
         if summary["status"] != "failed":
             self._say(
                 f"{ending}: {row[m.SAMPLED]:,} env steps in {_clock(row[m.TIME])}, best evaluation "
-                f"{_number(row[m.EVAL_BEST])}\nscore it with: rlpipe eval '{self._config.run_dir}'"
+                f"{_number(row[m.EVAL_BEST])}\nscore it with: rlpipe eval '{self._job.storage}'"
             )
 
     def _panel(self, report: Report) -> Group:
@@ -109,6 +115,11 @@ def advice(config: Experiment, row: Row) -> str | None:
     learner, runners = row[m.LEARNER_WAIT] or 0, row[m.RUNNER_WAIT] or 0
     if config.cluster.runtime == "inline" or not row[m.UPDATES] or max(learner, runners) < _WAITS_A_LOT:
         return None
+    if not config.replay.enabled:
+        more = (
+            "raise cluster.num_env_runners" if learner > runners else "lower algorithm.num_epochs, or use cluster=gpu"
+        )
+        return f"The {'learner waits' if learner > runners else 'env runners wait'} for the other side: {more}."
     if learner > runners:
         return (
             "The learner waits for the env runners: raise cluster.num_env_runners or "

@@ -1,5 +1,6 @@
 """Turns a composed config into a job, refusing what cannot work before anything starts."""
 
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -11,10 +12,13 @@ from rlpipe.core.config import ClusterConfig, EnvConfig, Experiment, parse
 from rlpipe.core.errors import ConfigError, describe
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Job, allow_imports_from
+from rlpipe.core.store import is_url
+from rlpipe.distributed.connect import check_reachable
 from rlpipe.interop.registry import adopt
 from rlpipe.runs.checkpoints import load_checkpoint
 from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.loggers import has_wandb_key
+from rlpipe.runs.remote import staging
 
 if TYPE_CHECKING:
     from rlpipe.algorithms.base import Acting
@@ -28,19 +32,21 @@ _BYTES_PER_PROCESS = 250e6
 Warn = Callable[[str], None]
 
 
-def prepare(values: dict[str, Any], choices: dict[str, str], warn: Warn) -> Job:
+def prepare(values: dict[str, Any], choices: dict[str, str], warn: Warn, resumes_in: str | None = None) -> Job:
+    """`resumes_in` is the working directory of a job that continues a run."""
     values.pop("sweep", None)  # a sweep's trials are plain runs
     if values.pop("launch", None):
         raise ConfigError(f"cluster={choices.get('cluster')} is started by the launcher.\nPut `launch` after `rlpipe`.")
     fit_capacity = isinstance(values.get("replay"), dict) and values["replay"].get("capacity") == "auto"
     if fit_capacity:
         values["replay"]["capacity"] = _AUTO_CAPACITY
-    _fill_in(values)
+    url = _fill_in(values, resumes_in or str(Path.cwd()))
+    transport_url = _take_password(values)
     config = parse(Experiment, values)
     _check_settings(config)
-    _check_workers(config.cluster, warn)
-    if config.run_dir:
-        RunFolder(config.run_dir).check_unused()
+    _check_workers(config, warn)
+    if config.run_dir and not resumes_in:
+        RunFolder(config.run_dir).check_unused(url)
     allow_imports_from(config.work_dir)
     adopt(config.env)
 
@@ -63,33 +69,66 @@ def prepare(values: dict[str, Any], choices: dict[str, str], warn: Warn) -> Job:
         values["replay"]["capacity"] = max(fitting, 2 * config.replay.learning_starts)
     config = parse(Experiment, values)
     module = make_module(algorithm)
-    _check_memory(config, row_bytes)
+    memory = _check_memory(config, row_bytes)
     algorithm.check(config)
     _check_decisions(algorithm)
     weights = _initial_weights(config.init_from, get_weights(module)) if config.init_from else None
     size = sum(parameter.numel() for parameter in module.parameters())
     registration, label = export_registration(config.env), _label(config.env, choices)
-    return Job(config, spec, size, weights, registration, tuple(sys.path), label, kind.workers)
+    key = {name: os.environ[name] for name in ["WANDB_API_KEY"] if name in os.environ and config.cluster.address}
+    job = Job(
+        config,
+        spec,
+        size,
+        weights,
+        registration,
+        tuple(sys.path),
+        label,
+        kind.workers,
+        transport_url=transport_url,
+        secrets=key,
+        url=url,
+        resumes=resumes_in is not None,
+        memory_bytes=memory,
+    )
+    if transport_url:
+        from rlpipe.distributed import redis_link
+
+        redis_link.check(job)
+    return job
 
 
-def _fill_in(values: dict[str, Any]) -> None:
-    """Replace `auto` and relative paths, so that config.yaml says what really ran."""
+def _fill_in(values: dict[str, Any], work_dir: str) -> str | None:
+    """Replace `auto` and relative paths, so that config.yaml says what really ran. Returns run_dir if it is a URL."""
     cluster = values.get("cluster")
     if isinstance(cluster, dict):
-        cores = machine.num_cores()
+        cores, learners = machine.num_cores(), cluster.get("num_learners")
+        learners = max(1, learners) if isinstance(learners, int) else 1
         if cluster.get("num_env_runners") == "auto":
-            cluster["num_env_runners"] = max(1, min(_MOST_AUTO_RUNNERS, cores // 2))
+            cluster["num_env_runners"] = learners * max(1, min(_MOST_AUTO_RUNNERS, cores // 2 // learners))
         if cluster.get("num_threads_per_learner") == "auto":
             runners = cluster["num_env_runners"] if isinstance(cluster.get("num_env_runners"), int) else 1
-            cluster["num_threads_per_learner"] = max(1, min(4, cores - runners - 1))
-    if values.get("run_dir") is None:
+            cluster["num_threads_per_learner"] = max(1, min(4, (cores - runners - 1) // learners))
+    url = values["run_dir"].rstrip("/") if is_url(values.get("run_dir")) else None
+    values["run_dir"] = staging(url) if url else values.get("run_dir")
+    if values["run_dir"] is None:
         values["run_dir"] = ""  # named when it is created
-    values["work_dir"] = str(Path.cwd())
+    values["work_dir"] = work_dir
     for key in ("run_dir", "init_from"):
-        if values.get(key) not in (None, ""):
-            if "://" in str(values[key]):
-                raise ConfigError(f"{key}={values[key]} is a URL.\nName a folder on this machine.")
+        if values.get(key) not in (None, "") and not is_url(values[key]):
             values[key] = str(Path(str(values[key])).expanduser().absolute())
+    return url
+
+
+def _take_password(values: dict[str, Any]) -> str | None:
+    """Take the password out of the config, before anything can print or save it. Returns the whole URL."""
+    transport = values.get("transport")
+    if not isinstance(transport, dict) or transport.get("kind") != "redis":
+        return None
+    from rlpipe.distributed import redis_link
+
+    transport["url"], whole = redis_link.resolve(transport.get("url"))
+    return whole
 
 
 def _label(env: EnvConfig, choices: dict[str, str]) -> str:
@@ -111,10 +150,21 @@ def _check_settings(config: Experiment) -> None:
         raise ConfigError("logger.mode=online needs a wandb API key.\nRun wandb login, or use logger.mode=offline.")
 
 
-def _check_workers(cluster: ClusterConfig, warn: Warn) -> None:
+def _check_workers(config: Experiment, warn: Warn) -> None:
+    cluster = config.cluster
     cores, workers = machine.num_cores(), cluster.num_env_runners + cluster.num_learners
-    if cluster.num_learners > 1:
-        raise ConfigError("a run has one learner in this version.\nUse cluster.num_learners=1.")
+    if cluster.runtime == "inline" and (cluster.num_learners > 1 or cluster.address):
+        raise ConfigError("cluster=inline is one process, with one learner.\nUse cluster=local or cluster=existing.")
+    if cluster.num_env_runners < cluster.num_learners and config.transport.kind == "ray":
+        raise ConfigError(
+            f"cluster.num_env_runners={cluster.num_env_runners} leaves a learner without a runner.\n"
+            f"Raise it to at least {cluster.num_learners}, or let outside actors join through transport=redis."
+        )
+    if cluster.runners_to_start > cluster.num_env_runners:
+        raise ConfigError("cluster.min_env_runners is above cluster.num_env_runners.\nLower it.")
+    if cluster.address:
+        check_reachable(cluster.address)
+        return
     if workers > _MOST_WORKERS_PER_CORE * cores:
         raise ConfigError(
             f"this run needs {workers} workers, and {cores} cores hold at most {_MOST_WORKERS_PER_CORE * cores}.\n"
@@ -127,9 +177,9 @@ def _check_workers(cluster: ClusterConfig, warn: Warn) -> None:
 def _check_gpus(cluster: ClusterConfig) -> None:
     import torch
 
-    if cluster.num_gpus > (found := torch.cuda.device_count()):
+    if not cluster.address and cluster.num_gpus > (found := torch.cuda.device_count()):
         raise ConfigError(
-            f"this run needs {cluster.num_gpus} GPU(s) ({cluster.num_learners} learner x "
+            f"this run needs {cluster.num_gpus} GPU(s) ({cluster.num_learners} learners x "
             f"{cluster.num_gpus_per_learner:g}, {cluster.num_env_runners} env runners x "
             f"{cluster.num_gpus_per_env_runner:g}) and torch finds {found}.\n"
             "Use cluster=local, or lower cluster.num_gpus_per_learner or cluster.num_gpus_per_env_runner."
@@ -159,10 +209,13 @@ def _check_decisions(algorithm: "Acting") -> None:
             )
 
 
-def _check_memory(config: Experiment, bytes_per_row: int) -> None:
+def _check_memory(config: Experiment, bytes_per_row: int) -> int:
+    """The bytes that the run will need on this machine."""
     cluster, capacity = config.cluster, config.replay.capacity
+    if cluster.address:
+        return 0
     needed, memory = capacity * bytes_per_row, machine.memory_bytes()
-    processes = cluster.num_env_runners + 6 if cluster.runtime == "ray" else 1
+    processes = cluster.num_processes + 3 if cluster.runtime == "ray" else 1
     room = memory - processes * _BYTES_PER_PROCESS
     if room < 0:
         raise ConfigError(
@@ -174,6 +227,7 @@ def _check_memory(config: Experiment, bytes_per_row: int) -> None:
             f"replay.capacity={capacity} needs {needed / 1e9:,.1f} GB of memory, and this machine has "
             f"{memory / 1e9:.1f} GB.\nLower replay.capacity to at most {int(room // bytes_per_row)}."
         )
+    return int(needed + memory - room)
 
 
 def _initial_weights(run_dir: str, fresh: Arrays) -> Arrays:
@@ -181,12 +235,17 @@ def _initial_weights(run_dir: str, fresh: Arrays) -> Arrays:
         saved = load_checkpoint(run_dir)
     except ConfigError as error:
         raise ConfigError(f"init_from: {error}") from error
-    weights = saved.snapshot.weights
-    for name in sorted(fresh.keys() | weights.keys()):
-        ours, theirs = (arrays[name].shape if name in arrays else "absent" for arrays in (fresh, weights))
+    if difference := first_difference(fresh, saved.snapshot.weights):
+        raise ConfigError(
+            f"init_from={run_dir} has another network: its {difference}.\n"
+            "Use that run's algorithm and network settings, and an environment with the same spaces."
+        )
+    return saved.snapshot.weights
+
+
+def first_difference(fresh: Arrays, saved: Arrays) -> str | None:
+    for name in sorted(fresh.keys() | saved.keys()):
+        ours, theirs = (arrays[name].shape if name in arrays else "absent" for arrays in (fresh, saved))
         if ours != theirs:
-            raise ConfigError(
-                f"init_from={run_dir} has another network: its {name} is {theirs}, and this run's is {ours}.\n"
-                "Use that run's algorithm and network settings, and an environment with the same spaces."
-            )
-    return weights
+            return f"{name} is {theirs}, and this run's is {ours}"
+    return None

@@ -1,5 +1,6 @@
 """One training run, from overrides to a result."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,8 +12,11 @@ from rlpipe.cli.preflight import prepare
 from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
-from rlpipe.runs.folder import RunFolder, new_run_dir
-from rlpipe.runs.trial import Trial, own_workers
+from rlpipe.distributed.connect import connect
+from rlpipe.distributed.runtimes import make_workers
+from rlpipe.runs.claims import claimed
+from rlpipe.runs.folder import new_run_dir
+from rlpipe.runs.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,8 @@ def train(overrides: Sequence[str] = (), *, quiet: bool = False) -> Result:
 def run(job: Job, quiet: bool = False) -> Result:
     if not job.config.run_dir:
         job = replace(job, config=job.config.model_copy(update={"run_dir": new_run_dir(job)}))
-    folder = RunFolder(job.config.run_dir)
     console = Console(job, quiet)
-    folder.claim(job.config)
-    with Interrupts(folder.request_stop) as interrupts:
+    with claimed(job) as folder, Interrupts(folder.request_stop) as interrupts:
         try:
             with console:
                 if job.config.cluster.runtime == "inline":
@@ -49,9 +51,12 @@ def run(job: Job, quiet: bool = False) -> Result:
             if folder.summary() is None:  # the trial could not write it
                 aborted = interrupts.signum is not None or isinstance(error, KeyboardInterrupt)
                 row = console.last.row if console.last else {}
-                folder.finish(job, "interrupted" if aborted else "failed", str(error), row)
+                with contextlib.suppress(OSError):
+                    folder.finish(job, "interrupted" if aborted else "failed", str(error), row)
             if interrupts.signum is not None:
                 raise Interrupted(interrupts.signum) from error
+            if isinstance(error, OSError):
+                raise RunError(f"cannot write to {folder.path}: {error}.\nThe last checkpoint is whole.") from error
             raise
     summary = folder.summary()
     assert summary is not None
@@ -64,18 +69,14 @@ def run(job: Job, quiet: bool = False) -> Result:
 
 
 def _run_inline(job: Job, console: Console) -> None:
-    from rlpipe.training.inline import InlineWorkers
-
-    trial = Trial(job, own_workers(job) or InlineWorkers)
-    while not (console.last and console.last.done):
-        console.show(trial.step())
+    with contextlib.closing(Trial(job, make_workers)) as trial:
+        while not (console.last and console.last.done):
+            console.show(trial.step())
 
 
 def _run_on_ray(job: Job, console: Console) -> None:
-    from rlpipe.distributed.local import local_ray
-
     cluster = job.config.cluster
-    with local_ray(cluster.num_processes, cluster.num_gpus):
+    with connect(job, cluster.num_processes, cluster.num_gpus):
         from rlpipe.distributed.tune import run_trial
 
-        run_trial(job, console.show)
+        run_trial(job, console.show, warn)

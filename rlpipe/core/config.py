@@ -1,6 +1,5 @@
 """The typed schema of an experiment. Defaults live in conf/, meanings in docs/configuration.md."""
 
-import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -100,7 +99,7 @@ class ReplayConfig(Section):
 
 class ClusterConfig(Section):
     runtime: Literal["ray", "inline"]
-    num_env_runners: Count
+    num_env_runners: Whole
     num_envs_per_env_runner: Count
     num_learners: Count
     num_threads_per_learner: Count
@@ -109,6 +108,17 @@ class ClusterConfig(Section):
     rollout_fragment_length: Count
     weight_sync_steps: Count
     timeout_s: Positive
+    max_restarts: Whole = 3
+    address: str | None = None
+    min_env_runners: Whole | None = None
+    placement_timeout_s: Positive = 600
+
+    @property
+    def runners_to_start(self) -> int:
+        """How many must be ready before training begins."""
+        if self.min_env_runners is not None:
+            return self.min_env_runners
+        return min(self.num_learners, self.num_env_runners) if self.address else self.num_env_runners
 
     @property
     def num_envs(self) -> int:
@@ -125,11 +135,13 @@ class ClusterConfig(Section):
     @property
     def num_gpus(self) -> int:
         """Whole devices: a worker's fraction cannot be split between two."""
-        per_runner, learner = self.num_gpus_per_env_runner, math.ceil(self.num_gpus_per_learner)
-        if not per_runner:
-            return learner
-        beside_learner = int((learner - self.num_gpus_per_learner) / per_runner + 1e-9)
-        return learner + math.ceil(max(0, self.num_env_runners - beside_learner) / int(1 / per_runner + 1e-9))
+        free: list[float] = []
+        learners, runners = [self.num_gpus_per_learner], [self.num_gpus_per_env_runner]
+        for share in filter(None, learners * self.num_learners + runners * self.num_env_runners):
+            device = next((i for i, left in enumerate(free) if left > share - 1e-9), len(free))
+            free += [1.0] * (device == len(free))
+            free[device] -= share
+        return len(free)
 
 
 class TransportConfig(Section):
@@ -167,6 +179,7 @@ class EvaluationConfig(Section):
 class CheckpointConfig(Section):
     every_s: Positive | None
     snapshot_every_env_steps: Count | None
+    replay: bool = True
 
 
 class Experiment(Section):

@@ -18,6 +18,14 @@ class DivergedError(RunError):
     """The learner's numbers stopped being finite, so its state must not be saved."""
 
 
+class WorkerLost(RunError):
+    """A process died or froze, or an environment crashed. A new one may do better."""
+
+
+class SaveError(RunError):
+    """A checkpoint could not be written. The earlier ones are whole."""
+
+
 def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> str:
     """A sentence that names the nearest choice. When none is near: `otherwise`, or the choices."""
     by_lower = {choice.lower(): choice for choice in sorted(choices)}

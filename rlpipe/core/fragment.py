@@ -10,6 +10,10 @@ from rlpipe.core.spec import Observation
 Arrays = dict[str, np.ndarray]
 
 
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
 @dataclass(frozen=True)
 class Weights:
     version: int  # the number of updates behind them

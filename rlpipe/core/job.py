@@ -1,6 +1,7 @@
 """A checked experiment, with all that a worker needs to take part in it."""
 
 import sys
+import uuid
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -23,6 +24,17 @@ class Job:
     label: str = "run"  # the algorithm and environment, for a folder's name
     workers: str | None = None  # the algorithm's own `Workers`, if it has any
     transport_url: str | None = field(default=None, repr=False)  # with its password
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # variables for a trial on an existing cluster
+    url: str | None = None  # where the run folder is mirrored to
+    resumes: bool = False
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)  # marks the run folder as held by this job
+    life: int = 0  # differs each time the workers are built, so that they do not repeat their episodes
+    memory_bytes: int = 0  # with the replay full
+
+    @property
+    def storage(self) -> str:
+        """Where the learners keep the replay."""
+        return self.url or self.config.run_dir
 
 
 class Stream(IntEnum):

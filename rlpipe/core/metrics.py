@@ -42,10 +42,12 @@ IN_EVERY_ROW = (
     *(REPLAY_SIZE, REPLAY_BYTES),
 )
 
+EVENTS = (ENV_RESTARTS, RUNNER_RESTARTS, LEARNER_RESTARTS, STALE)  # totals, in the rows from the first on
+
 Row = dict[str, float | None]
 
 RECENT_EPISODES = 100
-_MOST_WARNINGS = 5
+_MOST_WARNINGS = 20
 
 
 @dataclass

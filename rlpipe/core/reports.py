@@ -1,7 +1,7 @@
 """What the learner and the evaluator tell the trial."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.metrics import Tally
@@ -24,6 +24,7 @@ class Snapshot:
     counters: Counters
     weights: Arrays
     learner: Arrays = field(default_factory=dict)  # target network and optimiser, in a full checkpoint
+    parts: list[dict[str, Any]] = field(default_factory=list)  # JSON from each learner: its feed and random state
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,11 @@ class Workers(Protocol):
 
     def wait_until_ready(self) -> None: ...
 
-    def start(self) -> None:
-        """Begin to train."""
+    def start(self, restore: Snapshot | None) -> None:
+        """Begin to train, from a full checkpoint if one is given."""
 
     def poll(self) -> Progress | Evaluation | None:
-        """Let the work go on for a moment, and return what came of it."""
+        """Let the work go on for a moment, and return what came of it. WorkerLost asks for new workers."""
 
     def stop_training(self) -> list[Progress]:
         """Stop the learner, and return the progress that `poll` has not. Evaluation goes on."""
@@ -69,4 +70,5 @@ class Workers(Protocol):
     def roster(self) -> list[dict[str, int | str]]:
         """The role, index, pid and node of each worker."""
 
-    def close(self) -> None: ...
+    def close(self, for_good: bool = True) -> None:
+        """`for_good` is false when new workers will carry the run on."""

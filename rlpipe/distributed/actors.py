@@ -4,30 +4,30 @@ Each is built in `setup`, since Ray garbles a constructor's error. torch is impo
 trial's process does not pay for it.
 """
 
+import contextlib
 import ctypes
 import gc
 import os
 import socket
-import time
-from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import ray
 
-from rlpipe.core.config import ClusterConfig
 from rlpipe.core.fragment import Arrays, Fragment, Weights
+from rlpipe.core.group import Group
 from rlpipe.core.job import Job, allow_imports_from
 from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot
-from rlpipe.distributed.calls import no_answer, result
-from rlpipe.training.weight_sync import WeightSync
+from rlpipe.distributed.sources import Fault, Handles, RemoteRunners
+from rlpipe.training.sources import FragmentSource
 
-_REQUESTS_IN_FLIGHT = 2  # one fragment waits while the next is made; more would only be staler
+Place = dict[str, int | str]
+
+_PUSH_S = 0.5
 _EVALUATOR_NICENESS = 10
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
-def _enter(job: Job, threads: int) -> dict[str, int | str]:
+def enter(job: Job, threads: int) -> Place:
     """Make this process look like the caller's to the user's code, and say where it is."""
     gc.disable()  # it would walk the libraries' objects again and again, as they load and ever after
     import torch
@@ -36,7 +36,8 @@ def _enter(job: Job, threads: int) -> dict[str, int | str]:
 
     gc.freeze()
     gc.enable()
-    os.chdir(job.config.work_dir)
+    with contextlib.suppress(OSError):  # on another node, Ray has put us in a copy of it
+        os.chdir(job.config.work_dir)
     allow_imports_from(*job.import_paths)
     import_registration(job.registration)
     torch.set_num_threads(threads)
@@ -54,77 +55,83 @@ def _keep_freed_memory() -> None:
 
 
 class RunnerActor:
-    def setup(self, job: Job, index: int) -> dict[str, int | str]:
-        place = _enter(job, threads=1)
-        from rlpipe.training.env_runner import EnvRunner
+    def setup(self, job: Job, index: int, life: int) -> Place:
+        place = enter(job, threads=1)
+        self._runner: Any
+        if job.config.transport.kind == "redis":
+            from rlpipe.distributed.redis_runner import RedisRunner
 
-        self._runner = EnvRunner(job, index)
+            self._runner = RedisRunner(job, index, life)
+        else:
+            from rlpipe.training.env_runner import EnvRunner
+
+            self._runner = EnvRunner(job, index, life)
         return place
 
     def sample(self, weights: Weights | None) -> Fragment:
         return self._runner.sample(weights)
 
+    def push(self) -> int:
+        return self._runner.advance(_PUSH_S)
+
     def close(self) -> None:
         self._runner.close()
 
 
-class RemoteRunners:
-    """The learner pulls fragments, so a runner is never more than two ahead and no queue can grow."""
-
-    def __init__(self, runners: list[Any], cluster: ClusterConfig) -> None:
-        self._runners = runners
-        self.num_healthy, self.num_dropped = len(runners), 0
-        self._timeout = cluster.timeout_s
-        self._sync = WeightSync(cluster, ray.put)
-        self._requests: dict[int, deque[ray.ObjectRef]] = {}  # the runner heard longest ago comes first
-        self._heard_at: list[float] = []
-
-    def receive(self, timeout: float, current: Callable[[], Weights], room: int | None) -> Fragment | None:
-        self._newest = room is not None
-        if not self._requests:
-            self._heard_at = [time.monotonic()] * len(self._runners)
-            for index in [*range(len(self._runners))] * _REQUESTS_IN_FLIGHT:
-                self._requests.setdefault(index, deque()).append(self._request(index, current))
-        oldest = {requests[0]: index for index, requests in self._requests.items()}
-        asked = time.monotonic()
-        ready, _ = ray.wait(list(oldest), timeout=timeout)
-        if ready and len(oldest) > 1:  # Ray picks any ready one, which could pass a runner over for ever
-            ready, _ = ray.wait(list(oldest), num_returns=len(oldest), timeout=0)
-        longest = next(iter(self._requests))
-        # A ready answer from the first runner would have been taken, so it really is silent.
-        if (not ready or oldest[ready[0]] != longest) and asked - self._heard_at[longest] > self._timeout:
-            raise no_answer(f"env runner {longest}", self._timeout)
-        if not ready:
-            return None
-        index = oldest[ready[0]]
-        requests = self._requests[index] = self._requests.pop(index)
-        fragment = result(requests.popleft(), f"env runner {index}", self._timeout)
-        requests.append(self._request(index, current))
-        self._heard_at[index] = time.monotonic()
-        return fragment
-
-    def _request(self, index: int, current: Callable[[], Weights]) -> ray.ObjectRef:
-        return self._runners[index].sample.remote(self._sync.for_next_request(index, current, self._newest))
-
-
 class LearnerActor:
-    def setup(self, job: Job, runners: list[Any]) -> dict[str, int | str]:
-        place = _enter(job, job.config.cluster.num_threads_per_learner)
+    def enter(self, job: Job, rank: int) -> Place:
+        """Apart from `setup`, so that all are placed and have loaded torch before any waits for the others."""
+        self._job, self._rank = job, rank
+        self._meeting: Any = None
+        return enter(job, job.config.cluster.num_threads_per_learner)
+
+    def host_meeting(self) -> tuple[str, int]:
+        from rlpipe.distributed.group import host_store
+
+        self._meeting = host_store(ray.util.get_node_ip_address())
+        return self._meeting.host, self._meeting.port
+
+    def setup(self, meeting: str | tuple[str, int]) -> None:
         from rlpipe.training.loop import LearnerLoop
 
-        self._loop = LearnerLoop(job, RemoteRunners(runners, job.config.cluster))
-        return place
+        job, cluster = self._job, self._job.config.cluster
+        self._remote = RemoteRunners(cluster)
+        self._source: FragmentSource = self._remote
+        if job.config.transport.kind == "redis":
+            from rlpipe.distributed.redis_source import RedisSource
 
-    def advance(self) -> Progress:
-        return self._loop.advance(SLICE_S)
+            self._source = RedisSource(job, self._rank)
+        self._loop = LearnerLoop(job, self._source, self._join(meeting) if cluster.num_learners > 1 else None)
+
+    def restore(self, state: Snapshot) -> None:
+        self._loop.restore(state)
+
+    def advance(self, runners: Handles) -> tuple[Progress, list[Fault]]:
+        self._remote.welcome(runners)
+        progress = self._loop.advance(SLICE_S)
+        faults, self._remote.faults = self._remote.faults, []
+        return progress, faults
 
     def checkpoint(self) -> Snapshot:
         return self._loop.checkpoint()
 
+    def close(self) -> None:
+        self._source.close()
+
+    def _join(self, meeting: str | tuple[str, int]) -> Group:
+        import torch.distributed as dist
+
+        from rlpipe.distributed.group import TorchGroup, use_interface_of
+
+        cluster = self._job.config.cluster
+        use_interface_of(ray.util.get_node_ip_address())
+        store = self._meeting or (dist.FileStore(meeting) if isinstance(meeting, str) else dist.TCPStore(*meeting))
+        return TorchGroup(store, self._rank, cluster.num_learners, cluster.timeout_s, cluster.num_gpus_per_learner == 1)
+
 
 class EvaluatorActor:
-    def setup(self, job: Job) -> dict[str, int | str]:
-        place = _enter(job, threads=1)
+    def setup(self, job: Job) -> Place:
+        place = enter(job, threads=1)
         from rlpipe.training.evaluator import Evaluator
         from rlpipe.training.modules import algorithm_of
 

@@ -14,19 +14,21 @@ from unittest import mock
 
 from rlpipe.core.errors import RunError, describe
 
-_SETTINGS = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray binds every interface, whatever address it is given
+TUNE_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_gcs_rpc_server_reconnect_timeout_s": "5",  # how long workers outlive a killed driver
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-    "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program would starve training
-    "RAY_enable_worker_prestart": "0",  # Tune's actors cannot use prestarted workers
-    "RAY_prestart_worker_first_driver": "0",
     "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints even when told to be silent
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Tune's handler exits 0 and saves nothing
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "86400",
     "TUNE_RESULT_BUFFER_LENGTH": "1",
+}
+_SETTINGS = TUNE_SETTINGS | {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray binds every interface, whatever address it is given
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "5",  # how long workers outlive a killed driver
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program would starve training
+    "RAY_enable_worker_prestart": "0",  # Tune's actors cannot use prestarted workers
+    "RAY_prestart_worker_first_driver": "0",
 }
 _LONGEST_TEMP_DIR = 35  # Ray's sockets lie below it, and a socket's path holds about 100 bytes
 
@@ -34,7 +36,7 @@ _LONGEST_TEMP_DIR = 35  # Ray's sockets lie below it, and a socket's path holds 
 @contextlib.contextmanager
 def local_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
     """Start Ray for the block, unless the caller has. The process's settings are restored afterwards."""
-    with mock.patch.dict(os.environ, _SETTINGS), _silenced():
+    with mock.patch.dict(os.environ, _SETTINGS), silenced():
         import ray
 
         if ray.is_initialized():
@@ -60,21 +62,30 @@ def _start(num_cpus: int, num_gpus: int) -> None:
     loader = threading.Thread(target=importlib.import_module, args=["ray.tune"])
     loader.start()
     try:
-        ray.init(
-            address="local",
-            num_cpus=num_cpus,
-            num_gpus=num_gpus,
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.CRITICAL,
-        )
+        with keeping_sigterm():
+            ray.init(
+                address="local",
+                num_cpus=num_cpus,
+                num_gpus=num_gpus,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.CRITICAL,
+            )
     except Exception as error:
         raise RunError(f"Ray did not start: {describe(error)}\ncluster=inline runs without it.") from error
     finally:
-        # Ray's C++ core hooks SIGTERM behind Python's back, and would abort the process 3 s after one.
-        if threading.current_thread() is threading.main_thread() and (handler := signal.getsignal(signal.SIGTERM)):
-            signal.signal(signal.SIGTERM, handler)
         loader.join()
+
+
+@contextlib.contextmanager
+def keeping_sigterm() -> Iterator[None]:
+    """Ray hooks SIGTERM, in Python and behind its back. It would end the process before the last checkpoint."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            signal.signal(signal.SIGTERM, handler)
 
 
 @contextlib.contextmanager
@@ -105,7 +116,7 @@ def _forget_token() -> None:
 
 
 @contextlib.contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="ray")
         import ray  # noqa: F401  # importing it sets its logger's level

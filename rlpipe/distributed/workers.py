@@ -1,101 +1,156 @@
 """A run's workers as Ray actors, as the trial sees them."""
 
-import math
 import time
-from collections import deque
 from typing import Any
 
 import ray
 
-from rlpipe.core.config import ClusterConfig
+from rlpipe.core.errors import RunError, WorkerLost
 from rlpipe.core.job import Job, Stream, derive_seed
+from rlpipe.core.metrics import Tally
 from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot
-from rlpipe.distributed.actors import EvaluatorActor, LearnerActor, RunnerActor
-from rlpipe.distributed.calls import no_answer, result
+from rlpipe.distributed.actors import EvaluatorActor, Place
+from rlpipe.distributed.calls import no_answer, result, start_up_s
+from rlpipe.distributed.fleet import Fleet
+from rlpipe.distributed.learners import Learners
+from rlpipe.distributed.placement import spawn
 
-_LEARNER, _EVALUATOR = "the learner", "the evaluator"
-_START_UP_S_PER_ACTOR = 10  # on top of the timeout, since actors that share a core import torch in turn
 _CLOSE_S = 2
 
 
-def bundles(cluster: ClusterConfig) -> list[dict[str, float]]:
-    """What the trial, the learner, the evaluator and each runner reserve. Too few CPUs are shared."""
-    cpu = min(1.0, math.floor(1000 * ray.cluster_resources().get("CPU", 0) / cluster.num_processes) / 1000)
-    gpus = [0, cluster.num_gpus_per_learner, 0, *[cluster.num_gpus_per_env_runner] * cluster.num_env_runners]
-    return [{"CPU": cpu, "GPU": gpu} if gpu else {"CPU": cpu} for gpu in gpus]
-
-
 class RayWorkers:
-    def __init__(self, job: Job, resources: list[dict[str, float]]) -> None:
-        self._seed, self._timeout = job.config.seed, job.config.cluster.timeout_s
-        _, learner, evaluator, *runners = resources
-        self._learner = _spawn(LearnerActor, learner)
-        self._evaluator = _spawn(EvaluatorActor, evaluator)
-        self._runners = [_spawn(RunnerActor, bundle) for bundle in runners]
+    """Replaces a lost runner or evaluator by itself. A lost learner is a WorkerLost, for the trial to handle."""
+
+    def __init__(self, job: Job) -> None:
+        self._cluster = job.config.cluster
         shared: Any = ray.put(job)
-        self._setups = {
-            **{("env_runner", i): runner.setup.remote(shared, i) for i, runner in enumerate(self._runners)},
-            ("learner", 0): self._learner.setup.remote(shared, self._runners),
-            ("evaluator", 0): self._evaluator.setup.remote(shared),
-        }
-        self._roster: list[dict[str, int | str]] = []
-        self._slices: deque[ray.ObjectRef] = deque()
-        self._evaluation: ray.ObjectRef | None = None
-        self._asked_at: dict[str, float] = {}
+        self._learners = Learners(job, shared)
+        self._fleet = Fleet(job, shared)
+        self._evaluator = _Evaluator(job, shared)
+        if not self._cluster.address:
+            self._fleet.start()
 
     def wait_until_ready(self) -> None:
-        timeout = self._timeout + _START_UP_S_PER_ACTOR * len(self._setups)
-        for (role, index), setup in self._setups.items():
-            place = result(setup, f"{role.replace('_', ' ')} {index}", timeout)
-            self._roster.append({"role": role, "index": index, **place})
+        self._learners.wait_until_ready()
+        if self._cluster.address:  # only now, or they could take the room that a lost learner's bundle needs
+            self._fleet.start()
+        deadline = time.monotonic() + max(self._cluster.placement_timeout_s, self._cluster.timeout_s)
+        while not self._fleet.can_begin():
+            self._fleet.watch(SLICE_S)
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"only {self._fleet.num_ready} of the {self._cluster.runners_to_start} env runners that training "
+                    "needs could start.\nAdd nodes, or see cluster.min_env_runners and cluster.placement_timeout_s."
+                )
+        self._evaluator.wait_until_ready()
 
-    def start(self) -> None:
-        # A second slice is always queued, so the learner never waits for the trial.
-        self._slices.extend(self._learner.advance.remote() for _ in range(2))
-        self._asked_at[_LEARNER] = time.monotonic()
+    def start(self, restore: Snapshot | None) -> None:
+        if restore:
+            self._learners.restore(restore)
+        # A second slice is always queued, so the learners never wait for the trial.
+        self._learners.queue_slice(self._fleet.handles())
+        self._learners.queue_slice(None)
 
     def poll(self) -> Progress | Evaluation | None:
-        calls = {_EVALUATOR: self._evaluation, _LEARNER: self._slices[0] if self._slices else None}
-        pending = {ref: who for who, ref in calls.items() if ref is not None}
-        ray.wait(list(pending), timeout=SLICE_S)
-        ready, waiting = ray.wait(list(pending), num_returns=len(pending), timeout=0)
-        for ref in waiting:
-            if time.monotonic() > self._asked_at[pending[ref]] + self._timeout:
-                raise no_answer(pending[ref], self._timeout)
-        if not ready:
+        slices = self._learners.pending
+        ray.wait([*slices, *self._evaluator.pending], timeout=SLICE_S)
+        if evaluation := self._evaluator.poll(self._fleet.tally):
+            return evaluation
+        if not slices:
             return None
-        who = pending[ready[0]]
-        answer = result(ready[0], who, self._timeout)
-        self._asked_at[who] = time.monotonic()
-        if who == _LEARNER:
-            self._slices.popleft()
-            self._slices.append(self._learner.advance.remote())
-        else:
-            self._evaluation = None if answer else self._evaluator.advance.remote()
-        return answer
+        self._fleet.watch()
+        if not ray.wait(slices, timeout=0)[0]:
+            self._learners.check_silence()
+            return None
+        progress, faults = self._learners.take_slice()
+        for fault in faults:
+            self._fleet.replace(fault)
+        self._learners.queue_slice(self._fleet.handles() if self._fleet.changed else None)
+        progress.tally.merge(self._fleet.tally)
+        self._fleet.tally = Tally()
+        return progress
 
     def stop_training(self) -> list[Progress]:
-        slices, self._slices = self._slices, deque()
-        return [result(ref, _LEARNER, self._timeout) for ref in slices]
+        progress = []
+        while self._learners.pending:
+            progress.append(self._learners.take_slice()[0])
+        return progress
 
     def evaluate(self, snapshot: Snapshot) -> None:
-        seed = derive_seed(self._seed, Stream.EVALUATION, snapshot.counters.env_steps)
-        self._evaluation = self._evaluator.start.remote(snapshot.weights, seed)
-        self._asked_at[_EVALUATOR] = time.monotonic()
+        self._evaluator.start(snapshot)
 
     def checkpoint(self) -> Snapshot:
-        return result(self._learner.checkpoint.remote(), _LEARNER, self._timeout)
+        return self._learners.checkpoint()
 
-    def roster(self) -> list[dict[str, int | str]]:
-        return self._roster
+    def roster(self) -> list[Place]:
+        return [*self._fleet.roster(), *self._learners.roster, *self._evaluator.roster]
 
-    def close(self) -> None:
-        ray.kill(self._learner)
-        with_envs = [self._evaluator, *self._runners]
-        ray.wait([actor.close.remote() for actor in with_envs], num_returns=len(with_envs), timeout=_CLOSE_S)
-        for actor in with_envs:
+    def close(self, for_good: bool = True) -> None:
+        others = [self._evaluator.actor, *self._fleet.actors()]
+        # A learner that closes tells the actors outside Ray that the run is over.
+        closing = [*others, *(self._learners.actors if for_good else [])]
+        ray.wait([actor.close.remote() for actor in closing], num_returns=len(closing), timeout=_CLOSE_S)
+        self._learners.close()
+        for actor in others:
             ray.kill(actor)
 
 
-def _spawn(kind: type, bundle: dict[str, float]) -> Any:
-    return ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0))(kind).remote()
+class _Evaluator:
+    def __init__(self, job: Job, shared: ray.ObjectRef) -> None:
+        self._config, self._shared = job.config, shared
+        self._snapshot: Snapshot | None = None
+        self._call: ray.ObjectRef | None = None
+        self._losses = 0  # since the last finished evaluation
+        self._spawn()
+
+    @property
+    def pending(self) -> list[ray.ObjectRef]:
+        return [ref for ref in [self._setup or self._call] if ref is not None]
+
+    def wait_until_ready(self) -> None:
+        assert self._setup is not None
+        place = result(self._setup, "the evaluator", start_up_s(self._config.cluster))
+        self.roster, self._setup = [{"role": "evaluator", "index": 0, **place}], None
+        self._asked_at = time.monotonic()
+
+    def start(self, snapshot: Snapshot) -> None:
+        seed = derive_seed(self._config.seed, Stream.EVALUATION, snapshot.counters.env_steps)
+        self._snapshot, self._call = snapshot, self.actor.start.remote(snapshot.weights, seed)
+        self._asked_at = time.monotonic()
+
+    def poll(self, tally: Tally) -> Evaluation | None:
+        try:
+            return self._poll()
+        except WorkerLost as error:
+            self._losses += 1
+            if self._losses > self._config.cluster.max_restarts:
+                raise RunError(str(error)) from error
+            tally.warn(f"{str(error).splitlines()[0].rstrip('.')}; replacing it")
+            ray.kill(self.actor)
+            self._spawn()
+            if self._call is not None and self._snapshot:
+                self.start(self._snapshot)
+            return None
+
+    def _poll(self) -> Evaluation | None:
+        cluster = self._config.cluster
+        if not self.pending:
+            return None
+        if not ray.wait(self.pending, timeout=0)[0]:
+            patience = start_up_s(cluster) if self._setup else cluster.timeout_s
+            if time.monotonic() > self._asked_at + patience:
+                raise no_answer("the evaluator", patience)
+            return None
+        if self._setup:
+            self.wait_until_ready()
+            return None
+        evaluation = result(self.pending[0], "the evaluator", cluster.timeout_s)
+        self._call = None if evaluation else self.actor.advance.remote()
+        self._asked_at, self._losses = time.monotonic(), 0 if evaluation else self._losses
+        return evaluation
+
+    def _spawn(self) -> None:
+        self.actor = spawn(EvaluatorActor, 1 + self._config.cluster.num_learners)
+        self._setup: ray.ObjectRef | None = self.actor.setup.remote(self._shared)
+        self._asked_at = time.monotonic()
+        self.roster: list[Place] = []

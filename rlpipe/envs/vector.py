@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from rlpipe.core.config import EnvConfig
-from rlpipe.core.errors import ConfigError, RunError, describe
+from rlpipe.core.errors import ConfigError, RunError, WorkerLost, describe
 from rlpipe.core.spec import EnvSpec, Observation
 from rlpipe.envs.gym import make_gym
 from rlpipe.envs.restarts import CRASHED
@@ -64,7 +64,9 @@ class Envs:
             raw, reward, terminated, truncated, info = self._env.step(self.spec.actions.decode(action))
             obs = self.spec.encode(raw)
         except Exception as error:
-            raise RunError(f"the environment {self.name} raised {describe(error)}") from error
+            # Single copies have had their restarts. A native vector environment's restart is a new runner.
+            kind = RunError if isinstance(self._env, gymnasium.vector.SyncVectorEnv) else WorkerLost
+            raise kind(f"the environment {self.name} raised {describe(error)}") from error
         if not np.isfinite(reward).all():
             raise RunError(f"the environment {self.name} returned a reward that is NaN or infinite")
         return Step(self._checked(obs), reward, terminated, terminated | truncated, info)

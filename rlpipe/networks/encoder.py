@@ -50,7 +50,7 @@ class _OneHot(nn.Module):
         self.register_buffer("offsets", sizes.cumsum(0) - sizes - torch.tensor([int(s) for s in part.shift]))
 
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, K] -> [N, sum(sizes)]
-        return torch.zeros(len(x), self.size, dtype=dtype, device=x.device).scatter_(1, x + self.offsets, 1.0)
+        return torch.zeros(x.shape[0], self.size, dtype=dtype, device=x.device).scatter_(1, x + self.offsets, 1.0)
 
 
 class _Image(nn.Module):

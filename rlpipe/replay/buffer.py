@@ -31,57 +31,59 @@ class ReplayBuffer:
     def __init__(self, spec: EnvSpec, config: ReplayConfig, view: View, seed: int) -> None:
         self.storage = Storage(spec, config.capacity)
         self._view = view
-        self._window = view.window(spec)
-        self._alpha, self._beta = (config.alpha, config.beta) if config.prioritized else (0.0, 0.0)
-        self._tree = SumTree(config.capacity)
-        self._states: dict[int, np.ndarray] = {}  # slot -> [S], for the few rows where a sequence starts
-        self._rng = np.random.default_rng(seed)
+        self.window = view.window(spec)
+        self.alpha, self._beta = (config.alpha, config.beta) if config.prioritized else (0.0, 0.0)
+        self.tree = SumTree(config.capacity)
+        self.states: dict[int, np.ndarray] = {}  # slot -> [S], for the few rows where a sequence starts
+        self.unsaved_states: set[int] = set()
+        self.rng = np.random.default_rng(seed)
 
     @property
     def has_items(self) -> bool:
-        return self._tree.total > 0
+        return self.tree.total > 0
 
     @property
     def nbytes(self) -> int:
         """Memory in use. Rows that were never written take none."""
-        each = next((state_bytes(state.size) for state in self._states.values()), 0)
-        return replay_bytes(self.storage.spec, self.storage.num_rows) + each * len(self._states)
+        each = next((state_bytes(state.size) for state in self.states.values()), 0)
+        return replay_bytes(self.storage.spec, self.storage.num_rows) + each * len(self.states)
 
     def add(self, fragment: Fragment) -> None:
-        storage, window = self.storage, self._window
+        storage, window = self.storage, self.window
         is_item = fragment.priority != NO_ITEM
         masses = self._masses(fragment.priority[is_item])
         lost = links.dependents(storage.later, storage.flags, storage.slots_to_lose(is_item.size), window.before)
         ends = storage.add(fragment)[is_item]
-        retired = lost[self._tree.leaves[lost] > 0]
-        self._tree.set(retired, np.zeros(len(retired)))
+        retired = lost[self.tree.leaves[lost] > 0]
+        self.tree.set(retired, np.zeros(len(retired)))
         starts = links.item_starts(storage.earlier, storage.flags, storage.oldest, ends, window.before, window.after)
         whole = starts != links.NONE
         slots = starts[whole] % storage.capacity
-        self._tree.set(slots, masses[whole])
+        self.tree.set(slots, masses[whole])
         if fragment.item_state is not None:
             for slot in retired.tolist():
-                self._states.pop(slot, None)
-            self._states.update(zip(slots.tolist(), map(np.copy, fragment.item_state[whole]), strict=True))
+                self.states.pop(slot, None)
+            self.unsaved_states.update(slots.tolist())
+            self.states.update(zip(slots.tolist(), map(np.copy, fragment.item_state[whole]), strict=True))
 
     def sample(self, size: int, group: Group | None = None) -> Sample:
         # One draw from each of `size` equal stretches of the total mass: unbiased, with less variance.
-        slots = self._tree.find((np.arange(size) + self._rng.random(size)) * (self._tree.total / size))
-        chances = self._tree.leaves[slots] * (size / self._tree.total)  # each item's expected draws, in any shard
+        slots = self.tree.find((np.arange(size) + self.rng.random(size)) * (self.tree.total / size))
+        chances = self.tree.leaves[slots] * (size / self.tree.total)  # each item's expected draws, in any shard
         lowest = min((group or Group()).gather([chances.min()]))[0]
         weights = ((lowest / chances) ** self._beta).astype(np.float32)
-        states = np.stack([self._states[slot] for slot in slots.tolist()]) if self._states else None
+        states = np.stack([self.states[slot] for slot in slots.tolist()]) if self.states else None
         return Sample(self.storage.keys_of(slots), weights, self._view.gather(self.storage, slots, states))
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         """Keys of items that have left since they were drawn are ignored."""
         masses = self._masses(priorities)
-        if self._alpha > 0:
+        if self.alpha > 0:
             slots = keys % self.storage.capacity
-            live = (keys >= self.storage.oldest) & (self._tree.leaves[slots] > 0)
-            self._tree.set(slots[live], masses[live])
+            live = (keys >= self.storage.oldest) & (self.tree.leaves[slots] > 0)
+            self.tree.set(slots[live], masses[live])
 
     def _masses(self, priorities: np.ndarray) -> np.ndarray:
         if not ((priorities >= 0) & (priorities < np.inf)).all():
             raise ValueError("priorities must be finite and not negative")
-        return np.maximum(priorities, MIN_PRIORITY, dtype=np.float64) ** self._alpha
+        return np.maximum(priorities, MIN_PRIORITY, dtype=np.float64) ** self.alpha

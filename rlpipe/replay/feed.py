@@ -1,11 +1,12 @@
 """What stands between the runners' fragments and a learner's batches: a replay shard, or an on-policy queue."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from rlpipe.core.fragment import Fragment
+from rlpipe.core.store import Store
 from rlpipe.replay.views import Batch
 
 
@@ -44,3 +45,9 @@ class Feed(Protocol):
     def sample(self) -> Sample: ...
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None: ...
+
+    def save(self, store: Store | None) -> dict[str, Any]:
+        """Its state as JSON. Bulk goes to `store`, and is listed under "files"."""
+
+    def load(self, parts: list[dict[str, Any]], store: Store | None) -> bool:
+        """Take its share of what all learners saved. False if it has lost data that it must gather again."""

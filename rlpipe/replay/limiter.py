@@ -18,7 +18,13 @@ class RateLimiter:
     sampled: int = 0
 
     @property
+    def earned(self) -> float:
+        return (self.samples_per_insert or 0) * max(0, self.inserted - self.warm_up)
+
+    @property
+    def owed(self) -> float:
+        return 0 if self.samples_per_insert is None else self.earned - self.sampled
+
+    @property
     def may_sample(self) -> bool:
-        if self.samples_per_insert is None:
-            return self.inserted >= self.warm_up
-        return self.sampled < self.samples_per_insert * (self.inserted - self.warm_up)
+        return self.inserted >= self.warm_up and (self.samples_per_insert is None or self.owed > 0)

@@ -69,3 +69,12 @@ def windows(
                 break
             slot = window[row, i] = later[slot] % capacity
     return window
+
+
+@njit(cache=True, nogil=True)
+def stream_roots(gap: np.ndarray) -> np.ndarray:  # [N] -> [N]
+    """The first row of each row's stream, from how far back each row's predecessor lies (0 for none)."""
+    roots = np.arange(len(gap))
+    for row in range(len(gap)):
+        roots[row] = roots[row - gap[row]]
+    return roots

@@ -2,12 +2,14 @@
 
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlpipe.core.fragment import Fragment
+from rlpipe.core.store import Store
 from rlpipe.replay.feed import Sample
 
 
@@ -77,6 +79,14 @@ class RolloutQueue:
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         """Every step is trained on equally often."""
+
+    def save(self, store: Store | None) -> dict[str, Any]:
+        """The fragments would be too old after a restart."""
+        return {"rng": self._rng.bit_generator.state}
+
+    def load(self, parts: list[dict[str, Any]], store: Store | None) -> bool:
+        self._rng.bit_generator.state = parts[0].get("rng", self._rng.bit_generator.state)
+        return True
 
     def _begin_round(self) -> None:
         fragments, self._waiting = self._waiting[: self._round_size], self._waiting[self._round_size :]

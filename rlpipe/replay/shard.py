@@ -1,10 +1,14 @@
 """One learner's part of the replay, under the rate limiter that all share."""
 
+from typing import Any
+
 import numpy as np
 
 from rlpipe.core.config import ReplayConfig
 from rlpipe.core.fragment import Fragment
 from rlpipe.core.group import Group
+from rlpipe.core.store import Store
+from rlpipe.replay.archive import Archive
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.limiter import RateLimiter
@@ -13,13 +17,15 @@ from rlpipe.replay.limiter import RateLimiter
 class Shard:
     room = None
 
-    def __init__(self, buffer: ReplayBuffer, config: ReplayConfig, batch_size: int, group: Group) -> None:
+    def __init__(self, buffer: ReplayBuffer, config: ReplayConfig, batch_size: int, group: Group, layout: str) -> None:
+        """`layout` names the shape of the items. A replay that was saved with another cannot be read."""
         self.buffer = buffer
         self.limiter = RateLimiter(config.samples_per_insert, config.learning_starts)  # with every shard's counts
         self.inserted = self.sampled = 0  # this shard's share of them
         self.runs_free = config.samples_per_insert is None
         self._batch_size = len(range(group.rank, batch_size, group.size))
-        self._group = group
+        self._group, self._layout = group, layout
+        self._archive: Archive | None = None
 
     @property
     def env_steps(self) -> int:
@@ -49,3 +55,28 @@ class Shard:
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         self.buffer.update_priorities(keys, priorities)
+
+    def save(self, store: Store | None) -> dict[str, Any]:
+        part = {
+            "inserted": self.limiter.inserted,
+            "owed": self.limiter.owed,
+            "layout": self._layout,
+            "rng": self.buffer.rng.bit_generator.state,
+        }
+        if store is None:
+            return part
+        self._archive = self._archive or Archive(self.buffer, store)
+        return part | self._archive.save()
+
+    def load(self, parts: list[dict[str, Any]], store: Store | None) -> bool:
+        rank = self._group.rank
+        if rank < len(parts) and "rng" in parts[rank]:
+            self.buffer.rng.bit_generator.state = parts[rank]["rng"]
+        if store is None or not all("files" in part and part["layout"] == self._layout for part in parts):
+            return False  # the limiter starts afresh too, so the warm-up comes again
+        self._archive = Archive(self.buffer, store)
+        self._archive.load(parts, rank, self._group.size)
+        if rank == 0:  # from the debt, so that another ratio counts from now on and not from the start
+            self.inserted = self.limiter.inserted = parts[0]["inserted"]
+            self.sampled = round(self.limiter.earned - parts[0]["owed"])
+        return True

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,15 +12,20 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from rlpipe.core.errors import ConfigError
-from rlpipe.core.fragment import Arrays
+from rlpipe.core.fragment import Arrays, under
 from rlpipe.core.job import Job
 from rlpipe.core.reports import Counters, Snapshot
 from rlpipe.core.spec import EnvSpec
-from rlpipe.runs.files import write_atomically
+from rlpipe.core.store import write_atomically
+from rlpipe.runs.remote import local_copy
 
 FORMAT_VERSION = 1
 _STATES_KEPT = 2
 _SUFFIX = ".safetensors"
+
+
+class DamagedError(ConfigError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,9 @@ class CheckpointWriter:
         self._folder = Path(job.config.run_dir) / "checkpoints"
         self._folder.mkdir(exist_ok=True)
         self._last_snapshot = 0
+
+    def continue_from(self, env_steps: int) -> None:
+        self._last_snapshot = env_steps - env_steps % (self._job.config.checkpoint.snapshot_every_env_steps or 1)
 
     def save_state(self, snapshot: Snapshot) -> None:
         self._save(f"state-{snapshot.counters.env_steps}", snapshot)
@@ -59,13 +68,41 @@ class CheckpointWriter:
             "config": self._job.config.model_dump_json(),
             "spec": self._job.spec.model_dump_json(),
             "counters": json.dumps(dataclasses.asdict(snapshot.counters)),
+            "parts": json.dumps(snapshot.parts),
             "crc32": _checksum(arrays),
         }
         write_atomically(self._folder / f"{name}{_SUFFIX}", safetensors.numpy.save(arrays, header))
 
 
 def load_checkpoint(run_dir: str | Path, which: str | int = "best") -> Checkpoint:
-    path = _find(Path(run_dir).expanduser(), str(which))
+    """A damaged "latest" is reported, and the one before it stands in."""
+    folder = local_copy(run_dir, "checkpoints")
+    path = _find(folder, str(which))
+    try:
+        return read_checkpoint(path)
+    except DamagedError as error:
+        earlier = [state for state in state_paths(folder) if state != path]
+        if which != "latest" or not earlier:
+            raise
+        print(f"warning: {str(error).splitlines()[0]} Using the one before it.", file=sys.stderr)
+        return read_checkpoint(earlier[-1])
+
+
+def state_paths(run_dir: Path) -> list[Path]:
+    """Oldest first."""
+    return list(_numbered(run_dir / "checkpoints", "state").values())
+
+
+def read_parts(path: Path) -> list[dict[str, Any]]:
+    """From the header alone. A damaged file has none."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return json.loads(file.metadata().get("parts", "[]"))
+    except (SafetensorError, ValueError):
+        return []
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
     try:
         with safe_open(path, "numpy") as file:
             header = file.metadata() or {}
@@ -77,12 +114,12 @@ def load_checkpoint(run_dir: str | Path, which: str | int = "best") -> Checkpoin
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _checksum(arrays) != header["crc32"]:
             raise ValueError("wrong checksum")
-        counters = Counters(**json.loads(header["counters"]))
-        snapshot = Snapshot(counters, _under("policy/", arrays), _under("learner/", arrays))
+        counters, parts = Counters(**json.loads(header["counters"])), json.loads(header.get("parts", "[]"))
+        snapshot = Snapshot(counters, under("policy/", arrays), under("learner/", arrays), parts)
         return Checkpoint(json.loads(header["config"]), EnvSpec.model_validate_json(header["spec"]), snapshot)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        raise ConfigError(f"{path} is damaged ({cause}).\nChoose another checkpoint of the run.") from error
+        raise DamagedError(f"{path} is damaged ({cause}).\nChoose another checkpoint of the run.") from error
 
 
 def _find(run_dir: Path, which: str) -> Path:
@@ -107,10 +144,6 @@ def _find(run_dir: Path, which: str) -> Path:
 def _numbered(folder: Path, kind: str) -> dict[int, Path]:
     steps = {path: path.stem.removeprefix(f"{kind}-") for path in folder.glob(f"{kind}-*{_SUFFIX}")}
     return dict(sorted((int(step), path) for path, step in steps.items() if step.isdecimal()))
-
-
-def _under(prefix: str, arrays: Arrays) -> Arrays:
-    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
 def _checksum(arrays: Arrays) -> str:

@@ -1,21 +1,12 @@
-"""Writes that leave either the old file or the new one, whenever the process dies."""
+"""The JSON files of a run."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
+from rlpipe.core.store import write_atomically
 
-def write_atomically(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+__all__ = ["write_atomically", "write_json"]
 
 
 def write_json(path: Path, value: Any) -> None:

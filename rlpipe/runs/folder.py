@@ -1,10 +1,11 @@
 """A run's folder: its config, metrics, workers and summary."""
 
+import contextlib
 import json
 import platform
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
@@ -15,6 +16,8 @@ from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
+from rlpipe.core.store import write_atomically
+from rlpipe.runs import remote
 from rlpipe.runs.files import write_json
 
 Status = Literal["finished", "interrupted", "failed"]
@@ -31,21 +34,28 @@ class RunFolder:
         self._summary = self.path / "summary.json"
         self._stop_request = self.path / ".stop"
 
-    def check_unused(self) -> None:
+    def check_unused(self, url: str | None = None) -> None:
+        if url and remote.exists(f"{url}/{self._config.name}"):
+            raise _in_use(url)
         if any((self.path / name).exists() for name in (self._config.name, "metrics.jsonl", "checkpoints")):
-            raise self._in_use()
+            raise _in_use(self.path)
 
-    def claim(self, config: Experiment) -> None:
-        """Create the folder. Of two runs that name it at once, one is refused."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            with self._config.open("x", encoding="utf-8") as file:
-                yaml.safe_dump(config.model_dump(mode="json"), file, sort_keys=False, allow_unicode=True)
-        except OSError as error:
-            if self._config.exists() and isinstance(error, FileExistsError):
-                raise self._in_use() from None
-            raise _unwritable(self.path, error) from error
-        self._stop_request.unlink(missing_ok=True)
+    def open(self, config: Experiment) -> None:
+        """Write the config, and clear what marked the end of the run's last life."""
+        text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        write_atomically(self._config, text.encode())
+        for path in (self._stop_request, self._summary, self.error_file):
+            path.unlink(missing_ok=True)
+
+    def recover(self, name: Literal["metrics", "evaluations"]) -> Iterator[dict[str, Any]]:
+        """The rows so far. Half a line that a kill has left is cut off, or it would spoil the next row too."""
+        with contextlib.suppress(FileNotFoundError), (self.path / f"{name}.jsonl").open("r+b") as file:
+            for line in file:
+                if not line.endswith(b"\n"):
+                    file.truncate(file.tell() - len(line))
+                    return
+                with contextlib.suppress(ValueError):
+                    yield json.loads(line)
 
     def append(self, name: Literal["metrics", "evaluations"], row: Mapping[str, Any]) -> None:
         with (self.path / f"{name}.jsonl").open("a", encoding="utf-8") as file:
@@ -79,11 +89,11 @@ class RunFolder:
     def summary(self) -> dict[str, Any] | None:
         return json.loads(self._summary.read_bytes()) if self._summary.exists() else None
 
-    def _in_use(self) -> ConfigError:
-        return ConfigError(
-            f"run_dir {self.path} already holds a run.\n"
-            "Choose another run_dir; init_from=RUN_DIR starts from its policy."
-        )
+
+def _in_use(place: object) -> ConfigError:
+    return ConfigError(
+        f"run_dir {place} already holds a run.\nChoose another run_dir, or continue it with rlpipe resume."
+    )
 
 
 def new_run_dir(job: Job) -> str:
@@ -95,13 +105,13 @@ def new_run_dir(job: Job) -> str:
             path.mkdir(parents=True)
         except OSError as error:
             if not path.exists():
-                raise _unwritable(path, error) from error
+                raise unwritable(path, error) from error
             path = stem.with_name(f"{stem.name}-{(number := number + 1)}")
         else:
             return str(path)
 
 
-def _unwritable(path: Path, error: OSError) -> ConfigError:
+def unwritable(path: Path, error: OSError) -> ConfigError:
     return ConfigError(f"cannot write to run_dir {path}: {error.strerror}.\nChoose another run_dir.")
 
 

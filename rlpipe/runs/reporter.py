@@ -19,6 +19,17 @@ class Reporter:
     def warnings(self) -> list[str]:
         return self._tally.warnings
 
+    def continue_from(self, row: Row) -> None:
+        """Take over the totals and the evaluation of an earlier life's last row."""
+        time_s, *counts = (row[name] or 0 for name in (metrics.TIME, metrics.SAMPLED, metrics.TRAINED, metrics.UPDATES))
+        self.counters = self._reported = Counters(time_s, *map(int, counts))
+        self._tally.episodes = int(row[metrics.EPISODES] or 0)
+        self._tally.counts = {name: int(row[name] or 0) for name in metrics.EVENTS if name in row}
+        self._gauges |= {name: value for name, value in row.items() if name.startswith("evaluation/")}
+
+    def add_event(self, name: str) -> None:
+        self._tally.count(name)
+
     def add_progress(self, progress: Progress) -> None:
         self.counters = progress.counters
         self._tally.merge(progress.tally)

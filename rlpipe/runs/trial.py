@@ -5,20 +5,27 @@ import dataclasses
 import math
 import time
 import traceback
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from rlpipe.core.errors import ConfigError, DivergedError, RunError, describe
+from rlpipe.core import metrics
+from rlpipe.core.errors import ConfigError, DivergedError, RunError, SaveError, WorkerLost, describe
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
-from rlpipe.core.reports import Evaluation, Progress, Snapshot, Workers
-from rlpipe.core.targets import import_target
+from rlpipe.core.reports import Counters, Evaluation, Progress, Snapshot, Workers
+from rlpipe.core.store import Store
 from rlpipe.runs.checkpoints import CheckpointWriter
 from rlpipe.runs.folder import RunFolder, Status
+from rlpipe.runs.locks import TRIAL_EXIT_S, TRIAL_LOCK, check_lease, locked
 from rlpipe.runs.loggers import Loggers
+from rlpipe.runs.remote import Mirror
 from rlpipe.runs.reporter import Reporter
+from rlpipe.runs.states import drop_unused_replay, newest_state
 
 REPORT_EVERY_S = 2.0
+_MIRROR_EVERY_S = 30.0
+_RESTARTS_IN_ALL = 10  # times cluster.max_restarts, which bounds those with no checkpoint between them
 _EVALUATION_AFTER_INTERRUPT_S = 5.0
 
 
@@ -27,11 +34,7 @@ class Report:
     row: Row
     training: bool  # false during the last evaluation
     done: bool
-    notes: tuple[str, ...]  # lines for the user, from the loggers
-
-
-def own_workers(job: Job) -> Callable[[Job], Workers] | None:
-    return import_target("workers", job.workers) if job.workers else None
+    notes: tuple[str, ...]  # lines for the user; each report repeats the earlier ones
 
 
 class Trial:
@@ -46,10 +49,15 @@ class Trial:
         self._workers: Workers
         self._loggers: Loggers | None = None
         self._cleanup = contextlib.ExitStack()
-        self._started = False
+        self._held = contextlib.ExitStack()
+        self._mirror: Mirror | None = None
+        self._roster: list[dict[str, int | str]] = []
+        self._warnings: list[str] = []
+        self._restarts = self._losses_since_save = 0
+        self._has_opened = self._started = self._stops_early = False
         self._ending: tuple[Status, str] | None = None
         self._give_up_at = math.inf
-        self._saved_at = 0.0
+        self._saved_at = self._mirrored_at = self._progressed_at = 0.0
         self._evaluating: Snapshot | None = None
         self._waiting: Snapshot | None = None  # only the newest waits, so a slow evaluator never falls behind
         self._best = -math.inf
@@ -57,32 +65,92 @@ class Trial:
     def step(self) -> Report:
         """Work until the next report."""
         try:
-            if not self._started:
-                self._start()
-            due = time.monotonic() + REPORT_EVERY_S
-            while not self._done and time.monotonic() < due:
-                self._advance()
+            try:
+                self._work()
+            except WorkerLost as loss:
+                self._recover(loss)
             self._report()
         except Exception as error:
             self._fail(error)
         if self._done:
             self._finish()
-        notes = tuple(self._loggers.notes) if self._loggers else ()
-        return Report(self._reporter.row, self._ending is None, self._done, notes)
+        notes = [*self._warnings, *self._reporter.warnings]
+        notes = [f"warning: {note}" for note in notes] + (self._loggers.notes if self._loggers else [])
+        return Report(self._reporter.row, self._ending is None, self._done, tuple(notes))
+
+    def stop_early(self) -> None:
+        """Save, evaluate and finish, for a scheduler that has seen enough."""
+        self._stops_early = True
+        while self._has_opened and not self._done:
+            self.step()
+
+    def close(self) -> None:
+        """Let go of the folder after an abort, so that this process can resume the run."""
+        self._held.close()
 
     @property
     def _done(self) -> bool:
         return self._ending is not None and self._evaluating is None
 
+    def _work(self) -> None:
+        if not self._has_opened:
+            self._open()
+        if not self._started:
+            self._start()
+        due = time.monotonic() + REPORT_EVERY_S
+        while not self._done and time.monotonic() < due:
+            self._advance()
+
+    def _open(self) -> None:
+        self._held.enter_context(locked(self._folder.path / TRIAL_LOCK, patience=TRIAL_EXIT_S))
+        for row in deque(self._folder.recover("metrics"), maxlen=1):
+            self._reporter.continue_from(row)
+        self._best = max((row["mean"] for row in self._folder.recover("evaluations")), default=-math.inf)
+        self._has_opened = True
+
     def _start(self) -> None:
-        self._workers = self._make_workers(self._job)
-        self._cleanup.callback(self._workers.close)
+        """Build the workers, and continue from the newest state if there is one."""
+        state = newest_state(self._job, self._warnings.append)
+        if state:
+            # Steps taken since the checkpoint were still taken: the counts go on from there, and never back.
+            counts = map(max, dataclasses.astuple(state.counters), dataclasses.astuple(self._reporter.counters))
+            state = dataclasses.replace(state, counters=Counters(*counts))
+            self._reporter.counters = state.counters
+            self._checkpoints.continue_from(state.counters.env_steps)
+        life = self._reporter.counters.env_steps + self._restarts
+        self._workers = self._make_workers(dataclasses.replace(self._job, life=life))
+        self._cleanup.callback(lambda: self._workers.close(for_good=self._ending is not None))
         self._workers.wait_until_ready()
-        self._folder.write_workers(self._workers.roster())
-        self._save_state()
-        self._workers.start()
+        self._note_roster()
+        if not state:
+            self._save_state()
+        self._workers.start(state)
         self._started = True
-        self._loggers = Loggers(self._config)
+        self._saved_at = self._progressed_at = time.monotonic()
+        self._loggers = self._loggers or Loggers(self._config)
+
+    def _recover(self, loss: WorkerLost) -> None:
+        """Drop all workers. The next step builds new ones, from the last checkpoint."""
+        self._restarts += 1
+        self._losses_since_save += 1
+        limit = self._config.cluster.max_restarts
+        if self._losses_since_save > limit or self._restarts > _RESTARTS_IN_ALL * limit:
+            raise WorkerLost(
+                f"{loss}\nThe workers were restarted {self._restarts - 1} times; see cluster.max_restarts."
+            )
+        cause = str(loss).splitlines()[0].rstrip(".")
+        self._warnings.append(f"{cause}; going back to the last checkpoint (restart {self._restarts})")
+        self._reporter.add_event(metrics.LEARNER_RESTARTS)
+        self._started, self._ending, self._give_up_at = False, None, math.inf
+        self._evaluating = self._waiting = None
+        self._cleanup.close()
+        self._folder.write_workers([])
+        self._roster = []
+
+    def _note_roster(self) -> None:
+        if (roster := self._workers.roster()) != self._roster:
+            self._roster = list(roster)
+            self._folder.write_workers(roster)
 
     def _advance(self) -> None:
         event = self._workers.poll()
@@ -96,8 +164,29 @@ class Trial:
             self._give_up_at = time.monotonic() + _EVALUATION_AFTER_INTERRUPT_S
         if time.monotonic() > self._give_up_at:
             self._evaluating = None
-        if not self._ending and time.monotonic() > self._saved_at + (self._config.checkpoint.every_s or math.inf):
-            self._save_state()
+        if self._stops_early:
+            self._stop("finished", "stopped early")
+        if not self._ending:
+            self._note_roster()
+            self._keep_up()
+
+    def _keep_up(self) -> None:
+        now, patience = time.monotonic(), self._config.cluster.placement_timeout_s
+        try:
+            if now > self._saved_at + (self._config.checkpoint.every_s or math.inf):
+                self._saved_at = now
+                self._save_state()
+                self._losses_since_save = 0
+            elif now > self._mirrored_at + _MIRROR_EVERY_S:
+                self._upload()
+        except SaveError as error:
+            if (message := f"{error}; training goes on, and the last checkpoint stands") not in self._warnings:
+                self._warnings.append(message)
+        if now - self._progressed_at > patience + self._config.cluster.timeout_s:
+            raise RunError(
+                f"no env runner has sent anything for {patience:g} s.\n"
+                "Bring runners back and resume, or raise cluster.placement_timeout_s."
+            )
 
     def _on_progress(self, progress: Progress) -> None:
         self._record(progress)
@@ -107,6 +196,11 @@ class Trial:
             self._evaluate(progress.to_evaluate)
 
     def _record(self, progress: Progress) -> None:
+        before, now = self._reporter.counters, progress.counters
+        if now.env_steps > before.env_steps or (
+            now.updates > before.updates and self._config.replay.samples_per_insert
+        ):
+            self._progressed_at = time.monotonic()
         self._reporter.add_progress(progress)
         if progress.to_keep:
             self._checkpoints.save_snapshot(progress.to_keep)
@@ -146,9 +240,20 @@ class Trial:
 
     def _save_state(self) -> Snapshot:
         state = self._workers.checkpoint()
-        self._checkpoints.save_state(state)
+        with _saving("a checkpoint"):
+            self._checkpoints.save_state(state)
+            self._upload()  # first, so that the states at the URL always have their replay
+            drop_unused_replay(self._job)
         self._saved_at = time.monotonic()
         return state
+
+    def _upload(self) -> None:
+        self._mirrored_at = time.monotonic()
+        if self._job.url:
+            with _saving(f"the copy at {self._job.url}"):
+                self._mirror = self._mirror or Mirror(self._folder.path, self._job.url)
+                check_lease(Store(self._job.url), self._job.token)
+                self._mirror.sync()
 
     def _report(self) -> None:
         row = self._reporter.next_row()
@@ -163,7 +268,7 @@ class Trial:
         # The first error is the one to tell. What broke may break these steps too.
         with contextlib.suppress(OSError):
             self._folder.error_file.write_text("".join(traceback.format_exception(error)), encoding="utf-8")
-        if was_training and not isinstance(error, DivergedError):
+        if was_training and not isinstance(error, DivergedError | WorkerLost):
             with contextlib.suppress(Exception):
                 self._reporter.counters = self._save_state().counters
         with contextlib.suppress(Exception):
@@ -174,6 +279,19 @@ class Trial:
         status, reason = self._ending
         with contextlib.suppress(Exception):  # an environment that fails to close must not cost the summary
             self._cleanup.close()
-        self._folder.finish(self._job, status, reason, self._reporter.row)
-        if self._loggers:
-            self._loggers.close(failed=status == "failed")
+        with self._held:
+            self._folder.finish(self._job, status, reason, self._reporter.row)
+            if self._loggers:
+                self._loggers.close(failed=status == "failed")
+            try:
+                self._upload()
+            except RunError as error:
+                self._folder.finish(self._job, "failed", str(error), self._reporter.row)
+
+
+@contextlib.contextmanager
+def _saving(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SaveError(f"{what} could not be written: {error}") from error

@@ -14,6 +14,7 @@ from rlpipe.training.env_runner import EnvRunner
 from rlpipe.training.evaluator import Evaluator
 from rlpipe.training.loop import LearnerLoop
 from rlpipe.training.modules import algorithm_of
+from rlpipe.training.sources import FragmentSource
 from rlpipe.training.weight_sync import WeightSync
 
 
@@ -21,7 +22,7 @@ class InlineRunners:
     num_dropped = 0
 
     def __init__(self, job: Job) -> None:
-        self.runners = [EnvRunner(job, index) for index in range(job.config.cluster.num_env_runners)]
+        self.runners = [EnvRunner(job, index, job.life) for index in range(job.config.cluster.num_env_runners)]
         self.num_healthy = len(self.runners)
         self._turns = cycle(self.runners)
         self._sync = WeightSync(job.config.cluster, lambda weights: weights)
@@ -36,9 +37,10 @@ class InlineRunners:
 
 
 class InlineWorkers:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, source: FragmentSource | None = None) -> None:
         self._config = job.config
-        self._source = InlineRunners(job)
+        self._callers_rng = torch.get_rng_state()
+        self._source = source or InlineRunners(job)
         self._loop = LearnerLoop(job, self._source)
         self._evaluator = Evaluator(algorithm_of(job), job.config.env, job.config.evaluation)
         self._training = self._evaluating = False
@@ -47,7 +49,9 @@ class InlineWorkers:
     def wait_until_ready(self) -> None:
         """They are, once built."""
 
-    def start(self) -> None:
+    def start(self, restore: Snapshot | None) -> None:
+        if restore:
+            self._loop.restore(restore)
         torch.set_num_threads(self._config.cluster.num_threads_per_learner)
         self._training = True
 
@@ -72,10 +76,12 @@ class InlineWorkers:
         return self._loop.checkpoint()
 
     def roster(self) -> list[dict[str, int | str]]:
-        roles = [("learner", 0), ("evaluator", 0), *(("env_runner", r.index) for r in self._source.runners)]
+        runners = range(self._config.cluster.num_env_runners)
+        roles = [("learner", 0), ("evaluator", 0), *(("env_runner", index) for index in runners)]
         return [{"role": role, "index": i, "pid": os.getpid(), "node": socket.gethostname()} for role, i in roles]
 
-    def close(self) -> None:
+    def close(self, for_good: bool = True) -> None:
+        torch.set_rng_state(self._callers_rng)
         torch.set_num_threads(self._callers_threads)
         self._evaluator.close()
         self._source.close()

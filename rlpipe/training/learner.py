@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from torch import nn
 from rlpipe.algorithms.base import Algorithm
 from rlpipe.core import metrics
 from rlpipe.core.errors import DivergedError
-from rlpipe.core.fragment import Arrays
+from rlpipe.core.fragment import Arrays, under
 from rlpipe.core.group import Group
+from rlpipe.core.reports import Snapshot
 from rlpipe.networks.encoder import Encoder
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.views import Batch
@@ -127,8 +129,22 @@ class Learner:
         modules = {"online": self.module} | ({"target": self.target} if self.algorithm.has_target else {})
         state = {f"{role}/{name}": a for role, module in modules.items() for name, a in _finite_weights(module).items()}
         for index, slots in self._optimizer.state_dict()["state"].items():
-            state |= {f"optimizer/{index}/{name}": to_array(tensor) for name, tensor in slots.items()}
+            state |= {f"optimizer/{index}/{name}": to_array(torch.as_tensor(slot)) for name, slot in slots.items()}
         return state
+
+    def set_state(self, saved: Snapshot, is_blank: bool) -> None:
+        """`is_blank` says that no data has shaped these weights yet."""
+        for role, module in (("online/", self.module), ("target/", self.target)):
+            if role == "online/" or self.algorithm.has_target:
+                set_weights(module, under(role, saved.learner))
+        if self._average:
+            set_weights(self._average, saved.weights)
+        state: defaultdict[int, dict[str, torch.Tensor]] = defaultdict(dict)
+        for key, array in under("optimizer/", saved.learner).items():
+            index, _, name = key.partition("/")
+            state[int(index)][name] = torch.tensor(array)
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": dict(state)})
+        self.updates, self._is_blank = saved.counters.updates, is_blank
 
 
 def _frozen_copy(module: nn.Module) -> nn.Module:

@@ -2,12 +2,17 @@
 
 import math
 import time
+from base64 import b64decode, b64encode
+
+import torch
 
 from rlpipe.core import metrics
+from rlpipe.core.errors import SaveError
 from rlpipe.core.fragment import Weights
 from rlpipe.core.group import Group
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.reports import Counters, Progress, Snapshot
+from rlpipe.core.store import LOCK, Store
 from rlpipe.training.learner import Learner
 from rlpipe.training.modules import algorithm_of, device_for
 from rlpipe.training.sources import FragmentSource
@@ -39,7 +44,9 @@ class LearnerLoop:
         device = device_for(config.cluster.num_gpus_per_learner)
         self.learner = Learner(algorithm, derive_seed(config.seed, Stream.NETWORK), device, job.initial_weights, group)
         self.feed = algorithm.make_feed(config, group, derive_seed(config.seed, Stream.REPLAY, group.rank))
-        self._source = source
+        torch.manual_seed(derive_seed(config.seed, Stream.LOSS, group.rank, job.life))
+        self._job, self._source = job, source
+        self._sees_folder = False
         self._evaluate = _Every(config.evaluation.every_env_steps)
         self._keep = _Every(config.checkpoint.snapshot_every_env_steps)
         self._tally = metrics.Tally()
@@ -91,7 +98,42 @@ class LearnerLoop:
         )
 
     def checkpoint(self) -> Snapshot:
-        return Snapshot(self._agree()[0], self.learner.get_policy(), self.learner.get_state())
+        """With this learner's part alone, and with no weights unless it is the first."""
+        counters, store = self._agree()[0], self._store()
+        try:
+            part = self.feed.save(store) | {"torch_rng": b64encode(torch.get_rng_state().numpy().tobytes()).decode()}
+        except OSError as error:
+            raise SaveError(f"the replay could not be saved: {error}") from error
+        if store is None and self._config.checkpoint.replay and self._config.replay.enabled:
+            self._tally.warn(
+                "the learners cannot reach the run folder, so checkpoints leave out the replay, and a resume will "
+                "refill it. A shared folder or run_dir=s3://... keeps it"
+            )
+        if self._group.rank > 0:
+            return Snapshot(counters, {}, parts=[part])
+        return Snapshot(counters, self.learner.get_policy(), self.learner.get_state(), [part])
+
+    def restore(self, saved: Snapshot) -> None:
+        self.learner.set_state(saved, is_blank=not (saved.counters.updates or self._config.init_from))
+        self._before, parts = saved.counters, saved.parts or [{}]
+        for every in (self._evaluate, self._keep):
+            every.fires(saved.counters.env_steps)
+        if self._group.rank < len(parts) and (rng := parts[self._group.rank].get("torch_rng")):
+            torch.set_rng_state(torch.frombuffer(bytearray(b64decode(rng)), dtype=torch.uint8))
+        if not self.feed.load(parts, self._store()) and saved.counters.env_steps:
+            self._tally.warn("the checkpoint has no replay that fits this run, so learning waits for it to refill")
+
+    def _store(self) -> Store | None:
+        """Where to keep the replay, if every learner sees the very folder that the trial holds."""
+        try:
+            store = Store(self._job.storage)
+            self._sees_folder = self._sees_folder or store.read(LOCK).startswith(self._job.token.encode())
+        except OSError:
+            store = None
+        all_see = min(self._group.gather([self._sees_folder]))[0]
+        if all_see and store is None:
+            raise SaveError(f"the replay could not be saved: {self._job.storage} does not answer")
+        return store if all_see and self._config.checkpoint.replay else None
 
     def _elapsed(self) -> float:
         return self._before.time_s + (time.perf_counter() - self._started if self._started else 0)

@@ -75,7 +75,7 @@ class Played:
 
     def gather(self, keys):
         slots = keys % self.replay.storage.capacity
-        states = np.stack([self.replay._states[slot] for slot in slots]) if self.replay._states else None
+        states = np.stack([self.replay.states[slot] for slot in slots]) if self.replay.states else None
         return self.algorithm.view().gather(self.replay.storage, slots, states)
 
     def loss(self, batch=None, target=None):

@@ -52,7 +52,7 @@ def command(monkeypatch, capsys):
         ("algorithm.gamma=1.5", "algorithm.gamma=1.5", "less than or equal to 1"),
         ("stop.env_steps=many", "stop.env_steps='many'", "integer"),
         ("stop.env_steps=1.5", "stop.env_steps=1.5", "integer"),
-        ("cluster.num_env_runners=0", "cluster.num_env_runners=0", "greater than or equal to 1"),
+        ("cluster.num_env_runners=0", "without a runner", "transport=redis"),
         ("replay.capacity=100", "smaller than the warm-up", "replay.learning_starts"),
         ("env=atari replay.capacity=1e9", "GB of memory", "Lower replay.capacity"),
         ("algorithm=r2d2 algorithm.core_size=4096 algorithm.overlap=19 replay.capacity=1e8", "GB of", "Lower replay"),

@@ -97,24 +97,6 @@ def test_an_environments_exception_ends_the_run_with_its_source():
     assert load_checkpoint("run", "latest").snapshot.counters.updates > 0
 
 
-@pytest.mark.parametrize(
-    ("role", "signum", "message"),
-    [
-        ("env_runner", signal.SIGSTOP, "env runner 0 gave no answer for 15 s"),
-        ("learner", signal.SIGKILL, "learner died"),
-    ],
-)
-def test_a_lost_worker_fails_the_run_and_hangs_nothing(role, signum, message):
-    with started(*TROUBLED, "cluster.timeout_s=15") as (process, family):
-        wait_for_updates(process)
-        family()
-        os.kill(next(w["pid"] for w in json.loads(Path("run/workers.json").read_text()) if w["role"] == role), signum)
-        _, err = process.communicate(timeout=PATIENCE_S)
-        assert (process.returncode, summary_of("run")["status"]) == (1, "failed")
-        assert message in err
-        assert alive(family()) == []
-
-
 def test_a_script_trains_twice_on_an_environment_that_only_it_has_registered():
     Path("script.py").write_text(f"""
 import os, gymnasium, maze, ray, rlpipe

@@ -1,0 +1,20 @@
+"""`rlpipe resume`: continue a killed, interrupted or finished run or sweep."""
+
+from rlpipe.cli.arguments import Parser
+from rlpipe.runs import remote
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser(prog="rlpipe resume", description="Continue a run or a sweep from its last checkpoint.")
+    parser.add_argument("run_dir", help="its folder or URL")
+    parser.add_argument("overrides", nargs="*", help="such as stop.env_steps=2e6 or cluster.num_learners=2")
+    args = parser.parse_args(argv)
+    if remote.exists(f"{args.run_dir.rstrip('/')}/sweep.json"):
+        from rlpipe.cli import sweep
+
+        sweep.resume(args.run_dir, args.overrides)
+    else:
+        from rlpipe.cli.resume import resumed_job
+        from rlpipe.cli.train import run
+
+        run(resumed_job(args.run_dir, args.overrides))

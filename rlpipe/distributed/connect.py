@@ -1,0 +1,102 @@
+"""Gives a job its Ray: a private instance, or the cluster that the user names."""
+
+import contextlib
+import json
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from rlpipe.core.errors import ConfigError, describe
+from rlpipe.core.job import Job
+from rlpipe.distributed.local import TUNE_SETTINGS, keeping_sigterm, local_ray, silenced
+
+_ANSWER_S = 5
+_LARGEST_SHIPPED_BYTES = 10_000_000
+_NOT_SHIPPED = ("outputs", "wandb", "node_modules", "__pycache__")
+# What workers need to reach the same bucket. Keys are the nodes' own business.
+_FORWARDED = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
+
+
+@contextlib.contextmanager
+def connect(job: Job, num_cpus: int, num_gpus: int) -> Iterator[None]:
+    """The sizes are those of a private instance. A Ray that the caller has started is used as it is."""
+    address = job.config.cluster.address
+    if address is None:
+        with local_ray(num_cpus, num_gpus):
+            yield
+        return
+    with mock.patch.dict(os.environ, TUNE_SETTINGS), silenced():
+        import ray
+
+        if ray.is_initialized():
+            yield
+            return
+        try:
+            _join(address, job)
+            yield
+        finally:
+            ray.shutdown()
+
+
+def check_reachable(address: str) -> None:
+    """Ray itself would try for many minutes."""
+    if "://" in address:
+        raise ConfigError(f"cluster.address={address} is a URL.\nRun on a node of the cluster, and give its HOST:PORT.")
+    from ray._private import services, utils
+
+    cure = "Run rlpipe on a node of a cluster that `ray start` made, and give the head as cluster.address=HOST:PORT."
+    if address == "auto":
+        found = (
+            os.environ.get("RAY_ADDRESS") or utils.read_ray_address() or min(services.find_gcs_addresses(), default="")
+        )
+        if not found:
+            raise ConfigError(f"there is no Ray cluster on this machine.\n{cure}")
+        if found == "auto" or "://" in found:
+            return
+        address = found
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _ANSWER_S).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise ConfigError(f"cannot reach a Ray cluster at {address}: {error}.\n{cure}") from error
+
+
+def _join(address: str, job: Job) -> None:
+    import ray
+
+    try:
+        with keeping_sigterm():
+            ray.init(address, runtime_env=_runtime_env(job), log_to_driver=False, logging_level=logging.CRITICAL)
+    except Exception as error:
+        raise ConfigError(
+            f"cannot join the Ray cluster at {address}: {describe(error).splitlines()[0]}\n"
+            "Run rlpipe on one of its nodes, with the same Ray and Python versions, and its RAY_AUTH_TOKEN."
+        ) from error
+
+
+def _runtime_env(job: Job) -> dict[str, Any]:
+    submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {})
+    given = submitted.get("env_vars", {})
+    # The trial logs to wandb, so it needs the caller's settings. It shares the caller's home, and finds the key there.
+    names = [*_FORWARDED, *(name for name in os.environ if name.startswith("WANDB_") and name != "WANDB_API_KEY")]
+    env: dict[str, Any] = {"env_vars": {n: os.environ[n] for n in names if n in os.environ and n not in given}}
+    if "working_dir" not in submitted:  # or the Jobs API has shipped the code already
+        env |= {"working_dir": job.config.work_dir, "excludes": _left_behind(Path(job.config.work_dir))}
+    return env
+
+
+def _left_behind(root: Path) -> list[str]:
+    """Hidden and large files, runs and virtual environments, as gitignore patterns."""
+    patterns = [".*"]
+    for folder, folders, files in os.walk(root):
+        here = Path(folder)
+        marks = ("pyvenv.cfg", "metrics.jsonl", "sweep.json")
+        skipped = [d for d in folders if d in _NOT_SHIPPED or any((here / d / mark).exists() for mark in marks)]
+        folders[:] = [name for name in folders if name not in skipped and not name.startswith(".")]
+        large = [name for name in files if (here / name).lstat().st_size > _LARGEST_SHIPPED_BYTES]
+        patterns += [f"/{(here / name).relative_to(root)}" for name in skipped + large]
+    return patterns

@@ -1,0 +1,51 @@
+"""Several learners, joined by torch.distributed."""
+
+import datetime
+import os
+import socket
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from rlpipe.core.errors import WorkerLost
+from rlpipe.core.group import Group
+
+
+class TorchGroup(Group):
+    """gloo carries the counts, and the gradients too unless each learner has a GPU of its own for NCCL."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout_s: float, nccl: bool = False) -> None:
+        self.rank, self.size = rank, size
+        timeout = datetime.timedelta(seconds=timeout_s)
+        store.set_timeout(timeout)
+        self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
+        self._nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, timeout) if nccl else None  # type: ignore[call-arg, arg-type]
+
+    def gather(self, values: list[float]) -> list[list[float]]:
+        table = torch.zeros(self.size, len(values), dtype=torch.float64)
+        table[self.rank] = torch.tensor(values, dtype=torch.float64)
+        self.add_up(table)
+        return table.tolist()
+
+    def add_up(self, tensor: torch.Tensor) -> None:
+        backend = self._nccl if self._nccl and tensor.is_cuda else self._gloo
+        try:
+            backend.allreduce([tensor]).wait()  # type: ignore[attr-defined]
+        except RuntimeError as error:
+            raise WorkerLost("a learner died or stopped answering") from error
+
+
+def use_interface_of(address: str) -> None:
+    """Left alone, gloo and NCCL pick an interface by the host's name, which may not be the one that Ray uses."""
+    for name, links in psutil.net_if_addrs().items():
+        if any(link.address == address for link in links):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+
+
+def host_store(address: str) -> dist.TCPStore:
+    """A meeting point that listens on this one address, where torch's own would listen on all."""
+    listener = socket.create_server((address, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

@@ -1,0 +1,34 @@
+"""Creates or reopens a run's folder, and holds it for one job."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+
+from rlpipe.core.job import Job
+from rlpipe.core.store import LOCK, Store
+from rlpipe.runs import remote
+from rlpipe.runs.folder import RunFolder, unwritable
+from rlpipe.runs.locks import TRIAL_EXIT_S, TRIAL_LOCK, leased, locked
+
+
+@contextlib.contextmanager
+def claimed(job: Job) -> Iterator[RunFolder]:
+    folder = RunFolder(job.config.run_dir)
+    with contextlib.ExitStack() as held:
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            held.enter_context(locked(folder.path / LOCK, job.token))
+            with locked(folder.path / TRIAL_LOCK, patience=TRIAL_EXIT_S):
+                if not job.resumes:  # again, since another run may have come and gone
+                    folder.check_unused(job.url)
+                if job.url:
+                    with remote.reaching(job.url):
+                        held.enter_context(leased(job.url, job.token))
+                        if job.resumes:  # the URL is the truth: the run may have gone on elsewhere
+                            shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
+                            remote.download(job.url, folder.path)
+                            Store(job.url).delete("summary.json")
+                folder.open(job.config)
+        except OSError as error:
+            raise unwritable(folder.path, error) from error
+        yield folder

@@ -1,0 +1,50 @@
+"""A run's full checkpoints: saving them, and finding the newest that can be continued from."""
+
+import dataclasses
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+from rlpipe.core.job import Job
+from rlpipe.core.reports import Snapshot
+from rlpipe.core.store import REPLAY_FOLDER, Store
+from rlpipe.runs.checkpoints import DamagedError, read_checkpoint, read_parts, state_paths
+
+
+def newest_state(job: Job, warn: Callable[[str], None]) -> Snapshot | None:
+    """The newest whose replay is whole too, or else the newest without its replay. Damaged ones are set aside."""
+    store, fallback = Store(job.storage), None
+    is_whole: dict[str, bool] = {}
+    for path in reversed(state_paths(Path(job.config.run_dir))):
+        try:
+            state = read_checkpoint(path).snapshot
+        except DamagedError as error:
+            warn(f"{str(error).splitlines()[0]} Using the one before it.")
+            path.replace(path.with_suffix(".damaged"))
+            continue
+        files = {name: crc for part in state.parts for name, crc in part.get("files", {}).items()}
+        is_whole |= {name: _has(store, name, crc) for name, crc in files.items() if name not in is_whole}
+        if all(is_whole[name] for name in files) and (files or not fallback):
+            return state
+        if files:
+            lost = next(name for name in files if not is_whole[name])
+            warn(f"the replay of {path.name} is damaged or missing ({lost}).")
+        parts = [{key: value for key, value in part.items() if key != "files"} for part in state.parts]
+        fallback = fallback or dataclasses.replace(state, parts=parts)
+    return fallback
+
+
+def drop_unused_replay(job: Job) -> None:
+    """Delete the files that no kept state needs, and what an interrupted save has left."""
+    states = state_paths(Path(job.config.run_dir))
+    used = {name for path in states for part in read_parts(path) for name in part.get("files", {})}
+    store = Store(job.storage)
+    for name in set(store.names(REPLAY_FOLDER)) - used:
+        store.delete(name)
+
+
+def _has(store: Store, name: str, crc: int) -> bool:
+    try:
+        return zlib.crc32(store.read(name)) == crc
+    except FileNotFoundError:
+        return False

@@ -1,0 +1,208 @@
+"""Continuing inline runs, from folders and from S3."""
+
+import errno
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from running import rows_of, summary_of, train, wait_until
+
+import rlpipe
+from rlpipe.cli.resume import resumed_job
+from rlpipe.cli.train import run
+from rlpipe.core.store import Store
+from rlpipe.runs import locks
+from rlpipe.runs.checkpoints import load_checkpoint, read_checkpoint, state_paths
+from rlpipe.runs.claims import claimed
+from rlpipe.training.inline import InlineRunners
+from rlpipe.training.loop import LearnerLoop
+
+SAMPLED, TRAINED, SIZE = "num_env_steps_sampled_lifetime", "num_env_steps_trained_lifetime", "replay/size"
+CORRIDOR = ["env=gym", "env.id=tiny_envs:Corridor-v0", "run_dir=run", "stop.env_steps=960"]
+FIXTURES = Path(__file__).parent.parent / "data" / "format-1"
+
+
+def resume(place, *overrides):
+    return run(resumed_job(str(place), overrides), quiet=True).metrics
+
+
+def contents(folder="run"):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def is_one_sequence(rows):
+    columns = [[row[key] for row in rows] for key in (SAMPLED, TRAINED, "time_total_s", "num_episodes_lifetime")]
+    return all(column == sorted(column) for column in columns)
+
+
+@pytest.mark.parametrize(
+    "settings", [["algorithm.optimizer=rmsprop"], ["algorithm=r2d2"], ["algorithm=apex_dpg", "env=pendulum"]]
+)
+def test_a_restored_learner_makes_the_updates_that_the_saved_one_would_have(settings):
+    train(*settings, "run_dir=run", "stop.env_steps=300")
+    job = resumed_job("run", ["stop.env_steps=700"])
+
+    def after_updates(loop):
+        for _ in range(5):
+            loop._update()
+        return loop.learner.get_state() | loop.learner.get_policy()
+
+    with claimed(job):
+        first = LearnerLoop(job, InlineRunners(job))
+        first.advance(np.inf)
+        saved = first.checkpoint()
+        expected = after_updates(first)
+        second = LearnerLoop(job, InlineRunners(job))
+        second.restore(saved)
+    found = after_updates(second)
+    for name, array in expected.items():
+        np.testing.assert_allclose(found[name], array, rtol=1e-4, atol=1e-6, err_msg=name)
+
+
+def test_a_finished_run_goes_on_from_a_moved_folder_with_its_replay_and_its_ratio():
+    first = train(*CORRIDOR).metrics
+    Path("run").rename("moved")
+    last = resume("moved", "stop.env_steps=1920", "cluster.num_env_runners=2")
+    assert (last[SAMPLED], last[SIZE]) == (1920, 1920)
+    assert last[TRAINED] - first[TRAINED] == pytest.approx(4 * 960, abs=32)  # no second warm-up
+    assert is_one_sequence(rows_of("moved")) and not Path("run").exists()
+    used = {name for path in state_paths(Path("moved")) for name in read_checkpoint(path).snapshot.parts[0]["files"]}
+    assert set(Store("moved").names("checkpoints/replay")) == used
+
+
+def test_an_on_policy_run_resumes():
+    first = train(*CORRIDOR, "algorithm=ppo").metrics
+    assert resume("run", "stop.env_steps=1920")["num_updates_lifetime"] == 2 * first["num_updates_lifetime"]
+
+
+@pytest.mark.parametrize("victim", ["state", "replay"])
+def test_a_damaged_checkpoint_is_reported_and_the_one_before_it_is_used(victim, capsys):
+    train(*CORRIDOR)
+    resume("run", "stop.env_steps=1920")
+    path = state_paths(Path("run"))[-1]
+    if victim == "replay":
+        path = Path("run", read_checkpoint(path).snapshot.parts[0]["chunks"][-1]["name"])
+    path.write_bytes(path.read_bytes()[:-20])
+    with Path("run/metrics.jsonl").open("a") as file:
+        file.write('{"half a')
+    assert load_checkpoint("run", "latest").snapshot.counters.env_steps == (960 if victim == "state" else 1920)
+    last = resume("run", "stop.env_steps=2016")
+    assert "is damaged" in capsys.readouterr().err
+    assert (last[SAMPLED], last[SIZE]) == (2016, 960 + 96)
+    assert is_one_sequence(rows_of("run"))
+
+
+@pytest.mark.parametrize("change", ["delete", "algorithm.n_step=5"])
+def test_a_replay_that_is_gone_or_does_not_fit_is_refilled_before_learning(change, capsys):
+    first = train(*CORRIDOR).metrics
+    if change == "delete":
+        shutil.rmtree("run/checkpoints/replay")
+    last = resume("run", "stop.env_steps=1152", *[change] * (change != "delete"))
+    assert (last[SIZE], last[TRAINED]) == (192, first[TRAINED])
+    assert "refill" in capsys.readouterr().err
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(monkeypatch):
+    train(*CORRIDOR)
+    before, fsync = contents("run/checkpoints"), os.fsync
+
+    def full(descriptor):
+        if "checkpoints" in str(Path(f"/proc/self/fd/{descriptor}").readlink()):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(rlpipe.RunError, match="No space left"):
+        resume("run", "stop.env_steps=1920", "checkpoint.every_s=0.01")
+    assert contents("run/checkpoints") == before
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert resume("run", "stop.env_steps=2016")[SIZE] > 960
+
+
+def test_what_cannot_be_resumed_is_refused_and_changes_nothing():
+    train(*CORRIDOR)
+    before = contents()
+    for override, message in [
+        ("network.hidden=[8]", "change the network's shape"),
+        ("algorithm.optimizer=rmsprop", "optimiser does not fit"),
+        ("env.id=CartPole-v1", "spaces of CartPole-v1"),
+        ("algorithm=r2d2", "keeps its algorithm"),
+        ("stop.env_step=5", "Did you mean env_steps"),
+        ("cluster=existing cluster.address=127.0.0.1:1", "cannot reach a Ray cluster at 127.0.0.1:1"),
+        ("transport=redis transport.url=redis://127.0.0.1:1", "cannot reach Redis"),
+    ]:
+        with pytest.raises(rlpipe.ConfigError, match=message):
+            resume("run", *override.split())
+    assert contents() == before
+    with pytest.raises(rlpipe.ConfigError, match="holds no run"):
+        resume("nowhere")
+    path = state_paths(Path("run"))[-1]
+    path.write_bytes(path.read_bytes().replace(b'"format_version":"1"', b'"format_version":"9"'))
+    with pytest.raises(rlpipe.ConfigError, match="format version 9"):
+        resume("run")
+
+
+def test_two_jobs_never_hold_one_run():
+    train(*CORRIDOR)
+    with claimed(resumed_job("run", [])), pytest.raises(rlpipe.ConfigError, match="another process is running"):
+        resume("run")
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.iterdir() if path.is_dir()))
+def test_a_run_folder_of_format_1_resumes(name):
+    state = load_checkpoint(shutil.copytree(FIXTURES / name, "run"), "latest").snapshot
+    last = resume("run", f"stop.env_steps={state.counters.env_steps + 400}")
+    assert last["num_updates_lifetime"] > state.counters.updates
+    if any("files" in part for part in state.parts):
+        assert last[SIZE] == last[SAMPLED]
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    import boto3
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings = {"ENDPOINT_URL": f"http://127.0.0.1:{port}", "ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b"}
+    for name, value in (settings | {"DEFAULT_REGION": "us-east-1", "EC2_METADATA_DISABLED": "true"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    for name in ("http_proxy", "HTTP_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+
+            def answers():
+                with socket.socket() as probe:
+                    return probe.connect_ex(("127.0.0.1", port)) == 0
+
+            wait_until(answers)
+            boto3.client("s3").create_bucket(Bucket="results")
+            yield "s3://results"
+        finally:
+            server.kill()
+
+
+def test_a_run_on_s3_is_scored_and_resumed_with_no_local_file(bucket, monkeypatch):
+    url = f"{bucket}/my run"
+    train(*CORRIDOR, f"run_dir={url}")
+    shutil.rmtree("outputs")
+    assert rlpipe.load_policy(url).act(10) == 6
+    with pytest.raises(rlpipe.ConfigError, match="already holds a run"):
+        train(f"run_dir={url}")
+    with pytest.raises(rlpipe.ConfigError, match="cannot reach s3://missing/run"):
+        train("run_dir=s3://missing/run")
+    monkeypatch.setattr(locks, "_RENEW_S", 0.2)
+    with locks.leased(url, "elsewhere"), pytest.raises(rlpipe.ConfigError, match="another process is running"):
+        resume(url)
+    assert resume(url, "stop.env_steps=1920")[SIZE] == 1920
+    store = Store(url)
+    assert is_one_sequence([json.loads(line) for line in store.read("metrics.jsonl").splitlines()])
+    assert json.loads(store.read("summary.json")) == summary_of("outputs/remote/results/my run")
+    assert sum("state-" in name for name in store.names()) == 2
