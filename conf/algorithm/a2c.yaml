@@ -5,7 +5,7 @@ defaults:
 
 algorithm:
   _target_: rlpipe.algorithms.ppo.A2C
-  lr: 2e-3
+  lr: 5e-4
   batch_size: 512
   num_epochs: 1
   clip_param: null

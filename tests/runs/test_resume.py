@@ -191,9 +191,10 @@ def bucket(monkeypatch):
 
 def test_a_run_on_s3_is_scored_and_resumed_with_no_local_file(bucket, monkeypatch):
     url = f"{bucket}/my run"
-    train(*CORRIDOR, f"run_dir={url}")
+    local = rlpipe.load_policy(train(*CORRIDOR, f"run_dir={url}").run_dir)
     shutil.rmtree("outputs")
-    assert rlpipe.load_policy(url).act(10) == 6
+    fetched = rlpipe.load_policy(url)
+    assert (fetched.act(10), fetched.last_value) == (local.act(10), local.last_value)
     with pytest.raises(rlpipe.ConfigError, match="already holds a run"):
         train(f"run_dir={url}")
     with pytest.raises(rlpipe.ConfigError, match="cannot reach s3://missing/run"):
