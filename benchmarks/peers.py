@@ -11,6 +11,13 @@ import torch
 from torch import nn
 
 _CAPACITY, _WARM_UP = 100_000, 2_000  # as in conf/experiment/bench_*.yaml
+_PPO_STEPS = 32  # of each environment in a round
+_RLLIB_MODEL = {
+    "fcnet_hiddens": [128, 128],
+    "fcnet_activation": "relu",
+    "head_fcnet_hiddens": [],
+    "vf_share_layers": False,
+}
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,12 @@ class Workload:
     samples_per_insert: int
 
 
-WORKLOADS = {"cartpole": Workload(64, 256, 4), "minatar": Workload(32, 128, 4), "pong": Workload(16, 64, 1)}
+WORKLOADS = {
+    "cartpole": Workload(64, 256, 4),
+    "minatar": Workload(32, 128, 4),
+    "pong": Workload(16, 64, 1),
+    "ppo": Workload(64, 256, 4),
+}
 
 
 def sb3(name: str, layout: str, seconds: float) -> dict[str, float]:
@@ -83,28 +95,13 @@ def rllib(name: str, layout: str, seconds: float) -> dict[str, float]:
     runners, threads = map(int, layout.split(","))
     work = WORKLOADS[name]
     with local_ray(num_cpus=runners + 1, num_gpus=0):
-        from ray.rllib.algorithms.dqn import DQNConfig
-
-        replay = {"type": "PrioritizedEpisodeReplayBuffer", "capacity": _CAPACITY, "alpha": 0.6, "beta": 0.4}
         algorithm = (
-            DQNConfig()
+            (_rllib_ppo if name == "ppo" else _rllib_dqn)(work)
             .environment("CartPole-v1")
             .env_runners(
-                num_env_runners=runners,
-                num_envs_per_env_runner=work.envs,
-                rollout_fragment_length=4,
-                gym_env_vectorize_mode="vector_entry_point",
+                num_env_runners=runners, num_envs_per_env_runner=work.envs, gym_env_vectorize_mode="vector_entry_point"
             )
-            .training(
-                train_batch_size_per_learner=work.batch,
-                training_intensity=work.samples_per_insert,
-                n_step=3,
-                double_q=True,
-                dueling=True,
-                num_steps_sampled_before_learning_starts=_WARM_UP,
-                replay_buffer_config=replay,
-            )
-            .rl_module(model_config={"fcnet_hiddens": [128, 128], "fcnet_activation": "relu", "head_fcnet_hiddens": []})
+            .rl_module(model_config=_RLLIB_MODEL)
             .reporting(min_time_s_per_iteration=1, min_sample_timesteps_per_iteration=0)
             .build_algo()
         )
@@ -126,6 +123,61 @@ def rllib(name: str, layout: str, seconds: float) -> dict[str, float]:
     return rates
 
 
+def sb3_ppo(name: str, layout: str, seconds: float) -> dict[str, float]:
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+
+    torch.set_num_threads(int(layout))
+    work = WORKLOADS[name]
+    model = PPO(
+        "MlpPolicy",
+        make_vec_env(lambda: gymnasium.make("CartPole-v1"), work.envs),
+        n_steps=_PPO_STEPS,
+        batch_size=work.batch,
+        n_epochs=work.samples_per_insert,
+        policy_kwargs={"net_arch": [128, 128], "activation_fn": nn.ReLU},
+        device="cpu",
+    )
+    model.learn(work.envs * _PPO_STEPS)
+    steps, epochs, start = model.num_timesteps, model._n_updates, time.perf_counter()
+    while time.perf_counter() - start < seconds:
+        model.learn(4 * work.envs * _PPO_STEPS, reset_num_timesteps=False)
+    return _rates(model.num_timesteps - steps, (model._n_updates - epochs) * work.envs * _PPO_STEPS, start)
+
+
+def _rllib_dqn(work: Workload) -> Any:
+    from ray.rllib.algorithms.dqn import DQNConfig
+
+    replay = {"type": "PrioritizedEpisodeReplayBuffer", "capacity": _CAPACITY, "alpha": 0.6, "beta": 0.4}
+    return (
+        DQNConfig()
+        .env_runners(rollout_fragment_length=4)
+        .training(
+            train_batch_size_per_learner=work.batch,
+            training_intensity=work.samples_per_insert,
+            n_step=3,
+            double_q=True,
+            dueling=True,
+            num_steps_sampled_before_learning_starts=_WARM_UP,
+            replay_buffer_config=replay,
+        )
+    )
+
+
+def _rllib_ppo(work: Workload) -> Any:
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    return (
+        PPOConfig()
+        .env_runners(rollout_fragment_length=_PPO_STEPS)
+        .training(
+            train_batch_size_per_learner=work.envs * _PPO_STEPS,
+            minibatch_size=work.batch,
+            num_epochs=work.samples_per_insert,
+        )
+    )
+
+
 def _rates(sampled: float, trained: float, start: float) -> dict[str, float]:
     return {
         "steps_per_s": float(sampled / (time.perf_counter() - start)),
@@ -135,4 +187,8 @@ def _rates(sampled: float, trained: float, start: float) -> dict[str, float]:
 
 if __name__ == "__main__":
     peer, workload, layout, seconds = sys.argv[1:]
-    print(json.dumps({"sb3": sb3, "rllib": rllib}[peer](workload, layout, float(seconds))))
+    print(
+        json.dumps(
+            {"sb3": sb3_ppo if workload == "ppo" else sb3, "rllib": rllib}[peer](workload, layout, float(seconds))
+        )
+    )

@@ -11,6 +11,8 @@ _PLOTS = {
     "minatar": ["breakout", "space_invaders", "freeway"],
     "control": ["cartpole", "acrobot", "lunar_lander"],
     "memory": ["no_velocity", "repeat_previous", "no_velocity_control", "repeat_previous_control"],
+    "dpg": ["dpg_pendulum", "dpg_half_cheetah"],
+    "ppo": ["ppo_cartpole", "ppo_acrobot", "ppo_pendulum", "a2c_cartpole"],
 }
 
 

@@ -37,7 +37,7 @@ def measure_peer(peer: str, workload: str, layout: str, seconds: float) -> dict[
 
 def measure(workload: str, seconds: float, rounds: int) -> dict[str, Any]:
     """The sides take turns, since a shared machine's speed drifts. The first round picks each peer's layout."""
-    layouts = {peer: LAYOUTS[peer] for peer in (LAYOUTS if workload == "cartpole" else ["sb3"])}
+    layouts = {peer: LAYOUTS[peer] for peer in (LAYOUTS if workload in ("cartpole", "ppo") else ["sb3"])}
     result: dict[str, Any] = {side: [] for side in ("rlpipe", *layouts)}
     for _ in range(rounds):
         result["rlpipe"].append(measure_ours(workload, seconds))
@@ -72,7 +72,7 @@ def main() -> None:
         parser.error(f"unknown workload {unknown.pop()}")
     for workload in args.workloads or WORKLOADS:
         save(f"throughput_{workload}", measure(workload, args.seconds, args.rounds))
-    rows = [["Workload", "rlpipe", "SB3 DQN", "rlpipe ÷ SB3", "RLlib DQN", "rlpipe ÷ RLlib", "Machine"]]
+    rows = [["Workload", "rlpipe", "SB3", "rlpipe ÷ SB3", "RLlib", "rlpipe ÷ RLlib", "Machine"]]
     rows += [table_row(name, saved) for name in WORKLOADS if (saved := load(f"throughput_{name}"))]
     print("\n".join(" | ".join(row) for row in rows))
     replace_table("benchmarks.md", "throughput", rows)

@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from rlpipe.algorithms.base import Decision as Decision
     from rlpipe.algorithms.base import Inputs as Inputs
     from rlpipe.algorithms.base import Loss as Loss
-    from rlpipe.algorithms.base import Settings as Settings
     from rlpipe.algorithms.off_policy import OffPolicy as OffPolicy
     from rlpipe.algorithms.on_policy import OnPolicy as OnPolicy
     from rlpipe.cli.train import Result as Result
@@ -43,7 +42,6 @@ _HOMES = {
     "Policy": "runs.policy",
     "Result": "cli.train",
     "RunError": "core.errors",
-    "Settings": "algorithms.base",
     "Steps": "replay.rollouts",
     "Trainable": "cli.trainable",
     "Transitions": "replay.views",

@@ -4,14 +4,14 @@ defaults:
 
 algorithm:
   _target_: rlpipe.algorithms.ppo.PPO
-  lr: 1e-3
+  lr: 5e-4
   gamma: 0.99
   gae_lambda: 0.95
   batch_size: 256
   num_epochs: 4
   max_policy_lag: 1
   clip_param: 0.2
-  entropy_coeff: 0.003
+  entropy_coeff: 0.01
   vf_loss_coeff: 0.5
   initial_std: 0.6
   normalize_observations: true

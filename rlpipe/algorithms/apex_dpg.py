@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.algorithms.base import Decision, Inputs, Loss, Settings
-from rlpipe.algorithms.off_policy import OffPolicy, as_priorities, n_step_target, settle_reward_unit
-from rlpipe.core.config import Count, Fraction, NetworkConfig, NonNegative
+from rlpipe.algorithms.base import Decision, Inputs, Loss
+from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings, as_priorities, n_step_target, settle_reward_unit
+from rlpipe.core.config import Fraction, NetworkConfig, NonNegative
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.group import Group
@@ -16,13 +16,12 @@ from rlpipe.core.spec import BoxActions, EnvSpec
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.encoder import MLP_HIDDEN
 from rlpipe.networks.layers import Dense
-from rlpipe.replay.views import Transitions, TransitionView
+from rlpipe.replay.views import Transitions
 
 _NOISE_CLIP = 2.5  # deviations, as in TD3
 
 
-class DPGSettings(Settings):
-    n_step: Count
+class DPGSettings(OffPolicySettings):
     tau: Fraction
     exploration_noise: NonNegative
     twin_q: bool
@@ -75,9 +74,6 @@ class ApexDPG(OffPolicy[DPGSettings, ActorCritics]):
                 "Try algorithm=ppo, which takes any."
             )
         return ActorCritics(self.settings, self.spec, self.network)
-
-    def view(self) -> TransitionView:
-        return TransitionView(self.settings.n_step, self.settings.gamma)
 
     def decide(self, module: ActorCritics, inputs: Inputs) -> Decision[Tensor]:
         action, features = module(inputs.obs).tanh(), module.critic.encoder.forward(inputs.obs)

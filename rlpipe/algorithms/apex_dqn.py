@@ -13,7 +13,7 @@ from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.layers import QHead
 from rlpipe.ops.returns import double_q_value, pick
-from rlpipe.replay.views import Transitions, TransitionView
+from rlpipe.replay.views import Transitions
 
 
 class QNetwork(nn.Module):
@@ -31,9 +31,6 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
 
     def make_module(self) -> nn.Module:
         return QNetwork(self.settings, self.spec, self.network)
-
-    def view(self) -> TransitionView:
-        return TransitionView(self.settings.n_step, self.settings.gamma)
 
     def decide(self, module: nn.Module, inputs: Inputs) -> Decision[Tensor]:
         q = module(inputs.obs)  # [B, A]

@@ -1,37 +1,44 @@
 """Algorithms that learn from a replay."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.algorithms.base import Algorithm, M, S
-from rlpipe.core.config import Experiment
+from rlpipe.algorithms.base import Algorithm, M, Settings
+from rlpipe.core.config import Count, Experiment
 from rlpipe.core.errors import ConfigError, DivergedError
 from rlpipe.core.fragment import NO_ITEM, Arrays
 from rlpipe.core.group import Group
 from rlpipe.ops.returns import n_step_return
 from rlpipe.replay.buffer import ReplayBuffer, replay_bytes
 from rlpipe.replay.shard import Shard
-from rlpipe.replay.views import View
+from rlpipe.replay.views import TransitionView, View
 
 
-class OffPolicy(Algorithm[S, M]):
+class OffPolicySettings(Settings):
+    n_step: Count
+
+
+R = TypeVar("R", bound=OffPolicySettings)
+
+
+class OffPolicy(Algorithm[R, M]):
+    settings_type = OffPolicySettings
     has_target = True
 
-    @abstractmethod
     def view(self) -> View:
         """How `loss` wants its batches."""
+        return TransitionView(self.settings.n_step, self.settings.gamma)
 
-    @abstractmethod
     def first_priorities(self, module: M, rows: Mapping[str, Tensor]) -> Tensor:
         """The priority [T, B] of the item that starts at each row, or NO_ITEM.
 
         `rows` [T + Window.after, B] has action, reward, terminated, final, episode_step and the notes of `explore`.
         """
+        return as_priorities(torch.ones_like(rows["reward"][:-1]), rows["final"], self.settings.n_step)
 
     def batch_steps(self) -> int:
         """The most env steps that one batch trains on."""

@@ -19,6 +19,7 @@ from rlpipe.ops.returns import lambda_return, pick
 from rlpipe.replay.rollouts import Steps
 
 _VALUE_MEMORY = 20  # rounds that the scale of the values looks back on
+_SMALLEST_ADVANTAGE_SCALE = 0.5  # of the returns' deviation
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
@@ -99,6 +100,8 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
         returns = module.returns
         mean, std, is_first = returns.mean.clone(), returns.std.clone(), not returns.count
         returns.update(batch.notes["return"], group, _VALUE_MEMORY)
+        # Until a reward tells actions apart, advantages are the critic's noise. Scaled up, it would end exploration.
+        module.advantages.std.clamp_(min=_SMALLEST_ADVANTAGE_SCALE * returns.std)
         if not is_first:  # PopArt (van Hasselt et al., 2016): the values stay as they were in the new scale
             module.value.weight.mul_(std / returns.std)
             module.value.bias.copy_(returns(module.value.bias * std + mean))

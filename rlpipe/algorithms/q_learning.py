@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from rlpipe.algorithms.base import Decision, M, Optimizer, Settings
-from rlpipe.algorithms.off_policy import OffPolicy
+from rlpipe.algorithms.base import Decision, M, Optimizer
+from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings
 from rlpipe.core.config import Count, Fraction, NetworkConfig, NonNegative, Positive
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
@@ -19,8 +19,7 @@ from rlpipe.ops.adam import Adam
 from rlpipe.ops.rmsprop import CentredRMSProp
 
 
-class QSettings(Settings):
-    n_step: Count
+class QSettings(OffPolicySettings):
     dueling: bool
     target_update_every: Count
     epsilon_base: Fraction

@@ -58,6 +58,8 @@ def prepare(values: dict[str, Any], choices: dict[str, str], warn: Warn, resumes
 
     kind, settings = parse_algorithm(config.algorithm)
     values["algorithm"] |= settings.model_dump(mode="json")
+    if kind.workers and transport_url:
+        raise ConfigError(f"{kind.__name__} moves its own experience, and cannot use Redis.\nUse transport=ray.")
     _check_gpus(config.cluster)
     envs = Envs(config.env, 1)
     envs.close()

@@ -7,9 +7,12 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from running import COMMAND, PATIENCE_S, rows_of, train
+from running import COMMAND, PATIENCE_S, SMALL, rows_of, train
 
 import rlpipe
+from rlpipe.cli.compose import compose
+from rlpipe.cli.preflight import prepare
+from rlpipe.cli.train import run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MISSHAPEN = """
@@ -44,6 +47,30 @@ def test_the_network_serves_every_algorithm(settings, monkeypatch):
     result = train(*settings, "network._target_=gated_network.Gated", "+network.kwargs.width=7", "stop.env_steps=400")
     assert result.metrics["num_updates_lifetime"] > 0
     assert rlpipe.load_policy(result.run_dir)._agent.module.encoder.size == 7
+
+
+def test_an_algorithm_from_scratch_needs_four_methods():
+    Path("conf/algorithm").mkdir(parents=True)
+    Path("conf/algorithm/plain.yaml").write_text(
+        "{_target_: plain.Plain, lr: 1e-2, gamma: 0, batch_size: 32, n_step: 1}"
+    )
+    Path("plain.py").write_text("""
+import torch, rlpipe
+class Plain(rlpipe.OffPolicy):
+    def make_module(self):
+        encoder = rlpipe.make_network(self.spec, self.network)
+        return torch.nn.Sequential(encoder, torch.nn.Linear(encoder.size, self.spec.actions.n))
+    def decide(self, module, inputs):
+        value, action = module(inputs.obs).max(-1)
+        return rlpipe.Decision(action, value, inputs.state)
+    def explore(self, decision, rank, rng):
+        return rng.integers(2, size=len(rank)), {}
+    def loss(self, module, target, batch, weights):
+        return rlpipe.Loss((module(batch.obs).gather(1, batch.action[:, None])[:, 0] - batch.reward).square().mean())
+""")
+    overrides = [*SMALL, "algorithm=plain", "env=gym", "env.id=tiny_envs:Corridor-v0", "cluster=inline", "logger=none"]
+    policy = rlpipe.load_policy(run(prepare(*compose(overrides, "conf"), print), quiet=True).run_dir)
+    assert (policy.act(10), policy.last_value) == (6, pytest.approx(1, abs=0.05))
 
 
 def test_an_environment_needs_no_registration(monkeypatch):

@@ -1,0 +1,23 @@
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from running import PATIENCE_S
+
+NAMESPACE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", ["runners_come_and_go", "learners_survive_a_cut_link_and_a_lost_host"])
+def test_on_two_hosts(scenario):
+    script = Path(__file__).with_name("two_hosts.py")
+    (Path.home() / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the cloud metadata addresses
+    with tempfile.TemporaryDirectory(dir="/tmp") as sockets:
+        paths = os.pathsep.join(filter(None, [str(script.parents[1]), os.environ.get("PYTHONPATH")]))
+        env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        env |= {"RAY_TMPDIR": sockets, "PYTHONPATH": paths}
+        done = subprocess.run([*NAMESPACE, sys.executable, script, scenario], env=env, timeout=4 * PATIENCE_S)
+    assert done.returncode == 0

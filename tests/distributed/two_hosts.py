@@ -1,0 +1,132 @@
+"""Runs on two hosts, each a network namespace, that share no run folder. test_two_hosts.py starts it in the first."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import tiny_envs
+from running import PATIENCE_S, SMALL, rows_of, started, wait_until
+
+import rlpipe
+
+HEAD, OTHER = "192.0.2.1", "192.0.2.2"  # reserved for documentation
+RAY = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
+RAY += ["--object-store-memory=100000000"]
+RUN = [
+    *(*SMALL, "env=gym", "env.id=maze:Troubled-v0", "+env.kwargs.delay=0.001", "logger=none", "run_dir=run"),
+    *("cluster=existing", f"cluster.address={HEAD}:6379", "stop.env_steps=null", "checkpoint.every_s=3"),
+    "evaluation.every_env_steps=2000",
+]
+
+
+def sh(command):
+    subprocess.run(command, shell=True, check=True)
+
+
+def last(key):
+    return (rows_of("run") or [{}])[-1].get(key) or 0
+
+
+@contextlib.contextmanager
+def other_host(cpus, number):
+    """Leaving the block kills all its processes at once."""
+    link = f"link{number}"
+    script = f"""
+        mount -t tmpfs none '{Path.cwd()}' && mount -t tmpfs none $RAY_TMPDIR && cd / && hostname other
+        until ip addr add {OTHER}/24 dev peer{number} 2>/dev/null; do sleep 0.1; done
+        ip link set lo up && ip link set peer{number} up && exec "$@" """
+    ray = [*RAY, f"--address={HEAD}:6379", f"--node-ip-address={OTHER}", f"--num-cpus={cpus}"]
+    apart = ["unshare", "--net", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    with subprocess.Popen([*apart, "sh", "-c", script, "sh", *ray], stdout=subprocess.DEVNULL) as host:
+        try:
+            wait_until(lambda: Path(f"/proc/{host.pid}/ns/net").readlink() != Path("/proc/self/ns/net").readlink())
+            sh(f"ip link add {link} type veth peer name peer{number} address 02:00:00:00:00:02 netns {host.pid}")
+            sh(f"ip link set {link} master switch up")
+            yield link
+        finally:
+            host.kill()
+
+
+class Run:
+    def __init__(self, process):
+        self.process = process
+
+    def wait_for(self, condition):
+        wait_until(lambda: self.process.poll() is not None or condition())
+        assert self.process.poll() is None, self.process.communicate()
+
+    def learns(self):
+        goal = last("num_updates_lifetime") + 100
+        self.wait_for(lambda: last("num_updates_lifetime") > goal)
+
+    def finish(self):
+        self.learns()
+        self.wait_for(lambda: last("evaluation/episode_return_mean") == 3)
+        self.process.send_signal(signal.SIGTERM)
+        _, err = self.process.communicate(timeout=PATIENCE_S)
+        assert self.process.returncode == 128 + signal.SIGTERM, err
+        assert rlpipe.load_policy("run", "latest").act(10) == 6
+        print(err)
+        return err
+
+
+def hosts_of(role):
+    return [w["node"] == "other" for w in json.loads(Path("run/workers.json").read_text()) if w["role"] == role]
+
+
+def runners_come_and_go():
+    """The head holds the learner, the evaluator and one runner. Two more wait for a host."""
+    with started(*RUN, "cluster.num_env_runners=3") as (process, _):
+        run = Run(process)
+        run.learns()
+        assert last("env_runners/num_healthy") == 1
+        with other_host(2, 1):
+            run.wait_for(lambda: last("env_runners/num_healthy") == 3)
+            assert sorted(hosts_of("env_runner")) == [False, True, True]
+        run.wait_for(lambda: last("env_runners/num_healthy") == 1)
+        run.learns()
+        with other_host(2, 2):
+            run.wait_for(lambda: last("env_runners/num_healthy") == 3)
+            run.finish()
+
+
+def learners_survive_a_cut_link_and_a_lost_host():
+    """Each host has room for one learner of two threads."""
+    learners = ["cluster.num_learners=2", "cluster.num_threads_per_learner=2", "cluster.num_env_runners=2"]
+    with contextlib.ExitStack() as first_host:
+        link = first_host.enter_context(other_host(4, 1))
+        with started(*RUN, *learners) as (process, _):
+            run = Run(process)
+            run.learns()
+            assert any(hosts_of("learner") + hosts_of("env_runner"))
+            print("learners on the other host:", hosts_of("learner"))
+            sh(f"ip link set {link} nomaster")
+            time.sleep(20)
+            sh(f"ip link set {link} master switch")
+            run.learns()
+            print("restarts after the cut:", last("learners/num_restarts"), last("env_runners/num_restarts"))
+            first_host.close()
+            with other_host(4, 2):
+                run.wait_for(lambda: last("learners/num_restarts") > 0)
+                err = run.finish()
+    assert "checkpoints leave out the replay" in err and "waits for it to refill" in err
+
+
+if __name__ == "__main__":
+    shutil.copy(tiny_envs.__file__, "maze.py")
+    os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
+    sh(
+        f"ip link set lo up && ip link add switch address 02:00:00:00:00:01 type bridge && ip addr add {HEAD}/24 dev switch"
+    )
+    sh("ip link set switch up")
+    head = [*RAY, "--head", f"--node-ip-address={HEAD}", "--num-cpus=3", "--include-dashboard=false"]
+    with Path("head.log").open("w") as log:
+        subprocess.Popen(head, stdout=log, env=os.environ | {"PYTHONUNBUFFERED": "1"})  # ends with this namespace
+    wait_until(lambda: "Ray runtime started" in Path("head.log").read_text())
+    globals()[sys.argv[1]]()
