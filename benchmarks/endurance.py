@@ -76,8 +76,8 @@ def soak(minutes: float = 20) -> dict[str, Any]:
     counts = ", ".join(f"{kills.count(role)} of the {role}" for role in sorted(set(kills))).replace("_", " ")
     return {
         "what": f"Soak: {minutes:g} minutes of training, with SIGKILLs: {counts}",
-        "found": f"Memory went from {first / 1e6:,.0f} to {last / 1e6:,.0f} MB ({last / first - 1:+.1%}; medians of the "
-        f"first and last quarter). {row[_SAMPLED]:,} env steps, best evaluation "
+        "found": f"Memory went from {first / 1e6:,.0f} to {last / 1e6:,.0f} MB ({last / first - 1:+.1%}; medians of "
+        f"the first and last quarter). {row[_SAMPLED]:,} env steps, best evaluation "
         f"{row['evaluation/best_return_mean']:.0f}",
     }
 
@@ -90,8 +90,8 @@ def runners(count: int = 31) -> dict[str, Any]:
     row = run.row()
     return {
         "what": f"{count} runner processes on CartPole",
-        "found": f"{row['env_runners/num_healthy']:.0f} healthy, {memory / 1e9:.1f} GB of memory, {row[_SAMPLED]:,} env "
-        "steps in 20 s",
+        "found": f"{row['env_runners/num_healthy']:.0f} healthy, {memory / 1e9:.1f} GB of memory, "
+        f"{row[_SAMPLED]:,} env steps in 20 s",
     }
 
 
@@ -124,7 +124,7 @@ def saving(stored: int = 1_000_000, steps_per_s: int = 1_000) -> dict[str, Any]:
                 seconds.append(time.perf_counter() - start)
     whole, *later = seconds
     return {
-        "what": f"Saving with {stored:,} Pong steps stored, and {interval * steps_per_s:,.0f} new ones in each {interval:g} s",
+        "what": f"Saving {stored:,} Pong steps, with {interval * steps_per_s:,.0f} new each {interval:g} s",
         "found": f"{', '.join(f'{s:.2f}' for s in later)} s a save: at most {max(later) / interval:.1%} of the time. "
         f"The whole replay at once takes {whole:.1f} s",
     }

@@ -20,6 +20,7 @@ from rlpipe.replay.rollouts import Steps
 
 _VALUE_MEMORY = 20  # rounds that the scale of the values looks back on
 _SMALLEST_ADVANTAGE_SCALE = 0.5  # of the returns' deviation
+_ROWS_FOR_MEAN_ERROR = 512
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
@@ -98,13 +99,19 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
         module.normalizer.update(batch.obs, group)
         module.advantages.update(batch.notes["advantage"], group, memory=0)
         returns = module.returns
-        mean, std, is_first = returns.mean.clone(), returns.std.clone(), not returns.count
+        std, is_first = returns.std.clone(), not returns.count
         returns.update(batch.notes["return"], group, _VALUE_MEMORY)
+        if not is_first:  # as in PopArt (van Hasselt et al., 2016), values keep their differences in the new scale
+            module.value.weight.mul_(std / returns.std)
+        # The bias takes up the mean error at once. Learnt by the weights, a falling mean would sink the values of
+        # rare states most, and the policy would shun them.
+        some = slice(None, None, -(-batch.env_steps // _ROWS_FOR_MEAN_ERROR))
+        value = module({name: x[some] for name, x in batch.obs.items()})[1]
+        error = Moments().to(value.device)
+        error.update(returns(batch.notes["return"][some]) - value, group)
+        module.value.bias.add_(error.mean)
         # Until a reward tells actions apart, advantages are the critic's noise. Scaled up, it would end exploration.
         module.advantages.std.clamp_(min=_SMALLEST_ADVANTAGE_SCALE * returns.std)
-        if not is_first:  # PopArt (van Hasselt et al., 2016): the values stay as they were in the new scale
-            module.value.weight.mul_(std / returns.std)
-            module.value.bias.copy_(returns(module.value.bias * std + mean))
 
     def loss(self, module: ActorCritic, target: ActorCritic, batch: Steps, weights: Tensor) -> Loss:
         settings = self.settings

@@ -85,7 +85,7 @@ def test_moments_are_those_of_all_that_they_saw():
     assert moments.std.tolist() == pytest.approx([14**0.5, 0], abs=1e-5)
 
 
-def test_a_new_scale_of_returns_leaves_the_values_as_they_were():
+def test_a_new_scale_of_returns_keeps_the_values_differences_and_moves_their_mean_to_the_returns():
     algorithm = algorithm_of(make_job(algorithm=PPO | {"normalize_observations": False}))
     module, obs = make_module(algorithm), {"obs": torch.randn(3, 2)}
 
@@ -94,7 +94,9 @@ def test_a_new_scale_of_returns_leaves_the_values_as_they_were():
         algorithm.begin_round(module, Steps(obs, torch.zeros(3), notes), Group())
         return (module(obs)[1] * module.returns.std + module.returns.mean).tolist()
 
-    assert values_after([0.0, 1, 2]) == pytest.approx(values_after([50.0, 70, 300]), abs=1e-4)
+    before, after = values_after([0.0, 1, 2]), values_after([50.0, 70, 300])
+    assert np.mean(before) == pytest.approx(1)
+    assert np.subtract(after, before).tolist() == pytest.approx([140 - 1] * 3)
     assert module.returns.mean == pytest.approx(70.5)
 
 
