@@ -5,3 +5,4 @@ learning_starts: 2_000
 samples_per_insert: 4
 alpha: 0.6
 beta: 0.4
+compress_frames: true

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from rlpipe.core.config import Count, Experiment, Fraction, NetworkConfig, Positive, Section, parse
+from rlpipe.core.config import Count, Experiment, Fraction, NetworkConfig, Positive, ReplayConfig, Section, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.group import Group
@@ -55,7 +55,7 @@ class Loss:
     total: Tensor  # []
     priorities: Tensor | None = None  # [B]; None leaves them as they are
     metrics: Mapping[str, Tensor | float] = field(default_factory=dict)  # logged under learners/
-    count: int | None = None  # what `total` is a mean over, if not the B items: it weighs this learner's gradient
+    count: Tensor | None = None  # what `total` is a mean over, if not the B items: it weighs this learner's gradient
 
 
 class Optimizer(Protocol):
@@ -112,7 +112,7 @@ class Acting(ABC, Generic[S, M]):
     def check(self, config: Experiment) -> None:
         """Raise ConfigError if the run's other settings cannot work with this algorithm."""
 
-    def replay_bytes_per_step(self) -> int:
+    def replay_bytes_per_step(self, replay: ReplayConfig) -> int:
         return 0
 
 

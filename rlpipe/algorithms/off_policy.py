@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Algorithm, M, Settings
-from rlpipe.core.config import Count, Experiment
+from rlpipe.core.config import Count, Experiment, ReplayConfig
 from rlpipe.core.errors import ConfigError, DivergedError
 from rlpipe.core.fragment import NO_ITEM, Arrays
 from rlpipe.core.group import Group
 from rlpipe.ops.returns import n_step_return
-from rlpipe.replay.buffer import ReplayBuffer, replay_bytes
+from rlpipe.replay.buffer import ReplayBuffer, expected_row_bytes
 from rlpipe.replay.shard import Shard
 from rlpipe.replay.views import TransitionView, View
 
@@ -48,8 +48,8 @@ class OffPolicy(Algorithm[R, M]):
         """How many rows before its start an item's stored state is from. None stores no state."""
         return None
 
-    def replay_bytes_per_step(self) -> int:
-        return replay_bytes(self.spec, 1)
+    def replay_bytes_per_step(self, replay: ReplayConfig) -> int:
+        return expected_row_bytes(self.spec, replay)
 
     def make_labeller(self) -> "_Items":
         return _Items(self)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.off_policy import settle_reward_unit
 from rlpipe.algorithms.q_learning import QLearning, QSettings
-from rlpipe.core.config import Count, Fraction, NetworkConfig, Whole
+from rlpipe.core.config import Count, Fraction, NetworkConfig, ReplayConfig, Whole
 from rlpipe.core.fragment import NO_ITEM
 from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
@@ -95,9 +95,9 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
     def batch_steps(self) -> int:
         return self.settings.batch_size * self.settings.sequence_length
 
-    def replay_bytes_per_step(self) -> int:
+    def replay_bytes_per_step(self, replay: ReplayConfig) -> int:
         states = self.settings.stored_state * state_bytes(self.state_size) // self.settings.stride
-        return super().replay_bytes_per_step() + states
+        return super().replay_bytes_per_step(replay) + states
 
     def state_lag(self) -> int | None:
         return self.settings.burn_in if self.settings.stored_state else None
@@ -135,10 +135,11 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         q, mask = pick(q_all[:length], batch.action[:length]), ~batch.final[:length]  # [L, B]
         q_target = self.widen_gap(q_target, q, q_all[:length].detach().amax(-1))
         error = (q_target - q.detach()).abs()
-        count = len(weights) if self.settings.sum_over_time else batch.env_steps
+        steps = mask.sum()
+        count = steps.new_full((), len(weights)) if self.settings.sum_over_time else steps
         total = self.penalty((q_target - q).flatten(), (weights * mask / count).flatten())
-        q_mean = (self._plain(q.detach()) * mask).sum() * module.reward_unit / batch.env_steps
-        metrics = {"q_mean": q_mean, "td_error": (error * mask).sum() / batch.env_steps}
+        q_mean = (self._plain(q.detach()) * mask).sum() * module.reward_unit / steps
+        metrics = {"q_mean": q_mean, "td_error": (error * mask).sum() / steps}
         return Loss(total, self._priority(error, mask), metrics, count)
 
     def unroll(self, module: RecurrentQ, batch: Sequences) -> Tensor:  # [L + n, B, A]

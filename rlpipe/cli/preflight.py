@@ -65,7 +65,7 @@ def prepare(values: dict[str, Any], choices: dict[str, str], warn: Warn, resumes
     envs.close()
     spec = envs.spec
     algorithm = kind(settings, spec, config.network)
-    row_bytes = algorithm.replay_bytes_per_step()
+    row_bytes = algorithm.replay_bytes_per_step(config.replay)
     if fit_capacity:
         fitting = min(_AUTO_CAPACITY, machine.memory_bytes() // 4 // max(1, row_bytes))
         values["replay"]["capacity"] = max(fitting, 2 * config.replay.learning_starts)

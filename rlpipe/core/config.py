@@ -95,6 +95,7 @@ class ReplayConfig(Section):
     samples_per_insert: Positive | None
     alpha: Fraction
     beta: Fraction
+    compress_frames: bool = True
 
 
 class ClusterConfig(Section):
@@ -108,6 +109,7 @@ class ClusterConfig(Section):
     rollout_fragment_length: Count
     weight_sync_steps: Count
     timeout_s: Positive
+    cuda_graphs: bool = True
     max_restarts: Whole = 3
     address: str | None = None
     min_env_runners: Whole | None = None

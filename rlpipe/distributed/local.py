@@ -100,6 +100,8 @@ def _tamed() -> Iterator[None]:
         # Nothing scales and no log is forwarded, so these two processes would only slow the start.
         mock.patch.object(node.Node, "start_monitor"),
         mock.patch.object(node.Node, "start_log_monitor"),
+        # Nor has a private instance any use for the agent's metrics, events and jobs, which take seconds to load.
+        mock.patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
         # A SIGTERM, to the command or its whole group, must leave Ray alive for the last checkpoint.
         mock.patch.object(utils, "set_sigterm_handler"),
         mock.patch.object(services, "ConsolePopen", functools.partial(services.ConsolePopen, process_group=0)),

@@ -103,7 +103,7 @@ class Archive:
         if is_newest:
             buffer.unsaved_states.clear()
 
-    def _columns(self) -> Arrays:
+    def _columns(self) -> dict[str, Any]:
         storage = self._storage
         return storage.obs | {"action": storage.action, "reward": storage.reward, "flags": storage.flags}
 

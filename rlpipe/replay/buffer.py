@@ -15,10 +15,11 @@ from rlpipe.replay.views import View
 MIN_PRIORITY = 1e-6  # an item with no error can still be drawn
 _STATE_OVERHEAD_BYTES = 200  # of the array and the dict entry around a stored state
 _TREE_BYTES_PER_ROW = 10
+_EXPECTED_FRAME_SHARE = 0.4  # that compression leaves, on the safe side for most Atari games
 
 
-def replay_bytes(spec: EnvSpec, rows: int) -> int:
-    return rows * (bytes_per_row(spec) + _TREE_BYTES_PER_ROW)
+def expected_row_bytes(spec: EnvSpec, config: ReplayConfig) -> int:
+    return bytes_per_row(spec, config.compress_frames, _EXPECTED_FRAME_SHARE) + _TREE_BYTES_PER_ROW
 
 
 def state_bytes(floats: int) -> int:
@@ -29,7 +30,7 @@ class ReplayBuffer:
     """An item can be drawn from when its last row arrives until its first row is overwritten."""
 
     def __init__(self, spec: EnvSpec, config: ReplayConfig, view: View, seed: int) -> None:
-        self.storage = Storage(spec, config.capacity)
+        self.storage = Storage(spec, config.capacity, config.compress_frames)
         self._view = view
         self.window = view.window(spec)
         self.alpha, self._beta = (config.alpha, config.beta) if config.prioritized else (0.0, 0.0)
@@ -44,9 +45,8 @@ class ReplayBuffer:
 
     @property
     def nbytes(self) -> int:
-        """Memory in use. Rows that were never written take none."""
         each = next((state_bytes(state.size) for state in self.states.values()), 0)
-        return replay_bytes(self.storage.spec, self.storage.num_rows) + each * len(self.states)
+        return self.storage.nbytes + _TREE_BYTES_PER_ROW * self.storage.num_rows + each * len(self.states)
 
     def add(self, fragment: Fragment) -> None:
         storage, window = self.storage, self.window

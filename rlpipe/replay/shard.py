@@ -8,7 +8,6 @@ from rlpipe.core.config import ReplayConfig
 from rlpipe.core.fragment import Fragment
 from rlpipe.core.group import Group
 from rlpipe.core.store import Store
-from rlpipe.replay.archive import Archive
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.limiter import RateLimiter
@@ -25,7 +24,7 @@ class Shard:
         self.runs_free = config.samples_per_insert is None
         self._batch_size = len(range(group.rank, batch_size, group.size))
         self._group, self._layout = group, layout
-        self._archive: Archive | None = None
+        self._archive: Any = None
 
     @property
     def env_steps(self) -> int:
@@ -65,8 +64,7 @@ class Shard:
         }
         if store is None:
             return part
-        self._archive = self._archive or Archive(self.buffer, store)
-        return part | self._archive.save()
+        return part | self._archive_in(store).save()
 
     def load(self, parts: list[dict[str, Any]], store: Store | None) -> bool:
         rank = self._group.rank
@@ -74,9 +72,14 @@ class Shard:
             self.buffer.rng.bit_generator.state = parts[rank]["rng"]
         if store is None or not all("files" in part and part["layout"] == self._layout for part in parts):
             return False  # the limiter starts afresh too, so the warm-up comes again
-        self._archive = Archive(self.buffer, store)
-        self._archive.load(parts, rank, self._group.size)
+        self._archive_in(store).load(parts, rank, self._group.size)
         if rank == 0:  # from the debt, so that another ratio counts from now on and not from the start
             self.inserted = self.limiter.inserted = parts[0]["inserted"]
             self.sampled = round(self.limiter.earned - parts[0]["owed"])
         return True
+
+    def _archive_in(self, store: Store) -> Any:
+        from rlpipe.replay.archive import Archive  # late, so that learning needs only torch, NumPy and numba
+
+        self._archive = self._archive or Archive(self.buffer, store)
+        return self._archive

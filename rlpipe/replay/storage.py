@@ -6,14 +6,23 @@ import numpy as np
 from numba import njit
 
 from rlpipe.core.fragment import Fragment
-from rlpipe.core.spec import EnvSpec, Observation
+from rlpipe.core.spec import EnvSpec, Observation, ObsPart
 from rlpipe.replay import links
+from rlpipe.replay.frames import Frames, can_compress
 
 _ROW_OVERHEAD = 4 + 1 + 8 + 8  # reward, flags and two links
+_SMALLEST_COMPRESSED = 1024  # bytes of a frame
 
 
-def bytes_per_row(spec: EnvSpec) -> int:
-    obs = sum(math.prod(part.stored_shape) * np.dtype(part.dtype).itemsize for part in spec.parts)
+def _is_compressed(part: ObsPart, compress: bool) -> bool:
+    is_frame = part.kind == "image" and part.dtype == "uint8" and math.prod(part.stored_shape) >= _SMALLEST_COMPRESSED
+    return compress and is_frame and part.stack > 1 and can_compress()
+
+
+def bytes_per_row(spec: EnvSpec, compress: bool = False, frame_share: float = 0.0) -> int:
+    """Compressed frames count with `frame_share` of their size."""
+    sizes = [(math.prod(p.stored_shape) * np.dtype(p.dtype).itemsize, _is_compressed(p, compress)) for p in spec.parts]
+    obs = sum(int(size * frame_share) if compressed else size for size, compressed in sizes)
     return _ROW_OVERHEAD + spec.actions.blank(1).nbytes + obs
 
 
@@ -24,14 +33,19 @@ class Storage:
     stands for every row outside an episode: zero frames, zero reward, and final.
     """
 
-    def __init__(self, spec: EnvSpec, capacity: int) -> None:
+    def __init__(self, spec: EnvSpec, capacity: int, compress: bool = False) -> None:
         self.spec = spec
         self.capacity = self.blank = capacity
         self.num_added = 0
         self.env_steps = 0  # stored rows that are not final
-        self.obs = {part.name: np.zeros((capacity + 1, *part.stored_shape), part.dtype) for part in spec.parts}
+        self.obs: dict[str, np.ndarray | Frames] = {}
         for part in spec.parts:
-            self.obs[part.name][self.blank] = part.newest(part.blank(1))[0]
+            if _is_compressed(part, compress):
+                self.obs[part.name] = Frames(capacity + 1, part.stored_shape)
+            else:
+                column = self.obs[part.name] = np.zeros((capacity + 1, *part.stored_shape), part.dtype)
+                column[self.blank] = part.newest(part.blank(1))[0]
+        self._row_bytes = bytes_per_row(spec, compress)
         action = spec.actions.blank(1)
         self.action = np.zeros((capacity + 1, *action.shape[1:]), action.dtype)
         self.reward = np.zeros(capacity + 1, np.float32)
@@ -48,6 +62,12 @@ class Storage:
     @property
     def num_rows(self) -> int:
         return self.num_added - self.oldest
+
+    @property
+    def nbytes(self) -> int:
+        """Rows that were never written take no memory."""
+        frames = sum(column.nbytes for column in self.obs.values() if isinstance(column, Frames))
+        return self.num_rows * self._row_bytes + frames
 
     def keys_of(self, slots: np.ndarray) -> np.ndarray:
         return self.oldest + (slots - self.oldest) % self.capacity
@@ -95,12 +115,15 @@ class Storage:
         """Whole observations [N, ...] from the slots of their frames [frame_stack, N], oldest first."""
         obs = {}
         for part in self.spec.parts:
-            stored = self.obs[part.name]
+            stored, slots = self.obs[part.name], history[-part.stack :]
+            if isinstance(stored, Frames):  # each frame is unpacked once, however many stacks hold it
+                needed, places = np.unique(slots, return_inverse=True)
+                stored, slots = stored[needed], places.reshape(slots.shape)
             if part.stack == 1:
-                obs[part.name] = stored.take(history[-1], axis=0)
+                obs[part.name] = stored.take(slots[0], axis=0)
             else:
                 stack = _stack_four if part.stack == 4 and part.dtype == "uint8" else _stack
-                stacked = stack(stored.reshape(len(stored), -1), np.ascontiguousarray(history[-part.stack :]))
+                stacked = stack(stored.reshape(len(stored), -1), np.ascontiguousarray(slots))
                 obs[part.name] = stacked.view(part.dtype).reshape(-1, *part.shape)
         return obs
 

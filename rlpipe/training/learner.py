@@ -4,13 +4,14 @@ import copy
 import dataclasses
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from rlpipe.algorithms.base import Algorithm
+from rlpipe.algorithms.base import Algorithm, Loss
 from rlpipe.core import metrics
 from rlpipe.core.errors import DivergedError
 from rlpipe.core.fragment import Arrays, under
@@ -22,6 +23,8 @@ from rlpipe.replay.views import Batch
 from rlpipe.training.modules import get_weights, make_module, set_weights, to_array
 
 _AVERAGE_EVERY = 4  # updates; neighbours differ too little to be worth a pass each
+
+Priorities = tuple[np.ndarray, np.ndarray]  # keys [B], and their priorities [B]
 
 
 class Learner:
@@ -45,58 +48,85 @@ class Learner:
         self._parameters = [p for p in self.module.parameters() if p.requires_grad]
         self._optimizer = algorithm.make_optimizer(self._parameters)
 
+    def submit(self, sample: Sample, tally: metrics.Tally) -> list[Priorities]:
+        """Begin an update, and return the new priorities of those that have ended."""
+        priorities = self.update(sample, tally)
+        return [] if priorities is None else [(sample.keys, priorities)]
+
+    def flush(self, tally: metrics.Tally) -> list[Priorities]:
+        """End all updates."""
+        return []
+
     def update(self, sample: Sample, tally: metrics.Tally) -> np.ndarray | None:
         """Take one step, and return the items' new priorities [B]. A step that is not finite is refused."""
-        batch, weights = sample.batch, torch.from_numpy(sample.weights)
-        if self._device != "cpu":
-            batch, weights = _moved(batch, self._device), weights.to(self._device)
-        if not self._is_calibrated:
-            self._calibrate(batch)
-        if sample.whole_round is not None:
-            self.algorithm.begin_round(self.module, _moved(sample.whole_round, self._device), self._group)
-        loss = self.algorithm.loss(self.module, self.target, batch, weights)
-        for parameter in self._parameters:
-            parameter.grad = None
-        loss.total.backward()
-        mean_loss = loss.total if self._group.size == 1 else self._share(loss.total, loss.count or len(weights))
-        grads = [p.grad for p in self._parameters if p.grad is not None]
-        total, norm = mean_loss.item(), torch.stack(torch._foreach_norm(grads)).norm().item()
-        if not math.isfinite(total + norm):
-            raise DivergedError(
-                f"the loss diverged at update {self.updates + 1:,} (loss {total:.3g}, gradient norm {norm:.3g}).\n"
-                "Try a lower algorithm.lr, or smaller rewards."
-            )
+        batch, weights = self._moved((sample.batch, torch.from_numpy(sample.weights)))
+        self._prepare(batch, sample.whole_round)
+        loss = self._backward(batch, weights)
+        mean_loss, grad_norm, grads = self._reduce(loss, len(weights))
+        total, norm = mean_loss.item(), grad_norm.item()
+        self._check(total, norm, self.updates + 1)
         limit = self.algorithm.settings.max_grad_norm
         if limit is not None and norm > limit:
             torch._foreach_mul_(grads, limit / norm)
+        self._step()
+        priorities = None if loss.priorities is None else loss.priorities.detach().cpu().numpy()
+        values = {name: value.item() if isinstance(value, Tensor) else value for name, value in loss.metrics.items()}
+        self._record(tally, total, norm, values, priorities)
+        return priorities
+
+    def _moved(self, value: Any) -> Any:
+        return value if self._device == "cpu" else map_tensors(value, lambda tensor: tensor.to(self._device))
+
+    def _prepare(self, batch: Batch, whole_round: Batch | None) -> None:
+        if not self._is_calibrated:
+            self._calibrate(batch)
+        if whole_round is not None:
+            self.algorithm.begin_round(self.module, self._moved(whole_round), self._group)
+
+    def _backward(self, batch: Batch, weights: Tensor) -> Loss:
+        for parameter in self._parameters:
+            parameter.grad = None
+        loss = self.algorithm.loss(self.module, self.target, batch, weights)
+        loss.total.backward()
+        return loss
+
+    def _reduce(self, loss: Loss, items: int) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The loss [], the gradients' norm [] and the gradients, as means over all learners' items."""
+        total = loss.total.detach()
+        if self._group.size == 1:
+            grads = [p.grad for p in self._parameters if p.grad is not None]
+        else:
+            grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+            flat = torch.cat([*(grad.flatten() for grad in grads), total[None], total.new_ones(1)])
+            self._group.add_up(flat.mul_(items if loss.count is None else loss.count))
+            *means, total = (flat[:-1] / flat[-1]).split([*(grad.numel() for grad in grads), 1])
+            for parameter, grad, mean in zip(self._parameters, grads, means, strict=True):
+                parameter.grad = grad.copy_(mean.view(grad.shape))
+        return total, torch.stack(torch._foreach_norm(grads)).norm(), grads
+
+    def _check(self, total: float, norm: float, number: int) -> None:
+        if not math.isfinite(total + norm):
+            raise DivergedError(
+                f"the loss diverged at update {number:,} (loss {total:.3g}, gradient norm {norm:.3g}).\n"
+                "Try a lower algorithm.lr, or smaller rewards."
+            )
+
+    def _step(self) -> None:
         self._optimizer.step()
         self.updates += 1
         self.algorithm.update_target(self.module, self.target, self.updates)
         if self._average and self.updates % _AVERAGE_EVERY == 0:
             self._update_average(self._average)
 
+    def _record(
+        self, tally: metrics.Tally, total: float, norm: float, values: dict[str, float], priorities: np.ndarray | None
+    ) -> None:
         tally.add(metrics.LOSS, total)
         tally.add(metrics.GRAD_NORM, norm)
-        for name, value in loss.metrics.items():
-            tally.add(metrics.LEARNER_PREFIX + name, value.item() if isinstance(value, torch.Tensor) else value)
-        if loss.priorities is None:
-            return None
-        priorities = loss.priorities.detach().cpu().numpy()
-        tally.add(metrics.PRIORITY, float(priorities.sum()), len(priorities))
-        return priorities
-
-    def _share(self, total: torch.Tensor, count: int) -> torch.Tensor:
-        """Replace the gradients by their mean over all learners' items, in one message. Returns the mean loss."""
-        for parameter in self._parameters:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        grads = [p.grad for p in self._parameters if p.grad is not None]
-        flat = torch.cat([*(grad.flatten() for grad in grads), total.detach()[None], total.new_ones(1)]).mul_(count)
-        self._group.add_up(flat)
-        means = flat[:-1] / flat[-1]
-        for grad, mean in zip(grads, means[:-1].split([grad.numel() for grad in grads]), strict=True):
-            grad.copy_(mean.view(grad.shape))
-        return means[-1]
+        for name, value in values.items():
+            tally.add(metrics.LEARNER_PREFIX + name, value)
+        if priorities is not None and len(priorities):
+            tally.add(metrics.PRIORITY, float(priorities.sum()), len(priorities))
 
     @torch.no_grad()
     def _calibrate(self, batch: Batch) -> None:
@@ -148,7 +178,11 @@ class Learner:
 
 
 def _frozen_copy(module: nn.Module) -> nn.Module:
-    return copy.deepcopy(module).requires_grad_(False)
+    frozen = copy.deepcopy(module).requires_grad_(False)
+    for layer in frozen.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters()  # or cuDNN repacks the copy's weights at every call
+    return frozen
 
 
 def _copy_buffers(source: nn.Module, destination: nn.Module) -> None:
@@ -163,11 +197,14 @@ def _finite_weights(module: nn.Module) -> Arrays:
     return weights
 
 
-def _moved(value: Any, device: str) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=True)
+def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    """`value` with `change` applied to each tensor in its tuples, dicts and dataclasses."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, tuple):
+        return tuple(map_tensors(item, change) for item in value)
     if isinstance(value, dict):
-        return {name: _moved(item, device) for name, item in value.items()}
+        return {name: map_tensors(item, change) for name, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.replace(value, **_moved(vars(value), device))
+        return dataclasses.replace(value, **map_tensors(vars(value), change))
     return value

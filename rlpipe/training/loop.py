@@ -6,6 +6,7 @@ from base64 import b64decode, b64encode
 
 import torch
 
+from rlpipe.algorithms.base import Algorithm
 from rlpipe.core import metrics
 from rlpipe.core.errors import SaveError
 from rlpipe.core.fragment import Weights
@@ -13,7 +14,8 @@ from rlpipe.core.group import Group
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.reports import Counters, Progress, Snapshot
 from rlpipe.core.store import LOCK, Store
-from rlpipe.training.learner import Learner
+from rlpipe.training.gpu_learner import GpuLearner
+from rlpipe.training.learner import Learner, Priorities
 from rlpipe.training.modules import algorithm_of, device_for
 from rlpipe.training.sources import FragmentSource
 
@@ -34,6 +36,16 @@ class _Every:
         return True
 
 
+def _make_learner(job: Job, algorithm: Algorithm, group: Group) -> Learner:
+    config, device = job.config, device_for(job.config.cluster.num_gpus_per_learner)
+    arguments = algorithm, derive_seed(config.seed, Stream.NETWORK), device, job.initial_weights, group
+    if device == "cpu":
+        return Learner(*arguments)
+    # A graph would silently freeze whatever a user's loss or network decides in Python.
+    is_ours = type(algorithm).__module__.startswith("rlpipe.") and config.network.target is None
+    return GpuLearner(*arguments, graphs=config.cluster.cuda_graphs and is_ours)
+
+
 class LearnerLoop:
     """Learners take each turn together: all decide from the same gathered counts, and by the first one's clock."""
 
@@ -41,8 +53,7 @@ class LearnerLoop:
         config = self._config = job.config
         group = self._group = group or Group()
         algorithm = algorithm_of(job)
-        device = device_for(config.cluster.num_gpus_per_learner)
-        self.learner = Learner(algorithm, derive_seed(config.seed, Stream.NETWORK), device, job.initial_weights, group)
+        self.learner = _make_learner(job, algorithm, group)
         self.feed = algorithm.make_feed(config, group, derive_seed(config.seed, Stream.REPLAY, group.rank))
         torch.manual_seed(derive_seed(config.seed, Stream.LOSS, group.rank, job.life))
         self._job, self._source = job, source
@@ -79,6 +90,7 @@ class LearnerLoop:
                 break
             else:
                 self._insert(timeout=0 if may_train else deadline - counters.time_s)
+        self._reprioritise(self.learner.flush(self._tally))
         self._tally.add(metrics.LEARNER_WAIT, 0, time.perf_counter() - start)
         tally, self._tally = self._tally, metrics.Tally()
         is_due = (evaluate or keep) and self._group.rank == 0
@@ -148,11 +160,13 @@ class LearnerLoop:
 
     def _update(self) -> None:
         sample = self.feed.sample()
-        priorities = self.learner.update(sample, self._tally)
-        if priorities is not None:
-            self.feed.update_priorities(sample.keys, priorities)
+        self._reprioritise(self.learner.submit(sample, self._tally))
         self._trained += sample.batch.env_steps
         self._intake = self.feed.runs_free * max(1, self._source.num_healthy)
+
+    def _reprioritise(self, finished: list[Priorities]) -> None:
+        for keys, priorities in finished:
+            self.feed.update_priorities(keys, priorities)
 
     def _insert(self, timeout: float) -> None:
         start = time.perf_counter()

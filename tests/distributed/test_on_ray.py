@@ -112,9 +112,11 @@ for algorithm in ("algorithm=apex_dqn", "algorithm=r2d2"):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2"])
-def test_the_learner_and_a_runner_share_a_gpu(algorithm):
-    gpus = ["cluster.num_gpus_per_learner=0.5", "cluster.num_gpus_per_env_runner=0.5", "cluster.num_env_runners=1"]
+@pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2", "ppo"])
+@pytest.mark.parametrize("learners", [1, 2])
+def test_learners_and_runners_share_a_gpu(algorithm, learners):
+    gpus = ["cluster.num_gpus_per_learner=0.25", "cluster.num_gpus_per_env_runner=0.25", "logger=none"]
+    gpus += [f"cluster.num_learners={learners}", f"cluster.num_env_runners={learners}"]
     settings = [f"algorithm={algorithm}", "env=gym", "env.id=maze:Corridor-v0", "stop.env_steps=2e4", "run_dir=run"]
     subprocess.run([*COMMAND, *SMALL, "cluster=gpu", *gpus, *settings], check=True, timeout=PATIENCE_S)
     assert rlpipe.load_policy("run").act(10) == 6
