@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from builders import SETTINGS, constant_q, counter_env, make_job
+from builders import SETTINGS, constant_q, counter_env, make_job, replay_config
 
 from rlpipe.algorithms.base import Inputs
 from rlpipe.algorithms.r2d2 import R2D2
@@ -14,7 +14,7 @@ from rlpipe.core.fragment import NO_ITEM, Weights
 from rlpipe.core.group import Group
 from rlpipe.core.metrics import Tally
 from rlpipe.ops.rescaling import rescale, unscale
-from rlpipe.replay.buffer import ReplayBuffer, replay_bytes
+from rlpipe.replay.buffer import ReplayBuffer, expected_row_bytes
 from rlpipe.replay.feed import Sample
 from rlpipe.training.env_runner import EnvRunner
 from rlpipe.training.learner import Learner
@@ -170,7 +170,7 @@ def test_an_episode_of_27000_steps_is_trained_on_from_its_first_step_and_long_be
 def test_overlap_stores_no_step_twice():
     played = Played(overlap=3, stored_state=False)
     assert len(played.keys) > 20
-    assert played.replay.nbytes == replay_bytes(played.algorithm.spec, 32)
+    assert played.replay.nbytes == 32 * expected_row_bytes(played.algorithm.spec, replay_config())
 
 
 def test_padding_counts_in_neither_the_loss_nor_the_priority_and_cuts_no_other_sequence():

@@ -8,7 +8,7 @@ from builders import every_item, make_fragment, pixel_spec, replay_config
 
 from rlpipe.core.fragment import NO_ITEM
 from rlpipe.core.spec import EnvSpec, ObsPart
-from rlpipe.replay.buffer import ReplayBuffer, replay_bytes
+from rlpipe.replay.buffer import ReplayBuffer, expected_row_bytes
 from rlpipe.replay.views import TransitionView
 
 SPEC = pixel_spec()
@@ -110,4 +110,4 @@ def test_each_step_and_each_frame_is_stored_once():
     finally:
         tracemalloc.stop()
     assert 1000 * 84 * 84 < held < 1000 * (84 * 84 + 100)
-    assert replay.nbytes == replay_bytes(spec, 1000) == pytest.approx(held, rel=0.01)
+    assert replay.nbytes == 1000 * expected_row_bytes(spec, replay_config()) == pytest.approx(held, rel=0.01)
