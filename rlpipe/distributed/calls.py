@@ -23,7 +23,7 @@ def result(ref: ray.ObjectRef, who: str, timeout: float) -> Any:
             fault = (type(cause) if isinstance(cause, RunError) else RunError)(str(cause))
         else:
             fault = RunError(f"{who} raised {type(cause).__name__}: {cause}")
-        fault.add_note(error.traceback_str)  # unlike a cause, a note survives the way to the trial
+        fault.add_note(str(error))  # unlike a cause, a note survives the way to the trial
         raise fault from None
     except RayError as error:
         raise WorkerLost(f"{who} died: it crashed, was killed, or ran out of memory") from error

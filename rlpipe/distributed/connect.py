@@ -91,7 +91,7 @@ def _runtime_env(job: Job) -> dict[str, Any]:
 
 def _left_behind(root: Path) -> list[str]:
     """Hidden and large files, runs and virtual environments, as gitignore patterns."""
-    patterns = [".*"]
+    patterns = [".?*"]  # ".*" would match the root itself
     for folder, folders, files in os.walk(root):
         here = Path(folder)
         marks = ("pyvenv.cfg", "metrics.jsonl", "sweep.json")

@@ -99,10 +99,11 @@ def test_a_fragment_larger_than_the_replay_is_refused():
 def test_each_step_and_each_frame_is_stored_once():
     frames = ObsPart(name="obs", kind="image", source_shape=(4, 84, 84), dtype="uint8", channels_first=True, stack=4)
     spec = EnvSpec(parts=(frames,), actions=SPEC.actions)
+    config = replay_config(capacity=1000, compress_frames=False)
     replay_with([1], spec)  # compiling allocates too
     tracemalloc.start()
     try:
-        replay = ReplayBuffer(spec, replay_config(capacity=1000), TransitionView(3, 0.5), 0)
+        replay = ReplayBuffer(spec, config, TransitionView(3, 0.5), 0)
         for offset in range(0, 3000, 100):
             priority = [1] * 100
             replay.add(make_fragment(spec, "." * 100, range(100), priority=priority, offset=offset, first=not offset))
@@ -110,4 +111,4 @@ def test_each_step_and_each_frame_is_stored_once():
     finally:
         tracemalloc.stop()
     assert 1000 * 84 * 84 < held < 1000 * (84 * 84 + 100)
-    assert replay.nbytes == 1000 * expected_row_bytes(spec, replay_config()) == pytest.approx(held, rel=0.01)
+    assert replay.nbytes == 1000 * expected_row_bytes(spec, config) == pytest.approx(held, rel=0.01)
