@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -30,10 +31,14 @@ _TRANSFER_S = 30.0  # for one whole message, on a thread that nothing waits for
 _RETRY_S = 0.25
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname")
 _URL = re.compile(r"(rediss?|unix)://(?:(.*)@)?([^?#]*)(?:\?([^#]*))?", re.DOTALL)
+_OVERRIDE = re.compile(r"(transport\.url=).*(@|password=).*", re.DOTALL)
 
 
 def resolve(config_url: str | None) -> tuple[str, str]:
-    """The URL without its password, and with it. No error quotes the URL, since any part may be the password."""
+    """The URL without its password, and with it. No error quotes the URL, since any part may be the password.
+
+    The password also leaves `sys.argv`, which wandb records.
+    """
     # Not urlsplit, which would take the rest of a password with a bare / or # for the path.
     match = _URL.fullmatch(config_url or "")
     if not match or not _is_address(match[1], match[3]):
@@ -58,6 +63,7 @@ def resolve(config_url: str | None) -> tuple[str, str]:
         login = f"{user}:{quote(secret, safe='')}@" if user or secret else ""
         return f"{scheme}://{login}{address}{'?' if options else ''}{urlencode(options, safe='/')}"
 
+    sys.argv[:] = [_OVERRIDE.sub(lambda key: key[1] + url(""), word) for word in sys.argv]
     return url(""), url(password)
 
 

@@ -109,4 +109,5 @@ def _blank_fragment(algorithm: Algorithm) -> Fragment:
 
     fields = labeller.label(agent.module, repeated(notes | row | more), lambda: agent.peek(obs).value)
     sent = obs if labeller.whole_stacks else {part.name: part.newest(obs[part.name]) for part in parts}
-    return Fragment(runner=0, offset=0, version=0, obs=repeated(sent), **fields | repeated(row | {"first": no}))
+    fields |= repeated(row | {"first": no})
+    return Fragment(runner=0, offset=0, version=0, obs=repeated(sent), **fields)

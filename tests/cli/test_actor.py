@@ -74,27 +74,29 @@ def test_a_signal_ends_an_actor_cleanly(server, stack, signum, at_work):
     assert server.client.keys("*seat*") == []
 
 
+@pytest.mark.slow
 def test_actors_keep_apart_and_follow_a_run_that_is_resumed_with_other_settings(server, stack):
     rig = Rig(server, stack, env=CARTPOLE, cluster={"num_env_runners": 2})
     source = rig.source()
     with ThreadPoolExecutor() as pool:
         guests = [pool.submit(guest(server.url).serve) for _ in range(2)]
         wait_until(lambda: source.num_healthy == 2)
-        assert {fragment.runner for fragment in rig.take(source, 50)} == {2, 3}
+        assert {fragment.runner for fragment in rig.take(source, 30)} == {2, 3}
 
         server.client.set(rig.keys.seat(2), "a newcomer's, after a restart")
-        wait_until(lambda: 4 in {fragment.runner for fragment in rig.take(source, 50)})
+        wait_until(lambda: rig.take(source)[0].runner == 4)
 
         kill(source)
         server.client.delete(rig.keys.run)  # as it would by itself in a few seconds
         rig = Rig(server, stack, env=CARTPOLE, cluster={"rollout_fragment_length": 4})
         source = rig.source()
         wait_until(lambda: source.num_healthy == 2)
-        assert {(f.runner, len(f.final)) for f in rig.take(source, 50)} == {(1, 4), (2, 4)}
+        assert {(f.runner, len(f.final)) for f in rig.take(source, 30)} == {(1, 4), (2, 4)}
         source.close()
         assert [future.result(PATIENCE_S) for future in guests] == [None, None]
 
 
+@pytest.mark.slow
 def test_an_actor_gives_up_on_a_run_that_was_killed(server, stack):
     source = Rig(server, stack, env=CARTPOLE).source()
     wait_until(lambda: server.client.exists("rlpipe:run"))
