@@ -15,6 +15,7 @@ from rlpipe import ConfigError
 
 CORRIDOR = ["env=gym", "env.id=maze:Corridor-v0", "transport=redis", "run_dir=run"]
 CORRIDOR += ["algorithm.lr=5e-3", "algorithm.gamma=0.5"]
+HERE = ["env.id=tiny_envs:Corridor-v0"]  # in this process, which has registered the ids already
 SAMPLED, TRAINED = "num_env_steps_sampled_lifetime", "num_env_steps_trained_lifetime"
 HEALTHY, DROPPED = "env_runners/num_healthy", "transport/num_dropped"
 
@@ -53,12 +54,12 @@ def assert_learned_and_kept_the_secret():
 def test_an_unreachable_server_is_refused_before_anything_is_written(server):
     server.kill()
     with pytest.raises(ConfigError, match="cannot reach Redis") as caught:
-        train(*CORRIDOR, f"transport.url={server.url}")
+        train(*CORRIDOR, *HERE, f"transport.url={server.url}")
     assert PASSWORD[:4] not in str(caught.value) and not Path("run").exists()
 
 
 def test_a_run_in_one_process(server):
-    train(*CORRIDOR, f"transport.url={server.url}", "stop.env_steps=4000")
+    train(*CORRIDOR, *HERE, f"transport.url={server.url}", "stop.env_steps=4000")
     assert_learned_and_kept_the_secret()
 
 
