@@ -96,6 +96,7 @@ DPG = _SHARED | {
     "n_step": 2,
     "tau": 0.1,
     "exploration_noise": 0.3,
+    "least_exploration_noise": 0.3,
     "twin_q": False,
     "target_noise": 0,
     "saturation_penalty": 0,

@@ -6,7 +6,8 @@ algorithm:
   batch_size: 128
   n_step: 3
   tau: 0.02
-  exploration_noise: 0.3
+  exploration_noise: 0.8
+  least_exploration_noise: 0.1
   twin_q: true
   target_noise: 0.2
   saturation_penalty: 1e-3

@@ -24,6 +24,7 @@ _NOISE_CLIP = 2.5  # deviations, as in TD3
 class DPGSettings(OffPolicySettings):
     tau: Fraction
     exploration_noise: NonNegative
+    least_exploration_noise: NonNegative
     twin_q: bool
     target_noise: NonNegative
     saturation_penalty: NonNegative
@@ -83,7 +84,8 @@ class ApexDPG(OffPolicy[DPGSettings, ActorCritics]):
     def explore(
         self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, Arrays]:
-        noise = self.settings.exploration_noise * rng.standard_normal(decision.action.shape, np.float32)
+        deviation = np.interp(rank, [0, 1], [self.settings.exploration_noise, self.settings.least_exploration_noise])
+        noise = rng.normal(0, deviation[:, None], decision.action.shape).astype(np.float32)
         return (decision.action + noise).clip(-1, 1), {"value": decision.value, "features": decision.extras["features"]}
 
     def first_priorities(self, module: ActorCritics, rows: Mapping[str, Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """Algorithms that learn from a replay."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ R = TypeVar("R", bound=OffPolicySettings)
 
 
 class OffPolicy(Algorithm[R, M]):
-    settings_type = OffPolicySettings
+    settings_type: ClassVar[type[Settings]] = OffPolicySettings
     has_target = True
 
     def view(self) -> View:

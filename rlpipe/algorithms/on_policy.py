@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ P = TypeVar("P", bound=OnPolicySettings)
 
 
 class OnPolicy(Algorithm[P, M]):
-    settings_type = OnPolicySettings
+    settings_type: ClassVar[type[Settings]] = OnPolicySettings
     has_target = False
 
     @abstractmethod

@@ -3,6 +3,7 @@
 import datetime
 import os
 import socket
+from typing import Any
 
 import psutil
 import torch
@@ -19,8 +20,12 @@ class TorchGroup(Group):
         self.rank, self.size = rank, size
         timeout = datetime.timedelta(seconds=timeout_s)
         store.set_timeout(timeout)
-        self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
-        self._nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, timeout) if nccl else None  # type: ignore[call-arg, arg-type]
+        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
+        self._nccl: Any = None
+        if nccl:
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = timeout
+            self._nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, options)
 
     def gather(self, values: list[float]) -> list[list[float]]:
         table = torch.zeros(self.size, len(values), dtype=torch.float64)
@@ -31,7 +36,7 @@ class TorchGroup(Group):
     def add_up(self, tensor: torch.Tensor) -> None:
         backend = self._nccl if self._nccl and tensor.is_cuda else self._gloo
         try:
-            backend.allreduce([tensor]).wait()  # type: ignore[attr-defined]
+            backend.allreduce([tensor]).wait()
         except RuntimeError as error:
             raise WorkerLost("a learner died or stopped answering") from error
 

@@ -96,6 +96,9 @@ class RayWorkers:
 
 
 class _Evaluator:
+    roster: list[Place]
+    _setup: ray.ObjectRef | None
+
     def __init__(self, job: Job, shared: ray.ObjectRef) -> None:
         self._config, self._shared = job.config, shared
         self._snapshot: Snapshot | None = None
@@ -151,6 +154,6 @@ class _Evaluator:
 
     def _spawn(self) -> None:
         self.actor = spawn(EvaluatorActor, 1 + self._config.cluster.num_learners)
-        self._setup: ray.ObjectRef | None = self.actor.setup.remote(self._shared)
+        self._setup = self.actor.setup.remote(self._shared)
         self._asked_at = time.monotonic()
-        self.roster: list[Place] = []
+        self.roster = []

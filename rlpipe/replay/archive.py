@@ -128,8 +128,8 @@ def _deal(gaps: list[np.ndarray], rank: int, size: int, capacity: int) -> list[n
     hands = [(0, learner) for learner in range(size)]
     mine: list[list[int]] = [[] for _ in gaps]
     for minus_length, shard, root in sorted(streams):
-        rows, learner = hands[0]
-        heapq.heapreplace(hands, (rows - minus_length, learner))
+        held, learner = hands[0]
+        heapq.heapreplace(hands, (held - minus_length, learner))
         if learner == rank:
             mine[shard].append(root)
     taken = [np.flatnonzero(np.isin(of_rows, kept)) for of_rows, kept in zip(roots, mine, strict=True)]

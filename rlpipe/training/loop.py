@@ -77,7 +77,7 @@ class LearnerLoop:
         self._started = self._started or start
         stop, stop_reason = self._config.stop, None
         end = stop.time_s or math.inf
-        deadline = min(self._elapsed() + seconds, end)
+        deadline = min(self._agree()[0].time_s + seconds, end)
         while True:
             counters, may_train, intake = self._agree()
             evaluate, keep = self._evaluate.fires(counters.env_steps), self._keep.fires(counters.env_steps)

@@ -107,6 +107,7 @@ def test_one_of_two_learners_or_runners_is_lost(role, signum):
         assert_little_is_unsaved()
         hit(process, role, signum, index=1)
         finish(process, family)
+    assert last("learners/num_restarts") == (role == "learner")
 
 
 @pytest.mark.slow
@@ -178,3 +179,4 @@ def test_several_learners_learn_cartpole(settings):
     command = [*COMMAND, *settings.split(), "logger=none", "run_dir=run", "stop.env_steps=2e6", "stop.eval_return=475"]
     subprocess.run(command, check=True, timeout=4 * PATIENCE_S)
     assert summary_of("run")["reason"] == "stop.eval_return"
+    assert not last("learners/num_restarts") and not last("env_runners/num_restarts")

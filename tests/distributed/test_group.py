@@ -12,6 +12,7 @@ from builders import DPG, PPO, gym_env, make_fragment, make_job, pixel_spec, rep
 from rlpipe.cli.compose import compose
 from rlpipe.core.group import Group
 from rlpipe.core.metrics import Tally
+from rlpipe.core.reports import Counters
 from rlpipe.distributed.group import TorchGroup
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.feed import Sample
@@ -113,7 +114,10 @@ def test_a_starved_learner_blocks_nothing_and_all_hold_one_ratio(name):
         loops.append(loop := LearnerLoop(job, sources[group.rank], group))
         loop.learner.module.load_state_dict(first_weights)
         loop.learner.target.load_state_dict(first_weights)
-        return loop.advance(np.inf).counters
+        loop._before = Counters(time_s=group.rank)  # their clocks differ
+        while not (progress := loop.advance(0.02)).stop_reason:
+            pass
+        return progress.counters
 
     first_weights = Learner(algorithm_of(job), 0).module.state_dict()
     counters, others = together(run)
