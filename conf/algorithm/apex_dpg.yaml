@@ -4,7 +4,7 @@ algorithm:
   lr: 1e-3
   gamma: 0.99
   batch_size: 128
-  n_step: 3
+  n_step: 1
   tau: 0.02
   exploration_noise: 0.8
   least_exploration_noise: 0.1
