@@ -1,12 +1,16 @@
 """Names given to Ray Tune's register_env."""
 
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
+import tiny_envs
 from ray.tune import register_env, registry
+from running import PATIENCE_S, SMALL
 
 from rlpipe.core.config import EnvConfig
 from rlpipe.envs.gym import export_registration, import_registration
@@ -66,3 +70,17 @@ def test_a_name_outlives_the_ray_instance_of_an_earlier_run():
     registry._global_registry._to_flush.clear()  # as ray.init does
     adopt(config := EnvConfig(kind="gym", id="later"))
     assert first_reward(config) == 1
+
+
+@pytest.mark.slow
+def test_a_scripts_name_reaches_ray_workers():
+    Path("script.py").write_text(f"""
+import rlpipe
+from ray.tune import register_env
+from tuned_maze import Corridor
+register_env("only here", lambda config: Corridor(config["pay"]))
+result = rlpipe.train({[*SMALL, "env=gym", "env.id=only here", "+env.kwargs.pay=7", "logger=none"]}, quiet=True)
+print(result.metrics["evaluation/episode_return_mean"])
+""")
+    shutil.copy(tiny_envs.__file__, "tiny_envs.py")
+    assert subprocess.check_output([sys.executable, "script.py"], text=True, timeout=PATIENCE_S) == "21.0\n"

@@ -1,0 +1,54 @@
+"""`rlpipe export`: write a run's policy in a form that other programs load."""
+
+import tempfile
+from pathlib import Path
+
+from rlpipe.cli.arguments import Parser
+from rlpipe.core.errors import ConfigError
+from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
+
+_FILES_OF_AN_RL_MODULE = {"class_and_ctor_args.pkl", "metadata.json", "module_state.pkl"}
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser(prog="rlpipe export", description="Write a run's policy for RLlib or for onnxruntime.")
+    parser.add_argument("run_dir")
+    parser.add_argument("--format", required=True, choices=["rllib", "onnx"])
+    parser.add_argument("--out", required=True, help="a folder for rllib, a file for onnx")
+    parser.add_argument("--checkpoint", default="best", help="best (the default), latest, or a snapshot's step")
+    args = parser.parse_args(argv)
+    saved, out = load_checkpoint(args.run_dir, args.checkpoint), Path(args.out).expanduser().absolute()
+    try:
+        _check_place(args.format, out)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as staging:  # a failure leaves nothing
+            _write(args.format, saved, made := Path(staging, "policy"))
+            if out.is_dir():
+                for file in made.iterdir():
+                    file.replace(out / file.name)
+            else:
+                made.replace(out)
+    except OSError as error:
+        raise ConfigError(f"cannot write to {out}: {error.strerror}.\nChoose another --out.") from error
+    print(f"wrote {out}, from checkpoint {args.checkpoint} ({saved.snapshot.counters.env_steps:,} env steps)")
+
+
+def _check_place(kind: str, out: Path) -> None:
+    if kind == "onnx" and out.is_dir():
+        raise ConfigError(f"--out {out} is a folder.\nName a file, such as {out / 'policy.onnx'}.")
+    if kind == "rllib" and out.exists() and (out.is_file() or {f.name for f in out.iterdir()} - _FILES_OF_AN_RL_MODULE):
+        raise ConfigError(f"--out {out} holds something else.\nName a new folder, or an earlier export.")
+
+
+def _write(kind: str, saved: Checkpoint, path: Path) -> None:
+    if kind == "onnx":
+        from rlpipe.interop.onnx_file import write_onnx
+
+        write_onnx(saved, path)
+        return
+    from rlpipe.interop.baselines import quiet_rllib
+
+    with quiet_rllib():
+        from rlpipe.interop.rl_module import write_rl_module
+
+        write_rl_module(saved, path)

@@ -1,0 +1,53 @@
+"""A saved policy as one ONNX file."""
+
+import contextlib
+import importlib.util
+import io
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlpipe.core.errors import ConfigError, RunError, describe
+from rlpipe.interop.actor import Actor, algorithm_from
+from rlpipe.runs.checkpoints import Checkpoint
+from rlpipe.training.modules import set_weights
+
+_EXAMPLE_BATCH = 3  # torch would take a 1 for a constant
+
+
+def write_onnx(saved: Checkpoint, path: Path) -> None:
+    if not all(map(importlib.util.find_spec, ["onnx", "onnxscript"])):
+        raise ConfigError("--format onnx needs rlpipe's `onnx` extra.\nRun: pip install onnx onnxscript onnxruntime")
+    # onnxruntime has few bfloat16 kernels for the CPU.
+    actor = Actor(algorithm_from(saved.config, saved.spec, precision="float32")).eval()
+    set_weights(actor.module, saved.snapshot.weights)
+    parts, count, batch = saved.spec.parts, _EXAMPLE_BATCH, {0: torch.export.Dim("batch")}
+    obs = [torch.from_numpy(part.blank(count)).reshape(count, *part.source_shape) for part in parts]
+    memory = {"state": torch.zeros(count, actor.state_size), "reward": torch.zeros(count)} if actor.state_size else {}
+    shapes: Any = ([batch] * len(obs), *[batch] * len(memory))
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            # Traced apart, since the ONNX exporter would fix the batch size in silence if it had to.
+            program = torch.export.export(actor, (obs, *memory.values()), dynamic_shapes=shapes)
+            converted = torch.onnx.export(
+                program,
+                input_names=[*(part.name for part in parts), *memory],
+                output_names=["action", "value", *(["next_state"] if memory else [])],
+                dynamic_shapes=shapes,
+                dynamo=True,
+                verbose=False,
+            )
+    except Exception as error:
+        cause = describe(error.__cause__ or error).partition("\n")[0]
+        raise RunError(
+            f"torch could not export this policy: {cause}\n"
+            "In a network of your own, write x.shape[0] for len(x), and branch on no tensor. --format rllib takes any."
+        ) from error
+    finally:
+        logging.disable(logging.NOTSET)
+    assert converted is not None
+    converted.save(path, external_data=False)

@@ -1,0 +1,91 @@
+"""A saved policy as an RLlib `RLModule`. Exported checkpoints name this module and class, so neither may move."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from ray.rllib.core.columns import Columns
+from ray.rllib.core.rl_module.torch import TorchRLModule
+from ray.rllib.policy.sample_batch import SampleBatch
+
+from rlpipe.core.spec import DiscreteActions, EnvSpec, ObsPart
+from rlpipe.interop.actor import Actor, algorithm_from
+from rlpipe.runs.checkpoints import Checkpoint
+from rlpipe.training.modules import get_weights, set_weights
+
+
+class PolicyModule(TorchRLModule):
+    """Acts greedily, for inference only. Its `model_config` is the run's config and spaces."""
+
+    def setup(self) -> None:
+        saved: Any = self.model_config
+        self.actor = Actor(algorithm_from(saved["config"], EnvSpec.model_validate_json(saved["spec"])))
+
+    def get_initial_state(self) -> dict[str, np.ndarray]:
+        return {"state": np.zeros(self.actor.state_size, np.float32)} if self.actor.state_size else {}
+
+    def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return get_weights(self.actor.module)
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        set_weights(self.actor.module, state)
+
+    def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
+        parts = self.actor.spec.parts
+        obs = [torch.as_tensor(part.select(batch[Columns.OBS])) for part in parts]
+        if not self.actor.state_size:
+            return dict(zip([Columns.ACTIONS, Columns.VF_PREDS], self.actor(obs), strict=True))
+        # RLlib gives a stateful module a time axis: [B, T, ...].
+        if obs[0].ndim != len(parts[0].source_shape) + 2:
+            raise ValueError(f"this recurrent module takes [batch, time, ...], and got {tuple(obs[0].shape)}")
+        count, steps = obs[0].shape[:2]
+        state = torch.as_tensor(batch[Columns.STATE_IN]["state"])
+        rewards = torch.as_tensor(batch.get(SampleBatch.PREV_REWARDS, state.new_zeros(count, steps)))
+        rows = []
+        for t, reward in enumerate(rewards.reshape(count, steps).float().T):
+            *row, state = self.actor([x[:, t] for x in obs], state, reward)
+            rows.append(row)
+        actions, values = (torch.stack(column, 1) for column in zip(*rows, strict=True))
+        return {Columns.ACTIONS: actions, Columns.VF_PREDS: values, Columns.STATE_OUT: {"state": state}}
+
+
+def write_rl_module(saved: Checkpoint, path: Path) -> None:
+    module = PolicyModule(
+        observation_space=_observation_space(list(saved.spec.parts), 0),
+        action_space=_action_space(saved.spec),
+        inference_only=True,
+        model_config={"config": saved.config, "spec": saved.spec.model_dump_json()},
+    )
+    module.set_state(saved.snapshot.weights)
+    module.save_to_path(path.absolute())
+
+
+def _observation_space(parts: list[ObsPart], depth: int) -> spaces.Space:
+    """Its structure and shapes. A checkpoint does not keep the bounds."""
+    part = parts[0]
+    if len(part.path) > depth:
+        keys = dict.fromkeys(part.path[depth] for part in parts)
+        children = {key: _observation_space([p for p in parts if p.path[depth] == key], depth + 1) for key in keys}
+        return (
+            spaces.Tuple(children.values()) if isinstance(part.path[depth], int) else spaces.Dict([*children.items()])
+        )  # type: ignore[list-item]
+    if part.kind == "discrete":
+        return _choices(part.sizes, part.shift, part.source_shape)
+    low, high = (0, 255) if part.dtype == "uint8" else (-np.inf, np.inf)
+    return spaces.Box(low, high, part.source_shape, np.dtype(part.dtype).type)
+
+
+def _action_space(spec: EnvSpec) -> spaces.Space:
+    actions = spec.actions
+    if isinstance(actions, DiscreteActions):
+        return _choices(actions.sizes, actions.starts, actions.shape)
+    low, high = np.array([actions.low, actions.high], actions.dtype)
+    return spaces.Box(low.reshape(actions.shape), high.reshape(actions.shape), dtype=low.dtype.type)
+
+
+def _choices(sizes: tuple[int, ...], starts: tuple[float, ...], shape: tuple[int, ...]) -> spaces.Space:
+    if not shape:
+        return spaces.Discrete(sizes[0], start=int(starts[0]))
+    return spaces.MultiDiscrete(np.reshape(sizes, shape), start=np.reshape(starts, shape).astype(int))
