@@ -15,6 +15,7 @@ defaults:
 seed: 0
 run_dir: null # outputs/<date>/<time>-<algorithm>-<env>
 init_from: null
+profile: false
 
 stop:
   env_steps: 1_000_000

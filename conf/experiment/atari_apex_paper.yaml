@@ -1,5 +1,5 @@
 # @package _global_
-# Horgan et al. (2018). It needs billions of frames, a GPU and about 15 GB for the replay.
+# Horgan et al. (2018). It needs billions of frames, a GPU and up to 6 GB for the replay.
 defaults:
   - override /algorithm: apex_dqn
   - override /env: atari

@@ -1,5 +1,5 @@
 # @package _global_
-# Kapturowski et al. (2019). It needs billions of frames, a GPU and about 29 GB for the replay.
+# Kapturowski et al. (2019). It needs billions of frames, a GPU and up to 12 GB for the replay.
 defaults:
   - override /algorithm: r2d2
   - override /env: atari

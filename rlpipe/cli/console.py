@@ -34,6 +34,7 @@ class Console:
         self._live = Live(Text("starting workers"), console=terminal, auto_refresh=False) if interactive else None
         self._next_line = 0.0
         self._said: set[str] = set()
+        self._profile = m.Tally()
         self._advice: str | None = None
         self.last: Report | None = None
 
@@ -54,6 +55,10 @@ class Console:
 
     def show(self, report: Report) -> None:
         row, previous, self.last = report.row, self.last, report
+        seconds = (row[m.TIME] or 0) - ((previous.row[m.TIME] or 0) if previous else 0)
+        for name, share in row.items():
+            if name.startswith(m.PROFILE_PREFIX) and share is not None:
+                self._profile.add(name.removeprefix(m.PROFILE_PREFIX), share * seconds, seconds)
         for note in report.notes:
             if note not in self._said:
                 self._said.add(note)
@@ -75,6 +80,9 @@ class Console:
 
     def conclude(self, summary: dict[str, Any]) -> None:
         row, ending = summary["metrics"], summary["status"]
+        if shares := sorted(self._profile.means().items()):
+            lines = (f"  {name:26}{share:6.1%}" for name, share in shares)
+            self._say("\n".join(["shares of a runner's time, and of a learner's:", *lines]))
         if ending == "finished":
             ending += f" at {summary['reason']}"
         if summary["status"] != "failed":

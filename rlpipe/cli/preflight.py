@@ -27,13 +27,22 @@ _TRIAL_BATCH = 3
 _MOST_WORKERS_PER_CORE = 16
 _MOST_AUTO_RUNNERS = 4  # more would only wait for one learner
 _AUTO_CAPACITY = 200_000
-_BYTES_PER_PROCESS = 250e6
+BYTES_PER_PROCESS = 250e6
 
 Warn = Callable[[str], None]
 
 
-def prepare(values: dict[str, Any], choices: dict[str, str], warn: Warn, resumes_in: str | None = None) -> Job:
-    """`resumes_in` is the working directory of a job that continues a run."""
+def prepare(
+    values: dict[str, Any],
+    choices: dict[str, str],
+    warn: Warn,
+    resumes_in: str | None = None,
+    on_this_machine: bool = True,
+) -> Job:
+    """`resumes_in` is the working directory of a job that continues a run.
+
+    Without `on_this_machine`, the job need not fit the cores, memory and GPUs that are here.
+    """
     values.pop("sweep", None)  # a sweep's trials are plain runs
     if values.pop("launch", None):
         raise ConfigError(f"cluster={choices.get('cluster')} is started by the launcher.\nPut `launch` after `rlpipe`.")
@@ -44,7 +53,9 @@ def prepare(values: dict[str, Any], choices: dict[str, str], warn: Warn, resumes
     transport_url = _take_password(values)
     config = parse(Experiment, values)
     _check_settings(config)
-    _check_workers(config, warn)
+    _check_workers(config)
+    if on_this_machine:
+        _check_place(config.cluster, warn)
     if config.run_dir and not resumes_in:
         RunFolder(config.run_dir).check_unused(url)
     allow_imports_from(config.work_dir)
@@ -60,7 +71,8 @@ def prepare(values: dict[str, Any], choices: dict[str, str], warn: Warn, resumes
     values["algorithm"] |= settings.model_dump(mode="json")
     if kind.workers and transport_url:
         raise ConfigError(f"{kind.__name__} moves its own experience, and cannot use Redis.\nUse transport=ray.")
-    _check_gpus(config.cluster)
+    if on_this_machine:
+        _check_gpus(config.cluster)
     envs = Envs(config.env, 1)
     envs.close()
     spec = envs.spec
@@ -71,7 +83,7 @@ def prepare(values: dict[str, Any], choices: dict[str, str], warn: Warn, resumes
         values["replay"]["capacity"] = max(fitting, 2 * config.replay.learning_starts)
     config = parse(Experiment, values)
     module = make_module(algorithm)
-    memory = _check_memory(config, row_bytes)
+    memory = _check_memory(config, row_bytes) if on_this_machine else 0
     algorithm.check(config)
     _check_decisions(algorithm)
     weights = _initial_weights(config.init_from, get_weights(module)) if config.init_from else None
@@ -152,9 +164,8 @@ def _check_settings(config: Experiment) -> None:
         raise ConfigError("logger.mode=online needs a wandb API key.\nRun wandb login, or use logger.mode=offline.")
 
 
-def _check_workers(config: Experiment, warn: Warn) -> None:
+def _check_workers(config: Experiment) -> None:
     cluster = config.cluster
-    cores, workers = machine.num_cores(), cluster.num_env_runners + cluster.num_learners
     if cluster.runtime == "inline" and (cluster.num_learners > 1 or cluster.address):
         raise ConfigError("cluster=inline is one process, with one learner.\nUse cluster=local or cluster=existing.")
     if cluster.num_env_runners < cluster.num_learners and config.transport.kind == "ray":
@@ -164,6 +175,10 @@ def _check_workers(config: Experiment, warn: Warn) -> None:
         )
     if cluster.runners_to_start > cluster.num_env_runners:
         raise ConfigError("cluster.min_env_runners is above cluster.num_env_runners.\nLower it.")
+
+
+def _check_place(cluster: ClusterConfig, warn: Warn) -> None:
+    cores, workers = machine.num_cores(), cluster.num_env_runners + cluster.num_learners
     if cluster.address:
         check_reachable(cluster.address)
         return
@@ -218,7 +233,7 @@ def _check_memory(config: Experiment, bytes_per_row: int) -> int:
         return 0
     needed, memory = capacity * bytes_per_row, machine.memory_bytes()
     processes = cluster.num_processes + 3 if cluster.runtime == "ray" else 1
-    room = memory - processes * _BYTES_PER_PROCESS
+    room = memory - processes * BYTES_PER_PROCESS
     if room < 0:
         raise ConfigError(
             f"{cluster.num_env_runners} env runners need more than this machine's {memory / 1e9:.1f} GB of memory.\n"

@@ -33,6 +33,10 @@ def resumed_job(run_dir: str, overrides: Sequence[str]) -> Job:
     saved = _newest_state(folder)
     for override in sorted(overrides, key=lambda override: "." in override.partition("=")[0]):  # groups first
         _apply(values, override)
+    runners, learners = (values["cluster"].get(key) for key in ("num_env_runners", "num_learners"))
+    is_given = any("num_env_runners" in override for override in overrides)
+    if not is_given and isinstance(runners, int) and isinstance(learners, int) and 0 < runners < learners:
+        values["cluster"]["num_env_runners"] = learners  # each needs one
     init_from = values["init_from"]
     values |= {"run_dir": run_dir, "init_from": None if saved else init_from}  # that run may be gone by now
     allow_imports_from(str(Path.cwd()))

@@ -189,6 +189,7 @@ class Experiment(Section):
     run_dir: str
     work_dir: str
     init_from: str | None
+    profile: bool = False
     algorithm: dict[str, Any]  # checked by the class that its `_target_` names
     env: EnvConfig
     network: NetworkConfig

@@ -52,6 +52,11 @@ class Fragment:
     tally: Tally = field(default_factory=Tally)
 
     @property
+    def nbytes(self) -> int:
+        arrays = [*vars(self).values(), *self.obs.values(), *self.notes.values()]
+        return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
+
+    @property
     def env_steps(self) -> int:
         return self.final.size - int(np.count_nonzero(self.final))
 

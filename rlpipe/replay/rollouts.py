@@ -50,7 +50,7 @@ class RolloutQueue:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for f in self._waiting for array in (*f.obs.values(), f.action, *f.notes.values()))
+        return sum(fragment.nbytes for fragment in self._waiting)
 
     @property
     def room(self) -> int:

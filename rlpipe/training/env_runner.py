@@ -9,12 +9,14 @@ from rlpipe.core import metrics
 from rlpipe.core.errors import RunError
 from rlpipe.core.fragment import Arrays, Fragment, Weights
 from rlpipe.core.job import Job, Stream, derive_seed
+from rlpipe.core.stopwatch import Stopwatch
 from rlpipe.envs.restarts import CAUSE
 from rlpipe.envs.vector import Envs, Step
 from rlpipe.training.agent import Agent
 from rlpipe.training.modules import algorithm_of, device_for, set_weights
 
 _RUNGS = 4  # of the ladder, in the metrics
+_WAIT, _ACT, _ENVIRONMENT, _RECORD = (f"env_runners/{part}" for part in ("wait", "act", "environment", "record"))
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -52,6 +54,7 @@ class EnvRunner:
         self._epsilons = self._algorithm.epsilons(self._rank)
         self._rungs = np.minimum(_RUNGS - 1, (self._rank * _RUNGS).astype(int))
         self._finished = np.zeros((2, width))  # each environment's episodes in this fragment, and their returns
+        self._watch = Stopwatch(config.profile, _WAIT, _ACT, _ENVIRONMENT, _RECORD)
         self._offset = 0
         self._version = 0
         self._idle_since: float | None = None
@@ -63,6 +66,7 @@ class EnvRunner:
             set_weights(self._agent.module, weights.arrays)
             self._version = weights.version
         tally = metrics.Tally()
+        self._watch.lap(_WAIT)
         obs, rows = self._roll_out(tally)
         labels = self._labeller.label(self._agent.module, rows, lambda: self._agent.peek(self._obs).value)
         self._count_ladder(tally)
@@ -80,6 +84,8 @@ class EnvRunner:
             **labels,
         )
         self._offset += self._length
+        self._watch.lap(_RECORD)
+        self._watch.report(tally)
         idle_since, self._idle_since = self._idle_since or start, time.perf_counter()
         tally.add(metrics.RUNNER_WAIT, start - idle_since, self._idle_since - idle_since)
         return fragment
@@ -97,8 +103,11 @@ class EnvRunner:
                 obs[part.name][t] = self._obs[part.name] if whole else part.newest(self._obs[part.name])
             if self._labeller.needs_state:
                 columns["state"].append(agent.state.cpu().numpy())
+            self._watch.lap(_RECORD)
             action, notes = self._algorithm.explore(agent.decide(self._obs), self._rank, self._rng)
+            self._watch.lap(_ACT)
             step = self._envs.step(action)
+            self._watch.lap(_ENVIRONMENT)
             final = self._final if step.crashed is None else self._final | step.crashed
             row = notes | {
                 "action": action,

@@ -13,6 +13,7 @@ from rlpipe.core.fragment import Weights
 from rlpipe.core.group import Group
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.reports import Counters, Progress, Snapshot
+from rlpipe.core.stopwatch import Stopwatch
 from rlpipe.core.store import LOCK, Store
 from rlpipe.training.gpu_learner import GpuLearner
 from rlpipe.training.learner import Learner, Priorities
@@ -20,6 +21,8 @@ from rlpipe.training.modules import algorithm_of, device_for
 from rlpipe.training.sources import FragmentSource
 
 _GROUP_PATIENCE_S = 0.005  # the other learners wait while one looks for a fragment
+_RECEIVE, _UPDATE, _OTHER = "transport/receive", "learner/update", "learner/other"
+_INSERT, _SAMPLE, _PRIORITIES = "replay/insert", "replay/sample", "replay/priorities"
 
 
 class _Every:
@@ -58,6 +61,7 @@ class LearnerLoop:
         torch.manual_seed(derive_seed(config.seed, Stream.LOSS, group.rank, job.life))
         self._job, self._source = job, source
         self._sees_folder = False
+        self._watch = Stopwatch(config.profile, _RECEIVE, _INSERT, _SAMPLE, _PRIORITIES, _UPDATE, _OTHER)
         self._evaluate = _Every(config.evaluation.every_env_steps)
         self._keep = _Every(config.checkpoint.snapshot_every_env_steps)
         self._tally = metrics.Tally()
@@ -80,6 +84,7 @@ class LearnerLoop:
         deadline = min(self._agree()[0].time_s + seconds, end)
         while True:
             counters, may_train, intake = self._agree()
+            self._watch.lap(_OTHER)
             evaluate, keep = self._evaluate.fires(counters.env_steps), self._keep.fires(counters.env_steps)
             if evaluate or keep or counters.time_s >= deadline:
                 break
@@ -92,6 +97,7 @@ class LearnerLoop:
                 self._insert(timeout=0 if may_train else deadline - counters.time_s)
         self._reprioritise(self.learner.flush(self._tally))
         self._tally.add(metrics.LEARNER_WAIT, 0, time.perf_counter() - start)
+        self._watch.report(self._tally)
         tally, self._tally = self._tally, metrics.Tally()
         is_due = (evaluate or keep) and self._group.rank == 0
         snapshot = Snapshot(counters, self.learner.get_policy()) if is_due else None
@@ -160,13 +166,16 @@ class LearnerLoop:
 
     def _update(self) -> None:
         sample = self.feed.sample()
+        self._watch.lap(_SAMPLE)
         self._reprioritise(self.learner.submit(sample, self._tally))
         self._trained += sample.batch.env_steps
         self._intake = self.feed.runs_free * max(1, self._source.num_healthy)
 
     def _reprioritise(self, finished: list[Priorities]) -> None:
+        self._watch.lap(_UPDATE)
         for keys, priorities in finished:
             self.feed.update_priorities(keys, priorities)
+        self._watch.lap(_PRIORITIES)
 
     def _insert(self, timeout: float) -> None:
         start = time.perf_counter()
@@ -174,6 +183,7 @@ class LearnerLoop:
             timeout = min(timeout, _GROUP_PATIENCE_S)
         fragment = self._source.receive(timeout, self._weights, self.feed.room)
         self._tally.add(metrics.LEARNER_WAIT, time.perf_counter() - start, 0)
+        self._watch.lap(_RECEIVE)
         self._intake = 0 if fragment is None else max(0, self._intake - 1)
         if fragment is None:
             return
@@ -184,6 +194,7 @@ class LearnerLoop:
             self._tally.add(metrics.POLICY_LAG, lag)
         else:
             self._tally.count(metrics.STALE)
+        self._watch.lap(_INSERT)
 
     def _weights(self) -> Weights:
         if self._published is None or self._published.version != self.learner.updates:

@@ -141,7 +141,7 @@ def test_a_killed_driver_leaves_no_process_and_resumes_with_two_learners(moment)
         assert time.monotonic() - killed_at < 30
     assert_little_is_unsaved()
     size = last("replay/size")
-    with started("resume", "run", "cluster.num_learners=2", "cluster.num_env_runners=2") as (process, family):
+    with started("resume", "run", "cluster.num_learners=2") as (process, family):
         wait_for_learning(process, 1)
         assert last("replay/size") > size / 2
         finish(process, family)

@@ -121,7 +121,7 @@ def learners_survive_a_cut_link_and_a_lost_host():
 if __name__ == "__main__":
     shutil.copy(tiny_envs.__file__, "maze.py")
     os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
-    os.environ["RAY_raylet_start_wait_time_s"] = str(PATIENCE_S)
+    os.environ |= {"RAY_raylet_start_wait_time_s": str(PATIENCE_S)}
     sh("ip link set lo up && ip link add switch address 02:00:00:00:00:01 type bridge")
     sh(f"ip addr add {HEAD}/24 dev switch && ip link set switch up")
     head = [*RAY, "--head", f"--node-ip-address={HEAD}", "--num-cpus=3", "--include-dashboard=false"]

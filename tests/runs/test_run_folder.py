@@ -144,12 +144,12 @@ def test_a_checkpoint_that_cannot_be_trusted_is_refused(spoil, message):
         rlpipe.load_policy("run")
 
 
-@pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2"])
+@pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2", "r2d2_with_replay", "ppo", "apex_dpg"])
 @pytest.mark.parametrize("which", ["best", "latest", 500])
 def test_a_run_folder_of_format_1_acts_as_it_did_when_saved(algorithm, which):
     expected = json.loads((FIXTURES / "expected.json").read_text())
     policy = rlpipe.load_policy(FIXTURES / algorithm, which)
-    outcome = [[policy.act(np.float32(obs), reward=1.0), policy.last_value] for obs in expected["observations"]]
+    outcome = [[np.sum(policy.act(np.float32(obs), reward=1.0)), policy.last_value] for obs in expected["observations"]]
     np.testing.assert_allclose(outcome, expected[algorithm][str(which)], rtol=1e-4)
 
 
