@@ -94,7 +94,10 @@ def check(workload: str, replay: ReplayBuffer) -> float:
         assert keys is sample.keys
         np.testing.assert_allclose(priorities, plain.update(sample, tally), rtol=2e-3, atol=2e-4)
     start, ours, theirs = Learner(algorithm, 0).get_weights(), fast.get_weights(), plain.get_weights()
-    gap, moved = (sum(float(np.abs(theirs[name] - other[name]).sum()) for name in theirs) for other in (ours, start))
+    gap, moved = (
+        sum(float(np.abs(np.subtract(theirs[n], other[n], dtype=float)).sum()) for n in theirs)
+        for other in (ours, start)
+    )
     assert gap < 0.02 * moved, (gap, moved)
     return gap / moved
 
