@@ -1,6 +1,8 @@
 """Composes the config with Hydra, and words Hydra's errors for users."""
 
 import contextlib
+import copy
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +11,7 @@ from unittest import mock
 
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.object_type import ObjectType
@@ -16,7 +19,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.plugins.config_source import ConfigSource
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
@@ -30,10 +33,14 @@ OmegaConf.register_new_resolver("rlpipe.if_equal", lambda a, b, value: value if 
 
 
 def compose(
-    overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None, resolve: bool = True
+    overrides: Sequence[str],
+    config_dir: str | None = None,
+    config_name: str | None = None,
+    resolve: bool = True,
+    files: dict[str, Any] | None = None,
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The resolved config, and the choice made in each group."""
-    with _loading(overrides, config_dir, config_name) as config:
+    """The resolved config, and the choice made in each group. Calls that share `files` read each YAML file once."""
+    with _loading(overrides, make_loader(config_dir, files), config_name) as config:
         choices = {str(group): str(choice) for group, choice in config.hydra.runtime.choices.items()}
         with open_dict(config):
             del config["hydra"]
@@ -43,9 +50,10 @@ def compose(
 
 def sweeper_params(overrides: Sequence[str], config_dir: str | None, config_name: str | None) -> list[str]:
     """The overrides that a recipe lists under hydra.sweeper.params."""
-    groups = make_loader(config_dir).list_groups("")
+    loader = make_loader(config_dir)
+    groups = loader.list_groups("")
     choosing = [word for word in overrides if key_of(word) in groups or key_of(word).startswith("hydra.")]
-    with _loading(choosing, config_dir, config_name) as config:
+    with _loading(choosing, loader, config_name) as config:
         params = config.hydra.sweeper.params or {}
         return [f"{key}={value}" for key, value in params.items()]
 
@@ -54,7 +62,11 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def make_loader(config_dir: str | None) -> ConfigLoaderImpl:
+def is_sweep_setting(override: str) -> bool:
+    return key_of(override).partition(".")[0] == "sweep"
+
+
+def make_loader(config_dir: str | None, files: dict[str, Any] | None = None) -> ConfigLoaderImpl:
     """A loader of our own leaves Hydra's global one to callers that are Hydra apps themselves."""
     setup_globals()
     Plugins.instance()
@@ -63,23 +75,41 @@ def make_loader(config_dir: str | None) -> ConfigLoaderImpl:
         if not Path(config_dir).is_dir():
             raise ConfigError(f"--config-dir {config_dir} is not a folder.")
         search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}", SearchPathQuery("schema"))
-    return ConfigLoaderImpl(search_path)
+    known = {} if files is None else files
+
+    class Repository(ConfigRepository):  # a closure, since Hydra deep-copies its repository
+        def load_config(self, config_path: str) -> ConfigResult | None:
+            if config_path not in known:
+                try:
+                    with lenient_headers():
+                        known[config_path] = super().load_config(config_path)
+                except UnicodeDecodeError as error:
+                    raise ConfigError(f"the YAML file {config_path} is not UTF-8.\nSave it as UTF-8.") from error
+            return copy.deepcopy(known[config_path])
+
+    loader = ConfigLoaderImpl(search_path)
+    loader.repository = Repository(search_path)
+    return loader
 
 
-def byte_order_marks_ignored() -> contextlib.AbstractContextManager[Any]:
-    """YAML skips the mark that Windows editors write, but it hides the `# @package` line from Hydra."""
+def lenient_headers() -> contextlib.AbstractContextManager[Any]:
+    """Hydra misses a `# @package` line that follows a byte order mark, a comment or `---`."""
     read = ConfigSource._get_header_dict
-    return mock.patch.object(ConfigSource, "_get_header_dict", staticmethod(lambda text: read(text.lstrip("\ufeff"))))
+
+    def read_leniently(text: str) -> dict[str, str | None]:
+        lines = (line.strip() for line in text.lstrip("\ufeff").splitlines())
+        opening = itertools.takewhile(lambda line: line in ("", "---") or line.startswith("#"), lines)
+        return read("\n".join(line for line in opening if re.match(r"#\s*@package\b", line)))
+
+    return mock.patch.object(ConfigSource, "_get_header_dict", staticmethod(read_leniently))
 
 
 @contextlib.contextmanager
-def _loading(overrides: Sequence[str], config_dir: str | None, config_name: str | None) -> Iterator[DictConfig]:
+def _loading(overrides: Sequence[str], loader: ConfigLoaderImpl, config_name: str | None) -> Iterator[DictConfig]:
     """The config. Errors in reading it are reworded too, since its values resolve late."""
-    loader = make_loader(config_dir)
 
     def load(these: list[str]) -> DictConfig:
-        with byte_order_marks_ignored():
-            return loader.load_configuration(config_name or "config", these, RunMode.RUN, from_shell=False)
+        return loader.load_configuration(config_name or "config", these, RunMode.RUN, from_shell=False)
 
     quoted = [quote(override) for override in overrides]
     try:
@@ -91,8 +121,6 @@ def _loading(overrides: Sequence[str], config_dir: str | None, config_name: str 
         group, _, choice = (error.missing_cfg_file or "").rpartition("/")
         options = loader.get_group_options(group, ObjectType.CONFIG)
         raise ConfigError(f"unknown {group or 'config'} {choice}.\n{suggest(choice, options)}") from error
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"a YAML file in {config_dir or 'conf'} is not UTF-8.\nSave it as UTF-8.") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         if "@experiment." in str(error):
             raise _no_header() from error

@@ -29,21 +29,31 @@ def _hydra_app() -> None:
     import hydra
     from hydra._internal.utils import get_args_parser
 
-    from rlpipe.cli.compose import CONFIG_PATH, compose, quote
+    from rlpipe.cli.compose import CONFIG_PATH, compose, is_sweep_setting, lenient_headers, quote
 
     args, unknown = get_args_parser().parse_known_intermixed_args()
     if unknown:
         raise ConfigError(f"unknown option {unknown[0]}.\nSettings are written KEY=VALUE; see rlpipe --help.")
-    if args.multirun:
-        raise ConfigError("sweeps (-m) are not available in this version.\nStart each run by itself.")
     only_shows = args.help or args.hydra_help or args.cfg or args.info
+    overrides = args.overrides
+    if args.multirun and not args.shell_completion:
+        from rlpipe.cli import sweep
+
+        if not only_shows:
+            sweep.start(overrides, args.config_dir, args.config_name)
+            return
+        overrides = sweep.expand(overrides, args.config_dir, args.config_name)[0]  # the first trial stands for all
     if not args.shell_completion:
         # Composed here even when Hydra will do it again, since Hydra answers a mistake with exit 1.
-        values, choices = compose(args.overrides, args.config_dir, args.config_name, resolve=not only_shows)
-        sys.argv[1:] = [quote(word) if word in args.overrides else word for word in sys.argv[1:]]
+        values, choices = compose(overrides, args.config_dir, args.config_name, resolve=not only_shows)
+        flags = [word for word in sys.argv[1:] if word not in (*args.overrides, "-m", "--multirun")]
+        sys.argv[1:] = [*map(quote, overrides), *flags]
     if only_shows or args.shell_completion:
-        hydra.main(CONFIG_PATH, "config", version_base="1.3")(lambda config: None)()
+        with lenient_headers():
+            hydra.main(CONFIG_PATH, "config", version_base="1.3")(lambda config: None)()
         return
+    if stray := next(filter(is_sweep_setting, overrides), None):
+        raise ConfigError(f"{stray} has no effect on a single run.\nAdd -m to sweep.")
 
     from rlpipe.cli.console import warn
     from rlpipe.cli.preflight import prepare

@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from hydra.errors import HydraException
 
-from rlpipe.cli.compose import compose, key_of, make_loader, sweeper_params
+from rlpipe.cli.compose import compose, is_sweep_setting, key_of, make_loader, sweeper_params
 from rlpipe.core.config import parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.sweeps import space
@@ -33,45 +33,34 @@ def read(overrides: Sequence[str], config_dir: str | None = None, config_name: s
     from_recipe, recipes_axes = _split([param for param in params if key_of(param) not in given], parser)
     fixed, axes = from_recipe + fixed, recipes_axes + axes
 
-    first = space.probes(axes)[0]
-    with naming(first):
-        values, _ = compose([*fixed, *space.overrides_of(first)], config_dir, config_name)
-    if not isinstance(values.get("sweep"), dict):
-        raise ConfigError("the config has no sweep group.\nAdd `- sweep: grid` to its defaults.")
-    config = parse(SweepConfig, values["sweep"], "sweep")
-    seeds: list[str] = []
-    for axis in axes:
-        if key_of(axis.key) == "seed":
-            if isinstance(axis, Interval):
-                raise ConfigError("seeds are averaged over, and not searched.\nList them: seed=0,1,2.")
-            seeds = axis.values
-        elif isinstance(axis, Interval) and config.search == "grid":
-            raise ConfigError(
-                f"{axis.key} is an interval, and a grid needs values.\nList them, or add sweep=random, optuna or asha."
-            )
+    seeds = next((axis for axis in axes if key_of(axis.key) == "seed"), None)
+    if isinstance(seeds, Interval):
+        raise ConfigError("seeds are averaged over, and not searched.\nList them: seed=0,1,2.")
     sweep = Sweep(
-        config=config,
+        config=_sweep_config(fixed, space.probes(axes)[0], config_dir, config_name),
         work_dir=str(Path.cwd()),
-        config_dir=config_dir and str(Path(config_dir).resolve()),
+        config_dir=config_dir,
         config_name=config_name,
         overrides=fixed,
-        axes=[axis for axis in axes if key_of(axis.key) != "seed"],
-        seeds=seeds,
+        axes=[axis for axis in axes if axis is not seeds],
+        seeds=seeds.values if seeds else [],
     )
-    check_size(sweep)
+    _check(sweep)
     return sweep
 
 
-def check_size(sweep: Sweep) -> None:
-    if sweep.num_trials > _MOST_TRIALS:
-        raise ConfigError(
-            f"this sweep has {sweep.num_trials:,} trials, and the most is {_MOST_TRIALS:,}.\n"
-            "Sample some of them: sweep=random sweep.num_samples=100."
-        )
-
-
-def is_sweep_setting(override: str) -> bool:
-    return key_of(override).partition(".")[0] == "sweep"
+def amend(sweep: Sweep, overrides: Sequence[str]) -> None:
+    """Take in the overrides of a resume."""
+    keys = {key_of(override) for override in overrides}
+    first = sweep.points()[0]
+    if settled := keys & {"run_dir", *map(key_of, first)}:
+        raise ConfigError(f"{min(settled)} sets this sweep's trials apart, so it cannot change.\nStart a new sweep.")
+    if _split(overrides, OverridesParser.create(make_loader(None)))[1]:
+        raise ConfigError("a resume cannot add values to a sweep.\nGive each key one value, or start a new sweep.")
+    sweep.resume_overrides = [*(old for old in sweep.resume_overrides if key_of(old) not in keys), *overrides]
+    if any(map(is_sweep_setting, overrides)):
+        sweep.config = _sweep_config(sweep.overrides_at({}), first, sweep.recipes, sweep.config_name)
+        _check(sweep)
 
 
 @contextlib.contextmanager
@@ -83,6 +72,27 @@ def naming(point: Point) -> Iterator[None]:
         if not point:
             raise
         raise ConfigError(f"at {space.without_passwords(' '.join(space.overrides_of(point)))}: {error}") from error
+
+
+def _sweep_config(fixed: list[str], point: Point, config_dir: str | None, config_name: str | None) -> SweepConfig:
+    with naming(point):
+        values, _ = compose([*fixed, *space.overrides_of(point)], config_dir, config_name)
+    if not isinstance(values.get("sweep"), dict):
+        raise ConfigError("the config has no sweep group.\nAdd `- sweep: grid` to its defaults.")
+    return parse(SweepConfig, values["sweep"], "sweep")
+
+
+def _check(sweep: Sweep) -> None:
+    for axis in sweep.axes:
+        if isinstance(axis, Interval) and sweep.config.search == "grid":
+            raise ConfigError(
+                f"{axis.key} is an interval, and a grid needs values.\nList them, or add sweep=random, optuna or asha."
+            )
+    if sweep.num_trials > _MOST_TRIALS:
+        raise ConfigError(
+            f"this sweep has {sweep.num_trials:,} trials, and the most is {_MOST_TRIALS:,}.\n"
+            "Sample some of them: sweep=random sweep.num_samples=100."
+        )
 
 
 def _split(overrides: Sequence[str], parser: OverridesParser) -> tuple[list[str], list[Axis]]:

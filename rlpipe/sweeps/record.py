@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from rlpipe.core.errors import ConfigError
 from rlpipe.runs.files import write_json
@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 
 
 class TrialRecord(BaseModel):
-    name: str  # of its folder
+    name: str = Field(pattern=r"^(trial|[^/]*=[^/]*)$")  # of its folder
     setting: Point  # what varies, but for the seed
     seed: str | None  # None unless seeds vary
     extend: bool = False  # it finished, and a resume has since moved the limit that ended it
@@ -31,13 +31,22 @@ class Sweep(BaseModel):
     format_version: int = FORMAT_VERSION
     config: SweepConfig
     work_dir: str
-    config_dir: str | None
+    config_dir: str | None  # as typed
     config_name: str | None
     overrides: list[str]  # those that all trials share
     resume_overrides: list[str] = []
     axes: list[Axis]
     seeds: list[str]  # every setting runs on each; empty unless seeds vary
     trials: list[TrialRecord] = []
+
+    @property
+    def home(self) -> Path:
+        """Where relative paths start. A resume on another machine starts them from its own copy of the code."""
+        return Path(self.work_dir) if Path(self.work_dir).is_dir() else Path.cwd()
+
+    @property
+    def recipes(self) -> str | None:
+        return self.config_dir and str(self.home / self.config_dir)
 
     @property
     def num_settings(self) -> int:
@@ -72,8 +81,8 @@ class Sweep(BaseModel):
         taken = {trial.name.lower() for trial in self.trials}  # some file systems ignore case
         seeds: list[str | None] = [*self.seeds] or [None]
         for seed in seeds:
-            trial = TrialRecord(name="", setting=setting, seed=seed)
-            trial.name = space.name_of(trial.point) or "trial"
+            trial = TrialRecord(name="trial", setting=setting, seed=seed)
+            trial.name = space.name_of(trial.point) or trial.name
             if trial.name.lower() in taken:
                 trial.name += f"-{len(self.trials)}"
             self.trials.append(trial)

@@ -94,5 +94,8 @@ def shorten(name: str) -> str:
 
 
 def without_passwords(text: str) -> str:
-    """Overrides are saved and printed, and a URL among them may hold one."""
-    return re.sub(r"://([^\s/:@]*):[^\s/]*@", lambda match: f"://{match[1]}@" if match[1] else "://", text)
+    """Overrides are saved and printed, and Redis's URL may hold one, before the host or as an option."""
+    text = re.sub(
+        r"\b(rediss?|unix)://([^\s:@]+:)?\S*@", lambda url: f"{url[1]}://{url[2] + '@' if url[2] else ''}", text
+    )
+    return re.sub(r"""(?<=[?&]password=)[^\s&'"]+""", "", text)

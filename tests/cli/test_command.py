@@ -113,7 +113,7 @@ def test_cartpoles_goal_does_not_follow_another_id():
     assert compose(["env.id=Acrobot-v1"])[0]["stop"]["eval_return"] is None
 
 
-@pytest.mark.parametrize("text", ["seed: 7\n", "---\n# @package _global_\ndefaults:\n  - override /env: minatar\n"])
+@pytest.mark.parametrize("text", ["seed: 7\n", "defaults:\n  - override /env: minatar\n"])
 def test_a_recipe_without_its_header_is_told_so(command, text):
     Path("experiment").mkdir()
     Path("experiment/quick.yaml").write_text(text)

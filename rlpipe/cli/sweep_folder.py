@@ -1,0 +1,69 @@
+"""A sweep's folder, which one command holds at a time. Of one at a URL, the trials mirror their own folders."""
+
+import contextlib
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.store import LOCK, Store, is_url
+from rlpipe.runs import remote
+from rlpipe.runs.folder import RunFolder, unwritable
+from rlpipe.runs.locks import leased, locked
+from rlpipe.sweeps import record
+from rlpipe.sweeps.record import FILE_NAME, Sweep
+
+_READ_OF_A_TRIAL = ("config.yaml", "summary.json", "evaluations.jsonl", "metrics.jsonl")
+
+
+class SweepFolder:
+    def __init__(self, run_dir: str) -> None:
+        self.url = run_dir.rstrip("/") if is_url(run_dir) else None
+        self.path = remote.staging(self.url) if self.url else Path(run_dir).expanduser().absolute()
+        self.run_dir = self.url or str(self.path)
+
+    def check_unused(self) -> None:
+        for place in (self.run_dir, self.path):
+            if remote.exists(f"{place}/{FILE_NAME}"):
+                raise ConfigError(f"run_dir {place} already holds a sweep.\nChoose another, or use rlpipe resume.")
+        RunFolder(self.path).check_unused(self.url)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(locked(self.path / LOCK))
+            except OSError as error:
+                raise unwritable(self.path, error) from error
+            if self.url:
+                with remote.reaching(self.url):
+                    held.enter_context(leased(self.url, uuid.uuid4().hex))
+            yield
+
+    def load(self) -> Sweep:
+        if not self.url:
+            return record.load(self.path)
+        with remote.reaching(self.url):  # the URL is the truth: the sweep may have gone on elsewhere
+            source, copy = Store(self.url), Store(self.path)
+            copy.write(FILE_NAME, source.read(FILE_NAME))
+            sweep = record.load(self.path)
+            for trial in sweep.trials:
+                if not source.exists(f"{trial.name}/config.yaml"):  # it never got as far as training
+                    shutil.rmtree(self.path / trial.name, ignore_errors=True)
+                for name in (f"{trial.name}/{file}" for file in _READ_OF_A_TRIAL):
+                    try:
+                        copy.write(name, source.read(name))
+                    except FileNotFoundError:
+                        copy.delete(name)
+        return sweep
+
+    def save(self, sweep: Sweep) -> None:
+        try:
+            sweep.save(self.path)
+        except OSError as error:
+            raise unwritable(self.path, error) from error
+        if self.url:
+            with remote.reaching(self.url):
+                Store(self.url).write(FILE_NAME, (self.path / FILE_NAME).read_bytes())

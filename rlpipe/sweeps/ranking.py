@@ -1,0 +1,71 @@
+"""How each trial ended, and the settings in order of their mean over seeds."""
+
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlpipe.core import metrics
+from rlpipe.runs.folder import RunFolder
+from rlpipe.sweeps.record import Sweep, TrialRecord
+from rlpipe.sweeps.space import Point
+
+STOPPED_EARLY = "stopped early"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str  # as in summary.json, or `unfinished` without one
+    reason: str = ""
+    score: float | None = None  # the metric's last value
+    env_steps: int = 0
+
+
+@dataclass(frozen=True)
+class Standing:
+    setting: Point
+    outcomes: list[Outcome]  # one for each seed
+
+    @property
+    def scores(self) -> list[float]:
+        return [one.score for one in self.outcomes if one.status == "finished" and one.score is not None]
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.scores) if self.scores else None
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.scores) == len(self.outcomes)
+
+    @property
+    def env_steps(self) -> int:
+        return sum(one.env_steps for one in self.outcomes)
+
+    @property
+    def num_stopped(self) -> int:
+        return sum(one.reason == STOPPED_EARLY for one in self.outcomes)
+
+
+def outcome_of(folder: Path, trial: TrialRecord, metric: str) -> Outcome:
+    if trial.error:
+        return Outcome("failed", trial.error)
+    summary = RunFolder(folder / trial.name).summary()
+    if summary is None or (trial.extend and summary["status"] == "finished"):
+        return Outcome("unfinished")
+    row = summary["metrics"]
+    return Outcome(summary["status"], summary["reason"], row.get(metric), row.get(metrics.SAMPLED) or 0)
+
+
+def standings(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[Standing]:
+    """In the order tried."""
+    return [Standing(trials[0].setting, [outcomes[trial.name] for trial in trials]) for trials in sweep.by_setting()]
+
+
+def rank(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[Standing]:
+    """Best first. A setting that lacks a seed's score comes last, since its mean leaves out the worst case."""
+    sign = -1 if sweep.config.mode == "max" else 1
+    return sorted(
+        standings(sweep, outcomes),
+        key=lambda one: (not one.is_complete, not one.scores, sign * (one.mean or 0), one.num_stopped, one.env_steps),
+    )

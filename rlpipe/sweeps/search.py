@@ -1,0 +1,83 @@
+"""Picks the next setting. It keeps no state of its own, so a resumed sweep searches on as if it had never stopped."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rlpipe.sweeps import space
+from rlpipe.sweeps.record import Sweep
+from rlpipe.sweeps.space import Axis, Choices, Point
+
+_TPE_ASKS = 5  # for a setting not yet tried; after that, chance picks
+_ASKS = 100
+
+
+@dataclass(frozen=True)
+class Tried:
+    setting: Point
+    score: float | None  # the mean over seeds; None while they run, or if one failed
+    running: bool = False
+
+
+def next_setting(sweep: Sweep, tried: Sequence[Tried]) -> Point | None:
+    """One that is not among `tried`, or None when the sweep has had all of its settings."""
+    if len(tried) >= sweep.num_settings:
+        return None
+    seen = {tuple(one.setting.values()) for one in tried}
+    if sweep.config.search != "grid" and sweep.axes:
+        for attempt in range(_ASKS):
+            setting = _ask(sweep, tried, attempt)
+            if tuple(setting.values()) not in seen:
+                return setting
+        if space.size(sweep.axes) == np.inf:
+            return None  # an interval so narrow that its rounded values are used up
+    return next(point for point in space.grid(sweep.axes) if tuple(point.values()) not in seen)
+
+
+def _ask(sweep: Sweep, tried: Sequence[Tried], attempt: int) -> Point:
+    import optuna
+    from optuna.trial import TrialState, create_trial
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    config = sweep.config
+    seed = int(np.random.SeedSequence([config.seed, len(tried), attempt]).generate_state(1)[0])
+    distributions = {axis.key: _distribution(axis) for axis in sweep.axes}
+    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+        if config.search == "random" or attempt >= _TPE_ASKS:
+            study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
+        else:
+            # The constant liar keeps TPE away from the settings that are still running.
+            startup = min(10, max(2, config.num_samples // 4))
+            sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup, constant_liar=True)
+            study = optuna.create_study(sampler=sampler, direction=f"{config.mode}imize")
+            for one in tried:
+                # TPE ranks a pruned trial last, where it would forget a failed one.
+                ended = TrialState.PRUNED if one.score is None else TrialState.COMPLETE
+                params = {axis.key: _encode(axis, one.setting[axis.key]) for axis in sweep.axes}
+                state = TrialState.RUNNING if one.running else ended
+                study.add_trial(create_trial(state=state, value=one.score, params=params, distributions=distributions))
+        params = study.ask(distributions).params
+    return {
+        axis.key: axis.values[params[axis.key]] if isinstance(axis, Choices) else axis.text(params[axis.key])
+        for axis in sweep.axes
+    }
+
+
+def _distribution(axis: Axis) -> Any:
+    from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+
+    if isinstance(axis, Choices):
+        count = len(axis.values)
+        return IntDistribution(0, count - 1) if axis.ordered else CategoricalDistribution(range(count))
+    if axis.integer:
+        return IntDistribution(int(axis.low), int(axis.high), log=axis.log)
+    return FloatDistribution(axis.low, axis.high, log=axis.log)
+
+
+def _encode(axis: Axis, value: str) -> float:
+    if isinstance(axis, Choices):
+        return axis.values.index(value)
+    return int(value) if axis.integer else float(value)
