@@ -1,68 +1,80 @@
 """Copies of the metrics for wandb and TensorBoard, both against env steps."""
 
-import os
+import functools
+import queue
+import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from rlpipe.core import metrics
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import describe
 from rlpipe.core.metrics import Row
+from rlpipe.runs.wandb_run import WandbRun, has_wandb_key
+
+__all__ = ["Loggers", "has_wandb_key"]
+
+_CLOSE_S = 90.0  # a last resort: each logger has shorter limits of its own
 
 
 class Logger(Protocol):
-    note: str
-
     def log(self, values: dict[str, float]) -> None: ...
 
     def close(self, failed: bool) -> None: ...
 
 
 class Loggers:
-    """Works on a thread of its own, so that training never waits for a logger, nor ends with one."""
+    """Gives each logger a thread, so that training never waits for one, nor ends with one."""
 
     def __init__(self, config: Experiment) -> None:
         self.notes: list[str] = []  # for the user: where the wandb run is, and what failed
-        self._loggers: list[Logger] = []
-        self._thread = ThreadPoolExecutor(1, "loggers")
+        self._threads: list[_LoggerThread] = []
         if config.logger.wandb and config.logger.mode != "disabled":
-            self._thread.submit(self._open, _Wandb, config)
+            history = Path(config.run_dir) / "metrics.jsonl"
+            earlier_bytes = history.stat().st_size if history.exists() else 0  # later rows come through `log`
+            self._start("wandb", functools.partial(WandbRun, config, earlier_bytes, self.notes.append))
         if config.logger.tensorboard:
-            self._thread.submit(self._open, _TensorBoard, config)
+            self._start("TensorBoard", functools.partial(_TensorBoard, config))
 
     def log(self, row: Row) -> None:
         values = {name: value for name, value in row.items() if value is not None}
-        self._thread.submit(self._each, lambda logger: logger.log(values))
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.inbox.put(values)
 
     def close(self, failed: bool) -> None:
-        self._thread.submit(self._each, lambda logger: logger.close(failed))
-        self._thread.shutdown()
+        deadline = time.monotonic() + _CLOSE_S
+        for thread in self._threads:
+            thread.inbox.put(failed)
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+            if thread.is_alive():
+                self.notes.append(f"warning: {thread.name} did not finish in {_CLOSE_S:g} s; metrics.jsonl is complete")
 
-    def _open(self, kind: Callable[[Experiment], Logger], config: Experiment) -> None:
+    def _start(self, name: str, make: Callable[[], Logger]) -> None:
+        self._threads.append(_LoggerThread(name, make, self.notes.append))
+        self._threads[-1].start()
+
+
+class _LoggerThread(threading.Thread):
+    def __init__(self, name: str, make: Callable[[], Logger], note: Callable[[str], None]) -> None:
+        super().__init__(name=name, daemon=True)
+        self.inbox: queue.SimpleQueue[dict[str, float] | bool] = queue.SimpleQueue()  # rows, then `failed`
+        self._make, self._note = make, note
+
+    def run(self) -> None:
         try:
-            self._loggers.append(logger := kind(config))
+            logger = self._make()
+            while isinstance(message := self.inbox.get(), dict):
+                logger.log(message)
+            logger.close(message)
         except Exception as error:
-            self._note_failure(error)
-        else:
-            self.notes += [logger.note] if logger.note else []
-
-    def _each(self, action: Callable[[Logger], None]) -> None:
-        for logger in list(self._loggers):
-            try:
-                action(logger)
-            except Exception as error:
-                self._loggers.remove(logger)
-                self._note_failure(error)
-
-    def _note_failure(self, error: Exception) -> None:
-        self.notes.append(f"warning: a logger failed with {describe(error)}; metrics.jsonl is complete")
+            self._note(f"warning: {self.name} failed with {describe(error)}; metrics.jsonl is complete")
 
 
 class _TensorBoard:
-    note = ""
-
     def __init__(self, config: Experiment) -> None:
         from tensorboardX import SummaryWriter
 
@@ -75,60 +87,3 @@ class _TensorBoard:
 
     def close(self, failed: bool) -> None:
         self._writer.close()
-
-
-class _Wandb:
-    def __init__(self, config: Experiment) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or wandb reports to its makers, even offline
-        import wandb
-
-        mode: str = config.logger.mode
-        if mode == "auto":
-            mode = os.environ.get("WANDB_MODE") or ("online" if has_wandb_key() else "offline")
-        problem = ""
-        try:
-            self._run = _start_wandb(config, mode)
-        except wandb.Error as error:
-            if mode != "online":
-                raise
-            problem = f" (going online failed: {str(error).splitlines()[0]})"
-            self._run = _start_wandb(config, "offline")
-        self._run.define_metric(metrics.SAMPLED)
-        self._run.define_metric("*", step_metric=metrics.SAMPLED)
-        if self._run.offline:
-            self.note = f"wandb: offline{problem}; upload it with: wandb sync '{Path(self._run.dir).parent}'"
-        else:
-            self.note = f"wandb: {self._run.url}"
-
-    def log(self, values: dict[str, float]) -> None:
-        self._run.log(values)
-
-    def close(self, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
-
-
-def _start_wandb(config: Experiment, mode: Any) -> Any:
-    import wandb
-
-    return wandb.init(
-        project=config.logger.project,
-        entity=config.logger.entity,
-        tags=config.logger.tags,
-        name=Path(config.run_dir).name,
-        dir=config.run_dir,
-        config=config.model_dump(mode="json"),
-        mode=mode,
-        reinit="create_new",  # the caller may have a run of their own open
-        settings=wandb.Settings(silent=True, console="off", init_timeout=20, root_dir=config.run_dir),
-    )
-
-
-def has_wandb_key() -> bool:
-    """Looks where wandb does, without the request that `wandb.login` would make."""
-    from requests.utils import get_netrc_auth
-
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    import wandb
-
-    return get_netrc_auth(os.environ.get("WANDB_BASE_URL") or wandb.Settings().base_url) is not None

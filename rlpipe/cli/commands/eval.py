@@ -4,11 +4,14 @@ import contextlib
 import json
 import statistics
 import sys
+from pathlib import Path
 from typing import Any
 
 from rlpipe.cli.arguments import Parser
 from rlpipe.core.config import EnvConfig, parse
-from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.core.job import allow_imports_from
+from rlpipe.interop.registry import adopt
+from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
 
 
 def main(argv: list[str]) -> None:
@@ -18,12 +21,18 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--episodes", type=int, help="default: the run's evaluation.episodes")
     parser.add_argument("--seed", type=int, default=0, help="picks the episodes (default 0)")
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+    parser.add_argument("--video", metavar="FILE", help="also record one episode, as .webm, .mp4 or .gif")
     args = parser.parse_args(argv)
     if args.episodes is not None and args.episodes < 1:
         parser.error("--episodes must be at least 1")
     if args.seed < 0:
         parser.error("--seed must not be negative")
     saved = load_checkpoint(args.run_dir, args.checkpoint)
+    env = parse(EnvConfig, saved.config["env"], "env")
+    allow_imports_from(str(Path.cwd()), saved.config["work_dir"])
+    with contextlib.redirect_stdout(sys.stderr):  # the prints of a user's module would spoil the JSON
+        adopt(env)
+    video = None if args.video is None else _record(saved, Path(args.video).expanduser(), args.seed)
 
     import torch
 
@@ -33,7 +42,7 @@ def main(argv: list[str]) -> None:
     torch.set_num_threads(1)  # as in the run's own evaluator
     with contextlib.redirect_stdout(sys.stderr):  # an environment's prints would spoil the JSON
         evaluation = score(saved, args.episodes, args.seed)
-    env, returns = parse(EnvConfig, saved.config["env"], "env"), evaluation.returns
+    returns = evaluation.returns
     result: dict[str, Any] = {
         "returns": returns,
         "mean": evaluation.mean,
@@ -47,7 +56,18 @@ def main(argv: list[str]) -> None:
     if env.protocol:
         result["human_normalised"] = human_normalised(env.game or "", evaluation.mean)
         result["protocol"] = protocol_name(env.protocol, saved.config["evaluation"]["epsilon"])
+    if video:
+        result["video"] = video
     print(json.dumps(result) if args.json else _describe(result))
+
+
+def _record(saved: Checkpoint, path: Path, seed: int) -> dict[str, Any]:
+    from rlpipe.runs.video import check_video_path, record
+
+    check_video_path(path)
+    with contextlib.redirect_stdout(sys.stderr):
+        episode = record(saved, path, seed)
+    return {"path": str(path), "return": episode.total_reward, "length": episode.steps, "whole": episode.ended}
 
 
 def _describe(result: dict[str, Any]) -> str:
@@ -61,4 +81,7 @@ def _describe(result: dict[str, Any]) -> str:
         lines.append(f"human-normalised score {result['human_normalised']:.1%}")
     if "protocol" in result:
         lines.append(f"protocol: {result['protocol']}")
+    if video := result.get("video"):
+        extent = "an episode of" if video["whole"] else "an episode's first"
+        lines.append(f"video: {video['path']}, {extent} {video['length']:,} steps with return {video['return']:g}")
     return "\n".join(lines)

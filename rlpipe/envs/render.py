@@ -1,0 +1,100 @@
+"""One copy of an environment, with pictures of it."""
+
+import contextlib
+import os
+import warnings
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+
+from rlpipe.core.config import AtariProtocol, EnvConfig
+from rlpipe.core.errors import ConfigError
+from rlpipe.envs.gym import single_maker
+
+_ATARI_FPS = 60
+_DEFAULT_FPS = 15
+
+
+class FilmedEnv:
+    """One episode in the environment's own types. Making it raises ConfigError if it cannot render."""
+
+    def __init__(self, config: EnvConfig, seed: int) -> None:
+        self._envs: list[VectorEnv] = []  # the one that is played comes first, the one that is seen last
+        self._atari = config.kind == "atari"
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # pygame would look for a screen and a sound card
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self.fps = self._open(config)
+                self._batches = [env.reset(seed=seed)[0] for env in self._envs]
+                self.picture()
+        except Exception as error:
+            self.close()
+            if isinstance(error, ConfigError):
+                raise
+            cause = str(error).partition(" was raised from the environment creator")[0].partition("\n")[0]
+            raise ConfigError(
+                f"the environment {config.name} cannot render: {type(error).__name__}: {cause}\n"
+                'A video needs render_mode="rgb_array" to work; MuJoCo with no screen needs MUJOCO_GL=egl or osmesa.'
+            ) from error
+
+    @property
+    def observation(self) -> Any:
+        return next(iterate(self._envs[0].observation_space, self._batches[0]))
+
+    def step(self, action: Any) -> tuple[float, bool]:
+        """The reward, and whether the episode is over."""
+        space = self._envs[0].single_action_space
+        steps = [env.step(concatenate(space, [action], create_empty_array(space))) for env in self._envs]
+        self._batches = [step[0] for step in steps]
+        _, reward, terminated, truncated, _ = steps[0]
+        return float(reward[0]), bool(terminated[0] or truncated[0])
+
+    def picture(self) -> np.ndarray:  # [H, W, 3] uint8
+        frames: Any = self._batches[-1][0] if self._atari else self._envs[0].render()
+        frame = np.asarray(frames[-1])
+        if frame.ndim != 3 or frame.shape[-1] not in (3, 4):
+            raise ValueError("render() gave no RGB picture")
+        if frame.dtype.kind == "f" and frame.max() <= 1:  # MinAtar's
+            frame = frame * 255
+        return frame[..., :3].astype(np.uint8)
+
+    def close(self) -> None:
+        for env in self._envs:
+            with contextlib.suppress(Exception):  # a renderer that failed to start may fail to stop
+                env.close()
+
+    def _open(self, config: EnvConfig) -> float:
+        if not self._atari:
+            self._envs.append(SyncVectorEnv([lambda: single_maker(config)(render_mode="rgb_array")]))
+            return self._envs[0].metadata.get("render_fps") or _DEFAULT_FPS
+        from rlpipe.envs.atari import make_atari
+
+        assert config.protocol is not None
+        self._envs += [make_atari(config, 1), _atari_screen(config.game or "", config.protocol)]
+        return _ATARI_FPS / config.protocol.frame_skip
+
+
+def _atari_screen(game: str, protocol: AtariProtocol) -> VectorEnv:
+    """ALE's vector environment cannot render. Given the same seed and actions, this twin observes the whole screen."""
+    from ale_py.vector_env import AtariVectorEnv
+
+    return AtariVectorEnv(
+        game,
+        1,
+        num_threads=1,
+        grayscale=False,
+        img_height=210,
+        img_width=160,
+        stack_num=1,
+        reward_clipping=False,
+        repeat_action_probability=protocol.sticky_actions,
+        noop_max=protocol.noop_max,
+        full_action_space=protocol.full_action_space,
+        use_fire_reset=protocol.fire_on_reset,
+        max_num_frames_per_episode=protocol.max_frames,
+        frameskip=protocol.frame_skip,
+    )

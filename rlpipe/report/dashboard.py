@@ -1,0 +1,69 @@
+"""The wandb workspace for rlpipe's metrics. It needs the `dashboard` extra."""
+
+import wandb_workspaces.reports.v2 as panels
+import wandb_workspaces.workspaces as workspaces
+
+from rlpipe.core import metrics as m
+from rlpipe.runs.wandb_run import BY_EPSILON, VIDEO
+
+_RUNGS = [f"{m.LADDER_PREFIX}{index}" for index in range(4)]
+
+
+def make_workspace(entity: str, project: str) -> workspaces.Workspace:
+    by_epsilon = panels.CustomChart.from_table(
+        f"{BY_EPSILON}_table", {"x": "epsilon", "y": "return"}, {"title": "Return against epsilon"}
+    )
+    by_epsilon.chart_name = "wandb/line/v0"
+    sections = {
+        "Return": [
+            _line("Evaluation return against env steps", m.EVAL_RETURN),
+            _line("Evaluation return against wall time", m.EVAL_RETURN, x=m.TIME),
+            panels.MediaBrowser(title="The best policy so far", media_keys=[VIDEO]),
+            _line("Training return against env steps", m.RETURN),
+            _line("Training return against wall time", m.RETURN, x=m.TIME),
+            _line("Episode length", m.LENGTH),
+        ],
+        "Exploration": [
+            by_epsilon,
+            _line("Return by epsilon (rung 0 explores most)", *(f"{rung}/episode_return_mean" for rung in _RUNGS)),
+            _line("Epsilon of each rung", *(f"{rung}/epsilon" for rung in _RUNGS), log=True),
+        ],
+        "Throughput": [
+            _line("Env steps per second", m.SAMPLED_RATE),
+            _line("Updates per second", m.UPDATE_RATE),
+            _line("Waiting, as a share of time", m.RUNNER_WAIT, m.LEARNER_WAIT),
+            _line("Policy lag, in updates", m.POLICY_LAG),
+            _line("Healthy env runners", m.HEALTHY),
+        ],
+        "Replay": [
+            _line("Replay size, in env steps", m.REPLAY_SIZE),
+            _line("Replay memory, in bytes", m.REPLAY_BYTES),
+            _line("Mean priority", m.PRIORITY),
+        ],
+        "Learner": [
+            _line("Loss", m.LOSS),
+            _line("Q-values", f"{m.LEARNER_PREFIX}q_mean"),
+            _line("TD error", f"{m.LEARNER_PREFIX}td_error"),
+            _line("Gradient norm", m.GRAD_NORM, log=True),
+        ],
+    }
+    return workspaces.Workspace(
+        entity=entity,
+        project=project,
+        name="rlpipe",
+        sections=[workspaces.Section(name=name, panels=its, is_open=True) for name, its in sections.items()],
+        settings=workspaces.WorkspaceSettings(x_axis=m.SAMPLED, max_runs=50),
+        runset_settings=workspaces.RunsetSettings(groupby=[workspaces.Metric("Group")]),
+    )
+
+
+def _line(title: str, *keys: str, x: str = m.SAMPLED, log: bool = False) -> panels.LinePlot:
+    return panels.LinePlot(
+        title=title,
+        x=x,
+        y=list(keys),
+        title_x="env steps" if x == m.SAMPLED else "seconds of training",
+        log_y=log,
+        groupby_aggfunc="mean",
+        groupby_rangefunc="minmax",
+    )

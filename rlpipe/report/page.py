@@ -1,0 +1,171 @@
+"""Puts a report together: one page that needs nothing else, and its figures and tables as files."""
+
+import base64
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jinja2
+
+from rlpipe.core import metrics
+from rlpipe.core.config import AtariProtocol
+from rlpipe.envs.atari_scores import protocol_name
+from rlpipe.report import figures, tables
+from rlpipe.report.runs import Run
+from rlpipe.report.statistics import band
+from rlpipe.report.study import FEW_RUNS, Ranking, Task, rank_across, rank_task, sort_into_tasks
+
+_MOST_TIME_BARS = 30
+
+
+@dataclass(frozen=True)
+class Report:
+    html: str
+    files: dict[str, str]  # SVG and CSV, by file name
+
+
+@dataclass
+class _Section:
+    ranking: Ranking
+    colours: dict[str, str]  # of the settings that its figures draw
+    notes: list[str] = field(default_factory=list)
+    scores: str | None = None  # names of files
+    curves: list[str] = field(default_factory=list)
+
+
+def make_report(runs: Sequence[Run], problems: Sequence[str] = ()) -> Report:
+    tasks = sort_into_tasks(runs)
+    settings = list(dict.fromkeys(setting for task in tasks.values() for setting in task))
+    files: dict[str, str] = {}
+    points: list[dict[str, Any]] = []
+    sections = []
+    parts: list[tuple[Ranking, Task | None]] = [(ranking, None) for ranking in rank_across(tasks)]
+    parts += [(rank_task(name, task), task) for name, task in tasks.items()]
+    for number, (ranking, task) in enumerate(parts, 1):
+        stem = f"{number}-{re.sub(r'[^A-Za-z0-9]+', '-', ranking.title)[:60].strip('-')}"
+        ranked = list(dict.fromkeys([*(standing.setting for standing in ranking.standings), *(task or ())]))
+        section = _Section(ranking, _colours(ranked, settings), _notes(ranking, task, len(ranked), len(settings)))
+        if ranking.standings:
+            section.scores = f"{stem}-scores.svg"
+            files[section.scores] = figures.intervals(ranking, section.colours)
+        for metric in ("evaluation", "training") if task else ():
+            if svg := _curves(ranking.title, task or {}, metric, section.colours, points):
+                section.curves.append(f"{stem}-{metric}.svg")
+                files[section.curves[-1]] = svg
+        sections.append(section)
+
+    rankings = [ranking for ranking, _ in parts]
+    shown = {
+        "settings": tables.settings_table(tasks),
+        "time": tables.time_table(tasks),
+        "runs": tables.runs_table(tasks),
+    }
+    if rows := shown["time"].rows[:_MOST_TIME_BARS]:
+        labels = [f"{row['task']}: {row['setting']}" if len(tasks) > 1 else row["setting"] for row in rows]
+        files["time.svg"] = figures.time_shares(labels, rows)
+    all_tables = {"scores": tables.scores_table(rankings), "curves": tables.Table(points), **shown}
+    files |= {f"{name}.csv": table.csv() for name, table in all_tables.items() if table.rows}
+    html = _template().render(
+        runs=runs,
+        num_tasks=len(tasks),
+        num_settings=len(settings),
+        warnings=[*problems, *_warnings(tasks)],
+        sections=sections,
+        tables=shown,
+        files=files,
+    )
+    return Report(html, files)
+
+
+def _curves(name: str, task: Task, metric: str, colours: Mapping[str, str], points: list[dict[str, Any]]) -> str | None:
+    """The figure, if there is anything to draw. Its numbers are added to `points`."""
+
+    def curves_of(runs: list[Run], axis: str, failed: bool) -> list[Any]:
+        chosen = [run for run in runs if (run.status == "failed") == failed]
+        return [curve for run in chosen if len(curve := run.curve(metric == "evaluation", axis == "time_s"))]
+
+    bands = {
+        axis: {setting: band(curves) for setting, runs in task.items() if (curves := curves_of(runs, axis, False))}
+        for axis in figures.AXES
+    }
+    failed = {axis: [c for runs in task.values() for c in curves_of(runs, axis, True)] for axis in figures.AXES}
+    for axis, by_setting in bands.items():
+        for setting, values in by_setting.items():
+            points.extend(tables.curve_rows(name, setting, f"{metric} return", axis, values))
+    if not any([*bands.values(), *failed.values()]):
+        return None
+    return figures.curves(f"{metric} return", bands, failed, colours)
+
+
+def _colours(ranked: list[str], all_settings: list[str]) -> dict[str, str]:
+    """A setting keeps its colour through the page, if there are enough. Otherwise the best get one."""
+    if len(all_settings) <= len(figures.COLOURS):
+        return {setting: figures.COLOURS[all_settings.index(setting)] for setting in ranked}
+    return dict(zip(ranked, figures.COLOURS, strict=False))
+
+
+def _notes(ranking: Ranking, task: Task | None, num_here: int, num_settings: int) -> list[str]:
+    notes = []
+    if task is None and num_here < num_settings:
+        notes.append(f"{num_here} of the {num_settings} settings have a score on each of these tasks, and take part.")
+    if num_here > len(figures.COLOURS):
+        notes.append(f"The figures show the best {len(figures.COLOURS)} of {num_here} settings.")
+    if task and any(len(standing.scores) < FEW_RUNS for standing in ranking.standings):
+        notes.append(f"With fewer than {FEW_RUNS} runs an interval is too narrow, and one run has none: add seeds.")
+    steps = [run.evaluations[-1]["env_steps"] for standing in ranking.standings for run in standing.runs]
+    if task and steps and max(steps) > 1.1 * min(steps):
+        notes.append(
+            f"These runs were scored after different amounts of training: {min(steps):,} to {max(steps):,} env steps."
+        )
+    protocols = {_protocol(runs[0].settings) for runs in (task or {}).values()}
+    return notes + [f"Protocol: {protocol}." for protocol in sorted(filter(None, protocols))]
+
+
+def _protocol(settings: Mapping[str, Any]) -> str | None:
+    try:
+        protocol = AtariProtocol(**{name: settings[f"env.protocol.{name}"] for name in AtariProtocol.model_fields})
+        return protocol_name(protocol, settings["evaluation.epsilon"])
+    except (KeyError, ValueError):
+        return None
+
+
+def _warnings(tasks: Mapping[str, Task]) -> list[str]:
+    groups = [runs for task in tasks.values() for runs in task.values()]
+    runs = [run for group in groups for run in group]
+    counts = {
+        "Failed, and left out of the statistics": sum(run.status == "failed" for run in runs),
+        "Not evaluated yet": sum(run.status != "failed" and run.score is None for run in runs),
+        "Not finished, and scored by the latest evaluation": sum(r.counts and r.status != "finished" for r in runs),
+        "Repeating another run's setting and seed, and counted as independent": sum(
+            len(seeds := [repr(run.seed) for run in group if run.counts]) - len(set(seeds)) for group in groups
+        ),
+    }
+    return [f"{what}: {count} of {len(runs)} runs" for what, count in counts.items() if count]
+
+
+def number(value: Any) -> str:
+    """Three significant digits, or all of the whole part."""
+    if not isinstance(value, int | float):
+        return "" if value is None else str(value)
+    return f"{value:,.0f}" if abs(value) >= 100 and math.isfinite(value) else f"{value:.3g}"
+
+
+def _template() -> jinja2.Template:
+    def data_url(text: str) -> str:
+        return "data:application/octet-stream;base64," + base64.b64encode(text.encode(errors="replace")).decode()
+
+    def is_share(column: str) -> bool:
+        return column in (metrics.RUNNER_WAIT, metrics.LEARNER_WAIT) or column.startswith(tables.PROFILE_PREFIX)
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("rlpipe.report", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"number": number, "data_url": data_url}
+    environment.tests["share"] = is_share
+    return environment.get_template("page.html")

@@ -1,0 +1,64 @@
+"""The interquartile mean with stratified bootstrap intervals (Agarwal et al., 2021), and bands over seeds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+Scores = Sequence[Sequence[float]]  # for each task, one score a run
+
+_RESAMPLES = 10_000
+_POINTS = 200
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: tuple[float, float] | None  # 95%; None if a task has a single run, which shows no spread
+
+
+@dataclass(frozen=True)
+class Band:
+    x: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    runs: np.ndarray  # how many have got as far as x; the others count with their last value
+
+
+def iqm(scores: np.ndarray) -> np.ndarray:  # [..., N] -> [...]
+    """The mean without the lowest and the highest N // 4."""
+    count = scores.shape[-1]
+    return np.sort(scores)[..., count // 4 : count - count // 4].mean(-1)
+
+
+def estimate(scores: Scores) -> Estimate:
+    return Estimate(float(iqm(np.concatenate(scores))), _interval(_resampled(scores, 0), scores))
+
+
+def difference(first: Scores, second: Scores) -> Estimate:
+    """The first's IQM minus the second's. The two are resampled independently."""
+    value = float(iqm(np.concatenate(first)) - iqm(np.concatenate(second)))
+    return Estimate(value, _interval(_resampled(first, 0) - _resampled(second, 1), [*first, *second]))
+
+
+def _resampled(scores: Scores, seed: int) -> np.ndarray:  # [_RESAMPLES]
+    """Runs are drawn within each task, so every resample holds the same mix of tasks."""
+    rng = np.random.default_rng(seed)
+    return iqm(np.concatenate([rng.choice(np.sort(task), (_RESAMPLES, len(task))) for task in scores], -1))
+
+
+def _interval(resampled: np.ndarray, scores: Scores) -> tuple[float, float] | None:
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    return (float(low), float(high)) if min(map(len, scores)) > 1 else None
+
+
+def band(curves: Sequence[np.ndarray]) -> Band:  # each [N, 2]: x, ascending, and y
+    """The mean and range of curves that were measured at different x, from where all of them have begun."""
+    ends = np.array([curve[-1, 0] for curve in curves])
+    x = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
+    x = x[x >= max(curve[0, 0] for curve in curves)]
+    if len(x) > _POINTS:
+        x = np.union1d(np.linspace(x[0], x[-1], _POINTS), ends[ends >= x[0]])
+    y = np.stack([np.interp(x, curve[:, 0], curve[:, 1]) for curve in curves])  # [runs, X]
+    return Band(x, y.mean(0), y.min(0), y.max(0), (ends[:, None] >= x).sum(0))

@@ -1,0 +1,123 @@
+"""The report's tables. The page shows them rounded, and the CSV files hold them in full."""
+
+import csv
+import io
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlpipe.core import metrics
+from rlpipe.report.runs import Run
+from rlpipe.report.statistics import Band, Estimate
+from rlpipe.report.study import Ranking, Task, differing_keys, normalised, show
+
+PROFILE_PREFIX = "profile/"
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: list[dict[str, Any]]
+
+    @property
+    def columns(self) -> list[str]:
+        """Those with a value in some row."""
+        names = dict.fromkeys(name for row in self.rows for name in row)
+        return [name for name in names if any(row.get(name) is not None for row in self.rows)]
+
+    def csv(self) -> str:
+        text, columns = io.StringIO(), list(dict.fromkeys(name for row in self.rows for name in row))
+        lines: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in self.rows)]
+        csv.writer(text).writerows([_inert(cell) for cell in line] for line in lines)
+        return text.getvalue()
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet runs text that begins like a formula, unless an apostrophe comes first."""
+    if isinstance(cell, str) and (cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))):
+        return f"'{cell}"
+    return cell
+
+
+def scores_table(rankings: Sequence[Ranking]) -> Table:
+    return Table(
+        [
+            {"task": ranking.title, "unit": ranking.unit, "setting": standing.setting, "runs": len(standing.scores)}
+            | _with_interval("iqm", standing.iqm)
+            | {"mean": statistics.fmean(standing.scores), "median": statistics.median(standing.scores)}
+            | _with_interval("behind_first", standing.behind)
+            for ranking in rankings
+            for standing in ranking.standings
+        ]
+    )
+
+
+def _with_interval(name: str, estimate: Estimate | None) -> dict[str, float | None]:
+    low, high = estimate.interval if estimate and estimate.interval else (None, None)
+    return {name: estimate.value if estimate else None, f"{name}_low": low, f"{name}_high": high}
+
+
+def settings_table(tasks: Mapping[str, Task]) -> Table:
+    keys = [key for key in differing_keys([runs[0] for _, _, runs in _groups(tasks)]) if key != "env"]
+    return Table(
+        [
+            {"task": task, "setting": setting}
+            | {key: _cell(runs[0].settings[key]) if key in runs[0].settings else None for key in keys}
+            for task, setting, runs in _groups(tasks)
+        ]
+    )
+
+
+def runs_table(tasks: Mapping[str, Task]) -> Table:
+    return Table(
+        [
+            {
+                "run": run.name,
+                "task": task,
+                "setting": setting,
+                "seed": _cell(run.seed),
+                "status": run.status,
+                "reason": run.reason or None,
+                "env steps": run.last(metrics.SAMPLED),
+                "seconds": run.last(metrics.TIME),
+                "last evaluation": run.score,
+                "best evaluation": max((row["mean"] for row in run.evaluations), default=None),
+                "human-normalised": normalised(run),
+            }
+            for task, setting, runs in _groups(tasks)
+            for run in runs
+        ]
+    )
+
+
+def time_table(tasks: Mapping[str, Task]) -> Table:
+    """Means over each setting's runs. The shares are of training time."""
+    rows = []
+    for task, setting, all_runs in _groups(tasks):
+        if runs := [run for run in all_runs if run.status != "failed" and run.last(metrics.TIME)]:
+            seconds = sum(run.rows[-1][metrics.TIME] for run in runs)
+            row: dict[str, Any] = {"task": task, "setting": setting, "seconds": seconds / len(runs)}
+            for name, key in (("env steps/s", metrics.SAMPLED), ("updates/s", metrics.UPDATES)):
+                row[name] = sum(run.last(key) or 0 for run in runs) / seconds
+            profile = sorted(
+                {key for run in runs for line in run.rows for key in line if key.startswith(PROFILE_PREFIX)}
+            )
+            for key in (metrics.RUNNER_WAIT, metrics.LEARNER_WAIT, *profile):
+                shares = [share for run in runs if (share := run.time_average(key)) is not None]
+                row[key] = statistics.fmean(shares) if shares else None
+            rows.append(row)
+    return Table(rows)
+
+
+def curve_rows(task: str, setting: str, metric: str, axis: str, band: Band) -> Iterator[dict[str, Any]]:
+    labels = {"task": task, "setting": setting, "metric": metric, "axis": axis}
+    for values in zip(*(part.tolist() for part in (band.x, band.mean, band.low, band.high, band.runs)), strict=True):
+        yield labels | dict(zip(("x", "mean", "lowest", "highest", "runs"), values, strict=True))
+
+
+def _groups(tasks: Mapping[str, Task]) -> Iterator[tuple[str, str, list[Run]]]:
+    return ((name, setting, runs) for name, task in tasks.items() for setting, runs in task.items())
+
+
+def _cell(value: Any) -> Any:
+    return value if type(value) in (int, float) else show(value)

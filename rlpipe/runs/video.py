@@ -1,0 +1,114 @@
+"""Records one episode of a saved policy as a file that browsers play."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rlpipe.core.config import EnvConfig, parse
+from rlpipe.core.errors import ConfigError, RunError, describe
+from rlpipe.core.job import Stream, allow_imports_from, derive_seed
+from rlpipe.envs.render import FilmedEnv
+from rlpipe.runs.checkpoints import Checkpoint
+
+_CODECS = {".webm": "VP80", ".mp4": "vp09"}  # OpenCV's wheel has no H.264
+_MOST_GIF_FRAMES = 2000  # Pillow holds them all in memory
+_SMALLEST_SIDE = 320
+
+
+@dataclass
+class Episode:
+    total_reward: float = 0.0
+    steps: int = 0
+    ended: bool = False  # false if the video stops before the episode does
+
+
+def check_video_path(path: Path) -> None:
+    if path.suffix.lower() not in (*_CODECS, ".gif") or path.is_dir():
+        raise ConfigError(f"cannot write a video to {path}.\nName a file that ends in .webm, .mp4 or .gif.")
+
+
+def record(saved: Checkpoint, path: Path, seed: int, enough: Callable[[int], bool] = lambda steps: False) -> Episode:
+    """Play greedily until the episode ends, reaches evaluation.max_episode_steps, or has `enough` steps."""
+    allow_imports_from(str(Path.cwd()), saved.config["work_dir"])
+    config = parse(EnvConfig, saved.config["env"], "env")
+    episode = Episode()
+    partial = path.with_name(f".{path.stem}.partial{path.suffix.lower()}")  # the suffix picks the format
+    with contextlib.closing(FilmedEnv(config, derive_seed(seed, Stream.SCORING, 1))) as env:
+        import torch  # late, since it is slow to load and there may be nothing to film
+
+        from rlpipe.runs.policy import Policy, _algorithm
+
+        torch.set_num_threads(1)
+        policy = Policy(_algorithm(saved), saved.snapshot.weights)
+
+        def frames() -> Iterator[np.ndarray]:
+            reward, most = 0.0, saved.config["evaluation"]["max_episode_steps"]
+            try:
+                yield _enlarged(env.picture())
+                while not (episode.ended or episode.steps >= most or enough(episode.steps)):
+                    reward, episode.ended = env.step(policy.act(env.observation, reward))
+                    episode.total_reward += reward
+                    episode.steps += 1
+                    yield _enlarged(env.picture())
+            except Exception as error:
+                raise RunError(f"recording {config.name} failed with {describe(error)}") from error
+
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.touch()  # OpenCV does not say why it cannot write
+            (_write_gif if partial.suffix == ".gif" else _write_video)(partial, frames(), env.fps)
+            partial.replace(path)
+        except OSError as error:
+            raise ConfigError(f"cannot write {path}: {error.strerror or error}.\nChoose another file.") from error
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+    return episode
+
+
+def _enlarged(frame: np.ndarray) -> np.ndarray:  # [H, W, 3]
+    """Whole pixels, since a browser would blur a small picture; and even sides, which the codecs need."""
+    if (scale := -(-_SMALLEST_SIDE // max(frame.shape[:2]))) > 1:
+        frame = frame.repeat(scale, 0).repeat(scale, 1)
+    return np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
+
+
+def _write_gif(path: Path, frames: Iterator[np.ndarray], fps: float) -> None:
+    from PIL import Image
+
+    images = map(Image.fromarray, itertools.islice(frames, _MOST_GIF_FRAMES))
+    next(images).save(path, save_all=True, append_images=images, duration=max(20, 1000 / fps), loop=0)
+
+
+def _write_video(path: Path, frames: Iterator[np.ndarray], fps: float) -> None:
+    os.environ.setdefault("OPENCV_FFMPEG_WRITER_OPTIONS", "deadline;realtime|cpu-used;8")
+    import cv2
+
+    first = next(frames)
+    size = first.shape[1], first.shape[0]
+    with _no_stderr():  # it complains of the codec's tag, and then writes a good file
+        writer = cv2.VideoWriter(str(path.absolute()), cv2.VideoWriter.fourcc(*_CODECS[path.suffix]), fps, size)
+    if not writer.isOpened():
+        raise OSError(f"this OpenCV cannot encode {path.suffix}; .gif needs no codec")
+    try:
+        for frame in itertools.chain([first], frames):
+            writer.write(cv2.cvtColor(cv2.resize(frame, size), cv2.COLOR_RGB2BGR))
+    finally:
+        writer.release()
+
+
+@contextlib.contextmanager
+def _no_stderr() -> Iterator[None]:
+    kept, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, 2)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
+        os.close(null)

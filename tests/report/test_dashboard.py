@@ -1,0 +1,60 @@
+"""`rlpipe dashboard`."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from running import COMMAND, PATIENCE_S, train
+from wandb_server import wandb_server
+
+import rlpipe
+from rlpipe.cli.commands.dashboard import main
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:wandb_workspaces")
+
+
+def panels_of(spec):
+    return [panel for section in spec["section"]["panelBankConfig"]["sections"] for panel in section["panels"]]
+
+
+def test_a_dry_run_prints_panels_whose_metrics_a_run_logs(capsys):
+    main(["--dry-run", "--project", "mine"])
+    view = json.loads(capsys.readouterr().out)
+    assert view["project"] == "mine"
+    assert view["spec"]["section"]["runSets"][0]["grouping"] == [{"section": "run", "name": "group"}]
+    panels = panels_of(view["spec"])
+    lines = [panel["config"] for panel in panels if "metrics" in panel["config"]]
+    assert {line["xAxis"] for line in lines} == {"num_env_steps_sampled_lifetime", "time_total_s"}
+    drawn = {name for line in lines for name in line["metrics"]}
+    assert drawn - set(train().metrics) == set()
+    assert "evaluation/video" in json.dumps(panels) and "return_by_epsilon_table" in json.dumps(panels)
+
+
+def test_a_missing_key_or_extra_is_named(monkeypatch):
+    with pytest.raises(rlpipe.ConfigError, match="API key.\nRun wandb login"):
+        main([])
+    monkeypatch.setitem(sys.modules, "rlpipe.report.dashboard", None)
+    with pytest.raises(rlpipe.ConfigError, match="`dashboard` extra"):
+        main(["--dry-run"])
+
+
+@pytest.mark.slow
+def test_the_workspace_is_saved_for_the_keys_entity_and_a_dead_server_is_named():
+    def run():
+        environment = os.environ | server.environment
+        return subprocess.run(
+            [*COMMAND, "dashboard"], capture_output=True, text=True, env=environment, timeout=PATIENCE_S
+        )
+
+    with wandb_server() as server:
+        saved = run()
+        server.down = True
+        failed = run()
+    assert saved.returncode == 0, saved.stderr
+    assert "/team/rlpipe?nw=" in saved.stdout
+    (view,) = server.views
+    assert (view["entityName"], len(panels_of(json.loads(view["spec"])))) == ("team", 21)
+    assert failed.returncode == 1
+    assert "did not save the workspace" in failed.stderr and "Traceback" not in failed.stderr

@@ -1,0 +1,183 @@
+"""`rlpipe report`, on a real run and on copies of it with chosen scores."""
+
+import base64
+import csv
+import html
+import json
+import re
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import yaml
+from running import rows_of, train
+
+import rlpipe
+from rlpipe.cli.commands.report import main
+from rlpipe.report.runs import load_runs
+from rlpipe.report.study import rank_across, sort_into_tasks
+
+REAL = Path(__file__).parent.parent / "data" / "format-1" / "apex_dqn"
+STEPS = "num_env_steps_sampled_lifetime"
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def make_run(name, score, seed=0, status="finished", **sections):
+    folder = Path(shutil.copytree(REAL, Path("sweep", name), ignore=shutil.ignore_patterns("checkpoints")))
+    config = yaml.safe_load((folder / "config.yaml").read_text()) | {"seed": seed, "run_dir": str(folder)}
+    config |= {section: config[section] | values for section, values in sections.items()}
+    (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    points = [{"env_steps": 400, "time_s": 1, "mean": 999}, {"env_steps": 900, "time_s": 2, "mean": score}]
+    write_lines(folder / "evaluations.jsonl", points)
+    (folder / "summary.json").write_text(json.dumps({"status": status, "reason": "the reason"}))
+    return folder
+
+
+def table(name):
+    with Path(f"report-files/{name}.csv").open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def tasks():
+    return sort_into_tasks(load_runs([Path("sweep")])[0])
+
+
+def test_a_real_run_gives_one_page_that_carries_its_figures_and_tables():
+    run_dir = train("evaluation.every_env_steps=500").run_dir
+    main(["outputs", str(run_dir)])
+    (run,) = table("runs")
+    evaluations = rows_of(run_dir, "evaluations")
+    assert (run["status"], float(run["last evaluation"])) == ("finished", evaluations[-1]["mean"])
+    for axis in ("env_steps", "time_s"):
+        drawn = [row for row in table("curves") if (row["metric"], row["axis"]) == ("evaluation return", axis)]
+        assert {float(row["x"]): float(row["mean"]) for row in drawn} == {e[axis]: e["mean"] for e in evaluations}
+
+    page = Path("report.html").read_text()
+    assert not re.search(r'<script|<link|src=|@import|href="(?!data:|#)|url\((?!#)', page)
+    carried = dict(re.findall(r'download="(.+?)" href="data:.+?,(.+?)"', page))
+    files = {path.name: path.read_bytes() for path in Path("report-files").iterdir()}
+    assert {name: base64.b64decode(data) for name, data in carried.items()} == files
+    assert page.count("<svg") == len([name for name in files if name.endswith(".svg")]) == 4
+
+
+def test_settings_are_ranked_by_their_seeds_last_evaluations_without_the_failed_run():
+    for seed, (slow, fast) in enumerate([(0, 10), (2, 12)]):
+        make_run(f"slow{seed}", slow, seed, algorithm={"lr": 0.1})
+        make_run(f"fast{seed}", fast, seed, algorithm={"lr": 0.2})
+    make_run("broken", -500, 2, "failed", algorithm={"lr": 0.2})
+    main(["sweep"])
+    first, second = table("scores")
+    columns = ["setting", "runs", "iqm", "iqm_low", "iqm_high", "behind_first_low", "behind_first_high"]
+    assert [first[name] for name in columns] == ["ApexDQN, algorithm.lr=0.2", "2", "11.0", "10.0", "12.0", "", ""]
+    assert [second[name] for name in columns] == ["ApexDQN, algorithm.lr=0.1", "2", "1.0", "0.0", "2.0", "8.0", "12.0"]
+    assert [list(row.items())[2:] for row in table("settings")] == [[("algorithm.lr", lr)] for lr in ("0.2", "0.1")]
+    assert min(float(row["lowest"]) for row in table("curves")) == 0
+    page = Path("report.html").read_text()
+    assert "Failed, and left out of the statistics: 1 of 5 runs" in page and "perhaps: too few runs" in page
+
+
+def test_live_killed_and_damaged_runs_do_not_break_it(capsys):
+    live = make_run("live", 7)
+    (live / "summary.json").unlink()
+    for name in ("metrics", "evaluations"):
+        with (live / f"{name}.jsonl").open("ab") as file:
+            file.write(b'{"env_steps": 1000, "mean": 8, "\xc3')
+    starting = make_run("starting", 0, seed=1)
+    for path in starting.glob("*.json*"):
+        path.unlink()
+    (make_run("damaged", 0) / "config.yaml").write_text("seed: [")
+    main(["sweep"])
+    assert [(run["run"], run["status"], run["last evaluation"]) for run in table("runs")] == [
+        ("live", "unfinished", "7"),
+        ("starting", "unfinished", ""),
+    ]
+    assert "damaged is left out" in capsys.readouterr().err
+    main(["sweep/starting"])
+    assert "No scores to compare" in Path("report.html").read_text()
+
+
+def test_rows_that_a_resume_went_back_on_are_dropped_and_shares_are_weighted_by_time():
+    folder = make_run("run", 1)
+    rows = [(100, 1, 0.8), (900, 9, 1.0), (400, 4, 0.4)]
+    keys = ("learners/wait_fraction", "profile/backward")
+    write_lines(
+        folder / "metrics.jsonl", [{STEPS: steps, "time_total_s": t} | dict.fromkeys(keys, x) for steps, t, x in rows]
+    )
+    main(["sweep"])
+    (row,) = table("time")
+    assert [float(row[key]) for key in ("env steps/s", *keys)] == pytest.approx([100, 0.5, 0.5])  # (0.8 + 3 * 0.4) / 4
+
+
+def test_names_and_values_stay_text():
+    markup, formula = '</svg><script>alert("é")</script> $\\x$', '=SUM(1,2)&"\n"'
+    make_run("=1+1 <b>", -3, env={"id": "@Maze-v0"}, network={"encoder": markup})
+    make_run("other", -4, env={"id": "@Maze-v0"}, network={"encoder": formula})
+    main(["sweep"])
+    page = Path("report.html").read_text(encoding="utf-8")
+    assert "<script" not in page and "<b>" not in page and markup in html.unescape(page)
+    assert "$\\x$" in "".join(ElementTree.parse("report-files/1-Maze-v0-evaluation.svg").getroot().itertext())
+    assert [row["network.encoder"] for row in table("settings")] == [markup, f"'{formula}"]
+    run = table("runs")[0]
+    assert (run["run"], run["task"], run["last evaluation"]) == ("'=1+1 <b>", "'@Maze-v0", "-3")
+
+
+def test_atari_games_are_pooled_on_the_human_scale_though_their_tuned_settings_differ():
+    # Random and human scores: Pong -20.7 and 14.6, Breakout 1.7 and 30.5.
+    for game, lr, scores in [("pong", 0.1, [-20.7, 14.6]), ("breakout", 0.2, [16.1, 59.3])]:
+        for seed, score in enumerate(scores):
+            make_run(
+                f"{game}{seed}", score, seed, env={"kind": "atari", "id": None, "game": game}, algorithm={"lr": lr}
+            )
+    (ranking,) = rank_across(tasks())
+    (standing,) = ranking.standings
+    assert (ranking.unit, standing.setting) == ("human-normalised score", "ApexDQN")
+    assert sorted(standing.scores) == pytest.approx([0, 0.5, 1, 2])
+    assert standing.iqm.value == pytest.approx(0.75)
+
+
+def test_other_tasks_are_pooled_from_worst_run_to_best_for_the_settings_that_ran_on_all():
+    for size, scores in [(3, {1: 10, 2: 30, 3: 50}), (5, {1: -4, 2: -2})]:
+        for n_step, score in scores.items():
+            make_run(f"{size}-{n_step}", score, env={"kwargs": {"size": size}}, algorithm={"n_step": n_step})
+    assert list(tasks()) == ["CartPole-v1, env.kwargs.size=3", "CartPole-v1, env.kwargs.size=5"]
+    (ranking,) = rank_across(tasks())
+    assert [(standing.setting, standing.scores) for standing in ranking.standings] == [
+        ("ApexDQN, algorithm.n_step=2", [0.5, 1]),
+        ("ApexDQN, algorithm.n_step=1", [0, 0]),
+    ]
+
+
+def test_algorithms_whose_classes_share_a_name_stay_apart():
+    for number, module in enumerate(["rlpipe.algorithms.ppo", "rlpipe.interop.baselines", "mine"]):
+        make_run(f"run{number}", 1, algorithm={"_target_": f"{module}.PPO"})
+    assert [name.partition(",")[0] for name in tasks()["CartPole-v1"]] == ["PPO", "RLlib-PPO", "PPO"]
+
+
+def test_of_many_settings_the_figures_show_the_best_ten_and_the_tables_all():
+    for n_step in range(1, 13):
+        make_run(f"run{n_step}", n_step, algorithm={"n_step": n_step})
+    main(["sweep"])
+    drawn = re.findall(r"n_step=(\d+)</text>", Path("report-files/1-CartPole-v1-evaluation.svg").read_text())
+    assert sorted(map(int, drawn)) == list(range(3, 13))
+    assert len(table("scores")) == 12
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "required: DIR"),
+        (["nowhere"], "nowhere is not a folder"),
+        (["sweep", "empty"], "empty holds no run"),
+        (["sweep", "--out", "report.pdf"], "not the name of an .html file"),
+        (["sweep", "--out", "sweep/run/config.yaml/report.html"], "cannot write .*Not a directory"),
+    ],
+)
+def test_a_wrong_argument_is_named(arguments, message):
+    make_run("run", 1)
+    Path("empty").mkdir()
+    with pytest.raises(rlpipe.ConfigError, match=message):
+        main(arguments)
