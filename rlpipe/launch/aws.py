@@ -1,0 +1,146 @@
+"""EC2. A CloudFormation stack holds the firewall and the role, since those that Ray would make are wide open."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from rlpipe.core.errors import ConfigError, RunError
+from rlpipe.launch.cloud import RayCloud
+from rlpipe.launch.settings import AwsSettings
+from rlpipe.launch.shell import Step
+
+_POLLING = {"Delay": 5, "MaxAttempts": 240}
+
+
+class Aws(RayCloud):
+    files = (*RayCloud.files, "stack.yaml")
+    settings: AwsSettings
+    client_library = ("boto3", "boto3")
+
+    def render(self) -> None:
+        super().render()
+        self.write_template("ray/aws-stack.yaml.j2", "stack.yaml", bucket=self.bucket, prefix=self.prefix)
+        self.render_cluster()
+
+    def check(self) -> None:
+        super().check()
+        with self._aws("sts", ConfigError, "Set up credentials, such as with `aws configure` or AWS_PROFILE.") as sts:
+            sts.get_caller_identity()
+        with self._aws("s3", ConfigError, f"Create the bucket {self.bucket}, or name one that you can read.") as s3:
+            s3.head_bucket(Bucket=self.bucket)
+        for group in self.plan.groups:
+            cure = f"Name a type that {self.settings.region} offers in launch.{group.name}.instance_type."
+            with self._aws("ec2", ConfigError, cure) as ec2:
+                (found,) = ec2.describe_instance_types(InstanceTypes=[group.instance_type])["InstanceTypes"]
+            gpus = sum(kind["Count"] for kind in found.get("GpuInfo", {}).get("Gpus", []))
+            self.check_machine(group, found["VCpuInfo"]["DefaultVCpus"], gpus)
+        self._image()
+        self._vpc()
+
+    def exists(self) -> bool:
+        return self._stack() is not None
+
+    def up(self) -> list[Step]:
+        words = self._cli("cloudformation", "deploy", "--stack-name", self.plan.name)
+        words += ["--template-file", str(self.folder / "stack.yaml"), "--capabilities", "CAPABILITY_NAMED_IAM"]
+        return [
+            Step([*words, "--parameter-overrides", f"Vpc={self.settings.vpc or 'DEFAULT'}"], self._deploy),
+            *super().up(),
+        ]
+
+    def down(self) -> list[Step]:
+        return [
+            self.ray_down(),
+            Step(self._cli("ec2", "terminate-instances", "--instance-ids", "ANY-THAT-REMAIN"), self._terminate),
+            Step(self._cli("cloudformation", "delete-stack", "--stack-name", self.plan.name), self._delete_stack),
+        ]
+
+    def _deploy(self) -> None:
+        with self._aws("cloudformation") as stacks:
+            if not self.exists():
+                stacks.create_stack(
+                    StackName=self.plan.name,
+                    TemplateBody=(self.folder / "stack.yaml").read_text(encoding="utf-8"),
+                    Parameters=[{"ParameterKey": "Vpc", "ParameterValue": self._vpc()}],
+                    Capabilities=["CAPABILITY_NAMED_IAM"],
+                )
+            with contextlib.suppress(_waiter_error()):
+                stacks.get_waiter("stack_create_complete").wait(StackName=self.plan.name, WaiterConfig=_POLLING)
+            if (stack := self._stack() or {}).get("StackStatus") != "CREATE_COMPLETE":
+                events = stacks.describe_stack_events(StackName=self.plan.name)["StackEvents"]
+                faults = [e.get("ResourceStatusReason") for e in events if e["ResourceStatus"] == "CREATE_FAILED"]
+                raise RunError(f"the stack {self.plan.name} failed: {faults[-1] if faults else stack['StackStatus']}")
+        (group_id,) = (output["OutputValue"] for output in stack["Outputs"])
+        text = self.cluster_file.read_text(encoding="utf-8")
+        text = re.sub(r"(SecurityGroupIds: ).*", rf"\1[{group_id}]", text)
+        # One image for all nodes, even if a newer one appears during the run.
+        text = re.sub(r"(ImageId: )resolve:.*", rf"\1{self._image()}", text)
+        self.cluster_file.write_text(text, encoding="utf-8")
+
+    def _terminate(self) -> None:
+        states = ["pending", "running", "stopping", "stopped", "shutting-down"]
+        filters = [
+            {"Name": "tag:ray-cluster-name", "Values": [self.plan.name]},
+            {"Name": "instance-state-name", "Values": states},
+        ]
+        with self._aws("ec2") as ec2:
+            # Again and again, since the head may start a worker as it dies.
+            while ids := list(
+                ec2.get_paginator("describe_instances")
+                .paginate(Filters=filters)
+                .search("Reservations[].Instances[].InstanceId")
+            ):
+                ec2.terminate_instances(InstanceIds=ids)
+                ec2.get_waiter("instance_terminated").wait(InstanceIds=ids, WaiterConfig=_POLLING)
+
+    def _delete_stack(self) -> None:
+        with self._aws("cloudformation") as stacks:
+            stacks.delete_stack(StackName=self.plan.name)
+            stacks.get_waiter("stack_delete_complete").wait(StackName=self.plan.name, WaiterConfig=_POLLING)
+
+    def _stack(self) -> dict[str, Any] | None:
+        with self._aws("cloudformation") as stacks:
+            try:
+                return stacks.describe_stacks(StackName=self.plan.name)["Stacks"][0]
+            except stacks.exceptions.ClientError as error:
+                if "does not exist" in str(error):
+                    return None
+                raise
+
+    def _image(self) -> str:
+        image, cure = self.settings.image, "Set launch.image to an AMI's id, or to an SSM parameter that holds one."
+        if image.startswith("/"):
+            with self._aws("ssm", ConfigError, cure) as ssm:
+                return ssm.get_parameter(Name=image)["Parameter"]["Value"]
+        with self._aws("ec2", ConfigError, cure) as ec2:
+            if not ec2.describe_images(ImageIds=[image])["Images"]:
+                raise ConfigError(f"{self.settings.region} has no image {image}.\n{cure}")
+        return image
+
+    def _vpc(self) -> str:
+        vpc, cure = self.settings.vpc, "Set launch.vpc to a VPC whose subnets give public addresses."
+        wanted = {"Name": "vpc-id", "Values": [vpc]} if vpc else {"Name": "is-default", "Values": ["true"]}
+        with self._aws("ec2", ConfigError, cure) as ec2:
+            if not (found := ec2.describe_vpcs(Filters=[wanted])["Vpcs"]):
+                raise ConfigError(f"{self.settings.region} has no {f'VPC {vpc}' if vpc else 'default VPC'}.\n{cure}")
+        return found[0]["VpcId"]
+
+    def _cli(self, *words: str) -> list[str]:
+        return ["aws", "--region", self.settings.region, *words]
+
+    @contextlib.contextmanager
+    def _aws(self, service: str, kind: type[Exception] = RunError, cure: str = "") -> Iterator[Any]:
+        import boto3
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        try:
+            yield boto3.client(service, region_name=self.settings.region)
+        except (BotoCoreError, ClientError) as error:
+            raise kind(f"AWS: {' '.join(str(error).split())}\n{cure}".strip()) from error
+
+
+def _waiter_error() -> type[Exception]:
+    from botocore.exceptions import WaiterError
+
+    return WaiterError

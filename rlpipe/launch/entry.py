@@ -1,0 +1,37 @@
+"""What a cluster runs: `python -m rlpipe.launch.entry JOB.json [CODE.zip]`. It starts the run, or resumes it."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+from rlpipe.core.errors import ConfigError
+from rlpipe.runs import remote
+
+
+def holds_a_run(run_dir: str) -> bool:
+    return any(remote.exists(f"{run_dir.rstrip('/')}/{name}") for name in ("config.yaml", "sweep.json"))
+
+
+def main(job_file: str, code: str | None = None) -> None:
+    job = json.loads(Path(job_file).read_text(encoding="utf-8"))
+    for name in ("rlpipe", "ray", "torch"):
+        if (here := metadata.version(name).partition("+")[0]) != (wanted := job["versions"][name]):
+            print(f"warning: this cluster has {name} {here}, and the job was launched with {wanted}.", flush=True)
+    if code:
+        shutil.unpack_archive(code, folder := tempfile.mkdtemp(prefix="rlpipe-code-"))
+        os.chdir(folder)
+    try:
+        arguments = ["resume", job["run_dir"]] if holds_a_run(job["run_dir"]) else job["arguments"]
+    except ConfigError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    # In this process's place, so that signals and the exit status are rlpipe's own.
+    os.execv(sys.executable, [sys.executable, "-m", "rlpipe", *arguments])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,148 @@
+"""Compute Engine. The cluster gets a network of its own, since a project's default one opens SSH to the world."""
+
+import functools
+import json
+
+from rlpipe.core.errors import ConfigError
+from rlpipe.launch import shell
+from rlpipe.launch.cloud import RayCloud
+from rlpipe.launch.settings import GcpSettings
+from rlpipe.launch.shell import Step
+
+_SUBNET = "10.80.0.0/16"
+_ROLE = "rlpipeHead"  # shared by all launches and never deleted: a deleted role's name stays taken for weeks
+_ACCOUNTS = "iam service-accounts"
+_ROLES = ("head", "work")  # an account's name holds 30 characters
+_PERMISSIONS = (
+    *(f"compute.instances.{verb}" for verb in ("create", "delete", "get", "list", "setLabels", "setMetadata")),
+    "compute.instances.setServiceAccount",
+    "compute.disks.create",
+    "compute.images.useReadOnly",
+    "compute.subnetworks.use",
+    "compute.subnetworks.useExternalIp",
+    "compute.zoneOperations.get",
+)
+
+
+class Gcp(RayCloud):
+    settings: GcpSettings
+    client_library = ("google-api-python-client", "googleapiclient")
+
+    @property
+    def _region(self) -> str:
+        return self.settings.zone.rpartition("-")[0]
+
+    def _account(self, role: str) -> str:
+        return f"{self.plan.name}-{role}@{self.settings.project}.iam.gserviceaccount.com"
+
+    def render(self) -> None:
+        super().render()
+        self.render_cluster(
+            region=self._region, head_account=self._account("head"), worker_account=self._account("work")
+        )
+
+    def check(self) -> None:
+        shell.need("gcloud", "Install the Google Cloud CLI.")
+        super().check()
+        require, zone = self.shell.require, self.settings.zone
+        require(
+            self._gcloud("auth application-default print-access-token"), "Run gcloud auth application-default login."
+        )
+        # Ray would create a project that it does not find.
+        require(
+            self._gcloud(f"projects describe {self.settings.project}"),
+            "Run gcloud auth login, and check launch.project.",
+        )
+        require(self._gcloud(f"storage buckets describe gs://{self.bucket}"), "Create the bucket, or name another.")
+        for group in self.plan.groups:
+            question = self._gcloud(f"compute machine-types describe {group.instance_type} --zone={zone} --format=json")
+            found = json.loads(
+                require(question, f"Name a type that {zone} offers in launch.{group.name}.instance_type.")
+            )
+            gpus = sum(kind["guestAcceleratorCount"] for kind in found.get("accelerators", []))
+            self.check_machine(group, found["guestCpus"], gpus)
+        parts = self.settings.image.split("/")  # projects/PROJECT/global/images/[family/]NAME
+        if len(parts) not in (5, 6):
+            raise ConfigError("launch.image is not an image's path.\nWrite projects/PROJECT/global/images/family/NAME.")
+        verb = "describe-from-family" if len(parts) == 6 else "describe"
+        require(["gcloud", "compute", "images", verb, parts[-1], f"--project={parts[1]}"], "Set launch.image.")
+
+    def exists(self) -> bool:
+        return bool(self.shell.ask(self._find("compute networks", self.plan.name)).strip())
+
+    def up(self) -> list[Step]:
+        name = self.plan.name
+        options = {
+            ("compute networks", name): "--subnet-mode=custom",
+            ("compute networks subnets", name): f"--network={name} --range={_SUBNET}",
+            ("compute firewall-rules", f"{name}-ssh"): (
+                f"--network={name} --allow=tcp:22 --source-ranges={self.settings.ssh_cidr}"
+            ),
+            ("compute firewall-rules", f"{name}-inside"): f"--network={name} --allow=tcp,udp --source-ranges={_SUBNET}",
+            ("iam roles", _ROLE): f"--permissions={','.join(_PERMISSIONS)}",
+        }
+        steps = [
+            Step(self._on(kind, "create", item, more), unless=self._on(kind, "describe", item))
+            for (kind, item), more in options.items()
+        ]
+        for role in _ROLES:
+            known = self._on(_ACCOUNTS, "describe", self._account(role))
+            steps.append(Step(self._on(_ACCOUNTS, "create", f"{name}-{role}"), unless=known))
+        # A new account takes a moment to be known everywhere.
+        return [*steps, *(Step(words, tries=6) for words in self._bindings("add")), *super().up()]
+
+    def down(self) -> list[Step]:
+        name = self.plan.name
+        steps = [self.ray_down(), Step(self._instances("ANY-THAT-REMAIN"), self._delete_instances)]
+        # A binding is absent if `up` failed early, and is void once its account is gone.
+        steps += [Step(words, functools.partial(self.shell.succeeds, words)) for words in self._bindings("remove")]
+        for account in map(self._account, _ROLES):
+            found = self._gcloud(f"{_ACCOUNTS} list --filter=email={account} --format=value(email)")
+            steps.append(Step(self._on(_ACCOUNTS, "delete", account), only_if=found))
+        for kind, item in (
+            ("compute firewall-rules", f"{name}-ssh"),
+            ("compute firewall-rules", f"{name}-inside"),
+            ("compute networks subnets", name),
+            ("compute networks", name),  # last, since `exists` looks for it
+        ):
+            steps.append(Step(self._on(kind, "delete", item), only_if=self._find(kind, item)))
+        return steps
+
+    def _delete_instances(self) -> None:
+        question = f"compute instances list --filter=labels.ray-cluster-name~^{self.plan.name}$ --format=value(name)"
+        while names := self.shell.ask(self._gcloud(question)).split():  # the head may start a worker as it dies
+            self.shell.run(self._instances(" ".join(names)))
+
+    def _instances(self, names: str) -> list[str]:
+        return self._on("compute instances", "delete", names, f"--zone={self.settings.zone}")
+
+    def _bindings(self, verb: str) -> list[list[str]]:
+        project, bucket = self.settings.project, f"gs://{self.bucket}"
+        grants = [
+            ("head", "projects", project, f"projects/{project}/roles/{_ROLE}"),
+            ("head", _ACCOUNTS, self._account("work"), "roles/iam.serviceAccountUser"),  # to start the workers
+            *((role, "storage buckets", bucket, "roles/storage.objectUser") for role in _ROLES),
+            *(
+                ("head", "storage buckets", f"gs://{url.split('/')[2]}", "roles/storage.objectViewer")
+                for url in self.plan.reads
+            ),
+        ]
+        return [
+            self._gcloud(
+                f"{kind} {verb}-iam-policy-binding {item} --member=serviceAccount:{self._account(who)} "
+                f"--role={role} --condition=None"
+            )
+            for who, kind, item, role in grants
+        ]
+
+    def _find(self, kind: str, item: str) -> list[str]:
+        """Unlike `describe`, this tells a thing that is absent from a question that failed."""
+        return self._gcloud(f"{kind} list --filter=name~^{item}$ --format=value(name)")
+
+    def _on(self, kind: str, verb: str, item: str, more: str = "") -> list[str]:
+        region = f"--region={self._region}" if kind.endswith("subnets") else ""
+        return self._gcloud(f"{kind} {verb} {item} {more} {region}")
+
+    def _gcloud(self, words: str) -> list[str]:
+        """Every setting that reaches `words` is free of spaces."""
+        return ["gcloud", *words.split(), f"--project={self.settings.project}", "--quiet"]

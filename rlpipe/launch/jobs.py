@@ -1,0 +1,115 @@
+"""A job on a Ray cluster that is already up, through Ray's Jobs API."""
+
+import contextlib
+import json
+import logging
+import os
+import secrets
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from rlpipe.core.errors import ConfigError, RunError
+from rlpipe.launch import payload
+from rlpipe.launch.plan import Plan
+from rlpipe.launch.shell import Step
+from rlpipe.launch.target import ENTRY, JOB_FILE, State, Target
+
+_TIMEOUT_S = (10, 300)  # to connect, and to answer or take the code
+
+
+class RayJobs(Target):
+    files: tuple[str, ...] = ("code",)
+
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        super().__init__(plan, folder)
+        self._id_file = folder / "job-id"
+
+    def render(self) -> None:
+        payload.copy_code(self.plan, self.folder / "code", self.settings.exclude, self.folder)
+        self.write_job(self.folder / "code")
+
+    def check(self) -> None:
+        try:
+            with self._client() as client:
+                client.list_jobs()
+        except RunError as error:
+            raise ConfigError(
+                f"{error}\nCheck --address, and that RAY_AUTH_TOKEN or ~/.ray/auth_token holds the cluster's token."
+            ) from error
+
+    def exists(self) -> bool:
+        return self._id_file.exists() and self.state().live
+
+    def up(self) -> list[Step]:
+        options = ["--address", self.plan.address or "TUNNEL", "--working-dir", str(self.folder / "code")]
+        options += ["--runtime-env-json", json.dumps({"env_vars": self.job_env()})]
+        return [Step(["ray", "job", "submit", *options, "--no-wait", "--", "python", *ENTRY, JOB_FILE], self._submit)]
+
+    def down(self) -> list[Step]:
+        return []  # the cluster is not ours
+
+    def state(self) -> State:
+        if not self._id_file.exists():
+            return State("absent")
+        try:
+            with self._client() as client:
+                jobs = {job.submission_id: job for job in client.list_jobs()}
+        except RunError as error:
+            return State("unknown", str(error))
+        if (job := jobs.get(self._id_file.read_text())) is None:
+            return State("lost", "the cluster no longer knows the job")
+        status, code = str(job.status.value).lower(), job.driver_exit_code
+        if status != "failed":
+            return State({"succeeded": "finished"}.get(status, status), exit_status=code)  # type: ignore[arg-type]
+        if code in (1, 2):
+            return State("failed", f"exit status {code}", code)
+        # rlpipe did not choose to end: a signal killed it, or Ray lost it.
+        return State("lost", f"exit status {code}" if code else (job.message or "").partition("\n")[0], code)
+
+    def log(self) -> str:
+        with self._client() as client:
+            return client.get_job_logs(self._id_file.read_text()) if self._id_file.exists() else ""
+
+    def stop(self) -> None:
+        with self._client() as client:
+            client.stop_job(self._id_file.read_text())
+
+    def connect(self) -> tuple[str, dict[str, str]]:
+        """The address of the Jobs API, and any headers beyond the token that Ray finds by itself."""
+        assert self.plan.address
+        return self.plan.address, {}
+
+    def _submit(self) -> None:
+        job_id = f"{self.plan.name}-{secrets.token_hex(2)}"
+        self._id_file.write_text(job_id)  # first, so that an interrupt finds the job
+        with self._client() as client:
+            client.submit_job(
+                submission_id=job_id,
+                entrypoint=shlex.join(["exec", "python", *ENTRY, JOB_FILE]),
+                runtime_env={"working_dir": str(self.folder / "code"), "env_vars": self.job_env()},
+            )
+
+    @contextlib.contextmanager
+    def _client(self) -> Iterator[Any]:
+        from ray.exceptions import AuthenticationError
+        from ray.job_submission import JobSubmissionClient
+
+        class Client(JobSubmissionClient):
+            def _do_request(self, *args: Any, **kwargs: Any) -> Any:  # Ray's own would wait for ever
+                return super()._do_request(*args, **{"timeout": _TIMEOUT_S} | kwargs)
+
+        address, headers = self.connect()
+        logging.disable(logging.INFO)
+        try:
+            with mock.patch.dict(os.environ, self.env, clear=True):
+                yield Client(address, headers=headers)
+        except AuthenticationError as error:
+            raise RunError(f"the Ray cluster at {address} refused the token.") from error
+        except (OSError, RuntimeError, ValueError) as error:
+            reason = str(error).strip().partition("\n")[0][:200]
+            raise RunError(f"Ray's Jobs API at {address} failed: {reason}") from error
+        finally:
+            logging.disable(logging.NOTSET)

@@ -1,0 +1,126 @@
+"""A KubeRay RayJob. The image holds rlpipe, and a ConfigMap carries the user's code."""
+
+import base64
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from rlpipe.core.errors import ConfigError, RunError
+from rlpipe.launch import payload, shell
+from rlpipe.launch.settings import KubernetesSettings
+from rlpipe.launch.shell import Step
+from rlpipe.launch.target import ENTRY, JOB_FILE, State, Target, read_template, versions
+
+_MOST_ZIP_BYTES = 1_000_000  # a ConfigMap holds 1 MiB
+_MOUNT = "/rlpipe"
+
+
+class Kubernetes(Target):
+    files = ("rayjob.yaml", "code.yaml", JOB_FILE, "image")
+    settings: KubernetesSettings
+    restarts_itself = True
+
+    def render(self) -> None:
+        self.write_job(self.folder)
+        with tempfile.TemporaryDirectory(prefix="rlpipe-") as scratch:
+            code = Path(scratch, "code")
+            payload.copy_code(self.plan, code, self.settings.exclude, self.folder)
+            archive = Path(shutil.make_archive(str(code), "zip", code)).read_bytes()
+            if len(archive) > _MOST_ZIP_BYTES:
+                files = [path.relative_to(code) for path in code.rglob("*") if path.is_file()]
+                raise payload.too_large(code, files, "the 1 MB, zipped, that a ConfigMap takes")
+        job = (self.folder / JOB_FILE).read_text(encoding="utf-8")
+        encoded = base64.b64encode(archive).decode()
+        self.write_template("kubernetes/code.yaml.j2", "code.yaml", job_file=JOB_FILE, job=job, code=encoded)
+        self.write_template(
+            "kubernetes/rayjob.yaml.j2",
+            "rayjob.yaml",
+            entrypoint=" ".join(["python", *ENTRY, f"{_MOUNT}/{JOB_FILE}", f"{_MOUNT}/code.zip"]),
+            mount=_MOUNT,
+            # Kubernetes reads $(NAME) in a value as a reference, and $$ as $.
+            env={name: value.replace("$", "$$") for name, value in self.job_env().items()},
+        )
+        payload.write_package(self.folder / "image", self.settings.pip)
+        dockerfile = read_template("docker/Dockerfile").replace("PYTHON=3.11\n", f"PYTHON={versions()['python']}\n")
+        (self.folder / "image" / "Dockerfile").write_text(dockerfile, encoding="utf-8")
+
+    def check(self) -> None:
+        shell.need("kubectl", "Install it, and point it at your cluster.")
+        if self.settings.context is None:  # later commands must reach this cluster, whichever is current by then
+            current = self.shell.require(["kubectl", "config", "current-context"], "Point kubectl at your cluster.")
+            self.settings = self.settings.model_copy(update={"context": current.strip()})
+            self.plan = self.plan.model_copy(update={"settings": self.settings.model_dump()})
+        if not self.shell.require(self._kubectl("api-resources", "--api-group=ray.io", "-o=name"), "Check your login."):
+            raise ConfigError("the cluster has no RayJob resource.\nInstall the KubeRay operator, 1.6 or newer.")
+        if self.settings.env_secret:
+            self.shell.require(self._kubectl("get", "secret", self.settings.env_secret), "Check launch.env_secret.")
+
+    def check_files(self) -> None:
+        cure = "Check launch.namespace, your permissions there, and that KubeRay is 1.6 or newer."
+        self.shell.require([*self._apply("code.yaml", "rayjob.yaml"), "--dry-run=server"], cure)
+
+    def exists(self) -> bool:
+        found = self._kubectl("get", "rayjob,configmap", self.plan.name, "--ignore-not-found", "-o=name")
+        return bool(self.shell.ask(found).strip())
+
+    def up(self) -> list[Step]:
+        account = ("serviceaccount", self.settings.service_account)
+        steps = [Step(self._kubectl("create", *account), unless=self._kubectl("get", *account))]
+        steps.append(Step(self._apply("code.yaml")))
+        if self.wandb_key():
+            steps.append(Step(self._apply("-"), self._send_wandb_key))
+        return [*steps, Step(self._apply("rayjob.yaml"))]
+
+    def down(self) -> list[Step]:
+        ours = f"--selector=app.kubernetes.io/name=rlpipe,app.kubernetes.io/instance={self.plan.name}"
+        return [Step(self._kubectl("delete", "rayjob,secret,configmap", ours, "--timeout=10m"))]
+
+    def state(self) -> State:
+        try:
+            status = self._status()
+        except RunError as error:
+            return State("unknown", str(error))
+        if status is None:
+            return State("absent")
+        stage, job = status.get("jobDeploymentStatus", ""), status.get("jobStatus")
+        if stage in ("Failed", "ValidationFailed") or (stage == "Complete" and job == "FAILED"):
+            return State("failed", status.get("message", "").partition("\n")[0])
+        if stage == "Complete":
+            return State("finished" if job == "SUCCEEDED" else "stopped")
+        return State("running") if stage == "Running" else State("pending", stage.lower() or "waiting for the operator")
+
+    def log(self) -> str:
+        return self.shell.ask(self._kubectl("logs", f"job/{self.plan.name}", "--pod-running-timeout=1s"))
+
+    def stop(self) -> None:
+        status = self._status() or {}
+        head = f"--selector=ray.io/cluster={status.get('rayClusterName')},ray.io/node-type=head"
+        if status.get("jobStatus") != "RUNNING":
+            raise RunError("the job has not started.")
+        for pod in self.shell.ask(self._kubectl("get", "pods", head, "-o=name")).split():
+            stop = ["ray", "job", "stop", "--no-wait", status["jobId"]]
+            self.shell.ask(self._kubectl("exec", pod, "--container=ray", "--", *stop))
+
+    def _status(self) -> dict[str, Any] | None:
+        found = self.shell.ask(self._kubectl("get", "rayjob", self.plan.name, "--ignore-not-found", "-o=json"))
+        return json.loads(found).get("status", {}) if found.strip() else None
+
+    def _send_wandb_key(self) -> None:
+        labels = {"app.kubernetes.io/name": "rlpipe", "app.kubernetes.io/instance": self.plan.name}
+        secret = {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"name": f"{self.plan.name}-wandb", "labels": labels},
+        }
+        self.shell.ask(self._apply("-"), json.dumps(secret | {"stringData": {"key": self.wandb_key()}}))
+
+    def _apply(self, *names: str) -> list[str]:
+        # On the server, since the client would copy each object, secret or large, into an annotation.
+        paths = [name if name == "-" else str(self.folder / name) for name in names]
+        return self._kubectl("apply", "--server-side", *(word for path in paths for word in ("-f", path)))
+
+    def _kubectl(self, *words: str) -> list[str]:
+        context = [f"--context={self.settings.context}"] if self.settings.context else []
+        return ["kubectl", *context, f"--namespace={self.settings.namespace}", *words]

@@ -1,0 +1,195 @@
+"""A launch from start to end: up, follow, restart if the job is lost, down, and fetch."""
+
+import contextlib
+import shlex
+import time
+from pathlib import Path
+
+from rlpipe.core.errors import ConfigError, RunError
+from rlpipe.launch.aws import Aws
+from rlpipe.launch.entry import holds_a_run
+from rlpipe.launch.gcp import Gcp
+from rlpipe.launch.jobs import RayJobs
+from rlpipe.launch.kubernetes import Kubernetes
+from rlpipe.launch.plan import Plan
+from rlpipe.launch.shell import say
+from rlpipe.launch.slurm import Slurm
+from rlpipe.launch.target import SAVE_S, State, Target
+from rlpipe.runs.remote import download
+
+_TARGETS: dict[str, type[Target]] = {
+    "aws": Aws,
+    "gcp": Gcp,
+    "kubernetes": Kubernetes,
+    "slurm": Slurm,
+    "existing": RayJobs,
+}
+_POLL_S = 3
+_SILENCE_S = 600  # how long a cluster may not answer before it counts as lost
+_SEEN = "followed.log"  # a copy of the job's output, which outlives the cluster
+_LAST = "last-state"
+_STARTED = "started"  # a file: this folder is the only handle on something that may cost money
+_ENDED = "ended"  # a file: the user took the cluster down, so no follower may bring it back
+
+
+def open_target(plan: Plan, folder: Path) -> Target:
+    return _TARGETS[plan.settings["target"]](plan, folder.absolute())
+
+
+def was_started(folder: Path) -> bool:
+    return (folder / _STARTED).exists()
+
+
+def command(target: Target, verb: str) -> str:
+    return shlex.join(["rlpipe", "launch", verb, str(target.folder)])
+
+
+def check_unused(target: Target) -> None:
+    """A failed launch is taken down, so it must not share its name with one that is running."""
+    try:
+        taken, has_run = target.exists(), holds_a_run(target.plan.run_dir)
+    except RunError as error:
+        raise ConfigError(str(error)) from error
+    if taken:
+        raise ConfigError(f"a launch named {target.plan.name} exists there already.\nChoose another launch.name.")
+    if has_run:
+        raise ConfigError(
+            f"{target.plan.run_dir} already holds a run.\nName another run_dir, or continue it: rlpipe launch up DIR"
+        )
+
+
+def run(target: Target, keep: bool, detach: bool) -> None:
+    (target.folder / _STARTED).touch()
+    (target.folder / _ENDED).unlink(missing_ok=True)
+    submitted = False
+    try:
+        if target.restarts_itself:  # an ended job of this name would be left as it is
+            _down(target)
+        _up(target)
+        submitted = True
+        say(f"submitted; to end it from another terminal: {command(target, 'down')}")
+        if detach:
+            say(f"to follow it: {command(target, 'logs')} --follow")
+            return
+        state = _see_through(target)
+    except KeyboardInterrupt:
+        say("saving and stopping; interrupt again to skip the save")
+        stop(target)
+        raise
+    finally:
+        if not (detach and submitted):
+            _conclude(target, keep, submitted)
+    if state.phase != "finished":
+        kind = ConfigError if state.exit_status == 2 else RunError
+        raise kind(f"the job ended as {state}.\nTo continue it from its last checkpoint: {command(target, 'up')}")
+
+
+def follow(target: Target) -> State:
+    """Print the job's output until it ends."""
+    shown, last, heard_at = "", None, time.monotonic()
+    while True:
+        state = target.state()
+        if state.phase != "unknown":
+            heard_at = time.monotonic()
+            with contextlib.suppress(RunError):
+                if state.phase != "absent" and (text := target.log()):
+                    say(text.removeprefix(shown), end="")
+                    shown = text
+                    (target.folder / _SEEN).write_text(text, encoding="utf-8")
+        if state.phase != last:
+            say(f"job: {state}")
+            (target.folder / _LAST).write_text(str(state), encoding="utf-8")
+            last = state.phase
+        if state.phase == "unknown" and not (target.folder / _ENDED).exists():
+            if time.monotonic() > heard_at + _SILENCE_S:
+                return State("lost", state.detail)
+        elif not state.live:
+            return state
+        time.sleep(_POLL_S)
+
+
+def status_of(target: Target) -> str:
+    state, last = target.state(), target.folder / _LAST
+    if state.phase == "absent" and last.exists():
+        return f"gone; last seen as {last.read_text(encoding='utf-8')}"
+    return str(state)
+
+
+def log_of(target: Target) -> str:
+    with contextlib.suppress(RunError):
+        if target.state().phase not in ("absent", "unknown"):
+            return target.log()
+    if not (target.folder / _SEEN).exists():
+        raise RunError(f"the job has no output to show: it is {target.state()}.")
+    return (target.folder / _SEEN).read_text(encoding="utf-8")
+
+
+def stop(target: Target) -> None:
+    """Let the job save. A cluster that does not answer is taken down all the same."""
+    with contextlib.suppress(RunError):
+        if target.state().live:
+            target.stop()
+            deadline = time.monotonic() + SAVE_S + 30
+            while target.state().live and time.monotonic() < deadline:
+                time.sleep(1)
+
+
+def end(target: Target) -> None:
+    (target.folder / _ENDED).touch()
+    stop(target)
+    _down(target)
+
+
+def fetch(target: Target, to: Path | None = None) -> Path:
+    run_dir = target.plan.run_dir
+    if not holds_a_run(run_dir):
+        where = "" if "://" in run_dir else " on this machine"
+        raise RunError(f"{run_dir} holds no run{where}.")
+    if "://" not in run_dir and to is None:
+        return Path(run_dir)
+    to = to or target.folder / "results"
+    try:
+        download(run_dir, to)
+    except OSError as error:
+        raise RunError(f"cannot copy {run_dir} to {to}: {error}") from error
+    return to
+
+
+def _up(target: Target) -> None:
+    for step in target.up():
+        target.shell.take(step)
+
+
+def _down(target: Target) -> None:
+    try:
+        if target.exists():
+            for step in target.down():
+                target.shell.take(step)
+    except RunError as error:
+        raise RunError(f"{error}\nThe cluster may still be running. Try again: {command(target, 'down')}") from error
+    except KeyboardInterrupt:
+        say(f"the cluster may still be running; to end it: {command(target, 'down')}")
+        raise
+
+
+def _see_through(target: Target) -> State:
+    for restarts_left in reversed(range(1 + (0 if target.restarts_itself else target.settings.max_restarts))):
+        state = follow(target)
+        if state.phase != "lost" or not restarts_left or (target.folder / _ENDED).exists():
+            break
+        say("the job was lost; starting it again, from its last checkpoint")
+        _down(target)
+        _up(target)
+    return state
+
+
+def _conclude(target: Target, keep: bool, submitted: bool) -> None:
+    if keep:
+        say(f"the cluster is kept, and costs money until: {command(target, 'down')}")
+    else:
+        _down(target)
+    if submitted:
+        try:
+            say(f"results: {fetch(target)}")
+        except (ConfigError, RunError) as error:
+            say(f"no results were fetched: {error}")

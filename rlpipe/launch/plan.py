@@ -1,0 +1,58 @@
+"""A launch, fully decided. It is saved beside its files, so that later commands need only the folder."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from rlpipe.core.config import Section
+from rlpipe.core.errors import ConfigError
+from rlpipe.launch.sizing import Group
+
+PLAN_FILE = "launch.json"
+
+
+class Plan(Section):
+    name: str
+    settings: dict[str, Any]  # the `launch` section
+    groups: list[Group]
+    run_dir: str
+    arguments: list[str]  # of the remote `rlpipe`
+    work_dir: str
+    config_dir: str | None = None
+    address: str | None = None  # of the Jobs API, where the cluster is already up
+    reads: tuple[str, ...] = ()  # the URLs of runs that `init_from` names
+    keep: bool = False  # for a cluster that would otherwise end by itself
+    wandb: bool = False
+    placement_timeout_s: float = 600
+    placeholders: tuple[str, ...] = ()  # keys that a dry run had to make up
+
+    def save(self, folder: Path) -> None:
+        (folder / PLAN_FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Plan":
+        try:
+            return cls.model_validate_json((folder / PLAN_FILE).read_bytes())
+        except (OSError, ValidationError) as error:
+            raise ConfigError(
+                f"{folder} holds no readable {PLAN_FILE}.\nName the launch folder that `rlpipe launch` printed."
+            ) from error
+
+    def describe(self) -> str:
+        lines = [f"launch {self.name} on {self.address or self.settings['target']}"]
+        for group in self.groups:
+            count = f"{group.min_nodes} to {group.max_nodes}" if group.min_nodes < group.max_nodes else group.max_nodes
+            size = [
+                f"{group.cpus} CPUs",
+                group.gpus and f"{group.gpus} GPUs",
+                group.memory_gb and f"{group.memory_gb:g} GB",
+            ]
+            kind = " ".join(filter(None, [group.instance_type, group.spot and "spot"]))
+            lines.append(f"  {group.name:<9}{count:>9} x {kind}{' ' * bool(kind)}({', '.join(filter(None, size))})")
+        if self.groups:
+            cpus, gpus = (
+                sum(group.max_nodes * getattr(group, key) for group in self.groups) for key in ("cpus", "gpus")
+            )
+            lines.append(f"  at most {cpus} CPUs and {gpus} GPUs")
+        return "\n".join([*lines, f"results: {self.run_dir}"])

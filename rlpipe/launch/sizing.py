@@ -1,0 +1,193 @@
+"""From the workers that a job needs to the machines that hold them."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rlpipe.core.config import ClusterConfig, Section
+from rlpipe.core.errors import ConfigError, suggest
+from rlpipe.launch.machines import MACHINES
+from rlpipe.launch.settings import Nodes, Pools, Settings, SlurmSettings
+
+
+class Group(Section):
+    """Machines of one kind."""
+
+    name: str
+    instance_type: str | None
+    cpus: int
+    gpus: int
+    memory_gb: float | None
+    min_nodes: int
+    max_nodes: int
+    spot: bool
+
+
+class Worker(NamedTuple):
+    gpus: float  # first, so that sorting puts the workers that are hardest to place in front
+    cpus: int
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What one trial asks of a cluster."""
+
+    learners: list[Worker]
+    others: list[Worker]  # the env runners and the evaluator
+    replay_gb: float  # in each learner
+
+    @classmethod
+    def of(cls, cluster: ClusterConfig, replay_bytes: int = 0) -> "Demand":
+        learners = [Worker(cluster.num_gpus_per_learner, cluster.num_threads_per_learner)] * cluster.num_learners
+        runners = [Worker(cluster.num_gpus_per_env_runner, 1)] * cluster.num_env_runners
+        return cls(learners, [*runners, Worker(0, 1)], replay_bytes / cluster.num_learners / 2**30)
+
+
+def lay_out(settings: Settings, trials: Sequence[Demand], at_once: int) -> tuple[list[Group], int]:
+    """Machines for any `at_once` of the trials, and that number, lowered to what the caps hold."""
+    largest = sorted(trials, key=lambda trial: _totals(trial.learners + trial.others), reverse=True)
+    largest = (largest + largest[:1] * at_once)[:at_once]  # a search has more trials than are known
+
+    def machines(together: Sequence[Demand]) -> list[Group]:
+        if isinstance(settings, SlurmSettings):
+            return [_allocation(settings.nodes, trials, together)]
+        return _pools(settings, trials, together) if isinstance(settings, Pools) else []
+
+    for count in range(at_once, 1, -1):
+        with contextlib.suppress(ConfigError):
+            return machines(largest[:count]), count
+    return machines(largest[:1]), 1
+
+
+def _pools(settings: Pools, trials: Sequence[Demand], largest: Sequence[Demand]) -> list[Group]:
+    head = _group(settings, "head", [Worker(0, 1)]).model_copy(update={"min_nodes": 1, "max_nodes": 1, "spot": False})
+    learners = _group(settings, "learners", [worker for trial in trials for worker in trial.learners])
+    runners = _group(settings, "runners", [worker for trial in trials for worker in trial.others])
+
+    def split(these: Sequence[Demand]) -> tuple[list[Worker], list[Worker]]:
+        """A learner that wants no GPU does not get a GPU machine."""
+        ours = [worker for trial in these for worker in trial.learners]
+        rest = [worker for trial in these for worker in trial.others]
+        idle = [worker for worker in ours if learners.gpus and not worker.gpus]
+        return [worker for worker in ours if worker.gpus or not learners.gpus], idle + rest
+
+    counts = []
+    for together in [*([trial] for trial in trials), largest]:
+        ours, rest = split(together)
+        nodes = _pack(ours, learners)
+        _check_cap(settings.learners, learners, len(nodes), ours)
+        _check_cap(settings.runners, runners, len(_pack(rest, runners, beside=nodes)), rest)
+        _check_memory(together[0], learners if ours else runners, math.ceil(len(ours) / len(nodes)) if ours else 1)
+        counts.append((len(nodes), len(_pack(rest, runners))))
+    most_learners, most_runners = map(max, zip(*counts, strict=True))
+    groups = [
+        head,
+        _counted(settings.learners, learners, most_learners),
+        _counted(settings.runners, runners, most_runners),
+    ]
+    return [group for group in groups if group.max_nodes]
+
+
+def _allocation(nodes: Nodes, trials: Sequence[Demand], largest: Sequence[Demand]) -> Group:
+    workers = [worker for trial in largest for worker in trial.learners + trial.others]
+    cpus, gpus = nodes.cpus or _totals(workers)[1], nodes.gpus or 0
+    group = Group(name="nodes", **nodes.model_dump() | {"cpus": cpus, "gpus": gpus, "max_nodes": 0})
+    loads = [*(trial.learners + trial.others for trial in trials), workers]
+
+    def needed(group: Group) -> int:
+        return max(len(_pack(load, group)) for load in loads)
+
+    _check_cap(nodes, group, needed(group), workers)
+    _check_memory(max(trials, key=lambda trial: trial.replay_gb), group, 1)
+    count = max(needed(group), nodes.min_nodes)
+    # Ask for no more of each node than the job fills: a smaller request waits less and costs less.
+    for key in ("gpus", "cpus"):
+        least = math.ceil(max(getattr(worker, key) for load in loads for worker in load))
+        sizes = (group.model_copy(update={key: amount}) for amount in range(least, getattr(group, key)))
+        group = next((smaller for smaller in sizes if needed(smaller) <= count), group)
+    return group.model_copy(update={"min_nodes": count, "max_nodes": count})
+
+
+def _group(settings: Pools, name: str, workers: list[Worker]) -> Group:
+    nodes: Nodes = getattr(settings, name)
+    size: dict[str, float | None]
+    if (known := MACHINES.get(settings.target)) is None:  # a pod is as large as its largest worker
+        size = {"cpus": max(w.cpus for w in workers), "gpus": math.ceil(max(w.gpus for w in workers))}
+    elif nodes.instance_type in known:
+        size = known[nodes.instance_type]._asdict()
+    elif nodes.instance_type and nodes.cpus:
+        size = {"gpus": 0}
+    else:
+        raise ConfigError(
+            f"unknown instance type {nodes.instance_type} in launch.{name}.instance_type.\n"
+            f"{suggest(nodes.instance_type or '', known, 'Check its spelling.')} If it exists, give its size too: "
+            f"launch.{name}.cpus=N launch.{name}.gpus=N."
+        )
+    given = nodes.model_dump(exclude_none=True)
+    return Group(name=name, **{"instance_type": None, "memory_gb": None} | size | given | {"max_nodes": 0})
+
+
+def _counted(nodes: Nodes, group: Group, needed: int) -> Group:
+    wanted = max(needed, nodes.min_nodes)
+    return group.model_copy(update={"max_nodes": wanted if nodes.max_nodes is None else min(wanted, nodes.max_nodes)})
+
+
+class _Node:
+    def __init__(self, group: Group) -> None:
+        self.cpus, self.gpus = group.cpus, [1.0] * group.gpus  # a worker's fraction lies on one device
+
+    def take(self, worker: Worker) -> bool:
+        device = next((i for i, free in enumerate(self.gpus) if free >= worker.gpus - 1e-9), None)
+        if worker.cpus > self.cpus or (worker.gpus and device is None):
+            return False
+        self.cpus -= worker.cpus
+        if device is not None:
+            self.gpus[device] -= worker.gpus
+        return True
+
+
+def _pack(workers: list[Worker], group: Group, beside: Sequence[_Node] = ()) -> list[_Node]:
+    """The nodes to add, first fit, once the room that is left `beside` is used."""
+    added, with_room = [], list(beside)
+    for worker in sorted(workers, reverse=True):
+        node = next((node for node in with_room if node.take(worker)), None)
+        if node is None:
+            if not (node := _Node(group)).take(worker):
+                key = f"launch.{group.name}." + ("instance_type" if group.instance_type else "cpus or .gpus")
+                raise ConfigError(
+                    f"a worker needs {worker.cpus} CPU(s) and {worker.gpus:g} GPU(s), and {_one(group)} has "
+                    f"{group.cpus} and {group.gpus}.\nChange {key}, or the worker's cluster.* keys."
+                )
+            added.append(node)
+            with_room.append(node)
+        if not node.cpus:
+            with_room.remove(node)
+    return added
+
+
+def _check_cap(nodes: Nodes, group: Group, needed: int, workers: list[Worker]) -> None:
+    if nodes.max_nodes is not None and needed > nodes.max_nodes:
+        gpus, cpus = _totals(workers)
+        raise ConfigError(
+            f"the job needs {cpus} CPU(s) and {gpus:g} GPU(s) for its {group.name}, which takes {needed} node(s), and "
+            f"launch.{group.name}.max_nodes={nodes.max_nodes}.\nRaise that cap, use larger nodes, or shrink the job."
+        )
+
+
+def _check_memory(trial: Demand, group: Group, learners_per_node: int) -> None:
+    if group.memory_gb and (needed := trial.replay_gb * learners_per_node) > group.memory_gb:
+        key = f"launch.{group.name}." + ("instance_type" if group.instance_type else "memory_gb")
+        raise ConfigError(
+            f"the replay needs {needed:,.1f} GB on a learner's node, and {_one(group)} has {group.memory_gb:g} GB.\n"
+            f"Lower replay.capacity, or change {key}."
+        )
+
+
+def _one(group: Group) -> str:
+    return group.instance_type or f"a node of launch.{group.name}"
+
+
+def _totals(workers: list[Worker]) -> tuple[float, int]:
+    return sum(worker.gpus for worker in workers), sum(worker.cpus for worker in workers)

@@ -1,0 +1,93 @@
+"""An sbatch script. The nodes share this machine's files, so they use its Python and working directory as they are."""
+
+import sys
+import sysconfig
+from pathlib import Path
+
+from rlpipe.core.errors import RunError
+from rlpipe.launch import shell
+from rlpipe.launch.plan import Plan
+from rlpipe.launch.settings import SlurmSettings
+from rlpipe.launch.shell import Step
+from rlpipe.launch.target import ENTRY, JOB_FILE, State, Target
+
+
+class Slurm(Target):
+    files = ("job.sbatch", JOB_FILE)
+    settings: SlurmSettings
+    restarts_itself = True
+
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        super().__init__(plan, folder)
+        self._script, self._log_file = folder / "job.sbatch", folder / "job.log"
+        self._id_file, self._status_file = folder / "job-id", folder / "exit-status"
+
+    def render(self) -> None:
+        self.write_job(self.folder)
+        self.write_template(
+            "slurm/job.sbatch.j2",
+            self._script.name,
+            python=sys.executable,
+            ray=str(Path(sysconfig.get_path("scripts"), "ray")),
+            entry=[*ENTRY, str(self.folder / JOB_FILE)],
+            log=str(self._log_file).replace("%", "%%").replace('"', '\\"'),
+            env={"PYTHONUNBUFFERED": "1"} | self.settings.env,
+            status_file=str(self._status_file),
+        )
+
+    def check(self) -> None:
+        for tool in ("sbatch", "squeue", "scancel"):
+            shell.need(tool, "Run this command on the cluster's login node.")
+
+    def check_files(self) -> None:
+        cure = "Check launch.partition, launch.account, launch.time_limit_min and the sizes in launch.nodes."
+        self.shell.require(["sbatch", "--test-only", str(self._script)], cure)
+
+    def exists(self) -> bool:
+        return self._queued() is not None
+
+    def up(self) -> list[Step]:
+        words = ["sbatch", "--parsable", str(self._script)]
+
+        def submit() -> None:
+            self._status_file.unlink(missing_ok=True)
+            self._id_file.write_text(self.shell.ask(words).strip().partition(";")[0])
+
+        return [Step(words, submit)]
+
+    def down(self) -> list[Step]:
+        return [Step(["scancel", self._id() or "JOB"])]
+
+    def state(self) -> State:
+        if not self._id():
+            return State("absent")
+        try:
+            queued = self._queued()
+        except RunError as error:
+            return State("unknown", str(error))
+        if queued:
+            stage, reason = queued
+            return State("running") if stage in ("RUNNING", "COMPLETING") else State("pending", reason)
+        written = self._status_file.read_text().strip() if self._status_file.exists() else ""
+        if not written.isdigit():  # a shared file system can be slow to show it
+            return State("lost", f"Slurm job {self._id()} ended and left no exit status")
+        if (status := int(written)) == 0:
+            return State("finished", exit_status=0)
+        return State("stopped" if status == 143 else "failed", f"exit status {status}", status)
+
+    def log(self) -> str:
+        return self._log_file.read_text(encoding="utf-8", errors="replace") if self._log_file.exists() else ""
+
+    def stop(self) -> None:
+        # To the script alone: Ray has to outlive the last checkpoint.
+        signal = ["--batch", "--signal=TERM"] if self.state().phase == "running" else []
+        self.shell.ask(["scancel", *signal, self._id()])
+
+    def _id(self) -> str:
+        return self._id_file.read_text() if self._id_file.exists() else ""
+
+    def _queued(self) -> tuple[str, str] | None:
+        # By name, since asking for an id that Slurm has forgotten is an error.
+        listed = self.shell.ask(["squeue", "--noheader", f"--name={self.plan.name}", "--format=%i|%T|%r"])
+        rows = [line.split("|", 2) for line in listed.splitlines()]
+        return next(((stage, reason) for job, stage, reason in rows if job == self._id()), None)

@@ -1,0 +1,148 @@
+"""What every kind of cluster offers the launcher."""
+
+import json
+import os
+import platform
+import shlex
+import shutil
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from importlib import metadata, resources
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+from urllib.parse import urlparse
+
+import jinja2
+
+from rlpipe.core.errors import ConfigError
+from rlpipe.launch.plan import PLAN_FILE, Plan
+from rlpipe.launch.settings import Settings, parse_settings
+from rlpipe.launch.shell import Shell, Step
+
+JOB_FILE = "rlpipe-job.json"
+ENTRY = ("-m", "rlpipe.launch.entry")
+SAVE_S = 120  # how long a job that is told to stop may take to save
+_FOREIGN = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")  # these would redirect Ray's tools to another cluster
+
+
+@dataclass(frozen=True)
+class State:
+    # `lost` is an end that the job did not choose; `unknown` is a cluster that does not answer.
+    phase: Literal["pending", "running", "finished", "failed", "stopped", "lost", "unknown", "absent"]
+    detail: str = ""
+    exit_status: int | None = None
+
+    @property
+    def live(self) -> bool:
+        return self.phase in ("pending", "running")
+
+    def __str__(self) -> str:
+        return f"{self.phase} ({self.detail})" if self.detail else self.phase
+
+
+class Target(ABC):
+    files: tuple[str, ...]  # all that `render` writes into the folder
+    restarts_itself: ClassVar[bool] = False
+
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self.plan, self.folder = plan, folder
+        self.settings: Settings = parse_settings(plan.settings)
+        self.env = {name: value for name, value in os.environ.items() if name not in _FOREIGN}
+        self.shell = Shell(folder / "launch.log", self.env)
+
+    @abstractmethod
+    def render(self) -> None:
+        """Write the files. This needs no tool and no credentials."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise ConfigError if a tool, a credential or a setting would stop the launch. This creates nothing."""
+
+    def check_files(self) -> None:  # noqa: B027
+        """Have the cluster judge the written files, where it can without acting on them."""
+
+    @abstractmethod
+    def exists(self) -> bool:
+        """Whether anything of this name is there to take down."""
+
+    @abstractmethod
+    def up(self) -> list[Step]:
+        """The steps that end with the job submitted."""
+
+    @abstractmethod
+    def down(self) -> list[Step]:
+        """The steps that remove whatever `up` made, however far it came."""
+
+    @abstractmethod
+    def state(self) -> State: ...
+
+    @abstractmethod
+    def log(self) -> str:
+        """All that the job has printed."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Tell the job to save and end."""
+
+    def close(self) -> None:  # noqa: B027
+        """Drop any connection."""
+
+    def write(self) -> None:
+        ours = [self.folder / name for name in (*self.files, PLAN_FILE)]
+        if not (self.folder / PLAN_FILE).exists() and (taken := next(filter(Path.exists, ours), None)):
+            raise ConfigError(f"{taken} exists, and the launcher would replace it.\nName another folder with --out.")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            for path in ours:
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            try:
+                self.render()
+            finally:
+                self.plan.save(self.folder)  # marks the files as ours
+        except OSError as error:
+            raise ConfigError(f"cannot write the launch folder {self.folder}: {error}.") from error
+
+    def write_job(self, folder: Path) -> None:
+        """The arguments travel in a file, since no quoting survives every shell between here and the job."""
+        job = {"run_dir": self.plan.run_dir, "arguments": self.plan.arguments, "versions": versions()}
+        (folder / JOB_FILE).write_text(json.dumps(job, indent=2) + "\n", encoding="utf-8")
+
+    def write_template(self, template: str, name: str, **values: Any) -> None:
+        jinja = jinja2.Environment(
+            loader=jinja2.FunctionLoader(read_template),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+        )
+        jinja.filters |= {"json": lambda value: json.dumps(value, ensure_ascii=False), "sh": shlex.quote}
+        groups = {group.name: group for group in self.plan.groups}
+        text = jinja.get_template(template).render(
+            name=self.plan.name, plan=self.plan, launch=self.settings, groups=groups, versions=versions(), **values
+        )
+        (self.folder / name).write_text(text, encoding="utf-8")
+
+    def wandb_key(self) -> str | None:
+        from requests.utils import get_netrc_auth
+
+        if not self.plan.wandb:
+            return None
+        login = get_netrc_auth(f"https://{wandb_host()}")
+        return os.environ.get("WANDB_API_KEY", "").strip() or (login[1] if login else None)
+
+    def job_env(self) -> dict[str, str]:
+        passed = {name: os.environ[name] for name in ("WANDB_BASE_URL", "WANDB_ENTITY") if name in os.environ}
+        return passed | self.settings.env | {"PYTHONUNBUFFERED": "1", "RAY_JOB_STOP_WAIT_TIME_S": str(SAVE_S)}
+
+
+def read_template(path: str) -> str:
+    return resources.files("rlpipe.launchers").joinpath(path).read_text(encoding="utf-8")
+
+
+def versions() -> dict[str, str]:
+    installed = {name: metadata.version(name).partition("+")[0] for name in ("rlpipe", "ray", "torch")}
+    return installed | {"python": platform.python_version()}
+
+
+def wandb_host() -> str:
+    return urlparse(os.environ.get("WANDB_BASE_URL", "")).netloc or "api.wandb.ai"

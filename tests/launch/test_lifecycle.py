@@ -1,0 +1,93 @@
+"""When a cluster is taken down. The cluster here is a script of states; the slow tests use real ones."""
+
+from pathlib import Path
+
+import pytest
+
+from rlpipe.core.errors import ConfigError, RunError
+from rlpipe.launch import lifecycle
+from rlpipe.launch.plan import Plan
+from rlpipe.launch.shell import Step
+from rlpipe.launch.target import State, Target
+
+RUNNING, FINISHED, LOST = State("running"), State("finished"), State("lost")
+
+
+class Scripted(Target):
+    render = check = None
+
+    def __init__(self, *states, up=("true",), down=("true",)):
+        settings = {"target": "existing", "max_restarts": 2}
+        super().__init__(
+            Plan(name="a", settings=settings, groups=[], run_dir="run", arguments=[], work_dir="."), Path()
+        )
+        self.states, self.events, self._up, self._down = list(states), [], up, down
+
+    def exists(self):
+        return True
+
+    def up(self):
+        return [Step(["up"], lambda: self.events.append("up")), Step(self._up)]
+
+    def down(self):
+        return [Step(self._down), Step(["down"], lambda: self.events.append("down"))]
+
+    def state(self):
+        state = self.states.pop(0) if self.states else State("absent")
+        return state() if callable(state) else state
+
+    def log(self):
+        return ""
+
+    def stop(self):
+        self.events.append("stop")
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def taken_down_from_elsewhere():
+    lifecycle.end(Scripted())
+    return LOST
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting(monkeypatch):
+    monkeypatch.setattr(lifecycle, "_POLL_S", 0)
+    monkeypatch.setattr(lifecycle, "_SILENCE_S", -1)
+
+
+@pytest.mark.parametrize(
+    ("states", "options", "error", "events"),
+    [
+        ([RUNNING, FINISHED], {}, None, "up down"),
+        ([FINISHED], {"keep": True}, None, "up"),
+        ([], {"detach": True}, None, "up"),
+        ([State("failed", "", 1)], {}, RunError, "up down"),
+        ([State("failed", "", 2)], {}, ConfigError, "up down"),
+        ([LOST, State("unknown"), FINISHED], {}, None, "up down up down up down"),
+        ([LOST, LOST, LOST, FINISHED], {}, RunError, "up down up down up down"),
+        ([taken_down_from_elsewhere, FINISHED], {}, RunError, "up down"),
+        ([interrupt, RUNNING], {}, KeyboardInterrupt, "up stop down"),
+    ],
+)
+def test_endings(states, options, error, events):
+    target, raised = Scripted(*states), None
+    try:
+        lifecycle.run(target, **{"keep": False, "detach": False} | options)
+    except (ConfigError, RunError, KeyboardInterrupt) as caught:
+        raised = type(caught)
+    assert (raised, " ".join(target.events)) == (error, events)
+
+
+def test_a_failed_start_is_taken_down_even_when_detached():
+    target = Scripted(up=["sh", "-c", "echo Error: no quota; echo bye; exit 1"])
+    with pytest.raises(RunError, match="failed: Error: no quota"):
+        lifecycle.run(target, keep=False, detach=True)
+    assert target.events == ["up", "down"]
+
+
+def test_a_failed_teardown_says_how_to_stop_paying():
+    with pytest.raises(RunError, match="may still be running. Try again: rlpipe launch down"):
+        lifecycle.run(Scripted(FINISHED, down=["false"]), keep=False, detach=False)

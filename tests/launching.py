@@ -1,0 +1,149 @@
+"""Running `rlpipe launch`, and the servers that stand in for clusters."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from running import COMMAND, PATIENCE_S, SMALL, wait_until
+
+AWKWARD = """a b  "c" 'd' $HOME $(id) `id` [e] {f} \\g é;&|"""
+# Hydra's quotes, and its escape for a quote within them.
+NOTE = "+env.kwargs.note='" + AWKWARD.replace("'", "\\'") + "'"
+TINY = ["cluster.num_env_runners=1", "cluster.num_threads_per_learner=1", "cluster.num_gpus_per_learner=0", *SMALL]
+OWN_ENV = ["env=gym", "env.id=my_env:Mine-v0", NOTE]
+_MODULE = f"""
+import gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+
+def make(note):
+    assert note == {AWKWARD!r}, note
+    return CartPoleEnv()
+
+gymnasium.register("Mine-v0", make, max_episode_steps=50)
+"""
+
+
+def write_own_env():
+    """An environment that only the working directory knows, and that refuses a changed override."""
+    Path("my_env.py").write_text(_MODULE)
+
+
+def launch(*arguments, status=0, stdin=""):
+    done = subprocess.run(
+        [*COMMAND, "launch", *arguments], input=stdin, capture_output=True, text=True, timeout=2 * PATIENCE_S
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def job_of(folder):
+    return json.loads(next(Path(folder).rglob("rlpipe-job.json")).read_text())
+
+
+def text_below(folder):
+    return "".join(path.read_text(errors="replace") for path in Path(folder).rglob("*") if path.is_file())
+
+
+def require(condition, reason):
+    """check.sh is there to run every check, so it may not skip one."""
+    if not condition:
+        (pytest.fail if os.environ.get("RLPIPE_LAUNCH_CHECKS") else pytest.skip)(f"{reason}; see tests/launch/check.sh")
+
+
+def require_tools(*tools):
+    for tool in tools:
+        require(shutil.which(tool), f"needs {tool}")
+
+
+def isolate(monkeypatch):
+    """These servers listen widely or hand out real-looking addresses, so they run only where there is no network."""
+    require([name for _, name in socket.if_nameindex() if _is_up(name)] == ["lo"], "needs a network of its own")
+    (Path.home() / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the cloud's metadata address
+    settings = {
+        "PATH": f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_worker_niceness": "0",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "CHECKPOINT_DISABLE": "1",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+
+
+def _is_up(interface):
+    import psutil
+
+    return psutil.net_if_stats()[interface].isup
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def listens(port):
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
+        return True
+
+
+@contextlib.contextmanager
+def serving(command, *ports, env=None, cwd=None):
+    """A server with its output in the home folder, once it listens on the ports."""
+    log = Path.home() / f"{Path(command[0]).name}-{secrets.token_hex(2)}.log"
+    options = {"env": os.environ | (env or {}), "cwd": cwd or Path.home(), "start_new_session": True}
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, **options) as process:
+        try:
+            wait_until(lambda: process.poll() is not None or all(map(listens, ports)))
+            assert process.poll() is None, log.read_text()
+            process.log = log
+            yield process
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(20)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            print(log.read_text()[-1500:])
+
+
+@contextlib.contextmanager
+def ray_head(token, *options, env=None):
+    """Yields the port of its Jobs API."""
+    port = free_port()
+    command = ["ray", "start", "--head", "--block", "--disable-usage-stats", f"--dashboard-port={port}"]
+    command += options or ["--num-cpus=4"]
+    env = {"RAY_AUTH_TOKEN": token, "PYTHONUNBUFFERED": "1"} | (env or {})
+    for _ in range(3):  # on a busy machine, Ray gives up on its own agents
+        with serving(command, env=env) as head:
+            wait_until(lambda head=head: head.poll() is not None or "Ray runtime started" in head.log.read_text())
+            if head.poll() is None:
+                yield port
+                return
+    pytest.fail("Ray's head did not start")
+
+
+@contextlib.contextmanager
+def moto(monkeypatch):
+    """AWS's APIs on this machine, with the bucket `results`."""
+    import boto3
+
+    port = free_port()
+    settings = {"ENDPOINT_URL": f"http://127.0.0.1:{port}", "DEFAULT_REGION": "us-east-1"}
+    for name, value in (settings | {"ACCESS_KEY_ID": "testing", "SECRET_ACCESS_KEY": "testing"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.delenv("AWS_PROFILE", raising=False)
+    with serving([sys.executable, "-m", "moto.server", "--host=127.0.0.1", f"--port={port}"], port):
+        session = boto3.Session()
+        session.client("s3").create_bucket(Bucket="results")
+        yield session
