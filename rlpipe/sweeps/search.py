@@ -52,7 +52,7 @@ def _ask(sweep: Sweep, tried: Sequence[Tried], attempt: int) -> Point:
             # The constant liar keeps TPE away from the settings that are still running.
             startup = min(10, max(2, config.num_samples // 4))
             sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup, constant_liar=True)
-            study = optuna.create_study(sampler=sampler, direction=f"{config.mode}imize")
+            study = optuna.create_study(sampler=sampler, direction="maximize" if config.mode == "max" else "minimize")
             for one in tried:
                 # TPE ranks a pruned trial last, where it would forget a failed one.
                 ended = TrialState.PRUNED if one.score is None else TrialState.COMPLETE
@@ -61,7 +61,7 @@ def _ask(sweep: Sweep, tried: Sequence[Tried], attempt: int) -> Point:
                 study.add_trial(create_trial(state=state, value=one.score, params=params, distributions=distributions))
         params = study.ask(distributions).params
     return {
-        axis.key: axis.values[params[axis.key]] if isinstance(axis, Choices) else axis.text(params[axis.key])
+        axis.key: axis.values[int(params[axis.key])] if isinstance(axis, Choices) else axis.text(params[axis.key])
         for axis in sweep.axes
     }
 

@@ -1,13 +1,12 @@
 """Tune's ASHA, fed with each trial's metric at the env step that it was measured at."""
 
-import contextlib
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from rlpipe.core import metrics
+from rlpipe.runs.history import read_rows
 from rlpipe.sweeps.config import SweepConfig
 
 _NO_LIMIT = 10**15  # each trial's own `stop` ends it
@@ -27,7 +26,7 @@ class EarlyStopping:
 
     def recall(self, folder: Path) -> None:
         """Enter what a trial scored before a resume."""
-        for row in [{}] if self._metric == metrics.EVAL_RETURN else _rows(folder / "metrics.jsonl"):
+        for row in [{}] if self._metric == metrics.EVAL_RETURN else read_rows(folder / "metrics.jsonl"):
             while self.should_stop(folder, row):
                 pass  # its fate was settled then, and the scores after this one count too
 
@@ -46,13 +45,6 @@ class EarlyStopping:
     def _measurements(self, folder: Path, row: Mapping[str, float | None]) -> list[tuple[Any, Any]]:
         if self._metric == metrics.EVAL_RETURN:
             # A row has only the newest evaluation, and a fast trial may have passed a rung several before it.
-            return [(one["env_steps"], one.get("mean")) for one in _rows(folder / "evaluations.jsonl")]
+            return [(one["env_steps"], one.get("mean")) for one in read_rows(folder / "evaluations.jsonl", "env_steps")]
         steps = metrics.EVAL_STEPS if self._metric.startswith("evaluation/") else metrics.SAMPLED
         return [(row.get(steps), row.get(self._metric))]
-
-
-def _rows(path: Path) -> Iterator[dict[str, Any]]:
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        for line in file:
-            with contextlib.suppress(ValueError):  # half written
-                yield json.loads(line)

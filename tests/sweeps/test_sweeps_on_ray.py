@@ -44,7 +44,7 @@ def is_training(folder):
 
 
 def test_a_failing_trial_leaves_the_other_to_finish_and_the_exit_status_is_1():
-    done = run(*SWEEP, *TROUBLED, "+env.kwargs.steps=100", "+env.kwargs.fault=raise,none")
+    done = run(*SWEEP, *TROUBLED, "+env.kwargs.fault=raise,none")
     failed, finished = trial_folders()
     assert (failed.name, finished.name) == ("env.kwargs.fault=raise", "env.kwargs.fault=none")
     assert [summary_of(folder)["status"] for folder in (failed, finished)] == ["failed", "finished"]
