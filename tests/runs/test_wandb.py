@@ -142,7 +142,7 @@ def test_a_logger_that_is_stuck_holds_up_neither_training_nor_the_other_logger(m
     finally:
         released.set()
     assert summary_of("run")["status"] == "finished"
-    assert "warning: wandb did not finish" in capsys.readouterr().out
+    assert "warning: wandb did not finish" in capsys.readouterr().err
     wait_until(lambda: any(STEPS.encode() in path.read_bytes() for path in Path("run/tensorboard").glob("*")))
 
 
