@@ -8,7 +8,11 @@ algorithm:
   tau: 0.005
   initial_alpha: 1.0
   max_grad_norm: null
-  options: {} # any other attribute of RLlib's config: +algorithm.options.twin_q=false
+  options: # any other attribute of RLlib's config: +algorithm.options.twin_q=false
+    model_config: { fcnet_activation: relu, fusionnet_activation: relu }
+
+network:
+  hidden: [64, 64] # RLlib's own sizes give 1.4 million parameters on Pendulum
 
 replay:
   samples_per_insert: 32

@@ -146,6 +146,7 @@ class Baseline(Acting[S, nn.Module]):
         model: dict[str, Any] = {"head_fcnet_hiddens": list(network.head_hidden)}
         if network.hidden is not None:
             model["head_fcnet_hiddens" if self.features.is_image else "fcnet_hiddens"] = list(network.hidden)
+            model["fusionnet_hiddens"] = network.hidden[-1:]  # where SAC's critics join observation and action
         if network.conv_filters is not None:
             model["conv_filters"] = [list(layer) for layer in network.conv_filters]
         elif self.features.is_image:
