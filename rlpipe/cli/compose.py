@@ -27,7 +27,7 @@ from omegaconf.errors import OmegaConfBaseException
 from rlpipe.core.errors import ConfigError, suggest
 
 CONFIG_PATH = "pkg://rlpipe.conf"
-_PATH_KEYS = ("run_dir", "init_from", "work_dir")
+_PATH_KEYS = ("run_dir", "init_from", "work_dir", "transport.url")
 
 OmegaConf.register_new_resolver("rlpipe.if_equal", lambda a, b, value: value if a == b else None, replace=True)
 

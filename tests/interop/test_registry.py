@@ -1,5 +1,6 @@
 """Names given to Ray Tune's register_env."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,9 @@ import numpy as np
 import pytest
 import tiny_envs
 from ray.tune import register_env, registry
-from running import PATIENCE_S, SMALL
+from running import PATIENCE_S, SMALL, train
 
+from rlpipe.cli.commands.eval import main as evaluate
 from rlpipe.core.config import EnvConfig
 from rlpipe.envs.gym import export_registration, import_registration
 from rlpipe.envs.vector import Envs
@@ -84,3 +86,10 @@ print(result.metrics["evaluation/episode_return_mean"])
 """)
     shutil.copy(tiny_envs.__file__, "tiny_envs.py")
     assert subprocess.check_output([sys.executable, "script.py"], text=True, timeout=PATIENCE_S) == "21.0\n"
+
+
+def test_eval_finds_a_modules_name(capsys):
+    result = train("env=gym", "env.id=tuned_maze:my corridor", "+env.kwargs.pay=7")
+    forget_adopted()
+    evaluate([str(result.run_dir), "--json"])
+    assert json.loads(capsys.readouterr().out)["mean"] == 21
