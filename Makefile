@@ -16,9 +16,9 @@ train: $(INSTALLED)
 	$(BIN)/rlpipe $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
-# Faults, several nodes and outside tools: about half an hour.
+# Faults, several nodes and outside tools: about an hour on two cores.
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
 

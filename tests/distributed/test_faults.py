@@ -22,7 +22,7 @@ RUN = [
     *(
         "stop.env_steps=null",
         f"checkpoint.every_s={EVERY_S}",
-        "cluster.timeout_s=12",
+        "cluster.timeout_s=20",
         "evaluation.every_env_steps=2000",
     ),
 ]

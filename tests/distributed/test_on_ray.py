@@ -70,7 +70,7 @@ def test_a_run_learns_holds_its_ratio_and_logs_to_wandb_and_tensorboard():
     assert points[-1] == (rows[-1][SAMPLED], 3)
 
 
-@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("signum", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_an_interrupt_saves_and_leaves_no_process_and_slow_runners_hold_the_learner_back(signum):
     with started(*TROUBLED, "+env.kwargs.delay=0.003", "cluster.num_env_runners=1") as (process, family):
         wait_for_updates(process)
@@ -88,6 +88,7 @@ def test_an_interrupt_saves_and_leaves_no_process_and_slow_runners_hold_the_lear
     assert "interrupted" in out
 
 
+@pytest.mark.slow
 def test_an_environments_exception_ends_the_run_with_its_source():
     command = [*COMMAND, *TROUBLED, "+env.kwargs.fault=raise", "+env.kwargs.steps=200", "+env.max_restarts=0"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
@@ -97,6 +98,7 @@ def test_an_environments_exception_ends_the_run_with_its_source():
     assert load_checkpoint("run", "latest").snapshot.counters.updates > 0
 
 
+@pytest.mark.slow
 def test_a_script_trains_twice_on_an_environment_that_only_it_has_registered():
     Path("script.py").write_text(f"""
 import os, gymnasium, maze, ray, rlpipe
