@@ -7,6 +7,7 @@ import logging
 import os
 import secrets
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -30,6 +31,12 @@ _SETTINGS = TUNE_SETTINGS | {
     "RAY_enable_worker_prestart": "0",  # Tune's actors cannot use prestarted workers
     "RAY_prestart_worker_first_driver": "0",
 }
+# Runs one of Ray's agents as if only Ray's minimal install were there.
+_LEAN = (
+    "import runpy, sys; "
+    "sys.modules.update(dict.fromkeys(['aiohttp_cors', 'grpc', 'opencensus', 'prometheus_client'])); "
+    "del sys.argv[0]; sys.path[0] = sys.argv[0].rpartition('/')[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+)
 _LONGEST_TEMP_DIR = 35  # Ray's sockets lie below it, and a socket's path holds about 100 bytes
 
 
@@ -102,6 +109,9 @@ def _tamed() -> Iterator[None]:
         mock.patch.object(node.Node, "start_log_monitor"),
         # Nor has a private instance any use for the agent's metrics, events and jobs, which take seconds to load.
         mock.patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
+        mock.patch.object(
+            services, "_build_python_executable_command_memory_profileable", return_value=[sys.executable, "-c", _LEAN]
+        ),
         # A SIGTERM, to the command or its whole group, must leave Ray alive for the last checkpoint.
         mock.patch.object(utils, "set_sigterm_handler"),
         mock.patch.object(services, "ConsolePopen", functools.partial(services.ConsolePopen, process_group=0)),

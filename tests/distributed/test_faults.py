@@ -115,7 +115,7 @@ def test_a_killed_trial_comes_back():
     with started(*RUN) as (process, family):
         wait_for_learning(process)
         (learner,) = pids("learner")
-        (trial,) = [member for member in alive(family()) if "JobTrainable" in " ".join(member.cmdline())]
+        (trial,) = [member for member in alive(family()) if "Trainable" in " ".join(member.cmdline())]
         assert_little_is_unsaved()
         trial.kill()
         wait_for(process, lambda: pids("learner") not in ([], [learner]))
