@@ -164,9 +164,11 @@ def test_a_sweep_runs_through_the_jobs_api(monkeypatch):
 
 
 def test_the_job_scales_up_the_rendered_node_types(monkeypatch):
+    from ray.autoscaler._private.util import prepare_config
+
     sizes = [*TINY, "cluster.num_env_runners=3", "cluster.min_env_runners=1", "logger=none"]
     launch("--dry-run", "--out=aws", "cluster=aws", "launch.runners.instance_type=c6i.large", *sizes)
-    config = yaml.safe_load(Path("aws/cluster.yaml").read_text())
+    config = prepare_config(yaml.safe_load(Path("aws/cluster.yaml").read_text()))  # as `ray up` does
     assert config["available_node_types"]["runners"]["max_workers"] == 3  # of 2 CPUs each, for 5 workers
     module = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
     config["provider"] = {"type": "external", "module": module, "use_node_id_as_ip": True}
