@@ -17,6 +17,7 @@ from rlpipe.core.fragment import Arrays, Fragment, Weights
 from rlpipe.core.group import Group
 from rlpipe.core.job import Job, allow_imports_from
 from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot
+from rlpipe.distributed.local import die_with_parent
 from rlpipe.distributed.sources import Fault, Handles, RemoteRunners
 from rlpipe.training.sources import FragmentSource
 
@@ -27,8 +28,14 @@ _EVALUATOR_NICENESS = 10
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
+def is_ray_worker() -> bool:
+    return ray.is_initialized() and ray.get_runtime_context().get_actor_id() is not None
+
+
 def enter(job: Job, threads: int) -> Place:
     """Make this process look like the caller's to the user's code, and say where it is."""
+    if is_ray_worker():
+        die_with_parent()
     gc.disable()  # it would walk the libraries' objects again and again, as they load and ever after
     import torch
 

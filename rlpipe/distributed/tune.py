@@ -11,7 +11,9 @@ from ray import tune
 
 from rlpipe.core.errors import RunError
 from rlpipe.core.job import Job
+from rlpipe.distributed.actors import enter, is_ray_worker
 from rlpipe.distributed.calls import start_up_s
+from rlpipe.distributed.local import die_with_parent
 from rlpipe.distributed.placement import reservations
 from rlpipe.distributed.runtimes import make_workers
 from rlpipe.runs.folder import RunFolder
@@ -37,12 +39,12 @@ class JobTrainable(tune.Trainable):
         return self._given
 
     def setup(self, config: dict[str, Any], job: Job | None = None) -> None:
+        if is_ray_worker():
+            die_with_parent()
         self._given = job
         job = self.make_job(config)
         os.environ.update(job.secrets)
         if job.config.cluster.runtime == "inline":
-            from rlpipe.distributed.actors import enter
-
             enter(job, job.config.cluster.num_threads_per_learner)
         self._trial = Trial(job, make_workers)
 
