@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 from urllib.parse import urlparse
 
+from rlpipe.cli import preflight
 from rlpipe.cli.compose import compose, key_of
 from rlpipe.cli.sweep_grammar import read
 from rlpipe.core.config import Experiment, parse
@@ -27,8 +27,6 @@ _PLACEHOLDERS = {
 }
 _SCHEMES = {"aws": ("s3",), "gcp": ("gs",), "kubernetes": ("s3", "gs")}
 _NODE_LOCAL = ("/tmp", "/var/tmp", "/dev/shm")
-_AUTO_CAPACITY = 200_000
-_ROWS_PER_ENV = 256  # of an automatic replay: some fragments and items from each environment
 _MOST_AT_ONCE = {"grid": 16, "random": 16, "optuna": 4}  # a search learns only from trials that have ended
 
 Values = dict[str, Any]
@@ -63,11 +61,6 @@ def make_plan(
     run_dir = _run_dir(launch, given and str(given), folder, warn)
 
     trials = [_experiment(values, settings.target) for values in configs]
-    grown = []
-    capacity = _ROWS_PER_ENV * max(trial.cluster.num_envs for trial in trials)
-    if all(values["replay"]["capacity"] == "auto" for values in configs) and capacity > trials[0].replay.capacity:
-        grown = [f"replay.capacity={capacity}"]
-        trials = [_experiment(v | {"replay": v["replay"] | {"capacity": capacity}}, settings.target) for v in configs]
     at_once = min(sweep.num_trials, sweep.config.max_concurrent or _MOST_AT_ONCE[sweep.config.search]) if sweep else 1
     copies = min(at_once, max(1, len(sweep.seeds))) if sweep else 1
     lay_out(settings, [Demand.of(trial.cluster) for trial in trials], 1)  # before torch loads
@@ -81,7 +74,7 @@ def make_plan(
         warn(f"launch.{key} is not set, so the files hold the placeholder {launch[key]}.")
 
     arguments = _remote_overrides(overrides, each, configs, config_dir)
-    arguments += [*grown, f"run_dir={run_dir}", *([f"sweep.max_concurrent={at_once}"] if sweep else [])]
+    arguments += [f"run_dir={run_dir}", *([f"sweep.max_concurrent={at_once}"] if sweep else [])]
     config_dir = config_dir and str(Path(config_dir).resolve())
     options = ["--config-dir", config_dir if settings.target == "slurm" else CONFIG_DIR] if config_dir else []
     plan = Plan(
@@ -167,9 +160,9 @@ def _experiment(values: Values, target: str) -> Experiment:
                 )
             values["cluster"] = values["cluster"] | {key: 1}  # only for the checks here
     if values["replay"].get("capacity") == "auto":  # the cluster fits it to its memory
-        values["replay"] = values["replay"] | {
-            "capacity": max(_AUTO_CAPACITY, 2 * int(values["replay"]["learning_starts"]))
-        }
+        envs = int(values["cluster"]["num_env_runners"]) * int(values["cluster"]["num_envs_per_env_runner"])
+        capacity = max(preflight.auto_capacity(envs), 2 * int(values["replay"]["learning_starts"]))
+        values["replay"] = values["replay"] | {"capacity": capacity}
     if target in _SCHEMES and values.get("init_from") and not is_url(values["init_from"]):
         raise ConfigError(
             "init_from is a folder on this machine, which the cluster cannot read.\nCopy it to the bucket."
@@ -185,16 +178,14 @@ def _experiment(values: Values, target: str) -> Experiment:
 def _rehearse(config: Experiment, dry_run: bool, warn: Callable[[str], None]) -> int:
     """Find here, for free, the mistakes that the cluster would. Returns the replay's bytes."""
     from rlpipe.algorithms.base import make_algorithm
-    from rlpipe.cli import preflight
 
     values = config.model_dump(mode="json")
     if dry_run and is_url(config.init_from):  # reading it would take credentials
         values["init_from"] = None
-    with mock.patch.object(preflight, "check_reachable"):  # the cluster is not up yet
-        if config.transport.kind == "redis":  # and the server may be within its reach only
-            values["transport"] = {"kind": "ray"}
-            values["cluster"]["num_env_runners"] = max(config.cluster.num_env_runners, config.cluster.num_learners)
-        job = preflight.prepare(values, {}, warn)
+    if config.transport.kind == "redis":  # the server may be within the cluster's reach only
+        values["transport"] = {"kind": "ray"}
+        values["cluster"]["num_env_runners"] = max(config.cluster.num_env_runners, config.cluster.num_learners)
+    job = preflight.prepare(values, {}, warn, on_this_machine=False)
     algorithm = make_algorithm(job.config.algorithm, job.spec, job.config.network)
     return config.replay.capacity * algorithm.replay_bytes_per_step(job.config.replay)
 

@@ -27,6 +27,7 @@ _TRIAL_BATCH = 3
 _MOST_WORKERS_PER_CORE = 16
 _MOST_AUTO_RUNNERS = 4  # more would only wait for one learner
 _AUTO_CAPACITY = 200_000
+_ROWS_PER_ENV = 256  # of an automatic replay: some fragments and items from each environment
 BYTES_PER_PROCESS = 250e6
 
 Warn = Callable[[str], None]
@@ -79,7 +80,7 @@ def prepare(
     algorithm = kind(settings, spec, config.network)
     row_bytes = algorithm.replay_bytes_per_step(config.replay)
     if fit_capacity:
-        fitting = min(_AUTO_CAPACITY, machine.memory_bytes() // 4 // max(1, row_bytes))
+        fitting = min(auto_capacity(config.cluster.num_envs), machine.memory_bytes() // 4 // max(1, row_bytes))
         values["replay"]["capacity"] = max(fitting, 2 * config.replay.learning_starts)
     config = parse(Experiment, values)
     module = make_module(algorithm)
@@ -110,6 +111,10 @@ def prepare(
 
         redis_link.check(job)
     return job
+
+
+def auto_capacity(num_envs: int) -> int:
+    return max(_AUTO_CAPACITY, _ROWS_PER_ENV * num_envs)
 
 
 def _fill_in(values: dict[str, Any], work_dir: str) -> str | None:

@@ -43,6 +43,8 @@ class Collector:
     `(actions, {name: array})`. A torch module is given tensors, and any other callable NumPy arrays.
     """
 
+    _weights: Any
+
     def __init__(
         self,
         make_env: Callable[[], gymnasium.Env],
@@ -130,7 +132,7 @@ class Collector:
                     "Lower num_workers or resources_per_worker."
                 )
         options: Any = {"num_cpus": custom.pop("CPU"), "num_gpus": custom.pop("GPU", 0)}
-        kind: Any = ray.remote(**options, memory=custom.pop("memory", None), resources=custom)(CollectorWorker)
+        kind: Any = ray.remote(**options, memory=custom.pop("memory", 0), resources=custom)(CollectorWorker)
         self._workers.extend(kind.remote() for _ in range(count))
         shared = ray.put(recipe)
         setups = {worker.setup.remote(shared, index): index for index, worker in enumerate(self._workers)}

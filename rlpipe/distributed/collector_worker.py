@@ -100,8 +100,8 @@ class CollectorWorker:
         rows, returns = [], []
         for _ in range(steps):
             action, extras = self._act()
-            next_obs: Any
-            next_obs, reward, terminated, truncated, _ = self._envs.step(_map(np.copy, action))
+            outcome: Any = self._envs.step(_map(np.copy, action))
+            next_obs, reward, terminated, truncated, _ = outcome
             rows.append((self._obs, action, reward.astype(np.float32), terminated, truncated, next_obs, extras))
             self._obs, done = next_obs, terminated | truncated
             self._returns += reward

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -162,7 +162,7 @@ def size_of(entry: Entry) -> int:
 
 
 def announce(job: Job) -> bytes:
-    config = job.config.model_dump() | {"work_dir": "."}  # each machine has its own
+    config: dict[str, Any] = job.config.model_dump() | {"work_dir": "."}  # each machine has its own
     config["transport"]["url"] = None  # and its own way to the server
     run = {"format": FORMAT, "config": config, "spec": job.spec.model_dump(), "num_parameters": job.num_parameters}
     return json.dumps(run, default=str).encode()

@@ -31,7 +31,10 @@ class Features:
                 arrays[part.name] = (np.repeat(np.arange(len(part.sizes)), part.sizes), np.concatenate(values))
             else:
                 arrays[part.name] = (np.array(part.shift, np.float32), np.array(part.scale, np.float32))
-        self._constants = {np: arrays, torch: {name: [*map(torch.from_numpy, pair)] for name, pair in arrays.items()}}
+        self._constants: dict[Any, Any] = {
+            np: arrays,
+            torch: {name: [*map(torch.from_numpy, pair)] for name, pair in arrays.items()},
+        }
         self.shape = self({part.name: part.blank(1) for part in spec.parts}).shape[1:]
 
     def __call__(self, obs: dict[str, Any]) -> Any:  # name -> [B, ...] -> [B, *shape], float32

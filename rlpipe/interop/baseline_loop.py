@@ -42,7 +42,7 @@ _TUNED_BY_THE_LEARNER = ("curr_log_alpha", "curr_kl_coeffs_per_module")  # SAC's
 class _PlacedRunners(EnvRunnerGroup):
     """RLlib would put runner i in bundle i of the trial's placement group. Ours come later, or stand outside it."""
 
-    def _make_worker(self, *, worker_index: int, **kwargs: Any) -> Any:  # type: ignore[override]
+    def _make_worker(self, *, worker_index: int, **kwargs: Any) -> Any:
         group, place = ray.util.get_current_placement_group(), _BUNDLES_BEFORE_RUNNERS + worker_index - 1
         options: dict[str, Any] = {"num_cpus": 1, "scheduling_strategy": "DEFAULT"}
         if group is not None and place < group.bundle_count:

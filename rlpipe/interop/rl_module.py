@@ -68,9 +68,9 @@ def _observation_space(parts: list[ObsPart], depth: int) -> spaces.Space:
     if len(part.path) > depth:
         keys = dict.fromkeys(part.path[depth] for part in parts)
         children = {key: _observation_space([p for p in parts if p.path[depth] == key], depth + 1) for key in keys}
-        return (
-            spaces.Tuple(children.values()) if isinstance(part.path[depth], int) else spaces.Dict([*children.items()])
-        )  # type: ignore[list-item]
+        if isinstance(part.path[depth], int):
+            return spaces.Tuple(children.values())
+        return spaces.Dict([(str(key), child) for key, child in children.items()])
     if part.kind == "discrete":
         return _choices(part.sizes, part.shift, part.source_shape)
     low, high = (0, 255) if part.dtype == "uint8" else (-np.inf, np.inf)

@@ -24,7 +24,7 @@ _TUNNEL_S = 90
 
 
 class RayCloud(RayJobs):
-    files = ("code", "package", "cluster.yaml")
+    files: tuple[str, ...] = ("code", "package", "cluster.yaml")
     settings: Cloud
     client_library: ClassVar[tuple[str, str]]  # its package and its module; the head's autoscaler needs it too
 

@@ -99,7 +99,8 @@ class RayJobs(Target):
 
         class Client(JobSubmissionClient):
             def _do_request(self, *args: Any, **kwargs: Any) -> Any:  # Ray's own would wait for ever
-                return super()._do_request(*args, **{"timeout": _TIMEOUT_S} | kwargs)
+                kwargs.setdefault("timeout", _TIMEOUT_S)
+                return super()._do_request(*args, **kwargs)
 
         address, headers = self.connect()
         logging.disable(logging.INFO)

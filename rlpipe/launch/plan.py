@@ -46,9 +46,9 @@ class Plan(Section):
             size = [
                 f"{group.cpus} CPUs",
                 group.gpus and f"{group.gpus} GPUs",
-                group.memory_gb and f"{group.memory_gb:g} GB",
+                f"{group.memory_gb:g} GB" if group.memory_gb else None,
             ]
-            kind = " ".join(filter(None, [group.instance_type, group.spot and "spot"]))
+            kind = " ".join(filter(None, [group.instance_type, "spot" if group.spot else None]))
             lines.append(f"  {group.name:<9}{count:>9} x {kind}{' ' * bool(kind)}({', '.join(filter(None, size))})")
         if self.groups:
             cpus, gpus = (

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlpipe.core.config import ClusterConfig, Section
 from rlpipe.core.errors import ConfigError, suggest
@@ -93,7 +93,8 @@ def _pools(settings: Pools, trials: Sequence[Demand], largest: Sequence[Demand])
 def _allocation(nodes: Nodes, trials: Sequence[Demand], largest: Sequence[Demand]) -> Group:
     workers = [worker for trial in largest for worker in trial.learners + trial.others]
     cpus, gpus = nodes.cpus or _totals(workers)[1], nodes.gpus or 0
-    group = Group(name="nodes", **nodes.model_dump() | {"cpus": cpus, "gpus": gpus, "max_nodes": 0})
+    fields: dict[str, Any] = nodes.model_dump() | {"cpus": cpus, "gpus": gpus, "max_nodes": 0}
+    group = Group(name="nodes", **fields)
     loads = [*(trial.learners + trial.others for trial in trials), workers]
 
     def needed(group: Group) -> int:
@@ -126,7 +127,8 @@ def _group(settings: Pools, name: str, workers: list[Worker]) -> Group:
             f"launch.{name}.cpus=N launch.{name}.gpus=N."
         )
     given = nodes.model_dump(exclude_none=True)
-    return Group(name=name, **{"instance_type": None, "memory_gb": None} | size | given | {"max_nodes": 0})
+    fields: dict[str, Any] = {"instance_type": None, "memory_gb": None} | size | given | {"max_nodes": 0}
+    return Group(name=name, **fields)
 
 
 def _counted(nodes: Nodes, group: Group, needed: int) -> Group:
