@@ -45,7 +45,7 @@ class Plan(Section):
             count = f"{group.min_nodes} to {group.max_nodes}" if group.min_nodes < group.max_nodes else group.max_nodes
             size = [
                 f"{group.cpus} CPUs",
-                group.gpus and f"{group.gpus} GPUs",
+                f"{group.gpus} GPUs" if group.gpus else None,
                 f"{group.memory_gb:g} GB" if group.memory_gb else None,
             ]
             kind = " ".join(filter(None, [group.instance_type, "spot" if group.spot else None]))
