@@ -135,7 +135,9 @@ def test_on_ray_a_run_logs_to_wandb_saves_at_an_interrupt_and_resumes(algorithm)
         os.killpg(process.pid, signal.SIGINT)
         _, err = process.communicate(timeout=PATIENCE_S)
         assert (process.returncode, alive(family())) == (130, [])
-        assert [line for line in err.splitlines() if "workers share" not in line] == []
+        assert [line for line in err.splitlines() if line and "workers share" not in line] == [
+            "saving and stopping; interrupt again to abort"
+        ]
     logged = {item.key or "/".join(item.nested_key) for r in wandb_records("run") for item in r.history.item}
     assert {metrics.SAMPLED, metrics.RETURN, metrics.LOSS} <= logged
     before = load_checkpoint("run", "latest").snapshot.counters

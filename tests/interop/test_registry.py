@@ -76,12 +76,14 @@ def test_a_name_outlives_the_ray_instance_of_an_earlier_run():
 
 @pytest.mark.slow
 def test_a_scripts_name_reaches_ray_workers():
+    settings = ["env=gym", "env.id=only here", "+env.kwargs.pay=7", "logger=none"]
+    settings += ["algorithm.gamma=0.5", "algorithm.lr=1e-2", "stop.env_steps=4000"]
     Path("script.py").write_text(f"""
 import rlpipe
 from ray.tune import register_env
 from tuned_maze import Corridor
 register_env("only here", lambda config: Corridor(config["pay"]))
-result = rlpipe.train({[*SMALL, "env=gym", "env.id=only here", "+env.kwargs.pay=7", "logger=none"]}, quiet=True)
+result = rlpipe.train({[*SMALL, *settings]}, quiet=True)
 print(result.metrics["evaluation/episode_return_mean"])
 """)
     shutil.copy(tiny_envs.__file__, "tiny_envs.py")

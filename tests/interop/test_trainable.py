@@ -21,7 +21,7 @@ tune.register_env("mine", lambda config: maze.Troubled(**config))
 space = {
     "env": "gym", "env.id": "mine", "logger": "none", "network.hidden": [16], "replay.learning_starts": 200,
     "algorithm": "apex_dqn", "algorithm.lr": tune.choice([0.004]), "evaluation": {"episodes": 2},
-    "stop.env_steps": 3000,
+    "stop.env_steps": 3000, "algorithm.batch_size": 32, "algorithm.gamma": 0.5,
 }
 def fit(more, **settings):
     run = tune.RunConfig(name="mine", storage_path=__file__ + "-results", verbose=0, **settings)
