@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,minatar,mujoco,onnx,dashboard,aws,bench]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,minatar,mujoco,onnx,dashboard,aws,bench]'
 	touch $@
 
 # make train ARGS='env=minatar seed=1'
