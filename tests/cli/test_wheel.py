@@ -13,7 +13,7 @@ def test_a_wheel_built_from_the_sdist_trains_outside_the_checkout():
     Path("source").mkdir()
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, "source")
-    for name in ("rlpipe", "conf"):
+    for name in ("rlpipe", "conf", "launchers"):
         shutil.copytree(ROOT / name, f"source/{name}", ignore=shutil.ignore_patterns("__pycache__"))
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir=dist", "source"], check=True)
     (wheel,) = Path("dist").glob("*.whl")
@@ -21,12 +21,12 @@ def test_a_wheel_built_from_the_sdist_trains_outside_the_checkout():
         [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target=site", wheel], check=True
     )
 
-    def files(package, conf):
-        found = [path.relative_to(package) for path in package.rglob("*") if path.suffix in (".py", ".csv")]
-        found += [Path("conf", path.relative_to(conf)) for path in conf.rglob("*") if path.suffix in (".py", ".yaml")]
-        return set(found)
+    def files(folder, below=""):
+        found = [path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+        return {Path(below, path.relative_to(folder)) for path in found}
 
-    assert files(Path("site/rlpipe"), Path("site/rlpipe/conf")) == files(ROOT / "rlpipe", ROOT / "conf")
+    in_checkout = files(ROOT / "rlpipe") | files(ROOT / "conf", "conf") | files(ROOT / "launchers", "launchers")
+    assert files(Path("site/rlpipe")) == in_checkout
     env = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
     where = subprocess.check_output([sys.executable, "-c", "import rlpipe.conf as c; print(c.__file__)"], env=env)
     assert Path(where.decode().strip()).is_relative_to(Path.cwd())

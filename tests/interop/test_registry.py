@@ -91,7 +91,8 @@ print(result.metrics["evaluation/episode_return_mean"])
 
 
 def test_eval_finds_a_modules_name(capsys):
-    result = train("env=gym", "env.id=tuned_maze:my corridor", "+env.kwargs.pay=7")
+    learning = ["algorithm.gamma=0.5", "algorithm.lr=1e-2", "stop.env_steps=4000"]
+    result = train("env=gym", "env.id=tuned_maze:my corridor", "+env.kwargs.pay=7", *learning)
     forget_adopted()
     evaluate([str(result.run_dir), "--json"])
     assert json.loads(capsys.readouterr().out)["mean"] == 21
