@@ -117,27 +117,32 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
         settings = self.settings
         output, value = module(batch.obs)
         log_prob, entropy = self._log_prob_and_entropy(module, output, batch.action)
-        log_ratio = log_prob - batch.notes["log_prob"]
-        advantage = module.advantages.forward(batch.notes["advantage"])
-        if settings.clip_param is None:
-            # Truncated importance weights (Espeholt et al., 2018) allow for the policy's lag.
-            gain = log_ratio.detach().exp().clamp(max=1) * advantage * log_prob
-        else:
-            ratio = log_ratio.exp()
-            gain = torch.minimum(
-                ratio * advantage, ratio.clamp(1 - settings.clip_param, 1 + settings.clip_param) * advantage
-            )
-        policy_loss = -gain.mean()
+        with torch.no_grad():  # each step's gain, and its slope in log_prob, which saves autograd half its work
+            log_ratio = log_prob - batch.notes["log_prob"]
+            ratio, advantage = log_ratio.exp(), module.advantages.forward(batch.notes["advantage"])
+            if settings.clip_param is None:
+                # Truncated importance weights (Espeholt et al., 2018) allow for the policy's lag.
+                slope = ratio.clamp(max=1) * advantage
+                gain = slope * log_prob
+            else:
+                unclipped = ratio * advantage
+                gain = torch.minimum(
+                    unclipped, ratio.clamp(1 - settings.clip_param, 1 + settings.clip_param) * advantage
+                )
+                slope = torch.where(gain == unclipped, unclipped, 0)
+            policy_loss, kl = -gain.mean(), (ratio - log_ratio).mean() - 1
+            slope /= -len(slope)
+            offset = policy_loss - torch.dot(slope, log_prob)
         value_loss = nn.functional.mse_loss(value, module.returns.forward(batch.notes["return"]))
-        total = policy_loss + settings.vf_loss_coeff * value_loss - settings.entropy_coeff * entropy
-        kl = (log_ratio.detach().expm1() - log_ratio.detach()).mean()
+        total = torch.dot(slope, log_prob).add(offset).add(value_loss, alpha=settings.vf_loss_coeff)
+        total = total.add(entropy, alpha=-settings.entropy_coeff)
         return Loss(total, metrics={"policy_loss": policy_loss, "vf_loss": value_loss, "entropy": entropy, "kl": kl})
 
     def _log_prob_and_entropy(self, module: ActorCritic, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """[B], and the mean entropy []."""
         if module.log_std is None:
             log_probs = output.log_softmax(-1)
-            return pick(log_probs, action), -(log_probs.exp() * log_probs).sum() / len(action)
+            return pick(log_probs, action), torch.dot(log_probs.exp().view(-1), log_probs.view(-1)) / -len(action)
         noise = (action - output) / module.log_std.exp()
         scale = (module.log_std + _HALF_LOG_TAU).sum()
         return -0.5 * noise.square().sum(-1) - scale, scale + 0.5 * len(module.log_std)

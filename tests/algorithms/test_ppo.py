@@ -61,12 +61,15 @@ def test_continuous_actions_are_stored_as_drawn_and_reach_the_environment_within
 
 
 @pytest.mark.parametrize(
-    ("clip_param", "policy_loss"),
-    [(0.2, -(1.2 * 1 + 2 * -1 + 0.5 * 2 + 0.8 * -2) / 4), (None, -math.log(0.5) * (1 - 1 + 0.5 * 2 - 0.5 * 2) / 4)],
+    ("clip_param", "policy_loss", "slopes"),
+    [
+        (0.2, -(1.2 * 1 + 2 * -1 + 0.5 * 2 + 0.8 * -2) / 4, [0, -2, 1, 0]),
+        (None, -math.log(0.5) * (1 - 1 + 0.5 * 2 - 0.5 * 2) / 4, [1, -1, 1, -1]),
+    ],
 )
-def test_the_loss_by_hand(clip_param, policy_loss):
+def test_the_loss_by_hand(clip_param, policy_loss, slopes):
     job = make_job(algorithm=PPO | {"clip_param": clip_param})
-    module = flat(job, value=1)._agent.module
+    module = flat(job, value=1)._agent.module.requires_grad_(True)
     notes = {  # the ratios are 2, 2, 0.5 and 0.5
         "log_prob": torch.tensor([0.25, 0.25, 1, 1]).log(),
         "advantage": torch.tensor([1.0, -1, 2, -2]),
@@ -75,6 +78,8 @@ def test_the_loss_by_hand(clip_param, policy_loss):
     batch = Steps({"obs": torch.zeros(4, 2)}, torch.tensor([0, 1, 0, 1]), notes)
     loss = algorithm_of(job).loss(module, module, batch, torch.ones(4))
     assert loss.total.item() == pytest.approx(policy_loss + 0.5 * (4 + 16) / 4 - 0.1 * math.log(2))
+    loss.total.backward()  # the first logit raises the log-probability of action 0 by a half, and lowers action 1's
+    assert module.policy.bias.grad[0].item() == pytest.approx(-np.dot(slopes, [0.5, -0.5, 0.5, -0.5]) / 4)
 
 
 def test_moments_are_those_of_all_that_they_saw():
