@@ -23,13 +23,18 @@ class Steps:
     def env_steps(self) -> int:
         return len(self.action)
 
-    def take(self, rows: np.ndarray) -> "Steps":
-        index = torch.from_numpy(rows)
-        return Steps(
-            {name: x.index_select(0, index) for name, x in self.obs.items()},
-            self.action.index_select(0, index),
-            {name: x.index_select(0, index) for name, x in self.notes.items()},
-        )
+    def split(self, order: np.ndarray, count: int) -> list["Steps"]:
+        """The rows in `order`, as `count` batches that are views of one copy."""
+        index = torch.from_numpy(order)
+
+        def pieces(x: Tensor) -> tuple[Tensor, ...]:
+            return x.index_select(0, index).tensor_split(count)
+
+        obs, notes = ({name: pieces(x) for name, x in columns.items()} for columns in (self.obs, self.notes))
+        return [
+            Steps({name: x[i] for name, x in obs.items()}, action, {name: x[i] for name, x in notes.items()})
+            for i, action in enumerate(pieces(self.action))
+        ]
 
 
 class RolloutQueue:
@@ -42,7 +47,8 @@ class RolloutQueue:
         self._rng = np.random.default_rng(seed)
         self._waiting: list[Fragment] = []
         self._round: Steps
-        self._turns: deque[np.ndarray] = deque()  # the rows of the round's remaining minibatches
+        self._turns: deque[Steps] = deque()  # the epoch's remaining minibatches
+        self._epochs_left = 0
 
     @property
     def env_steps(self) -> int:
@@ -57,7 +63,7 @@ class RolloutQueue:
         return (self._max_lag + 1) * self._round_size - len(self._waiting)
 
     def status(self) -> list[float]:
-        return [bool(self._turns) or len(self._waiting) >= self._round_size]
+        return [bool(self._turns or self._epochs_left) or len(self._waiting) >= self._round_size]
 
     def may_train(self, statuses: list[list[float]]) -> bool:
         return all(ready for (ready,) in statuses)
@@ -71,11 +77,18 @@ class RolloutQueue:
         return True
 
     def sample(self) -> Sample:
-        begins = not self._turns
+        begins = not (self._turns or self._epochs_left)
         if begins:
             self._begin_round()
-        rows = self._turns.popleft()
-        return Sample(rows, np.ones(len(rows), np.float32), self._round.take(rows), self._round if begins else None)
+        if not self._turns:
+            # Learners update in step, so each makes the same number of minibatches, however few its steps.
+            count = self._round.env_steps
+            order = np.resize(self._rng.permutation(count), max(count, self._minibatches))
+            self._turns.extend(self._round.split(order, self._minibatches))
+            self._epochs_left -= 1
+        batch = self._turns.popleft()
+        size = batch.env_steps
+        return Sample(np.arange(size), np.ones(size, np.float32), batch, self._round if begins else None)
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         """Every step is trained on equally often."""
@@ -99,8 +112,4 @@ class RolloutQueue:
             steps([f.action for f in fragments]),
             {name: steps([f.notes[name] for f in fragments]) for name in fragments[0].notes},
         )
-        count = self._round.env_steps
-        for _ in range(self._epochs):
-            # Learners update in step, so each makes the same number of minibatches, however few its steps.
-            order = np.resize(self._rng.permutation(count), max(count, self._minibatches))
-            self._turns.extend(np.array_split(order, self._minibatches))
+        self._epochs_left = self._epochs
