@@ -6,8 +6,6 @@ from typing import Any
 
 from rlpipe.core.store import write_atomically
 
-__all__ = ["write_atomically", "write_json"]
-
 
 def write_json(path: Path, value: Any) -> None:
     write_atomically(path, (json.dumps(value, indent=2, allow_nan=False, ensure_ascii=False) + "\n").encode())
