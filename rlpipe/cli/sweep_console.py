@@ -16,14 +16,14 @@ from rlpipe.sweeps.ranking import STOPPED_EARLY, Outcome, Standing, rank
 from rlpipe.sweeps.record import Sweep
 
 _PROGRESS_EVERY_S = 30
-_OFFLINE_NOTE = "wandb: offline;"
+_OFFLINE_NOTE = "wandb: offline;"  # not shown, since one command at the end uploads all trials
 
 
 class SweepConsole:
     def __init__(self, sweep: Sweep, run_dir: str, folder: Path, outcomes: Mapping[str, Outcome]) -> None:
         self._sweep, self._run_dir, self._folder, self._outcomes = sweep, run_dir, folder, outcomes
         self._next_line: dict[str, float] = {}
-        self._notes_shown: dict[str, int] = {}
+        self._notes_shown: set[tuple[str, str]] = set()
 
     def begin(self, concurrency: int) -> None:
         sweep, config = self._sweep, self._sweep.config
@@ -39,10 +39,10 @@ class SweepConsole:
         self._about(name, "resumed" if resumed else "started")
 
     def progress(self, name: str, report: Report) -> None:
-        for note in report.notes[self._notes_shown.get(name, 0) :]:
-            if not note.startswith(_OFFLINE_NOTE):  # one command at the end uploads them all
+        for note in report.notes:
+            if (name, note) not in self._notes_shown and not note.startswith(_OFFLINE_NOTE):
+                self._notes_shown.add((name, note))
                 self._about(name, note)
-        self._notes_shown[name] = len(report.notes)
         if time.monotonic() > self._next_line[name] and not report.done:
             self._next_line[name] = time.monotonic() + _PROGRESS_EVERY_S
             score = _number(report.row.get(self._sweep.config.metric))

@@ -13,6 +13,7 @@ import yaml
 from rlpipe.core import metrics
 from rlpipe.core.errors import ConfigError
 from rlpipe.runs.history import read_rows, settings_of
+from rlpipe.sweeps.record import FILE_NAME
 
 Rows = list[dict[str, float]]
 
@@ -108,7 +109,19 @@ def _load(folder: Path, name: str, config: dict[str, Any]) -> Run:
     rows = read_rows(folder / "metrics.jsonl")
     evaluations = [row for row in read_rows(folder / "evaluations.jsonl", "env_steps") if "mean" in row]
     status, reason = str(summary.get("status", "unfinished")), str(summary.get("reason", ""))
-    return Run(name, config.get("seed"), settings_of(config), status, reason, rows, evaluations or _evaluations(rows))
+    settings = settings_of(config) | _moved_limits(folder.parent)
+    return Run(name, config.get("seed"), settings, status, reason, rows, evaluations or _evaluations(rows))
+
+
+def _moved_limits(sweep_dir: Path) -> dict[str, float | None]:
+    """A sweep's resume skips the trials that ended for another reason. Their old limits must not set them apart."""
+    try:
+        overrides = json.loads((sweep_dir / FILE_NAME).read_bytes())["resume_overrides"]
+        pairs = [override.split("=") for override in overrides if override.startswith("stop.")]
+        limits = {key: None if text == "null" else float(text) for key, text in pairs}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+    return {key: int(value) if value and key == "stop.env_steps" else value for key, value in limits.items()}
 
 
 def _evaluations(rows: Rows) -> Rows:

@@ -1,6 +1,7 @@
 """Copies of the metrics for wandb and TensorBoard, both against env steps."""
 
 import functools
+import os
 import queue
 import threading
 import time
@@ -31,7 +32,8 @@ class Loggers:
     def __init__(self, config: Experiment) -> None:
         self.notes: list[str] = []  # for the user: where the wandb run is, and what failed
         self._threads: list[_LoggerThread] = []
-        if config.logger.wandb and config.logger.mode != "disabled":
+        mode = os.environ.get("WANDB_MODE") if config.logger.mode == "auto" else config.logger.mode
+        if config.logger.wandb and mode != "disabled":
             history = Path(config.run_dir) / "metrics.jsonl"
             earlier_bytes = history.stat().st_size if history.exists() else 0  # later rows come through `log`
             self._start("wandb", functools.partial(WandbRun, config, earlier_bytes, self.notes.append))

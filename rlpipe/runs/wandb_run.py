@@ -39,7 +39,7 @@ class WandbRun:
             note(f"wandb: {self._run.url}")
         known = self._run.summary if self._run.resumed else {}
         self._step: int = known.get("_step", -1)  # `run.step` starts at 0 even in a resumed run
-        self._last: dict[str, float] = {}
+        self._last: dict[str, float] = {}  # of each metric, since a rung has a return only when an episode ends
         videos = saved_videos(self._folder)
         known_steps, known_time = known.get(metrics.SAMPLED, -1), known.get(metrics.TIMESTAMP, -1)
         for row in read_rows(self._folder / "metrics.jsonl", size=earlier_bytes):
@@ -76,7 +76,7 @@ class WandbRun:
 
     def _log_row(self, values: dict[str, float]) -> None:
         # With a step of our own, the row stays open for media until the next one.
-        self._step, self._last = self._step + 1, values
+        self._step, self._last = self._step + 1, self._last | values
         self._run.log(values, step=self._step)
 
     def _log_video(self, path: Path | None) -> None:

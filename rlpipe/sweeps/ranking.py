@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rlpipe.core import metrics
 from rlpipe.runs.folder import RunFolder
+from rlpipe.runs.history import read_rows
 from rlpipe.sweeps.record import Sweep, TrialRecord
 from rlpipe.sweeps.space import Point
 
@@ -54,7 +55,11 @@ def outcome_of(folder: Path, trial: TrialRecord, metric: str) -> Outcome:
     if summary is None or (trial.extend and summary["status"] == "finished"):
         return Outcome("unfinished")
     row = summary["metrics"]
-    return Outcome(summary["status"], summary["reason"], row.get(metric), row.get(metrics.SAMPLED) or 0)
+    score = row.get(metric)
+    if score is None:  # a row's means are since the row before, and the last one may span no episode or update
+        rows = read_rows(folder / trial.name / "metrics.jsonl")
+        score = next((one[metric] for one in reversed(rows) if metric in one), None)
+    return Outcome(summary["status"], summary["reason"], score, row.get(metrics.SAMPLED) or 0)
 
 
 def standings(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[Standing]:

@@ -112,6 +112,15 @@ def test_rows_that_a_resume_went_back_on_are_dropped_and_shares_are_weighted_by_
     assert [float(row[key]) for key in ("env steps/s", *keys)] == pytest.approx([100, 0.5, 0.5])  # (0.8 + 3 * 0.4) / 4
 
 
+def test_seeds_stay_one_setting_when_a_sweeps_resume_extended_only_some():
+    make_run("reached the goal", 500, 0, stop={"env_steps": 900})
+    make_run("extended", 100, 1, stop={"env_steps": 2000})
+    assert len(tasks()["CartPole-v1"]) == 2
+    Path("sweep/sweep.json").write_text(json.dumps({"resume_overrides": ["stop.env_steps=2e3", "~env.kwargs.x"]}))
+    (runs,) = tasks()["CartPole-v1"].values()
+    assert [repr(run.settings["stop.env_steps"]) for run in runs] == ["2000", "2000"]
+
+
 def test_names_and_values_stay_text():
     markup, formula = '</svg><script>alert("é")</script> $\\x$', '=SUM(1,2)&"\n"'
     make_run("=1+1 <b>", -3, env={"id": "@Maze-v0"}, network={"encoder": markup})

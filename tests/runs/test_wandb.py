@@ -123,14 +123,23 @@ def test_a_killed_run_continues_its_curve_with_the_rows_that_wandb_had_not_writt
     resumed = Loggers(config)
     ladder = {"0/epsilon": 0.4, "0/episode_return_mean": 5, "1/epsilon": 0.01, "1/episode_return_mean": 9}
     resumed.log({STEPS: 4} | {f"env_runners/ladder/{name}": value for name, value in ladder.items()})
+    resumed.log({STEPS: 5, "env_runners/ladder/0/epsilon": 0.4})  # no episode ended since the row before
     resumed.close(failed=True)
     logged = history("run")
-    assert [(row["_step"], row[STEPS]) for row in logged] == [(0, 1), (1, 2), (2, 3), (3, 4)]
+    assert [(row["_step"], row[STEPS]) for row in logged] == [(0, 1), (1, 2), (2, 3), (3, 4), (4, 5)]
     assert [row[STEPS] for row in logged if "evaluation/video.path" in row] == [2]
     assert killed.name.endswith(records("run", "run")[0].run_id)
     assert records("run", "exit")[0].exit_code == 1
     (table,) = Path("run").glob(f"wandb/offline-run-*/files/{logged[-1]['return_by_epsilon_table.path']}")
     assert json.loads(table.read_text()) == {"columns": ["epsilon", "return"], "data": [[0.01, 9], [0.4, 5]]}
+
+
+def test_wandbs_own_switch_turns_it_off(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.setattr(loggers, "WandbRun", lambda *arguments: 1 / 0)
+    off = Loggers(empty_run())
+    off.close(failed=False)
+    assert off.notes == []
 
 
 def test_a_logger_that_is_stuck_holds_up_neither_training_nor_the_other_logger(monkeypatch, capsys):

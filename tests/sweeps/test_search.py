@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from rlpipe.cli.sweep_console import SweepConsole
+from rlpipe.runs.trial import Report
 from rlpipe.sweeps import space
 from rlpipe.sweeps.config import SweepConfig
-from rlpipe.sweeps.ranking import STOPPED_EARLY, Outcome, rank
+from rlpipe.sweeps.ranking import STOPPED_EARLY, Outcome, outcome_of, rank
 from rlpipe.sweeps.record import Sweep
 from rlpipe.sweeps.search import Tried, next_setting
 from rlpipe.sweeps.space import Choices, Interval
@@ -118,6 +120,24 @@ def test_the_mean_over_seeds_wins_and_not_the_best_run():
 def test_a_tie_goes_to_the_setting_that_needed_fewer_steps_unless_it_was_stopped():
     quick, stopped = Outcome("finished", "stop.eval_return", 5, 50), Outcome("finished", STOPPED_EARLY, 5, 10)
     assert ranked({"a": (stopped, stopped), "b": (5, 5), "c": (quick, quick)}) == "cba"
+
+
+def test_a_metric_that_the_last_row_lacks_counts_with_its_last_value():
+    (trial,) = sweep_over().add({})
+    rows = [{"num_env_steps_sampled_lifetime": i, "learners/loss": loss} for i, loss in enumerate([3, 0, None])]
+    Path("trial").mkdir()
+    Path("trial/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path("trial/summary.json").write_text(json.dumps({"status": "finished", "reason": "", "metrics": rows[-1]}))
+    assert outcome_of(Path(), trial, "learners/loss") == Outcome("finished", "", 0, 2)
+
+
+def test_each_note_of_a_trial_is_shown_once_wherever_it_joins_the_list(capsys):
+    console = SweepConsole(sweep_over(), "sweep", Path("sweep"), {})
+    console.started("trial", resumed=False)
+    for notes in [("wandb: its address",), ("warning: a runner died", "wandb: its address")]:
+        console.progress("trial", Report({}, False, True, notes))
+    shown = [line.partition("trial: ")[2] for line in capsys.readouterr().out.splitlines()]
+    assert shown == ["started", "wandb: its address", "warning: a runner died"]
 
 
 def evaluated(name, *scores):
