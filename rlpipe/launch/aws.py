@@ -11,6 +11,7 @@ from rlpipe.launch.settings import AwsSettings
 from rlpipe.launch.shell import Step
 
 _POLLING = {"Delay": 5, "MaxAttempts": 240}
+_OWNER = "aws-account"  # a file in the launch folder
 
 
 class Aws(RayCloud):
@@ -25,8 +26,7 @@ class Aws(RayCloud):
 
     def check(self) -> None:
         super().check()
-        with self._aws("sts", ConfigError, "Set up credentials, such as with `aws configure` or AWS_PROFILE.") as sts:
-            sts.get_caller_identity()
+        self._account(ConfigError)
         with self._aws("s3", ConfigError, f"Create the bucket {self.bucket}, or name one that you can read.") as s3:
             s3.head_bucket(Bucket=self.bucket)
         for group in self.plan.groups:
@@ -39,7 +39,14 @@ class Aws(RayCloud):
         self._vpc()
 
     def exists(self) -> bool:
-        return self._stack() is not None
+        if self._stack() is not None:
+            return True
+        # Another account has no such stack either, which must not pass for a cluster that is down.
+        if (path := self.folder / _OWNER).exists() and (owner := path.read_text()) != (ours := self._account()):
+            raise RunError(
+                f"{self.plan.name} was launched in AWS account {owner}, and these credentials are for {ours}."
+            )
+        return False
 
     def up(self) -> list[Step]:
         words = self._cli("cloudformation", "deploy", "--stack-name", self.plan.name)
@@ -56,7 +63,12 @@ class Aws(RayCloud):
             Step(self._cli("cloudformation", "delete-stack", "--stack-name", self.plan.name), self._delete_stack),
         ]
 
+    def _account(self, kind: type[Exception] = RunError) -> str:
+        with self._aws("sts", kind, "Set up credentials, such as with `aws configure` or AWS_PROFILE.") as sts:
+            return sts.get_caller_identity()["Account"]
+
     def _deploy(self) -> None:
+        (self.folder / _OWNER).write_text(self._account())
         with self._aws("cloudformation") as stacks:
             if not self.exists():
                 stacks.create_stack(

@@ -73,7 +73,7 @@ class RayCloud(RayJobs):
 
         def take_down() -> None:
             self.close()
-            with contextlib.suppress(RunError):  # the next step removes whatever this leaves
+            with contextlib.suppress(RunError, OSError):  # the next step removes whatever this leaves
                 self._with_token(words)
 
         return Step(words, take_down)

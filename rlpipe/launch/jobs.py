@@ -41,7 +41,9 @@ class RayJobs(Target):
             ) from error
 
     def exists(self) -> bool:
-        return self._id_file.exists() and self.state().live
+        if (state := self.state()).phase == "unknown":  # the job may well be running
+            raise RunError(state.detail)
+        return state.live
 
     def up(self) -> list[Step]:
         options = ["--address", self.plan.address or "TUNNEL", "--working-dir", str(self.folder / "code")]

@@ -95,10 +95,10 @@ def follow(target: Target) -> State:
                 if state.phase != "absent" and (text := target.log()):
                     say(text.removeprefix(shown), end="")
                     shown = text
-                    (target.folder / _SEEN).write_text(text, encoding="utf-8")
+                    _note(target.folder / _SEEN, text)
         if state.phase != last:
             say(f"job: {state}")
-            (target.folder / _LAST).write_text(str(state), encoding="utf-8")
+            _note(target.folder / _LAST, str(state))
             last = state.phase
         if state.phase == "unknown" and not (target.folder / _ENDED).exists():
             if time.monotonic() > heard_at + _SILENCE_S:
@@ -126,7 +126,7 @@ def log_of(target: Target) -> str:
 
 def stop(target: Target) -> None:
     """Let the job save. A cluster that does not answer is taken down all the same."""
-    with contextlib.suppress(RunError):
+    with contextlib.suppress(RunError, OSError):
         if target.state().live:
             target.stop()
             deadline = time.monotonic() + SAVE_S + 30
@@ -153,6 +153,11 @@ def fetch(target: Target, to: Path | None = None) -> Path:
     except OSError as error:
         raise RunError(f"cannot copy {run_dir} to {to}: {error}") from error
     return to
+
+
+def _note(path: Path, text: str) -> None:
+    with contextlib.suppress(OSError):  # a full disk here is no reason to end a job there
+        path.write_text(text, encoding="utf-8")
 
 
 def _up(target: Target) -> None:

@@ -10,6 +10,7 @@ from rlpipe.core.config import Count, Positive, Section, Whole, parse
 from rlpipe.core.errors import ConfigError, suggest
 
 _WIDEST_PREFIX = 8
+_SECRETS = ("WANDB_API_KEY", "RAY_AUTH_TOKEN", "RLPIPE_REDIS_PASSWORD", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
 def _narrow_range(cidr: str) -> str:
@@ -23,7 +24,7 @@ def _narrow_range(cidr: str) -> str:
 
 
 def _not_secret(name: str) -> str:
-    if name in ("WANDB_API_KEY", "RAY_AUTH_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+    if name in _SECRETS:
         raise ValueError("launch.env is written into files, so it takes no secret")
     return name
 
@@ -121,6 +122,8 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
                 f"launch.{key}.min_nodes={nodes.min_nodes} is above launch.{key}.max_nodes={nodes.max_nodes}.\n"
                 "Lower the first or raise the second."
             )
+    if settings.pip and not isinstance(settings, Pools):
+        raise ConfigError(f"cluster={target} installs nothing.\nInstall the packages of launch.pip there yourself.")
     if isinstance(settings, SlurmSettings) and 2 * settings.save_s > 60 * settings.time_limit_min:
         raise ConfigError(
             f"launch.save_s={settings.save_s} is over half of launch.time_limit_min={settings.time_limit_min}.\n"

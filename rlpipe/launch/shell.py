@@ -73,10 +73,14 @@ class Shell:
 
     def start(self, words: Sequence[str]) -> "subprocess.Popen[bytes]":
         # In a session of its own, so that Ctrl-C reaches only us, and the job can still be told to save.
-        with self.log.open("ab") as log:
-            return subprocess.Popen(
-                words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=self.env, start_new_session=True
-            )
+        try:
+            self.log.parent.mkdir(parents=True, exist_ok=True)  # a cluster comes down even if its folder was deleted
+            with self.log.open("ab") as log:
+                return subprocess.Popen(
+                    words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=self.env, start_new_session=True
+                )
+        except OSError as error:
+            raise RunError(f"{_name(words)} failed: {error}") from error
 
     def ask(self, words: Sequence[str], stdin: str = "") -> str:
         """A quick command, and what it printed. Secrets go through `stdin`."""

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Reruns the launchers' heavy checks, each with the real tool: sudo tests/launch/check.sh [PYTEST ARGUMENTS]
+# Reruns the launchers' heavy checks, each with the real tool:
+#   sudo TOOLS=DIR KUBERAY_CRDS=DIR tests/launch/check.sh [PYTEST ARGUMENTS]
 # They run in namespaces of their own, with loopback as the only network, and leave no process behind.
 #
 # Needs, besides `make install`:

@@ -178,6 +178,8 @@ def test_the_sbatch_script_quotes_its_paths(monkeypatch):
         ([*AWS, "cluster.num_env_runners=auto"], "Give a number"),
         ([*AWS, "init_from=outputs/run"], "which the cluster cannot read"),
         ([*AWS, "+launch.env.WANDB_API_KEY=k"], "takes no secret"),
+        ([*AWS, "+launch.env.RLPIPE_REDIS_PASSWORD=k"], "takes no secret"),
+        (["cluster=slurm", "+launch.pip=[six]"], "installs nothing"),
         ([*AWS, "launch.name=My_Run"], "launch.name"),
         (["-m", *AWS, "launch.region=us-east-1,us-west-2"], "share one cluster"),
         (AWS, "ssh is not installed"),

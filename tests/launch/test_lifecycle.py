@@ -1,13 +1,16 @@
 """When a cluster is taken down. The cluster here is a script of states; the slow tests use real ones."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 
+from rlpipe.cli.commands.launch import main
+from rlpipe.cli.compose import compose
 from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.launch import lifecycle
 from rlpipe.launch.plan import Plan
-from rlpipe.launch.shell import Step
+from rlpipe.launch.shell import Shell, Step
 from rlpipe.launch.target import State, Target
 
 RUNNING, FINISHED, LOST = State("running"), State("finished"), State("lost")
@@ -16,10 +19,10 @@ RUNNING, FINISHED, LOST = State("running"), State("finished"), State("lost")
 class Scripted(Target):
     render = check = None
 
-    def __init__(self, *states, up=("true",), down=("true",)):
+    def __init__(self, *states, up=("true",), down=("true",), folder="."):
         settings = {"target": "existing", "max_restarts": 2}
         super().__init__(
-            Plan(name="a", settings=settings, groups=[], run_dir="run", arguments=[], work_dir="."), Path()
+            Plan(name="a", settings=settings, groups=[], run_dir="run", arguments=[], work_dir="."), Path(folder)
         )
         self.states, self.events, self._up, self._down = list(states), [], up, down
 
@@ -91,3 +94,45 @@ def test_a_failed_start_is_taken_down_even_when_detached():
 def test_a_failed_teardown_says_how_to_stop_paying():
     with pytest.raises(RunError, match="may still be running. Try again: rlpipe launch down"):
         lifecycle.run(Scripted(FINISHED, down=["false"]), keep=False, detach=False)
+
+
+def test_a_cluster_comes_down_although_its_folder_was_deleted():
+    Path("out").mkdir()
+    target = Scripted(lambda: shutil.rmtree("out") or RUNNING, FINISHED, folder="out")
+    lifecycle.run(target, keep=False, detach=False)
+    assert target.events == ["up", "down"]
+
+
+def saved(settings):
+    plan = Plan(name="trial-1", settings=settings, groups=[], run_dir="run", arguments=[], work_dir=".")
+    plan.save(Path())
+    return lifecycle.open_target(plan, Path())
+
+
+def test_a_job_that_cannot_be_reached_does_not_count_as_down(monkeypatch):
+    target = saved({"target": "existing"})
+    Path("job-id").write_text("trial-1")
+    monkeypatch.setattr(target, "state", lambda: State("unknown", "refused the token."))
+    with pytest.raises(RunError, match="refused the token.\nThe cluster may still be running"):
+        lifecycle.end(target)
+
+
+def test_a_cluster_in_another_aws_account_does_not_count_as_down(monkeypatch):
+    target = saved(compose(["cluster=aws"])[0]["launch"])
+    Path("aws-account").write_text("111")
+    monkeypatch.setattr(target, "_stack", lambda: None)
+    monkeypatch.setattr(target, "_account", lambda: "222")
+    with pytest.raises(RunError, match="launched in AWS account 111"):
+        lifecycle.end(target)
+    monkeypatch.setattr(target, "_account", lambda: "111")
+    lifecycle.end(target)
+
+
+def test_a_dry_run_that_is_started_remembers_kubectls_context(monkeypatch):
+    saved(compose(["cluster=kubernetes"])[0]["launch"])
+    answers = {"current-context": "ours\n", "api-resources": "rayjobs.ray.io\n"}
+    monkeypatch.setattr(shutil, "which", lambda tool: tool)
+    monkeypatch.setattr(Shell, "ask", lambda self, words: "".join(answers.get(word, "") for word in words))
+    monkeypatch.setattr(lifecycle, "run", lambda *arguments: None)
+    main(["up", ".", "--yes"])
+    assert Plan.load(Path()).settings["context"] == "ours"

@@ -91,6 +91,7 @@ def _manage(verb: str, argv: list[str]) -> None:
         target.check()
         if not lifecycle.was_started(target.folder):
             lifecycle.check_unused(target)
+            target.plan.save(target.folder)  # with what `check` has settled, such as kubectl's context
         with contextlib.closing(target):
             if (state := target.state()).live or state.phase == "unknown":
                 raise ConfigError(f"the job is {state}.\nEnd it first: {lifecycle.command(target, 'down')}")
