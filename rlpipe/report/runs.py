@@ -13,7 +13,6 @@ import yaml
 from rlpipe.core import metrics
 from rlpipe.core.errors import ConfigError
 from rlpipe.runs.history import read_rows, settings_of
-from rlpipe.sweeps.record import FILE_NAME
 
 Rows = list[dict[str, float]]
 
@@ -116,7 +115,7 @@ def _load(folder: Path, name: str, config: dict[str, Any]) -> Run:
 def _moved_limits(sweep_dir: Path) -> dict[str, float | None]:
     """A sweep's resume skips the trials that ended for another reason. Their old limits must not set them apart."""
     try:
-        overrides = json.loads((sweep_dir / FILE_NAME).read_bytes())["resume_overrides"]
+        overrides = json.loads((sweep_dir / "sweep.json").read_bytes())["resume_overrides"]
         pairs = [override.split("=") for override in overrides if override.startswith("stop.")]
         limits = {key: None if text == "null" else float(text) for key, text in pairs}
     except (OSError, ValueError, KeyError, TypeError):
