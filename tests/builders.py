@@ -101,6 +101,22 @@ DPG = _SHARED | {
     "target_noise": 0,
     "saturation_penalty": 0,
 }
+R2D2_SETTINGS = SETTINGS["algorithm"] | {
+    "_target_": "rlpipe.algorithms.r2d2.R2D2",
+    "n_step": 2,
+    "epsilon_base": 1,  # every action is random, and so differs from the greedy one half the time
+    "sequence_length": 4,
+    "burn_in": 3,
+    "overlap": 2,
+    "stored_state": True,
+    "core": "lstm",
+    "core_size": 8,
+    "skip_connection": True,
+    "value_rescaling": True,
+    "normalize_rewards": False,
+    "priority_eta": 0.9,
+    "sum_over_time": False,
+}
 
 ATARI_PROTOCOL = {
     "sticky_actions": 0,

@@ -5,6 +5,7 @@ num_learners: 1
 num_threads_per_learner: auto # the cores that are left, at most 4
 num_gpus_per_learner: 0
 num_gpus_per_env_runner: 0
+inference: local # or central: one network beside each learner acts for all its runners
 cuda_graphs: true
 rollout_fragment_length: 32
 weight_sync_steps: 32

@@ -72,6 +72,8 @@ def prepare(
     values["algorithm"] |= settings.model_dump(mode="json")
     if kind.workers and transport_url:
         raise ConfigError(f"{kind.__name__} moves its own experience, and cannot use Redis.\nUse transport=ray.")
+    if kind.workers and config.cluster.inference == "central":
+        raise ConfigError(f"{kind.__name__} has runners of its own.\nUse cluster.inference=local.")
     if on_this_machine:
         _check_gpus(config.cluster)
     envs = Envs(config.env, 1)
@@ -177,6 +179,13 @@ def _check_workers(config: Experiment) -> None:
         raise ConfigError(
             f"cluster.num_env_runners={cluster.num_env_runners} leaves a learner without a runner.\n"
             f"Raise it to at least {cluster.num_learners}, or let outside actors join through transport=redis."
+        )
+    if cluster.inference == "central" and config.transport.kind == "redis":
+        raise ConfigError("runners that send through Redis act for themselves.\nUse cluster.inference=local.")
+    if cluster.inference == "central" and cluster.num_gpus_per_env_runner:
+        raise ConfigError(
+            "with cluster.inference=central, runners hold no network: it acts on the learner's device.\n"
+            "Use cluster.num_gpus_per_env_runner=0."
         )
     if cluster.runners_to_start > cluster.num_env_runners:
         raise ConfigError("cluster.min_env_runners is above cluster.num_env_runners.\nLower it.")

@@ -109,6 +109,7 @@ class ClusterConfig(Section):
     rollout_fragment_length: Count
     weight_sync_steps: Count
     timeout_s: Positive
+    inference: Literal["local", "central"] = "local"
     cuda_graphs: bool = True
     max_restarts: Whole = 3
     address: str | None = None
@@ -131,8 +132,17 @@ class ClusterConfig(Section):
         return max(1, -(-self.num_env_runners // self.num_learners))
 
     @property
+    def num_inference_servers(self) -> int:
+        return self.num_learners if self.inference == "central" and self.runtime == "ray" else 0
+
+    @property
+    def cpus_per_learner(self) -> int:
+        """With its inference server, which has as many threads."""
+        return self.num_threads_per_learner * (2 if self.num_inference_servers else 1)
+
+    @property
     def num_processes(self) -> int:
-        return self.num_env_runners + self.num_learners + 2  # the trial and the evaluator
+        return self.num_env_runners + self.num_learners + self.num_inference_servers + 2  # the trial and the evaluator
 
     @property
     def num_gpus(self) -> int:

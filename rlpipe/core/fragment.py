@@ -28,6 +28,16 @@ class Window:
     after: int  # cut short by the episode's end
 
 
+@dataclass(frozen=True)
+class Turn:
+    """What a runner tells its inference server at each step."""
+
+    index: int
+    life: int
+    frames: Observation  # [B, ...], of a frame stack the newest frame alone
+    outcome: tuple[np.ndarray, np.ndarray] | None  # the last row's reward [B] and `final` [B]
+
+
 @dataclass
 class Fragment:
     """T rows from each of a runner's B environments.

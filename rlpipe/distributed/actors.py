@@ -4,78 +4,39 @@ Each is built in `setup`, since Ray garbles a constructor's error. torch is impo
 trial's process does not pay for it.
 """
 
-import contextlib
-import ctypes
-import gc
+import functools
 import os
-import socket
 from typing import Any
 
 import ray
 
 from rlpipe.core.fragment import Arrays, Fragment, Weights
 from rlpipe.core.group import Group
-from rlpipe.core.job import Job, allow_imports_from
+from rlpipe.core.job import Job
 from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot
-from rlpipe.distributed.local import die_with_parent
-from rlpipe.distributed.sources import Fault, Handles, RemoteRunners
+from rlpipe.distributed.inference import RemotePlayer
+from rlpipe.distributed.process import Place, enter
+from rlpipe.distributed.sources import Fault, Handles, Parcel, RemoteRunners
+from rlpipe.training.env_runner import EnvRunner
 from rlpipe.training.sources import FragmentSource
-
-Place = dict[str, int | str]
 
 _PUSH_S = 0.5
 _EVALUATOR_NICENESS = 10
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
-
-
-def is_ray_worker() -> bool:
-    return ray.is_initialized() and ray.get_runtime_context().get_actor_id() is not None
-
-
-def enter(job: Job, threads: int) -> Place:
-    """Make this process look like the caller's to the user's code, and say where it is."""
-    if is_ray_worker():
-        die_with_parent()
-    gc.disable()  # it would walk the libraries' objects again and again, as they load and ever after
-    import torch
-
-    from rlpipe.envs.gym import import_registration
-
-    gc.freeze()
-    gc.enable()
-    with contextlib.suppress(OSError):  # on another node, Ray has put us in a copy of it
-        os.chdir(job.config.work_dir)
-    allow_imports_from(*job.import_paths)
-    import_registration(job.registration)
-    torch.set_num_threads(threads)
-    torch.set_flush_denormal(True)  # the optimiser state of a dead unit decays into them, and they are slow
-    _keep_freed_memory()
-    return {"pid": os.getpid(), "node": socket.gethostname()}
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, so that every update would fault its activations in anew."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt:
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
 
 
 class RunnerActor:
-    def setup(self, job: Job, index: int, life: int) -> Place:
-        place = enter(job, threads=1)
+    def setup(self, job: Job, index: int, life: int, server: Any = None) -> Place:
+        place = enter(job, threads=None if server else 1)
         self._runner: Any
         if job.config.transport.kind == "redis":
             from rlpipe.distributed.redis_runner import RedisRunner
 
             self._runner = RedisRunner(job, index, life)
         else:
-            from rlpipe.training.env_runner import EnvRunner
-
-            self._runner = EnvRunner(job, index, life)
+            self._runner = EnvRunner(job, index, life, functools.partial(RemotePlayer, server) if server else None)
         return place
 
-    def sample(self, weights: Weights | None) -> Fragment:
+    def sample(self, weights: Weights | Parcel | None) -> Fragment:
         return self._runner.sample(weights)
 
     def push(self) -> int:

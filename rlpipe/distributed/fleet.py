@@ -10,9 +10,11 @@ import ray
 from rlpipe.core import metrics
 from rlpipe.core.errors import RunError, WorkerLost
 from rlpipe.core.job import Job
-from rlpipe.distributed.actors import Place, RunnerActor
+from rlpipe.distributed.actors import RunnerActor
 from rlpipe.distributed.calls import no_answer, result, start_up_s
+from rlpipe.distributed.inference import Servers
 from rlpipe.distributed.placement import runner_bundle, spawn
+from rlpipe.distributed.process import Place
 from rlpipe.distributed.sources import Fault, Handles
 
 
@@ -33,6 +35,7 @@ class Fleet:
         self.changed = False  # since `handles` was last called
         self._cluster, self._shared, self._first_life = job.config.cluster, shared, job.life
         self._pushes = job.config.transport.kind == "redis"
+        self.servers = Servers(job, shared)
         self._members: dict[int, _Member] = {}
         self._barren: Counter[int] = Counter()  # each runner's lives in a row that gave no fragment
 
@@ -59,10 +62,12 @@ class Fleet:
         return [{i: (m.life, m.actor) for i, m in ready if i % size == rank} for rank in range(size)]
 
     def roster(self) -> list[Place]:
-        return [{"role": "env_runner", "index": i, **m.place} for i, m in self._members.items() if m.place]
+        runners = [{"role": "env_runner", "index": i, **m.place} for i, m in self._members.items() if m.place]
+        return [*runners, *self.servers.roster()]
 
     def watch(self, timeout: float = 0) -> None:
         """Follow the runners' start-up, and under Redis their work."""
+        self.servers.watch(self.tally)
         waiting = {member.calls[0]: index for index, member in self._members.items() if member.calls}
         if not waiting:
             return
@@ -96,7 +101,8 @@ class Fleet:
 
     def _spawn(self, index: int, life: int) -> None:
         actor = spawn(RunnerActor, self._cluster.num_learners + 2 + index, runner_bundle(self._cluster))
-        calls = [actor.__ray_ready__.remote(), actor.setup.remote(self._shared, index, life)]
+        server = self.servers.of_runner(index)
+        calls = [actor.__ray_ready__.remote(), actor.setup.remote(self._shared, index, life, server)]
         self._members[index] = _Member(life, actor, deque(calls))
 
     def _hear(self, index: int) -> None:

@@ -11,9 +11,10 @@ import ray
 from rlpipe.core.errors import RunError
 from rlpipe.core.job import Job
 from rlpipe.core.reports import Progress, Snapshot
-from rlpipe.distributed.actors import LearnerActor, Place
+from rlpipe.distributed.actors import LearnerActor
 from rlpipe.distributed.calls import no_answer, results, start_up_s
 from rlpipe.distributed.placement import spawn
+from rlpipe.distributed.process import Place
 from rlpipe.distributed.sources import Fault, Handles
 
 _STORAGE_PATIENCE = 10  # timeouts, to read or write a whole replay
@@ -22,7 +23,8 @@ _STORAGE_PATIENCE = 10  # timeouts, to read or write a whole replay
 class Learners:
     def __init__(self, job: Job, shared: ray.ObjectRef) -> None:
         self._cluster, self._timeout = job.config.cluster, job.config.cluster.timeout_s
-        self.actors = [spawn(LearnerActor, 1 + rank) for rank in range(self._cluster.num_learners)]
+        share = 0.5 if self._cluster.num_inference_servers else 1
+        self.actors = [spawn(LearnerActor, 1 + rank, gpu_share=share) for rank in range(self._cluster.num_learners)]
         self._who = "the learner" if len(self.actors) == 1 else "a learner"
         self._meeting = tempfile.TemporaryDirectory(prefix="rlpipe-learners-")
         self._entered = [actor.enter.remote(shared, rank) for rank, actor in enumerate(self.actors)]

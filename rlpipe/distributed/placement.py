@@ -20,7 +20,7 @@ def reservations(cluster: ClusterConfig, share: int = 1) -> list[Bundle]:
     """
     gpus_per_learner, gpus_per_runner = cluster.num_gpus_per_learner, cluster.num_gpus_per_env_runner
     if cluster.address:
-        learner = _bundle(cluster.num_threads_per_learner, gpus_per_learner)
+        learner = _bundle(cluster.cpus_per_learner, gpus_per_learner)
         runners = [runner_bundle(cluster)] * (cluster.runners_to_start if share > 1 else 0)
         return [{"memory": _TOKEN_BYTES}, *[learner] * cluster.num_learners, _bundle(1), *runners]
     processes = 1 if cluster.runtime == "inline" else cluster.num_processes
@@ -35,15 +35,15 @@ def runner_bundle(cluster: ClusterConfig) -> Bundle:
     return _bundle(1, cluster.num_gpus_per_env_runner)
 
 
-def spawn(kind: type, place: int, otherwise: Bundle | None = None) -> Any:
+def spawn(kind: type, place: int, otherwise: Bundle | None = None, cpu_share: float = 1, gpu_share: float = 1) -> Any:
     """An actor in the trial's bundle number `place`. Past the last bundle, anywhere that has `otherwise` free."""
     group = ray.util.get_current_placement_group()
     strategy: Any = "DEFAULT"
     bundle = otherwise or {}
     if group is not None and place < len(group.bundle_specs):
         bundle, strategy = group.bundle_specs[place], PlacementGroupSchedulingStrategy(group, place)
-    options = {"num_cpus": bundle.get("CPU", 0), "num_gpus": bundle.get("GPU", 0), "scheduling_strategy": strategy}
-    return ray.remote(kind).options(**options).remote()
+    cpus, gpus = cpu_share * bundle.get("CPU", 0), gpu_share * bundle.get("GPU", 0)
+    return ray.remote(kind).options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=strategy).remote()
 
 
 def _bundle(cpus: float, gpus: float = 0) -> Bundle:

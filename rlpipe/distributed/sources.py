@@ -28,6 +28,18 @@ class Fault:
     delivered: bool  # any fragment, in this life
 
 
+@dataclass(frozen=True)
+class Parcel:
+    """Weights that a runner passes on to its inference server, without fetching them."""
+
+    version: int
+    weights: ray.ObjectRef
+
+
+def _parcel(weights: Weights) -> Parcel:
+    return Parcel(weights.version, ray.put(weights))
+
+
 @dataclass
 class _Runner:
     life: int
@@ -48,7 +60,7 @@ class RemoteRunners:
     def __init__(self, cluster: ClusterConfig) -> None:
         self.faults: list[Fault] = []
         self._timeout = cluster.timeout_s
-        self._sync = WeightSync(cluster, ray.put)
+        self._sync: WeightSync[Any] = WeightSync(cluster, _parcel if cluster.num_inference_servers else ray.put)
         self._runners: dict[int, _Runner] = {}  # the one heard longest ago comes first
         self._lives: dict[int, int] = {}
         self._clock, self._ticked_at = 0.0, time.monotonic()

@@ -11,10 +11,10 @@ from ray import tune
 
 from rlpipe.core.errors import RunError
 from rlpipe.core.job import Job
-from rlpipe.distributed.actors import enter, is_ray_worker
 from rlpipe.distributed.calls import start_up_s
 from rlpipe.distributed.local import die_with_parent
 from rlpipe.distributed.placement import reservations
+from rlpipe.distributed.process import enter, is_ray_worker
 from rlpipe.distributed.runtimes import make_workers
 from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.trial import Report, Trial

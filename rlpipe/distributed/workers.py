@@ -9,11 +9,12 @@ from rlpipe.core.errors import RunError, WorkerLost
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.metrics import Tally
 from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot
-from rlpipe.distributed.actors import EvaluatorActor, Place
+from rlpipe.distributed.actors import EvaluatorActor
 from rlpipe.distributed.calls import no_answer, result, start_up_s
 from rlpipe.distributed.fleet import Fleet
 from rlpipe.distributed.learners import Learners
 from rlpipe.distributed.placement import spawn
+from rlpipe.distributed.process import Place
 
 _CLOSE_S = 2
 
@@ -91,6 +92,7 @@ class RayWorkers:
         closing = [*others, *(self._learners.actors if for_good else [])]
         ray.wait([actor.close.remote() for actor in closing], num_returns=len(closing), timeout=_CLOSE_S)
         self._learners.close()
+        self._fleet.servers.close()
         for actor in others:
             ray.kill(actor)
 

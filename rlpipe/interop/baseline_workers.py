@@ -13,10 +13,10 @@ import ray
 
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot, Workers
-from rlpipe.distributed.actors import enter
 from rlpipe.distributed.calls import no_answer, result, start_up_s
 from rlpipe.distributed.local import local_ray
 from rlpipe.distributed.placement import spawn
+from rlpipe.distributed.process import enter
 
 _LEARNER, _EVALUATOR = "RLlib's algorithm", "the evaluator"
 _CLOSE_S = 5

@@ -40,7 +40,7 @@ class Demand:
 
     @classmethod
     def of(cls, cluster: ClusterConfig, replay_bytes: int = 0) -> "Demand":
-        learners = [Worker(cluster.num_gpus_per_learner, cluster.num_threads_per_learner)] * cluster.num_learners
+        learners = [Worker(cluster.num_gpus_per_learner, cluster.cpus_per_learner)] * cluster.num_learners
         runners = [Worker(cluster.num_gpus_per_env_runner, 1)] * cluster.num_env_runners
         return cls(learners, [*runners, Worker(0, 1)], replay_bytes / cluster.num_learners / 2**30)
 

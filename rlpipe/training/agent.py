@@ -1,7 +1,11 @@
 """A module acting in B environments. Runners, the evaluator and loaded policies all act through it."""
 
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Acting, Decision, Inputs
 from rlpipe.core.spec import Observation
@@ -11,9 +15,9 @@ from rlpipe.training.modules import make_module
 class Agent:
     """Carries the recurrent state and the previous action and reward from step to step."""
 
-    def __init__(self, algorithm: Acting, num_envs: int, device: str = "cpu") -> None:
+    def __init__(self, algorithm: Acting, num_envs: int, device: str = "cpu", module: nn.Module | None = None) -> None:
         self.algorithm = algorithm
-        self.module = make_module(algorithm, device=device).requires_grad_(False).eval()
+        self.module = (make_module(algorithm, device=device) if module is None else module).requires_grad_(False).eval()
         self.state = torch.zeros(num_envs, algorithm.state_size, device=device)
         self._device = device
         self._prev_action = algorithm.spec.actions.blank(num_envs)
@@ -28,16 +32,7 @@ class Agent:
 
     def peek(self, obs: Observation) -> Decision[np.ndarray]:
         """`decide`, with no trace in the state."""
-        inputs = Inputs(
-            {name: self._tensor(array) for name, array in obs.items()},
-            self._tensor(self._prev_action),
-            self._tensor(self._prev_reward),
-            self.state,
-        )
-        with torch.no_grad():
-            made = self.algorithm.decide(self.module, inputs)
-        extras = {name: extra.cpu().numpy() for name, extra in made.extras.items()}
-        return Decision(made.action.cpu().numpy(), made.value.cpu().numpy(), made.state, extras)
+        return self._decide(obs, self._prev_action, self._prev_reward, self.state)
 
     def observe(self, action: np.ndarray, reward: np.ndarray) -> None:  # [B], [B]
         """Note the action that was executed, and the environment's reward for it."""
@@ -51,5 +46,31 @@ class Agent:
         if self.algorithm.state_size:
             self.state = self.state.masked_fill(self._tensor(starting).unsqueeze(1), 0)
 
-    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+    def _decide(
+        self, obs: Observation, prev_action: np.ndarray, prev_reward: np.ndarray, state: Tensor
+    ) -> Decision[np.ndarray]:
+        tensors = {name: self._tensor(array) for name, array in obs.items()}
+        inputs = Inputs(tensors, self._tensor(prev_action), self._tensor(prev_reward), state)
+        with torch.no_grad():
+            made = self.algorithm.decide(self.module, inputs)
+        extras = {name: extra.cpu().numpy() for name, extra in made.extras.items()}
+        return Decision(made.action.cpu().numpy(), made.value.cpu().numpy(), made.state, extras)
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
+
+
+def decide_together(agents: Sequence[Agent], observations: Sequence[Observation]) -> list[Decision[np.ndarray]]:
+    """`decide` for agents that share a module, in one pass through it."""
+    whole = agents[0]._decide(
+        {name: np.concatenate([obs[name] for obs in observations]) for name in observations[0]},
+        np.concatenate([agent._prev_action for agent in agents]),
+        np.concatenate([agent._prev_reward for agent in agents]),
+        torch.cat([agent.state for agent in agents]),
+    )
+    decisions, edges = [], accumulate((len(agent.state) for agent in agents), initial=0)
+    for agent, (start, end) in zip(agents, pairwise(edges), strict=True):
+        agent.state = whole.state[start:end]
+        extras = {name: extra[start:end] for name, extra in whole.extras.items()}
+        decisions.append(Decision(whole.action[start:end], whole.value[start:end], agent.state, extras))
+    return decisions

@@ -2,18 +2,19 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 
 from rlpipe.core import metrics
 from rlpipe.core.errors import RunError
-from rlpipe.core.fragment import Arrays, Fragment, Weights
+from rlpipe.core.fragment import Arrays, Fragment
 from rlpipe.core.job import Job, Stream, derive_seed
+from rlpipe.core.spec import Observation
 from rlpipe.core.stopwatch import Stopwatch
 from rlpipe.envs.restarts import CAUSE
 from rlpipe.envs.vector import Envs, Step
-from rlpipe.training.agent import Agent
-from rlpipe.training.modules import algorithm_of, device_for, set_weights
 
 _RUNGS = 4  # of the ladder, in the metrics
 _WAIT, _ACT, _ENVIRONMENT, _RECORD = (f"env_runners/{part}" for part in ("wait", "act", "environment", "record"))
@@ -34,24 +35,48 @@ def ladder_ranks(index: int, num_runners: int, envs_per_runner: int) -> np.ndarr
     return (index + num_runners * np.arange(envs_per_runner)) / (total - 1)
 
 
+class Playing(Protocol):
+    """The network's side of a runner."""
+
+    whole_stacks: bool  # fragments hold every frame of a stack, not the newest alone
+    epsilons: np.ndarray | None  # [B]
+
+    def load(self, weights: Any) -> int:
+        """Returns the version that acts from now on."""
+
+    def act(self, obs: Observation) -> np.ndarray: ...
+
+    def observe(self, reward: np.ndarray, final: np.ndarray) -> None: ...
+
+    def label(self, rows: Arrays, obs: Observation, tally: metrics.Tally) -> dict[str, Any]:
+        """The fragment's rewards to learn from, and its priorities, states or notes. `obs` follows `rows` [T, B]."""
+
+
+MakePlayer = Callable[[Job, int, int, np.ndarray], Playing]
+
+
+def _own_player(job: Job, index: int, life: int, rank: np.ndarray) -> Playing:
+    from rlpipe.training.modules import device_for  # late, so that a runner with no network loads no torch
+    from rlpipe.training.player import Player
+
+    return Player(job, index, life, rank, device_for(job.config.cluster.num_gpus_per_env_runner))
+
+
 class EnvRunner:
-    def __init__(self, job: Job, index: int, life: int = 0) -> None:
+    def __init__(self, job: Job, index: int, life: int = 0, make_player: MakePlayer | None = None) -> None:
         config, cluster = job.config, job.config.cluster
         width = cluster.num_envs_per_env_runner
         self.index = index
         self._length = cluster.rollout_fragment_length
-        self._info_keys = config.env.info_keys
-        self._algorithm = algorithm_of(job)
-        self._labeller = self._algorithm.make_labeller()
-        self._agent = Agent(self._algorithm, width, device_for(cluster.num_gpus_per_env_runner))
+        self._info_keys, self._parts = config.env.info_keys, job.spec.parts
         self._rank = ladder_ranks(index, cluster.num_env_runners, width)
-        self._rng = np.random.default_rng(derive_seed(config.seed, Stream.EXPLORATION, index, life))
+        self._player = (make_player or _own_player)(job, index, life, self._rank)
         self._envs = Envs(config.env, width)
         self._obs = self._envs.reset(derive_seed(config.seed, Stream.ENV, index, life))
         self._final = np.zeros(width, bool)
         self._episode_step = np.zeros(width, np.int64)
         self._episode_return = np.zeros(width)
-        self._epsilons = self._algorithm.epsilons(self._rank)
+        self._epsilons = self._player.epsilons
         self._rungs = np.minimum(_RUNGS - 1, (self._rank * _RUNGS).astype(int))
         self._finished = np.zeros((2, width))  # each environment's episodes in this fragment, and their returns
         self._watch = Stopwatch(config.profile, _WAIT, _ACT, _ENVIRONMENT, _RECORD)
@@ -59,16 +84,15 @@ class EnvRunner:
         self._version = 0
         self._idle_since: float | None = None
 
-    def sample(self, weights: Weights | None = None) -> Fragment:
+    def sample(self, weights: Any = None) -> Fragment:
         """The next fragment, made with `weights` if given and with the last ones if not."""
         start = time.perf_counter()
         if weights is not None:
-            set_weights(self._agent.module, weights.arrays)
-            self._version = weights.version
+            self._version = self._player.load(weights)
         tally = metrics.Tally()
         self._watch.lap(_WAIT)
         obs, rows = self._roll_out(tally)
-        labels = self._labeller.label(self._agent.module, rows, lambda: self._agent.peek(self._obs).value)
+        labels = self._player.label(rows, self._obs, tally)
         self._count_ladder(tally)
         fragment = Fragment(
             runner=self.index,
@@ -76,7 +100,6 @@ class EnvRunner:
             version=self._version,
             obs=obs,
             action=rows["action"],
-            reward=rows["reward"],
             first=rows["episode_step"] == 0,
             terminated=rows["terminated"],
             final=rows["final"],
@@ -94,22 +117,20 @@ class EnvRunner:
         self._envs.close()
 
     def _roll_out(self, tally: metrics.Tally) -> tuple[Arrays, Arrays]:
-        parts, agent = self._algorithm.spec.parts, self._agent
-        whole, size = self._labeller.whole_stacks, (self._length, len(self._rank))
+        parts, player = self._parts, self._player
+        whole, size = player.whole_stacks, (self._length, len(self._rank))
         obs = {p.name: np.empty(size + (p.shape if whole else p.stored_shape), p.dtype) for p in parts}
         columns: defaultdict[str, list[np.ndarray]] = defaultdict(list)
         for t in range(self._length):
             for part in parts:
                 obs[part.name][t] = self._obs[part.name] if whole else part.newest(self._obs[part.name])
-            if self._labeller.needs_state:
-                columns["state"].append(agent.state.cpu().numpy())
             self._watch.lap(_RECORD)
-            action, notes = self._algorithm.explore(agent.decide(self._obs), self._rank, self._rng)
+            action = player.act(self._obs)
             self._watch.lap(_ACT)
             step = self._envs.step(action)
             self._watch.lap(_ENVIRONMENT)
             final = self._final if step.crashed is None else self._final | step.crashed
-            row = notes | {
+            row = {
                 "action": action,
                 "reward": step.reward.astype(np.float32),
                 "terminated": step.terminated.copy(),
@@ -118,14 +139,10 @@ class EnvRunner:
             }
             for name, value in row.items():
                 columns[name].append(value)
-            agent.observe(action, step.reward)
-            if final.any():
-                agent.forget(final)
+            player.observe(step.reward, final)
             self._count(step, ~final, tally)
             self._obs, self._final = step.obs, step.done
-        rows = {name: np.stack(column) for name, column in columns.items()}
-        rows["reward"] = self._algorithm.learning_reward(rows["reward"])
-        return obs, rows
+        return obs, {name: np.stack(column) for name, column in columns.items()}
 
     def _count(self, step: Step, real: np.ndarray, tally: metrics.Tally) -> None:
         self._episode_step = (self._episode_step + 1) * real

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from builders import SETTINGS, constant_q, counter_env, make_job, replay_config
+from builders import R2D2_SETTINGS, constant_q, counter_env, make_job, replay_config
 
 from rlpipe.algorithms.base import Inputs
 from rlpipe.algorithms.r2d2 import R2D2
@@ -19,23 +19,6 @@ from rlpipe.replay.feed import Sample
 from rlpipe.training.env_runner import EnvRunner
 from rlpipe.training.learner import Learner
 from rlpipe.training.modules import algorithm_of, get_weights, make_module, set_weights
-
-R2D2_SETTINGS = SETTINGS["algorithm"] | {
-    "_target_": "rlpipe.algorithms.r2d2.R2D2",
-    "n_step": 2,
-    "epsilon_base": 1,  # every action is random, and so differs from the greedy one half the time
-    "sequence_length": 4,
-    "burn_in": 3,
-    "overlap": 2,
-    "stored_state": True,
-    "core": "lstm",
-    "core_size": 8,
-    "skip_connection": True,
-    "value_rescaling": True,
-    "normalize_rewards": False,
-    "priority_eta": 0.9,
-    "sum_over_time": False,
-}
 
 
 class Watched(R2D2):

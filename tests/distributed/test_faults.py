@@ -111,6 +111,22 @@ def test_one_of_two_learners_or_runners_is_lost(role, signum):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("learners", "signum"), [(1, signal.SIGKILL), (2, signal.SIGSTOP)])
+def test_a_lost_inference_server_is_replaced_and_the_learners_go_on(learners, signum):
+    central = ["cluster.inference=central", "cluster.num_env_runners=3", f"cluster.num_learners={learners}"]
+    with started(*RUN, *central, "algorithm=r2d2", "algorithm.sequence_length=4") as (process, family):
+        wait_for_learning(process)
+        assert max(row.get("env_runners/inference_batch_size") or 0 for row in rows_of("run")) > 4
+        assert "libtorch" not in Path(f"/proc/{pids('env_runner')[0]}/maps").read_text()
+        before = pids("learner")
+        hit(process, "env_runner", signal.SIGKILL)
+        hit(process, "inference", signum)
+        wait_for(process, lambda: last("env_runners/num_restarts") >= 2 and last("env_runners/num_healthy") == 3)
+        assert pids("learner") == before
+        assert "an inference server" in finish(process, family)
+
+
+@pytest.mark.slow
 def test_a_killed_trial_comes_back():
     with started(*RUN) as (process, family):
         wait_for_learning(process)
@@ -172,6 +188,7 @@ def test_an_environment_that_always_kills_its_process_fails_the_run():
         "algorithm=apex_dqn cluster.num_learners=2",
         "algorithm=r2d2 cluster.num_learners=2 algorithm.sequence_length=4",
         "algorithm=ppo cluster.num_learners=2",
+        "algorithm=ppo cluster.inference=central cluster.num_env_runners=2",
         "algorithm=ppo cluster.num_learners=4 cluster.num_envs_per_env_runner=50",
     ],
 )

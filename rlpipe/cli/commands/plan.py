@@ -33,7 +33,7 @@ def main(argv: list[str]) -> None:
 
     import torch
 
-    from rlpipe.distributed.actors import enter
+    from rlpipe.distributed.process import enter
     from rlpipe.training.sizing import measure, plan
 
     config, cluster = job.config, job.config.cluster

@@ -1,0 +1,178 @@
+"""`cluster.inference=central` on Ray: a server beside each learner, its runners' end of it, and its supervision."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import ray
+
+from rlpipe.core import metrics
+from rlpipe.core.errors import RunError, WorkerLost
+from rlpipe.core.fragment import Arrays, Turn
+from rlpipe.core.job import Job
+from rlpipe.core.spec import Observation
+from rlpipe.distributed.calls import no_answer, result, start_up_s
+from rlpipe.distributed.placement import spawn
+from rlpipe.distributed.process import Place, enter
+from rlpipe.distributed.sources import Parcel
+
+_WHO = "an inference server"
+_LONGEST_WAIT_S = 0.01
+_PING_EVERY_S = 0.5
+
+
+class ServerActor:
+    """A batch leaves when all runners are in it, or when its first has waited as long as the last batch took."""
+
+    def __init__(self) -> None:
+        self._is_set_up = asyncio.Event()
+
+    async def setup(self, job: Job) -> Place:
+        place = enter(job, job.config.cluster.num_threads_per_learner)
+        from rlpipe.training.inference import InferenceServer
+
+        self._server = InferenceServer(job)
+        self._waiting: dict[int, tuple[Turn, asyncio.Future[tuple[np.ndarray, int]]]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._wait_s = 0.0
+        self._is_set_up.set()
+        return place
+
+    async def ping(self) -> None:
+        """Answers if the server is neither dead nor frozen."""
+
+    async def join(self, index: int, life: int, rank: np.ndarray) -> tuple[bool, np.ndarray | None]:
+        await self._is_set_up.wait()
+        self._answer()  # its last life may still have a turn here
+        player = self._server.join(index, life, rank)
+        return player.whole_stacks, player.epsilons
+
+    async def load(self, parcel: Parcel) -> int:
+        if parcel.version > self._server.version:
+            self._server.load(await parcel.weights)
+        return self._server.version
+
+    async def act(self, turn: Turn) -> tuple[np.ndarray, int]:
+        """The actions, and how many environments the batch held."""
+        self._server.check(turn)
+        loop = asyncio.get_running_loop()
+        answer = loop.create_future()
+        self._waiting[turn.index] = turn, answer
+        if len(self._waiting) == self._server.num_runners:
+            self._answer()
+        elif self._timer is None:
+            self._timer = loop.call_later(self._wait_s, self._answer)
+        return await answer
+
+    async def label(self, turn: Turn, rows: Arrays) -> dict[str, Any]:
+        self._server.check(turn)
+        return self._server.label(turn, rows)
+
+    def _answer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        batch, self._waiting, self._timer, start = list(self._waiting.values()), {}, None, time.perf_counter()
+        if not batch:
+            return
+        try:
+            actions = self._server.act([turn for turn, _ in batch])
+        except Exception as error:
+            for _, answer in batch:
+                answer.set_exception(error)
+            return
+        size = sum(map(len, actions))
+        for (_, answer), action in zip(batch, actions, strict=True):
+            answer.set_result((action, size))
+        self._wait_s = min(_LONGEST_WAIT_S, time.perf_counter() - start)
+
+
+class RemotePlayer:
+    """Stands for the player that a server keeps for this runner. It needs no torch."""
+
+    def __init__(self, server: Any, job: Job, index: int, life: int, rank: np.ndarray) -> None:
+        self._server, self._index, self._life = server, index, life
+        self._parts, self._timeout = job.spec.parts, job.config.cluster.timeout_s
+        self._outcome: tuple[np.ndarray, np.ndarray] | None = None
+        self._sizes: list[int] = []
+        self.whole_stacks, self.epsilons = self._call(
+            "join", index, life, rank, patience=start_up_s(job.config.cluster)
+        )
+
+    def load(self, weights: Parcel) -> int:
+        return self._call("load", weights)
+
+    def act(self, obs: Observation) -> np.ndarray:
+        action, size = self._call("act", self._turn(obs))
+        self._sizes.append(size)
+        return action
+
+    def observe(self, reward: np.ndarray, final: np.ndarray) -> None:
+        self._outcome = reward.copy(), final
+
+    def label(self, rows: Arrays, obs: Observation, tally: metrics.Tally) -> dict[str, Any]:
+        tally.add(metrics.INFERENCE_BATCH, sum(self._sizes), len(self._sizes))
+        self._sizes.clear()
+        return self._call("label", self._turn(obs), rows)
+
+    def _turn(self, obs: Observation) -> Turn:
+        frames = {part.name: np.ascontiguousarray(part.newest(obs[part.name])) for part in self._parts}
+        return Turn(self._index, self._life, frames, self._outcome)
+
+    def _call(self, method: str, *arguments: Any, patience: float | None = None) -> Any:
+        return result(getattr(self._server, method).remote(*arguments), _WHO, patience or self._timeout)
+
+
+@dataclass
+class _Watched:
+    actor: Any
+    call: ray.ObjectRef | None  # its setup, then a ping
+    asked_at: float
+    place: Place | None = None
+    losses: int = 0  # in a row, before it was set up
+
+
+class Servers:
+    """A lost server is replaced. Its runners fail at their next step and are replaced too, so the learner goes on."""
+
+    def __init__(self, job: Job, shared: ray.ObjectRef) -> None:
+        self._cluster, self._shared = job.config.cluster, shared
+        self._servers = [self._spawn(rank) for rank in range(self._cluster.num_inference_servers)]
+
+    def of_runner(self, index: int) -> Any | None:
+        return self._servers[index % len(self._servers)].actor if self._servers else None
+
+    def roster(self) -> list[Place]:
+        return [{"role": "inference", "index": rank, **s.place} for rank, s in enumerate(self._servers) if s.place]
+
+    def watch(self, tally: metrics.Tally) -> None:
+        for rank, server in enumerate(self._servers):
+            try:
+                self._hear(server)
+            except WorkerLost as error:
+                losses = 0 if server.place else server.losses + 1
+                if losses > self._cluster.max_restarts:
+                    raise RunError(str(error)) from error
+                tally.warn(f"{str(error).splitlines()[0].rstrip('.')}; replacing it")
+                ray.kill(server.actor)
+                self._servers[rank] = self._spawn(rank, losses)
+
+    def close(self) -> None:
+        for server in self._servers:
+            ray.kill(server.actor)
+
+    def _hear(self, server: _Watched) -> None:
+        waited = time.monotonic() - server.asked_at
+        if server.call is None:
+            if waited > _PING_EVERY_S:
+                server.call, server.asked_at = server.actor.ping.remote(), time.monotonic()
+        elif ray.wait([server.call], timeout=0)[0]:
+            answer = result(server.call, _WHO, self._cluster.timeout_s)
+            server.call, server.place = None, server.place or answer
+        elif waited > (patience := self._cluster.timeout_s if server.place else start_up_s(self._cluster)):
+            raise no_answer(_WHO, patience)
+
+    def _spawn(self, rank: int, losses: int = 0) -> _Watched:
+        actor = spawn(ServerActor, 1 + rank, cpu_share=0, gpu_share=0.5)
+        return _Watched(actor, actor.setup.remote(self._shared), time.monotonic(), losses=losses)

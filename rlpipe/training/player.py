@@ -1,0 +1,69 @@
+"""The network's side of one env runner. It lives in the runner, or with others in an inference server."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from rlpipe.algorithms.base import Decision
+from rlpipe.core.fragment import Arrays, Weights
+from rlpipe.core.job import Job, Stream, derive_seed
+from rlpipe.core.metrics import Tally
+from rlpipe.core.spec import Observation
+from rlpipe.training.agent import Agent, decide_together
+from rlpipe.training.modules import algorithm_of, set_weights
+
+
+class Player:
+    def __init__(
+        self, job: Job, index: int, life: int, rank: np.ndarray, device: str, module: nn.Module | None = None
+    ) -> None:
+        """`rank` [B] places the environments on the exploration ladder. A `module` is shared with other players."""
+        self._algorithm = algorithm_of(job)
+        self._labeller = self._algorithm.make_labeller()
+        self.agent = Agent(self._algorithm, len(rank), device, module)
+        self.whole_stacks = self._labeller.whole_stacks
+        self.epsilons = self._algorithm.epsilons(rank)
+        self._rank = rank
+        self._rng = np.random.default_rng(derive_seed(job.config.seed, Stream.EXPLORATION, index, life))
+        self._columns: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+        self._action: np.ndarray
+
+    def load(self, weights: Weights) -> int:
+        set_weights(self.agent.module, weights.arrays)
+        return weights.version
+
+    def act(self, obs: Observation) -> np.ndarray:
+        self._note_state()
+        return self._choose(self.agent.decide(obs))
+
+    def observe(self, reward: np.ndarray, final: np.ndarray) -> None:
+        self.agent.observe(self._action, reward)
+        if final.any():
+            self.agent.forget(final)
+
+    def label(self, rows: Arrays, obs: Observation, tally: Tally) -> dict[str, Any]:
+        reward = self._algorithm.learning_reward(rows["reward"])
+        rows = {name: np.stack(column) for name, column in self._columns.items()} | rows | {"reward": reward}
+        self._columns.clear()
+        return self._labeller.label(self.agent.module, rows, lambda: self.agent.peek(obs).value) | {"reward": reward}
+
+    def _note_state(self) -> None:
+        if self._labeller.needs_state:
+            self._columns["state"].append(self.agent.state.cpu().numpy())
+
+    def _choose(self, decision: Decision[np.ndarray]) -> np.ndarray:
+        self._action, notes = self._algorithm.explore(decision, self._rank, self._rng)
+        for name, note in notes.items():
+            self._columns[name].append(note)
+        return self._action
+
+
+def act_together(players: Sequence[Player], observations: Sequence[Observation]) -> list[np.ndarray]:
+    """`act` for players that share a module, in one pass through it."""
+    for player in players:
+        player._note_state()
+    decisions = decide_together([player.agent for player in players], observations)
+    return [player._choose(decision) for player, decision in zip(players, decisions, strict=True)]
