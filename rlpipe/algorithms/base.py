@@ -120,6 +120,7 @@ class Algorithm(Acting[S, M]):
     """One that rlpipe's own runners and learners train. Subclass `OffPolicy` or `OnPolicy`."""
 
     has_target: ClassVar[bool]  # without one, `target` is the module itself
+    slices_batches: ClassVar[bool] = True  # the loss and its metrics are plain means over the batch's first axis
 
     @abstractmethod
     def make_labeller(self) -> Labeller: ...

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from pydantic import model_validator
 from torch import Tensor, nn
 
@@ -69,8 +68,8 @@ class RecurrentQ(nn.Module):
 
     def embed(self, obs: dict[str, Tensor], prev_action: Tensor, prev_reward: Tensor) -> Tensor:  # [T, B, ...]
         features = self.encoder({name: x.flatten(0, 1) for name, x in obs.items()}).unflatten(0, prev_action.shape)
-        action = F.one_hot(prev_action + 1, self.num_actions + 1)[..., 1:]  # all zero for -1
-        return torch.cat([features, action, rescale(prev_reward / self.reward_unit).unsqueeze(-1)], -1)
+        action = prev_action.unsqueeze(-1) == torch.arange(self.num_actions, device=features.device)  # none for -1
+        return torch.cat([features, action.float(), rescale(prev_reward / self.reward_unit).unsqueeze(-1)], -1)
 
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:  # [T, B, F], [B, S] -> [T, B, A], [B, S]
         output, state = self.core(x, state)
@@ -81,6 +80,7 @@ class RecurrentQ(nn.Module):
 
 class R2D2(QLearning[R2D2Settings, RecurrentQ]):
     settings_type = R2D2Settings
+    slices_batches = False
 
     def __init__(self, settings: R2D2Settings, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)

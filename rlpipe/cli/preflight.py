@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _TRIAL_BATCH = 3
 _MOST_WORKERS_PER_CORE = 16
 _MOST_AUTO_RUNNERS = 4  # more would only wait for one learner
+_MOST_AUTO_THREADS = 4
 _AUTO_CAPACITY = 200_000
 _ROWS_PER_ENV = 256  # of an automatic replay: some fragments and items from each environment
 BYTES_PER_PROCESS = 250e6
@@ -50,6 +51,7 @@ def prepare(
     fit_capacity = isinstance(values.get("replay"), dict) and values["replay"].get("capacity") == "auto"
     if fit_capacity:
         values["replay"]["capacity"] = _AUTO_CAPACITY
+    fit_threads = isinstance(values.get("cluster"), dict) and values["cluster"].get("num_threads_per_learner") == "auto"
     url = _fill_in(values, resumes_in or str(Path.cwd()))
     transport_url = _take_password(values)
     config = parse(Experiment, values)
@@ -84,6 +86,8 @@ def prepare(
     if fit_capacity:
         fitting = min(auto_capacity(config.cluster.num_envs), machine.memory_bytes() // 4 // max(1, row_bytes))
         values["replay"]["capacity"] = max(fitting, 2 * config.replay.learning_starts)
+    if fit_threads and _shares_cores_well(algorithm, config):
+        values["cluster"]["num_threads_per_learner"] = _threads(machine.num_cores(), config.cluster.num_learners)
     config = parse(Experiment, values)
     module = make_module(algorithm)
     memory = _check_memory(config, row_bytes) if on_this_machine else 0
@@ -129,7 +133,7 @@ def _fill_in(values: dict[str, Any], work_dir: str) -> str | None:
             cluster["num_env_runners"] = learners * max(1, min(_MOST_AUTO_RUNNERS, cores // 2 // learners))
         if cluster.get("num_threads_per_learner") == "auto":
             runners = cluster["num_env_runners"] if isinstance(cluster.get("num_env_runners"), int) else 1
-            cluster["num_threads_per_learner"] = max(1, min(4, (cores - runners - 1) // learners))
+            cluster["num_threads_per_learner"] = _threads(cores - runners - 1, learners)
     url = values["run_dir"].rstrip("/") if is_url(values.get("run_dir")) else None
     values["run_dir"] = staging(url) if url else values.get("run_dir")
     if values["run_dir"] is None:
@@ -139,6 +143,19 @@ def _fill_in(values: dict[str, Any], work_dir: str) -> str | None:
         if values.get(key) not in (None, "") and not is_url(values[key]):
             values[key] = str(Path(str(values[key])).expanduser().absolute())
     return url
+
+
+def _threads(cores: int, learners: int) -> int:
+    return max(1, min(_MOST_AUTO_THREADS, cores // learners))
+
+
+def _shares_cores_well(algorithm: "Acting", config: Experiment) -> bool:
+    """Threads that each take a slice of the batch can fill whatever time the runners leave."""
+    from rlpipe.training.modules import can_record
+
+    cluster = config.cluster
+    is_local = not (cluster.address or cluster.num_gpus_per_learner or cluster.num_inference_servers)
+    return is_local and can_record(algorithm, config) and getattr(algorithm, "slices_batches", False)
 
 
 def _take_password(values: dict[str, Any]) -> str | None:

@@ -110,6 +110,7 @@ class ClusterConfig(Section):
     weight_sync_steps: Count
     timeout_s: Positive
     inference: Literal["local", "central"] = "local"
+    cpu_graphs: bool = True
     cuda_graphs: bool = True
     max_restarts: Whole = 3
     address: str | None = None

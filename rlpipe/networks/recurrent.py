@@ -1,6 +1,5 @@
 """An LSTM or GRU whose whole state is one vector, so that it can be stored and masked like any array."""
 
-from itertools import pairwise
 from typing import Literal
 
 import torch
@@ -34,15 +33,10 @@ class Core(nn.Module):
 
     @torch.no_grad()
     def burn_in(self, x: Tensor, state: Tensor, blank_rows: Tensor) -> Tensor:  # [T, B, F], [B, S], [B] -> [B, S]
-        """The state after `x`, skipping each sequence's leading blank rows."""
-        if x.is_cuda:
-            return self._burn_in_by_steps(x, state, blank_rows)
-        for start, end in pairwise(sorted({*blank_rows.tolist(), len(x)})):
-            state = torch.where((blank_rows <= start).unsqueeze(1), self(x[start:end], state)[1], state)
-        return state
+        """The state after `x`, skipping each sequence's leading blank rows.
 
-    def _burn_in_by_steps(self, x: Tensor, state: Tensor, blank_rows: Tensor) -> Tensor:
-        """The same kernels whatever `blank_rows` holds, so the host need not wait to read it."""
+        The kernels are the same whatever `blank_rows` holds, so they can be recorded.
+        """
         begun = blank_rows.unsqueeze(1) <= torch.arange(len(x), device=x.device).view(-1, 1, 1)  # [T, B, 1]
         for t in range(len(x)):
             state = torch.where(begun[t], self(x[t : t + 1], state)[1], state)

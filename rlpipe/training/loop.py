@@ -15,9 +15,10 @@ from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.reports import Counters, Progress, Snapshot
 from rlpipe.core.stopwatch import Stopwatch
 from rlpipe.core.store import LOCK, Store
+from rlpipe.training.cpu_learner import CpuLearner
 from rlpipe.training.gpu_learner import GpuLearner
 from rlpipe.training.learner import Learner, Priorities
-from rlpipe.training.modules import algorithm_of, device_for
+from rlpipe.training.modules import algorithm_of, can_record, device_for
 from rlpipe.training.sources import FragmentSource
 
 _GROUP_PATIENCE_S = 0.005  # the other learners wait while one looks for a fragment
@@ -42,11 +43,11 @@ class _Every:
 def _make_learner(job: Job, algorithm: Algorithm, group: Group) -> Learner:
     config, device = job.config, device_for(job.config.cluster.num_gpus_per_learner)
     arguments = algorithm, derive_seed(config.seed, Stream.NETWORK), device, job.initial_weights, group
-    if device == "cpu":
-        return Learner(*arguments)
-    # A graph would silently freeze whatever a user's loss or network decides in Python.
-    is_ours = type(algorithm).__module__.startswith("rlpipe.") and config.network.target is None
-    return GpuLearner(*arguments, graphs=config.cluster.cuda_graphs and is_ours)
+    if device == "cuda":
+        return GpuLearner(*arguments, graphs=can_record(algorithm, config))
+    if can_record(algorithm, config):
+        return CpuLearner(*arguments, threads=config.cluster.num_threads_per_learner)
+    return Learner(*arguments)
 
 
 class LearnerLoop:

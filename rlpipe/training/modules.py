@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from rlpipe.algorithms.base import Acting, Algorithm, make_algorithm
+from rlpipe.core.config import Experiment
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Job
 
@@ -13,6 +14,13 @@ def algorithm_of(job: Job) -> Algorithm:
     algorithm = make_algorithm(job.config.algorithm, job.spec, job.config.network)
     assert isinstance(algorithm, Algorithm)
     return algorithm
+
+
+def can_record(algorithm: Acting, config: Experiment) -> bool:
+    """A recording would silently freeze whatever a user's loss or network decides in Python."""
+    is_wanted = config.cluster.cuda_graphs if config.cluster.num_gpus_per_learner else config.cluster.cpu_graphs
+    is_ours = type(algorithm).__module__.startswith("rlpipe.") and config.network.target is None
+    return is_wanted and is_ours and isinstance(algorithm, Algorithm)
 
 
 def make_module(algorithm: Acting, seed: int = 0, device: str = "cpu") -> nn.Module:

@@ -1,0 +1,82 @@
+"""Records the kernels that a function calls, and replays them with no Python, no autograd and no GIL.
+
+It is to a CPU what a CUDA graph is to a GPU, and has the same limit: all that the function decided in Python is
+frozen. torch.compile would need a C++ compiler and many seconds; this takes a few milliseconds.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Tape:
+    """Other tensors that the function reads, such as weights, may change in place between replays."""
+
+    def __init__(self, function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:
+        """Calls `function` once. Raises RuntimeError if it cannot be replayed."""
+        with _Recorder(inputs) as recorder:
+            outputs = function()
+        self.multiply_adds = recorder.multiply_adds
+        returned = recorder.literal(list(outputs))
+        self._held = [tensor.detach() for tensor in recorder.held]
+        names = [f"x{i}" for i in range(len(inputs))] + [f"held{i}" for i in range(len(self._held))]
+        source = "\n    ".join([f"def replay({', '.join(names)}):", *recorder.lines, f"return {returned}\n"])
+        self._unit = torch.jit.CompilationUnit(source)
+        self._replay = self._unit.replay
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """`inputs` have the shapes and strides of the recorded ones."""
+        with torch.jit.optimized_execution(False), torch._C._AutoDispatchBelowAutograd():
+            return self._replay(*inputs, *self._held)
+
+
+class _Recorder(TorchDispatchMode):
+    """Writes each call below autograd as a line of TorchScript."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.lines: list[str] = []
+        self.held: list[Tensor] = []
+        self.multiply_adds = 0
+        # Each tensor stays alive beside its name, so that no other takes its id.
+        self._names = {id(tensor): (f"x{i}", tensor) for i, tensor in enumerate(inputs)}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call imports torch's compiler
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, op.overloadpacket.__name__
+        result = op(*args, **kwargs)
+        outputs = list(result) if isinstance(result, tuple | list) else [result]
+        if not all(output is None or isinstance(output, Tensor) for output in outputs):
+            raise RuntimeError(f"{name} hands a tensor's value to Python")
+        if op.is_view and self._names.get(id(args[0]), ("held",))[0].startswith("held"):
+            return result  # a view of what is held stays valid, so it is held itself once something reads it
+        if name == "detach":
+            self._names[id(result)] = self.literal(args[0]), result
+            return result
+        words = [*map(self.literal, args), *(f"{key}={self.literal(value)}" for key, value in kwargs.items())]
+        targets = [f"v{len(self.lines)}_{i}" for i in range(len(outputs))]
+        assigned = "" if result is None else ", ".join(targets) + "," * isinstance(result, list) + " = "
+        self.lines.append(f"{assigned}torch.ops.{op.namespace}.{name}({', '.join(words)})")
+        self._names |= {id(output): (target, output) for target, output in zip(targets, outputs, strict=True)}
+        if name in ("mm", "addmm", "convolution"):
+            self.multiply_adds += result.numel() * (args[1][0].numel() if name == "convolution" else len(args[-1]))
+        return result
+
+    def literal(self, value: Any) -> str:
+        if isinstance(value, Tensor):
+            if id(value) not in self._names:
+                self._names[id(value)] = f"held{len(self.held)}", value
+                self.held.append(value)
+            return self._names[id(value)][0]
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(self.literal, value))}]" if value else "torch.jit.annotate(List[int], [])"
+        if isinstance(value, torch.device):
+            return f"torch.device('{value}')"
+        return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)
