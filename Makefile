@@ -9,6 +9,8 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,minatar,mujoco,onnx,dashboard,aws,bench]'
+	# On all cores, unlike pip. Under PYTHONDONTWRITEBYTECODE, every process would otherwise compile torch anew.
+	-$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing|examples)/' .venv/lib rlpipe
 	touch $@
 
 # make train ARGS='env=minatar seed=1'

@@ -55,11 +55,9 @@ def _hydra_app() -> None:
     if stray := next(filter(is_sweep_setting, overrides), None):
         raise ConfigError(f"{stray} has no effect on a single run.\nAdd -m to sweep.")
 
-    from rlpipe.cli.console import warn
-    from rlpipe.cli.preflight import prepare
-    from rlpipe.cli.train import run
+    from rlpipe.cli.train import prepare_and_run
 
-    run(prepare(values, choices, warn))
+    prepare_and_run(values, choices)
 
 
 def _exit(status: int, error: Exception) -> NoReturn:

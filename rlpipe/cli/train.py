@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from rlpipe.cli.compose import compose
 from rlpipe.cli.console import Console, warn
@@ -12,7 +13,7 @@ from rlpipe.cli.preflight import prepare
 from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
-from rlpipe.distributed.connect import connect
+from rlpipe.distributed.connect import connect, head_start
 from rlpipe.distributed.runtimes import make_workers
 from rlpipe.runs.claims import claimed
 from rlpipe.runs.folder import new_run_dir
@@ -33,7 +34,12 @@ def train(overrides: Sequence[str] = (), *, quiet: bool = False) -> Result:
     """
     if isinstance(overrides, str):
         raise ConfigError(f"overrides is a list of strings.\nWrite rlpipe.train({overrides.split()}).")
-    return run(prepare(*compose(overrides), warn), quiet)
+    return prepare_and_run(*compose(overrides), quiet)
+
+
+def prepare_and_run(values: dict[str, Any], choices: dict[str, str], quiet: bool = False) -> Result:
+    with head_start(values):
+        return run(prepare(values, choices, warn), quiet)
 
 
 def run(job: Job, quiet: bool = False) -> Result:

@@ -12,6 +12,7 @@ from unittest import mock
 
 from rlpipe.core.errors import ConfigError, describe
 from rlpipe.core.job import Job
+from rlpipe.distributed.forks import fork_server
 from rlpipe.distributed.local import TUNE_SETTINGS, keeping_sigterm, local_ray, silenced
 
 _ANSWER_S = 5
@@ -26,7 +27,7 @@ def connect(job: Job, num_cpus: int, num_gpus: int) -> Iterator[None]:
     """The sizes are those of a private instance. A Ray that the caller has started is used as it is."""
     address = job.config.cluster.address
     if address is None:
-        with local_ray(num_cpus, num_gpus):
+        with fork_server(not num_gpus), local_ray(num_cpus, num_gpus):
             yield
         return
     with mock.patch.dict(os.environ, TUNE_SETTINGS), silenced():
@@ -40,6 +41,14 @@ def connect(job: Job, num_cpus: int, num_gpus: int) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+
+
+def head_start(values: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """Lets a private instance's workers load their libraries while a config is still being checked."""
+    cluster = values.get("cluster")
+    elsewhere = ("address", "num_gpus_per_learner", "num_gpus_per_env_runner")
+    is_private = isinstance(cluster, dict) and cluster.get("runtime") == "ray" and not any(map(cluster.get, elsewhere))
+    return fork_server(is_private)
 
 
 def check_reachable(address: str) -> None:

@@ -12,9 +12,11 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from unittest import mock
 
 from rlpipe.core.errors import RunError, describe
+from rlpipe.distributed import fork_client
 
 TUNE_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -25,7 +27,7 @@ TUNE_SETTINGS = {
     "TUNE_GLOBAL_CHECKPOINT_S": "86400",
     "TUNE_RESULT_BUFFER_LENGTH": "1",
 }
-_SETTINGS = TUNE_SETTINGS | {
+SETTINGS = TUNE_SETTINGS | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray binds every interface, whatever address it is given
     "RAY_gcs_rpc_server_reconnect_timeout_s": "5",  # how long workers outlive a killed driver
     "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program would starve training
@@ -51,7 +53,7 @@ def die_with_parent() -> None:
 @contextlib.contextmanager
 def local_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
     """Start Ray for the block, unless the caller has. The process's settings are restored afterwards."""
-    with mock.patch.dict(os.environ, _SETTINGS), silenced():
+    with mock.patch.dict(os.environ, SETTINGS), silenced():
         import ray
 
         if ray.is_initialized():
@@ -60,14 +62,14 @@ def local_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray writes one into the user's home
         if len(os.fsencode(os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_DIR:
             os.environ.setdefault("RAY_TMPDIR", "/tmp")
-        _forget_token()
+        forget_token()
         try:
             with _tamed():
                 _start(num_cpus, num_gpus)
                 yield
         finally:
             ray.shutdown()
-    _forget_token()
+    forget_token()
 
 
 def _start(num_cpus: int, num_gpus: int) -> None:
@@ -123,11 +125,22 @@ def _tamed() -> Iterator[None]:
         # A SIGTERM, to the command or its whole group, must leave Ray alive for the last checkpoint.
         mock.patch.object(utils, "set_sigterm_handler"),
         mock.patch.object(services, "ConsolePopen", functools.partial(services.ConsolePopen, process_group=0)),
+        _forking(),
     ):
         yield
 
 
-def _forget_token() -> None:
+def _forking() -> contextlib.AbstractContextManager[object]:
+    """Have Ray ask the fork server for its workers, if there is one."""
+    from ray._private import ray_constants
+
+    if fork_client.SOCKET not in os.environ:
+        return contextlib.nullcontext()
+    os.environ[fork_client.FALLBACK] = str(Path(ray_constants.__file__).parent / "workers" / "setup_worker.py")
+    return mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", fork_client.__file__)
+
+
+def forget_token() -> None:
     """Ray keeps the first token that it read, which the next instance in this process would refuse."""
     from ray import _raylet
 

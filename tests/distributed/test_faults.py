@@ -117,7 +117,6 @@ def test_a_lost_inference_server_is_replaced_and_the_learners_go_on(learners, si
     with started(*RUN, *central, "algorithm=r2d2", "algorithm.sequence_length=4") as (process, family):
         wait_for_learning(process)
         assert max(row.get("env_runners/inference_batch_size") or 0 for row in rows_of("run")) > 4
-        assert "libtorch" not in Path(f"/proc/{pids('env_runner')[0]}/maps").read_text()
         before = pids("learner")
         hit(process, "env_runner", signal.SIGKILL)
         hit(process, "inference", signum)

@@ -1,5 +1,7 @@
 """Runners that act through one server must make the fragments that they would make alone."""
 
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -92,3 +94,8 @@ def test_a_server_keeps_its_newest_weights_and_refuses_a_replaced_runner():
     np.testing.assert_equal(get_weights(module), weights_of(job, 2).arrays)
     with pytest.raises(WorkerLost):
         server.check(Turn(0, 0, {}, None))
+
+
+def test_a_runner_with_no_network_loads_no_torch():
+    script = "import sys, rlpipe.distributed.actors; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
