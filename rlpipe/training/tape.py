@@ -27,6 +27,7 @@ class Tape:
         source = "\n    ".join([f"def replay({', '.join(names)}):", *recorder.lines, f"return {returned}\n"])
         self._unit = torch.jit.CompilationUnit(source)
         self._replay = self._unit.replay
+        torch._C._jit_pass_cse(self._replay.graph)  # two networks that read one observation prepare it once
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """`inputs` have the shapes and strides of the recorded ones."""

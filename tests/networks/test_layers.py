@@ -1,6 +1,8 @@
 import pytest
 import torch
+from builders import network_config
 
+from rlpipe.networks.convolutions import convolutions
 from rlpipe.networks.layers import Dense, QHead
 
 ADVANTAGES = {"output0.weight": [[1.0], [2.0], [6.0]], "output0.bias": [0.0] * 3}
@@ -35,3 +37,10 @@ def test_layer_norm_comes_before_the_relu(layer_norm, expected):
     layers = Dense([2, 2], layer_norm)
     layers.linear0.load_state_dict({"weight": torch.eye(2), "bias": torch.zeros(2)})
     assert layers(torch.tensor([10.0, 30.0])).tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("shape", [(10, 7, 4), (2, 5, 1)])
+def test_a_small_grids_gathered_convolution_is_a_convolution(shape):
+    stack, _ = convolutions(network_config(), shape)
+    x = torch.randn(3, shape[2], *shape[:2])
+    torch.testing.assert_close(stack(x), torch.conv2d(x, stack[0].weight, stack[0].bias).relu())
