@@ -1,6 +1,7 @@
 """Prioritized or uniform sampling of the items that start in a storage's rows."""
 
 import numpy as np
+from numba import njit
 
 from rlpipe.core.config import ReplayConfig
 from rlpipe.core.fragment import NO_ITEM, Fragment
@@ -51,7 +52,7 @@ class ReplayBuffer:
     def add(self, fragment: Fragment) -> None:
         storage, window = self.storage, self.window
         is_item = fragment.priority != NO_ITEM
-        masses = self._masses(fragment.priority[is_item])
+        masses = _masses(fragment.priority[is_item], self.alpha)
         lost = links.dependents(storage.later, storage.flags, storage.slots_to_lose(is_item.size), window.before)
         ends = storage.add(fragment)[is_item]
         retired = lost[self.tree.leaves[lost] > 0]
@@ -67,23 +68,33 @@ class ReplayBuffer:
             self.states.update(zip(slots.tolist(), map(np.copy, fragment.item_state[whole]), strict=True))
 
     def sample(self, size: int, group: Group | None = None) -> Sample:
-        # One draw from each of `size` equal stretches of the total mass: unbiased, with less variance.
-        slots = self.tree.find((np.arange(size) + self.rng.random(size)) * (self.tree.total / size))
-        chances = self.tree.leaves[slots] * (size / self.tree.total)  # each item's expected draws, in any shard
-        lowest = min((group or Group()).gather([chances.min()]))[0]
-        weights = ((lowest / chances) ** self._beta).astype(np.float32)
+        slots, chances, lowest = self.tree.draw(self.rng.random(size))  # unbiased, with less variance than free draws
+        if group is not None and group.size > 1:
+            lowest = min(group.gather([lowest]))[0]
+        weights = np.power(lowest / chances, self._beta, dtype=np.float32)
         states = np.stack([self.states[slot] for slot in slots.tolist()]) if self.states else None
         return Sample(self.storage.keys_of(slots), weights, self._view.gather(self.storage, slots, states))
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         """Keys of items that have left since they were drawn are ignored."""
-        masses = self._masses(priorities)
+        live = _live(self.tree.leaves, keys, _masses(priorities, self.alpha), self.storage.oldest)
         if self.alpha > 0:
-            slots = keys % self.storage.capacity
-            live = (keys >= self.storage.oldest) & (self.tree.leaves[slots] > 0)
-            self.tree.set(slots[live], masses[live])
+            self.tree.set(*live)
 
-    def _masses(self, priorities: np.ndarray) -> np.ndarray:
-        if not ((priorities >= 0) & (priorities < np.inf)).all():
+
+@njit(cache=True, nogil=True)
+def _masses(priorities: np.ndarray, alpha: float) -> np.ndarray:  # [N] -> [N]
+    masses = np.empty(len(priorities))
+    for i, priority in enumerate(priorities):
+        if not 0 <= priority < np.inf:
             raise ValueError("priorities must be finite and not negative")
-        return np.maximum(priorities, MIN_PRIORITY, dtype=np.float64) ** self.alpha
+        masses[i] = max(priority, MIN_PRIORITY) ** alpha
+    return masses
+
+
+@njit(cache=True, nogil=True)
+def _live(leaves: np.ndarray, keys: np.ndarray, masses: np.ndarray, oldest: int) -> tuple[np.ndarray, np.ndarray]:
+    """The slots and masses of the keys whose items are still stored."""
+    slots = keys % len(leaves)
+    live = (keys >= oldest) & (leaves[slots] > 0)
+    return slots[live], masses[live]

@@ -6,8 +6,16 @@ A row's key counts the rows stored before it, and its slot is its key modulo the
 import numpy as np
 from numba import njit
 
+from rlpipe.replay.prefetch import prefetch
+
 FIRST, TERMINATED, FINAL = 1, 2, 4  # a row's flags, as in `Fragment`
 NONE = -1  # no row
+
+
+@njit(cache=True, nogil=True)
+def keys_of(slots: np.ndarray, oldest: int, capacity: int) -> np.ndarray:  # [N] -> [N]
+    first = oldest % capacity
+    return slots + (oldest - first) + capacity * (slots < first)
 
 
 @njit(cache=True, nogil=True)
@@ -57,6 +65,10 @@ def windows(
     """The slots around each slot, with the blank slot (the capacity) wherever that leaves the episode."""
     capacity = len(earlier)
     window = np.full((before + 1 + after, len(slots)), capacity, np.int64)
+    for slot in slots:
+        prefetch(flags, slot)
+        prefetch(later, slot)
+        prefetch(later, slot + after)
     for i in range(len(slots)):
         slot = window[before, i] = slots[i]
         for row in range(before - 1, -1, -1):

@@ -70,7 +70,7 @@ class Storage:
         return self.num_rows * self._row_bytes + frames
 
     def keys_of(self, slots: np.ndarray) -> np.ndarray:
-        return self.oldest + (slots - self.oldest) % self.capacity
+        return links.keys_of(slots, self.oldest, self.capacity)
 
     def slots_to_lose(self, rows: int) -> np.ndarray:
         """The occupied slots that so many more rows will overwrite."""

@@ -3,6 +3,8 @@
 import numpy as np
 from numba import njit
 
+from rlpipe.replay.prefetch import prefetch
+
 _FAN = 8  # a node's children fill one cache line
 
 
@@ -18,7 +20,8 @@ class SumTree:
             if width == 1:
                 break
         self._starts = np.array(starts)
-        self._nodes = np.zeros(starts[-1] + 1)
+        memory = np.zeros(starts[-1] + _FAN)
+        self._nodes = memory[-memory.ctypes.data // 8 % _FAN :][: starts[-1] + 1]  # from the start of a cache line
         self.leaves = self._nodes[:size]
 
     @property
@@ -32,6 +35,10 @@ class SumTree:
         """The slot whose stretch of the running sum holds each target. Never one without mass."""
         return _find(self._nodes, self._starts, targets)
 
+    def draw(self, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:  # [N] in [0, 1) -> [N], [N]
+        """One slot from each of N equal stretches of the mass, each slot's expected draws, and the least of those."""
+        return _draw(self._nodes, self._starts, uniform)
+
 
 @njit(cache=True, nogil=True)
 def _set(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray, masses: np.ndarray) -> None:
@@ -39,16 +46,17 @@ def _set(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray, masses: np.nd
         nodes[slots[i]] = masses[i]
     index = slots.copy()
     for level in range(len(starts) - 1):
-        previous = -1
-        for i in range(len(index)):
-            parent = index[i] // _FAN
-            index[i] = parent
-            if parent != previous:
-                total = 0.0
-                for child in range(_FAN):
-                    total += nodes[starts[level] + parent * _FAN + child]
-                nodes[starts[level + 1] + parent] = total
-                previous = parent
+        below, above, count, previous = nodes[starts[level] :], nodes[starts[level + 1] :], 0, -1
+        for slot in index:  # sorted slots soon share their parents
+            index[count] = parent = slot // _FAN
+            count += parent != previous
+            previous = parent
+        index = index[:count]
+        for parent in index:
+            total = 0.0
+            for child in range(_FAN):
+                total += below[np.uint64(parent * _FAN + child)]
+            above[parent] = total
 
 
 @njit(cache=True, nogil=True)
@@ -56,17 +64,25 @@ def _find(nodes: np.ndarray, starts: np.ndarray, targets: np.ndarray) -> np.ndar
     index = np.zeros(len(targets), np.int64)
     rest = targets.copy()
     for level in range(len(starts) - 2, -1, -1):
+        family = nodes[starts[level] :]
         for i in range(len(targets)):
+            # The last child with mass that begins at or before the target, even if rounding ran past the end.
             eldest = index[i] * _FAN
-            chosen = eldest
-            for child in range(eldest, eldest + _FAN):
-                mass = nodes[starts[level] + child]
-                if mass > 0:
-                    chosen = child
-                    if rest[i] < mass:
-                        break
-                    rest[i] -= mass
-            else:
-                rest[i] = np.inf  # rounding ran past the end: keep to the last child with mass from here down
-            index[i] = chosen
+            chosen, skipped, begins, target = eldest, 0.0, 0.0, rest[i]
+            for child in range(_FAN):
+                mass = family[np.uint64(eldest + child)]
+                fits = (mass > 0) & (begins <= target)  # no branch, since none could be predicted
+                chosen, skipped = eldest + child if fits else chosen, begins if fits else skipped
+                begins += mass
+            index[i], rest[i] = chosen, target - skipped
+            if level:
+                prefetch(nodes, starts[level - 1] + chosen * _FAN)
     return index
+
+
+@njit(cache=True, nogil=True)
+def _draw(nodes: np.ndarray, starts: np.ndarray, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+    stretch = nodes[-1] / len(uniform)
+    slots = _find(nodes, starts, (np.arange(len(uniform)) + uniform) * stretch)
+    chances = nodes[slots] / stretch
+    return slots, chances, chances.min()

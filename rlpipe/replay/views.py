@@ -11,6 +11,7 @@ from torch import Tensor
 from rlpipe.core.fragment import Window
 from rlpipe.core.spec import EnvSpec, Observation
 from rlpipe.replay.links import FINAL, TERMINATED
+from rlpipe.replay.prefetch import prefetch
 from rlpipe.replay.storage import Storage
 
 
@@ -77,6 +78,8 @@ def _n_steps(
     size = window.shape[1]
     reward, discount = np.empty(size, np.float32), np.empty(size, np.float32)
     next_history = np.empty((stack, size), np.int64)
+    for slot in window[stack - 1]:
+        prefetch(rewards, slot)
     for i in range(size):
         total, weight, row = 0.0, 1.0, stack - 1
         while row < len(window) - 1 and not flags[window[row, i]] & FINAL:

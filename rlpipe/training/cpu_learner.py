@@ -12,7 +12,7 @@ from torch import Tensor
 from rlpipe.algorithms.base import Loss
 from rlpipe.core.metrics import Tally
 from rlpipe.replay.views import Batch
-from rlpipe.training.learner import Learner, Priorities, map_tensors
+from rlpipe.training.learner import Learner, Priorities, gradient_norm, map_tensors
 from rlpipe.training.tape import Tape
 
 _EAGER_UPDATES = 2  # of one shape, before it is recorded
@@ -24,7 +24,7 @@ _LEAST_ROWS_PER_THREAD = 8
 @dataclass(frozen=True)
 class _Recording:
     rows: slice | None  # of the batch, unless it takes all
-    tape: Tape  # gives the loss and the metrics as one vector, then `fields`, then the gradients
+    tape: Tape  # gives the gradients' norm (of a whole batch), the loss, the metrics [M], `fields`, the gradients
     metrics: list[str]
     fields: list[str]  # those of `Loss` that are given, of priorities and count
     parameters: list[Tensor]  # those that get a gradient
@@ -44,6 +44,7 @@ class CpuLearner(Learner):
         self._seen: Counter[tuple[Any, ...]] = Counter()
         self._recordings: dict[tuple[Any, ...], list[_Recording]] = {}
         self._refusal: str | None = None
+        self._reduced: tuple[Tensor, Tensor, list[Tensor]] | None = None  # if the last replay has done that too
 
     def flush(self, tally: Tally) -> list[Priorities]:
         if self._refusal:
@@ -70,16 +71,21 @@ class CpuLearner(Learner):
     def _replay(self, recordings: list[_Recording], inputs: list[Tensor]) -> Loss:
         first, *others = recordings
         elsewhere = [self._pool.submit(r.tape, [x[r.rows] for x in inputs]) for r in others]
-        numbers, *rest = first.tape([x[first.rows] for x in inputs] if others else inputs)
+        norm, total, numbers, *rest = first.tape([x[first.rows] for x in inputs] if others else inputs)
         fields, grads = dict(zip(first.fields, rest, strict=False)), rest[len(first.fields) :]
         for future in elsewhere:
-            more, *rest = future.result()
-            torch._foreach_add_([numbers, *grads], [more, *rest[len(fields) :]])
+            _, more_total, more_numbers, *rest = future.result()
+            torch._foreach_add_([total, numbers, *grads], [more_total, more_numbers, *rest[len(fields) :]])
             if fields:  # a loss that slices has priorities alone
                 fields["priorities"] = torch.cat([fields["priorities"], rest[0]])
         for parameter, grad in zip(first.parameters, grads, strict=True):
             parameter.grad = grad
-        return Loss(numbers[0], metrics=dict(zip(first.metrics, numbers.tolist()[1:], strict=True)), **fields)
+        self._reduced = None if others or self._group.size > 1 else (total, norm, grads)
+        return Loss(total, metrics=dict(zip(first.metrics, numbers.tolist(), strict=True)), **fields)
+
+    def _reduce(self, loss: Loss, items: int) -> tuple[Tensor, Tensor, list[Tensor]]:
+        reduced, self._reduced = self._reduced, None
+        return reduced or super()._reduce(loss, items)
 
     def _record_slices(self, batch: Batch, weights: Tensor) -> list[_Recording]:
         whole, size = self._record_rows(batch, weights, None), len(weights)
@@ -107,8 +113,12 @@ class CpuLearner(Learner):
             fields.extend(name for name in ("priorities", "count") if getattr(loss, name) is not None)
             parameters.extend(p for p, _ in grads)
             with torch.no_grad():
-                numbers = torch.stack([loss.total, *map(torch.as_tensor, loss.metrics.values())]) * share
-                return [numbers, *(getattr(loss, name) for name in fields), *_own(grads)]
+                owned, numbers = _own(grads), torch.stack([*map(torch.as_tensor, loss.metrics.values())])
+                if rows:
+                    head = [share, loss.total * share, numbers * share]
+                else:
+                    head = [gradient_norm(owned), loss.total, numbers]
+                return [*head, *(getattr(loss, name) for name in fields), *owned]
 
         return _Recording(rows, Tape(run, _tensors((batch, weights))), metrics, fields, parameters)
 

@@ -102,7 +102,7 @@ class Learner:
             *means, total = (flat[:-1] / flat[-1]).split([*(grad.numel() for grad in grads), 1])
             for parameter, grad, mean in zip(self._parameters, grads, means, strict=True):
                 parameter.grad = grad.copy_(mean.view(grad.shape))
-        return total, torch.stack(torch._foreach_norm(grads)).norm(), grads
+        return total, gradient_norm(grads), grads
 
     def _check(self, total: float, norm: float, number: int) -> None:
         if not math.isfinite(total + norm):
@@ -175,6 +175,10 @@ class Learner:
             state[int(index)][name] = torch.tensor(array)
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": dict(state)})
         self.updates, self._is_blank = saved.counters.updates, is_blank
+
+
+def gradient_norm(grads: list[Tensor]) -> Tensor:  # []
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
 
 
 def _frozen_copy(module: nn.Module) -> nn.Module:

@@ -17,7 +17,7 @@ class Tape:
     """Other tensors that the function reads, such as weights, may change in place between replays."""
 
     def __init__(self, function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:
-        """Calls `function` once. Raises RuntimeError if it cannot be replayed."""
+        """Calls `function`, and replays it once. Raises RuntimeError if it cannot be replayed."""
         with _Recorder(inputs) as recorder:
             outputs = function()
         self.multiply_adds = recorder.multiply_adds
@@ -28,10 +28,12 @@ class Tape:
         self._unit = torch.jit.CompilationUnit(source)
         self._replay = self._unit.replay
         torch._C._jit_pass_cse(self._replay.graph)  # two networks that read one observation prepare it once
+        with torch.jit.optimized_execution(False):  # the first call settles this; optimising would compile
+            self(inputs)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """`inputs` have the shapes and strides of the recorded ones."""
-        with torch.jit.optimized_execution(False), torch._C._AutoDispatchBelowAutograd():
+        with torch._C._AutoDispatchBelowAutograd():
             return self._replay(*inputs, *self._held)
 
 
