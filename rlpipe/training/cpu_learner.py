@@ -1,8 +1,9 @@
 """Updates on a CPU that replay a recorded loss and gradient, with a slice of the batch for each thread."""
 
+import functools
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -21,13 +22,15 @@ _MULTIPLY_ADDS_PER_THREAD = 40e6  # about a millisecond: less does not repay wak
 _LEAST_ROWS_PER_THREAD = 8
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Recording:
-    rows: slice | None  # of the batch, unless it takes all
-    tape: Tape  # gives the gradients' norm (of a whole batch), the loss, the metrics [M], `fields`, the gradients
-    metrics: list[str]
-    fields: list[str]  # those of `Loss` that are given, of priorities and count
-    parameters: list[Tensor]  # those that get a gradient
+    """Each slice gives the gradients' norm, the loss, the metrics [M], `fields` and the gradients. So does `merge`."""
+
+    slices: list[Tape] = field(default_factory=list)
+    merge: Tape | None = None  # of several slices' outputs
+    metrics: list[str] = field(default_factory=list)
+    fields: list[str] = field(default_factory=list)  # those of `Loss` that are given, of priorities and count
+    parameters: list[Tensor] = field(default_factory=list)  # those that get a gradient
 
 
 class CpuLearner(Learner):
@@ -42,7 +45,7 @@ class CpuLearner(Learner):
         self._threads = threads if self.algorithm.slices_batches else 1
         self._pool = ThreadPoolExecutor(threads, "learner", torch.set_flush_denormal, (True,))
         self._seen: Counter[tuple[Any, ...]] = Counter()
-        self._recordings: dict[tuple[Any, ...], list[_Recording]] = {}
+        self._recordings: dict[tuple[Any, ...], _Recording] = {}
         self._refusal: str | None = None
         self._reduced: tuple[Tensor, Tensor, list[Tensor]] | None = None  # if the last replay has done that too
 
@@ -61,66 +64,67 @@ class CpuLearner(Learner):
             if self._seen[key] > _EAGER_UPDATES:
                 try:
                     with torch.random.fork_rng(devices=[]):
-                        self._recordings[key] = self._record_slices(batch, weights)
+                        self._recordings[key] = self._record_update(batch, weights)
                 except RuntimeError as error:
                     self._refusal = str(error).strip().partition("\n")[0]
         if key not in self._recordings:
             return super()._backward(batch, weights)
         return self._replay(self._recordings[key], inputs)
 
-    def _replay(self, recordings: list[_Recording], inputs: list[Tensor]) -> Loss:
-        first, *others = recordings
-        elsewhere = [self._pool.submit(r.tape, [x[r.rows] for x in inputs]) for r in others]
-        norm, total, numbers, *rest = first.tape([x[first.rows] for x in inputs] if others else inputs)
-        fields, grads = dict(zip(first.fields, rest, strict=False)), rest[len(first.fields) :]
-        for future in elsewhere:
-            _, more_total, more_numbers, *rest = future.result()
-            torch._foreach_add_([total, numbers, *grads], [more_total, more_numbers, *rest[len(fields) :]])
-            if fields:  # a loss that slices has priorities alone
-                fields["priorities"] = torch.cat([fields["priorities"], rest[0]])
-        for parameter, grad in zip(first.parameters, grads, strict=True):
+    def _replay(self, recording: _Recording, inputs: list[Tensor]) -> Loss:
+        elsewhere = [self._pool.submit(tape, inputs) for tape in recording.slices[1:]]
+        outputs = recording.slices[0](inputs)
+        if recording.merge:
+            outputs = recording.merge(outputs + [output for future in elsewhere for output in future.result()])
+        norm, total, numbers, *rest = outputs
+        fields, grads = dict(zip(recording.fields, rest, strict=False)), rest[len(recording.fields) :]
+        for parameter, grad in zip(recording.parameters, grads, strict=True):
             parameter.grad = grad
-        self._reduced = None if others or self._group.size > 1 else (total, norm, grads)
-        return Loss(total, metrics=dict(zip(first.metrics, numbers.tolist(), strict=True)), **fields)
+        self._reduced = (total, norm, grads) if self._group.size == 1 else None
+        return Loss(total, metrics=dict(zip(recording.metrics, numbers.tolist(), strict=True)), **fields)
 
     def _reduce(self, loss: Loss, items: int) -> tuple[Tensor, Tensor, list[Tensor]]:
         reduced, self._reduced = self._reduced, None
         return reduced or super()._reduce(loss, items)
 
-    def _record_slices(self, batch: Batch, weights: Tensor) -> list[_Recording]:
-        whole, size = self._record_rows(batch, weights, None), len(weights)
-        worth = int(whole.tape.multiply_adds / _MULTIPLY_ADDS_PER_THREAD)
-        slices = min(self._threads, worth, size // _LEAST_ROWS_PER_THREAD)
-        if slices < 2:
-            return [whole]
-        edges = pairwise(size * i // slices for i in range(slices + 1))
-        return [self._record_rows(batch, weights, slice(*edge)) for edge in edges]
+    def _record_update(self, batch: Batch, weights: Tensor) -> _Recording:
+        recording, inputs, size = _Recording(), _tensors((batch, weights)), len(weights)
 
-    def _record_rows(self, batch: Batch, weights: Tensor, rows: slice | None) -> _Recording:
+        def tape(rows: slice | None) -> Tape:
+            return Tape(functools.partial(self._differentiate, recording, batch, weights, rows), inputs)
+
+        recording.slices = [whole := tape(None)]
+        worth = int(whole.multiply_adds / _MULTIPLY_ADDS_PER_THREAD)
+        count = min(self._threads, worth, size // _LEAST_ROWS_PER_THREAD)
+        if count > 1:
+            recording.slices = [tape(slice(*ends)) for ends in pairwise(size * i // count for i in range(count + 1))]
+            outputs = [each(inputs) for each in recording.slices]
+            merge = functools.partial(_merged, outputs, bool(recording.fields))
+            recording.merge = Tape(merge, [output for each in outputs for output in each])
+        return recording
+
+    def _differentiate(self, recording: _Recording, batch: Batch, weights: Tensor, rows: slice | None) -> list[Tensor]:
         size = len(weights)
         if rows:
             batch, weights = map_tensors((batch, weights), lambda tensor: tensor[rows])
-        metrics: list[str] = []
-        fields: list[str] = []
-        parameters: list[Tensor] = []
         share = torch.tensor(len(weights) / size)
+        loss = self.algorithm.loss(self.module, self.target, batch, weights)
+        found = torch.autograd.grad(loss.total, self._parameters, share, allow_unused=True)
+        pairs = [(p, grad) for p, grad in zip(self._parameters, found, strict=True) if grad is not None]
+        recording.metrics, recording.parameters = list(loss.metrics), [p for p, _ in pairs]
+        recording.fields = [name for name in ("priorities", "count") if getattr(loss, name) is not None]
+        with torch.no_grad():
+            grads, numbers = _own(pairs), torch.stack([*map(torch.as_tensor, loss.metrics.values())])
+            head = [share, loss.total * share, numbers * share] if rows else [gradient_norm(grads), loss.total, numbers]
+        return [*head, *(getattr(loss, name) for name in recording.fields), *grads]
 
-        def run() -> list[Tensor]:
-            loss = self.algorithm.loss(self.module, self.target, batch, weights)
-            found = torch.autograd.grad(loss.total, self._parameters, share, allow_unused=True)
-            grads = [(p, grad) for p, grad in zip(self._parameters, found, strict=True) if grad is not None]
-            metrics.extend(loss.metrics)
-            fields.extend(name for name in ("priorities", "count") if getattr(loss, name) is not None)
-            parameters.extend(p for p, _ in grads)
-            with torch.no_grad():
-                owned, numbers = _own(grads), torch.stack([*map(torch.as_tensor, loss.metrics.values())])
-                if rows:
-                    head = [share, loss.total * share, numbers * share]
-                else:
-                    head = [gradient_norm(owned), loss.total, numbers]
-                return [*head, *(getattr(loss, name) for name in fields), *owned]
 
-        return _Recording(rows, Tape(run, _tensors((batch, weights))), metrics, fields, parameters)
+def _merged(slices: list[list[Tensor]], has_priorities: bool) -> list[Tensor]:
+    """A slice's own norm means nothing, and a loss that can be sliced has no count."""
+    _, total, numbers, *rest = zip(*slices, strict=True)
+    priorities = [torch.cat(rest.pop(0))] if has_priorities else []
+    sums = [functools.reduce(Tensor.add_, parts) for parts in (total, numbers, *rest)]
+    return [gradient_norm(sums[2:]), *sums[:2], *priorities, *sums[2:]]
 
 
 def _own(grads: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
@@ -134,7 +138,7 @@ def _own(grads: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    """Those that `map_tensors` visits, without building anything."""
+    """Those in its tuples, dicts and dataclasses. `map_tensors` would build them all anew."""
     if isinstance(value, Tensor):
         return [value]
     if not isinstance(value, tuple):

@@ -80,7 +80,7 @@ def test_threads_with_unequal_slices_make_the_update_of_the_whole_batch(name, mo
     algorithm, samples = samples_of(name)
     fast = CpuLearner(algorithm, 0, threads=3)
     assert_alike(outcome(fast, samples), outcome(Learner(algorithm, 0), samples), 1e-3)
-    assert {len(slices) for slices in fast._recordings.values()} == {1 if name == "r2d2" else 3}
+    assert {len(recording.slices) for recording in fast._recordings.values()} == {1 if name == "r2d2" else 3}
 
 
 def test_a_loss_that_reads_a_value_is_not_recorded(monkeypatch):
