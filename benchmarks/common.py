@@ -6,10 +6,11 @@ import platform
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
+from rlpipe.core.job import Job
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
@@ -23,11 +24,39 @@ def train(name: str, overrides: list[str]) -> tuple[Path, float]:
     return run_dir, time.perf_counter() - start
 
 
+def in_process(script: str, *arguments: Any) -> Any:
+    """What a script of this folder prints last, as JSON."""
+    command = [sys.executable, str(ROOT / "benchmarks" / script), *map(str, arguments)]
+    found = json.loads(subprocess.check_output(command, text=True, cwd=ROOT).splitlines()[-1])
+    print(script, *arguments, found, flush=True)
+    return found
+
+
+def job_of(overrides: list[str]) -> Job:
+    from rlpipe.cli.compose import compose
+    from rlpipe.cli.preflight import prepare
+
+    return prepare(*compose(overrides), print, on_this_machine=False)
+
+
+def rate_of(step: Callable[[], Any], seconds: float) -> float:
+    """Calls a second, after two that do not count."""
+    step()
+    step()
+    count, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        step()
+        count += 1
+    return count / elapsed
+
+
 def read_rows(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def machine() -> str:
+    import torch
+
     name = platform.processor()
     if (info := Path("/proc/cpuinfo")).exists():
         name = next(
@@ -52,3 +81,4 @@ def replace_table(page: str, name: str, rows: list[list[str]]) -> None:
     before, _, after = path.read_text().split(mark)
     lines = [f"| {' | '.join(row)} |\n" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:])]
     path.write_text(mark.join([before, "".join(lines), after]))
+    print(*lines, sep="")

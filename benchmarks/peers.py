@@ -35,6 +35,10 @@ WORKLOADS = {
 }
 
 
+def _capacity(name: str) -> int:
+    return 20_000 if name == "pong" else _CAPACITY  # the peers store every frame many times
+
+
 def sb3(name: str, layout: str, seconds: float) -> dict[str, float]:
     """`layout` is torch's thread count."""
     from stable_baselines3 import DQN
@@ -46,7 +50,7 @@ def sb3(name: str, layout: str, seconds: float) -> dict[str, float]:
     model = DQN(
         policy,
         envs,
-        buffer_size=_CAPACITY if name != "pong" else 20_000,  # it stores every frame eight times
+        buffer_size=_capacity(name),
         learning_starts=_WARM_UP,
         batch_size=work.batch,
         train_freq=steps_per_update // work.envs,
@@ -89,19 +93,16 @@ def _sb3_parts(name: str, count: int) -> tuple[str, Any, dict[str, Any]]:
 
 
 def rllib(name: str, layout: str, seconds: float) -> dict[str, float]:
-    """CartPole only. `layout` is the number of remote env runners, and then torch's thread count: "0,1"."""
+    """`layout` is the number of remote env runners, and then torch's thread count: "0,1"."""
     from rlpipe.distributed.local import local_ray
 
     runners, threads = map(int, layout.split(","))
     work = WORKLOADS[name]
     with local_ray(num_cpus=runners + 1, num_gpus=0):
+        config = _rllib_ppo(work) if name == "ppo" else _rllib_dqn(work, _capacity(name))
         algorithm = (
-            (_rllib_ppo if name == "ppo" else _rllib_dqn)(work)
-            .environment("CartPole-v1")
-            .env_runners(
-                num_env_runners=runners, num_envs_per_env_runner=work.envs, gym_env_vectorize_mode="vector_entry_point"
-            )
-            .rl_module(model_config=_RLLIB_MODEL)
+            _rllib_task(config, name)
+            .env_runners(num_env_runners=runners, num_envs_per_env_runner=work.envs)
             .reporting(min_time_s_per_iteration=1, min_sample_timesteps_per_iteration=0)
             .build_algo()
         )
@@ -145,10 +146,35 @@ def sb3_ppo(name: str, layout: str, seconds: float) -> dict[str, float]:
     return _rates(model.num_timesteps - steps, (model._n_updates - epochs) * work.envs * _PPO_STEPS, start)
 
 
-def _rllib_dqn(work: Workload) -> Any:
+def _rllib_task(config: Any, name: str) -> Any:
+    from ray.tune import register_env
+
+    if name not in ("minatar", "pong"):
+        config.env_runners(gym_env_vectorize_mode="vector_entry_point")
+        return config.environment("CartPole-v1").rl_module(model_config=_RLLIB_MODEL)
+
+    def make(_: Any) -> gymnasium.Env:
+        if name == "pong":
+            from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
+
+            return wrap_atari_for_new_api_stack(gymnasium.make("ale_py:PongNoFrameskip-v4"), dim=84, framestack=4)
+        from minatar.gym import BaseEnv
+
+        env = BaseEnv("breakout", use_minimal_action_set=True)
+        space = gymnasium.spaces.Box(0, 1, env.observation_space.shape)
+        return gymnasium.wrappers.TransformObservation(env, lambda obs: obs.astype("float32"), space)
+
+    register_env(name, make)
+    # A last convolution as large as its input is the dense layer. In the head, dueling would double it.
+    filters = [(32, 8, 4), (64, 4, 2), (64, 3, 1), (512, 7, 1)] if name == "pong" else [(16, 3, 1), (128, 8, 1)]
+    model = {"conv_filters": [[*layer, "valid"] for layer in filters], "head_fcnet_hiddens": []}
+    return config.environment(name).rl_module(model_config=model)
+
+
+def _rllib_dqn(work: Workload, capacity: int) -> Any:
     from ray.rllib.algorithms.dqn import DQNConfig
 
-    replay = {"type": "PrioritizedEpisodeReplayBuffer", "capacity": _CAPACITY, "alpha": 0.6, "beta": 0.4}
+    replay = {"type": "PrioritizedEpisodeReplayBuffer", "capacity": capacity, "alpha": 0.6, "beta": 0.4}
     return (
         DQNConfig()
         .env_runners(rollout_fragment_length=4)

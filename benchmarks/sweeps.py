@@ -65,11 +65,12 @@ def main(env_steps: int) -> None:
         rate, mean = max(one["means"], key=lambda pair: pair[1])
         counts = [f"{one[key]:,}" for key in ("most_at_once", "env_steps", "stopped_early")]
         rows.append([way, f"{one['seconds']:.0f} s", *counts, f"{rate:g}", f"{mean:.0f}"])
-    print(*(" | ".join(row) for row in rows), sep="\n")
     print(f"{machine()}; other work kept {result['cores_busy_before']:.1f} of {os.cpu_count()} busy at the start")
     if env_steps == ENV_STEPS:
         save("sweeps", result)
         replace_table("sweeps.md", "sweeps", rows)
+    else:
+        print(*(" | ".join(row) for row in rows), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 # @package _global_
-# A throughput workload: see docs/benchmarks.md.
+# A throughput workload: see docs/performance.md.
 defaults:
   - override /algorithm: apex_dqn
   - override /env: cartpole

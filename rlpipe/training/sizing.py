@@ -15,7 +15,7 @@ from rlpipe.training.loop import LearnerLoop
 
 # What Ray adds on each side of a message, on one machine.
 _MESSAGE_S, _BYTES_PER_S = 0.5e-3, 450e6
-_WARM_UP_STEPS, _SETTLING_UPDATES = 1000, 5
+_WARM_UP_STEPS, _SETTLING_UPDATES = 1000, 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Costs:
     fragment_bytes: float
     replay_bytes: float
     weight_bytes: int
+    learner_cores: float = 1.0  # that its threads keep busy meanwhile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +40,14 @@ class Plan:
 
 
 class _TimedRunner(InlineRunners):
-    seconds = bytes_sent = 0.0
+    seconds = cpu_seconds = bytes_sent = 0.0
 
     def receive(self, timeout: float, current: Callable[[], Weights], room: int | None) -> Fragment:
         current()  # the learner's work
-        start = time.perf_counter()
+        start, cpu = time.perf_counter(), time.process_time()
         fragment = super().receive(timeout, current, room)
         self.seconds += time.perf_counter() - start
+        self.cpu_seconds += time.process_time() - cpu
         self.bytes_sent += fragment.nbytes
         return fragment
 
@@ -80,9 +82,11 @@ def measure(job: Job, seconds: float) -> Costs:
         while loop.learner.updates < _SETTLING_UPDATES:
             loop.advance(0.05)
         first_step, start = to_next_fragment()
-        source.seconds = source.bytes_sent = 0.0
+        source.seconds = source.cpu_seconds = source.bytes_sent = 0.0
+        cpu = time.process_time()
         loop.advance(seconds)
         last_step, end = to_next_fragment()
+        cpu = time.process_time() - cpu - source.cpu_seconds
     finally:
         source.close()
     steps = last_step - first_step
@@ -92,6 +96,7 @@ def measure(job: Job, seconds: float) -> Costs:
         source.bytes_sent / steps,
         loop.feed.nbytes / loop.feed.env_steps if config.replay.enabled else 0,
         sum(array.nbytes for array in loop.learner.get_weights().values()),
+        cpu / (end - start - source.seconds),
     )
 
 
@@ -107,7 +112,7 @@ def plan(config: Experiment, costs: Costs, cores: float = math.inf) -> Plan:
     learner_s = costs.learner_s + message_s + weight_bytes / _BYTES_PER_S / cluster.runners_per_learner
     limits = {
         "the env runners": max(1, cluster.num_env_runners) / runner_s,
-        "the cores": cores / (runner_s + learner_s * cluster.num_threads_per_learner),
+        "the cores": cores / (runner_s + learner_s * costs.learner_cores),
     }
     if config.replay.samples_per_insert or not config.replay.enabled:  # or nothing holds the runners back
         limits["the learners"] = cluster.num_learners / learner_s

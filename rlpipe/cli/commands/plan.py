@@ -71,4 +71,7 @@ def _describe(result: dict[str, Any], cluster: ClusterConfig) -> str:
         "time": f"at most {datetime.timedelta(seconds=round(seconds))}" if seconds else "no limit is set",
     }
     caveat = ["The exchange of gradients between learners is not counted."] * (cluster.num_learners > 1)
+    caveat += ["Central inference is not counted: the runner was timed with its own network."] * bool(
+        cluster.num_inference_servers
+    )
     return "\n".join([*(f"{name:12} {text}" for name, text in lines.items()), *caveat])

@@ -1,0 +1,39 @@
+"""What the cores allow with no replay and no transport, in a process of its own: ceiling.py WORKLOAD SECONDS."""
+
+import json
+import sys
+
+import numpy as np
+from common import job_of, rate_of
+
+from rlpipe.cli import machine
+from rlpipe.core.group import Group
+from rlpipe.core.metrics import Tally
+from rlpipe.distributed.process import enter
+from rlpipe.envs.vector import Envs
+from rlpipe.training.agent import Agent
+from rlpipe.training.env_runner import EnvRunner
+from rlpipe.training.learner import Learner
+from rlpipe.training.modules import algorithm_of
+
+
+def ceiling(workload: str, seconds: float) -> dict[str, float]:
+    """Each part is timed alone, on one thread, in eager PyTorch."""
+    job = job_of([f"experiment=bench_{workload}"])
+    enter(job, threads=1)
+    config, algorithm, width = job.config, algorithm_of(job), job.config.cluster.num_envs_per_env_runner
+    envs, agent, learner = Envs(config.env, width), Agent(algorithm, width), Learner(algorithm, 0)
+    obs, rng, feed = envs.reset(0), np.random.default_rng(0), algorithm.make_feed(config, Group(), 0)
+    feed.add(EnvRunner(job, 0).sample(), 0)
+    sample, tally = feed.sample(), Tally()
+    parts = {
+        "env_step_s": 1 / (width * rate_of(lambda: envs.step(job.spec.actions.random(rng, width)), seconds / 4)),
+        "action_s": 1 / (width * rate_of(lambda: agent.decide(obs), seconds / 4)),
+        "sample_s": 1 / (len(sample.keys) * rate_of(lambda: learner.update(sample, tally), seconds / 2)),
+    }
+    total = parts["env_step_s"] + parts["action_s"] + config.replay.samples_per_insert * parts["sample_s"]
+    return parts | {"steps_per_s": machine.num_cores() / total}
+
+
+if __name__ == "__main__":
+    print(json.dumps(ceiling(sys.argv[1], float(sys.argv[2]))))
