@@ -167,6 +167,11 @@ def _experiment(values: Values, target: str) -> Experiment:
         raise ConfigError(
             "init_from is a folder on this machine, which the cluster cannot read.\nCopy it to the bucket."
         )
+    scheme = str(values.get("init_from")).partition("://")[0]
+    if target in _SCHEMES and values.get("init_from") and scheme not in _SCHEMES[target]:
+        raise ConfigError(
+            f"cluster={target} has no credentials for init_from's {scheme}://.\nCopy the run to the bucket."
+        )
     config = parse(Experiment, values | {"run_dir": "", "work_dir": str(Path.cwd())})
     if target != "existing" and config.cluster.address != "auto":
         raise ConfigError(f"cluster={target} makes its own cluster.\nLeave cluster.address at auto.")

@@ -177,6 +177,7 @@ def test_the_sbatch_script_quotes_its_paths(monkeypatch):
         ([*AWS, "env=gym", "env.id=CartPol-v1"], "CartPol"),
         ([*AWS, "cluster.num_env_runners=auto"], "Give a number"),
         ([*AWS, "init_from=outputs/run"], "which the cluster cannot read"),
+        ([*AWS, "init_from=gs://bucket/run"], "no credentials for init_from"),
         ([*AWS, "+launch.env.WANDB_API_KEY=k"], "takes no secret"),
         ([*AWS, "+launch.env.RLPIPE_REDIS_PASSWORD=k"], "takes no secret"),
         (["cluster=slurm", "+launch.pip=[six]"], "installs nothing"),
