@@ -40,10 +40,12 @@ def prepare(
     warn: Warn,
     resumes_in: str | None = None,
     on_this_machine: bool = True,
+    alone: bool = True,
 ) -> Job:
     """`resumes_in` is the working directory of a job that continues a run.
 
-    Without `on_this_machine`, the job need not fit the cores, memory and GPUs that are here.
+    Without `on_this_machine`, the job need not fit the cores, memory and GPUs that are here. One that is not
+    `alone` leaves the runners' idle time to other trials.
     """
     values.pop("sweep", None)  # a sweep's trials are plain runs
     if values.pop("launch", None):
@@ -86,7 +88,7 @@ def prepare(
     if fit_capacity:
         fitting = min(auto_capacity(config.cluster.num_envs), machine.memory_bytes() // 4 // max(1, row_bytes))
         values["replay"]["capacity"] = max(fitting, 2 * config.replay.learning_starts)
-    if fit_threads and _shares_cores_well(algorithm, config):
+    if fit_threads and alone and _shares_cores_well(algorithm, config):
         values["cluster"]["num_threads_per_learner"] = _threads(machine.num_cores(), config.cluster.num_learners)
     config = parse(Experiment, values)
     module = make_module(algorithm)

@@ -94,7 +94,7 @@ class Jobs:
     def _prepare(self, values: dict[str, Any], choices: dict[str, str]) -> Job:
         # A resume may come from another folder than the one that holds the user's modules.
         with contextlib.chdir(self._sweep.home):
-            return prepare(values, choices, self._warn)
+            return prepare(values, choices, self._warn, alone=False)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

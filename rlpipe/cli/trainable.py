@@ -30,7 +30,7 @@ class Trainable(JobTrainable):
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         # Tune calls this in the caller's process, so a wrong config is refused there, with its cure.
-        job = prepare(*compose(list(_overrides({**config, "run_dir": None}))), warn)
+        job = prepare(*compose(list(_overrides({**config, "run_dir": None}))), warn, alone=False)
         if not job.config.cluster.address and (lack := shortfall(job)):  # Tune would wait for ever
             raise ConfigError(f"{lack}\nStart Ray with more, or use cluster=existing to wait for nodes.")
         return bundles(job)
@@ -42,7 +42,7 @@ class Trainable(JobTrainable):
         if remote.exists(os.path.expanduser(f"{run_dir}/config.yaml")):  # noqa: PTH111  # it may be a URL
             job = resumed_job(run_dir, [])
         else:
-            job = prepare(*compose(list(_overrides({**config, "run_dir": run_dir}))), warn)
+            job = prepare(*compose(list(_overrides({**config, "run_dir": run_dir}))), warn, alone=False)
         self._claim = contextlib.ExitStack()
         self._folder, self._run_dir = self._claim.enter_context(claimed(job)), job.storage
         return job

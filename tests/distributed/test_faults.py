@@ -126,11 +126,12 @@ def test_a_lost_inference_server_is_replaced_and_the_learners_go_on(learners, si
 
 
 @pytest.mark.slow
-def test_a_killed_trial_comes_back():
+@pytest.mark.parametrize("name", ["Trainable", "rlpipe.distributed.forks"])
+def test_a_killed_trial_or_fork_server_costs_one_restart(name):
     with started(*RUN) as (process, family):
         wait_for_learning(process)
         (learner,) = pids("learner")
-        (trial,) = [member for member in alive(family()) if "Trainable" in " ".join(member.cmdline())]
+        (trial,) = [member for member in alive(family()) if name in " ".join(member.cmdline())]
         assert_little_is_unsaved()
         trial.kill()
         wait_for(process, lambda: pids("learner") not in ([], [learner]))

@@ -6,6 +6,9 @@ from builders import make_experiment
 from running import COMMAND, PATIENCE_S, SMALL
 
 import rlpipe
+from rlpipe.cli import machine
+from rlpipe.cli.compose import compose
+from rlpipe.cli.preflight import prepare
 from rlpipe.training.sizing import Costs, plan
 
 COSTS = Costs(runner_s=4.0, learner_s=1.0, fragment_bytes=10, replay_bytes=0, weight_bytes=160)
@@ -44,3 +47,18 @@ def test_a_profile_accounts_for_all_of_each_workers_time(capsys):
     assert (runners, sum(shares.values()) - runners) == pytest.approx((1, 1))
     assert shares["profile/learner/update"] > 0 and shares["profile/env_runners/environment"] > 0
     assert "replay/sample" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("override", "alone", "threads"),
+    [("seed=0", True, 2), ("seed=0", False, 1), ("algorithm=r2d2", True, 1), ("cluster.cpu_graphs=false", True, 1)],
+)
+def test_only_threads_that_sleep_share_the_runners_cores(override, alone, threads, monkeypatch):
+    monkeypatch.setattr(machine, "num_cores", lambda: 2)
+    assert prepare(*compose([override]), print, alone=alone).config.cluster.num_threads_per_learner == threads
+
+
+@pytest.mark.parametrize("override", ["transport=redis", "cluster.num_gpus_per_env_runner=0.5", "algorithm=rllib_dqn"])
+def test_central_inference_refuses_runners_that_act_for_themselves(override):
+    with pytest.raises(rlpipe.ConfigError, match="cluster.inference"):
+        prepare(*compose(["cluster.inference=central", override]), print)
