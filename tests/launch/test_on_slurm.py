@@ -59,7 +59,8 @@ def test_the_script_runs_to_a_finished_run():
     ask("shellcheck", "my launch/job.sbatch")
 
 
-def test_over_two_nodes_the_time_limit_saves_and_requeues_and_down_saves():
+def test_over_two_nodes_the_time_limit_saves_and_requeues_and_down_saves(monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "1")  # or no node may join; the namespace leads nowhere
     launch(*ARGUMENTS, "launch.nodes.cpus=2", "stop.env_steps=1e9", "checkpoint.every_s=null", "--detach")
     job = Path("my launch/job-id").read_text()
     wait_until(lambda: any(row["num_updates_lifetime"] for row in rows_of(RUN)))
