@@ -22,7 +22,8 @@ def main() -> None:
         size = args.seconds, args.rounds
         save(files[name], throughput.measure(name, *size) if name in WORKLOADS else parts.PARTS[name](*size))
     results = {name: result for name, file in files.items() if (result := load(file))}
-    throughput.publish({name: results[name] for name in WORKLOADS if name in results})
+    if workloads := {name: results[name] for name in WORKLOADS if name in results}:
+        throughput.publish(workloads)
     parts.publish(results)
     machines = sorted({result["machine"] for result in results.values()})
     replace_table("performance.md", "machines", [["Measured on"], *([machine] for machine in machines)])
