@@ -49,9 +49,10 @@ class QLearning(OffPolicy[Q, M]):
     def explore(
         self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, Arrays]:
-        random = self.spec.actions.random(rng, len(rank))
-        action = np.where(rng.random(len(rank)) < self.epsilons(rank), random, decision.action)
-        q = decision.extras["q"]  # [B, A]
+        q, action = decision.extras["q"], decision.action  # [B, A], [B]
+        is_random = rng.random(len(q)) < self.epsilons(rank)
+        if np.count_nonzero(is_random):
+            action = np.where(is_random, self.spec.actions.random(rng, len(q)), action)
         return action, {"q_taken": q[np.arange(len(q)), action], "q_max": q.max(-1)}
 
     def learning_reward(self, reward: np.ndarray) -> np.ndarray:

@@ -157,7 +157,7 @@ def _shares_cores_well(algorithm: "Acting", config: Experiment) -> bool:
 
     cluster = config.cluster
     is_local = not (cluster.address or cluster.num_gpus_per_learner or cluster.num_inference_servers)
-    return is_local and can_record(algorithm, config) and getattr(algorithm, "slices_batches", False)
+    return is_local and can_record(algorithm, config, "cpu") and getattr(algorithm, "slices_batches", False)
 
 
 def _take_password(values: dict[str, Any]) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 from rlpipe.algorithms.base import Acting, Decision, Inputs
 from rlpipe.core.spec import Observation
 from rlpipe.training.modules import make_module
+from rlpipe.training.tape import Tape
+
+_Outputs = tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]
 
 
 class Agent:
@@ -20,6 +24,8 @@ class Agent:
         self.module = (make_module(algorithm, device=device) if module is None else module).requires_grad_(False).eval()
         self.state = torch.zeros(num_envs, algorithm.state_size, device=device)
         self._device = device
+        self._recorded: tuple[list[Any], Tape, list[str]] | None = None  # the inputs' layout, and the extras' names
+        self.records = False  # set it only if `decide` decides nothing in Python
         self._prev_action = algorithm.spec.actions.blank(num_envs)
         self._no_action = algorithm.spec.actions.blank(1)[0]
         self._prev_reward = np.zeros(num_envs, np.float32)
@@ -51,13 +57,40 @@ class Agent:
     ) -> Decision[np.ndarray]:
         tensors = {name: self._tensor(array) for name, array in obs.items()}
         inputs = Inputs(tensors, self._tensor(prev_action), self._tensor(prev_reward), state)
+        action, value, state, extras = self._replay(inputs) if self.records else self._run(inputs)
+        if self._device != "cpu":
+            action, value, extras = action.cpu(), value.cpu(), {name: x.cpu() for name, x in extras.items()}
+        return Decision(action.numpy(), value.numpy(), state, {name: x.numpy() for name, x in extras.items()})
+
+    def _run(self, inputs: Inputs) -> _Outputs:
         with torch.no_grad():
             made = self.algorithm.decide(self.module, inputs)
-        extras = {name: extra.cpu().numpy() for name, extra in made.extras.items()}
-        return Decision(made.action.cpu().numpy(), made.value.cpu().numpy(), made.state, extras)
+        return made.action, made.value, made.state, made.extras
+
+    def _replay(self, inputs: Inputs) -> _Outputs:
+        flat = [inputs.prev_action, inputs.prev_reward, inputs.state, *inputs.obs.values()]
+        layout = [(tensor.shape, tensor.stride()) for tensor in flat]
+        if self._recorded is None:
+            names: list[str] = []
+
+            def run() -> list[Tensor]:
+                *outputs, extras = self._run(inputs)
+                names.extend(extras)
+                return [*outputs, *extras.values()]
+
+            try:
+                self._recorded = layout, Tape(run, flat), names
+            except RuntimeError:  # the learner will say why
+                self.records = False
+        if self._recorded is None or self._recorded[0] != layout:
+            return self._run(inputs)
+        _, tape, names = self._recorded
+        action, value, state, *extras = tape(flat)
+        return action, value, state, dict(zip(names, extras, strict=True))
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        tensor = torch.from_numpy(array)
+        return tensor if self._device == "cpu" else tensor.to(self._device)
 
 
 def decide_together(agents: Sequence[Agent], observations: Sequence[Observation]) -> list[Decision[np.ndarray]]:

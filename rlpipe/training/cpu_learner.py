@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -127,7 +128,7 @@ def _merged(slices: list[list[Tensor]], has_priorities: bool) -> list[Tensor]:
     return [gradient_norm(sums[2:]), *sums[:2], *priorities, *sums[2:]]
 
 
-def _own(grads: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+def _own(grads: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
     """As `backward` leaves them: laid out like their parameters, each in memory of its own."""
     owned: dict[int, Tensor] = {}
     for parameter, grad in grads:

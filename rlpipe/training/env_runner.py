@@ -147,7 +147,7 @@ class EnvRunner:
     def _count(self, step: Step, real: np.ndarray, tally: metrics.Tally) -> None:
         self._episode_step = (self._episode_step + 1) * real
         self._episode_return = (self._episode_return + step.reward) * real
-        if step.done.any():
+        if np.count_nonzero(step.done):
             tally.add_episodes(self._episode_return[step.done].tolist(), self._episode_step[step.done].tolist())
             self._finished[0] += step.done
             self._finished[1] += self._episode_return * step.done

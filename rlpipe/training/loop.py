@@ -44,8 +44,8 @@ def _make_learner(job: Job, algorithm: Algorithm, group: Group) -> Learner:
     config, device = job.config, device_for(job.config.cluster.num_gpus_per_learner)
     arguments = algorithm, derive_seed(config.seed, Stream.NETWORK), device, job.initial_weights, group
     if device == "cuda":
-        return GpuLearner(*arguments, graphs=can_record(algorithm, config))
-    if can_record(algorithm, config):
+        return GpuLearner(*arguments, graphs=can_record(algorithm, config, device))
+    if can_record(algorithm, config, device):
         return CpuLearner(*arguments, threads=config.cluster.num_threads_per_learner)
     return Learner(*arguments)
 

@@ -16,9 +16,9 @@ def algorithm_of(job: Job) -> Algorithm:
     return algorithm
 
 
-def can_record(algorithm: Acting, config: Experiment) -> bool:
+def can_record(algorithm: Acting, config: Experiment, device: str) -> bool:
     """A recording would silently freeze whatever a user's loss or network decides in Python."""
-    is_wanted = config.cluster.cuda_graphs if config.cluster.num_gpus_per_learner else config.cluster.cpu_graphs
+    is_wanted = config.cluster.cuda_graphs if device == "cuda" else config.cluster.cpu_graphs
     is_ours = type(algorithm).__module__.startswith("rlpipe.") and config.network.target is None
     return is_wanted and is_ours and isinstance(algorithm, Algorithm)
 

@@ -13,7 +13,7 @@ from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.metrics import Tally
 from rlpipe.core.spec import Observation
 from rlpipe.training.agent import Agent, decide_together
-from rlpipe.training.modules import algorithm_of, set_weights
+from rlpipe.training.modules import algorithm_of, can_record, set_weights
 
 
 class Player:
@@ -24,6 +24,8 @@ class Player:
         self._algorithm = algorithm_of(job)
         self._labeller = self._algorithm.make_labeller()
         self.agent = Agent(self._algorithm, len(rank), device, module)
+        # A server's batches keep changing their size.
+        self.agent.records = module is None and device == "cpu" and can_record(self._algorithm, job.config, device)
         self.whole_stacks = self._labeller.whole_stacks
         self.epsilons = self._algorithm.epsilons(rank)
         self._rank = rank
@@ -41,7 +43,7 @@ class Player:
 
     def observe(self, reward: np.ndarray, final: np.ndarray) -> None:
         self.agent.observe(self._action, reward)
-        if final.any():
+        if np.count_nonzero(final):
             self.agent.forget(final)
 
     def label(self, rows: Arrays, obs: Observation, tally: Tally) -> dict[str, Any]:

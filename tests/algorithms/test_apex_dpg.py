@@ -68,8 +68,8 @@ def test_the_target_trails_by_tau():
 def test_the_runners_first_priorities_equal_the_learners_on_equal_weights():
     job, algorithm, _ = built()
     runner, replay = EnvRunner(job, 0), ReplayBuffer(job.spec, job.config.replay, algorithm.view(), 0)
-    module = copy.deepcopy(runner._agent.module)
-    for each in (module, runner._agent.module):
+    module = copy.deepcopy(runner._player.agent.module)
+    for each in (module, runner._player.agent.module):
         each.reward_unit.fill_(4)
     fragments = [runner.sample() for _ in range(3)]
     for fragment in fragments:

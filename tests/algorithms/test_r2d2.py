@@ -43,8 +43,9 @@ class Played:
             weights = get_weights(self.module)
             set_weights(self.module, constant_q(self.algorithm, q) | {"reward_unit": weights["reward_unit"]})
         runner = EnvRunner(job, 0)
-        runner._algorithm.__class__, self.seen = Watched, {}
-        runner._algorithm.seen = self.seen
+        runner._player._algorithm.__class__, self.seen = Watched, {}
+        runner._player._algorithm.seen = self.seen
+        runner._player.agent.records = False  # it watches from Python
         self.replay = ReplayBuffer(
             job.spec, job.config.replay.model_copy(update={"alpha": 0}), self.algorithm.view(), 0
         )

@@ -81,6 +81,7 @@ def test_central_inference_makes_the_same_fragments(algorithm, env):
             assert found.keys() == expected.keys()
             for name, array in expected.items():
                 np.testing.assert_allclose(found[name], array, atol=1e-4, err_msg=name)
+            assert runner._player.agent._recorded  # so this also compares replayed decisions with eager ones
             episodes += fragment.final.sum()
     assert episodes or algorithm is DPG
 
