@@ -1,7 +1,9 @@
 """One throughput measurement of a peer, in a process of its own: peers.py PEER WORKLOAD LAYOUT SECONDS."""
 
 import json
+import os
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -40,12 +42,13 @@ def _capacity(name: str) -> int:
 
 
 def sb3(name: str, layout: str, seconds: float) -> dict[str, float]:
-    """`layout` is torch's thread count."""
+    """`layout` is torch's thread count, and then ",processes" for a process for each environment."""
     from stable_baselines3 import DQN
 
-    torch.set_num_threads(int(layout))
+    threads, _, processes = layout.partition(",")
+    torch.set_num_threads(int(threads))
     work = WORKLOADS[name]
-    policy, envs, policy_kwargs = _sb3_parts(name, work.envs)
+    policy, envs, policy_kwargs = _sb3_parts(name, work.envs, bool(processes))
     steps_per_update = work.batch // work.samples_per_insert
     model = DQN(
         policy,
@@ -65,17 +68,18 @@ def sb3(name: str, layout: str, seconds: float) -> dict[str, float]:
     return _rates(model.num_timesteps - steps, (model._n_updates - updates) * work.batch, start)
 
 
-def _sb3_parts(name: str, count: int) -> tuple[str, Any, dict[str, Any]]:
+def _sb3_parts(name: str, count: int, processes: bool) -> tuple[str, Any, dict[str, Any]]:
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
     from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-    from stable_baselines3.common.vec_env import VecFrameStack
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
 
     if name == "cartpole":
         return "MlpPolicy", make_vec_env(lambda: gymnasium.make("CartPole-v1"), count), {"net_arch": [128, 128]}
     if name == "pong":
         import ale_py  # noqa: F401  # registers the games
 
-        return "CnnPolicy", VecFrameStack(make_atari_env("PongNoFrameskip-v4", count), 4), {}
+        spread = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}} if processes else {}
+        return "CnnPolicy", VecFrameStack(make_atari_env("PongNoFrameskip-v4", count, **spread), 4), {}
 
     import minatar.gym
 
@@ -99,7 +103,7 @@ def rllib(name: str, layout: str, seconds: float) -> dict[str, float]:
     runners, threads = map(int, layout.split(","))
     work = WORKLOADS[name]
     with local_ray(num_cpus=runners + 1, num_gpus=0):
-        config = _rllib_ppo(work) if name == "ppo" else _rllib_dqn(work, _capacity(name))
+        config = _rllib_ppo(work) if name == "ppo" else _rllib_dqn(work, _capacity(name), runners)
         algorithm = (
             _rllib_task(config, name)
             .env_runners(num_env_runners=runners, num_envs_per_env_runner=work.envs)
@@ -171,7 +175,7 @@ def _rllib_task(config: Any, name: str) -> Any:
     return config.environment(name).rl_module(model_config=model)
 
 
-def _rllib_dqn(work: Workload, capacity: int) -> Any:
+def _rllib_dqn(work: Workload, capacity: int, runners: int) -> Any:
     from ray.rllib.algorithms.dqn import DQNConfig
 
     replay = {"type": "PrioritizedEpisodeReplayBuffer", "capacity": capacity, "alpha": 0.6, "beta": 0.4}
@@ -180,7 +184,7 @@ def _rllib_dqn(work: Workload, capacity: int) -> Any:
         .env_runners(rollout_fragment_length=4)
         .training(
             train_batch_size_per_learner=work.batch,
-            training_intensity=work.samples_per_insert,
+            training_intensity=work.samples_per_insert / (runners + 1),  # it counts the idle local runner too
             n_step=3,
             double_q=True,
             dueling=True,
@@ -213,8 +217,6 @@ def _rates(sampled: float, trained: float, start: float) -> dict[str, float]:
 
 if __name__ == "__main__":
     peer, workload, layout, seconds = sys.argv[1:]
-    print(
-        json.dumps(
-            {"sb3": sb3_ppo if workload == "ppo" else sb3, "rllib": rllib}[peer](workload, layout, float(seconds))
-        )
-    )
+    measure = {"sb3": sb3_ppo if workload == "ppo" else sb3, "rllib": rllib}[peer]
+    with tempfile.TemporaryDirectory() as os.environ["SB3_LOGDIR"]:
+        print(json.dumps(measure(workload, layout, float(seconds))))

@@ -55,7 +55,7 @@ def speed(overrides: list[str]) -> dict[str, list[float]]:
 
 def memory(overrides: list[str]) -> dict[str, float]:
     """Bytes a step, in a replay that has been filled and half overwritten."""
-    job, capacity = job_of(overrides), 200_000
+    job, capacity = job_of([*overrides, "cluster.num_envs_per_env_runner=2"]), 200_000  # long streams hold more states
     enter(job, threads=1)
     fragments = _record(job)
     _filled(job, fragments, 2 * _RECORDED_STEPS, 3 * _RECORDED_STEPS)  # loads the compiled code
@@ -83,8 +83,10 @@ def ingest(overrides: list[str]) -> dict[str, list[float]]:
 
 
 def learner(overrides: list[str]) -> dict[str, list[float]]:
-    """Updates a second of the learner's whole loop, and of the loss and optimiser alone on one batch."""
-    job = job_of([*overrides, "replay.learning_starts=20_000", "cluster.num_threads_per_learner=1"])
+    """Eager updates a second: of the learner's whole loop, and of the loss and optimiser alone on one batch."""
+    job = job_of(
+        [*overrides, "replay.learning_starts=20_000", "cluster.num_threads_per_learner=1", "cluster.cpu_graphs=false"]
+    )
     rounds: dict[str, list[float]] = {"loop": [], "bare": []}
     with _fed_through_ray(job) as loop:
         while loop.advance(0.5).counters.updates < 10:
@@ -120,7 +122,7 @@ def _filled(job: Job, fragments: list[Fragment], capacity: int, rows: int) -> Re
 
 def _trimmed_rss() -> int:
     """Without the freed memory that the allocator keeps, which a new replay would fill unseen."""
-    ctypes.CDLL(None).malloc_trim(0)
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     return psutil.Process().memory_info().rss
 
 

@@ -29,6 +29,8 @@ def measure_ours(name: str, overrides: list[str], seconds: float) -> dict[str, f
 def measure(workload: str, seconds: float, rounds: int) -> dict[str, Any]:
     """The sides take turns, since a shared machine's speed drifts. The first round picks each peer's layout."""
     layouts, recipe = dict(LAYOUTS), f"experiment=bench_{workload}"
+    if workload == "pong":  # the other environments' steps cost less than a message
+        layouts["sb3"] = [*layouts["sb3"], "2,processes"]
     result: dict[str, Any] = {side: [] for side in SIDES if (side, workload) != ("ceiling", "ppo")}
     for _ in range(rounds):
         result["plan"].append(

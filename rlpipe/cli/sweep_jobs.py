@@ -120,7 +120,7 @@ class Jobs:
 def side_by_side(job: Job) -> int:
     """How many such trials this machine holds."""
     cluster = job.config.cluster
-    learning = cluster.num_learners * cluster.num_threads_per_learner
+    learning = cluster.num_learners * cluster.cpus_per_learner
     if cluster.runtime == "inline":
         by_cores = machine.num_cores() // learning
     else:  # env runners spend much of their time waiting for the learner

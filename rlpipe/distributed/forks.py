@@ -10,6 +10,7 @@ import json
 import os
 import runpy
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -17,6 +18,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from importlib import import_module
+from pathlib import Path
 from unittest import mock
 
 from rlpipe.distributed import fork_client
@@ -76,6 +78,7 @@ def _next_worker(listener: socket.socket) -> socket.socket:
             listener.close()
             return client
         client.close()
+    shutil.rmtree(Path(listener.getsockname()).parent, ignore_errors=True)  # the command was killed, and could not
     os._exit(0)
 
 

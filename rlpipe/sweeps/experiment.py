@@ -124,7 +124,7 @@ class _Tell(tune.Callback):
 
 def fitting(cluster: ClusterConfig) -> int:
     """How many trials the connected cluster holds with all their env runners."""
-    cpus = cluster.num_learners * cluster.num_threads_per_learner + cluster.num_env_runners + 1  # the evaluator's
+    cpus = cluster.num_learners * cluster.cpus_per_learner + cluster.num_env_runners + 1  # the evaluator's
     return max(1, int(ray.cluster_resources().get("CPU", 0) // cpus))
 
 

@@ -19,6 +19,7 @@ from rlpipe.training.tape import Tape
 
 _EAGER_UPDATES = 2  # of one shape, before it is recorded
 _MOST_SHAPES = 32  # on-policy batches differ a little in size
+_EAGER_UPDATES_TO_REPLACE = 100  # the oldest of those, so that recording never takes much of the time
 _MULTIPLY_ADDS_PER_THREAD = 40e6  # about a millisecond: less does not repay waking a thread and adding its gradient
 _LEAST_ROWS_PER_THREAD = 8
 
@@ -60,9 +61,13 @@ class CpuLearner(Learner):
             torch.set_num_threads(1)
         inputs = _tensors((batch, weights))
         key = tuple((tensor.shape, tensor.stride()) for tensor in inputs)
-        if key not in self._recordings and len(self._recordings) < _MOST_SHAPES and not self._refusal:
+        if key not in self._recordings and not self._refusal:
             self._seen[key] += 1
-            if self._seen[key] > _EAGER_UPDATES:
+            is_full = len(self._recordings) == _MOST_SHAPES
+            if self._seen[key] > (_EAGER_UPDATES_TO_REPLACE if is_full else _EAGER_UPDATES):
+                del self._seen[key]
+                if is_full:
+                    del self._recordings[next(iter(self._recordings))]
                 try:
                     with torch.random.fork_rng(devices=[]):
                         self._recordings[key] = self._record_update(batch, weights)

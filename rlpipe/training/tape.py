@@ -45,8 +45,8 @@ class _Recorder(TorchDispatchMode):
         self.lines: list[str] = []
         self.held: list[Tensor] = []
         self.multiply_adds = 0
-        # Each tensor stays alive beside its name, so that no other takes its id.
-        self._names = {id(tensor): (f"x{i}", tensor) for i, tensor in enumerate(inputs)}
+        self._outside = {id(tensor): f"x{i}" for i, tensor in enumerate(inputs)}  # and the held ones; all stay alive
+        self._mark = object()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -58,28 +58,34 @@ class _Recorder(TorchDispatchMode):
         outputs = list(result) if isinstance(result, tuple | list) else [result]
         if not all(output is None or isinstance(output, Tensor) for output in outputs):
             raise RuntimeError(f"{name} hands a tensor's value to Python")
-        if op.is_view and self._names.get(id(args[0]), ("held",))[0].startswith("held"):
+        if op.is_view and (self._name(args[0]) or "held").startswith("held"):
             return result  # a view of what is held stays valid, so it is held itself once something reads it
         if name == "detach":
-            self._names[id(result)] = self.literal(args[0]), result
+            result._tape_name = self._mark, self.literal(args[0])
             return result
         words = [*map(self.literal, args), *(f"{key}={self.literal(value)}" for key, value in kwargs.items())]
         targets = [f"v{len(self.lines)}_{i}" for i in range(len(outputs))]
         assigned = "" if result is None else ", ".join(targets) + "," * isinstance(result, list) + " = "
         self.lines.append(f"{assigned}torch.ops.{op.namespace}.{name}({', '.join(words)})")
-        self._names |= {id(output): (target, output) for target, output in zip(targets, outputs, strict=True)}
+        for target, output in zip(targets, outputs, strict=True):
+            if output is not None:  # a table of names would keep every intermediate result in memory
+                vars(output)["_tape_name"] = self._mark, target
         if name in ("mm", "addmm", "convolution"):
             self.multiply_adds += result.numel() * (args[1][0].numel() if name == "convolution" else len(args[-1]))
         return result
 
     def literal(self, value: Any) -> str:
         if isinstance(value, Tensor):
-            if id(value) not in self._names:
-                self._names[id(value)] = f"held{len(self.held)}", value
+            if (name := self._name(value)) is None:
+                name = self._outside[id(value)] = f"held{len(self.held)}"
                 self.held.append(value)
-            return self._names[id(value)][0]
+            return name
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(self.literal, value))}]" if value else "torch.jit.annotate(List[int], [])"
         if isinstance(value, torch.device):
             return f"torch.device('{value}')"
         return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)
+
+    def _name(self, tensor: Tensor) -> str | None:
+        mark, name = getattr(tensor, "_tape_name", (None, None))
+        return name if mark is self._mark else self._outside.get(id(tensor))
