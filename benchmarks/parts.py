@@ -63,6 +63,7 @@ PARTS = {
             _replay("memory", _PONG, [*_PONG, "algorithm=r2d2"], ["experiment=atari_r2d2_paper"]) for _ in range(3)
         ]
     },
+    "replay_sampling": lambda *_: in_process("replay.py", "sampling", *_PONG),
     "replay_ingest": lambda *_: in_process("replay.py", "ingest", *_PONG),
     "r2d2_learner": lambda *_: in_process("replay.py", "learner", *_PONG, "algorithm=r2d2"),
     "scaling": scaling,
@@ -95,6 +96,9 @@ def publish(results: dict[str, dict[str, Any]]) -> None:
         found = f"{median(r['steps_per_s']):,.0f} on {median(r['cores']):.2f} cores"
         rounds = f"{each(r['steps_per_s'])} on {each(r['cores'], '.2f')}"
         rows.append(["One shard taking in Pong", "12,500 steps/s on under one core", found, rounds])
+    if r := results.get("replay_sampling"):
+        found = f"{median(r['items_per_s']):,.0f} items/s"
+        rows.append(["Sample 512 Pong transitions, and update them", "", found, each(r["items_per_s"])])
     if r := results.get("scaling"):
         rates = list(zip(*r["rounds"], strict=True))
         shares = [median(these) / median(rates[0]) / count for count, these in zip(_RUNNERS, rates, strict=True)]

@@ -53,6 +53,18 @@ def speed(overrides: list[str]) -> dict[str, list[float]]:
     return {name: [rates[name] for rates in rounds] for name in sides}
 
 
+def sampling(overrides: list[str]) -> dict[str, list[float]]:
+    """Items a second, to build a batch from compressed frames and update its priorities."""
+    job = job_of(overrides)
+    enter(job, threads=1)
+    replay, priorities = _filled(job, _record(job), 100_000, 100_000), np.ones(_BATCH, np.float32)
+
+    def step() -> None:
+        replay.update_priorities(replay.sample(_BATCH).keys, priorities)
+
+    return {"items_per_s": [_BATCH * rate_of(step, 1) for _ in range(_ROUNDS)]}
+
+
 def memory(overrides: list[str]) -> dict[str, float]:
     """Bytes a step, in a replay that has been filled and half overwritten."""
     job, capacity = job_of([*overrides, "cluster.num_envs_per_env_runner=2"]), 200_000  # long streams hold more states
@@ -146,4 +158,5 @@ def _fed_through_ray(job: Job) -> Iterator[LearnerLoop]:
 
 if __name__ == "__main__":
     name, *settings = sys.argv[1:]
-    print(json.dumps({"speed": speed, "memory": memory, "ingest": ingest, "learner": learner}[name](settings)))
+    measures = {measure.__name__: measure for measure in (speed, sampling, memory, ingest, learner)}
+    print(json.dumps(measures[name](settings)))
