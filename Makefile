@@ -30,6 +30,6 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# About 45 minutes on two cores. make bench ARGS='pong start_up' runs a part.
+# About 40 minutes on two cores. make bench ARGS='pong start_up' runs a part.
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/run.py $(ARGS)
