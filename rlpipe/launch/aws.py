@@ -147,7 +147,7 @@ class Aws(RayCloud):
         from botocore.exceptions import BotoCoreError, ClientError
 
         try:
-            yield boto3.client(service, region_name=self.settings.region)
+            yield boto3.Session().client(service, region_name=self.settings.region)  # the default one keeps old keys
         except (BotoCoreError, ClientError) as error:
             raise kind(f"AWS: {' '.join(str(error).split())}\n{cure}".strip()) from error
 
