@@ -6,15 +6,15 @@ import sys
 import numpy as np
 from common import job_of, rate_of
 
-from rlpipe.cli import machine
+from rlpipe.acting.agent import Agent
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.algorithms.modules import algorithm_of
+from rlpipe.config import machine
 from rlpipe.core.group import Group
 from rlpipe.core.metrics import Tally
 from rlpipe.distributed.process import enter
 from rlpipe.envs.vector import Envs
-from rlpipe.training.agent import Agent
-from rlpipe.training.env_runner import EnvRunner
-from rlpipe.training.learner import Learner
-from rlpipe.training.modules import algorithm_of
+from rlpipe.learning.learner import Learner
 
 
 def ceiling(workload: str, seconds: float) -> dict[str, float]:

@@ -33,8 +33,8 @@ def in_process(script: str, *arguments: Any) -> Any:
 
 
 def job_of(overrides: list[str]) -> Job:
-    from rlpipe.cli.compose import compose
-    from rlpipe.cli.preflight import prepare
+    from rlpipe.config.compose import compose
+    from rlpipe.config.preflight import prepare
 
     return prepare(*compose(overrides), print, on_this_machine=False)
 

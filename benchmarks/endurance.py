@@ -100,11 +100,11 @@ def saving(stored: int = 1_000_000, steps_per_s: int = 1_000) -> dict[str, Any]:
     import dataclasses
     import itertools
 
-    from rlpipe.cli.compose import compose
-    from rlpipe.cli.preflight import prepare
+    from rlpipe.config.compose import compose
+    from rlpipe.config.preflight import prepare
+    from rlpipe.learning.loop import LearnerLoop
     from rlpipe.runs.claims import claimed
-    from rlpipe.training.inline import InlineRunners
-    from rlpipe.training.loop import LearnerLoop
+    from rlpipe.runs.inline import InlineRunners
 
     with tempfile.TemporaryDirectory(dir=ROOT / "outputs") as folder:
         job = prepare(

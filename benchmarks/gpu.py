@@ -29,9 +29,9 @@ from rlpipe.core import metrics
 from rlpipe.core.config import NetworkConfig, ReplayConfig
 from rlpipe.core.fragment import NO_ITEM, Fragment
 from rlpipe.core.spec import DiscreteActions, EnvSpec, ObsPart
+from rlpipe.learning.gpu_learner import GpuLearner
+from rlpipe.learning.learner import Learner
 from rlpipe.replay.buffer import ReplayBuffer
-from rlpipe.training.gpu_learner import GpuLearner
-from rlpipe.training.learner import Learner
 
 _FRAMES = {"source_shape": (4, 84, 84), "channels_first": True, "stack": 4, "shift": (127.5,), "scale": (2 / 255,)}
 SPEC = EnvSpec(

@@ -98,7 +98,7 @@ def _sb3_parts(name: str, count: int, processes: bool) -> tuple[str, Any, dict[s
 
 def rllib(name: str, layout: str, seconds: float) -> dict[str, float]:
     """`layout` is the number of remote env runners, and then torch's thread count: "0,1"."""
-    from rlpipe.distributed.local import local_ray
+    from rlpipe.compat.ray_local import local_ray
 
     runners, threads = map(int, layout.split(","))
     work = WORKLOADS[name]

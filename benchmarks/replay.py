@@ -15,15 +15,15 @@ import ray
 import torch
 from common import job_of, rate_of
 
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.algorithms.modules import algorithm_of
+from rlpipe.compat.ray_local import local_ray
 from rlpipe.core.fragment import Fragment
 from rlpipe.core.job import Job
-from rlpipe.distributed.local import local_ray
 from rlpipe.distributed.process import enter
 from rlpipe.distributed.sources import RemoteRunners
+from rlpipe.learning.loop import LearnerLoop
 from rlpipe.replay.buffer import ReplayBuffer
-from rlpipe.training.env_runner import EnvRunner
-from rlpipe.training.loop import LearnerLoop
-from rlpipe.training.modules import algorithm_of
 
 _BATCH, _ROUNDS = 512, 3
 _RECORDED_STEPS = 4096

@@ -16,6 +16,7 @@ seed: 0
 run_dir: null # outputs/<date>/<time>-<algorithm>-<env>
 init_from: null
 profile: false
+callbacks: [] # such as [{_target_: my_module.Promote, goal: 0.9}]
 
 stop:
   env_steps: 1_000_000

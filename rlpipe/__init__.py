@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from rlpipe.algorithms.base import Loss as Loss
     from rlpipe.algorithms.off_policy import OffPolicy as OffPolicy
     from rlpipe.algorithms.on_policy import OnPolicy as OnPolicy
-    from rlpipe.cli.train import Result as Result
-    from rlpipe.cli.train import train as train
-    from rlpipe.cli.trainable import Trainable as Trainable
+    from rlpipe.api.train import Result as Result
+    from rlpipe.api.train import train as train
+    from rlpipe.api.trainable import Trainable as Trainable
+    from rlpipe.collector.collector import Collector as Collector
     from rlpipe.core.errors import ConfigError as ConfigError
     from rlpipe.core.errors import RunError as RunError
     from rlpipe.core.spec import EnvSpec as EnvSpec
-    from rlpipe.distributed.collector import Collector as Collector
     from rlpipe.networks.custom import Network as Network
     from rlpipe.networks.custom import make_network as make_network
     from rlpipe.replay.rollouts import Steps as Steps
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 # Loaded on first use, so that each worker pays only for the libraries that it needs.
 _HOMES = {
     "ApexDQN": "algorithms.apex_dqn",
-    "Collector": "distributed.collector",
+    "Collector": "collector.collector",
     "ConfigError": "core.errors",
     "Decision": "algorithms.base",
     "EnvSpec": "core.spec",
@@ -40,14 +40,14 @@ _HOMES = {
     "OffPolicy": "algorithms.off_policy",
     "OnPolicy": "algorithms.on_policy",
     "Policy": "runs.policy",
-    "Result": "cli.train",
+    "Result": "api.train",
     "RunError": "core.errors",
     "Steps": "replay.rollouts",
-    "Trainable": "cli.trainable",
+    "Trainable": "api.trainable",
     "Transitions": "replay.views",
     "load_policy": "runs.policy",
     "make_network": "networks.custom",
-    "train": "cli.train",
+    "train": "api.train",
 }
 
 __all__ = list(_HOMES)

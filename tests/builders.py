@@ -7,12 +7,12 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from rlpipe.algorithms.modules import get_weights, make_module
 from rlpipe.core.config import EnvConfig, Experiment, NetworkConfig, ReplayConfig, parse
 from rlpipe.core.fragment import NO_ITEM, Fragment
 from rlpipe.core.job import Job
 from rlpipe.core.spec import DiscreteActions, EnvSpec, ObsPart
 from rlpipe.envs.vector import Envs
-from rlpipe.training.modules import get_weights, make_module
 
 RETURN_VECTORS = json.loads((Path(__file__).parent / "data" / "return_vectors.json").read_text())
 

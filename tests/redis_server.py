@@ -12,12 +12,12 @@ import redis
 from builders import make_job
 from running import PATIENCE_S, wait_until
 
+from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
 from rlpipe.core.fragment import Weights
-from rlpipe.distributed import wire
-from rlpipe.distributed.redis_link import connect
-from rlpipe.distributed.redis_runner import RedisRunner
-from rlpipe.distributed.redis_source import RedisSource
-from rlpipe.training.modules import algorithm_of, get_weights, make_module
+from rlpipe.distributed.redis import wire
+from rlpipe.distributed.redis.link import connect
+from rlpipe.distributed.redis.runner import RedisRunner
+from rlpipe.distributed.redis.source import RedisSource
 
 PASSWORD = "s3cr/et@#:?word"  # with every character that means something in a URL
 

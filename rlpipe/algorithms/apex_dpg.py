@@ -38,9 +38,9 @@ class Critic(nn.Module):
         self.dense, self.output = Dense(sizes, net.layer_norm), nn.Linear(sizes[-1], 1)
 
     def forward(self, obs: dict[str, Tensor], action: Tensor) -> Tensor:  # [B, ...], [B, D] -> [B]
-        return self.price(self.encoder.forward(obs), action)
+        return self.value(self.encoder.forward(obs), action)
 
-    def price(self, features: Tensor, action: Tensor) -> Tensor:  # [..., F], [..., D] -> [...]
+    def value(self, features: Tensor, action: Tensor) -> Tensor:  # [..., F], [..., D] -> [...]
         return self.output.forward(self.dense.forward(torch.cat([features, action], -1))).squeeze(-1)
 
 
@@ -78,7 +78,7 @@ class ApexDPG(OffPolicy[DPGSettings, ActorCritics]):
 
     def decide(self, module: ActorCritics, inputs: Inputs) -> Decision[Tensor]:
         action, features = module(inputs.obs).tanh(), module.critic.encoder.forward(inputs.obs)
-        value = module.critic.price(features, action) * module.reward_unit
+        value = module.critic.value(features, action) * module.reward_unit
         return Decision(action, value, inputs.state, {"features": features})
 
     def explore(
@@ -90,7 +90,7 @@ class ApexDPG(OffPolicy[DPGSettings, ActorCritics]):
 
     def first_priorities(self, module: ActorCritics, rows: Mapping[str, Tensor]) -> Tensor:
         n, unit, device = self.settings.n_step, module.reward_unit.item(), module.reward_unit.device
-        q = module.critic.price(rows["features"][:-1].to(device), rows["action"][:-1].to(device)).cpu()
+        q = module.critic.value(rows["features"][:-1].to(device), rows["action"][:-1].to(device)).cpu()
         target = n_step_target(rows, rows["value"] / unit, n, self.settings.gamma, unit)
         return as_priorities(target - q, rows["final"], n)
 
@@ -102,7 +102,7 @@ class ApexDPG(OffPolicy[DPGSettings, ActorCritics]):
             next_value = self._next_value(target, batch.next_obs)
             q_target = torch.addcmul(batch.reward / module.reward_unit, batch.discount, next_value)  # [B]
         features = module.critic.encoder.forward(batch.obs)
-        q = module.critic.price(features, batch.action)
+        q = module.critic.value(features, batch.action)
         squares = (q_target - q).square()
         if module.twin is not None:
             squares = squares + (q_target - module.twin(batch.obs, batch.action)).square()
@@ -110,7 +110,7 @@ class ApexDPG(OffPolicy[DPGSettings, ActorCritics]):
 
         raw = module(batch.obs)
         module.critic.requires_grad_(False)  # the actor climbs the critic, and must not move it
-        actor_loss = -module.critic.price(features.detach(), raw.tanh()).mean()
+        actor_loss = -module.critic.value(features.detach(), raw.tanh()).mean()
         module.critic.requires_grad_(True)
         # Far out on tanh's flat ends, no gradient could bring an action back.
         total = critic_loss + actor_loss + self.settings.saturation_penalty * raw.square().mean()

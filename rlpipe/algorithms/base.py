@@ -14,7 +14,7 @@ from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
-from rlpipe.core.targets import import_subclass
+from rlpipe.core.targets import as_target, import_subclass
 from rlpipe.ops.adam import Adam
 from rlpipe.replay.feed import Feed
 
@@ -68,13 +68,13 @@ class Optimizer(Protocol):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
 
 
-class Labeller(Protocol):
+class Postprocessor(Protocol):
     """Adds to one runner's rows what the learner's feed needs."""
 
     whole_stacks: bool  # send every frame of a stack, not the newest alone
     needs_state: bool  # `rows` has the recurrent state from before each row
 
-    def label(self, module: Any, rows: Arrays, next_value: Callable[[], np.ndarray]) -> dict[str, Any]:
+    def postprocess(self, module: Any, rows: Arrays, next_value: Callable[[], np.ndarray]) -> dict[str, Any]:
         """Fields of the fragment that holds `rows` [T, B]. `next_value` [B] is of the observation after them."""
 
 
@@ -82,7 +82,7 @@ S = TypeVar("S", bound=Settings)
 M = TypeVar("M", bound=nn.Module)
 
 
-class Acting(ABC, Generic[S, M]):
+class BaseAlgorithm(ABC, Generic[S, M]):
     """All that playing takes. It holds no weights and no progress: every worker builds its own from the config."""
 
     settings_type: ClassVar[type[Settings]] = Settings
@@ -116,14 +116,14 @@ class Acting(ABC, Generic[S, M]):
         return 0
 
 
-class Algorithm(Acting[S, M]):
+class Algorithm(BaseAlgorithm[S, M]):
     """One that rlpipe's own runners and learners train. Subclass `OffPolicy` or `OnPolicy`."""
 
     has_target: ClassVar[bool]  # without one, `target` is the module itself
     slices_batches: ClassVar[bool] = True  # the loss and its metrics are plain means over the batch's first axis
 
     @abstractmethod
-    def make_labeller(self) -> Labeller: ...
+    def make_postprocessor(self) -> Postprocessor: ...
 
     @abstractmethod
     def make_feed(self, config: Experiment, group: Group, seed: int) -> Feed: ...
@@ -159,16 +159,16 @@ class Algorithm(Acting[S, M]):
         return None
 
 
-def make_algorithm(config: Mapping[str, Any], spec: EnvSpec, network: NetworkConfig) -> Acting:
+def make_algorithm(config: Mapping[str, Any], spec: EnvSpec, network: NetworkConfig) -> BaseAlgorithm:
     kind, settings = parse_algorithm(config)
     return kind(settings, spec, network)
 
 
-def parse_algorithm(config: Mapping[str, Any]) -> tuple[type[Acting], Settings]:
+def parse_algorithm(config: Mapping[str, Any]) -> tuple[type[BaseAlgorithm], Settings]:
     """The class that `_target_` names, and the other keys as its settings."""
     values = dict(config)
-    target = str(values.pop("_target_", None))
-    kind = import_subclass("algorithm._target_", target, Acting, "OffPolicy or rlpipe.OnPolicy")
+    target = as_target(values.pop("_target_", None))
+    kind = import_subclass("algorithm._target_", target, BaseAlgorithm, "OffPolicy or rlpipe.OnPolicy")
     if inspect.isabstract(kind):
         raise ConfigError(f"algorithm._target_={target} lacks {', '.join(sorted(kind.__abstractmethods__))}.")
     return kind, parse(kind.settings_type, values, "algorithm")

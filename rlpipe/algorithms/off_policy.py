@@ -51,7 +51,7 @@ class OffPolicy(Algorithm[R, M]):
     def replay_bytes_per_step(self, replay: ReplayConfig) -> int:
         return expected_row_bytes(self.spec, replay)
 
-    def make_labeller(self) -> "_Items":
+    def make_postprocessor(self) -> "_Items":
         return _Items(self)
 
     def make_feed(self, config: Experiment, group: Group, seed: int) -> Shard:
@@ -115,7 +115,7 @@ class _Items:
         self._size = self._lag + algorithm.view().window(algorithm.spec).after
         self._tail: Arrays = {}  # the last rows of earlier fragments, where this one's first items start
 
-    def label(self, module: nn.Module, rows: Arrays, next_value: Callable[[], np.ndarray]) -> dict[str, Any]:
+    def postprocess(self, module: nn.Module, rows: Arrays, next_value: Callable[[], np.ndarray]) -> dict[str, Any]:
         lag, length = self._lag, len(rows["final"])
         if not self._tail:
             # Before the stream there are only final rows, where no item starts.

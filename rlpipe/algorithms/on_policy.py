@@ -36,7 +36,7 @@ class OnPolicy(Algorithm[P, M]):
         observation after the last row.
         """
 
-    def make_labeller(self) -> "_Notes":
+    def make_postprocessor(self) -> "_Notes":
         return _Notes(self)
 
     def make_feed(self, config: Experiment, group: Group, seed: int) -> RolloutQueue:
@@ -61,7 +61,7 @@ class _Notes:
     def __init__(self, algorithm: OnPolicy) -> None:
         self._algorithm = algorithm
 
-    def label(self, module: nn.Module, rows: Arrays, next_value: Callable[[], np.ndarray]) -> dict[str, Any]:
+    def postprocess(self, module: nn.Module, rows: Arrays, next_value: Callable[[], np.ndarray]) -> dict[str, Any]:
         tensors = {name: torch.from_numpy(column) for name, column in rows.items()}
         notes = self._algorithm.annotate(tensors, torch.from_numpy(next_value()))
         return {

@@ -6,8 +6,8 @@ import signal
 import sys
 from typing import NoReturn
 
+from rlpipe.api.interrupts import Interrupted
 from rlpipe.cli import commands
-from rlpipe.cli.interrupts import Interrupted
 from rlpipe.core.errors import ConfigError, RunError
 
 
@@ -29,7 +29,7 @@ def _hydra_app() -> None:
     import hydra
     from hydra._internal.utils import get_args_parser
 
-    from rlpipe.cli.compose import CONFIG_PATH, compose, is_sweep_setting, lenient_headers, quote
+    from rlpipe.config.compose import CONFIG_PATH, compose, is_sweep_setting, lenient_headers, quote
 
     args, unknown = get_args_parser().parse_known_intermixed_args()
     if unknown:
@@ -37,7 +37,7 @@ def _hydra_app() -> None:
     only_shows = args.help or args.hydra_help or args.cfg or args.info
     overrides = args.overrides
     if args.multirun and not args.shell_completion:
-        from rlpipe.cli import sweep
+        from rlpipe.api import sweep
 
         if not only_shows:
             sweep.start(overrides, args.config_dir, args.config_name)
@@ -55,7 +55,7 @@ def _hydra_app() -> None:
     if stray := next(filter(is_sweep_setting, overrides), None):
         raise ConfigError(f"{stray} has no effect on a single run.\nAdd -m to sweep.")
 
-    from rlpipe.cli.train import prepare_and_run
+    from rlpipe.api.train import prepare_and_run
 
     prepare_and_run(values, choices)
 

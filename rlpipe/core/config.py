@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 
 from rlpipe.core.errors import ConfigError, suggest
+from rlpipe.core.targets import Given
 
 
 def _not_bool(value: Any) -> Any:
@@ -19,6 +20,7 @@ Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_bool)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_bool)]
+Target = Annotated[str, WrapValidator(lambda value, check: value if isinstance(value, Given) else check(value))]
 
 
 class Section(BaseModel):
@@ -45,7 +47,7 @@ class AtariProtocol(Section):
 class EnvConfig(Section):
     kind: Literal["gym", "minatar", "atari"]
     id: str | None = None
-    target: str | None = Field(default=None, alias="_target_")
+    target: Target | None = Field(default=None, alias="_target_")
     game: str | None = None
     kwargs: dict[str, Any] = {}
     wrappers: list[str | dict[str, Any]] = []
@@ -83,7 +85,7 @@ class NetworkConfig(Section):
     head_hidden: list[Count]
     layer_norm: bool
     precision: Literal["float32", "bfloat16", "auto"]
-    target: str | None = Field(default=None, alias="_target_")
+    target: Target | None = Field(default=None, alias="_target_")
     kwargs: dict[str, Any] = {}
 
 
@@ -201,6 +203,7 @@ class Experiment(Section):
     work_dir: str
     init_from: str | None
     profile: bool = False
+    callbacks: list[dict[str, Any]] = []  # each a `_target_` and its arguments
     algorithm: dict[str, Any]  # checked by the class that its `_target_` names
     env: EnvConfig
     network: NetworkConfig

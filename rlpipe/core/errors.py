@@ -1,6 +1,7 @@
 """The two ways a run goes wrong, and helpers for their messages."""
 
 import difflib
+import sys
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,6 +25,10 @@ class WorkerLost(RunError):
 
 class SaveError(RunError):
     """A checkpoint could not be written. The earlier ones are whole."""
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
 def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> str:

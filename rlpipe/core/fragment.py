@@ -16,8 +16,17 @@ def under(prefix: str, arrays: Arrays) -> Arrays:
 
 @dataclass(frozen=True)
 class Weights:
+    """All that a learner tells its runners."""
+
     version: int  # the number of updates behind them
     arrays: Arrays
+    env_steps: int = 0  # the run's, for schedules; 0 in a run that has none
+    calls: str = ""  # to the environments, all so far: see `core.calls`
+
+    @property
+    def age(self) -> tuple[int, int, int]:
+        """Equal for equal news, and greater for later news of one learner."""
+        return self.version, self.env_steps, len(self.calls)
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,7 @@ class Turn:
     """What a runner tells its inference server at each step."""
 
     index: int
-    life: int
+    restart_count: int
     frames: Observation  # [B, ...], of a frame stack the newest frame alone
     outcome: tuple[np.ndarray, np.ndarray] | None  # the last row's reward [B] and `final` [B]
 

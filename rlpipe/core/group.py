@@ -13,5 +13,5 @@ class Group:
         """Every learner's `values`, by rank."""
         return [values]
 
-    def add_up(self, tensor: Any) -> None:
+    def all_reduce(self, tensor: Any) -> None:
         """Replace a tensor by its sum over the learners."""

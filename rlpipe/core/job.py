@@ -28,7 +28,7 @@ class Job:
     url: str | None = None  # where the run folder is mirrored to
     resumes: bool = False
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # marks the run folder as held by this job
-    life: int = 0  # differs each time the workers are built, so that they do not repeat their episodes
+    restart_count: int = 0  # differs each time the workers are built, so that they do not repeat their episodes
     memory_bytes: int = 0  # with the replay full
 
     @property
@@ -49,10 +49,10 @@ class Stream(IntEnum):
     LOSS = 6
 
 
-def derive_seed(seed: int, stream: Stream, index: int = 0, life: int = 0) -> int:
-    """`life` sets a replaced or resumed worker apart from those before it."""
+def derive_seed(seed: int, stream: Stream, index: int = 0, restart_count: int = 0) -> int:
+    """`restart_count` sets a replaced or resumed worker apart from those before it."""
     # 30 bits: vector environments add each copy's index, and ALE takes a signed 32-bit seed.
-    return int(np.random.SeedSequence([seed, stream, index, life]).generate_state(1)[0] >> 2)
+    return int(np.random.SeedSequence([seed, stream, index, restart_count]).generate_state(1)[0] >> 2)
 
 
 def allow_imports_from(*folders: str) -> None:

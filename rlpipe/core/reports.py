@@ -39,11 +39,23 @@ class Progress:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The episodes that one policy played apart from training.
+
+    Attributes:
+        returns: Each episode's sum of the environment's rewards.
+        lengths: Each episode's steps.
+        env_steps: Those of the run when the policy was taken.
+        info: The mean of each of `env.info_keys`, over the steps that gave it.
+    """
+
     returns: list[float]
     lengths: list[int]
+    env_steps: int = 0
+    info: dict[str, float] = field(default_factory=dict)
 
     @property
     def mean(self) -> float:
+        """Of `returns`."""
         return sum(self.returns) / len(self.returns)
 
 
@@ -63,6 +75,9 @@ class Workers(Protocol):
 
     def evaluate(self, snapshot: Snapshot) -> None:
         """Start an evaluation, in place of any that is under way."""
+
+    def call_envs(self, calls: str) -> None:
+        """Have the training environments get `calls`, all of the run's so far. It may come before `start`."""
 
     def checkpoint(self) -> Snapshot:
         """The learner's whole state."""

@@ -10,30 +10,32 @@ from typing import Any
 
 import ray
 
+from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.core.fragment import Arrays, Fragment, Weights
 from rlpipe.core.group import Group
 from rlpipe.core.job import Job
 from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot
-from rlpipe.distributed.inference import RemotePlayer
+from rlpipe.distributed.inference import RemoteExplorer
 from rlpipe.distributed.process import Place, enter
 from rlpipe.distributed.sources import Fault, Handles, Parcel, RemoteRunners
-from rlpipe.training.env_runner import EnvRunner
-from rlpipe.training.sources import FragmentSource
+from rlpipe.learning.sources import FragmentSource
 
 _PUSH_S = 0.5
 _EVALUATOR_NICENESS = 10
 
 
 class RunnerActor:
-    def setup(self, job: Job, index: int, life: int, server: Any = None) -> Place:
+    def setup(self, job: Job, index: int, restart_count: int, server: Any = None) -> Place:
         place = enter(job, threads=None if server else 1)
         self._runner: Any
         if job.config.transport.kind == "redis":
-            from rlpipe.distributed.redis_runner import RedisRunner
+            from rlpipe.distributed.redis.runner import RedisRunner
 
-            self._runner = RedisRunner(job, index, life)
+            self._runner = RedisRunner(job, index, restart_count)
         else:
-            self._runner = EnvRunner(job, index, life, functools.partial(RemotePlayer, server) if server else None)
+            self._runner = EnvRunner(
+                job, index, restart_count, functools.partial(RemoteExplorer, server) if server else None
+            )
         return place
 
     def sample(self, weights: Weights | Parcel | None) -> Fragment:
@@ -50,26 +52,26 @@ class LearnerActor:
     def enter(self, job: Job, rank: int) -> Place:
         """Apart from `setup`, so that all are placed and have loaded torch before any waits for the others."""
         self._job, self._rank = job, rank
-        self._meeting: Any = None
+        self._rendezvous: Any = None
         return enter(job, job.config.cluster.num_threads_per_learner)
 
-    def host_meeting(self) -> tuple[str, int]:
+    def host_rendezvous(self) -> tuple[str, int]:
         from rlpipe.distributed.group import host_store
 
-        self._meeting = host_store(ray.util.get_node_ip_address())
-        return self._meeting.host, self._meeting.port
+        self._rendezvous = host_store(ray.util.get_node_ip_address())
+        return self._rendezvous.host, self._rendezvous.port
 
-    def setup(self, meeting: str | tuple[str, int]) -> None:
-        from rlpipe.training.loop import LearnerLoop
+    def setup(self, rendezvous: str | tuple[str, int]) -> None:
+        from rlpipe.learning.loop import LearnerLoop
 
         job, cluster = self._job, self._job.config.cluster
         self._remote = RemoteRunners(cluster)
         self._source: FragmentSource = self._remote
         if job.config.transport.kind == "redis":
-            from rlpipe.distributed.redis_source import RedisSource
+            from rlpipe.distributed.redis.source import RedisSource
 
             self._source = RedisSource(job, self._rank)
-        self._loop = LearnerLoop(job, self._source, self._join(meeting) if cluster.num_learners > 1 else None)
+        self._loop = LearnerLoop(job, self._source, self._join(rendezvous) if cluster.num_learners > 1 else None)
 
     def restore(self, state: Snapshot) -> None:
         self._loop.restore(state)
@@ -86,22 +88,24 @@ class LearnerActor:
     def close(self) -> None:
         self._source.close()
 
-    def _join(self, meeting: str | tuple[str, int]) -> Group:
+    def _join(self, rendezvous: str | tuple[str, int]) -> Group:
         import torch.distributed as dist
 
         from rlpipe.distributed.group import TorchGroup, use_interface_of
 
         cluster = self._job.config.cluster
         use_interface_of(ray.util.get_node_ip_address())
-        store = self._meeting or (dist.FileStore(meeting) if isinstance(meeting, str) else dist.TCPStore(*meeting))
+        store = self._rendezvous or (
+            dist.FileStore(rendezvous) if isinstance(rendezvous, str) else dist.TCPStore(*rendezvous)
+        )
         return TorchGroup(store, self._rank, cluster.num_learners, cluster.timeout_s, cluster.num_gpus_per_learner == 1)
 
 
 class EvaluatorActor:
     def setup(self, job: Job) -> Place:
         place = enter(job, threads=1)
-        from rlpipe.training.evaluator import Evaluator
-        from rlpipe.training.modules import algorithm_of
+        from rlpipe.acting.evaluator import Evaluator
+        from rlpipe.algorithms.modules import algorithm_of
 
         self._evaluator = Evaluator(algorithm_of(job), job.config.env, job.config.evaluation)
         os.nice(_EVALUATOR_NICENESS)  # on shared cores, training comes first

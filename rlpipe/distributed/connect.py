@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from rlpipe.compat.forks import fork_server
+from rlpipe.compat.ray_local import TUNE_SETTINGS, keeping_sigterm, local_ray, silenced
 from rlpipe.core.errors import ConfigError, describe
 from rlpipe.core.job import Job
-from rlpipe.distributed.forks import fork_server
-from rlpipe.distributed.local import TUNE_SETTINGS, keeping_sigterm, local_ray, silenced
 
 _ANSWER_S = 5
 _LARGEST_SHIPPED_BYTES = 10_000_000

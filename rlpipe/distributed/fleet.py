@@ -20,7 +20,7 @@ from rlpipe.distributed.sources import Fault, Handles
 
 @dataclass
 class _Member:
-    life: int
+    restart_count: int
     actor: Any
     calls: deque[ray.ObjectRef]  # a greeting, its setup, and under Redis its slices of work
     asked_at: float = field(default_factory=time.monotonic)
@@ -33,7 +33,7 @@ class Fleet:
     def __init__(self, job: Job, shared: ray.ObjectRef) -> None:
         self.tally = metrics.Tally()
         self.changed = False  # since `handles` was last called
-        self._cluster, self._shared, self._first_life = job.config.cluster, shared, job.life
+        self._cluster, self._shared, self._first_restart_count = job.config.cluster, shared, job.restart_count
         self._pushes = job.config.transport.kind == "redis"
         self.servers = Servers(job, shared)
         self._members: dict[int, _Member] = {}
@@ -45,7 +45,7 @@ class Fleet:
 
     def start(self) -> None:
         for index in range(self._cluster.num_env_runners):
-            self._spawn(index, self._first_life)
+            self._spawn(index, self._first_restart_count)
 
     def can_begin(self) -> bool:
         """Whether the minimum is set up, with a runner for each learner."""
@@ -59,7 +59,7 @@ class Fleet:
         """The runners that are ready, for each learner."""
         self.changed, size = False, self._cluster.num_learners
         ready = [(index, member) for index, member in self._members.items() if member.place]
-        return [{i: (m.life, m.actor) for i, m in ready if i % size == rank} for rank in range(size)]
+        return [{i: (m.restart_count, m.actor) for i, m in ready if i % size == rank} for rank in range(size)]
 
     def roster(self) -> list[Place]:
         runners = [{"role": "env_runner", "index": i, **m.place} for i, m in self._members.items() if m.place]
@@ -80,13 +80,15 @@ class Fleet:
             patience = self._cluster.timeout_s if member.place else start_up_s(self._cluster)
             # One that is not placed waits for a node, for as long as the others keep the run going.
             if member.is_placed and time.monotonic() > member.asked_at + patience:
-                self.replace(Fault(index, member.life, no_answer(f"env runner {index}", patience), member.delivered))
+                self.replace(
+                    Fault(index, member.restart_count, no_answer(f"env runner {index}", patience), member.delivered)
+                )
 
     def replace(self, fault: Fault) -> None:
         if not isinstance(fault.error, WorkerLost):  # the user's code raised, and would again
             raise fault.error
         index, member = fault.index, self._members[fault.index]
-        if member.life != fault.life:
+        if member.restart_count != fault.restart_count:
             return
         self._barren[index] = 0 if fault.delivered else self._barren[index] + 1
         if self._barren[index] > self._cluster.max_restarts:
@@ -94,23 +96,23 @@ class Fleet:
         self.tally.count(metrics.RUNNER_RESTARTS)
         self.tally.warn(f"{str(fault.error).splitlines()[0].rstrip('.')}; replacing it")
         ray.kill(member.actor)
-        self._spawn(index, member.life + 1)
+        self._spawn(index, member.restart_count + 1)
 
     def actors(self) -> list[Any]:
         return [member.actor for member in self._members.values()]
 
-    def _spawn(self, index: int, life: int) -> None:
+    def _spawn(self, index: int, restart_count: int) -> None:
         actor = spawn(RunnerActor, self._cluster.num_learners + 2 + index, runner_bundle(self._cluster))
         server = self.servers.of_runner(index)
-        calls = [actor.__ray_ready__.remote(), actor.setup.remote(self._shared, index, life, server)]
-        self._members[index] = _Member(life, actor, deque(calls))
+        calls = [actor.__ray_ready__.remote(), actor.setup.remote(self._shared, index, restart_count, server)]
+        self._members[index] = _Member(restart_count, actor, deque(calls))
 
     def _hear(self, index: int) -> None:
         member = self._members[index]
         try:
             answer = result(member.calls.popleft(), f"env runner {index}", self._cluster.timeout_s)
         except RunError as error:
-            self.replace(Fault(index, member.life, error, member.delivered))
+            self.replace(Fault(index, member.restart_count, error, member.delivered))
             return
         member.asked_at = time.monotonic()
         if not member.is_placed:

@@ -30,10 +30,10 @@ class TorchGroup(Group):
     def gather(self, values: list[float]) -> list[list[float]]:
         table = torch.zeros(self.size, len(values), dtype=torch.float64)
         table[self.rank] = torch.tensor(values, dtype=torch.float64)
-        self.add_up(table)
+        self.all_reduce(table)
         return table.tolist()
 
-    def add_up(self, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tensor: torch.Tensor) -> None:
         backend = self._nccl if self._nccl and tensor.is_cuda else self._gloo
         try:
             backend.allreduce([tensor]).wait()
@@ -50,7 +50,7 @@ def use_interface_of(address: str) -> None:
 
 
 def host_store(address: str) -> dist.TCPStore:
-    """A meeting point that listens on this one address, where torch's own would listen on all."""
+    """A rendezvous point that listens on this one address, where torch's own would listen on all."""
     listener = socket.create_server((address, 0))
     port = listener.getsockname()[1]
     return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

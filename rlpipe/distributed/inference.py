@@ -31,7 +31,7 @@ class ServerActor:
 
     async def setup(self, job: Job) -> Place:
         place = enter(job, job.config.cluster.num_threads_per_learner)
-        from rlpipe.training.inference import InferenceServer
+        from rlpipe.acting.inference import InferenceServer
 
         self._server = InferenceServer(job)
         self._waiting: dict[int, tuple[Turn, asyncio.Future[tuple[np.ndarray, int]]]] = {}
@@ -43,11 +43,11 @@ class ServerActor:
     async def ping(self) -> None:
         """Answers if the server is neither dead nor frozen."""
 
-    async def join(self, index: int, life: int, rank: np.ndarray) -> tuple[bool, np.ndarray | None]:
+    async def join(self, index: int, restart_count: int, rank: np.ndarray) -> tuple[bool, np.ndarray | None]:
         await self._is_set_up.wait()
         self._answer()  # its last life may still have a turn here
-        player = self._server.join(index, life, rank)
-        return player.whole_stacks, player.epsilons
+        explorer = self._server.join(index, restart_count, rank)
+        return explorer.whole_stacks, explorer.epsilons
 
     async def load(self, parcel: Parcel) -> int:
         if parcel.version > self._server.version:
@@ -66,9 +66,9 @@ class ServerActor:
             self._timer = loop.call_later(self._wait_s, self._answer)
         return await answer
 
-    async def label(self, turn: Turn, rows: Arrays) -> dict[str, Any]:
+    async def postprocess(self, turn: Turn, rows: Arrays) -> dict[str, Any]:
         self._server.check(turn)
-        return self._server.label(turn, rows)
+        return self._server.postprocess(turn, rows)
 
     def _answer(self) -> None:
         if self._timer:
@@ -88,16 +88,16 @@ class ServerActor:
         self._wait_s = min(_LONGEST_WAIT_S, time.perf_counter() - start)
 
 
-class RemotePlayer:
-    """Stands for the player that a server keeps for this runner. It needs no torch."""
+class RemoteExplorer:
+    """Stands for the explorer that a server keeps for this runner. It needs no torch."""
 
-    def __init__(self, server: Any, job: Job, index: int, life: int, rank: np.ndarray) -> None:
-        self._server, self._index, self._life = server, index, life
+    def __init__(self, server: Any, job: Job, index: int, restart_count: int, rank: np.ndarray) -> None:
+        self._server, self._index, self._restart_count = server, index, restart_count
         self._parts, self._timeout = job.spec.parts, job.config.cluster.timeout_s
         self._outcome: tuple[np.ndarray, np.ndarray] | None = None
         self._sizes: list[int] = []
         self.whole_stacks, self.epsilons = self._call(
-            "join", index, life, rank, patience=start_up_s(job.config.cluster)
+            "join", index, restart_count, rank, patience=start_up_s(job.config.cluster)
         )
 
     def load(self, weights: Parcel) -> int:
@@ -111,14 +111,14 @@ class RemotePlayer:
     def observe(self, reward: np.ndarray, final: np.ndarray) -> None:
         self._outcome = reward.copy(), final
 
-    def label(self, rows: Arrays, obs: Observation, tally: metrics.Tally) -> dict[str, Any]:
+    def postprocess(self, rows: Arrays, obs: Observation, tally: metrics.Tally) -> dict[str, Any]:
         tally.add(metrics.INFERENCE_BATCH, sum(self._sizes), len(self._sizes))
         self._sizes.clear()
-        return self._call("label", self._turn(obs), rows)
+        return self._call("postprocess", self._turn(obs), rows)
 
     def _turn(self, obs: Observation) -> Turn:
         frames = {part.name: np.ascontiguousarray(part.newest(obs[part.name])) for part in self._parts}
-        return Turn(self._index, self._life, frames, self._outcome)
+        return Turn(self._index, self._restart_count, frames, self._outcome)
 
     def _call(self, method: str, *arguments: Any, patience: float | None = None) -> Any:
         return result(getattr(self._server, method).remote(*arguments), _WHO, patience or self._timeout)

@@ -26,7 +26,7 @@ class Learners:
         share = 0.5 if self._cluster.num_inference_servers else 1
         self.actors = [spawn(LearnerActor, 1 + rank, gpu_share=share) for rank in range(self._cluster.num_learners)]
         self._who = "the learner" if len(self.actors) == 1 else "a learner"
-        self._meeting = tempfile.TemporaryDirectory(prefix="rlpipe-learners-")
+        self._rendezvous = tempfile.TemporaryDirectory(prefix="rlpipe-learners-")
         self._entered = [actor.enter.remote(shared, rank) for rank, actor in enumerate(self.actors)]
         self._slices: deque[list[ray.ObjectRef]] = deque()
         self._asked_at = 0.0
@@ -35,10 +35,10 @@ class Learners:
 
     def wait_until_ready(self) -> None:
         places = results(self._entered, self._who, start_up_s(self._cluster))
-        meeting: Any = f"{self._meeting.name}/store"
+        rendezvous: Any = f"{self._rendezvous.name}/store"
         if self._cluster.address and len(self.actors) > 1:
-            (meeting,) = results([self.actors[0].host_meeting.remote()], self._who, self._timeout)
-        self._call("setup", start_up_s(self._cluster), meeting)
+            (rendezvous,) = results([self.actors[0].host_rendezvous.remote()], self._who, self._timeout)
+        self._call("setup", start_up_s(self._cluster), rendezvous)
         self.roster = [{"role": "learner", "index": rank, **place} for rank, place in enumerate(places)]
 
     def restore(self, state: Snapshot) -> None:
@@ -79,7 +79,7 @@ class Learners:
     def close(self) -> None:
         for actor in self.actors:
             ray.kill(actor)
-        self._meeting.cleanup()
+        self._rendezvous.cleanup()
 
     def _call(self, method: str, timeout: float, *arguments: Any) -> list[Any]:
         return results([getattr(actor, method).remote(*arguments) for actor in self.actors], self._who, timeout)

@@ -8,8 +8,8 @@ import socket
 
 import ray
 
+from rlpipe.compat.ray_local import die_with_parent
 from rlpipe.core.job import Job, allow_imports_from
-from rlpipe.distributed.local import die_with_parent
 
 Place = dict[str, int | str]
 

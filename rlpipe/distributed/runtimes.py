@@ -17,7 +17,7 @@ def make_workers(job: Job) -> Workers:
         from rlpipe.distributed.workers import RayWorkers
 
         return RayWorkers(job)
-    from rlpipe.training.inline import InlineWorkers
+    from rlpipe.runs.inline import InlineWorkers
 
     return InlineWorkers(job, _InlineRedis(job) if job.config.transport.kind == "redis" else None)
 
@@ -26,10 +26,12 @@ class _InlineRedis:
     """The Redis transport, with the run's own runners taking turns in the learner's process."""
 
     def __init__(self, job: Job) -> None:
-        from rlpipe.distributed.redis_runner import RedisRunner
-        from rlpipe.distributed.redis_source import RedisSource
+        from rlpipe.distributed.redis.runner import RedisRunner
+        from rlpipe.distributed.redis.source import RedisSource
 
-        self._runners = [RedisRunner(job, index, job.life) for index in range(job.config.cluster.num_env_runners)]
+        self._runners = [
+            RedisRunner(job, index, job.restart_count) for index in range(job.config.cluster.num_env_runners)
+        ]
         self._source = RedisSource(job, rank=0)
 
     @property

@@ -12,7 +12,7 @@ from rlpipe.core.config import ClusterConfig
 from rlpipe.core.errors import RunError
 from rlpipe.core.fragment import Fragment, Weights
 from rlpipe.distributed.calls import no_answer, result
-from rlpipe.training.weight_sync import WeightSync
+from rlpipe.learning.weight_sync import WeightSync
 
 _REQUESTS_IN_FLIGHT = 2  # one fragment waits while the next is made; more would only be staler
 _LONGEST_TICK_S = 1.0
@@ -23,7 +23,7 @@ Handles = dict[int, tuple[int, Any]]  # a runner's index -> which life of it thi
 @dataclass(frozen=True)
 class Fault:
     index: int
-    life: int
+    restart_count: int
     error: RunError
     delivered: bool  # any fragment, in this life
 
@@ -42,7 +42,7 @@ def _parcel(weights: Weights) -> Parcel:
 
 @dataclass
 class _Runner:
-    life: int
+    restart_count: int
     actor: Any
     requests: deque[ray.ObjectRef] = field(default_factory=deque)
     silent_since: float = 0.0
@@ -62,7 +62,7 @@ class RemoteRunners:
         self._timeout = cluster.timeout_s
         self._sync: WeightSync[Any] = WeightSync(cluster, _parcel if cluster.num_inference_servers else ray.put)
         self._runners: dict[int, _Runner] = {}  # the one heard longest ago comes first
-        self._lives: dict[int, int] = {}
+        self._restart_counts: dict[int, int] = {}
         self._clock, self._ticked_at = 0.0, time.monotonic()
 
     @property
@@ -71,9 +71,9 @@ class RemoteRunners:
 
     def welcome(self, handles: Handles) -> None:
         """Take on those that are new."""
-        for index, (life, actor) in handles.items():
-            if self._lives.get(index) != life:
-                self._lives[index], self._runners[index] = life, _Runner(life, actor)
+        for index, (restart_count, actor) in handles.items():
+            if self._restart_counts.get(index) != restart_count:
+                self._restart_counts[index], self._runners[index] = restart_count, _Runner(restart_count, actor)
                 self._sync.forget(index)
 
     def receive(self, timeout: float, current: Callable[[], Weights], room: int | None) -> Fragment | None:
@@ -123,4 +123,4 @@ class RemoteRunners:
 
     def _drop(self, index: int, error: RunError) -> None:
         runner = self._runners.pop(index)
-        self.faults.append(Fault(index, runner.life, error, runner.delivered))
+        self.faults.append(Fault(index, runner.restart_count, error, runner.delivered))

@@ -9,10 +9,10 @@ from typing import Any
 import ray
 from ray import tune
 
+from rlpipe.compat.ray_local import die_with_parent
 from rlpipe.core.errors import RunError
 from rlpipe.core.job import Job
 from rlpipe.distributed.calls import start_up_s
-from rlpipe.distributed.local import die_with_parent
 from rlpipe.distributed.placement import reservations
 from rlpipe.distributed.process import enter, is_ray_worker
 from rlpipe.distributed.runtimes import make_workers

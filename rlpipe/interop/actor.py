@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.algorithms.base import Acting, Inputs, make_algorithm
+from rlpipe.algorithms.base import BaseAlgorithm, Inputs, make_algorithm
+from rlpipe.algorithms.modules import make_module
 from rlpipe.core.config import NetworkConfig, parse
 from rlpipe.core.job import allow_imports_from
 from rlpipe.core.spec import DiscreteActions, EnvSpec
-from rlpipe.training.modules import make_module
 
 
 class Actor(nn.Module):
@@ -20,7 +20,7 @@ class Actor(nn.Module):
     The vector is the algorithm's state, a 1 once the episode has begun, and the previous action less a blank one.
     """
 
-    def __init__(self, algorithm: Acting) -> None:
+    def __init__(self, algorithm: BaseAlgorithm) -> None:
         super().__init__()
         self.algorithm, self.spec = algorithm, algorithm.spec
         self.module = make_module(algorithm).requires_grad_(False).eval()
@@ -68,7 +68,7 @@ class Actor(nn.Module):
         self.register_buffer(name, torch.from_numpy(array), persistent=False)
 
 
-def algorithm_from(config: dict[str, Any], spec: EnvSpec, **network: Any) -> Acting:
+def algorithm_from(config: dict[str, Any], spec: EnvSpec, **network: Any) -> BaseAlgorithm:
     """The algorithm of a saved config, with changes to its `network`."""
     allow_imports_from(str(Path.cwd()), config["work_dir"])
     return make_algorithm(config["algorithm"], spec, parse(NetworkConfig, config["network"] | network, "network"))

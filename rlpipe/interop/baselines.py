@@ -11,11 +11,11 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
-from rlpipe.algorithms.base import Acting, Decision, Inputs, Settings
+from rlpipe.algorithms.base import BaseAlgorithm, Decision, Inputs, Settings
 from rlpipe.core.config import Count, Experiment, Fraction, NetworkConfig, NonNegative, Positive, ReplayConfig
 from rlpipe.core.errors import ConfigError, suggest
 from rlpipe.core.spec import DiscreteActions, EnvSpec
-from rlpipe.interop.baseline_env import Features, spaces_for
+from rlpipe.interop.rllib.env import Features, spaces_for
 
 _REPLAY_OVERHEAD_BYTES = 400  # a guess at the Python objects that RLlib keeps for each step
 
@@ -70,8 +70,8 @@ def quiet_rllib() -> Iterator[None]:
                 logger.setLevel(level)
 
 
-class Baseline(Acting[S, nn.Module]):
-    workers = "rlpipe.interop.baseline_workers.make_workers"
+class Baseline(BaseAlgorithm[S, nn.Module]):
+    workers = "rlpipe.interop.rllib.workers.make_workers"
     name: ClassVar[str]  # in RLlib
 
     def __init__(self, settings: S, spec: EnvSpec, network: NetworkConfig) -> None:

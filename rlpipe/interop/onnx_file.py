@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from rlpipe.algorithms.modules import set_weights
 from rlpipe.core.errors import ConfigError, RunError, describe
 from rlpipe.interop.actor import Actor, algorithm_from
 from rlpipe.runs.checkpoints import Checkpoint
-from rlpipe.training.modules import set_weights
 
 _EXAMPLE_BATCH = 3  # torch would take a 1 for a constant
 

@@ -10,10 +10,10 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.policy.sample_batch import SampleBatch
 
+from rlpipe.algorithms.modules import get_weights, set_weights
 from rlpipe.core.spec import DiscreteActions, EnvSpec, ObsPart
 from rlpipe.interop.actor import Actor, algorithm_from
 from rlpipe.runs.checkpoints import Checkpoint
-from rlpipe.training.modules import get_weights, set_weights
 
 
 class PolicyModule(TorchRLModule):

@@ -85,7 +85,7 @@ class _Image(nn.Module):
     def calibrate(self, x: Tensor, group: Group) -> None:  # [..., H, W, C]
         if self.background is not None:
             self.background.copy_(self._resized(x.flatten(0, -4)).median(0).values / group.size)
-            group.add_up(self.background)
+            group.all_reduce(self.background)
 
     def _resized(self, x: Tensor) -> Tensor:  # [N, H, W, C]
         x = x.contiguous()

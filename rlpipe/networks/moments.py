@@ -30,7 +30,7 @@ class Moments(nn.Module):
         """Take in every learner's `x`. The past counts for at most `memory` times as much."""
         offset = x.double() - self.mean
         sums = torch.stack([torch.full_like(offset[0], len(x)), offset.sum(0), offset.square().sum(0)])
-        group.add_up(sums)
+        group.all_reduce(sums)
         new = sums[0].max()
         old = torch.minimum(self.count, memory * new)
         shift = sums[1] / (old + new)

@@ -60,7 +60,7 @@ class Archive:
             new_keys = [records[0]["oldest"] + np.arange(len(heads[0]["gap"]))]
             self._chunks = list(records[0]["chunks"])  # the keys stay, so later saves build on these
         else:
-            new_keys = _deal([head["gap"] for head in heads], rank, size, storage.capacity)
+            new_keys = _reshard([head["gap"] for head in heads], rank, size, storage.capacity)
         storage.num_added = max(int(keys.max(initial=-1)) for keys in new_keys) + 1
         for record, head, keys in zip(records, heads, new_keys, strict=True):
             self._load_shard(record, head, keys)
@@ -117,7 +117,7 @@ class Archive:
         return safetensors.numpy.load(lz4.frame.decompress(self._store.read(name)))
 
 
-def _deal(gaps: list[np.ndarray], rank: int, size: int, capacity: int) -> list[np.ndarray]:
+def _reshard(gaps: list[np.ndarray], rank: int, size: int, capacity: int) -> list[np.ndarray]:
     """The new keys of each old shard's rows. Every learner deals the streams alike: the longest to the emptiest."""
     roots = [links.stream_roots(gap) for gap in gaps]
     streams = [

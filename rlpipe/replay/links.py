@@ -6,7 +6,7 @@ A row's key counts the rows stored before it, and its slot is its key modulo the
 import numpy as np
 from numba import njit
 
-from rlpipe.replay.prefetch import prefetch
+from rlpipe.compat.prefetch import prefetch
 
 FIRST, TERMINATED, FINAL = 1, 2, 4  # a row's flags, as in `Fragment`
 NONE = -1  # no row

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from rlpipe.replay.prefetch import prefetch
+from rlpipe.compat.prefetch import prefetch
 
 _FAN = 8  # a node's children fill one cache line
 

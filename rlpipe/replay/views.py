@@ -8,10 +8,10 @@ import torch
 from numba import njit
 from torch import Tensor
 
+from rlpipe.compat.prefetch import prefetch
 from rlpipe.core.fragment import Window
 from rlpipe.core.spec import EnvSpec, Observation
 from rlpipe.replay.links import FINAL, TERMINATED
-from rlpipe.replay.prefetch import prefetch
 from rlpipe.replay.storage import Storage
 
 

@@ -4,7 +4,7 @@ import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
 from rlpipe.core import metrics as m
-from rlpipe.runs.wandb_run import BY_EPSILON, VIDEO
+from rlpipe.runs.loggers.wandb_run import BY_EPSILON, VIDEO
 
 _RUNGS = [f"{m.LADDER_PREFIX}{index}" for index in range(4)]
 

@@ -6,22 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from rlpipe.algorithms.base import Acting, make_algorithm
+from rlpipe.acting.agent import Agent
+from rlpipe.acting.evaluator import Evaluator
+from rlpipe.algorithms.base import BaseAlgorithm, make_algorithm
+from rlpipe.algorithms.modules import set_weights
 from rlpipe.core.config import EnvConfig, EvaluationConfig, NetworkConfig, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Stream, allow_imports_from, derive_seed
 from rlpipe.core.reports import Evaluation
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
-from rlpipe.training.agent import Agent
-from rlpipe.training.evaluator import Evaluator
-from rlpipe.training.modules import set_weights
 
 
 class Policy:
     """Acts greedily in one environment. `load_policy` makes one."""
 
-    def __init__(self, algorithm: Acting, weights: Arrays) -> None:
+    def __init__(self, algorithm: BaseAlgorithm, weights: Arrays) -> None:
         self._spec = algorithm.spec
         self._agent = Agent(algorithm, num_envs=1)
         set_weights(self._agent.module, weights)
@@ -76,7 +76,7 @@ def score(saved: Checkpoint, episodes: int | None, seed: int) -> Evaluation:
     return evaluation
 
 
-def _algorithm(saved: Checkpoint) -> Acting:
+def _algorithm(saved: Checkpoint) -> BaseAlgorithm:
     # The user's modules are looked for here first, then where the run was started.
     allow_imports_from(str(Path.cwd()), saved.config["work_dir"])
     network = parse(NetworkConfig, saved.config["network"], "network")

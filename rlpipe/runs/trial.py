@@ -18,7 +18,7 @@ from rlpipe.core.store import Store
 from rlpipe.runs.checkpoints import CheckpointWriter
 from rlpipe.runs.folder import RunFolder, Status
 from rlpipe.runs.locks import TRIAL_EXIT_S, TRIAL_LOCK, check_lease, locked
-from rlpipe.runs.loggers import Loggers
+from rlpipe.runs.loggers.threads import Loggers
 from rlpipe.runs.remote import Mirror
 from rlpipe.runs.reporter import Reporter
 from rlpipe.runs.states import drop_unused_replay, newest_state
@@ -117,8 +117,8 @@ class Trial:
             state = dataclasses.replace(state, counters=Counters(*counts))
             self._reporter.counters = state.counters
             self._checkpoints.continue_from(state.counters.env_steps)
-        life = self._reporter.counters.env_steps + self._restarts
-        self._workers = self._make_workers(dataclasses.replace(self._job, life=life))
+        restart_count = self._reporter.counters.env_steps + self._restarts
+        self._workers = self._make_workers(dataclasses.replace(self._job, restart_count=restart_count))
         self._cleanup.callback(lambda: self._workers.close(for_good=self._ending is not None))
         self._workers.wait_until_ready()
         self._note_roster()

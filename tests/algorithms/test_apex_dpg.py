@@ -6,12 +6,12 @@ import torch
 from builders import DPG, every_item, gym_env, make_job
 from gymnasium.spaces import Box
 
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.algorithms.modules import algorithm_of, make_module
 from rlpipe.core.fragment import NO_ITEM
 from rlpipe.envs.spaces import describe_spaces
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.views import Transitions
-from rlpipe.training.env_runner import EnvRunner
-from rlpipe.training.modules import algorithm_of, make_module
 
 OBS = {"obs": torch.tensor([[1.0, 0, 0], [0, 1, 2]])}
 BATCH = Transitions(OBS, torch.zeros(2, 1), torch.tensor([1.0, -2]), torch.tensor([0.5, 0]), OBS)
@@ -68,8 +68,8 @@ def test_the_target_trails_by_tau():
 def test_the_runners_first_priorities_equal_the_learners_on_equal_weights():
     job, algorithm, _ = built()
     runner, replay = EnvRunner(job, 0), ReplayBuffer(job.spec, job.config.replay, algorithm.view(), 0)
-    module = copy.deepcopy(runner._player.agent.module)
-    for each in (module, runner._player.agent.module):
+    module = copy.deepcopy(runner._explorer.agent.module)
+    for each in (module, runner._explorer.agent.module):
         each.reward_unit.fill_(4)
     fragments = [runner.sample() for _ in range(3)]
     for fragment in fragments:

@@ -6,20 +6,20 @@ import torch
 from builders import PPO, atari_env, counter_env, gym_env, make_job
 from gymnasium.spaces import Box
 
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
 from rlpipe.core import metrics
 from rlpipe.core.group import Group
+from rlpipe.learning.loop import LearnerLoop
 from rlpipe.networks.moments import Moments
 from rlpipe.replay.rollouts import RolloutQueue, Steps
-from rlpipe.training.env_runner import EnvRunner
-from rlpipe.training.inline import InlineRunners
-from rlpipe.training.loop import LearnerLoop
-from rlpipe.training.modules import algorithm_of, get_weights, make_module
+from rlpipe.runs.inline import InlineRunners
 
 
 def flat(job, value=0.0, policy=None):
     """A runner whose network gives `value` and `policy` everywhere."""
     runner = EnvRunner(job, 0)
-    module = runner._player.agent.module
+    module = runner._explorer.agent.module
     for head, bias in ((module.value, [value]), (module.policy, policy)):
         head.weight.zero_()
         head.bias.copy_(torch.tensor(bias or 0.0))
@@ -69,7 +69,7 @@ def test_continuous_actions_are_stored_as_drawn_and_reach_the_environment_within
 )
 def test_the_loss_by_hand(clip_param, policy_loss, slopes):
     job = make_job(algorithm=PPO | {"clip_param": clip_param})
-    module = flat(job, value=1)._player.agent.module.requires_grad_(True)
+    module = flat(job, value=1)._explorer.agent.module.requires_grad_(True)
     notes = {  # the ratios are 2, 2, 0.5 and 0.5
         "log_prob": torch.tensor([0.25, 0.25, 1, 1]).log(),
         "advantage": torch.tensor([1.0, -1, 2, -2]),
@@ -115,7 +115,7 @@ def test_the_observations_moments_come_from_all_runners_and_go_back_to_each():
     assert (saved[name + "count"], saved[name + "mean"].tolist()) == (16, [0, 3.5])
     for runner in source.runners:
         source.receive(0, loop._weights, room=1)
-        assert get_weights(runner._player.agent.module)[name + "mean"].tolist() == [0, 3.5]
+        assert get_weights(runner._explorer.agent.module)[name + "mean"].tolist() == [0, 3.5]
 
 
 def test_each_epoch_trains_once_on_every_step_and_on_no_final_row():

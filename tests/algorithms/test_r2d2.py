@@ -8,17 +8,17 @@ import pytest
 import torch
 from builders import R2D2_SETTINGS, constant_q, counter_env, make_job, replay_config
 
+from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.base import Inputs
+from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module, set_weights
 from rlpipe.algorithms.r2d2 import R2D2
 from rlpipe.core.fragment import NO_ITEM, Weights
 from rlpipe.core.group import Group
 from rlpipe.core.metrics import Tally
+from rlpipe.learning.learner import Learner
 from rlpipe.ops.rescaling import rescale, unscale
 from rlpipe.replay.buffer import ReplayBuffer, expected_row_bytes
 from rlpipe.replay.feed import Sample
-from rlpipe.training.env_runner import EnvRunner
-from rlpipe.training.learner import Learner
-from rlpipe.training.modules import algorithm_of, get_weights, make_module, set_weights
 
 
 class Watched(R2D2):
@@ -43,9 +43,9 @@ class Played:
             weights = get_weights(self.module)
             set_weights(self.module, constant_q(self.algorithm, q) | {"reward_unit": weights["reward_unit"]})
         runner = EnvRunner(job, 0)
-        runner._player._algorithm.__class__, self.seen = Watched, {}
-        runner._player._algorithm.seen = self.seen
-        runner._player.agent.records = False  # it watches from Python
+        runner._explorer._algorithm.__class__, self.seen = Watched, {}
+        runner._explorer._algorithm.seen = self.seen
+        runner._explorer.agent.records = False  # it watches from Python
         self.replay = ReplayBuffer(
             job.spec, job.config.replay.model_copy(update={"alpha": 0}), self.algorithm.view(), 0
         )

@@ -13,9 +13,9 @@ from running import PATIENCE_S, started, wait_until
 
 from rlpipe.cli.commands import actor
 from rlpipe.core.errors import ConfigError, RunError
-from rlpipe.distributed import wire
-from rlpipe.distributed.redis_guest import Guest
-from rlpipe.distributed.redis_imports import check_imports
+from rlpipe.distributed.redis import wire
+from rlpipe.distributed.redis.guest import Guest
+from rlpipe.distributed.redis.imports import check_imports
 
 CARTPOLE = {"kind": "gym", "id": "CartPole-v1"}
 

@@ -11,10 +11,10 @@ import yaml
 from running import COMMAND, SMALL, summary_of, train
 
 import rlpipe
-from rlpipe.cli import machine
-from rlpipe.cli.compose import compose
 from rlpipe.cli.main import main
-from rlpipe.cli.preflight import prepare
+from rlpipe.config import machine
+from rlpipe.config.compose import compose
+from rlpipe.config.preflight import prepare
 
 CONF = Path(__file__).parents[2] / "conf"
 

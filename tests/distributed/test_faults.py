@@ -126,7 +126,7 @@ def test_a_lost_inference_server_is_replaced_and_the_learners_go_on(learners, si
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Trainable", "rlpipe.distributed.forks"])
+@pytest.mark.parametrize("name", ["Trainable", "rlpipe.compat.forks"])
 def test_a_killed_trial_or_fork_server_costs_one_restart(name):
     with started(*RUN) as (process, family):
         wait_for_learning(process)

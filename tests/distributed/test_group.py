@@ -9,19 +9,19 @@ import torch
 import torch.distributed as dist
 from builders import DPG, PPO, gym_env, make_fragment, make_job, pixel_spec, replay_config
 
-from rlpipe.cli.compose import compose
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.algorithms.modules import algorithm_of
+from rlpipe.config.compose import compose
 from rlpipe.core.group import Group
 from rlpipe.core.metrics import Tally
 from rlpipe.core.reports import Counters
 from rlpipe.distributed.group import TorchGroup
+from rlpipe.learning.learner import Learner
+from rlpipe.learning.loop import LearnerLoop
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.views import TransitionView
-from rlpipe.training.env_runner import EnvRunner
-from rlpipe.training.inline import InlineRunners
-from rlpipe.training.learner import Learner
-from rlpipe.training.loop import LearnerLoop
-from rlpipe.training.modules import algorithm_of
+from rlpipe.runs.inline import InlineRunners
 
 R2D2 = compose(["algorithm=r2d2", "algorithm.sequence_length=6", "algorithm.batch_size=8"])[0]["algorithm"]
 ALGORITHMS = {"apex_dqn": {}, "r2d2": R2D2, "apex_dpg": DPG, "ppo": PPO}
@@ -105,7 +105,7 @@ class Slow(InlineRunners):
 @pytest.mark.parametrize("name", ["apex_dqn", "ppo"])
 def test_a_starved_learner_blocks_nothing_and_all_hold_one_ratio(name):
     job = job_for(name, cluster={"num_learners": 2, "num_env_runners": 2}, stop={"env_steps": 400})
-    sources = [InlineRunners(job), Slow(dataclasses.replace(job, life=1))]
+    sources = [InlineRunners(job), Slow(dataclasses.replace(job, restart_count=1))]
     for source in sources:  # like every real source, they ask for no more than there is room for
         source.receive = lambda t, c, room, inner=source.receive: inner(t, c, room) if room != 0 else None
     loops = []
@@ -131,11 +131,11 @@ def test_a_starved_learner_blocks_nothing_and_all_hold_one_ratio(name):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_gpu_tensors_pass_through_nccl_and_through_gloo():
     alone, tensor = TorchGroup(dist.HashStore(), 0, 1, 60, nccl=True), torch.ones(3, device="cuda")
-    alone.add_up(tensor)
+    alone.all_reduce(tensor)
     assert tensor.tolist() == [1, 1, 1]
 
     def add(group):
-        group.add_up(mine := torch.full((2,), group.rank + 1.0, device="cuda"))
+        group.all_reduce(mine := torch.full((2,), group.rank + 1.0, device="cuda"))
         return mine.tolist()
 
     assert together(add) == [[3, 3]] * 2

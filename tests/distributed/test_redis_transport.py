@@ -11,15 +11,17 @@ from builders import make_job
 from redis_server import PASSWORD, Rig, Server, kill
 from running import PATIENCE_S, wait_until
 
-from rlpipe.cli.compose import compose
-from rlpipe.cli.preflight import prepare
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.config.compose import compose
+from rlpipe.config.preflight import prepare
 from rlpipe.core.config import TransportConfig
 from rlpipe.core.errors import RunError
 from rlpipe.core.fragment import Weights
 from rlpipe.core.metrics import Tally
-from rlpipe.distributed import redis_ledger, redis_source, wire
-from rlpipe.distributed.redis_screen import Screen
-from rlpipe.training.env_runner import EnvRunner
+from rlpipe.distributed.redis import ledger as redis_ledger
+from rlpipe.distributed.redis import source as redis_source
+from rlpipe.distributed.redis import wire
+from rlpipe.distributed.redis.validator import Validator
 
 
 @pytest.fixture
@@ -283,7 +285,7 @@ FAULTS = {
 @pytest.mark.parametrize("overrides", FAULTS, ids=lambda overrides: overrides[0])
 def test_a_fragment_must_fit_the_spaces_and_the_algorithm(overrides):
     job = composed(*overrides)
-    screen, fragment = Screen(job), EnvRunner(job, 0).sample()
+    screen, fragment = Validator(job), EnvRunner(job, 0).sample()
 
     def screened(spoil=lambda arrays: None, tally=fragment.tally):
         arrays = {name: array.copy() for name, array in wire.arrays_of(fragment).items()}

@@ -12,13 +12,13 @@ from builders import constant_q, make_job
 from redis_server import Server
 from running import PATIENCE_S, wait_until
 
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.algorithms.modules import algorithm_of
+from rlpipe.compat.ray_local import local_ray
 from rlpipe.core.fragment import Weights
-from rlpipe.distributed import wire
-from rlpipe.distributed.local import local_ray
-from rlpipe.distributed.redis_runner import RedisRunner
-from rlpipe.distributed.redis_source import RedisSource
-from rlpipe.training.env_runner import EnvRunner
-from rlpipe.training.modules import algorithm_of
+from rlpipe.distributed.redis import wire
+from rlpipe.distributed.redis.runner import RedisRunner
+from rlpipe.distributed.redis.source import RedisSource
 
 RUNNERS, ROWS, AHEAD = (0, 1), 8, 2
 

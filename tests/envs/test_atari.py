@@ -3,10 +3,10 @@ import pytest
 from ale_py import ALEInterface, roms
 from builders import atari_env, every_item, make_envs, make_job
 
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.core.errors import ConfigError
 from rlpipe.replay.buffer import ReplayBuffer
-from rlpipe.training.env_runner import EnvRunner
-from rlpipe.training.modules import algorithm_of
 
 FIRE = np.array([1])
 

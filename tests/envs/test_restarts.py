@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from builders import counter_env, every_item, gym_env, make_job
 
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.acting.evaluator import Evaluator
+from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
 from rlpipe.core import metrics
 from rlpipe.core.errors import RunError
 from rlpipe.replay.buffer import ReplayBuffer
-from rlpipe.training.env_runner import EnvRunner
-from rlpipe.training.evaluator import Evaluator
-from rlpipe.training.modules import algorithm_of, get_weights, make_module
 
 FLAKY = gym_env("tiny_envs:Troubled-v0", fault="raise", steps=4)
 

@@ -3,14 +3,14 @@ import pytest
 from builders import every_item, gym_env, make_envs, make_job
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.metrics import Tally
 from rlpipe.core.spec import EnvSpec
 from rlpipe.envs.spaces import describe_spaces
+from rlpipe.learning.learner import Learner
 from rlpipe.replay.buffer import ReplayBuffer
-from rlpipe.training.env_runner import EnvRunner
-from rlpipe.training.learner import Learner
-from rlpipe.training.modules import algorithm_of
 
 
 def pixels(*shape):

@@ -10,9 +10,9 @@ import pytest
 from running import COMMAND, PATIENCE_S, SMALL, rows_of, train
 
 import rlpipe
-from rlpipe.cli.compose import compose
-from rlpipe.cli.preflight import prepare
-from rlpipe.cli.train import run
+from rlpipe.api.train import run
+from rlpipe.config.compose import compose
+from rlpipe.config.preflight import prepare
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MISSHAPEN = """

@@ -16,13 +16,13 @@ from gymnasium import spaces
 from running import COMMAND, PATIENCE_S, alive, rows_of, started, summary_of, wait_until, wandb_records
 
 import rlpipe
-from rlpipe.cli.compose import compose
-from rlpipe.cli.preflight import prepare
+from rlpipe.compat.ray_local import local_ray
+from rlpipe.config.compose import compose
+from rlpipe.config.preflight import prepare
 from rlpipe.core import metrics
-from rlpipe.distributed.local import local_ray
 from rlpipe.envs.spaces import describe_spaces
-from rlpipe.interop.baseline_env import Features
-from rlpipe.interop.baseline_loop import BaselineLoop
+from rlpipe.interop.rllib.env import Features
+from rlpipe.interop.rllib.loop import BaselineLoop
 from rlpipe.runs.checkpoints import load_checkpoint
 
 SMALL = ["network.hidden=[16]", "cluster.num_envs_per_env_runner=8", "evaluation.episodes=2", "logger=none"]

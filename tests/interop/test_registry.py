@@ -17,7 +17,7 @@ from rlpipe.cli.commands.eval import main as evaluate
 from rlpipe.core.config import EnvConfig
 from rlpipe.envs.gym import export_registration, import_registration
 from rlpipe.envs.vector import Envs
-from rlpipe.interop.registry import adopt
+from rlpipe.interop.rllib.registry import adopt
 
 MODULE = """
 from ray.tune import register_env
@@ -29,7 +29,7 @@ register_env("my corridor", lambda config: Corridor(config["pay"] + config.worke
 @pytest.fixture(autouse=True)
 def _registries_restored(monkeypatch):
     monkeypatch.setattr(registry._global_registry, "_to_flush", {})
-    monkeypatch.setattr("rlpipe.interop.registry._pickled_creators", {})
+    monkeypatch.setattr("rlpipe.interop.rllib.registry._pickled_creators", {})
     monkeypatch.syspath_prepend(Path.cwd())
     Path("tuned_maze.py").write_text(MODULE)
     yield

@@ -15,7 +15,7 @@ import rlpipe
 SCRIPT = """
 import json, maze, rlpipe
 from ray import tune
-from rlpipe.distributed.local import local_ray
+from rlpipe.compat.ray_local import local_ray
 
 tune.register_env("mine", lambda config: maze.Troubled(**config))
 space = {

@@ -14,7 +14,7 @@ import yaml
 from launching import AWKWARD, OWN_ENV, job_of, text_below, write_own_env
 
 from rlpipe.cli.commands.launch import main
-from rlpipe.cli.compose import compose
+from rlpipe.config.compose import compose
 from rlpipe.core.errors import ConfigError
 
 LARGE = ["cluster.num_env_runners=200", "cluster.num_learners=4", "cluster.num_gpus_per_learner=1"]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from rlpipe.cli.commands.launch import main
-from rlpipe.cli.compose import compose
+from rlpipe.config.compose import compose
 from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.launch import lifecycle
 from rlpipe.launch.plan import Plan

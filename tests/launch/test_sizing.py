@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlpipe.cli.compose import compose
+from rlpipe.config.compose import compose
 from rlpipe.core.errors import ConfigError
 from rlpipe.launch.machines import MACHINES
 from rlpipe.launch.settings import parse_settings

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from builders import atari_env, gym_env, make_job
 
-from rlpipe.cli.compose import compose
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.algorithms.modules import algorithm_of
+from rlpipe.config.compose import compose
 from rlpipe.core.store import Store
 from rlpipe.replay import archive
 from rlpipe.replay.archive import Archive
 from rlpipe.replay.buffer import ReplayBuffer
-from rlpipe.training.env_runner import EnvRunner
-from rlpipe.training.modules import algorithm_of
 
 R2D2 = compose(["algorithm=r2d2", "algorithm.sequence_length=4", "algorithm.core_size=3"])[0]["algorithm"]
 KINDS = {

@@ -4,10 +4,10 @@ from builders import atari_env, every_item, make_job
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.frames import Frames
-from rlpipe.training.env_runner import EnvRunner
-from rlpipe.training.modules import algorithm_of
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)

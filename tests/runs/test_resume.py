@@ -14,14 +14,14 @@ import pytest
 from running import rows_of, summary_of, train, wait_until
 
 import rlpipe
-from rlpipe.cli.resume import resumed_job
-from rlpipe.cli.train import run
+from rlpipe.api.train import run
+from rlpipe.config.resume import resumed_job
 from rlpipe.core.store import Store
+from rlpipe.learning.loop import LearnerLoop
 from rlpipe.runs import locks
 from rlpipe.runs.checkpoints import load_checkpoint, read_checkpoint, state_paths
 from rlpipe.runs.claims import claimed
-from rlpipe.training.inline import InlineRunners
-from rlpipe.training.loop import LearnerLoop
+from rlpipe.runs.inline import InlineRunners
 
 SAMPLED, TRAINED, SIZE = "num_env_steps_sampled_lifetime", "num_env_steps_trained_lifetime", "replay/size"
 CORRIDOR = ["env=gym", "env.id=tiny_envs:Corridor-v0", "run_dir=run", "stop.env_steps=960"]

@@ -17,15 +17,16 @@ from wandb_server import wandb_server
 
 import rlpipe
 from rlpipe.core.config import Experiment
-from rlpipe.runs import loggers, recorder
-from rlpipe.runs.loggers import Loggers
+from rlpipe.runs.loggers import recorder
+from rlpipe.runs.loggers import threads as loggers
+from rlpipe.runs.loggers.threads import Loggers
 
 STEPS = "num_env_steps_sampled_lifetime"
 # Logs as a trial does: FIRST and LAST step, then how it ends.
 LIFE = f"""
 import json, os, sys, time, yaml
 from rlpipe.core.config import Experiment
-from rlpipe.runs.loggers import Loggers
+from rlpipe.runs.loggers.threads import Loggers
 loggers = Loggers(Experiment(**yaml.safe_load(open("run/config.yaml"))))
 for step in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
     row = {{"timestamp": time.time(), "{STEPS}": step}}
@@ -118,7 +119,7 @@ def test_a_killed_run_continues_its_curve_with_the_rows_that_wandb_had_not_writt
     assert process.returncode == -9
     (killed,) = Path("run").glob("wandb/offline-run-*")
     Path("run/videos").mkdir()
-    Path("run/videos/2.webm").write_bytes(b"from the first life")
+    Path("run/videos/2.webm").write_bytes(b"from the first restart_count")
 
     resumed = Loggers(config)
     ladder = {"0/epsilon": 0.4, "0/episode_return_mean": 5, "1/epsilon": 0.01, "1/episode_return_mean": 9}

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from rlpipe.cli.sweep_console import SweepConsole
 from rlpipe.runs.trial import Report
 from rlpipe.sweeps import space
 from rlpipe.sweeps.config import SweepConfig
+from rlpipe.sweeps.console import SweepConsole
 from rlpipe.sweeps.ranking import STOPPED_EARLY, Outcome, outcome_of, rank
 from rlpipe.sweeps.record import Sweep
 from rlpipe.sweeps.search import Tried, next_setting

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from rlpipe import ConfigError
-from rlpipe.cli import sweep
-from rlpipe.cli.compose import compose
+from rlpipe.api import sweep
 from rlpipe.cli.main import main
-from rlpipe.cli.sweep_folder import SweepFolder
-from rlpipe.cli.sweep_grammar import read
-from rlpipe.cli.sweep_jobs import Jobs
+from rlpipe.config.compose import compose
+from rlpipe.sweeps.folder import SweepFolder
+from rlpipe.sweeps.grammar import read
+from rlpipe.sweeps.jobs import Jobs
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "sweep-format-1"
 RECIPE = "# @package _global_\nalgorithm:\n  lr: 1e-4\nstop:\n  env_steps: 1_000_000\nevaluation:\n  episodes: 1e1\n"

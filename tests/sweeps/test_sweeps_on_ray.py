@@ -13,7 +13,7 @@ import tiny_envs
 import yaml
 from running import COMMAND, PATIENCE_S, SMALL, alive, rows_of, started, summary_of, wait_until
 
-from rlpipe.distributed.local import local_ray
+from rlpipe.compat.ray_local import local_ray
 
 STEPS, SCORE = "num_env_steps_sampled_lifetime", "evaluation/episode_return_mean"
 SWEEP = ["-m", *SMALL, "cluster=inline", "logger=none", "run_dir=sweep", "sweep.max_concurrent=2"]

@@ -5,8 +5,8 @@ import signal
 import sys
 from typing import NoReturn
 
+from rlpipe.api.interrupts import Interrupted
 from rlpipe.cli.arguments import Parser
-from rlpipe.cli.interrupts import Interrupted
 
 
 class _DiscreetParser(Parser):
@@ -33,8 +33,8 @@ def main(argv: list[str]) -> None:
     for signum in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signum, _leave)
 
-    from rlpipe.distributed.redis_guest import Guest
-    from rlpipe.distributed.redis_link import resolve
+    from rlpipe.distributed.redis.guest import Guest
+    from rlpipe.distributed.redis.link import resolve
 
     Guest(resolve(args.url)[1], args.name, args.num_envs, args.allow, args.wait, _say).serve()
 

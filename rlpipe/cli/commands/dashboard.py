@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from rlpipe.cli.arguments import Parser
 from rlpipe.core.errors import ConfigError, RunError
-from rlpipe.runs.wandb_run import has_wandb_key
+from rlpipe.runs.loggers.wandb_run import has_wandb_key
 
 _PATIENCE_S = 30
 

@@ -10,7 +10,7 @@ from typing import Any
 from rlpipe.cli.arguments import Parser
 from rlpipe.core.config import EnvConfig, parse
 from rlpipe.core.job import allow_imports_from
-from rlpipe.interop.registry import adopt
+from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
 
 
@@ -62,7 +62,7 @@ def main(argv: list[str]) -> None:
 
 
 def _record(saved: Checkpoint, path: Path, seed: int) -> dict[str, Any]:
-    from rlpipe.runs.video import check_video_path, record
+    from rlpipe.runs.loggers.video import check_video_path, record
 
     check_video_path(path)
     with contextlib.redirect_stdout(sys.stderr):

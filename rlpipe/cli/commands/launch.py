@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from rlpipe.api.interrupts import Interrupted
 from rlpipe.cli.arguments import Parser
-from rlpipe.cli.interrupts import Interrupted
 from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.launch import lifecycle
 from rlpipe.launch.plan import Plan
@@ -51,7 +51,7 @@ def _launch(argv: list[str]) -> None:
     _add_start_options(parser)
     args = parser.parse_intermixed_args(argv)
 
-    from rlpipe.cli.launch import make_plan
+    from rlpipe.launch.planner import make_plan
 
     options = {name: getattr(args, name) for name in ("multirun", "config_dir", "address", "out", "dry_run", "keep")}
     target = lifecycle.open_target(*make_plan(args.overrides, _warn, **options))

@@ -6,13 +6,12 @@ import json
 import math
 from typing import Any
 
-from rlpipe.cli import machine
 from rlpipe.cli.arguments import Parser
-from rlpipe.cli.compose import compose
-from rlpipe.cli.console import warn
-from rlpipe.cli.preflight import BYTES_PER_PROCESS, prepare
+from rlpipe.config import machine
+from rlpipe.config.compose import compose
+from rlpipe.config.preflight import BYTES_PER_PROCESS, prepare
 from rlpipe.core.config import ClusterConfig, parse
-from rlpipe.core.errors import ConfigError
+from rlpipe.core.errors import ConfigError, warn
 
 
 def main(argv: list[str]) -> None:
@@ -33,8 +32,8 @@ def main(argv: list[str]) -> None:
 
     import torch
 
+    from rlpipe.config.sizing import measure, plan
     from rlpipe.distributed.process import enter
-    from rlpipe.training.sizing import measure, plan
 
     config, cluster = job.config, job.config.cluster
     enter(job, cluster.num_threads_per_learner)

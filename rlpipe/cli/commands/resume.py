@@ -10,11 +10,11 @@ def main(argv: list[str]) -> None:
     parser.add_argument("overrides", nargs="*", help="such as stop.env_steps=2e6 or cluster.num_learners=2")
     args = parser.parse_args(argv)
     if remote.exists(f"{args.run_dir.rstrip('/')}/sweep.json"):
-        from rlpipe.cli import sweep
+        from rlpipe.api import sweep
 
         sweep.resume(args.run_dir, args.overrides)
     else:
-        from rlpipe.cli.resume import resumed_job
-        from rlpipe.cli.train import run
+        from rlpipe.api.train import run
+        from rlpipe.config.resume import resumed_job
 
         run(resumed_job(args.run_dir, args.overrides))

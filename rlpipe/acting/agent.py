@@ -1,0 +1,111 @@
+"""A module acting in B environments. Runners, the evaluator and loaded policies all act through it."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlpipe.algorithms.base import BaseAlgorithm, Decision, Inputs
+from rlpipe.algorithms.modules import make_module
+from rlpipe.compat.tape import Tape
+from rlpipe.core.spec import Observation
+
+_Outputs = tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]
+
+
+class Agent:
+    """Carries the recurrent state and the previous action and reward from step to step."""
+
+    def __init__(
+        self, algorithm: BaseAlgorithm, num_envs: int, device: str = "cpu", module: nn.Module | None = None
+    ) -> None:
+        self.algorithm = algorithm
+        self.module = (make_module(algorithm, device=device) if module is None else module).requires_grad_(False).eval()
+        self.state = torch.zeros(num_envs, algorithm.state_size, device=device)
+        self._device = device
+        self._recorded: tuple[list[Any], Tape, list[str]] | None = None  # the inputs' layout, and the extras' names
+        self.records = False  # set it only if `decide` decides nothing in Python
+        self._prev_action = algorithm.spec.actions.blank(num_envs)
+        self._no_action = algorithm.spec.actions.blank(1)[0]
+        self._prev_reward = np.zeros(num_envs, np.float32)
+
+    def decide(self, obs: Observation) -> Decision[np.ndarray]:
+        """Call it at every step, random ones too, or the state misses an observation."""
+        decision = self.peek(obs)
+        self.state = decision.state
+        return decision
+
+    def peek(self, obs: Observation) -> Decision[np.ndarray]:
+        """`decide`, with no trace in the state."""
+        return self._decide(obs, self._prev_action, self._prev_reward, self.state)
+
+    def observe(self, action: np.ndarray, reward: np.ndarray) -> None:  # [B], [B]
+        """Note the action that was executed, and the environment's reward for it."""
+        self._prev_action[:] = action
+        self._prev_reward[:] = self.algorithm.learning_reward(reward)
+
+    def forget(self, starting: np.ndarray) -> None:  # [B] bool
+        """Blank the memory of the environments whose next observation opens an episode."""
+        self._prev_action[starting] = self._no_action
+        self._prev_reward[starting] = 0
+        if self.algorithm.state_size:
+            self.state = self.state.masked_fill(self._tensor(starting).unsqueeze(1), 0)
+
+    def _decide(
+        self, obs: Observation, prev_action: np.ndarray, prev_reward: np.ndarray, state: Tensor
+    ) -> Decision[np.ndarray]:
+        tensors = {name: self._tensor(array) for name, array in obs.items()}
+        inputs = Inputs(tensors, self._tensor(prev_action), self._tensor(prev_reward), state)
+        action, value, state, extras = self._replay(inputs) if self.records else self._run(inputs)
+        if self._device != "cpu":
+            action, value, extras = action.cpu(), value.cpu(), {name: x.cpu() for name, x in extras.items()}
+        return Decision(action.numpy(), value.numpy(), state, {name: x.numpy() for name, x in extras.items()})
+
+    def _run(self, inputs: Inputs) -> _Outputs:
+        with torch.no_grad():
+            made = self.algorithm.decide(self.module, inputs)
+        return made.action, made.value, made.state, made.extras
+
+    def _replay(self, inputs: Inputs) -> _Outputs:
+        flat = [inputs.prev_action, inputs.prev_reward, inputs.state, *inputs.obs.values()]
+        layout = [(tensor.shape, tensor.stride()) for tensor in flat]
+        if self._recorded is None:
+            names: list[str] = []
+
+            def run() -> list[Tensor]:
+                *outputs, extras = self._run(inputs)
+                names.extend(extras)
+                return [*outputs, *extras.values()]
+
+            try:
+                self._recorded = layout, Tape(run, flat), names
+            except RuntimeError:  # the learner will say why
+                self.records = False
+        if self._recorded is None or self._recorded[0] != layout:
+            return self._run(inputs)
+        _, tape, names = self._recorded
+        action, value, state, *extras = tape(flat)
+        return action, value, state, dict(zip(names, extras, strict=True))
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor if self._device == "cpu" else tensor.to(self._device)
+
+
+def decide_together(agents: Sequence[Agent], observations: Sequence[Observation]) -> list[Decision[np.ndarray]]:
+    """`decide` for agents that share a module, in one pass through it."""
+    whole = agents[0]._decide(
+        {name: np.concatenate([obs[name] for obs in observations]) for name in observations[0]},
+        np.concatenate([agent._prev_action for agent in agents]),
+        np.concatenate([agent._prev_reward for agent in agents]),
+        torch.cat([agent.state for agent in agents]),
+    )
+    decisions, edges = [], accumulate((len(agent.state) for agent in agents), initial=0)
+    for agent, (start, end) in zip(agents, pairwise(edges), strict=True):
+        agent.state = whole.state[start:end]
+        extras = {name: extra[start:end] for name, extra in whole.extras.items()}
+        decisions.append(Decision(whole.action[start:end], whole.value[start:end], agent.state, extras))
+    return decisions

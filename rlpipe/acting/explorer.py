@@ -1,0 +1,73 @@
+"""The network's side of one env runner. It lives in the runner, or with others in an inference server."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from rlpipe.acting.agent import Agent, decide_together
+from rlpipe.algorithms.base import Decision
+from rlpipe.algorithms.modules import algorithm_of, can_record, set_weights
+from rlpipe.core.fragment import Arrays, Weights
+from rlpipe.core.job import Job, Stream, derive_seed
+from rlpipe.core.metrics import Tally
+from rlpipe.core.spec import Observation
+
+
+class LocalExplorer:
+    def __init__(
+        self, job: Job, index: int, restart_count: int, rank: np.ndarray, device: str, module: nn.Module | None = None
+    ) -> None:
+        """`rank` [B] places the environments on the exploration ladder. A `module` is shared with other explorers."""
+        self._algorithm = algorithm_of(job)
+        self._postprocessor = self._algorithm.make_postprocessor()
+        self.agent = Agent(self._algorithm, len(rank), device, module)
+        # A server's batches keep changing their size.
+        self.agent.records = module is None and device == "cpu" and can_record(self._algorithm, job.config, device)
+        self.whole_stacks = self._postprocessor.whole_stacks
+        self.epsilons = self._algorithm.epsilons(rank)
+        self._rank = rank
+        self._rng = np.random.default_rng(derive_seed(job.config.seed, Stream.EXPLORATION, index, restart_count))
+        self._columns: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+        self._action: np.ndarray
+
+    def load(self, weights: Weights) -> int:
+        set_weights(self.agent.module, weights.arrays)
+        return weights.version
+
+    def act(self, obs: Observation) -> np.ndarray:
+        self._note_state()
+        return self._choose(self.agent.decide(obs))
+
+    def observe(self, reward: np.ndarray, final: np.ndarray) -> None:
+        self.agent.observe(self._action, reward)
+        if np.count_nonzero(final):
+            self.agent.forget(final)
+
+    def postprocess(self, rows: Arrays, obs: Observation, tally: Tally) -> dict[str, Any]:
+        reward = self._algorithm.learning_reward(rows["reward"])
+        rows = {name: np.stack(column) for name, column in self._columns.items()} | rows | {"reward": reward}
+        self._columns.clear()
+        return self._postprocessor.postprocess(self.agent.module, rows, lambda: self.agent.peek(obs).value) | {
+            "reward": reward
+        }
+
+    def _note_state(self) -> None:
+        if self._postprocessor.needs_state:
+            self._columns["state"].append(self.agent.state.cpu().numpy())
+
+    def _choose(self, decision: Decision[np.ndarray]) -> np.ndarray:
+        self._action, notes = self._algorithm.explore(decision, self._rank, self._rng)
+        for name, note in notes.items():
+            self._columns[name].append(note)
+        return self._action
+
+
+def act_together(explorers: Sequence[LocalExplorer], observations: Sequence[Observation]) -> list[np.ndarray]:
+    """`act` for explorers that share a module, in one pass through it."""
+    for explorer in explorers:
+        explorer._note_state()
+    decisions = decide_together([explorer.agent for explorer in explorers], observations)
+    return [explorer._choose(decision) for explorer, decision in zip(explorers, decisions, strict=True)]

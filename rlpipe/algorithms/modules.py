@@ -1,0 +1,47 @@
+"""Making modules, and moving their weights as NumPy arrays."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from rlpipe.algorithms.base import Algorithm, BaseAlgorithm, make_algorithm
+from rlpipe.core.config import Experiment
+from rlpipe.core.fragment import Arrays
+from rlpipe.core.job import Job
+
+
+def algorithm_of(job: Job) -> Algorithm:
+    algorithm = make_algorithm(job.config.algorithm, job.spec, job.config.network)
+    assert isinstance(algorithm, Algorithm)
+    return algorithm
+
+
+def can_record(algorithm: BaseAlgorithm, config: Experiment, device: str) -> bool:
+    """A recording would silently freeze whatever a user's loss or network decides in Python."""
+    is_wanted = config.cluster.cuda_graphs if device == "cuda" else config.cluster.cpu_graphs
+    is_ours = type(algorithm).__module__.startswith("rlpipe.") and config.network.target is None
+    return is_wanted and is_ours and isinstance(algorithm, Algorithm)
+
+
+def make_module(algorithm: BaseAlgorithm, seed: int = 0, device: str = "cpu") -> nn.Module:
+    """A new module, whose initial weights depend on `seed` alone and leave the caller's generator as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return algorithm.make_module().to(device)
+
+
+def device_for(num_gpus: float) -> str:
+    return "cuda" if num_gpus > 0 else "cpu"
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()
+
+
+def get_weights(module: nn.Module) -> Arrays:
+    return {name: to_array(tensor) for name, tensor in module.state_dict().items()}
+
+
+def set_weights(module: nn.Module, weights: Arrays) -> None:
+    # torch.tensor copies, which the read-only arrays that come out of Ray need.
+    module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})

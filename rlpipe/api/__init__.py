@@ -1,0 +1,1 @@
+"""What Python programs call: train, resume, sweeps and the Tune trainable."""

@@ -1,0 +1,161 @@
+"""What a run shows: a live panel in a terminal, plain lines in a pipe."""
+
+import datetime
+import os
+import sys
+from typing import Any, Self
+
+from rich.console import Console as Terminal
+from rich.console import Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from rlpipe.core import metrics as m
+from rlpipe.core.config import Experiment
+from rlpipe.core.errors import warn
+from rlpipe.core.job import Job
+from rlpipe.core.metrics import Row
+from rlpipe.runs.trial import Report
+
+_PLAIN_LINE_EVERY_S = 10
+_WAITS_A_LOT = 0.3
+
+
+class Console:
+    def __init__(self, job: Job, quiet: bool) -> None:
+        self._job, self._config, self._quiet = job, job.config, quiet
+        terminal = Terminal(highlight=False)
+        interactive = not quiet and sys.stdout.isatty() and not terminal.is_dumb_terminal
+        self._live = Live(Text("starting workers"), console=terminal, auto_refresh=False) if interactive else None
+        self._next_line = 0.0
+        self._said: set[str] = set()
+        self._profile = m.Tally()
+        self._advice: str | None = None
+        self.last: Report | None = None
+
+    def __enter__(self) -> Self:
+        config, cluster = self._config, self._config.cluster
+        self._say(
+            f"{config.algorithm['_target_'].rpartition('.')[2]} on {config.env.name}: {cluster.num_env_runners} x "
+            f"{cluster.num_envs_per_env_runner} environments, {self._job.num_parameters:,} parameters, "
+            f"seed {config.seed}\nrun folder: {self._job.storage}"
+        )
+        if self._live:
+            self._live.start(refresh=True)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def show(self, report: Report) -> None:
+        row, previous, self.last = report.row, self.last, report
+        seconds = (row[m.TIME] or 0) - ((previous.row[m.TIME] or 0) if previous else 0)
+        for name, share in row.items():
+            if name.startswith(m.PROFILE_PREFIX) and share is not None:
+                self._profile.add(name.removeprefix(m.PROFILE_PREFIX), share * seconds, seconds)
+        for note in report.notes:
+            if note not in self._said:
+                self._said.add(note)
+                if note.startswith("warning: "):
+                    warn(note.removeprefix("warning: "))
+                else:
+                    self._say(note)
+        if self._live:
+            self._live.update(self._panel(report), refresh=True)
+            return
+        just_stopped = not report.training and (previous is None or previous.training)
+        if report.done or just_stopped or (report.training and (row[m.TIME] or 0) >= self._next_line):
+            self._next_line = (row[m.TIME] or 0) + _PLAIN_LINE_EVERY_S - 1
+            fields = " | ".join(f"{name} {value}" for name, value in _fields(row).items())
+            self._say(f"[{self._position(report)}] {fields}")
+            if (hint := advice(self._config, row)) and hint != self._advice:
+                self._advice = hint
+                self._say(hint)
+
+    def conclude(self, summary: dict[str, Any]) -> None:
+        row, ending = summary["metrics"], summary["status"]
+        if shares := sorted(self._profile.means().items()):
+            lines = (f"  {name:26}{share:6.1%}" for name, share in shares)
+            self._say("\n".join(["shares of a runner's time, and of a learner's:", *lines]))
+        if ending == "finished":
+            ending += f" at {summary['reason']}"
+        if summary["status"] != "failed":
+            self._say(
+                f"{ending}: {row[m.SAMPLED]:,} env steps in {_clock(row[m.TIME])}, best evaluation "
+                f"{_number(row[m.EVAL_BEST])}\nscore it with: rlpipe eval '{self._job.storage}'"
+            )
+
+    def _panel(self, report: Report) -> Group:
+        table = Table.grid(padding=(0, 2))
+        for name, value in _fields(report.row).items():
+            table.add_row(Text(name, "dim"), value)
+        bar = Table.grid(padding=(0, 2))
+        bar.add_row(ProgressBar(1, _progress(self._config, report.row), width=30), self._position(report))
+        return Group(bar, table, Text(advice(self._config, report.row) or "", "yellow"))
+
+    def _position(self, report: Report) -> str:
+        elapsed, progress = report.row[m.TIME] or 0, _progress(self._config, report.row)
+        if not report.training:
+            return f"{_clock(elapsed)}, {'done' if report.done else 'last evaluation'}"
+        if not progress:
+            return _clock(elapsed)
+        bound = "at most " if self._config.stop.eval_return is not None else ""
+        return f"{progress:.0%}, {_clock(elapsed)}, {bound}{_clock(elapsed * (1 - progress) / progress)} left"
+
+    def _say(self, text: str) -> None:
+        if self._quiet:
+            return
+        try:
+            print(text, flush=True)
+        except BrokenPipeError:
+            # The reader has gone, and the run is still wanted. Python's last flush must not fail either.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def advice(config: Experiment, row: Row) -> str | None:
+    """Which side waits for the other, and the setting that would help."""
+    learner, runners = row[m.LEARNER_WAIT] or 0, row[m.RUNNER_WAIT] or 0
+    if config.cluster.runtime == "inline" or not row[m.UPDATES] or max(learner, runners) < _WAITS_A_LOT:
+        return None
+    if not config.replay.enabled:
+        more = (
+            "raise cluster.num_env_runners" if learner > runners else "lower algorithm.num_epochs, or use cluster=gpu"
+        )
+        return f"The {'learner waits' if learner > runners else 'env runners wait'} for the other side: {more}."
+    if learner > runners:
+        return (
+            "The learner waits for the env runners: raise cluster.num_env_runners or "
+            "cluster.num_envs_per_env_runner, or train more with a higher replay.samples_per_insert."
+        )
+    if config.replay.samples_per_insert is None:
+        return "The env runners wait to hand over their fragments: raise cluster.rollout_fragment_length."
+    return (
+        "The env runners wait for the learner: lower replay.samples_per_insert, or speed it up with "
+        "cluster=gpu or a larger algorithm.batch_size."
+    )
+
+
+def _progress(config: Experiment, row: Row) -> float:
+    limits = [(row[m.SAMPLED], config.stop.env_steps), (row[m.TIME], config.stop.time_s)]
+    return min(1.0, max((value or 0) / limit if limit else 0 for value, limit in limits))
+
+
+def _fields(row: Row) -> dict[str, str]:
+    return {
+        "env steps": f"{row[m.SAMPLED] or 0:,} ({row[m.SAMPLED_RATE] or 0:,.0f}/s)",
+        "updates": f"{row[m.UPDATES] or 0:,} ({row[m.UPDATE_RATE] or 0:,.0f}/s)",
+        "return": f"{_number(row[m.RETURN])} exploring, {_number(row[m.EVAL_RETURN])} evaluated",
+        "loss": _number(row[m.LOSS]),
+        "waiting": f"runners {row[m.RUNNER_WAIT] or 0:.0%}, learner {row[m.LEARNER_WAIT] or 0:.0%}",
+    }
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
+def _clock(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))

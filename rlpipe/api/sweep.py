@@ -1,0 +1,97 @@
+"""`rlpipe -m`, and the resume of a sweep: from overrides to a ranking."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rlpipe.api.interrupts import Interrupted, Interrupts
+from rlpipe.config.compose import key_of
+from rlpipe.core.errors import RunError
+from rlpipe.core.job import Job
+from rlpipe.distributed.connect import connect
+from rlpipe.runs.folder import new_run_dir
+from rlpipe.sweeps.folder import SweepFolder
+from rlpipe.sweeps.grammar import amend, read
+from rlpipe.sweeps.jobs import Jobs, side_by_side
+from rlpipe.sweeps.ranking import outcome_of
+from rlpipe.sweeps.record import Sweep
+from rlpipe.sweeps.trials import SweepTrials
+
+
+def expand(overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None) -> list[list[str]]:
+    """The plain overrides of each trial of a grid, or of a few that stand for a search."""
+    sweep = read(overrides, config_dir, config_name)
+    return [sweep.overrides_at(point) for point in sweep.points()]
+
+
+def start(overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None) -> None:
+    sweep = read(overrides, config_dir, config_name)
+    jobs = Jobs(sweep)
+    if run_dir := jobs.run_dir():
+        SweepFolder(run_dir).check_unused()
+    samples = jobs.check_new()
+    grace = jobs.grace_env_steps(samples) if sweep.config.early_stopping else None
+    folder = SweepFolder(run_dir or new_run_dir(replace(samples[0], label="sweep")))
+    with folder.held():
+        folder.check_unused()  # another may have begun during the checks
+        _run(sweep, folder, SweepTrials(sweep, folder, jobs), samples, grace)
+
+
+def resume(folder: str, overrides: list[str]) -> None:
+    """Skip the finished trials, continue the others, failed ones too, and search on."""
+    place = SweepFolder(folder)
+    with place.held():
+        sweep = place.load()
+        amend(sweep, overrides)
+        for trial in sweep.trials:
+            trial.error = None
+            # A trial's reason for finishing is the key of the limit that it reached.
+            trial.extend |= outcome_of(place.path, trial, sweep.config.metric).reason in map(key_of, overrides)
+        jobs = Jobs(sweep)
+        trials = SweepTrials(sweep, place, jobs)
+        samples = trials.check_begun()
+        if overrides or trials.num_left > len(samples):
+            samples += jobs.check_new()
+        grace = jobs.grace_env_steps(samples) if sweep.config.early_stopping and trials.num_left else None
+        _run(sweep, place, trials, samples, grace)
+
+
+def _run(sweep: Sweep, folder: SweepFolder, trials: SweepTrials, samples: list[Job], grace: int | None) -> None:
+    folder.save(sweep)
+    with Interrupts(trials.request_stop) as interrupts:
+        try:
+            if trials.num_left:
+                _run_on_ray(sweep, trials, samples, grace)
+        except BaseException as error:
+            trials.abandon(str(error) or type(error).__name__)
+            if interrupts.signum is None:
+                raise
+    trials.console.conclude()
+    if interrupts.signum is not None:
+        trials.console.interrupted()
+        raise Interrupted(interrupts.signum)
+    if unfinished := [name for name, outcome in trials.outcomes.items() if outcome.status != "finished"]:
+        reason = trials.outcomes[unfinished[0]].reason.partition("\n")[0]
+        raise RunError(
+            f"{len(unfinished)} of {len(trials.outcomes)} trials failed, such as {unfinished[0]}: {reason}\n"
+            f"Try them again with: rlpipe resume {shlex.quote(folder.run_dir)}"
+        )
+
+
+def _run_on_ray(sweep: Sweep, trials: SweepTrials, samples: list[Job], grace: int | None) -> None:
+    clusters = [job.config.cluster for job in samples]
+    concurrency = min(trials.num_left, sweep.config.max_concurrent or min(map(side_by_side, samples)))
+    num_gpus = 0
+    if any(cluster.num_gpus for cluster in clusters):
+        import torch
+
+        num_gpus = torch.cuda.device_count()  # a trial waits in Tune until its share of them is free
+    with connect(samples[0], concurrency * max(cluster.num_processes for cluster in clusters), num_gpus):
+        from rlpipe.sweeps.experiment import fitting, run_experiment
+
+        if clusters[0].address and not sweep.config.max_concurrent:
+            concurrency = min(trials.num_left, *map(fitting, clusters))
+        if grace:
+            trials.stop_early_from(grace)
+        trials.console.begin(concurrency)
+        run_experiment(trials, concurrency, max(clusters, key=lambda cluster: cluster.timeout_s))

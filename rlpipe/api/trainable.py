@@ -1,0 +1,90 @@
+"""A run as a trial of the user's own Ray Tune experiment."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ray import tune
+
+from rlpipe.config.compose import compose
+from rlpipe.config.preflight import prepare
+from rlpipe.config.resume import resumed_job
+from rlpipe.core.errors import ConfigError, RunError, warn
+from rlpipe.core.job import Job
+from rlpipe.distributed.tune import JobTrainable, bundles, shortfall
+from rlpipe.runs import remote
+from rlpipe.runs.claims import claimed
+
+_POINTER = "run_dir.txt"
+
+
+class Trainable(JobTrainable):
+    """For `ray.tune.Tuner`, whose `param_space` holds overrides: {"env": "cartpole", "algorithm.lr": ...}."""
+
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        # Tune calls this in the caller's process, so a wrong config is refused there, with its cure.
+        job = prepare(*compose(list(_overrides({**config, "run_dir": None}))), warn, alone=False)
+        if not job.config.cluster.address and (lack := shortfall(job)):  # Tune would wait for ever
+            raise ConfigError(f"{lack}\nStart Ray with more, or use cluster=existing to wait for nodes.")
+        return bundles(job)
+
+    def make_job(self, config: dict[str, Any]) -> Job:
+        os.chdir(os.environ.get("TUNE_ORIG_WORKING_DIR", "."))  # Tune has moved us to a temporary folder
+        parent = config.get("run_dir") or f"outputs/{self._storage.experiment_dir_name if self._storage else 'tune'}"
+        run_dir = f"{str(parent).rstrip('/')}/{self.trial_id}"
+        if remote.exists(os.path.expanduser(f"{run_dir}/config.yaml")):  # noqa: PTH111  # it may be a URL
+            job = resumed_job(run_dir, [])
+        else:
+            job = prepare(*compose(list(_overrides({**config, "run_dir": run_dir}))), warn, alone=False)
+        self._claim = contextlib.ExitStack()
+        self._folder, self._run_dir = self._claim.enter_context(claimed(job)), job.storage
+        return job
+
+    def step(self) -> dict[str, Any]:
+        report = self._trial.step()
+        summary = self._folder.summary() if report.done else None
+        if summary and summary["status"] == "failed":
+            raise RunError(f"{summary['reason']}\nThe traceback is in {self._folder.error_file}")
+        # Tune's schedulers refuse a metric that is missing or None, and pass over NaN.
+        row = {name: math.nan if value is None else value for name, value in report.row.items()}
+        return {**row, "run_dir": self._run_dir, "done": report.done}
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        """Only a pointer: the run saves by itself, and when Tune stops it."""
+        Path(checkpoint_dir, _POINTER).write_text(self._run_dir, encoding="utf-8")
+
+    def load_checkpoint(self, checkpoint: Any) -> None:
+        if Path(checkpoint, _POINTER).read_text(encoding="utf-8") != self._run_dir:
+            raise ConfigError("a trial cannot take over another's state, as PBT asks.\nUse init_from, or ASHA.")
+
+    def cleanup(self) -> None:
+        with self._claim:
+            super().cleanup()
+
+
+def _overrides(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in config.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping):
+            yield from _overrides(value, f"{key}.")
+        else:
+            # New keys need no plus here, since a nested dict has no place for one.
+            free = key.startswith(("env.kwargs.", "network.kwargs.", "algorithm.options."))
+            yield f"{'++' if free else ''}{key}={value if isinstance(value, str | Path) else _text(value)}"
+
+
+def _text(value: Any) -> str:
+    """A value in Hydra's grammar."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_text, value))}]"
+    if isinstance(value, Mapping):
+        return f"{{{','.join(f'{key}:{_text(item)}' for key, item in value.items())}}}"
+    return json.dumps(value, ensure_ascii=False, default=str)

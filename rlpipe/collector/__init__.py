@@ -1,0 +1,1 @@
+"""Experience for a training loop of the user's own."""

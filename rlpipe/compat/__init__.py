@@ -1,0 +1,1 @@
+"""Every private name of another library, each with its reason."""

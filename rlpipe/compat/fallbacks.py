@@ -1,0 +1,37 @@
+"""A speed-up that rests on a private name is dropped, with a warning, when that name fails."""
+
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from rlpipe.core.errors import describe
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_dropped: dict[str, str] = {}  # in this process: the speed-up, and its warning
+
+
+def drop(speed_up: str, error: BaseException) -> None:
+    cause = describe(error).strip().partition("\n")[0]
+    _dropped.setdefault(speed_up, f"going on without {speed_up}, which the installed libraries refuse: {cause}")
+
+
+def dropped() -> list[str]:
+    """The warnings for this process. Workers pass them on with their metrics."""
+    return list(_dropped.values())
+
+
+def with_fallback(speed_up: str, fast: Callable[P, T], plain: Callable[P, T]) -> Callable[P, T]:
+    """`fast` until it raises, and `plain` from then on. `fast` must change nothing before it raises."""
+
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        if speed_up not in _dropped:
+            try:
+                return fast(*arguments, **options)
+            except Exception as error:
+                result = plain(*arguments, **options)  # if this raises too, the fault is the caller's
+                drop(speed_up, error)
+                return result
+        return plain(*arguments, **options)
+
+    return call

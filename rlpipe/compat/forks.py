@@ -1,0 +1,110 @@
+"""A process that loads Ray, torch and numba once, and forks each worker of a private Ray instance from that.
+
+Started afresh, every worker spends seconds on the same imports. The server runs none of the user's code and starts no
+thread pool, which is what makes it safe to fork. Without it, workers start the usual way.
+"""
+
+import contextlib
+import gc
+import json
+import os
+import runpy
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from unittest import mock
+
+from rlpipe.compat import fork_client
+from rlpipe.compat.ray_local import SETTINGS, die_with_parent, forget_token
+
+_LOADED = ("torch", "ray.tune", "ray._private.workers.default_worker", "rlpipe.learning.loop", "rlpipe.envs.vector")
+
+
+@contextlib.contextmanager
+def fork_server(wanted: bool) -> Iterator[None]:
+    """For the Ray instances that start in the block. The sooner it begins, the more of its loading is hidden."""
+    has_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    if not wanted or has_ray or sys.platform != "linux" or fork_client.SOCKET in os.environ:
+        yield
+        return
+    # Not under TMPDIR, which may be too long for a socket's path. Only this user can enter the folder.
+    with tempfile.TemporaryDirectory(prefix="rlpipe-forks-", dir="/tmp") as folder:
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(path := f"{folder}/socket")
+            listener.listen(socket.SOMAXCONN)
+            server = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
+                stdin=subprocess.PIPE,  # its end tells the server that this process is gone
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[listener.fileno()],
+                env={"OMP_NUM_THREADS": "1"} | os.environ | SETTINGS,  # as Ray sets it for its workers
+                process_group=0,  # a Ctrl-C must leave the workers alive for the last checkpoint
+            )
+        with server, mock.patch.dict(os.environ, {fork_client.SOCKET: path}):
+            try:
+                yield
+            finally:
+                server.kill()
+
+
+def _load() -> None:
+    gc.disable()
+    for name in _LOADED:
+        import_module(name)
+    import numpy as np
+
+    from rlpipe.replay.sum_tree import SumTree
+
+    SumTree(1).find(np.zeros(1))  # numba's first call sets up its compiler
+    gc.freeze()  # or a collection in a worker would copy every shared page
+    gc.enable()
+
+
+def _next_worker(listener: socket.socket) -> socket.socket:
+    """Returns only in a new worker."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # ended workers are reaped unasked
+    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+        client = listener.accept()[0]
+        if not os.fork():
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            listener.close()
+            return client
+        client.close()
+    shutil.rmtree(Path(listener.getsockname()).parent, ignore_errors=True)  # the command was killed, and could not
+    os._exit(0)
+
+
+def _become_worker(client: socket.socket) -> None:
+    import numpy as np
+    import torch
+
+    die_with_parent()
+    os.setpgid(0, 0)  # Ray ends what a worker leaves behind by its group
+    streams = [os.open(os.devnull, os.O_RDONLY), *socket.recv_fds(client, 1, 2)[1]]
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    with client.makefile("rb") as lines:
+        request = json.loads(lines.readline())
+    client.sendall(b".")
+    os.environ.clear()
+    os.environ.update(request["environ"])
+    os.chdir(request["cwd"])
+    forget_token()
+    np.random.seed()  # or all workers would share the global generators' streams
+    torch.default_generator.seed()
+    sys.argv = request["argv"]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    _load()
+    _become_worker(_next_worker(socket.socket(fileno=int(sys.argv[1]))))

@@ -1,0 +1,301 @@
+"""Turns a composed config into a job, refusing what cannot work before anything starts."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rlpipe.config import machine
+from rlpipe.core.config import ClusterConfig, EnvConfig, Experiment, parse
+from rlpipe.core.errors import ConfigError, describe
+from rlpipe.core.fragment import Arrays
+from rlpipe.core.job import Job, allow_imports_from
+from rlpipe.core.store import is_url
+from rlpipe.distributed.connect import check_reachable
+from rlpipe.interop.rllib.registry import adopt
+from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.runs.folder import RunFolder
+from rlpipe.runs.loggers.threads import has_wandb_key
+from rlpipe.runs.remote import staging
+
+if TYPE_CHECKING:
+    from rlpipe.algorithms.base import BaseAlgorithm
+
+_TRIAL_BATCH = 3
+_MOST_WORKERS_PER_CORE = 16
+_MOST_AUTO_RUNNERS = 4  # more would only wait for one learner
+_MOST_AUTO_THREADS = 4
+_AUTO_CAPACITY = 200_000
+_ROWS_PER_ENV = 256  # of an automatic replay: some fragments and items from each environment
+BYTES_PER_PROCESS = 250e6
+
+Warn = Callable[[str], None]
+
+
+def prepare(
+    values: dict[str, Any],
+    choices: dict[str, str],
+    warn: Warn,
+    resumes_in: str | None = None,
+    on_this_machine: bool = True,
+    alone: bool = True,
+) -> Job:
+    """`resumes_in` is the working directory of a job that continues a run.
+
+    Without `on_this_machine`, the job need not fit the cores, memory and GPUs that are here. One that is not
+    `alone` leaves the runners' idle time to other trials.
+    """
+    values.pop("sweep", None)  # a sweep's trials are plain runs
+    if values.pop("launch", None):
+        raise ConfigError(f"cluster={choices.get('cluster')} is started by the launcher.\nPut `launch` after `rlpipe`.")
+    fit_capacity = isinstance(values.get("replay"), dict) and values["replay"].get("capacity") == "auto"
+    if fit_capacity:
+        values["replay"]["capacity"] = _AUTO_CAPACITY
+    fit_threads = isinstance(values.get("cluster"), dict) and values["cluster"].get("num_threads_per_learner") == "auto"
+    url = _fill_in(values, resumes_in or str(Path.cwd()))
+    transport_url = _take_password(values)
+    config = parse(Experiment, values)
+    _check_settings(config)
+    _check_workers(config)
+    if on_this_machine:
+        _check_place(config.cluster, warn)
+    if config.run_dir and not resumes_in:
+        RunFolder(config.run_dir).check_unused(url)
+    allow_imports_from(config.work_dir)
+    adopt(config.env)
+
+    # These load torch, which the mistakes above need not wait for.
+    from rlpipe.algorithms.base import parse_algorithm
+    from rlpipe.algorithms.modules import get_weights, make_module
+    from rlpipe.envs.gym import export_registration
+    from rlpipe.envs.vector import Envs
+
+    kind, settings = parse_algorithm(config.algorithm)
+    values["algorithm"] |= settings.model_dump(mode="json")
+    if kind.workers and transport_url:
+        raise ConfigError(f"{kind.__name__} moves its own experience, and cannot use Redis.\nUse transport=ray.")
+    if kind.workers and config.cluster.inference == "central":
+        raise ConfigError(f"{kind.__name__} has runners of its own.\nUse cluster.inference=local.")
+    if on_this_machine:
+        _check_gpus(config.cluster)
+    envs = Envs(config.env, 1)
+    envs.close()
+    spec = envs.spec
+    algorithm = kind(settings, spec, config.network)
+    row_bytes = algorithm.replay_bytes_per_step(config.replay)
+    if fit_capacity:
+        fitting = min(auto_capacity(config.cluster.num_envs), machine.memory_bytes() // 4 // max(1, row_bytes))
+        values["replay"]["capacity"] = max(fitting, 2 * config.replay.learning_starts)
+    if fit_threads and alone and _shares_cores_well(algorithm, config):
+        values["cluster"]["num_threads_per_learner"] = _threads(machine.num_cores(), config.cluster.num_learners)
+    config = parse(Experiment, values)
+    module = make_module(algorithm)
+    memory = _check_memory(config, row_bytes) if on_this_machine else 0
+    algorithm.check(config)
+    _check_decisions(algorithm)
+    weights = _initial_weights(config.init_from, get_weights(module)) if config.init_from else None
+    size = sum(parameter.numel() for parameter in module.parameters())
+    registration, label = export_registration(config.env), _label(config.env, choices)
+    key = {name: os.environ[name] for name in ["WANDB_API_KEY"] if name in os.environ and config.cluster.address}
+    job = Job(
+        config,
+        spec,
+        size,
+        weights,
+        registration,
+        tuple(sys.path),
+        label,
+        kind.workers,
+        transport_url=transport_url,
+        secrets=key,
+        url=url,
+        resumes=resumes_in is not None,
+        memory_bytes=memory,
+    )
+    if transport_url:
+        from rlpipe.distributed.redis import link as redis_link
+
+        redis_link.check(job)
+    return job
+
+
+def auto_capacity(num_envs: int) -> int:
+    return max(_AUTO_CAPACITY, _ROWS_PER_ENV * num_envs)
+
+
+def _fill_in(values: dict[str, Any], work_dir: str) -> str | None:
+    """Replace `auto` and relative paths, so that config.yaml says what really ran. Returns run_dir if it is a URL."""
+    cluster = values.get("cluster")
+    if isinstance(cluster, dict):
+        cores, learners = machine.num_cores(), cluster.get("num_learners")
+        learners = max(1, learners) if isinstance(learners, int) else 1
+        if cluster.get("num_env_runners") == "auto":
+            cluster["num_env_runners"] = learners * max(1, min(_MOST_AUTO_RUNNERS, cores // 2 // learners))
+        if cluster.get("num_threads_per_learner") == "auto":
+            runners = cluster["num_env_runners"] if isinstance(cluster.get("num_env_runners"), int) else 1
+            cluster["num_threads_per_learner"] = _threads(cores - runners - 1, learners)
+    url = values["run_dir"].rstrip("/") if is_url(values.get("run_dir")) else None
+    values["run_dir"] = staging(url) if url else values.get("run_dir")
+    if values["run_dir"] is None:
+        values["run_dir"] = ""  # named when it is created
+    values["work_dir"] = work_dir
+    for key in ("run_dir", "init_from"):
+        if values.get(key) not in (None, "") and not is_url(values[key]):
+            values[key] = str(Path(str(values[key])).expanduser().absolute())
+    return url
+
+
+def _threads(cores: int, learners: int) -> int:
+    return max(1, min(_MOST_AUTO_THREADS, cores // learners))
+
+
+def _shares_cores_well(algorithm: "BaseAlgorithm", config: Experiment) -> bool:
+    """Threads that each take a slice of the batch can fill whatever time the runners leave."""
+    from rlpipe.algorithms.modules import can_record
+
+    cluster = config.cluster
+    is_local = not (cluster.address or cluster.num_gpus_per_learner or cluster.num_inference_servers)
+    return is_local and can_record(algorithm, config, "cpu") and getattr(algorithm, "slices_batches", False)
+
+
+def _take_password(values: dict[str, Any]) -> str | None:
+    """Take the password out of the config, before anything can print or save it. Returns the whole URL."""
+    transport = values.get("transport")
+    if not isinstance(transport, dict) or transport.get("kind") != "redis":
+        return None
+    from rlpipe.distributed.redis import link as redis_link
+
+    transport["url"], whole = redis_link.resolve(transport.get("url"))
+    return whole
+
+
+def _label(env: EnvConfig, choices: dict[str, str]) -> str:
+    name = choices.get("env", "gym")
+    if name in ("gym", "minatar", "atari"):
+        name = (env.id or env.target or f"{name}_{env.game}").rpartition(":")[2]
+    return re.sub(r"[^\w.-]", "_", f"{choices.get('algorithm', 'run')}-{name}")
+
+
+def _check_settings(config: Experiment) -> None:
+    stop = config.stop
+    if (
+        stop.eval_return is not None
+        and config.evaluation.every_env_steps is None
+        and not (stop.env_steps or stop.time_s)
+    ):
+        raise ConfigError("stop.eval_return is never checked without evaluations.\nSet evaluation.every_env_steps.")
+    if config.logger.wandb and config.logger.mode == "online" and not has_wandb_key():
+        raise ConfigError("logger.mode=online needs a wandb API key.\nRun wandb login, or use logger.mode=offline.")
+
+
+def _check_workers(config: Experiment) -> None:
+    cluster = config.cluster
+    if cluster.runtime == "inline" and (cluster.num_learners > 1 or cluster.address):
+        raise ConfigError("cluster=inline is one process, with one learner.\nUse cluster=local or cluster=existing.")
+    if cluster.num_env_runners < cluster.num_learners and config.transport.kind == "ray":
+        raise ConfigError(
+            f"cluster.num_env_runners={cluster.num_env_runners} leaves a learner without a runner.\n"
+            f"Raise it to at least {cluster.num_learners}, or let outside actors join through transport=redis."
+        )
+    if cluster.inference == "central" and config.transport.kind == "redis":
+        raise ConfigError("runners that send through Redis act for themselves.\nUse cluster.inference=local.")
+    if cluster.inference == "central" and cluster.num_gpus_per_env_runner:
+        raise ConfigError(
+            "with cluster.inference=central, runners hold no network: it acts on the learner's device.\n"
+            "Use cluster.num_gpus_per_env_runner=0."
+        )
+    if cluster.runners_to_start > cluster.num_env_runners:
+        raise ConfigError("cluster.min_env_runners is above cluster.num_env_runners.\nLower it.")
+
+
+def _check_place(cluster: ClusterConfig, warn: Warn) -> None:
+    cores, workers = machine.num_cores(), cluster.num_env_runners + cluster.num_learners
+    if cluster.address:
+        check_reachable(cluster.address)
+        return
+    if workers > _MOST_WORKERS_PER_CORE * cores:
+        raise ConfigError(
+            f"this run needs {workers} workers, and {cores} cores hold at most {_MOST_WORKERS_PER_CORE * cores}.\n"
+            "Lower cluster.num_env_runners, and raise cluster.num_envs_per_env_runner instead."
+        )
+    if workers > cores and cluster.runtime == "ray":
+        warn(f"{workers} workers share {cores} cores, so each runs slower. Lower cluster.num_env_runners to avoid it.")
+
+
+def _check_gpus(cluster: ClusterConfig) -> None:
+    import torch
+
+    if not cluster.address and cluster.num_gpus > (found := torch.cuda.device_count()):
+        raise ConfigError(
+            f"this run needs {cluster.num_gpus} GPU(s) ({cluster.num_learners} learners x "
+            f"{cluster.num_gpus_per_learner:g}, {cluster.num_env_runners} env runners x "
+            f"{cluster.num_gpus_per_env_runner:g}) and torch finds {found}.\n"
+            "Use cluster=local, or lower cluster.num_gpus_per_learner or cluster.num_gpus_per_env_runner."
+        )
+
+
+def _check_decisions(algorithm: "BaseAlgorithm") -> None:
+    """Try the algorithm on a blank batch, since a wrong shape would broadcast and train, badly."""
+    from rlpipe.acting.agent import Agent
+
+    agent, spec, name = Agent(algorithm, _TRIAL_BATCH), algorithm.spec, type(algorithm).__name__
+    try:
+        decision = agent.decide({part.name: part.blank(_TRIAL_BATCH) for part in spec.parts})
+    except Exception as error:
+        raise ConfigError(f"{name}.decide raised {describe(error)} on {_TRIAL_BATCH} observations.") from error
+    found = {"action": decision.action, "value": decision.value} | decision.extras
+    expected = {
+        "action": spec.actions.blank(_TRIAL_BATCH).shape,
+        "value": (_TRIAL_BATCH,),
+        "q": (_TRIAL_BATCH, spec.actions.n),
+    }
+    for key in ("q", "action", "value"):
+        if key in found and found[key].shape != expected[key]:
+            raise ConfigError(
+                f"{name}'s network gave {key} of shape {list(found[key].shape)} for {_TRIAL_BATCH} observations.\n"
+                f"Expected {list(expected[key])}."
+            )
+
+
+def _check_memory(config: Experiment, bytes_per_row: int) -> int:
+    """The bytes that the run will need on this machine."""
+    cluster, capacity = config.cluster, config.replay.capacity
+    if cluster.address:
+        return 0
+    needed, memory = capacity * bytes_per_row, machine.memory_bytes()
+    processes = cluster.num_processes + 3 if cluster.runtime == "ray" else 1
+    room = memory - processes * BYTES_PER_PROCESS
+    if room < 0:
+        raise ConfigError(
+            f"{cluster.num_env_runners} env runners need more than this machine's {memory / 1e9:.1f} GB of memory.\n"
+            "Lower cluster.num_env_runners, or use cluster=inline."
+        )
+    if needed > room:
+        raise ConfigError(
+            f"replay.capacity={capacity} needs {needed / 1e9:,.1f} GB of memory, and this machine has "
+            f"{memory / 1e9:.1f} GB.\nLower replay.capacity to at most {int(room // bytes_per_row)}."
+        )
+    return int(needed + memory - room)
+
+
+def _initial_weights(run_dir: str, fresh: Arrays) -> Arrays:
+    try:
+        saved = load_checkpoint(run_dir)
+    except ConfigError as error:
+        raise ConfigError(f"init_from: {error}") from error
+    if difference := first_difference(fresh, saved.snapshot.weights):
+        raise ConfigError(
+            f"init_from={run_dir} has another network: its {difference}.\n"
+            "Use that run's algorithm and network settings, and an environment with the same spaces."
+        )
+    return saved.snapshot.weights
+
+
+def first_difference(fresh: Arrays, saved: Arrays) -> str | None:
+    for name in sorted(fresh.keys() | saved.keys()):
+        ours, theirs = (arrays[name].shape if name in arrays else "absent" for arrays in (fresh, saved))
+        if ours != theirs:
+            return f"{name} is {theirs}, and this run's is {ours}"
+    return None

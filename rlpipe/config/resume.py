@@ -1,0 +1,103 @@
+"""Turns a run's folder and some overrides into a job that continues it. Nothing is changed here."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from rlpipe.config.compose import compose, quote
+from rlpipe.config.preflight import first_difference, prepare
+from rlpipe.core.errors import ConfigError, warn
+from rlpipe.core.job import Job, allow_imports_from
+from rlpipe.runs.checkpoints import Checkpoint, DamagedError, read_checkpoint, state_paths
+from rlpipe.runs.remote import local_copy
+
+_SWAPPABLE_GROUPS = ("cluster", "logger", "transport")
+_FIXED = ("algorithm", "env", "network", "replay", "experiment", "run_dir", "init_from", "work_dir")
+# An algorithm's tuning sets these, so they outlast a change of cluster.
+_TUNED = ("num_envs_per_env_runner", "rollout_fragment_length", "weight_sync_steps")
+
+
+def resumed_job(run_dir: str, overrides: Sequence[str]) -> Job:
+    folder = local_copy(run_dir)
+    try:
+        values = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
+        work_dir = values["work_dir"]
+    except (OSError, yaml.YAMLError, TypeError, KeyError) as error:
+        raise ConfigError(f"{run_dir} holds no run.\nName a run's folder, the one with config.yaml in it.") from error
+    saved = _newest_state(folder)
+    for override in sorted(overrides, key=lambda override: "." in override.partition("=")[0]):  # groups first
+        _apply(values, override)
+    runners, learners = (values["cluster"].get(key) for key in ("num_env_runners", "num_learners"))
+    is_given = any("num_env_runners" in override for override in overrides)
+    if not is_given and isinstance(runners, int) and isinstance(learners, int) and 0 < runners < learners:
+        values["cluster"]["num_env_runners"] = learners  # each needs one
+    init_from = values["init_from"]
+    values |= {"run_dir": run_dir, "init_from": None if saved else init_from}  # that run may be gone by now
+    allow_imports_from(str(Path.cwd()))
+    job = prepare(values, {}, warn, resumes_in=work_dir if Path(work_dir).is_dir() else str(Path.cwd()))
+    if saved:
+        _check_fit(job, saved)
+    return dataclasses.replace(job, config=job.config.model_copy(update={"init_from": init_from}))
+
+
+def _newest_state(folder: Path) -> Checkpoint | None:
+    damage = None
+    for path in reversed(state_paths(folder)):
+        try:
+            return read_checkpoint(path)
+        except DamagedError as error:
+            damage = damage or error
+    if damage:
+        raise ConfigError(f"{str(damage).splitlines()[0]} So are all earlier states.\ninit_from={folder} starts anew.")
+    return None
+
+
+def _apply(values: dict[str, Any], text: str) -> None:
+    try:
+        (override,) = OverridesParser.create().parse_overrides([quote(text)])
+    except HydraException as error:
+        raise ConfigError(f"cannot read the override {text}.") from error
+    key = override.key_or_group
+    if key in _FIXED:
+        raise ConfigError(f"a resumed run keeps its {key}.\nChange single keys, or start a new run with init_from.")
+    if key in _SWAPPABLE_GROUPS:
+        kept = {name: values[key][name] for name in _TUNED if name in values[key]}
+        chosen = compose([text])[0]
+        values[key] = chosen[key] | kept
+        values["launch"] = chosen.get("launch")
+        return
+    *path, name = key.split(".")
+    section = values
+    for part in path:
+        if not isinstance(section.get(part), dict):
+            raise ConfigError(f"unknown key {key}.\nThe run's config.yaml lists the keys.")
+        section = section[part]
+    if override.is_delete():
+        section.pop(name, None)
+    else:
+        section[name] = override.value()
+
+
+def _check_fit(job: Job, saved: Checkpoint) -> None:
+    from rlpipe.algorithms.base import Algorithm, make_algorithm
+    from rlpipe.algorithms.modules import get_weights, make_module
+    from rlpipe.learning.learner import Learner
+
+    cure = "Resume without that override, or start a new run."
+    if job.spec != saved.spec:
+        raise ConfigError(f"the spaces of {job.config.env.name} are not those that the run was trained on.\n{cure}")
+    algorithm = make_algorithm(job.config.algorithm, job.spec, job.config.network)
+    if difference := first_difference(get_weights(make_module(algorithm)), saved.snapshot.weights):
+        raise ConfigError(f"the overrides change the network's shape. In the checkpoint, {difference}.\n{cure}")
+    if isinstance(algorithm, Algorithm):
+        try:
+            if job.config.algorithm.get("optimizer") != saved.config["algorithm"].get("optimizer"):
+                raise ValueError
+            Learner(algorithm, 0).set_state(saved.snapshot, is_blank=False)
+        except (KeyError, ValueError, RuntimeError) as error:
+            raise ConfigError(f"the checkpoint's optimiser does not fit these settings.\n{cure}") from error

@@ -1,0 +1,121 @@
+"""Times one runner and one learner, and works out from that how fast the whole run would go."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+
+import torch
+
+from rlpipe.core.config import Experiment
+from rlpipe.core.fragment import Fragment, Weights
+from rlpipe.core.job import Job
+from rlpipe.learning.loop import LearnerLoop
+from rlpipe.runs.inline import InlineRunners
+
+# What Ray adds on each side of a message, on one machine.
+_MESSAGE_S, _BYTES_PER_S = 0.5e-3, 450e6
+_WARM_UP_STEPS, _SETTLING_UPDATES = 1000, 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    """All for one env step, but the weights."""
+
+    runner_s: float
+    learner_s: float  # to take it in, and to train on what it earns
+    fragment_bytes: float
+    replay_bytes: float
+    weight_bytes: int
+    learner_cores: float = 1.0  # that its threads keep busy meanwhile
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    steps_per_s: float
+    bottleneck: str
+    runners_per_learner: float  # that would keep one learner busy
+    experience_bytes_per_s: float
+    weight_bytes_per_s: float
+
+
+class _TimedRunner(InlineRunners):
+    seconds = cpu_seconds = bytes_sent = 0.0
+
+    def receive(self, timeout: float, current: Callable[[], Weights], room: int | None) -> Fragment:
+        current()  # the learner's work
+        start, cpu = time.perf_counter(), time.process_time()
+        fragment = super().receive(timeout, current, room)
+        self.seconds += time.perf_counter() - start
+        self.cpu_seconds += time.process_time() - cpu
+        self.bytes_sent += fragment.nbytes
+        return fragment
+
+
+def measure(job: Job, seconds: float) -> Costs:
+    """Trains inline for `seconds`, on one learner's share of the batch. A free-running replay is held at 1."""
+    config, learners = job.config, job.config.cluster.num_learners
+    replay = {"learning_starts": min(_WARM_UP_STEPS, config.replay.learning_starts)}
+    changes = {
+        "algorithm": config.algorithm | {"batch_size": max(1, config.algorithm["batch_size"] // learners)},
+        "cluster": config.cluster.model_copy(update={"num_env_runners": 1, "num_learners": 1}),
+        "replay": config.replay.model_copy(
+            update=replay | {"samples_per_insert": config.replay.samples_per_insert or 1}
+        ),
+        "stop": config.stop.model_copy(update={"env_steps": None, "time_s": None}),
+        "evaluation": config.evaluation.model_copy(update={"every_env_steps": None}),
+        "checkpoint": config.checkpoint.model_copy(update={"snapshot_every_env_steps": None}),
+    }
+    job = dataclasses.replace(job, config=config.model_copy(update=changes))
+    torch.set_num_threads(config.cluster.num_threads_per_learner)
+    source = _TimedRunner(job)
+    loop = LearnerLoop(job, source)
+
+    def to_next_fragment() -> tuple[int, float]:
+        """Both ends of the measurement lie just after a fragment, so that it holds whole cycles."""
+        sent = source.bytes_sent
+        while source.bytes_sent == sent:
+            counters = loop.advance(1e-3).counters
+        return counters.env_steps, counters.time_s
+
+    try:
+        while loop.learner.updates < _SETTLING_UPDATES:
+            loop.advance(0.05)
+        first_step, start = to_next_fragment()
+        source.seconds = source.cpu_seconds = source.bytes_sent = 0.0
+        cpu = time.process_time()
+        loop.advance(seconds)
+        last_step, end = to_next_fragment()
+        cpu = time.process_time() - cpu - source.cpu_seconds
+    finally:
+        source.close()
+    steps = last_step - first_step
+    return Costs(
+        source.seconds / steps,
+        (end - start - source.seconds) / steps,
+        source.bytes_sent / steps,
+        loop.feed.nbytes / loop.feed.env_steps if config.replay.enabled else 0,
+        sum(array.nbytes for array in loop.learner.get_weights().values()),
+        cpu / (end - start - source.seconds),
+    )
+
+
+def plan(config: Experiment, costs: Costs, cores: float = math.inf) -> Plan:
+    cluster = config.cluster
+    steps_per_fragment = cluster.rollout_fragment_length * cluster.num_envs_per_env_runner
+    fragments_per_refresh = -(-cluster.weight_sync_steps // cluster.rollout_fragment_length)
+    weight_bytes = costs.weight_bytes / (steps_per_fragment * fragments_per_refresh)  # for one env step
+    if cluster.runtime == "inline":
+        return Plan(1 / (costs.runner_s + costs.learner_s), "the one process", costs.runner_s / costs.learner_s, 0, 0)
+    message_s = _MESSAGE_S / steps_per_fragment + costs.fragment_bytes / _BYTES_PER_S
+    runner_s = costs.runner_s + message_s + weight_bytes / _BYTES_PER_S
+    learner_s = costs.learner_s + message_s + weight_bytes / _BYTES_PER_S / cluster.runners_per_learner
+    limits = {
+        "the env runners": max(1, cluster.num_env_runners) / runner_s,
+        "the cores": cores / (runner_s + learner_s * costs.learner_cores),
+    }
+    if config.replay.samples_per_insert or not config.replay.enabled:  # or nothing holds the runners back
+        limits["the learners"] = cluster.num_learners / learner_s
+    bottleneck = min(limits, key=limits.__getitem__)
+    rate = limits[bottleneck]
+    return Plan(rate, bottleneck, runner_s / learner_s, rate * costs.fragment_bytes, rate * weight_bytes)

@@ -1,0 +1,1 @@
+"""RLlib's algorithms as the workers of a run."""

@@ -1,0 +1,217 @@
+"""Turns the overrides of `rlpipe launch` into a plan, refusing what cannot work before anything is created."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+from rlpipe.config import preflight
+from rlpipe.config.compose import compose, key_of
+from rlpipe.core.config import Experiment, parse
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.store import is_url
+from rlpipe.launch.payload import CONFIG_DIR
+from rlpipe.launch.plan import Plan
+from rlpipe.launch.settings import Pools, parse_settings
+from rlpipe.launch.sizing import Demand, lay_out
+from rlpipe.sweeps.grammar import read
+
+# What a dry run writes for a key that only the user can set, and how to describe it.
+_PLACEHOLDERS = {
+    "bucket": ("your-bucket", "the results would vanish with the cluster", "BUCKET"),
+    "project": ("your-project", "Google Cloud needs a project", "PROJECT_ID"),
+    "ssh_cidr": ("203.0.113.0/32", "SSH is opened only to a range that you give", "YOUR_IP/32"),
+    "image": ("your-registry/rlpipe:tag", "the pods need an image; --dry-run writes its Dockerfile", "IMAGE"),
+}
+_SCHEMES = {"aws": ("s3",), "gcp": ("gs",), "kubernetes": ("s3", "gs")}
+_NODE_LOCAL = ("/tmp", "/var/tmp", "/dev/shm")
+_MOST_AT_ONCE = {"grid": 16, "random": 16, "optuna": 4}  # a search learns only from trials that have ended
+
+Values = dict[str, Any]
+
+
+def make_plan(
+    overrides: Sequence[str],
+    warn: Callable[[str], None],
+    *,
+    multirun: bool = False,
+    config_dir: str | None = None,
+    address: str | None = None,
+    out: Path | None = None,
+    dry_run: bool = False,
+    keep: bool = False,
+) -> tuple[Plan, Path]:
+    """The plan, and the folder for its files."""
+    sweep = read(overrides, config_dir) if multirun else None
+    # One point for each setting: seeds change no size.
+    points = sweep.points()[:: max(1, len(sweep.seeds))] if sweep else []
+    each = [sweep.overrides_at(point) for point in points] if sweep else [list(overrides)]
+    composed = [compose(these, config_dir) for these in each]
+    configs = [values for values, _ in composed]
+    launch = _launch_section(configs, composed[0][1].get("cluster"), address)
+    parse_settings(launch)
+    launch["name"] = launch.get("name") or time.strftime("rlpipe-%Y%m%d-%H%M%S")
+    folder = (out or Path("outputs", "launch", launch["name"])).absolute()
+    given = configs[0].get("run_dir")
+    missing = [key for key in _PLACEHOLDERS if launch.get(key, True) is None and not (key == "bucket" and given)]
+    launch |= {key: _PLACEHOLDERS[key][0] for key in missing}
+    settings = parse_settings(launch)
+    run_dir = _run_dir(launch, given and str(given), folder, warn)
+
+    trials = [_experiment(values, settings.target) for values in configs]
+    at_once = min(sweep.num_trials, sweep.config.max_concurrent or _MOST_AT_ONCE[sweep.config.search]) if sweep else 1
+    copies = min(at_once, max(1, len(sweep.seeds))) if sweep else 1
+    lay_out(settings, [Demand.of(trial.cluster) for trial in trials], 1)  # before torch loads
+    if missing and not dry_run:
+        why = _PLACEHOLDERS[missing[0]][1]
+        cure = " ".join(f"launch.{key}={_PLACEHOLDERS[key][2]}" for key in missing)
+        raise ConfigError(f"launch.{missing[0]} is not set, and {why}.\nAdd {cure}.")
+    demands = [Demand.of(trial.cluster, _rehearse(trial, dry_run, warn)) for trial in trials]
+    groups, at_once = lay_out(settings, demands * copies, at_once)
+    for key in missing:
+        warn(f"launch.{key} is not set, so the files hold the placeholder {launch[key]}.")
+
+    arguments = _remote_overrides(overrides, each, configs, config_dir)
+    arguments += [f"run_dir={run_dir}", *([f"sweep.max_concurrent={at_once}"] if sweep else [])]
+    config_dir = config_dir and str(Path(config_dir).resolve())
+    options = ["--config-dir", config_dir if settings.target == "slurm" else CONFIG_DIR] if config_dir else []
+    plan = Plan(
+        name=launch["name"],
+        settings=settings.model_dump(),
+        groups=groups,
+        run_dir=run_dir,
+        arguments=[*(["-m"] if sweep else []), *options, *arguments],
+        work_dir=str(Path.cwd()),
+        config_dir=config_dir,
+        address=address,
+        reads=tuple(sorted({trial.init_from for trial in trials if trial.init_from and is_url(trial.init_from)})),
+        keep=keep,
+        wandb=any(trial.logger.wandb and trial.logger.mode in ("auto", "online") for trial in trials),
+        placement_timeout_s=max(trial.cluster.placement_timeout_s for trial in trials),
+        placeholders=tuple(missing),
+    )
+    if isinstance(settings, Pools) and not any(trial.cluster.num_gpus_per_learner for trial in trials):
+        warn("the learners use no GPU, so they may share the env runners' machines, which can be taken away.")
+    return plan, folder
+
+
+def _launch_section(configs: list[Values], choice: str | None, address: str | None) -> Values:
+    launch = configs[0].get("launch")
+    if any(values.get("launch") != launch for values in configs):
+        raise ConfigError("the trials of a sweep share one cluster.\nGive cluster and each launch.* key one value.")
+    if launch is not None and not isinstance(launch, dict):
+        raise ConfigError("launch is a section.\nSet its keys, such as launch.name=NAME.")
+    if address:
+        if choice != "existing" or not address.startswith(("http://", "https://")):
+            raise ConfigError(
+                "--address names a cluster that is up.\nWrite cluster=existing --address http://HOST:8265."
+            )
+        return (launch or {}) | {"target": "existing"}
+    if not launch or "target" not in launch:
+        raise ConfigError(
+            f"cluster={choice} has nothing to launch.\n"
+            "Choose cluster=aws, gcp, kubernetes or slurm, or cluster=existing --address http://HOST:8265."
+        )
+    return dict(launch)
+
+
+def _run_dir(launch: Values, given: str | None, folder: Path, warn: Callable[[str], None]) -> str:
+    target = launch["target"]
+    if target in _SCHEMES:
+        schemes = _SCHEMES[target]
+        if given and launch["bucket"]:
+            raise ConfigError("run_dir and launch.bucket both say where the results go.\nGive one of them.")
+        bucket = launch["bucket"] if "://" in (launch["bucket"] or "") else f"{schemes[0]}://{launch['bucket']}"
+        run_dir = (given or f"{bucket.rstrip('/')}/{launch['name']}").rstrip("/")
+        scheme, _, place = run_dir.partition("://")
+        if not is_url(run_dir):
+            raise ConfigError(
+                f"run_dir={given} would vanish with the cluster.\nUse launch.bucket=BUCKET or run_dir={schemes[0]}://BUCKET/RUN."
+            )
+        if scheme not in schemes or "/" not in place or any(sign in place for sign in "*?$\\"):
+            raise ConfigError(f"cluster={target} cannot keep results in {run_dir}.\nWrite {schemes[0]}://BUCKET/RUN.")
+        return run_dir
+    if given and is_url(given):
+        return given.rstrip("/")
+    if target == "existing":
+        if not (given and Path(given).is_absolute()):
+            raise ConfigError(
+                "the results would vanish with the job's temporary folder.\n"
+                "Give run_dir=s3://BUCKET/RUN, or an absolute path on the head."
+            )
+        return given
+    path = Path(given).expanduser().absolute() if given else folder / "run"
+    for shared in {path, folder, Path.cwd()}:
+        if any(shared.is_relative_to(local) for local in _NODE_LOCAL):
+            warn(f"{shared} must be on storage that all nodes share, and temporary folders seldom are.")
+            break
+    return str(path)
+
+
+def _experiment(values: Values, target: str) -> Experiment:
+    values = {key: value for key, value in values.items() if key not in ("launch", "sweep")}
+    for key in ("num_env_runners", "num_threads_per_learner"):
+        if values["cluster"].get(key) == "auto":
+            if target != "existing":
+                raise ConfigError(
+                    f"cluster.{key}=auto fits a machine, and here the machines follow from it.\nGive a number."
+                )
+            values["cluster"] = values["cluster"] | {key: 1}  # only for the checks here
+    if values["replay"].get("capacity") == "auto":  # the cluster fits it to its memory
+        envs = int(values["cluster"]["num_env_runners"]) * int(values["cluster"]["num_envs_per_env_runner"])
+        capacity = max(preflight.auto_capacity(envs), 2 * int(values["replay"]["learning_starts"]))
+        values["replay"] = values["replay"] | {"capacity": capacity}
+    if target in _SCHEMES and values.get("init_from") and not is_url(values["init_from"]):
+        raise ConfigError(
+            "init_from is a folder on this machine, which the cluster cannot read.\nCopy it to the bucket."
+        )
+    scheme = str(values.get("init_from")).partition("://")[0]
+    if target in _SCHEMES and values.get("init_from") and scheme not in _SCHEMES[target]:
+        raise ConfigError(
+            f"cluster={target} has no credentials for init_from's {scheme}://.\nCopy the run to the bucket."
+        )
+    config = parse(Experiment, values | {"run_dir": "", "work_dir": str(Path.cwd())})
+    if target != "existing" and config.cluster.address != "auto":
+        raise ConfigError(f"cluster={target} makes its own cluster.\nLeave cluster.address at auto.")
+    if urlparse(config.transport.url or "").password:
+        raise ConfigError("the launcher writes its overrides into files.\nTake the password out of transport.url.")
+    return config
+
+
+def _rehearse(config: Experiment, dry_run: bool, warn: Callable[[str], None]) -> int:
+    """Find here, for free, the mistakes that the cluster would. Returns the replay's bytes."""
+    from rlpipe.algorithms.base import make_algorithm
+
+    values = config.model_dump(mode="json")
+    if dry_run and is_url(config.init_from):  # reading it would take credentials
+        values["init_from"] = None
+    if config.transport.kind == "redis":  # the server may be within the cluster's reach only
+        values["transport"] = {"kind": "ray"}
+        values["cluster"]["num_env_runners"] = max(config.cluster.num_env_runners, config.cluster.num_learners)
+    job = preflight.prepare(values, {}, warn, on_this_machine=False)
+    algorithm = make_algorithm(job.config.algorithm, job.spec, job.config.network)
+    return config.replay.capacity * algorithm.replay_bytes_per_step(job.config.replay)
+
+
+def _remote_overrides(
+    overrides: Sequence[str], each: list[list[str]], configs: list[Values], config_dir: str | None
+) -> list[str]:
+    """The user's overrides as they were typed, for `cluster=existing` with the sizes that this config resolved to."""
+
+    def travelling(these: Sequence[str]) -> list[str]:
+        stay = ("cluster", "run_dir", "sweep.max_concurrent")
+        return [o for o in these if key_of(o) not in stay and key_of(o).partition(".")[0] != "launch"]
+
+    remote = [compose(["cluster=existing", *travelling(these)], config_dir)[0] for these in each]
+    typed, sizes = {key_of(override) for override in overrides}, []
+    for key, value in configs[0]["cluster"].items():
+        if f"cluster.{key}" in typed:
+            continue
+        if any(there["cluster"].get(key) != here["cluster"][key] for here, there in zip(configs, remote, strict=True)):
+            if any(values["cluster"][key] != value for values in configs):
+                raise ConfigError(f"only some of the trials set cluster.{key}.\nGive it on the command line.")
+            sizes.append(f"cluster.{key}={json.dumps(value)}")
+    # A recipe may carry launch settings, and plain rlpipe refuses those.
+    return ["cluster=existing", *sizes, *travelling(overrides), *(["~launch"] if "launch" in remote[0] else [])]

@@ -1,0 +1,1 @@
+"""Learners, their loop, and the publishing of their weights."""

@@ -1,0 +1,214 @@
+"""Gradient updates on one device."""
+
+import copy
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlpipe.algorithms.base import Algorithm, Loss
+from rlpipe.algorithms.modules import get_weights, make_module, set_weights, to_array
+from rlpipe.core import metrics
+from rlpipe.core.errors import DivergedError
+from rlpipe.core.fragment import Arrays, under
+from rlpipe.core.group import Group
+from rlpipe.core.reports import Snapshot
+from rlpipe.networks.encoder import Encoder
+from rlpipe.replay.feed import Sample
+from rlpipe.replay.views import Batch
+
+_AVERAGE_EVERY = 4  # updates; neighbours differ too little to be worth a pass each
+
+Priorities = tuple[np.ndarray, np.ndarray]  # keys [B], and their priorities [B]
+
+
+class Learner:
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        seed: int,
+        device: str = "cpu",
+        weights: Arrays | None = None,
+        group: Group | None = None,
+    ) -> None:
+        self.algorithm = algorithm
+        self.updates = 0
+        self.module = make_module(algorithm, seed, device)
+        if weights is not None:
+            set_weights(self.module, weights)
+        self.target = _frozen_copy(self.module) if algorithm.has_target else self.module
+        self._average = _frozen_copy(self.module) if algorithm.settings.average_over_updates else None
+        self._device, self._group = device, group or Group()
+        self._is_blank, self._is_calibrated = weights is None, False
+        self._parameters = [p for p in self.module.parameters() if p.requires_grad]
+        self._optimizer = algorithm.make_optimizer(self._parameters)
+
+    def submit(self, sample: Sample, tally: metrics.Tally) -> list[Priorities]:
+        """Begin an update, and return the new priorities of those that have ended."""
+        priorities = self.update(sample, tally)
+        return [] if priorities is None else [(sample.keys, priorities)]
+
+    def flush(self, tally: metrics.Tally) -> list[Priorities]:
+        """End all updates."""
+        return []
+
+    def update(self, sample: Sample, tally: metrics.Tally) -> np.ndarray | None:
+        """Take one step, and return the items' new priorities [B]. A step that is not finite is refused."""
+        batch, weights = self._moved((sample.batch, torch.from_numpy(sample.weights)))
+        self._prepare(batch, sample.whole_round)
+        loss = self._backward(batch, weights)
+        mean_loss, grad_norm, grads = self._reduce(loss, len(weights))
+        total, norm = mean_loss.item(), grad_norm.item()
+        self._check(total, norm, self.updates + 1)
+        limit = self.algorithm.settings.max_grad_norm
+        if limit is not None and norm > limit:
+            torch._foreach_mul_(grads, limit / norm)
+        self._step()
+        priorities = None if loss.priorities is None else loss.priorities.detach().cpu().numpy()
+        values = {name: value.item() if isinstance(value, Tensor) else value for name, value in loss.metrics.items()}
+        self._record(tally, total, norm, values, priorities)
+        return priorities
+
+    def _moved(self, value: Any) -> Any:
+        return value if self._device == "cpu" else map_tensors(value, lambda tensor: tensor.to(self._device))
+
+    def _prepare(self, batch: Batch, whole_round: Batch | None) -> None:
+        if not self._is_calibrated:
+            self._calibrate(batch)
+        if whole_round is not None:
+            self.algorithm.begin_round(self.module, self._moved(whole_round), self._group)
+
+    def _backward(self, batch: Batch, weights: Tensor) -> Loss:
+        for parameter in self._parameters:
+            parameter.grad = None
+        loss = self.algorithm.loss(self.module, self.target, batch, weights)
+        loss.total.backward()
+        return loss
+
+    def _reduce(self, loss: Loss, items: int) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The loss [], the gradients' norm [] and the gradients, as means over all learners' items."""
+        total = loss.total.detach()
+        if self._group.size == 1:
+            grads = [p.grad for p in self._parameters if p.grad is not None]
+        else:
+            grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+            flat = torch.cat([*(grad.flatten() for grad in grads), total[None], total.new_ones(1)])
+            self._group.all_reduce(flat.mul_(items if loss.count is None else loss.count))
+            *means, total = (flat[:-1] / flat[-1]).split([*(grad.numel() for grad in grads), 1])
+            for parameter, grad, mean in zip(self._parameters, grads, means, strict=True):
+                parameter.grad = grad.copy_(mean.view(grad.shape))
+        return total, gradient_norm(grads), grads
+
+    def _check(self, total: float, norm: float, number: int) -> None:
+        if not math.isfinite(total + norm):
+            raise DivergedError(
+                f"the loss diverged at update {number:,} (loss {total:.3g}, gradient norm {norm:.3g}).\n"
+                "Try a lower algorithm.lr, or smaller rewards."
+            )
+
+    def _step(self) -> None:
+        self._optimizer.step()
+        self.updates += 1
+        self.algorithm.update_target(self.module, self.target, self.updates)
+        if self._average and self.updates % _AVERAGE_EVERY == 0:
+            self._update_average(self._average)
+
+    def _record(
+        self, tally: metrics.Tally, total: float, norm: float, values: dict[str, float], priorities: np.ndarray | None
+    ) -> None:
+        tally.add(metrics.LOSS, total)
+        tally.add(metrics.GRAD_NORM, norm)
+        for name, value in values.items():
+            tally.add(metrics.LEARNER_PREFIX + name, value)
+        if priorities is not None and len(priorities):
+            tally.add(metrics.PRIORITY, float(priorities.sum()), len(priorities))
+
+    @torch.no_grad()
+    def _calibrate(self, batch: Batch) -> None:
+        if self._is_blank:
+            self._is_blank = False
+            for layer in self.module.modules():
+                if isinstance(layer, Encoder):
+                    layer.calibrate(batch.obs, self._group)
+        self._is_calibrated = self.algorithm.calibrate(self.module, batch, self._group)
+        _copy_buffers(self.module, self.target)
+
+    @torch.no_grad()
+    def _update_average(self, average: nn.Module) -> None:
+        # A young run averages over its last tenth, so that the random initial weights soon drop out.
+        span = min(self.algorithm.settings.average_over_updates or 1, self.updates / 10)
+        for mean, parameter in zip(average.parameters(), self.module.parameters(), strict=True):
+            mean.lerp_(parameter, min(1.0, _AVERAGE_EVERY / span))
+        _copy_buffers(self.module, average)
+
+    def get_weights(self) -> Arrays:
+        """For the runners."""
+        return _finite_weights(self.module)
+
+    def get_policy(self) -> Arrays:
+        """For evaluations and checkpoints. The running average has less of the optimiser's noise."""
+        return _finite_weights(self._average or self.module)
+
+    def get_state(self) -> Arrays:
+        """All that learning needs beside the policy."""
+        modules = {"online": self.module} | ({"target": self.target} if self.algorithm.has_target else {})
+        state = {f"{role}/{name}": a for role, module in modules.items() for name, a in _finite_weights(module).items()}
+        for index, slots in self._optimizer.state_dict()["state"].items():
+            state |= {f"optimizer/{index}/{name}": to_array(torch.as_tensor(slot)) for name, slot in slots.items()}
+        return state
+
+    def set_state(self, saved: Snapshot, is_blank: bool) -> None:
+        """`is_blank` says that no data has shaped these weights yet."""
+        for role, module in (("online/", self.module), ("target/", self.target)):
+            if role == "online/" or self.algorithm.has_target:
+                set_weights(module, under(role, saved.learner))
+        if self._average:
+            set_weights(self._average, saved.weights)
+        state: defaultdict[int, dict[str, torch.Tensor]] = defaultdict(dict)
+        for key, array in under("optimizer/", saved.learner).items():
+            index, _, name = key.partition("/")
+            state[int(index)][name] = torch.tensor(array)
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": dict(state)})
+        self.updates, self._is_blank = saved.counters.updates, is_blank
+
+
+def gradient_norm(grads: list[Tensor]) -> Tensor:  # []
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+
+
+def _frozen_copy(module: nn.Module) -> nn.Module:
+    frozen = copy.deepcopy(module).requires_grad_(False)
+    for layer in frozen.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters()  # or cuDNN repacks the copy's weights at every call
+    return frozen
+
+
+def _copy_buffers(source: nn.Module, destination: nn.Module) -> None:
+    for copied, buffer in zip(destination.buffers(), source.buffers(), strict=True):
+        copied.copy_(buffer)
+
+
+def _finite_weights(module: nn.Module) -> Arrays:
+    weights = get_weights(module)
+    if not all(np.isfinite(array).all() for array in weights.values()):
+        raise DivergedError("the loss diverged: the weights are NaN or infinite.\nTry a lower algorithm.lr.")
+    return weights
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    """`value` with `change` applied to each tensor in its tuples, dicts and dataclasses."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, tuple):
+        return tuple(map_tensors(item, change) for item in value)
+    if isinstance(value, dict):
+        return {name: map_tensors(item, change) for name, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.replace(value, **map_tensors(vars(value), change))
+    return value

@@ -1,0 +1,204 @@
+"""A learner's side of a run: take in fragments, train, and say when something is due."""
+
+import math
+import time
+from base64 import b64decode, b64encode
+
+import torch
+
+from rlpipe.algorithms.base import Algorithm
+from rlpipe.algorithms.modules import algorithm_of, can_record, device_for
+from rlpipe.core import metrics
+from rlpipe.core.errors import SaveError
+from rlpipe.core.fragment import Weights
+from rlpipe.core.group import Group
+from rlpipe.core.job import Job, Stream, derive_seed
+from rlpipe.core.reports import Counters, Progress, Snapshot
+from rlpipe.core.stopwatch import Stopwatch
+from rlpipe.core.store import LOCK, Store
+from rlpipe.learning.cpu_learner import CpuLearner
+from rlpipe.learning.gpu_learner import GpuLearner
+from rlpipe.learning.learner import Learner, Priorities
+from rlpipe.learning.sources import FragmentSource
+
+_GROUP_PATIENCE_S = 0.005  # the other learners wait while one looks for a fragment
+_RECEIVE, _UPDATE, _OTHER = "transport/receive", "learner/update", "learner/other"
+_INSERT, _SAMPLE, _PRIORITIES = "replay/insert", "replay/sample", "replay/priorities"
+
+
+class _Every:
+    """Fires each time a growing count passes a multiple of the period."""
+
+    def __init__(self, period: int | None) -> None:
+        self._period = period
+        self._passed = 0
+
+    def fires(self, count: int) -> bool:
+        if self._period is None or count // self._period == self._passed:
+            return False
+        self._passed = count // self._period
+        return True
+
+
+def _make_learner(job: Job, algorithm: Algorithm, group: Group) -> Learner:
+    config, device = job.config, device_for(job.config.cluster.num_gpus_per_learner)
+    arguments = algorithm, derive_seed(config.seed, Stream.NETWORK), device, job.initial_weights, group
+    if device == "cuda":
+        return GpuLearner(*arguments, graphs=can_record(algorithm, config, device))
+    if can_record(algorithm, config, device):
+        return CpuLearner(*arguments, threads=config.cluster.num_threads_per_learner)
+    return Learner(*arguments)
+
+
+class LearnerLoop:
+    """Learners take each turn together: all decide from the same gathered counts, and by the first one's clock."""
+
+    def __init__(self, job: Job, source: FragmentSource, group: Group | None = None) -> None:
+        config = self._config = job.config
+        group = self._group = group or Group()
+        algorithm = algorithm_of(job)
+        self.learner = _make_learner(job, algorithm, group)
+        self.feed = algorithm.make_feed(config, group, derive_seed(config.seed, Stream.REPLAY, group.rank))
+        torch.manual_seed(derive_seed(config.seed, Stream.LOSS, group.rank, job.restart_count))
+        self._job, self._source = job, source
+        self._sees_folder = False
+        self._watch = Stopwatch(config.profile, _RECEIVE, _INSERT, _SAMPLE, _PRIORITIES, _UPDATE, _OTHER)
+        self._evaluate = _Every(config.evaluation.every_env_steps)
+        self._keep = _Every(config.checkpoint.snapshot_every_env_steps)
+        self._tally = metrics.Tally()
+        self._before = Counters()  # of the run, when this loop took it over
+        self._started: float | None = None
+        self._received = self._trained = 0  # by this learner
+        self._intake = 0  # fragments to look for before the next update, when no ratio is held
+        self._published: Weights | None = None
+        self.calls = ""  # to the environments, all so far
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return self._elapsed() >= (self._config.stop.time_s or math.inf)
+
+    def advance(self, seconds: float) -> Progress:
+        """Work for about `seconds`, or until an evaluation, a snapshot or the end is due."""
+        start = time.perf_counter()
+        self._started = self._started or start
+        stop, stop_reason = self._config.stop, None
+        end = stop.time_s or math.inf
+        deadline = min(self._agree()[0].time_s + seconds, end)
+        while True:
+            counters, may_train, intake = self._agree()
+            self._watch.lap(_OTHER)
+            evaluate, keep = self._evaluate.fires(counters.env_steps), self._keep.fires(counters.env_steps)
+            if evaluate or keep or counters.time_s >= deadline:
+                break
+            if may_train and not intake:
+                self._update()
+            elif stop.env_steps is not None and counters.env_steps >= stop.env_steps:
+                stop_reason = "env_steps"
+                break
+            else:
+                self._insert(timeout=0 if may_train else deadline - counters.time_s)
+        self._reprioritise(self.learner.flush(self._tally))
+        self._tally.add(metrics.LEARNER_WAIT, 0, time.perf_counter() - start)
+        self._watch.report(self._tally)
+        tally, self._tally = self._tally, metrics.Tally()
+        is_due = (evaluate or keep) and self._group.rank == 0
+        snapshot = Snapshot(counters, self.learner.get_policy()) if is_due else None
+        return Progress(
+            counters,
+            tally,
+            {
+                metrics.REPLAY_SIZE: self.feed.env_steps,
+                metrics.REPLAY_BYTES: self.feed.nbytes,
+                metrics.HEALTHY: self._source.num_healthy,
+                metrics.DROPPED: self._source.num_dropped,
+            },
+            to_evaluate=snapshot if evaluate else None,
+            to_keep=snapshot if keep else None,
+            stop_reason=stop_reason or ("time_s" if counters.time_s >= end else None),
+        )
+
+    def checkpoint(self) -> Snapshot:
+        """With this learner's part alone, and with no weights unless it is the first."""
+        counters, store = self._agree()[0], self._store()
+        try:
+            part = self.feed.save(store) | {"torch_rng": b64encode(torch.get_rng_state().numpy().tobytes()).decode()}
+        except OSError as error:
+            raise SaveError(f"the replay could not be saved: {error}") from error
+        if store is None and self._config.checkpoint.replay and self._config.replay.enabled:
+            self._tally.warn(
+                "the learners cannot reach the run folder, so checkpoints leave out the replay, and a resume will "
+                "refill it. A shared folder or run_dir=s3://... keeps it"
+            )
+        if self._group.rank > 0:
+            return Snapshot(counters, {}, parts=[part])
+        return Snapshot(counters, self.learner.get_policy(), self.learner.get_state(), [part])
+
+    def restore(self, saved: Snapshot) -> None:
+        self.learner.set_state(saved, is_blank=not (saved.counters.updates or self._config.init_from))
+        self._before, parts = saved.counters, saved.parts or [{}]
+        for every in (self._evaluate, self._keep):
+            every.fires(saved.counters.env_steps)
+        if self._group.rank < len(parts) and (rng := parts[self._group.rank].get("torch_rng")):
+            torch.set_rng_state(torch.frombuffer(bytearray(b64decode(rng)), dtype=torch.uint8))
+        if not self.feed.load(parts, self._store()) and saved.counters.env_steps:
+            self._tally.warn("the checkpoint has no replay that fits this run, so learning waits for it to refill")
+
+    def _store(self) -> Store | None:
+        """Where to keep the replay, if every learner sees the very folder that the trial holds."""
+        try:
+            store = Store(self._job.storage)
+            self._sees_folder = self._sees_folder or store.read(LOCK).startswith(self._job.token.encode())
+        except OSError:
+            store = None
+        all_see = min(self._group.gather([self._sees_folder]))[0]
+        if all_see and store is None:
+            raise SaveError(f"the replay could not be saved: {self._job.storage} does not answer")
+        return store if all_see and self._config.checkpoint.replay else None
+
+    def _elapsed(self) -> float:
+        return self._before.time_s + (time.perf_counter() - self._started if self._started else 0)
+
+    def _agree(self) -> tuple[Counters, bool, bool]:
+        """The run's counters, whether the feeds can give a batch, and whether any learner first wants a fragment."""
+        rows = self._group.gather([self._elapsed(), self._received, self._trained, self._intake, *self.feed.status()])
+        times, received, trained, intake, *_ = zip(*rows, strict=True)
+        env_steps, trained_steps = self._before.env_steps + sum(received), self._before.trained_steps + sum(trained)
+        counters = Counters(times[0], int(env_steps), int(trained_steps), self.learner.updates)
+        return counters, self.feed.may_train([row[4:] for row in rows]), any(intake)
+
+    def _update(self) -> None:
+        sample = self.feed.sample()
+        self._watch.lap(_SAMPLE)
+        self._reprioritise(self.learner.submit(sample, self._tally))
+        self._trained += sample.batch.env_steps
+        self._intake = self.feed.runs_free * max(1, self._source.num_healthy)
+
+    def _reprioritise(self, finished: list[Priorities]) -> None:
+        self._watch.lap(_UPDATE)
+        for keys, priorities in finished:
+            self.feed.update_priorities(keys, priorities)
+        self._watch.lap(_PRIORITIES)
+
+    def _insert(self, timeout: float) -> None:
+        start = time.perf_counter()
+        if self._group.size > 1:
+            timeout = min(timeout, _GROUP_PATIENCE_S)
+        fragment = self._source.receive(timeout, self._weights, self.feed.room)
+        self._tally.add(metrics.LEARNER_WAIT, time.perf_counter() - start, 0)
+        self._watch.lap(_RECEIVE)
+        self._intake = 0 if fragment is None else max(0, self._intake - 1)
+        if fragment is None:
+            return
+        self._received += fragment.env_steps
+        self._tally.merge(fragment.tally)
+        lag = self.learner.updates - fragment.version
+        if self.feed.add(fragment, lag):
+            self._tally.add(metrics.POLICY_LAG, lag)
+        else:
+            self._tally.count(metrics.STALE)
+        self._watch.lap(_INSERT)
+
+    def _weights(self) -> Weights:
+        if self._published is None or self._published.age != (self.learner.updates, 0, len(self.calls)):
+            self._published = Weights(self.learner.updates, self.learner.get_weights(), 0, self.calls)
+        return self._published

@@ -1,0 +1,90 @@
+"""All workers in the calling process, taking turns in an order that no clock affects."""
+
+import os
+import socket
+from collections.abc import Callable
+from itertools import cycle
+
+import torch
+
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.acting.evaluator import Evaluator
+from rlpipe.algorithms.modules import algorithm_of
+from rlpipe.core.fragment import Fragment, Weights
+from rlpipe.core.job import Job, Stream, derive_seed
+from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot
+from rlpipe.learning.loop import LearnerLoop
+from rlpipe.learning.sources import FragmentSource
+from rlpipe.learning.weight_sync import WeightSync
+
+
+class InlineRunners:
+    num_dropped = 0
+
+    def __init__(self, job: Job) -> None:
+        self.runners = [EnvRunner(job, index, job.restart_count) for index in range(job.config.cluster.num_env_runners)]
+        self.num_healthy = len(self.runners)
+        self._turns = cycle(self.runners)
+        self._sync = WeightSync(job.config.cluster, lambda weights: weights)
+
+    def receive(self, timeout: float, current: Callable[[], Weights], room: int | None) -> Fragment:
+        runner = next(self._turns)
+        return runner.sample(self._sync.for_next_request(runner.index, current, newest=room is not None))
+
+    def close(self) -> None:
+        for runner in self.runners:
+            runner.close()
+
+
+class InlineWorkers:
+    def __init__(self, job: Job, source: FragmentSource | None = None) -> None:
+        self._config = job.config
+        self._callers_rng = torch.get_rng_state()
+        self._source = source or InlineRunners(job)
+        self._loop = LearnerLoop(job, self._source)
+        self._evaluator = Evaluator(algorithm_of(job), job.config.env, job.config.evaluation)
+        self._training = self._evaluating = False
+        self._callers_threads = torch.get_num_threads()
+
+    def wait_until_ready(self) -> None:
+        """Inline workers are ready as soon as they are built."""
+
+    def start(self, restore: Snapshot | None) -> None:
+        if restore:
+            self._loop.restore(restore)
+        torch.set_num_threads(self._config.cluster.num_threads_per_learner)
+        self._training = True
+
+    def poll(self) -> Progress | Evaluation | None:
+        # Training waits for an evaluation, so that `stop.eval_return` ends it at the same step every time.
+        if self._evaluating and not (self._training and self._loop.is_out_of_time):
+            evaluation = self._evaluator.advance(SLICE_S)
+            self._evaluating = evaluation is None
+            return evaluation
+        return self._loop.advance(SLICE_S) if self._training else None
+
+    def stop_training(self) -> list[Progress]:
+        self._training = False
+        return []
+
+    def evaluate(self, snapshot: Snapshot) -> None:
+        seed = derive_seed(self._config.seed, Stream.EVALUATION, snapshot.counters.env_steps)
+        self._evaluator.start(snapshot.weights, seed, snapshot.counters.env_steps)
+        self._evaluating = True
+
+    def call_envs(self, calls: str) -> None:
+        self._loop.calls = calls
+
+    def checkpoint(self) -> Snapshot:
+        return self._loop.checkpoint()
+
+    def roster(self) -> list[dict[str, int | str]]:
+        runners = range(self._config.cluster.num_env_runners)
+        roles = [("learner", 0), ("evaluator", 0), *(("env_runner", index) for index in runners)]
+        return [{"role": role, "index": i, "pid": os.getpid(), "node": socket.gethostname()} for role, i in roles]
+
+    def close(self, for_good: bool = True) -> None:
+        torch.set_rng_state(self._callers_rng)
+        torch.set_num_threads(self._callers_threads)
+        self._evaluator.close()
+        self._source.close()

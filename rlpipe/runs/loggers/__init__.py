@@ -1,0 +1,1 @@
+"""Copies of a run's metrics and videos, for wandb and TensorBoard."""

@@ -1,0 +1,125 @@
+"""What a sweep shows: a line as each trial starts and ends, and the ranking."""
+
+import os
+import shlex
+import statistics
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from rlpipe.config.compose import is_sweep_setting, key_of
+from rlpipe.core import metrics
+from rlpipe.runs.trial import Report
+from rlpipe.sweeps import space
+from rlpipe.sweeps.ranking import STOPPED_EARLY, Outcome, Standing, rank
+from rlpipe.sweeps.record import Sweep
+
+_PROGRESS_EVERY_S = 30
+_OFFLINE_NOTE = "wandb: offline;"  # not shown, since one command at the end uploads all trials
+
+
+class SweepConsole:
+    def __init__(self, sweep: Sweep, run_dir: str, folder: Path, outcomes: Mapping[str, Outcome]) -> None:
+        self._sweep, self._run_dir, self._folder, self._outcomes = sweep, run_dir, folder, outcomes
+        self._next_line: dict[str, float] = {}
+        self._notes_shown: set[tuple[str, str]] = set()
+
+    def begin(self, concurrency: int) -> None:
+        sweep, config = self._sweep, self._sweep.config
+        stopping = " with early stopping" if config.early_stopping else ""
+        _say(
+            f"{config.search} search{stopping}: {_count(sweep.num_settings, 'setting')} x "
+            f"{_count(max(1, len(sweep.seeds)), 'seed')}, {_count(concurrency, 'trial')} at a time\n"
+            f"sweep folder: {self._run_dir}"
+        )
+
+    def started(self, name: str, resumed: bool) -> None:
+        self._next_line[name] = time.monotonic() + _PROGRESS_EVERY_S
+        self._about(name, "resumed" if resumed else "started")
+
+    def progress(self, name: str, report: Report) -> None:
+        for note in report.notes:
+            if (name, note) not in self._notes_shown and not note.startswith(_OFFLINE_NOTE):
+                self._notes_shown.add((name, note))
+                self._about(name, note)
+        if time.monotonic() > self._next_line[name] and not report.done:
+            self._next_line[name] = time.monotonic() + _PROGRESS_EVERY_S
+            score = _number(report.row.get(self._sweep.config.metric))
+            self._about(name, f"{score} at {report.row[metrics.SAMPLED] or 0:,} env steps")
+
+    def ended(self, name: str) -> None:
+        outcome = self._outcomes[name]
+        if outcome.status == "failed":
+            self._about(name, f"failed: {' '.join(outcome.reason.splitlines())}")
+        else:
+            ending = STOPPED_EARLY if outcome.reason == STOPPED_EARLY else outcome.status
+            self._about(name, f"{ending} with {_number(outcome.score)} at {outcome.env_steps:,} env steps")
+
+    def conclude(self) -> None:
+        sweep, ranking = self._sweep, rank(self._sweep, self._outcomes)
+        keys = [axis.key for axis in sweep.axes]
+        rows = [["rank", *(key.lstrip("+") for key in keys), "mean", "std", "seeds", "env steps", ""]]
+        rows += [
+            [str(place), *(one.setting[key] for key in keys), *_cells(one)] for place, one in enumerate(ranking, 1)
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        best_is = "highest" if sweep.config.mode == "max" else "lowest"
+        _say(f"\nthe last {sweep.config.metric}, averaged over seeds, {best_is} first")
+        for row in rows:
+            _say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        _say("")
+        if ranking and ranking[0].is_complete:
+            _say(f"rerun the best with: {rerun_command(sweep, ranking[0].setting)}")
+        if any(outcome.env_steps for outcome in self._outcomes.values()):
+            _say(f"compare them with: rlpipe report {shlex.quote(self._run_dir)}")
+        if any(self._folder.glob("*/wandb/offline-run-*")):
+            _say(f"upload them with: wandb sync {shlex.quote(str(self._folder))}/*/wandb/offline-run-*")
+
+    def interrupted(self) -> None:
+        _say(f"continue it with: rlpipe resume {shlex.quote(self._run_dir)}")
+
+    def _about(self, name: str, text: str) -> None:
+        ended = sum(outcome.status in ("finished", "failed") for outcome in self._outcomes.values())
+        _say(f"[{ended}/{self._sweep.num_trials}] {name}: {text}")
+
+
+def rerun_command(sweep: Sweep, setting: space.Point) -> str:
+    """A single run of the setting, on its first seed."""
+    flags = {"--config-dir": sweep.config_dir, "--config-name": sweep.config_name}
+    overrides = sweep.overrides_at(setting | ({"seed": sweep.seeds[0]} if sweep.seeds else {}))
+    words = [word for flag, value in flags.items() if value for word in (flag, value)]
+    words += [word for word in overrides if not is_sweep_setting(word) and key_of(word) != "run_dir"]
+    return shlex.join(["rlpipe", *words])
+
+
+def _cells(standing: Standing) -> list[str]:
+    scores, outcomes = standing.scores, standing.outcomes
+    remarks = {
+        STOPPED_EARLY: standing.num_stopped,
+        "failed": sum(one.status == "failed" for one in outcomes),
+        "unfinished": sum(one.status not in ("finished", "failed") for one in outcomes),
+        "without a score": sum(one.status == "finished" and one.score is None for one in outcomes),
+    }
+    return [
+        _number(standing.mean),
+        _number(statistics.stdev(scores) if len(scores) > 1 else None),
+        f"{len(scores)}/{len(outcomes)}",
+        f"{standing.env_steps:,}",
+        ", ".join(f"{count} {remark}" for remark, count in remarks.items() if count),
+    ]
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _say(text: str) -> None:
+    try:
+        print(space.without_passwords(text), flush=True)
+    except BrokenPipeError:  # the reader has gone, and the sweep is still wanted
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,172 @@
+"""Reads a command line in Hydra's sweep grammar."""
+
+import contextlib
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+from hydra.errors import HydraException
+
+from rlpipe.config.compose import compose, is_sweep_setting, key_of, make_loader, sweeper_params
+from rlpipe.core.config import parse
+from rlpipe.core.errors import ConfigError
+from rlpipe.sweeps import space
+from rlpipe.sweeps.config import SweepConfig
+from rlpipe.sweeps.record import Sweep
+from rlpipe.sweeps.space import Axis, Choices, Interval, Point
+
+_MOST_TRIALS = 10_000
+_MOST_VALUES = 100_000
+
+
+def read(overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None) -> Sweep:
+    """The sweep that the overrides describe, with no trials yet."""
+    parser = OverridesParser.create(make_loader(config_dir))
+    fixed, axes = _split(overrides, parser)
+    first = space.probes(axes)[0]
+    given = {key_of(override) for override in overrides}
+    params = sweeper_params([*fixed, *space.overrides_of(first)], config_dir, config_name)
+    from_recipe, recipes_axes = _split([param for param in params if key_of(param) not in given], parser)
+    fixed, axes = from_recipe + fixed, recipes_axes + axes
+
+    seeds = next((axis for axis in axes if key_of(axis.key) == "seed"), None)
+    if isinstance(seeds, Interval):
+        raise ConfigError("seeds are averaged over, and not searched.\nList them: seed=0,1,2.")
+    sweep = Sweep(
+        config=_sweep_config(fixed, space.probes(axes)[0], config_dir, config_name),
+        work_dir=str(Path.cwd()),
+        config_dir=config_dir,
+        config_name=config_name,
+        overrides=fixed,
+        axes=[axis for axis in axes if axis is not seeds],
+        seeds=seeds.values if seeds else [],
+    )
+    _check(sweep)
+    return sweep
+
+
+def amend(sweep: Sweep, overrides: Sequence[str]) -> None:
+    """Take in the overrides of a resume."""
+    keys = {key_of(override) for override in overrides}
+    first = sweep.points()[0]
+    if settled := keys & {"run_dir", *map(key_of, first)}:
+        raise ConfigError(f"{min(settled)} sets this sweep's trials apart, so it cannot change.\nStart a new sweep.")
+    if _split(overrides, OverridesParser.create(make_loader(None)))[1]:
+        raise ConfigError("a resume cannot add values to a sweep.\nGive each key one value, or start a new sweep.")
+    sweep.resume_overrides = [*(old for old in sweep.resume_overrides if key_of(old) not in keys), *overrides]
+    if any(map(is_sweep_setting, overrides)):
+        sweep.config = _sweep_config(sweep.overrides_at({}), first, sweep.recipes, sweep.config_name)
+        _check(sweep)
+
+
+@contextlib.contextmanager
+def naming(point: Point) -> Iterator[None]:
+    """Says at which point of the sweep a mistake shows."""
+    try:
+        yield
+    except ConfigError as error:
+        if not point:
+            raise
+        raise ConfigError(f"at {space.without_passwords(' '.join(space.overrides_of(point)))}: {error}") from error
+
+
+def _sweep_config(fixed: list[str], point: Point, config_dir: str | None, config_name: str | None) -> SweepConfig:
+    with naming(point):
+        values, _ = compose([*fixed, *space.overrides_of(point)], config_dir, config_name)
+    if not isinstance(values.get("sweep"), dict):
+        raise ConfigError("the config has no sweep group.\nAdd `- sweep: grid` to its defaults.")
+    return parse(SweepConfig, values["sweep"], "sweep")
+
+
+def _check(sweep: Sweep) -> None:
+    for axis in sweep.axes:
+        if isinstance(axis, Interval) and sweep.config.search == "grid":
+            raise ConfigError(
+                f"{axis.key} is an interval, and a grid needs values.\nList them, or add sweep=random, optuna or asha."
+            )
+    if sweep.num_trials > _MOST_TRIALS:
+        raise ConfigError(
+            f"this sweep has {sweep.num_trials:,} trials, and the most is {_MOST_TRIALS:,}.\n"
+            "Sample some of them: sweep=random sweep.num_samples=100."
+        )
+
+
+def _split(overrides: Sequence[str], parser: OverridesParser) -> tuple[list[str], list[Axis]]:
+    """The overrides with one value, and the axes. Of two for one key, the later wins."""
+    fixed: list[str] = []
+    axes: dict[str, Axis] = {}
+    for override in overrides:
+        key = key_of(override)
+        if re.match(r"hydra[./](sweep|sweeper|launcher)\b(?!\.params)", key):
+            raise ConfigError(f"{key} has no effect, since Ray Tune runs the sweep.\nUse run_dir, sweep or cluster.")
+        axes.pop(key, None)
+        if axis := _axis(override, parser):
+            if is_sweep_setting(override):
+                raise ConfigError(f"{key} steers the sweep, so it cannot vary.\nGive it one value.")
+            axes[key] = axis
+            fixed = [earlier for earlier in fixed if key_of(earlier) != key]
+        else:
+            fixed.append(override)
+    return fixed, list(axes.values())
+
+
+def _axis(override: str, parser: OverridesParser) -> Axis | None:
+    key, _, value = override.partition("=")
+    if not value or key == "run_dir" or (key == "init_from" and Path(value).exists()):
+        return None  # a folder's name may hold commas
+    shown = space.without_passwords(override)
+    try:
+        parsed = parser.parse_overrides([override])[0]
+        if not parsed.is_sweep_override():
+            return None
+        if isinstance(sweep := parsed.value(), IntervalSweep):
+            return _interval(key, sweep, shown)
+        values = _values(parsed, shown)
+    except (HydraException, ValueError, ArithmeticError) as error:
+        if "," not in value and not re.match(r"\w+\(", value):
+            return None  # plain text that the grammar lacks, which `compose` quotes
+        raise ConfigError(
+            f"cannot read {shown}.\nWrite it like a,b or range(0,9,3) or glob(*) or tag(log,interval(1e-4,1e-2))."
+        ) from error
+    if not values:
+        hint = (
+            "A range stops before its second number." if parsed.is_range_sweep() else "It must match a group's choices."
+        )
+        raise ConfigError(f"{shown} gives no values.\n{hint}")
+    if len(values) > _MOST_VALUES:
+        raise ConfigError(
+            f"{shown} gives more than {_MOST_VALUES:,} values.\nGive it a step, or use int(interval(A,B))."
+        )
+    if len(set(values)) < len(values):
+        raise ConfigError(f"{shown} repeats a value.\nTo repeat a setting, sweep over seeds: seed=0,1,2.")
+    return Choices(key=key, values=values, ordered=isinstance(sweep, RangeSweep) and not sweep.shuffle)
+
+
+def _values(parsed: Override, shown: str) -> list[str]:
+    values = list(itertools.islice(parsed.sweep_string_iterator(), _MOST_VALUES + 1))
+    if not isinstance(sweep := parsed.value(), RangeSweep):
+        return values
+    if "log" in sweep.tags:
+        raise ConfigError(f"{shown}: only an interval has a log scale.\nWrite tag(log,int(interval(A,B))).")
+    if isinstance(sweep.range(), range):
+        return values
+    # Sums of floats drift: 0.1 three times is not 0.3, and 0.3 three times is short of the stop 0.9.
+    decimals = 9 - math.floor(math.log10(abs(sweep.step)))
+    rounded = (round(float(value), decimals) + 0.0 for value in values)
+    return [repr(value) for value in rounded if value != sweep.stop]
+
+
+def _interval(key: str, sweep: IntervalSweep, shown: str) -> Interval:
+    low, high = sweep.start, sweep.end
+    assert low is not None and high is not None
+    if unknown := sweep.tags - {"log"}:
+        raise ConfigError(f"{shown} has the unknown tag {min(unknown)}.\nThe only tag is log.")
+    if not -math.inf < low < high < math.inf:
+        raise ConfigError(f"{shown} is empty or endless.\nGive two finite bounds, the lower one first.")
+    if sweep.tags and low <= 0:
+        raise ConfigError(f"{shown} has a log scale that reaches {low:g}.\nUse bounds above 0.")
+    return Interval(key=key, low=low, high=high, log=bool(sweep.tags), integer=isinstance(low, int))

@@ -1,1 +1,0 @@
-"""Runner, learner and evaluator as plain objects that know nothing of Ray."""

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+from builders import constant_q, counter_env, gym_env, make_job
+
+from rlpipe.acting.evaluator import Evaluator
+from rlpipe.algorithms.modules import algorithm_of
+
+BANDIT = gym_env("builders:Bandit-v0")
+
+
+def evaluate(env, q=(0, 1), seed=0, algorithm=None, **evaluation):
+    job = make_job(env=env, algorithm=algorithm or {}, evaluation=evaluation)
+    evaluator = Evaluator(algorithm_of(job), job.config.env, job.config.evaluation)
+    evaluator.start(constant_q(algorithm_of(job), q), seed)
+    return evaluator.advance(np.inf)
+
+
+@pytest.mark.parametrize(("q", "score"), [((0, 1), 10), ((1, 0), 0)])
+def test_evaluation_is_greedy_however_much_the_runners_explore(q, score):
+    assert evaluate(BANDIT, q, algorithm={"epsilon_base": 1}).returns == [score] * 4
+
+
+def test_evaluation_has_an_epsilon_of_its_own():
+    assert evaluate(BANDIT, epsilon=0.4, episodes=96).mean == pytest.approx(8, abs=0.4)
+
+
+@pytest.mark.parametrize("episodes", [1, 32, 33, 70])
+def test_the_episodes_asked_for_are_played_whole_and_scored_on_raw_rewards(episodes):
+    result = evaluate(counter_env(length=4), algorithm={"clip_rewards": True}, episodes=episodes)
+    assert (result.returns, result.lengths) == ([10] * episodes, [4] * episodes)
+
+
+def test_short_episodes_do_not_crowd_out_long_ones():
+    result = evaluate(gym_env("builders:Bandit-v0", shortest=1, longest=39), episodes=128)
+    assert result.returns == result.lengths
+    assert result.mean == pytest.approx(20, abs=3)
+
+
+def test_an_endless_episode_is_cut_at_the_cap():
+    result = evaluate(counter_env(length=10**9), max_episode_steps=3)
+    assert (result.returns, result.lengths) == ([6] * 4, [3] * 4)
+
+
+def test_the_seed_decides_the_episodes():
+    env = gym_env("builders:Bandit-v0", shortest=1, longest=39)
+    first, again, other = (evaluate(env, seed=seed) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_a_new_evaluation_replaces_one_that_is_under_way():
+    job = make_job(env=BANDIT)
+    algorithm = algorithm_of(job)
+    evaluator = Evaluator(algorithm, job.config.env, job.config.evaluation)
+    evaluator.start(constant_q(algorithm, [1, 0]), 0)
+    assert evaluator.advance(0) is None
+    evaluator.start(constant_q(algorithm, [0, 1]), 0)
+    assert evaluator.advance(np.inf).returns == [10] * 4
