@@ -76,6 +76,9 @@ class LearnerActor:
     def restore(self, state: Snapshot) -> None:
         self._loop.restore(state)
 
+    def call_envs(self, calls: str) -> None:
+        self._loop.calls = calls
+
     def advance(self, runners: Handles) -> tuple[Progress, list[Fault]]:
         self._remote.welcome(runners)
         progress = self._loop.advance(SLICE_S)
@@ -111,8 +114,8 @@ class EvaluatorActor:
         os.nice(_EVALUATOR_NICENESS)  # on shared cores, training comes first
         return place
 
-    def start(self, weights: Arrays, seed: int) -> Evaluation | None:
-        self._evaluator.start(weights, seed)
+    def start(self, weights: Arrays, seed: int, env_steps: int) -> Evaluation | None:
+        self._evaluator.start(weights, seed, env_steps)
         return self.advance()
 
     def advance(self) -> Evaluation | None:

@@ -50,7 +50,7 @@ class ServerActor:
         return explorer.whole_stacks, explorer.epsilons
 
     async def load(self, parcel: Parcel) -> int:
-        if parcel.version > self._server.version:
+        if parcel.age > self._server.age:
             self._server.load(await parcel.weights)
         return self._server.version
 

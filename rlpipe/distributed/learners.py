@@ -30,6 +30,7 @@ class Learners:
         self._entered = [actor.enter.remote(shared, rank) for rank, actor in enumerate(self.actors)]
         self._slices: deque[list[ray.ObjectRef]] = deque()
         self._asked_at = 0.0
+        self._calls: str | None = None  # to go ahead of the next slice
         self._is_in_step = True
         self.roster: list[Place] = []
 
@@ -44,7 +45,14 @@ class Learners:
     def restore(self, state: Snapshot) -> None:
         self._call("restore", _STORAGE_PATIENCE * self._timeout, ray.put(state))
 
+    def call_envs(self, calls: str) -> None:
+        self._calls = calls
+
     def queue_slice(self, runners: list[Handles] | None) -> None:
+        if self._calls is not None:
+            for actor in self.actors:
+                actor.call_envs.remote(self._calls)
+            self._calls = None
         self._slices.append([a.advance.remote(runners[i] if runners else {}) for i, a in enumerate(self.actors)])
         self._asked_at = time.monotonic()
 

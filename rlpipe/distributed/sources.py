@@ -32,12 +32,13 @@ class Fault:
 class Parcel:
     """Weights that a runner passes on to its inference server, without fetching them."""
 
-    version: int
+    age: tuple[int, ...]
+    calls: str
     weights: ray.ObjectRef
 
 
 def _parcel(weights: Weights) -> Parcel:
-    return Parcel(weights.version, ray.put(weights))
+    return Parcel(weights.age, weights.calls, ray.put(weights))
 
 
 @dataclass

@@ -80,6 +80,9 @@ class RayWorkers:
     def evaluate(self, snapshot: Snapshot) -> None:
         self._evaluator.start(snapshot)
 
+    def call_envs(self, calls: str) -> None:
+        self._learners.call_envs(calls)
+
     def checkpoint(self) -> Snapshot:
         return self._learners.checkpoint()
 
@@ -119,8 +122,9 @@ class _Evaluator:
         self._asked_at = time.monotonic()
 
     def start(self, snapshot: Snapshot) -> None:
-        seed = derive_seed(self._config.seed, Stream.EVALUATION, snapshot.counters.env_steps)
-        self._snapshot, self._call = snapshot, self.actor.start.remote(snapshot.weights, seed)
+        env_steps = snapshot.counters.env_steps
+        seed = derive_seed(self._config.seed, Stream.EVALUATION, env_steps)
+        self._snapshot, self._call = snapshot, self.actor.start.remote(snapshot.weights, seed, env_steps)
         self._asked_at = time.monotonic()
 
     def poll(self, tally: Tally) -> Evaluation | None:

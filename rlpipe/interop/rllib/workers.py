@@ -12,6 +12,7 @@ from typing import Any
 import ray
 
 from rlpipe.compat.ray_local import local_ray
+from rlpipe.core.errors import RunError
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot, Workers
 from rlpipe.distributed.calls import no_answer, result, start_up_s
@@ -46,6 +47,14 @@ def _make_evaluator(job: Job) -> Any:
 
 def _seed(job: Job, snapshot: Snapshot) -> int:
     return derive_seed(job.config.seed, Stream.EVALUATION, snapshot.counters.env_steps)
+
+
+def _refuse(calls: str) -> None:
+    if calls:
+        raise RunError(
+            "call_envs cannot reach the environments of an RLlib baseline, which has runners of its own.\n"
+            "Use one of rlpipe's algorithms, such as algorithm=ppo, or leave the call out."
+        )
 
 
 def _entry(role: str) -> dict[str, int | str]:
@@ -87,8 +96,11 @@ class _Inline:
         return []
 
     def evaluate(self, snapshot: Snapshot) -> None:
-        self._evaluator.start(snapshot.weights, _seed(self._job, snapshot))
+        self._evaluator.start(snapshot.weights, _seed(self._job, snapshot), snapshot.counters.env_steps)
         self._evaluating = True
+
+    def call_envs(self, calls: str) -> None:
+        _refuse(calls)
 
     def checkpoint(self) -> Snapshot:
         return self._loop.checkpoint()
@@ -150,8 +162,11 @@ class _OnRay:
         return [result(self._slices.pop(_LEARNER)[0], _LEARNER, self._timeout)]
 
     def evaluate(self, snapshot: Snapshot) -> None:
-        self._call(_EVALUATOR, "start", snapshot.weights, _seed(self._job, snapshot))
+        self._call(_EVALUATOR, "start", snapshot.weights, _seed(self._job, snapshot), snapshot.counters.env_steps)
         self._advance(_EVALUATOR)
+
+    def call_envs(self, calls: str) -> None:
+        _refuse(calls)
 
     def checkpoint(self) -> Snapshot:
         return self._call(_LEARNER, "checkpoint")
