@@ -12,15 +12,17 @@ from typing import Any, Self
 
 import cloudpickle
 import gymnasium
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from rlpipe.collector.worker import Batch, CollectorWorker, Recipe, join, pack_policy, pack_weights
 from rlpipe.compat.ray_local import local_ray
 from rlpipe.core.config import Count, NonNegative, Positive, Section, Whole, parse
 from rlpipe.core.errors import ConfigError, RunError, describe
+from rlpipe.core.resources import MOST_WORKERS_PER_CORE
+from rlpipe.distributed.supervision import START_UP_S_PER_PROCESS, Supervised, due, end, take_all
 
-_START_UP_S, _START_UP_S_PER_WORKER = 60, 10  # workers that share a core import torch in turn
-_CLOSE_S = 2
-_MOST_WORKERS_PER_CORE = 16
+_START_UP_S = 60
 
 
 class _Settings(Section):
@@ -34,6 +36,30 @@ class _Settings(Section):
     straggler_s: Positive | None
     timeout_s: Positive
     seed: Whole
+
+
+class _Worker(Supervised):
+    version: int | None = None  # of the weights that it was last sent; None until it is set up
+
+    def _read(self, ref: ray.ObjectRef) -> Any:
+        try:
+            return ray.get(ref)
+        except RayActorError as error:
+            raise RunError(f"{self.who} died: it crashed, was killed, or ran out of memory") from error
+        except RayError as error:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            # Ray's own stand for an exception that does not pickle. StopIteration would end the caller's loop unseen.
+            if isinstance(cause, RayError | StopIteration):
+                raise RunError(f"{self.who} failed: {error}") from error
+            raise cause from error
+
+    def _silence(self, patience: float) -> RunError:
+        if self.version is None:
+            return RunError(
+                f"{self.who} did not start within {patience:g} s.\n"
+                "Check that the Ray instance has resources free; if make_env is only slow, raise timeout_s."
+            )
+        return RunError(f"{self.who} gave no answer for {patience:g} s.\nIf it is only slow, raise timeout_s.")
 
 
 class Collector:
@@ -69,9 +95,7 @@ class Collector:
         self.frames = 0  # in the batches so far
         self._policy = policy
         self._version, self._weights = 0, None
-        self._versions_sent = [0] * settings.num_workers
-        self._requests: dict[Any, int] = {}  # reference -> worker, the oldest first
-        self._workers: list[Any] = []
+        self._workers: list[_Worker] = []
         cleanup = contextlib.ExitStack()
         self._finalizer = weakref.finalize(self, cleanup.close)
         with self._closing_on_error():
@@ -81,14 +105,11 @@ class Collector:
 
     def update_weights(self) -> None:
         """Send the policy as it is now. Each worker takes it up when it starts its next part of a batch."""
-        import ray
-
         if self._finalizer.alive:
             self._version, self._weights = self._version + 1, ray.put(pack_weights(self._policy))
 
     def close(self) -> None:
         """End the workers, and Ray if the collector started it. Later calls do nothing."""
-        self._requests.clear()
         self._weights = None
         self._finalizer()
 
@@ -110,8 +131,7 @@ class Collector:
             if self._settings.auto_update:
                 self.update_weights()
             self._ask_idle_workers()
-            ready = self._wait()
-            batch = join([_result(ref, self._requests.pop(ref)) for ref in ready])
+            batch = join(self._receive())
             self.frames += batch.frames
             if not self._settings.sync:  # they work on while the caller trains
                 self._ask_idle_workers()
@@ -122,9 +142,8 @@ class Collector:
         return (self._settings.total_frames or math.inf) - self.frames
 
     def _start(self, recipe: Recipe) -> None:
-        import ray
-
-        count, custom = self._settings.num_workers, dict(self._settings.resources_per_worker)
+        settings = self._settings
+        count, custom = settings.num_workers, dict(settings.resources_per_worker)
         for name, amount in custom.items():
             if count * amount > (held := ray.cluster_resources().get(name, 0)) + 1e-9:  # Ray would wait for ever
                 raise ConfigError(
@@ -133,50 +152,34 @@ class Collector:
                 )
         options: Any = {"num_cpus": custom.pop("CPU"), "num_gpus": custom.pop("GPU", 0)}
         kind: Any = ray.remote(**options, memory=custom.pop("memory", 0), resources=custom)(CollectorWorker)
-        self._workers.extend(kind.remote() for _ in range(count))
-        shared = ray.put(recipe)
-        setups = {worker.setup.remote(shared, index): index for index, worker in enumerate(self._workers)}
-        patience = max(self._settings.timeout_s, _START_UP_S) + _START_UP_S_PER_WORKER * count
-        deadline = time.monotonic() + patience
-        while setups:
-            ready, _ = ray.wait(list(setups), timeout=max(0, deadline - time.monotonic()))
-            if not ready:
-                raise RunError(
-                    f"worker {min(setups.values())} did not start within {patience:g} s.\n"
-                    "Check that the Ray instance has resources free; if make_env is only slow, raise timeout_s."
-                )
-            _result(ready[0], setups.pop(ready[0]))
+        shared, patience = ray.put(recipe), max(settings.timeout_s, _START_UP_S) + START_UP_S_PER_PROCESS * count
+        for index in range(count):
+            self._workers.append(_Worker(f"worker {index}", kind.remote(), settings.timeout_s))
+            self._workers[index].ask("setup", shared, index, patience=patience)
+        take_all(self._workers)
 
     def _ask_idle_workers(self) -> None:
-        busy = set(self._requests.values())
-        for index, worker in enumerate(self._workers):
-            if index not in busy:
-                weights = self._weights if self._versions_sent[index] < self._version else None
-                self._versions_sent[index] = self._version
-                self._requests[worker.collect.remote(self._steps, self._version, weights)] = index
+        for worker in self._workers:
+            if not worker.pending:
+                weights = None if worker.version == self._version else self._weights
+                worker.version = self._version
+                worker.ask("collect", self._steps, self._version, weights)
 
-    def _wait(self) -> list[Any]:
-        """The requests that make up the next batch."""
-        import ray
-
+    def _receive(self) -> list[Batch]:
+        """The parts of the next batch, in the order of their workers."""
         settings, start = self._settings, time.monotonic()
-        waiting = list(self._requests)
-        while waiting:
-            ready = len(waiting) < len(self._requests)
-            limit = min(settings.straggler_s or math.inf, settings.timeout_s) if ready else settings.timeout_s
-            arrived, waiting = ray.wait(waiting, timeout=max(0, start + limit - time.monotonic()))
-            if not arrived and ready and settings.straggler_s:
+        waiting, parts = list(self._workers), list[Batch]()
+        for worker in waiting:  # the time that the caller has spent training is not held against them
+            worker.waiting_since = start
+        while waiting and (settings.sync or not parts):
+            limit = settings.straggler_s if parts and settings.straggler_s else math.inf
+            if not (heard := due(waiting, start + limit - time.monotonic())):
                 break
-            if not arrived:
-                raise RunError(
-                    f"worker {self._requests[waiting[0]]} gave no answer for {settings.timeout_s:g} s.\n"
-                    "If it is only slow, raise timeout_s."
-                )
-            if not settings.sync:  # Ray picks any ready one, which could pass a worker over for ever
-                arrived, _ = ray.wait(list(self._requests), num_returns=len(self._requests), timeout=0)
-                return [next(ref for ref in self._requests if ref in arrived)]
-            _result(arrived[0], self._requests[arrived[0]])  # an error does not wait for the others
-        return sorted((ref for ref in self._requests if ref not in waiting), key=self._requests.__getitem__)
+            waiting.remove(worker := heard[0])
+            parts.append(worker.take())
+            self._workers.remove(worker)
+            self._workers.append(worker)  # the one heard longest ago comes first
+        return sorted(parts, key=lambda part: part.worker[0])
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:
@@ -203,7 +206,7 @@ class _SharedRay:
 
                 num_gpus = torch.cuda.device_count()
             # Workers share the cores, as under cluster=local.
-            self._stack.enter_context(local_ray(_MOST_WORKERS_PER_CORE * (os.cpu_count() or 1), num_gpus))
+            self._stack.enter_context(local_ray(MOST_WORKERS_PER_CORE * (os.cpu_count() or 1), num_gpus))
         self._users += 1
         try:
             yield
@@ -245,27 +248,7 @@ def _recipe(make_env: Any, policy: Any, settings: _Settings) -> Recipe:
     return Recipe(*packed, settings.envs_per_worker, settings.seed, device, str(Path.cwd()), tuple(sys.path))
 
 
-def _result(ref: Any, index: int) -> Any:
-    import ray
-    from ray.exceptions import RayActorError, RayError, RayTaskError
-
-    try:
-        return ray.get(ref)
-    except RayActorError as error:
-        raise RunError(f"worker {index} died: it crashed, was killed, or ran out of memory") from error
-    except RayError as error:
-        cause = error.cause if isinstance(error, RayTaskError) else error
-        # Ray's own stand for an exception that does not pickle. StopIteration would end the caller's loop in silence.
-        if isinstance(cause, RayError | StopIteration):
-            raise RunError(f"worker {index} failed: {error}") from error
-        raise cause from error
-
-
-def _end(workers: list[Any]) -> None:
-    import ray
-
+def _end(workers: list[_Worker]) -> None:
     if workers and ray.is_initialized():
-        ray.wait([worker.close.remote() for worker in workers], num_returns=len(workers), timeout=_CLOSE_S)
-        for worker in workers:
-            ray.kill(worker)
+        end(workers)
     workers.clear()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 import pickle
 import random
@@ -12,11 +13,16 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+import optree
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from rlpipe.core.job import Stream, allow_imports_from, derive_seed
 
 _PER_STEP = ("obs", "action", "reward", "terminated", "truncated", "next_obs", "extras")
+# Dicts and tuples are nests. A list is one array, such as a row of actions.
+_map: Callable[..., Any] = functools.partial(
+    optree.tree_map, is_leaf=lambda node: isinstance(node, list), none_is_leaf=True
+)
 
 
 @dataclass(frozen=True)
@@ -126,7 +132,7 @@ class CollectorWorker:
         with torch.no_grad() if torch else contextlib.nullcontext():
             output = self._policy(obs)
         has_extras = isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], Mapping)
-        return _map(self._array, output if has_extras else (output, {}))
+        return _map(self._array, (output[0], dict(output[1])) if has_extras else (output, {}))
 
     def _tensor(self, array: np.ndarray) -> Any:
         import torch
@@ -153,12 +159,3 @@ def _seed_everything(seed: int) -> None:
 
 def _is_module(policy: Any) -> bool:
     return "torch" in sys.modules and isinstance(policy, sys.modules["torch"].nn.Module)
-
-
-def _map(function: Callable[..., Any], *nests: Any) -> Any:
-    """Apply `function` to the matching leaves of dicts and tuples."""
-    if isinstance(nests[0], Mapping):
-        return {key: _map(function, *(nest[key] for nest in nests)) for key in nests[0]}
-    if isinstance(nests[0], tuple):
-        return tuple(_map(function, *leaves) for leaves in zip(*nests, strict=True))
-    return function(*nests)

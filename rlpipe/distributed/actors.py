@@ -25,6 +25,9 @@ _EVALUATOR_NICENESS = 10
 
 
 class RunnerActor:
+    def ping(self) -> None:
+        """Answers once the actor has a node."""
+
     def setup(self, job: Job, index: int, restart_count: int, server: Any = None) -> Place:
         place = enter(job, threads=None if server else 1)
         self._runner: Any
@@ -76,11 +79,10 @@ class LearnerActor:
     def restore(self, state: Snapshot) -> None:
         self._loop.restore(state)
 
-    def call_envs(self, calls: str) -> None:
-        self._loop.calls = calls
-
-    def advance(self, runners: Handles) -> tuple[Progress, list[Fault]]:
-        self._remote.welcome(runners)
+    def advance(self, runners: Handles | None = None, calls: str = "") -> tuple[Progress, list[Fault]]:
+        if runners is not None:
+            self._remote.welcome(runners)
+            self._loop.calls = calls
         progress = self._loop.advance(SLICE_S)
         faults, self._remote.faults = self._remote.faults, []
         return progress, faults
@@ -108,9 +110,11 @@ class EvaluatorActor:
     def setup(self, job: Job) -> Place:
         place = enter(job, threads=1)
         from rlpipe.acting.evaluator import Evaluator
-        from rlpipe.algorithms.modules import algorithm_of
+        from rlpipe.algorithms.base import make_algorithm
 
-        self._evaluator = Evaluator(algorithm_of(job), job.config.env, job.config.evaluation)
+        config = job.config
+        algorithm = make_algorithm(config.algorithm, job.spec, config.network)
+        self._evaluator = Evaluator(algorithm, config.env, config.evaluation)
         os.nice(_EVALUATOR_NICENESS)  # on shared cores, training comes first
         return place
 

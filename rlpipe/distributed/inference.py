@@ -1,26 +1,21 @@
-"""`cluster.inference=central` on Ray: a server beside each learner, its runners' end of it, and its supervision."""
+"""`cluster.inference=central` on Ray: a server beside each learner, and its runners' end of it."""
 
 import asyncio
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import ray
 
 from rlpipe.core import metrics
-from rlpipe.core.errors import RunError, WorkerLost
 from rlpipe.core.fragment import Arrays, Turn
 from rlpipe.core.job import Job
 from rlpipe.core.spec import Observation
-from rlpipe.distributed.calls import no_answer, result, start_up_s
-from rlpipe.distributed.placement import spawn
 from rlpipe.distributed.process import Place, enter
 from rlpipe.distributed.sources import Parcel
+from rlpipe.distributed.supervision import result, start_up_s
 
-_WHO = "an inference server"
+SERVER = "an inference server"
 _LONGEST_WAIT_S = 0.01
-_PING_EVERY_S = 0.5
 
 
 class ServerActor:
@@ -121,58 +116,4 @@ class RemoteExplorer:
         return Turn(self._index, self._restart_count, frames, self._outcome)
 
     def _call(self, method: str, *arguments: Any, patience: float | None = None) -> Any:
-        return result(getattr(self._server, method).remote(*arguments), _WHO, patience or self._timeout)
-
-
-@dataclass
-class _Watched:
-    actor: Any
-    call: ray.ObjectRef | None  # its setup, then a ping
-    asked_at: float
-    place: Place | None = None
-    losses: int = 0  # in a row, before it was set up
-
-
-class Servers:
-    """A lost server is replaced. Its runners fail at their next step and are replaced too, so the learner goes on."""
-
-    def __init__(self, job: Job, shared: ray.ObjectRef) -> None:
-        self._cluster, self._shared = job.config.cluster, shared
-        self._servers = [self._spawn(rank) for rank in range(self._cluster.num_inference_servers)]
-
-    def of_runner(self, index: int) -> Any | None:
-        return self._servers[index % len(self._servers)].actor if self._servers else None
-
-    def roster(self) -> list[Place]:
-        return [{"role": "inference", "index": rank, **s.place} for rank, s in enumerate(self._servers) if s.place]
-
-    def watch(self, tally: metrics.Tally) -> None:
-        for rank, server in enumerate(self._servers):
-            try:
-                self._hear(server)
-            except WorkerLost as error:
-                losses = 0 if server.place else server.losses + 1
-                if losses > self._cluster.max_restarts:
-                    raise RunError(str(error)) from error
-                tally.warn(f"{str(error).splitlines()[0].rstrip('.')}; replacing it")
-                ray.kill(server.actor)
-                self._servers[rank] = self._spawn(rank, losses)
-
-    def close(self) -> None:
-        for server in self._servers:
-            ray.kill(server.actor)
-
-    def _hear(self, server: _Watched) -> None:
-        waited = time.monotonic() - server.asked_at
-        if server.call is None:
-            if waited > _PING_EVERY_S:
-                server.call, server.asked_at = server.actor.ping.remote(), time.monotonic()
-        elif ray.wait([server.call], timeout=0)[0]:
-            answer = result(server.call, _WHO, self._cluster.timeout_s)
-            server.call, server.place = None, server.place or answer
-        elif waited > (patience := self._cluster.timeout_s if server.place else start_up_s(self._cluster)):
-            raise no_answer(_WHO, patience)
-
-    def _spawn(self, rank: int, losses: int = 0) -> _Watched:
-        actor = spawn(ServerActor, 1 + rank, cpu_share=0, gpu_share=0.5)
-        return _Watched(actor, actor.setup.remote(self._shared), time.monotonic(), losses=losses)
+        return result(getattr(self._server, method).remote(*arguments), SERVER, patience or self._timeout)

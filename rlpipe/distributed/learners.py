@@ -2,7 +2,6 @@
 
 import dataclasses
 import tempfile
-import time
 from collections import deque
 from typing import Any
 
@@ -12,62 +11,56 @@ from rlpipe.core.errors import RunError
 from rlpipe.core.job import Job
 from rlpipe.core.reports import Progress, Snapshot
 from rlpipe.distributed.actors import LearnerActor
-from rlpipe.distributed.calls import no_answer, results, start_up_s
 from rlpipe.distributed.placement import spawn
 from rlpipe.distributed.process import Place
 from rlpipe.distributed.sources import Fault, Handles
+from rlpipe.distributed.supervision import Supervised, start_up_s, take_all
 
 _STORAGE_PATIENCE = 10  # timeouts, to read or write a whole replay
 
 
 class Learners:
+    """None is replaced alone, since the others' state would be ahead of it."""
+
+    kind: type = LearnerActor
+    name = "the learner"
+    slices_ahead = 2  # with a second one queued, they never wait for the trial
+
     def __init__(self, job: Job, shared: ray.ObjectRef) -> None:
-        self._cluster, self._timeout = job.config.cluster, job.config.cluster.timeout_s
-        share = 0.5 if self._cluster.num_inference_servers else 1
-        self.actors = [spawn(LearnerActor, 1 + rank, gpu_share=share) for rank in range(self._cluster.num_learners)]
-        self._who = "the learner" if len(self.actors) == 1 else "a learner"
-        self._rendezvous = tempfile.TemporaryDirectory(prefix="rlpipe-learners-")
-        self._entered = [actor.enter.remote(shared, rank) for rank, actor in enumerate(self.actors)]
-        self._slices: deque[list[ray.ObjectRef]] = deque()
-        self._asked_at = 0.0
-        self._calls: str | None = None  # to go ahead of the next slice
-        self._is_in_step = True
+        cluster = self._cluster = job.config.cluster
+        share = 0.5 if cluster.num_inference_servers else 1
+        actors = [spawn(self.kind, 1 + rank, gpu_share=share) for rank in range(cluster.num_learners)]
+        self.members = [Supervised("a learner" if actors[1:] else self.name, a, cluster.timeout_s) for a in actors]
+        for rank, member in enumerate(self.members):
+            member.ask("enter", shared, rank, patience=start_up_s(cluster))
+        self.rendezvous = tempfile.TemporaryDirectory(prefix="rlpipe-learners-")
         self.roster: list[Place] = []
+        self.calls = ""  # to the environments, all so far
+        self.finished: deque[list[Any]] = deque()  # slices that were taken to make way for a checkpoint
+        self._told: tuple[list[Handles], str] = ([], "")
+        self._is_in_step = True
 
     def wait_until_ready(self) -> None:
-        places = results(self._entered, self._who, start_up_s(self._cluster))
-        rendezvous: Any = f"{self._rendezvous.name}/store"
-        if self._cluster.address and len(self.actors) > 1:
-            (rendezvous,) = results([self.actors[0].host_rendezvous.remote()], self._who, self._timeout)
-        self._call("setup", start_up_s(self._cluster), rendezvous)
+        places, first = take_all(self.members), self.members[0]
         self.roster = [{"role": "learner", "index": rank, **place} for rank, place in enumerate(places)]
+        rendezvous: Any = f"{self.rendezvous.name}/store"
+        if self._cluster.address and len(self.members) > 1:
+            first.ask("host_rendezvous")
+            rendezvous = first.take()
+        self._call("setup", start_up_s(self._cluster), rendezvous)
 
     def restore(self, state: Snapshot) -> None:
-        self._call("restore", _STORAGE_PATIENCE * self._timeout, ray.put(state))
+        self._call("restore", _STORAGE_PATIENCE * self._cluster.timeout_s, ray.put(state))
 
-    def call_envs(self, calls: str) -> None:
-        self._calls = calls
-
-    def queue_slice(self, runners: list[Handles] | None) -> None:
-        if self._calls is not None:
-            for actor in self.actors:
-                actor.call_envs.remote(self._calls)
-            self._calls = None
-        self._slices.append([a.advance.remote(runners[i] if runners else {}) for i, a in enumerate(self.actors)])
-        self._asked_at = time.monotonic()
-
-    @property
-    def pending(self) -> list[ray.ObjectRef]:
-        return self._slices[0] if self._slices else []
-
-    def check_silence(self) -> None:
-        if self._slices and time.monotonic() > self._asked_at + self._timeout:
-            self._is_in_step = False
-            raise no_answer(self._who, self._timeout)
+    def queue_slice(self, runners: list[Handles]) -> None:
+        """The runners and the calls travel only when they have changed."""
+        is_news, self._told = (runners, self.calls) != self._told, (runners, self.calls)
+        for member, handles in zip(self.members, runners, strict=True):
+            member.ask("advance", *((handles, self.calls) if is_news else ()))
 
     def take_slice(self) -> tuple[Progress, list[Fault]]:
         """The oldest slice's progress, of all learners as one."""
-        (progress, faults), *others = self._results(self._slices.popleft(), self._timeout)
+        (progress, faults), *others = self.finished.popleft() if self.finished else self._wait_for_slice()
         for other, more in others:
             faults += more
             progress.tally.merge(other.tally)
@@ -75,26 +68,25 @@ class Learners:
                 progress.gauges[name] += value
         return progress, faults
 
+    def stop(self) -> list[Progress]:
+        return [self.take_slice()[0] for _ in range(len(self.finished) + len(self.members[0].pending))]
+
     def checkpoint(self) -> Snapshot:
         if not self._is_in_step:
             raise RunError("the learners are out of step, so their state cannot be saved")
-        if self._slices:  # a frozen learner gets no more patience for a save being due
-            results(self._slices[-1], self._who, self._timeout)
-        states = self._call("checkpoint", _STORAGE_PATIENCE * self._timeout)
-        self._asked_at = time.monotonic()
+        while self.members[0].pending:
+            self.finished.append(self._wait_for_slice())
+        states = self._call("checkpoint", _STORAGE_PATIENCE * self._cluster.timeout_s)
         return dataclasses.replace(states[0], parts=[part for state in states for part in state.parts])
 
-    def close(self) -> None:
-        for actor in self.actors:
-            ray.kill(actor)
-        self._rendezvous.cleanup()
+    def _call(self, method: str, patience: float, *arguments: Any) -> list[Any]:
+        for member in self.members:
+            member.ask(method, *arguments, patience=patience)
+        return take_all(self.members)
 
-    def _call(self, method: str, timeout: float, *arguments: Any) -> list[Any]:
-        return results([getattr(actor, method).remote(*arguments) for actor in self.actors], self._who, timeout)
-
-    def _results(self, refs: list[ray.ObjectRef], timeout: float) -> list[Any]:
+    def _wait_for_slice(self) -> list[Any]:
         try:
-            return results(refs, self._who, timeout)
+            return take_all(self.members)
         except RunError:
-            self._is_in_step = len(self.actors) == 1  # the others wait in a collective that will never complete
+            self._is_in_step = len(self.members) == 1  # the others wait in a collective that will never complete
             raise

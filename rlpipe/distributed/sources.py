@@ -11,7 +11,7 @@ import ray
 from rlpipe.core.config import ClusterConfig
 from rlpipe.core.errors import RunError
 from rlpipe.core.fragment import Fragment, Weights
-from rlpipe.distributed.calls import no_answer, result
+from rlpipe.distributed.supervision import no_answer, result
 from rlpipe.learning.weight_sync import WeightSync
 
 _REQUESTS_IN_FLIGHT = 2  # one fragment waits while the next is made; more would only be staler

@@ -4,10 +4,12 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+from rlpipe.core import resources
 from rlpipe.core.config import ClusterConfig, Section
 from rlpipe.core.errors import ConfigError, suggest
+from rlpipe.core.resources import Node, Worker
 from rlpipe.launch.machines import MACHINES
 from rlpipe.launch.settings import Nodes, Pools, Settings, SlurmSettings
 
@@ -25,11 +27,6 @@ class Group(Section):
     spot: bool
 
 
-class Worker(NamedTuple):
-    gpus: float  # first, so that sorting puts the workers that are hardest to place in front
-    cpus: int
-
-
 @dataclass(frozen=True)
 class Demand:
     """What one trial asks of a cluster."""
@@ -40,9 +37,8 @@ class Demand:
 
     @classmethod
     def of(cls, cluster: ClusterConfig, replay_bytes: int = 0) -> "Demand":
-        learners = [Worker(cluster.num_gpus_per_learner, cluster.cpus_per_learner)] * cluster.num_learners
-        runners = [Worker(cluster.num_gpus_per_env_runner, 1)] * cluster.num_env_runners
-        return cls(learners, [*runners, Worker(0, 1)], replay_bytes / cluster.num_learners / 2**30)
+        workers, count = resources.workers(cluster), cluster.num_learners
+        return cls(workers[:count], workers[count:], replay_bytes / count / 2**30)
 
 
 def lay_out(settings: Settings, trials: Sequence[Demand], at_once: int) -> tuple[list[Group], int]:
@@ -136,27 +132,13 @@ def _counted(nodes: Nodes, group: Group, needed: int) -> Group:
     return group.model_copy(update={"max_nodes": wanted if nodes.max_nodes is None else min(wanted, nodes.max_nodes)})
 
 
-class _Node:
-    def __init__(self, group: Group) -> None:
-        self.cpus, self.gpus = group.cpus, [1.0] * group.gpus  # a worker's fraction lies on one device
-
-    def take(self, worker: Worker) -> bool:
-        device = next((i for i, free in enumerate(self.gpus) if free >= worker.gpus - 1e-9), None)
-        if worker.cpus > self.cpus or (worker.gpus and device is None):
-            return False
-        self.cpus -= worker.cpus
-        if device is not None:
-            self.gpus[device] -= worker.gpus
-        return True
-
-
-def _pack(workers: list[Worker], group: Group, beside: Sequence[_Node] = ()) -> list[_Node]:
+def _pack(workers: list[Worker], group: Group, beside: Sequence[Node] = ()) -> list[Node]:
     """The nodes to add, first fit, once the room that is left `beside` is used."""
     added, with_room = [], list(beside)
     for worker in sorted(workers, reverse=True):
         node = next((node for node in with_room if node.take(worker)), None)
         if node is None:
-            if not (node := _Node(group)).take(worker):
+            if not (node := Node(group.cpus, group.gpus)).take(worker):
                 key = f"launch.{group.name}." + ("instance_type" if group.instance_type else "cpus or .gpus")
                 raise ConfigError(
                     f"a worker needs {worker.cpus} CPU(s) and {worker.gpus:g} GPU(s), and {_one(group)} has "

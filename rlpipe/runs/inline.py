@@ -1,15 +1,17 @@
 """All workers in the calling process, taking turns in an order that no clock affects."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Callable
 from itertools import cycle
+from typing import Any
 
 import torch
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.acting.evaluator import Evaluator
-from rlpipe.algorithms.modules import algorithm_of
+from rlpipe.algorithms.base import make_algorithm
 from rlpipe.core.fragment import Fragment, Weights
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot
@@ -38,16 +40,19 @@ class InlineRunners:
 
 class InlineWorkers:
     def __init__(self, job: Job, source: FragmentSource | None = None) -> None:
-        self._config = job.config
-        self._callers_rng = torch.get_rng_state()
-        self._source = source or InlineRunners(job)
-        self._loop = LearnerLoop(job, self._source)
-        self._evaluator = Evaluator(algorithm_of(job), job.config.env, job.config.evaluation)
+        self._job, self._config, self._source = job, job.config, source
+        self._cleanup = contextlib.ExitStack()
         self._training = self._evaluating = False
-        self._callers_threads = torch.get_num_threads()
+        self._calls = ""
 
     def wait_until_ready(self) -> None:
-        """Inline workers are ready as soon as they are built."""
+        config = self._config
+        self._cleanup.callback(torch.set_rng_state, torch.get_rng_state())
+        self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        self._loop, self._num_runners = self._build_loop()
+        algorithm = make_algorithm(config.algorithm, self._job.spec, config.network)
+        self._evaluator = Evaluator(algorithm, config.env, config.evaluation)
+        self._cleanup.callback(self._evaluator.close)
 
     def start(self, restore: Snapshot | None) -> None:
         if restore:
@@ -61,6 +66,7 @@ class InlineWorkers:
             evaluation = self._evaluator.advance(SLICE_S)
             self._evaluating = evaluation is None
             return evaluation
+        self._loop.calls = self._calls
         return self._loop.advance(SLICE_S) if self._training else None
 
     def stop_training(self) -> list[Progress]:
@@ -73,18 +79,19 @@ class InlineWorkers:
         self._evaluating = True
 
     def call_envs(self, calls: str) -> None:
-        self._loop.calls = calls
+        self._calls = calls
 
     def checkpoint(self) -> Snapshot:
         return self._loop.checkpoint()
 
     def roster(self) -> list[dict[str, int | str]]:
-        runners = range(self._config.cluster.num_env_runners)
-        roles = [("learner", 0), ("evaluator", 0), *(("env_runner", index) for index in runners)]
+        roles = [("learner", 0), ("evaluator", 0), *(("env_runner", index) for index in range(self._num_runners))]
         return [{"role": role, "index": i, "pid": os.getpid(), "node": socket.gethostname()} for role, i in roles]
 
     def close(self, for_good: bool = True) -> None:
-        torch.set_rng_state(self._callers_rng)
-        torch.set_num_threads(self._callers_threads)
-        self._evaluator.close()
-        self._source.close()
+        self._cleanup.close()
+
+    def _build_loop(self) -> tuple[Any, int]:
+        """The learner's loop, and how many env runners feed it."""
+        source = self._cleanup.enter_context(contextlib.closing(self._source or InlineRunners(self._job)))
+        return LearnerLoop(self._job, source), self._config.cluster.num_env_runners

@@ -9,7 +9,7 @@ from rlpipe.config import machine
 from rlpipe.config.compose import compose, is_sweep_setting
 from rlpipe.config.preflight import prepare
 from rlpipe.config.resume import resumed_job
-from rlpipe.core import metrics
+from rlpipe.core import metrics, resources
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError, suggest, warn
 from rlpipe.core.job import Job
@@ -19,7 +19,6 @@ from rlpipe.sweeps.grammar import naming
 from rlpipe.sweeps.record import Sweep, TrialRecord
 from rlpipe.sweeps.space import Point
 
-_USABLE_MEMORY = 0.8
 _AUTO_GRACE = 1 / 9  # of stop.env_steps: two rungs at the default reduction factor
 
 
@@ -118,13 +117,9 @@ class Jobs:
 
 def side_by_side(job: Job) -> int:
     """How many such trials this machine holds."""
-    cluster = job.config.cluster
-    learning = cluster.num_learners * cluster.cpus_per_learner
-    if cluster.runtime == "inline":
-        by_cores = machine.num_cores() // learning
-    else:  # env runners spend much of their time waiting for the learner
-        by_cores = math.ceil(machine.num_cores() / (learning + cluster.num_env_runners / 2))
-    return max(1, min(by_cores, int(_USABLE_MEMORY * machine.memory_bytes() / max(1, job.memory_bytes))))
+    return resources.trials_on_machine(
+        job.config.cluster, job.memory_bytes, machine.num_cores(), machine.memory_bytes()
+    )
 
 
 def _short_name(sweep_dir: str) -> str:

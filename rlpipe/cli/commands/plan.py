@@ -9,7 +9,8 @@ from typing import Any
 from rlpipe.cli.arguments import Parser
 from rlpipe.config import machine
 from rlpipe.config.compose import compose
-from rlpipe.config.preflight import BYTES_PER_PROCESS, prepare
+from rlpipe.config.preflight import prepare
+from rlpipe.core import resources
 from rlpipe.core.config import ClusterConfig, parse
 from rlpipe.core.errors import ConfigError, warn
 
@@ -38,7 +39,7 @@ def main(argv: list[str]) -> None:
     config, cluster = job.config, job.config.cluster
     enter(job, cluster.num_threads_per_learner)
     here = config.model_copy(update={"replay": config.replay.model_copy(update={"capacity": 100_000})})
-    if cluster.num_gpus and not torch.cuda.is_available():
+    if resources.num_gpus(cluster) and not torch.cuda.is_available():
         warn("this machine has no GPU, so the times are those of its CPU.")
         on_cpu = cluster.model_dump() | {"num_gpus_per_learner": 0, "num_gpus_per_env_runner": 0}
         here = here.model_copy(update={"cluster": parse(ClusterConfig, on_cpu)})
@@ -49,7 +50,7 @@ def main(argv: list[str]) -> None:
         "runner_steps_per_s": 1 / costs.runner_s,
         "learner_steps_per_s": 1 / costs.learner_s,
         "replay_bytes": costs.replay_bytes * config.replay.capacity,
-        "process_bytes": BYTES_PER_PROCESS * (1 if cluster.runtime == "inline" else cluster.num_processes + 3),
+        "process_bytes": resources.process_bytes(cluster),
         "time_s": min(filter(None, limits), default=None),
     }
     print(json.dumps(result) if args.json else _describe(result, cluster))
