@@ -1,11 +1,9 @@
-"""Checks and times the learner and the replay on a GPU. From a clone, it needs only torch, NumPy and numba."""
+"""Checks and times the learner and the replay on a GPU. It needs only torch, NumPy, numba, optree and pydantic."""
 
 import argparse
-import importlib.util
 import json
 import sys
 import time
-import types
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +11,6 @@ import numpy as np
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-if not importlib.util.find_spec("pydantic"):  # the settings below need no checking, only a place to stand
-
-    class _Plain(types.SimpleNamespace):
-        def model_copy(self, update: dict[str, Any]) -> Any:
-            return type(self)(**vars(self) | update)
-
-    stand_in = sys.modules["pydantic"] = types.ModuleType("pydantic")
-    vars(stand_in).update(BaseModel=_Plain, ConfigDict=dict, ValidationError=ValueError, BeforeValidator=id)
-    vars(stand_in).update(Field=lambda default=None, **_: default, model_validator=lambda **_: lambda check: check)
-
 from rlpipe.algorithms.apex_dqn import ApexDQN
 from rlpipe.algorithms.r2d2 import R2D2
 from rlpipe.core import metrics

@@ -7,31 +7,44 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rlpipe import ops as ops
+    from rlpipe.algorithms.apex_dpg import ApexDPG as ApexDPG
     from rlpipe.algorithms.apex_dqn import ApexDQN as ApexDQN
     from rlpipe.algorithms.base import Decision as Decision
     from rlpipe.algorithms.base import Inputs as Inputs
     from rlpipe.algorithms.base import Loss as Loss
     from rlpipe.algorithms.off_policy import OffPolicy as OffPolicy
     from rlpipe.algorithms.on_policy import OnPolicy as OnPolicy
+    from rlpipe.algorithms.ppo import A2C as A2C
+    from rlpipe.algorithms.ppo import PPO as PPO
+    from rlpipe.algorithms.r2d2 import R2D2 as R2D2
     from rlpipe.api.train import Result as Result
     from rlpipe.api.train import train as train
     from rlpipe.api.trainable import Trainable as Trainable
     from rlpipe.collector.collector import Collector as Collector
     from rlpipe.core.errors import ConfigError as ConfigError
     from rlpipe.core.errors import RunError as RunError
+    from rlpipe.core.fragment import Column as Column
     from rlpipe.core.spec import EnvSpec as EnvSpec
     from rlpipe.networks.custom import Network as Network
     from rlpipe.networks.custom import make_network as make_network
+    from rlpipe.networks.recurrent import Core as Core
+    from rlpipe.replay.rollouts import Rollouts as Rollouts
     from rlpipe.replay.rollouts import Steps as Steps
+    from rlpipe.replay.sequences import Sequences as Sequences
     from rlpipe.replay.views import Transitions as Transitions
     from rlpipe.runs.policy import Policy as Policy
     from rlpipe.runs.policy import load_policy as load_policy
 
 # Loaded on first use, so that each worker pays only for the libraries that it needs.
 _HOMES = {
+    "A2C": "algorithms.ppo",
+    "ApexDPG": "algorithms.apex_dpg",
     "ApexDQN": "algorithms.apex_dqn",
     "Collector": "collector.collector",
+    "Column": "core.fragment",
     "ConfigError": "core.errors",
+    "Core": "networks.recurrent",
     "Decision": "algorithms.base",
     "EnvSpec": "core.spec",
     "Inputs": "algorithms.base",
@@ -39,9 +52,13 @@ _HOMES = {
     "Network": "networks.custom",
     "OffPolicy": "algorithms.off_policy",
     "OnPolicy": "algorithms.on_policy",
+    "PPO": "algorithms.ppo",
     "Policy": "runs.policy",
+    "R2D2": "algorithms.r2d2",
     "Result": "api.train",
+    "Rollouts": "replay.rollouts",
     "RunError": "core.errors",
+    "Sequences": "replay.sequences",
     "Steps": "replay.rollouts",
     "Trainable": "api.trainable",
     "Transitions": "replay.views",
@@ -50,10 +67,12 @@ _HOMES = {
     "train": "api.train",
 }
 
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, "ops"]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("rlpipe.ops")
     if name not in _HOMES:
         raise AttributeError(f"module 'rlpipe' has no attribute {name!r}")
     return getattr(import_module(f"rlpipe.{_HOMES[name]}"), name)

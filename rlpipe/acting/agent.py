@@ -1,6 +1,6 @@
 """A module acting in B environments. Runners, the evaluator and loaded policies all act through it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlpipe.acting.tracing import Tracer
 from rlpipe.algorithms.base import BaseAlgorithm, Decision, Inputs
 from rlpipe.algorithms.modules import make_module
-from rlpipe.compat.tape import Tape
 from rlpipe.core.spec import Observation
 
 _Outputs = tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]
+_Replay = Callable[[list[Tensor]], _Outputs]
 
 
 class Agent:
@@ -26,8 +27,8 @@ class Agent:
         self.module = (make_module(algorithm, device=device) if module is None else module).requires_grad_(False).eval()
         self.state = torch.zeros(num_envs, algorithm.state_size, device=device)
         self._device = device
-        self._recorded: tuple[list[Any], Tape, list[str]] | None = None  # the inputs' layout, and the extras' names
-        self.records = False  # set it only if `decide` decides nothing in Python
+        self._recorded: tuple[list[Any], _Replay] | None = None  # for one layout of the inputs
+        self.tracer: Tracer | None = None  # with one, decisions are recorded
         self._prev_action = algorithm.spec.actions.blank(num_envs)
         self._no_action = algorithm.spec.actions.blank(1)[0]
         self._prev_reward = np.zeros(num_envs, np.float32)
@@ -59,7 +60,10 @@ class Agent:
     ) -> Decision[np.ndarray]:
         tensors = {name: self._tensor(array) for name, array in obs.items()}
         inputs = Inputs(tensors, self._tensor(prev_action), self._tensor(prev_reward), state)
-        action, value, state, extras = self._replay(inputs) if self.records else self._run(inputs)
+        tracer = self.tracer
+        action, value, state, extras = (
+            self._replay(inputs, tracer) if tracer and tracer.is_trusted else self._run(inputs)
+        )
         if self._device != "cpu":
             action, value, extras = action.cpu(), value.cpu(), {name: x.cpu() for name, x in extras.items()}
         return Decision(action.numpy(), value.numpy(), state, {name: x.numpy() for name, x in extras.items()})
@@ -69,30 +73,47 @@ class Agent:
             made = self.algorithm.decide(self.module, inputs)
         return made.action, made.value, made.state, made.extras
 
-    def _replay(self, inputs: Inputs) -> _Outputs:
+    def _replay(self, inputs: Inputs, tracer: Tracer) -> _Outputs:
         flat = [inputs.prev_action, inputs.prev_reward, inputs.state, *inputs.obs.values()]
         layout = [(tensor.shape, tensor.stride()) for tensor in flat]
         if self._recorded is None:
-            names: list[str] = []
-
-            def run() -> list[Tensor]:
-                *outputs, extras = self._run(inputs)
-                names.extend(extras)
-                return [*outputs, *extras.values()]
-
-            try:
-                self._recorded = layout, Tape(run, flat), names
-            except RuntimeError:  # the learner will say why
-                self.records = False
+            self._recorded = tracer.record(lambda: self._run(inputs), lambda: (layout, self._record(inputs, flat)))
         if self._recorded is None or self._recorded[0] != layout:
             return self._run(inputs)
-        _, tape, names = self._recorded
-        action, value, state, *extras = tape(flat)
-        return action, value, state, dict(zip(names, extras, strict=True))
+        if tracer.may_replay():
+            return self._recorded[1](flat)
+        with tracer.undone():
+            replayed = _named(self._recorded[1](flat))
+        with tracer.watching():
+            outputs = self._run(inputs)
+        tracer.compare(replayed, _named(outputs))
+        return outputs
+
+    def _record(self, inputs: Inputs, flat: list[Tensor]) -> _Replay:
+        from rlpipe.compat.tape import Tape  # late, since it may not load
+
+        names: list[str] = []
+
+        def run() -> list[Tensor]:
+            *outputs, extras = self._run(inputs)
+            names.extend(extras)
+            return [*outputs, *extras.values()]
+
+        tape = Tape(run, flat)
+
+        def replay(flat: list[Tensor]) -> _Outputs:
+            action, value, state, *extras = tape(flat)
+            return action, value, state, dict(zip(names, extras, strict=True))
+
+        return replay
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
         return tensor if self._device == "cpu" else tensor.to(self._device)
+
+
+def _named(outputs: _Outputs) -> dict[str, Tensor]:
+    return outputs[3] | dict(zip(("action", "value", "state"), outputs[:3], strict=True))
 
 
 def decide_together(agents: Sequence[Agent], observations: Sequence[Observation]) -> list[Decision[np.ndarray]]:

@@ -7,12 +7,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rlpipe.compat.fallbacks import dropped
 from rlpipe.core import metrics
-from rlpipe.core.errors import RunError
+from rlpipe.core.calls import read_calls
 from rlpipe.core.fragment import Arrays, Fragment
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.spec import Observation
 from rlpipe.core.stopwatch import Stopwatch
+from rlpipe.envs.info import tally_info
 from rlpipe.envs.restarts import CAUSE
 from rlpipe.envs.vector import Envs, Step
 
@@ -39,7 +41,6 @@ class Explorer(Protocol):
     """The network's side of a runner."""
 
     whole_stacks: bool  # fragments hold every frame of a stack, not the newest alone
-    epsilons: np.ndarray | None  # [B]
 
     def load(self, weights: Any) -> int:
         """Returns the version that acts from now on."""
@@ -49,7 +50,10 @@ class Explorer(Protocol):
     def observe(self, reward: np.ndarray, final: np.ndarray) -> None: ...
 
     def postprocess(self, rows: Arrays, obs: Observation, tally: metrics.Tally) -> dict[str, Any]:
-        """The fragment's rewards to learn from, and its priorities, states or notes. `obs` follows `rows` [T, B]."""
+        """The fragment's rewards to learn from, priorities, states and notes, and its `epsilons` [B] or None.
+
+        `obs` follows `rows` [T, B].
+        """
 
 
 MakeExplorer = Callable[[Job, int, int, np.ndarray], Explorer]
@@ -72,11 +76,12 @@ class EnvRunner:
         self._rank = ladder_ranks(index, cluster.num_env_runners, width)
         self._explorer = (make_explorer or _own_explorer)(job, index, restart_count, self._rank)
         self._envs = Envs(config.env, width)
-        self._obs = self._envs.reset(derive_seed(config.seed, Stream.ENV, index, restart_count))
+        self._seed = derive_seed(config.seed, Stream.ENV, index, restart_count)
+        self._obs = self._envs.reset(self._seed)
+        self._calls = ""  # those that the environments have had
         self._final = np.zeros(width, bool)
         self._episode_step = np.zeros(width, np.int64)
         self._episode_return = np.zeros(width)
-        self._epsilons = self._explorer.epsilons
         self._rungs = np.minimum(_RUNGS - 1, (self._rank * _RUNGS).astype(int))
         self._finished = np.zeros((2, width))  # each environment's episodes in this fragment, and their returns
         self._watch = Stopwatch(config.profile, _WAIT, _ACT, _ENVIRONMENT, _RECORD)
@@ -89,11 +94,12 @@ class EnvRunner:
         start = time.perf_counter()
         if weights is not None:
             self._version = self._explorer.load(weights)
-        tally = metrics.Tally()
+            self._call_envs(weights.calls)
+        tally = metrics.Tally(warnings=dropped())
         self._watch.lap(_WAIT)
         obs, rows = self._roll_out(tally)
-        labels = self._explorer.postprocess(rows, self._obs, tally)
-        self._count_ladder(tally)
+        fields = self._explorer.postprocess(rows, self._obs, tally)
+        self._count_ladder(fields.pop("epsilons"), tally)
         fragment = Fragment(
             runner=self.index,
             offset=self._offset,
@@ -104,7 +110,7 @@ class EnvRunner:
             terminated=rows["terminated"],
             final=rows["final"],
             tally=tally,
-            **labels,
+            **fields,
         )
         self._offset += self._length
         self._watch.lap(_RECORD)
@@ -115,6 +121,15 @@ class EnvRunner:
 
     def close(self) -> None:
         self._envs.close()
+
+    def _call_envs(self, calls: str) -> None:
+        if calls == self._calls:
+            return
+        for call in read_calls(calls.removeprefix(self._calls)):
+            self._envs.call(call)
+        self._calls = calls
+        if not self._offset:  # a new runner's first episodes must follow the earlier calls too
+            self._obs = self._envs.reset(self._seed)
 
     def _roll_out(self, tally: metrics.Tally) -> tuple[Arrays, Arrays]:
         parts, explorer = self._parts, self._explorer
@@ -154,20 +169,14 @@ class EnvRunner:
         for cause in filter(None, step.info.get(CAUSE, ())):
             tally.count(metrics.ENV_RESTARTS)
             tally.warn(f"a copy of {self._envs.name} raised {cause}, and was restarted")
-        for key in self._info_keys:
-            if key in step.info:
-                try:
-                    values = np.asarray(step.info[key][real & step.info.get(f"_{key}", True)], float)
-                except (TypeError, ValueError, KeyError) as error:
-                    raise RunError(f"info[{key!r}] is not a number.\nTake it out of env.info_keys.") from error
-                tally.add(metrics.INFO_PREFIX + key, float(values.sum()), values.size)
+        tally_info(tally, step.info, self._info_keys, real, metrics.INFO_PREFIX)
 
-    def _count_ladder(self, tally: metrics.Tally) -> None:
+    def _count_ladder(self, epsilons: np.ndarray | None, tally: metrics.Tally) -> None:
         """Returns by how much their environments explore."""
-        if self._epsilons is not None:
+        if epsilons is not None:
             for rung in np.unique(self._rungs).tolist():
                 on_it, name = self._rungs == rung, f"{metrics.LADDER_PREFIX}{rung}/"
-                tally.add(name + "epsilon", float(self._epsilons[on_it].sum()), int(on_it.sum()))
+                tally.add(name + "epsilon", float(epsilons[on_it].sum()), int(on_it.sum()))
                 if episodes := int(self._finished[0, on_it].sum()):
                     tally.add(name + "episode_return_mean", float(self._finished[1, on_it].sum()), episodes)
         self._finished[:] = 0

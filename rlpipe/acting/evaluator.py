@@ -10,7 +10,9 @@ from rlpipe.algorithms.base import BaseAlgorithm
 from rlpipe.algorithms.modules import set_weights
 from rlpipe.core.config import EnvConfig, EvaluationConfig
 from rlpipe.core.fragment import Arrays
+from rlpipe.core.metrics import Tally
 from rlpipe.core.reports import Evaluation
+from rlpipe.envs.info import tally_info
 from rlpipe.envs.vector import Envs
 
 _MOST_ENVS = 32
@@ -20,15 +22,16 @@ class Evaluator:
     """Plays rounds of one episode in each environment, so that short episodes do not crowd out long ones."""
 
     def __init__(self, algorithm: BaseAlgorithm, env: EnvConfig, config: EvaluationConfig) -> None:
-        self._config = config
+        self._config, self._info_keys = config, env.info_keys
         rounds = -(-config.episodes // _MOST_ENVS)
         self._envs = Envs(env, -(-config.episodes // rounds))
         self.spec = self._envs.spec
         self._agent = Agent(algorithm, self._envs.num_envs)
         self._steps: Generator[None, None, Evaluation] | None = None
 
-    def start(self, weights: Arrays, seed: int, env_steps: int = 0) -> None:
+    def start(self, weights: Arrays, seed: int, env_steps: int = 0, updates: int = 0) -> None:
         set_weights(self._agent.module, weights)
+        self._agent.algorithm.clock.set(env_steps, updates)
         self._steps = self._play(np.random.default_rng(seed), env_steps)
 
     def advance(self, seconds: float) -> Evaluation | None:
@@ -49,11 +52,13 @@ class Evaluator:
         config, width = self._config, self._envs.num_envs
         returns: list[float] = []
         lengths: list[int] = []
+        info = Tally()
         while len(returns) < config.episodes:
             obs = self._envs.reset(int(rng.integers(2**30)))
             self._agent.forget(np.ones(width, bool))
             playing, total, length = np.ones(width, bool), np.zeros(width), np.zeros(width, int)
             whole = np.ones(width, bool)
+            wanted = np.arange(width) < config.episodes - len(returns)  # the last round may have copies to spare
             for _ in range(config.max_episode_steps):
                 action = self._agent.decide(obs).action
                 if config.epsilon:
@@ -64,6 +69,7 @@ class Evaluator:
                 if step.crashed is not None:  # such an episode is played again
                     whole &= ~(playing & step.crashed)
                     playing &= whole
+                tally_info(info, step.info, self._info_keys, playing & wanted)
                 total += step.reward * playing
                 length += playing
                 playing &= ~step.done
@@ -73,4 +79,4 @@ class Evaluator:
                 yield
             returns += total[whole].tolist()
             lengths += length[whole].tolist()
-        return Evaluation(returns[: config.episodes], lengths[: config.episodes], env_steps)
+        return Evaluation(returns[: config.episodes], lengths[: config.episodes], env_steps, info.means())

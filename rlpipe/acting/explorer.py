@@ -8,6 +8,7 @@ import numpy as np
 from torch import nn
 
 from rlpipe.acting.agent import Agent, decide_together
+from rlpipe.acting.tracing import Tracer
 from rlpipe.algorithms.base import Decision
 from rlpipe.algorithms.modules import algorithm_of, can_record, set_weights
 from rlpipe.core.fragment import Arrays, Weights
@@ -25,16 +26,22 @@ class LocalExplorer:
         self._postprocessor = self._algorithm.make_postprocessor()
         self.agent = Agent(self._algorithm, len(rank), device, module)
         # A server's batches keep changing their size.
-        self.agent.records = module is None and device == "cpu" and can_record(self._algorithm, job.config, device)
+        if module is None and device == "cpu" and can_record(self._algorithm, self.agent.module, job.config, device):
+            self.agent.tracer = Tracer(self._algorithm, [self.agent.module])
+        self._declared = self._algorithm.columns()
         self.whole_stacks = self._postprocessor.whole_stacks
-        self.epsilons = self._algorithm.epsilons(rank)
         self._rank = rank
         self._rng = np.random.default_rng(derive_seed(job.config.seed, Stream.EXPLORATION, index, restart_count))
         self._columns: defaultdict[str, list[np.ndarray]] = defaultdict(list)
         self._action: np.ndarray
 
+    @property
+    def epsilons(self) -> np.ndarray | None:
+        return self._algorithm.epsilons(self._rank)
+
     def load(self, weights: Weights) -> int:
         set_weights(self.agent.module, weights.arrays)
+        self._algorithm.clock.set(weights.env_steps, weights.version)
         return weights.version
 
     def act(self, obs: Observation) -> np.ndarray:
@@ -50,9 +57,11 @@ class LocalExplorer:
         reward = self._algorithm.learning_reward(rows["reward"])
         rows = {name: np.stack(column) for name, column in self._columns.items()} | rows | {"reward": reward}
         self._columns.clear()
-        return self._postprocessor.postprocess(self.agent.module, rows, lambda: self.agent.peek(obs).value) | {
-            "reward": reward
-        }
+        fields = self._postprocessor.postprocess(self.agent.module, rows, lambda: self.agent.peek(obs).value)
+        declared = {name: rows[name].astype(column.dtype, copy=False) for name, column in self._declared.items()}
+        for message in self.agent.tracer.warnings if self.agent.tracer else []:
+            tally.warn(message)
+        return fields | {"reward": reward, "notes": declared | fields.get("notes", {}), "epsilons": self.epsilons}
 
     def _note_state(self) -> None:
         if self._postprocessor.needs_state:
@@ -61,7 +70,7 @@ class LocalExplorer:
     def _choose(self, decision: Decision[np.ndarray]) -> np.ndarray:
         self._action, notes = self._algorithm.explore(decision, self._rank, self._rng)
         for name, note in notes.items():
-            self._columns[name].append(note)
+            self._columns[name].append(np.array(note))  # a copy, since `explore` may use its array again
         return self._action
 
 

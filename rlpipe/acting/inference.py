@@ -29,7 +29,7 @@ class InferenceServer:
         self._job, self._device = job, device_for(job.config.cluster.num_gpus_per_learner)
         self._module = make_module(algorithm_of(job), device=self._device)
         self._seats: dict[int, _Seat] = {}
-        self.version = -1
+        self.version, self._env_steps = -1, 0
         self.age: tuple[int, ...] = ()
 
     @property
@@ -41,12 +41,16 @@ class InferenceServer:
         self._seats[index] = _Seat(
             restart_count, explorer, {part.name: part.blank(len(rank)) for part in self._job.spec.parts}
         )
+        explorer.agent.algorithm.clock.set(self._env_steps, max(0, self.version))
         return explorer
 
     def load(self, weights: Weights) -> None:
         if weights.age > self.age:  # a slow runner may bring older ones
             set_weights(self._module, weights.arrays)
             self.version, self.age = weights.version, weights.age
+            self._env_steps = weights.env_steps
+            for seat in self._seats.values():
+                seat.explorer.agent.algorithm.clock.set(weights.env_steps, weights.version)
 
     def check(self, turn: Turn) -> None:
         if turn.index not in self._seats or self._seats[turn.index].restart_count != turn.restart_count:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Decision, Inputs, Loss
+from rlpipe.algorithms.clock import in_use
 from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings, as_priorities, n_step_target, settle_reward_unit
+from rlpipe.compat.kernels import lerp_
 from rlpipe.core.config import Fraction, NetworkConfig, NonNegative
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
@@ -65,7 +67,14 @@ class ActorCritics(nn.Module):
 
 
 class ApexDPG(OffPolicy[DPGSettings, ActorCritics]):
+    """Ape-X DPG, on `Transitions`.
+
+    `module(obs)` gives the action before tanh, `[B, D]`, and `module.critic(obs, action)` its value `[B]` in
+    units of `module.reward_unit`.
+    """
+
     settings_type = DPGSettings
+    traceable = sliceable = True
 
     def make_module(self) -> ActorCritics:
         actions = self.spec.actions
@@ -124,13 +133,13 @@ class ApexDPG(OffPolicy[DPGSettings, ActorCritics]):
 
     @torch.no_grad()
     def update_target(self, module: ActorCritics, target: ActorCritics, updates: int) -> None:
-        torch._foreach_lerp_(list(target.parameters()), list(module.parameters()), self.settings.tau)
+        lerp_(list(target.parameters()), list(module.parameters()), self.settings.tau)
 
     def _next_value(self, target: ActorCritics, obs: dict[str, Tensor]) -> Tensor:  # [B]
         """With twin critics and target noise, this is TD3's (Fujimoto et al., 2018)."""
         action = target(obs).tanh()
-        if self.settings.target_noise:
+        if in_use(self.settings.target_noise):
             noise = torch.randn_like(action).clamp_(-_NOISE_CLIP, _NOISE_CLIP)
-            action = action.add_(noise, alpha=self.settings.target_noise).clamp_(-1, 1)
+            action = (action + self.settings.target_noise * noise).clamp_(-1, 1)
         value = target.critic(obs, action)
         return value if target.twin is None else torch.minimum(value, target.twin(obs, action))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Decision, Inputs, Loss
+from rlpipe.algorithms.clock import in_use
 from rlpipe.algorithms.off_policy import as_priorities, n_step_target
 from rlpipe.algorithms.q_learning import QLearning, QSettings
 from rlpipe.core.config import NetworkConfig
@@ -27,7 +28,10 @@ class QNetwork(nn.Module):
 
 
 class ApexDQN(QLearning[QSettings, nn.Module]):
+    """Ape-X DQN. Its module maps observations to action values `[B, A]`, and its batches are `Transitions`."""
+
     settings_type = QSettings
+    traceable = sliceable = True
 
     def make_module(self) -> nn.Module:
         return QNetwork(self.settings, self.spec, self.network)
@@ -49,7 +53,7 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
             q_target = torch.addcmul(batch.reward, batch.discount, next_value)
         q_all = module(batch.obs)  # [B, A]
         q = pick(q_all, batch.action)
-        if self.settings.advantage_learning:
+        if in_use(self.settings.advantage_learning):
             q_target = self.widen_gap(q_target, q, q_all.amax(-1))
         error = q_target - q
         size = error.detach().abs()

@@ -8,18 +8,23 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
-from rlpipe.core.config import Count, Experiment, Fraction, NetworkConfig, Positive, ReplayConfig, Section, parse
+from rlpipe.algorithms.clock import Clock
+from rlpipe.core.config import Count, Experiment, Fraction, NetworkConfig, Positive, ReplayConfig, parse
 from rlpipe.core.errors import ConfigError
-from rlpipe.core.fragment import Arrays
+from rlpipe.core.fragment import Arrays, Column
 from rlpipe.core.group import Group
+from rlpipe.core.opt_in import OptIn
+from rlpipe.core.section import ScheduledSection
 from rlpipe.core.spec import EnvSpec
 from rlpipe.core.targets import as_target, import_subclass
+from rlpipe.core.trees import node
 from rlpipe.ops.adam import Adam
 from rlpipe.replay.feed import Feed
 
 
-class Settings(Section):
+class Settings(ScheduledSection):
     lr: Positive
     gamma: Fraction
     batch_size: Count
@@ -29,12 +34,19 @@ class Settings(Section):
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a policy knows at one step of B environments. All but `obs` are blank at an episode's start."""
+    """What a policy knows at one step of B environments. All but `obs` are blank at an episode's start.
 
-    obs: dict[str, Tensor]  # [B, ...]
-    prev_action: Tensor  # [B] or [B, D], the one executed; -1 or zeros when blank
-    prev_reward: Tensor  # [B], as `learning_reward` gives it
-    state: Tensor  # [B, state_size], from before `obs` was seen
+    Attributes:
+        obs: By part, `[B, ...]`.
+        prev_action: `[B]` or `[B, D]`, the one executed; -1 or zeros when blank.
+        prev_reward: `[B]`, as `learning_reward` gives it.
+        state: `[B, state_size]`, from before `obs` was seen.
+    """
+
+    obs: dict[str, Tensor]
+    prev_action: Tensor
+    prev_reward: Tensor
+    state: Tensor
 
 
 A = TypeVar("A", Tensor, np.ndarray)
@@ -42,20 +54,37 @@ A = TypeVar("A", Tensor, np.ndarray)
 
 @dataclass(frozen=True)
 class Decision(Generic[A]):
-    """`decide` makes it of tensors, and `explore` gets it as NumPy arrays."""
+    """`decide` makes it of tensors, and `explore` gets it as NumPy arrays.
 
-    action: A  # greedy: [B] numbers from 0, or [B, D] floats, from -1 to 1 where the space has bounds
-    value: A  # [B], in units of reward
-    state: Tensor  # [B, state_size], after `obs` was seen
-    extras: dict[str, A] = field(default_factory=dict)  # [B, ...], for `explore`
+    Attributes:
+        action: The greedy one: `[B]` numbers from 0, or `[B, D]` floats, from -1 to 1 where the space has bounds.
+        value: `[B]`, in units of reward.
+        state: `[B, state_size]`, after the observation was seen.
+        extras: `[B, ...]` each, for `explore`. Q-learning gives the action values as `q`.
+    """
+
+    action: A
+    value: A
+    state: Tensor
+    extras: dict[str, A] = field(default_factory=dict)
 
 
+@node
 @dataclass(frozen=True)
 class Loss:
-    total: Tensor  # []
-    priorities: Tensor | None = None  # [B]; None leaves them as they are
-    metrics: Mapping[str, Tensor | float] = field(default_factory=dict)  # logged under learners/
-    count: Tensor | None = None  # what `total` is a mean over, if not the B items: it weighs this learner's gradient
+    """What `loss` returns.
+
+    Attributes:
+        total: A scalar, which all optimisers descend.
+        priorities: `[B]`, the items' new ones. None leaves them as they are.
+        metrics: Scalars, logged under `learners/`.
+        count: What `total` is a mean over, if not the B items. It weighs this learner's gradient among several.
+    """
+
+    total: Tensor
+    priorities: Tensor | None = None
+    metrics: Mapping[str, Tensor | float] = field(default_factory=dict)
+    count: Tensor | None = None
 
 
 class Optimizer(Protocol):
@@ -82,24 +111,39 @@ S = TypeVar("S", bound=Settings)
 M = TypeVar("M", bound=nn.Module)
 
 
-class BaseAlgorithm(ABC, Generic[S, M]):
-    """All that playing takes. It holds no weights and no progress: every worker builds its own from the config."""
+class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
+    """All that acting takes. It holds no weights: every worker builds its own from the config.
+
+    Attributes:
+        settings_type: The pydantic class that checks the keys under `algorithm`. Extend the parent's.
+        settings: Its instance. A setting with a schedule reads as its current value, so read it where you use it.
+        spec: The environment's spaces.
+        network: The `network` config, for `make_network`.
+        clock: The run's `env_steps` and `updates`.
+        state_size: The floats of recurrent state for each environment.
+        traceable: True if `loss` and `decide` decide nothing in Python, so that they may be recorded.
+            No subclass inherits it.
+        sliceable: True if the loss and its metrics are plain means over the batch's first axis, so that threads
+            may each take a slice of a recorded update. No subclass inherits it.
+    """
 
     settings_type: ClassVar[type[Settings]] = Settings
     workers: ClassVar[str | None] = None  # the dotted name of `Workers` that train it, in place of rlpipe's
-    state_size = 0  # floats of recurrent state for each environment
+    state_size = 0
 
     def __init__(self, settings: S, spec: EnvSpec, network: NetworkConfig) -> None:
         self.settings = settings
         self.spec = spec
         self.network = network
+        self.clock = Clock(settings)
 
     @abstractmethod
-    def make_module(self) -> M: ...
+    def make_module(self) -> M:
+        """A new `nn.Module` with all the weights. Its buffers reach the runners and checkpoints too."""
 
     @abstractmethod
     def decide(self, module: M, inputs: Inputs) -> Decision[Tensor]:
-        """In torch alone, so that it can be exported."""
+        """One step of acting, in runners and evaluations. It uses torch alone, so that it can be exported."""
 
     def greedy(self, module: M, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
         decision = self.decide(module, inputs)
@@ -120,7 +164,6 @@ class Algorithm(BaseAlgorithm[S, M]):
     """One that rlpipe's own runners and learners train. Subclass `OffPolicy` or `OnPolicy`."""
 
     has_target: ClassVar[bool]  # without one, `target` is the module itself
-    slices_batches: ClassVar[bool] = True  # the loss and its metrics are plain means over the batch's first axis
 
     @abstractmethod
     def make_postprocessor(self) -> Postprocessor: ...
@@ -128,21 +171,47 @@ class Algorithm(BaseAlgorithm[S, M]):
     @abstractmethod
     def make_feed(self, config: Experiment, group: Group, seed: int) -> Feed: ...
 
+    def retune_feed(self, feed: Any, replay: ReplayConfig) -> None:
+        """Keep the feed to the schedules."""
+
+    def columns(self) -> dict[str, Column]:
+        """The notes of `explore` that are stored with every step. `loss` finds them in `batch.notes`."""
+        return {}
+
     @abstractmethod
     def explore(
         self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, Arrays]:
-        """The actions to execute, and notes [B, ...] that join the runner's rows.
+        """The actions to execute, and a dict of notes `[B, ...]` that join the runner's rows. All in NumPy.
 
-        `rank` [B] places each environment among all those of the run, from 0 to 1.
+        Args:
+            decision: What `decide` gave.
+            rank: `[B]`, each environment's place among all those of the run, from 0 to 1.
+            rng: This runner's generator.
         """
 
     @abstractmethod
     def loss(self, module: M, target: M, batch: Any, weights: Tensor) -> Loss:
-        """The loss on a batch whose items have the importance `weights` [B]."""
+        """A mean over the batch, in the learners.
+
+        Args:
+            module: The one that is trained.
+            target: Its frozen copy, or on-policy the module itself.
+            batch: `Transitions` or `Sequences` off-policy, and `Steps` or `Rollouts` on-policy.
+            weights: `[B]`, the items' importance weights.
+        """
 
     def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
+        """Adam by default. It is asked again when a schedule moves, and the new one's options are taken over."""
         return Adam(parameters, lr=self.settings.lr, eps=1e-5)
+
+    def make_optimizers(self, module: M) -> dict[str, Optimizer]:
+        """For several, by name. Each steps once in every update. By default, `make_optimizer` of all parameters."""
+        return {"main": self.make_optimizer([p for p in module.parameters() if p.requires_grad])}
+
+    def make_scheduler(self, optimizer: Any) -> LRScheduler | None:
+        """One of torch's for an optimiser that `make_optimizers` gave. It steps after every update."""
+        return None
 
     def calibrate(self, module: M, batch: Any, group: Group) -> bool:
         """Set the module's buffers from data, alike on all learners. Called before each update until it is true."""
@@ -152,7 +221,7 @@ class Algorithm(BaseAlgorithm[S, M]):
         """The same for an on-policy round: called with all its steps, before its first update."""
 
     def update_target(self, module: M, target: M, updates: int) -> None:
-        """Called after every update."""
+        """Called after every update, with their number so far."""
 
     def epsilons(self, rank: np.ndarray) -> np.ndarray | None:  # [B] -> [B]
         """Each environment's chance of a random action, if that is how the algorithm explores."""
@@ -171,4 +240,7 @@ def parse_algorithm(config: Mapping[str, Any]) -> tuple[type[BaseAlgorithm], Set
     kind = import_subclass("algorithm._target_", target, BaseAlgorithm, "OffPolicy or rlpipe.OnPolicy")
     if inspect.isabstract(kind):
         raise ConfigError(f"algorithm._target_={target} lacks {', '.join(sorted(kind.__abstractmethods__))}.")
-    return kind, parse(kind.settings_type, values, "algorithm")
+    settings = parse(kind.settings_type, values, "algorithm")
+    if kind.workers and (scheduled := settings.values_at(0)):
+        raise ConfigError(f"{kind.__name__} follows no schedule.\nGive algorithm.{min(scheduled)} one number.")
+    return kind, settings

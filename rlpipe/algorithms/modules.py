@@ -8,6 +8,7 @@ from rlpipe.algorithms.base import Algorithm, BaseAlgorithm, make_algorithm
 from rlpipe.core.config import Experiment
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Job
+from rlpipe.core.opt_in import OptIn
 
 
 def algorithm_of(job: Job) -> Algorithm:
@@ -16,11 +17,10 @@ def algorithm_of(job: Job) -> Algorithm:
     return algorithm
 
 
-def can_record(algorithm: BaseAlgorithm, config: Experiment, device: str) -> bool:
-    """A recording would silently freeze whatever a user's loss or network decides in Python."""
+def can_record(algorithm: BaseAlgorithm, module: nn.Module, config: Experiment, device: str) -> bool:
+    """A recording freezes whatever Python decides, so the algorithm and each part must say that they decide nothing."""
     is_wanted = config.cluster.cuda_graphs if device == "cuda" else config.cluster.cpu_graphs
-    is_ours = type(algorithm).__module__.startswith("rlpipe.") and config.network.target is None
-    return is_wanted and is_ours and isinstance(algorithm, Algorithm)
+    return is_wanted and all(part.traceable for part in (algorithm, *module.modules()) if isinstance(part, OptIn))
 
 
 def make_module(algorithm: BaseAlgorithm, seed: int = 0, device: str = "cpu") -> nn.Module:

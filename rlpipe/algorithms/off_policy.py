@@ -26,6 +26,8 @@ R = TypeVar("R", bound=OffPolicySettings)
 
 
 class OffPolicy(Algorithm[R, M]):
+    """Learns from a replay. Its batches are `Transitions` of `settings.n_step` steps."""
+
     settings_type: ClassVar[type[Settings]] = OffPolicySettings
     has_target = True
 
@@ -34,9 +36,12 @@ class OffPolicy(Algorithm[R, M]):
         return TransitionView(self.settings.n_step, self.settings.gamma)
 
     def first_priorities(self, module: M, rows: Mapping[str, Tensor]) -> Tensor:
-        """The priority [T, B] of the item that starts at each row, or NO_ITEM.
+        """The priority `[T, B]` of the item that starts at each of a runner's rows, or -1 where none does.
 
-        `rows` [T + Window.after, B] has action, reward, terminated, final, episode_step and the notes of `explore`.
+        Args:
+            module: The runner's.
+            rows: `action`, `reward`, `terminated`, `final`, `episode_step` and the notes of `explore`. Each is
+                `[T + n, B]`, with the n rows that the last item spans beyond its start.
         """
         return as_priorities(torch.ones_like(rows["reward"][:-1]), rows["final"], self.settings.n_step)
 
@@ -49,16 +54,22 @@ class OffPolicy(Algorithm[R, M]):
         return None
 
     def replay_bytes_per_step(self, replay: ReplayConfig) -> int:
-        return expected_row_bytes(self.spec, replay)
+        return expected_row_bytes(self.spec, replay, self.columns())
 
     def make_postprocessor(self) -> "_Items":
         return _Items(self)
 
     def make_feed(self, config: Experiment, group: Group, seed: int) -> Shard:
         replay = config.replay.model_copy(update={"capacity": config.replay.capacity // group.size})
-        buffer = ReplayBuffer(self.spec, replay, self.view(), seed)
+        buffer = ReplayBuffer(self.spec, replay, self.view(), seed, self.columns())
         layout = f"{buffer.window.before} rows before, {buffer.window.after} after, state from {self.state_lag()}"
+        layout += "".join(f", {name} {list(c.shape)} {c.dtype}" for name, c in sorted(self.columns().items()))
         return Shard(buffer, replay, self.settings.batch_size, group, layout)
+
+    def retune_feed(self, feed: Shard, replay: ReplayConfig) -> None:
+        feed.buffer.view = self.view()  # it discounts rewards as it samples
+        if replay.prioritized:
+            feed.buffer.beta = replay.values_at(self.clock.env_steps).get("beta", replay.beta)
 
     def check(self, config: Experiment) -> None:
         cluster, replay, window = config.cluster, config.replay, self.view().window(self.spec)

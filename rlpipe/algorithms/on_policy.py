@@ -13,7 +13,8 @@ from rlpipe.core.config import Count, Experiment, Whole
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import NO_ITEM, Arrays
 from rlpipe.core.group import Group
-from rlpipe.replay.rollouts import RolloutQueue
+from rlpipe.replay.queue import RolloutQueue
+from rlpipe.replay.rollouts import Rollouts, Steps
 
 
 class OnPolicySettings(Settings):
@@ -25,15 +26,23 @@ P = TypeVar("P", bound=OnPolicySettings)
 
 
 class OnPolicy(Algorithm[P, M]):
+    """Learns from each round of fresh fragments. Its batches are `Steps`.
+
+    Attributes:
+        time_major: True for `Rollouts` in their place: whole fragments in time order, with the recurrent state.
+    """
+
     settings_type: ClassVar[type[Settings]] = OnPolicySettings
     has_target = False
+    time_major: ClassVar[bool] = False
 
     @abstractmethod
     def annotate(self, rows: Mapping[str, Tensor], next_value: Tensor) -> dict[str, Tensor]:
-        """The notes [T, B, ...] that `loss` needs.
+        """The notes `[T, B, ...]` that `loss` needs, such as advantages. It runs in the runners.
 
-        `rows` [T, B] has action, reward, terminated, final and the notes of `explore`. `next_value` [B] is of the
-        observation after the last row.
+        Args:
+            rows: `action`, `reward`, `terminated`, `final` and the notes of `explore`, each `[T, B]`.
+            next_value: `[B]`, the value of the observation after the last row.
         """
 
     def make_postprocessor(self) -> "_Notes":
@@ -42,9 +51,10 @@ class OnPolicy(Algorithm[P, M]):
     def make_feed(self, config: Experiment, group: Group, seed: int) -> RolloutQueue:
         cluster, settings = config.cluster, self.settings
         fragments = cluster.runners_per_learner
-        rows = fragments * group.size * cluster.rollout_fragment_length * cluster.num_envs_per_env_runner
-        minibatches = max(1, rows // settings.batch_size)
-        return RolloutQueue(fragments, minibatches, settings.num_epochs, settings.max_policy_lag, seed)
+        envs = fragments * cluster.num_envs_per_env_runner
+        minibatches = max(1, envs * group.size * cluster.rollout_fragment_length // settings.batch_size)
+        view, minibatches = (Rollouts, min(minibatches, envs)) if self.time_major else (Steps, minibatches)
+        return RolloutQueue(fragments, minibatches, settings.num_epochs, settings.max_policy_lag, seed, view)
 
     def check(self, config: Experiment) -> None:
         if config.replay.enabled:
@@ -56,15 +66,26 @@ class OnPolicy(Algorithm[P, M]):
 
 class _Notes:
     whole_stacks = True  # the queue keeps no earlier rows to rebuild them from
-    needs_state = False
 
     def __init__(self, algorithm: OnPolicy) -> None:
         self._algorithm = algorithm
+        self.needs_state = algorithm.time_major and algorithm.state_size > 0
+        self._last: Arrays = {}  # the row before this fragment
 
     def postprocess(self, module: nn.Module, rows: Arrays, next_value: Callable[[], np.ndarray]) -> dict[str, Any]:
         tensors = {name: torch.from_numpy(column) for name, column in rows.items()}
-        notes = self._algorithm.annotate(tensors, torch.from_numpy(next_value()))
-        return {
-            "priority": np.full(rows["final"].shape, NO_ITEM, np.float32),
-            "notes": {name: note.numpy() for name, note in notes.items()},
+        notes = {
+            name: x.numpy() for name, x in self._algorithm.annotate(tensors, torch.from_numpy(next_value())).items()
         }
+        fields: dict[str, Any] = {"priority": np.full(rows["final"].shape, NO_ITEM, np.float32), "notes": notes}
+        if self._algorithm.time_major:
+            notes["prev_action"] = self._previous("action", rows, self._algorithm.spec.actions.blank(1)[0])
+            notes["prev_reward"] = self._previous("reward", rows, 0)
+        if self.needs_state:  # each environment's whole fragment is one item
+            fields["priority"][-1], fields["item_state"] = 1, rows["state"][0]
+        return fields
+
+    def _previous(self, name: str, rows: Arrays, blank: Any) -> np.ndarray:  # [T, B, ...]
+        previous = np.concatenate([self._last.get(name, rows[name][:1]), rows[name][:-1]])
+        previous[rows["episode_step"] == 0], self._last[name] = blank, rows[name][-1:]
+        return previous

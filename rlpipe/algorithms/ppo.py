@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -14,17 +15,19 @@ from rlpipe.core.fragment import Arrays
 from rlpipe.core.group import Group
 from rlpipe.core.spec import BoxActions, EnvSpec
 from rlpipe.networks.custom import make_network
+from rlpipe.networks.distributions import Categorical, Gaussian
 from rlpipe.networks.moments import Moments, ObsNormalizer
-from rlpipe.ops.returns import lambda_return, pick
+from rlpipe.ops import approximate_kl, clipped_surrogate, lambda_return, truncated_surrogate
 from rlpipe.replay.rollouts import Steps
 
 _VALUE_MEMORY = 20  # rounds that the scale of the values looks back on
 _SMALLEST_ADVANTAGE_SCALE = 0.5  # of the returns' deviation
 _ROWS_FOR_MEAN_ERROR = 512
-_HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
 class PPOSettings(OnPolicySettings):
+    _fixed: ClassVar[tuple[str, ...]] = ("initial_std",)
+
     gae_lambda: Fraction
     clip_param: Positive | None  # None is A2C's plain policy gradient
     entropy_coeff: NonNegative
@@ -36,6 +39,8 @@ class PPOSettings(OnPolicySettings):
 
 class ActorCritic(nn.Module):
     """The critic's output is standardised by `returns`, so that one learning rate suits any scale of reward."""
+
+    explained_variance: Tensor
 
     def __init__(self, settings: PPOSettings, spec: EnvSpec, net: NetworkConfig) -> None:
         super().__init__()
@@ -51,6 +56,7 @@ class ActorCritic(nn.Module):
         log_std = torch.full((spec.actions.n,), math.log(settings.initial_std))
         self.log_std = nn.Parameter(log_std) if isinstance(spec.actions, BoxActions) else None
         self.returns, self.advantages = Moments(), Moments()
+        self.register_buffer("explained_variance", torch.zeros(()), persistent=False)  # of the round
 
     def forward(self, obs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:  # -> logits or means [B, A], [B]
         obs = self.normalizer.forward(obs)
@@ -60,7 +66,13 @@ class ActorCritic(nn.Module):
 
 
 class PPO(OnPolicy[PPOSettings, ActorCritic]):
+    """PPO, on `Steps` whose notes are `log_prob`, `advantage` and `return`.
+
+    `module(obs)` gives the logits or means `[B, A]`, and the values `[B]` as `module.returns` standardises them.
+    """
+
     settings_type = PPOSettings
+    traceable = sliceable = True
 
     def make_module(self) -> ActorCritic:
         return ActorCritic(self.settings, self.spec, self.network)
@@ -71,22 +83,17 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
     def decide(self, module: ActorCritic, inputs: Inputs) -> Decision[Tensor]:
         output, value = module(inputs.obs)
         value = torch.addcmul(module.returns.mean, value, module.returns.std)
-        if module.log_std is None:
-            return Decision(output.argmax(-1), value, inputs.state, {"log_probs": output.log_softmax(-1)})
-        return Decision(output, value, inputs.state, {"log_std": module.log_std.expand_as(output)})
+        spread = {} if module.log_std is None else {"log_std": module.log_std.expand_as(output)}
+        return Decision(_distribution(output, **spread).mode(), value, inputs.state, {"output": output, **spread})
 
     def explore(
         self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, Arrays]:
-        if (log_probs := decision.extras.get("log_probs")) is not None:
-            action = (log_probs + rng.gumbel(size=log_probs.shape)).argmax(-1)
-            log_prob = log_probs[np.arange(len(action)), action]
-        else:
-            # Stored unclipped, since that is the action whose density this is. The environment gets it clipped.
-            log_std, noise = decision.extras["log_std"], rng.standard_normal(decision.action.shape, np.float32)
-            action = decision.action + np.exp(log_std) * noise
-            log_prob = -(0.5 * noise**2 + log_std + _HALF_LOG_TAU).sum(-1)
-        return action, {"log_prob": log_prob, "value": decision.value}
+        extras = {name: torch.from_numpy(extra) for name, extra in decision.extras.items()}
+        policy = _distribution(extras["output"], extras.get("log_std"))
+        # Stored unclipped, since that is the action whose density this is. The environment gets it clipped.
+        action = policy.sample(rng)
+        return action.numpy(), {"log_prob": policy.log_prob(action).numpy(), "value": decision.value}
 
     def annotate(self, rows: Mapping[str, Tensor], next_value: Tensor) -> dict[str, Tensor]:
         value = torch.cat([rows["value"], next_value[None]])  # [T + 1, B]
@@ -98,6 +105,9 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
     def begin_round(self, module: ActorCritic, batch: Steps, group: Group) -> None:
         module.normalizer.update(batch.obs, group)
         module.advantages.update(batch.notes["advantage"], group, memory=0)
+        targets = Moments().to(batch.action.device)
+        targets.update(batch.notes["return"], group)
+        module.explained_variance.copy_(1 - (module.advantages.std / targets.std).square())
         returns = module.returns
         std, is_first = returns.std.clone(), not returns.count
         returns.update(batch.notes["return"], group, _VALUE_MEMORY)
@@ -116,37 +126,29 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
     def loss(self, module: ActorCritic, target: ActorCritic, batch: Steps, weights: Tensor) -> Loss:
         settings = self.settings
         output, value = module(batch.obs)
-        log_prob, entropy = self._log_prob_and_entropy(module, output, batch.action)
-        with torch.no_grad():  # each step's gain, and its slope in log_prob, which saves autograd half its work
-            log_ratio = log_prob - batch.notes["log_prob"]
-            ratio, advantage = log_ratio.exp(), module.advantages.forward(batch.notes["advantage"])
-            if settings.clip_param is None:
-                # Truncated importance weights (Espeholt et al., 2018) allow for the policy's lag.
-                slope = ratio.clamp(max=1) * advantage
-                gain = slope * log_prob
-            else:
-                unclipped = ratio * advantage
-                gain = torch.minimum(
-                    unclipped, ratio.clamp(1 - settings.clip_param, 1 + settings.clip_param) * advantage
-                )
-                slope = torch.where(gain == unclipped, unclipped, 0)
-            policy_loss, kl = -gain.mean(), (ratio - log_ratio).mean() - 1
-            slope /= -len(slope)
-            offset = policy_loss - torch.dot(slope, log_prob)
-        value_loss = nn.functional.mse_loss(value, module.returns.forward(batch.notes["return"]))
-        total = torch.dot(slope, log_prob).add(offset).add(value_loss, alpha=settings.vf_loss_coeff)
-        total = total.add(entropy, alpha=-settings.entropy_coeff)
-        return Loss(total, metrics={"policy_loss": policy_loss, "vf_loss": value_loss, "entropy": entropy, "kl": kl})
+        policy = _distribution(output, module.log_std)
+        log_prob, advantage = policy.log_prob(batch.action), module.advantages(batch.notes["advantage"])  # [B] each
+        log_ratio, clip = log_prob - batch.notes["log_prob"], settings.clip_param
+        if clip is None:
+            policy_loss = -truncated_surrogate(log_prob, log_ratio, advantage).mean()
+        else:
+            policy_loss = -clipped_surrogate(log_ratio, advantage, clip).mean()
+        value_loss = nn.functional.mse_loss(value, module.returns(batch.notes["return"]))
+        entropy = policy.entropy().mean()
+        total = policy_loss + settings.vf_loss_coeff * value_loss - settings.entropy_coeff * entropy
 
-    def _log_prob_and_entropy(self, module: ActorCritic, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        """[B], and the mean entropy []."""
-        if module.log_std is None:
-            log_probs = output.log_softmax(-1)
-            return pick(log_probs, action), torch.dot(log_probs.exp().view(-1), log_probs.view(-1)) / -len(action)
-        noise = (action - output) / module.log_std.exp()
-        scale = (module.log_std + _HALF_LOG_TAU).sum()
-        return -0.5 * noise.square().sum(-1) - scale, scale + 0.5 * len(module.log_std)
+        metrics = {"policy_loss": policy_loss, "vf_loss": value_loss, "entropy": entropy}
+        metrics |= {"kl": approximate_kl(log_ratio).mean(), "explained_variance": module.explained_variance}
+        if clip is not None:
+            metrics["clip_fraction"] = (log_ratio.expm1().abs() > clip).float().mean()
+        return Loss(total, metrics=metrics)
 
 
 class A2C(PPO):
-    """Its defaults differ: one pass over each round, with no clipping."""
+    """PPO with other defaults: one pass over each round, with no clipping."""
+
+    traceable = sliceable = True
+
+
+def _distribution(output: Tensor, log_std: Tensor | None = None) -> Categorical | Gaussian:
+    return Categorical(output) if log_std is None else Gaussian(output, log_std)

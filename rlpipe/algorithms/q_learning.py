@@ -5,16 +5,17 @@ from typing import Annotated, Literal, TypeVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Decision, M, Optimizer
+from rlpipe.algorithms.clock import in_use
 from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings
 from rlpipe.core.config import Count, Fraction, NetworkConfig, NonNegative, Positive
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.spec import DiscreteActions, EnvSpec
+from rlpipe.ops import advantage_learning_target, huber
 from rlpipe.ops.adam import Adam
 from rlpipe.ops.rmsprop import CentredRMSProp
 
@@ -59,16 +60,13 @@ class QLearning(OffPolicy[Q, M]):
         return reward.clip(-1, 1) if self.settings.clip_rewards else reward
 
     def widen_gap(self, target: Tensor, q_taken: Tensor, q_max: Tensor) -> Tensor:  # [...] each
-        """Advantage learning (Bellemare et al., 2016): worse actions sink further, and the best keeps its value."""
         alpha = self.settings.advantage_learning
-        return target - alpha * (q_max - q_taken).detach() if alpha else target
+        return advantage_learning_target(target, q_taken, q_max, alpha) if in_use(alpha) else target
 
     def penalty(self, error: Tensor, weights: Tensor) -> Tensor:  # [N], [N] -> []
         """The weighted sum of half the squared errors, or of their Huber losses."""
-        if self.settings.huber_delta is None:
-            return torch.dot(0.5 * weights, error * error)
-        huber = F.huber_loss(error, torch.zeros_like(error), reduction="none", delta=self.settings.huber_delta)
-        return torch.dot(weights, huber)
+        delta = self.settings.huber_delta
+        return torch.dot(weights, 0.5 * error * error if delta is None else huber(error, delta))
 
     def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
         lr, eps = self.settings.lr, self.settings.optimizer_eps

@@ -14,9 +14,10 @@ from rlpipe.core.config import Count, Fraction, NetworkConfig, ReplayConfig, Who
 from rlpipe.core.fragment import NO_ITEM
 from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
-from rlpipe.networks import recurrent
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.layers import QHead
+from rlpipe.networks.recurrent import CoreChoice, make_core
+from rlpipe.ops.losses import sequence_priority
 from rlpipe.ops.rescaling import rescale, unscale
 from rlpipe.ops.returns import double_q_value, n_step_return, pick
 from rlpipe.replay.buffer import state_bytes
@@ -28,7 +29,7 @@ class R2D2Settings(QSettings):
     burn_in: Whole
     overlap: Whole | None
     stored_state: bool
-    core: recurrent.Kind
+    core: CoreChoice
     core_size: Count
     skip_connection: bool
     value_rescaling: bool
@@ -60,9 +61,9 @@ class RecurrentQ(nn.Module):
         super().__init__()
         self.num_actions, self.skip = spec.actions.n, settings.skip_connection
         self.encoder = make_network(spec, net)
-        self.core = recurrent.Core(settings.core, self.encoder.size + self.num_actions + 1, settings.core_size)
-        size = settings.core_size + self.skip * self.encoder.size
-        self.head = QHead(size, self.num_actions, net.head_hidden, settings.dueling, net.layer_norm)
+        self.core = make_core(settings.core, self.encoder.size + self.num_actions + 1, settings.core_size)
+        self.size = settings.core_size + self.skip * self.encoder.size
+        self.head = QHead(self.size, self.num_actions, net.head_hidden, settings.dueling, net.layer_norm)
         self.register_buffer("reward_unit", torch.tensor(1.0))
         self.register_buffer("has_unit", torch.tensor(False))
 
@@ -71,20 +72,26 @@ class RecurrentQ(nn.Module):
         action = prev_action.unsqueeze(-1) == torch.arange(self.num_actions, device=features.device)  # none for -1
         return torch.cat([features, action.float(), rescale(prev_reward / self.reward_unit).unsqueeze(-1)], -1)
 
-    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:  # [T, B, F], [B, S] -> [T, B, A], [B, S]
+    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:  # [T, B, F], [B, S] -> [T, B, size], [B, S]
         output, state = self.core(x, state)
-        if self.skip:
-            output = torch.cat([output, x[..., : self.encoder.size]], -1)
-        return self.head(output), state
+        return torch.cat([output, x[..., : self.encoder.size]], -1) if self.skip else output, state
 
 
 class R2D2(QLearning[R2D2Settings, RecurrentQ]):
+    """R2D2, on `Sequences`.
+
+    Its module has an `encoder`, a `core`, and a `head` that maps `module.size` features to action values. Those
+    count in units of `module.reward_unit`, and are rescaled if the settings say so.
+    """
+
     settings_type = R2D2Settings
-    slices_batches = False
+    traceable = True
 
     def __init__(self, settings: R2D2Settings, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)
-        self.state_size = recurrent.state_size(settings.core, settings.core_size)
+        with torch.random.fork_rng(devices=[]):  # only a built core knows its state, which may depend on its inputs
+            core = make_core(settings.core, 1, settings.core_size) if isinstance(settings.core, str) else None
+            self.state_size = (core or RecurrentQ(settings, spec, network).core).state_size
 
     def make_module(self) -> RecurrentQ:
         return RecurrentQ(self.settings, self.spec, self.network)
@@ -104,9 +111,10 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
 
     def decide(self, module: RecurrentQ, inputs: Inputs) -> Decision[Tensor]:
         obs = {name: x.unsqueeze(0) for name, x in inputs.obs.items()}
-        q, state = module(module.embed(obs, inputs.prev_action[None], inputs.prev_reward[None]), inputs.state)
-        value, action = q[0].max(-1)
-        return Decision(action, self._plain(value) * module.reward_unit, state, {"q": q[0]})
+        features, state = module(module.embed(obs, inputs.prev_action[None], inputs.prev_reward[None]), inputs.state)
+        q = module.head(features[0])  # [B, A]
+        value, action = q.max(-1)
+        return Decision(action, self._plain(value) * module.reward_unit, state, {"q": q})
 
     def first_priorities(self, module: RecurrentQ, rows: Mapping[str, Tensor]) -> Tensor:
         """A sequence starts every `stride` steps from an episode's first, so every step is trained on."""
@@ -119,7 +127,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         def sequences(x: Tensor) -> Tensor:  # [rows, B] -> [L, count, B]
             return x.unfold(0, length, 1)[:count].movedim(-1, 0)
 
-        priority = self._priority(sequences(error), sequences(final).cumsum(0) == 0)
+        priority = sequence_priority(sequences(error), sequences(final).cumsum(0) == 0, self.settings.priority_eta)
         starts = ~final[:count] & (rows["episode_step"][:count] % self.settings.stride == 0)
         return priority.masked_fill(~starts, NO_ITEM)
 
@@ -127,10 +135,15 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         return not self.settings.normalize_rewards or settle_reward_unit(module, batch.reward, group)
 
     def loss(self, module: RecurrentQ, target: RecurrentQ, batch: Sequences, weights: Tensor) -> Loss:
-        length = self.settings.sequence_length
-        q_all = self.unroll(module, batch)  # [L + n, B, A]
+        return self.td_loss(module, target, batch, weights, self.unroll(module, batch))
+
+    def td_loss(
+        self, module: RecurrentQ, target: RecurrentQ, batch: Sequences, weights: Tensor, features: Tensor
+    ) -> Loss:
+        """`loss`, from the `features` that `unroll` gave for `module`, so that another loss can share them."""
+        length, q_all = self.settings.sequence_length, module.head(features)  # [L + n, B, A]
         with torch.no_grad():
-            value = double_q_value(q_all, self.unroll(target, batch))
+            value = double_q_value(q_all, target.head(self.unroll(target, batch)))
             q_target = self._target(batch.reward / module.reward_unit, batch.terminated, batch.final, value)[:length]
         q, mask = pick(q_all[:length], batch.action[:length]), ~batch.final[:length]  # [L, B]
         q_target = self.widen_gap(q_target, q, q_all[:length].detach().amax(-1))
@@ -140,10 +153,10 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         total = self.penalty((q_target - q).flatten(), (weights * mask / count).flatten())
         q_mean = (self._plain(q.detach()) * mask).sum() * module.reward_unit / steps
         metrics = {"q_mean": q_mean, "td_error": (error * mask).sum() / steps}
-        return Loss(total, self._priority(error, mask), metrics, count)
+        return Loss(total, sequence_priority(error, mask, self.settings.priority_eta), metrics, count)
 
-    def unroll(self, module: RecurrentQ, batch: Sequences) -> Tensor:  # [L + n, B, A]
-        """Q-values from the first trained row on. No gradient reaches the burn-in."""
+    def unroll(self, module: RecurrentQ, batch: Sequences) -> Tensor:
+        """The features `[L + n, B, module.size]` from the first trained row on. No gradient reaches the burn-in."""
         start, end = self.settings.burn_in, self.settings.burn_in + self.settings.sequence_length
 
         def embed(rows: slice) -> Tensor:
@@ -166,7 +179,3 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
 
     def _plain(self, q: Tensor) -> Tensor:
         return unscale(q) if self.settings.value_rescaling else q
-
-    def _priority(self, error: Tensor, mask: Tensor) -> Tensor:  # [L, ...], [L, ...] -> [...]
-        error, eta = error * mask, self.settings.priority_eta
-        return eta * error.amax(0) + (1 - eta) * error.sum(0) / mask.sum(0).clamp(min=1)

@@ -11,6 +11,10 @@ T = TypeVar("T")
 _dropped: dict[str, str] = {}  # in this process: the speed-up, and its warning
 
 
+class Untraceable(RuntimeError):
+    """The code that was to be recorded is at fault, and not the recorder."""
+
+
 def drop(speed_up: str, error: BaseException) -> None:
     cause = describe(error).strip().partition("\n")[0]
     _dropped.setdefault(speed_up, f"going on without {speed_up}, which the installed libraries refuse: {cause}")

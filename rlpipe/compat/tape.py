@@ -2,9 +2,13 @@
 
 It is to a CPU what a CUDA graph is to a GPU, and has the same limit: all that the function decided in Python is
 frozen. torch.compile would need a C++ compiler and many seconds; this takes a few milliseconds.
+
+Nothing public sees the kernels of a backward pass, or runs them without Python. So this rests on torch's dispatch
+modes and on TorchScript, which torch has deprecated. Import it late: where it fails, the caller stays eager.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,20 +16,23 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rlpipe.compat.fallbacks import Untraceable
+
 
 class Tape:
     """Other tensors that the function reads, such as weights, may change in place between replays."""
 
     def __init__(self, function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:
-        """Calls `function`, and replays it once. Raises RuntimeError if it cannot be replayed."""
+        """Calls `function`, and replays it once. Raises Untraceable if its kernels depend on its inputs' values."""
         with _Recorder(inputs) as recorder:
             outputs = function()
-        self.multiply_adds = recorder.multiply_adds
+        self.multiply_adds, self.draws = recorder.multiply_adds, recorder.draws
         returned = recorder.literal(list(outputs))
         self._held = [tensor.detach() for tensor in recorder.held]
         names = [f"x{i}" for i in range(len(inputs))] + [f"held{i}" for i in range(len(self._held))]
         source = "\n    ".join([f"def replay({', '.join(names)}):", *recorder.lines, f"return {returned}\n"])
-        self._unit = torch.jit.CompilationUnit(source)
+        with warnings.catch_warnings(action="ignore"):  # of the deprecation
+            self._unit = torch.jit.CompilationUnit(source)
         self._replay = self._unit.replay
         torch._C._jit_pass_cse(self._replay.graph)  # two networks that read one observation prepare it once
         with torch.jit.optimized_execution(False):  # the first call settles this; optimising would compile
@@ -45,6 +52,7 @@ class _Recorder(TorchDispatchMode):
         self.lines: list[str] = []
         self.held: list[Tensor] = []
         self.multiply_adds = 0
+        self.draws = False  # random numbers
         self._outside = {id(tensor): f"x{i}" for i, tensor in enumerate(inputs)}  # and the held ones; all stay alive
         self._mark = object()
 
@@ -57,7 +65,13 @@ class _Recorder(TorchDispatchMode):
         result = op(*args, **kwargs)
         outputs = list(result) if isinstance(result, tuple | list) else [result]
         if not all(output is None or isinstance(output, Tensor) for output in outputs):
-            raise RuntimeError(f"{name} hands a tensor's value to Python")
+            raise Untraceable(f"it reads a tensor's value in Python ({name})")
+        is_by_place = name == "index" and all(index is None or index.dtype != torch.bool for index in args[1])
+        if torch.Tag.dynamic_output_shape in op.tags and not is_by_place:
+            raise Untraceable(f"a tensor's shape depends on values ({name})")
+        self.draws |= torch.Tag.nondeterministic_seeded in op.tags
+        if name == "lift_fresh":  # a constant from Python, which the function may go on to change in place
+            return self.__torch_dispatch__(torch.ops.aten.clone.default, types, args)
         if op.is_view and (self._name(args[0]) or "held").startswith("held"):
             return result  # a view of what is held stays valid, so it is held itself once something reads it
         if name == "detach":

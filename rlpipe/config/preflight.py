@@ -71,6 +71,7 @@ def prepare(
     from rlpipe.algorithms.modules import get_weights, make_module
     from rlpipe.envs.gym import export_registration
     from rlpipe.envs.vector import Envs
+    from rlpipe.learning.checks import check_training
 
     kind, settings = parse_algorithm(config.algorithm)
     values["algorithm"] |= settings.model_dump(mode="json")
@@ -88,13 +89,14 @@ def prepare(
     if fit_capacity:
         fitting = min(auto_capacity(config.cluster.num_envs), machine.memory_bytes() // 4 // max(1, row_bytes))
         values["replay"]["capacity"] = max(fitting, 2 * config.replay.learning_starts)
-    if fit_threads and alone and _shares_cores_well(algorithm, config):
+    module = make_module(algorithm)
+    if fit_threads and alone and _shares_cores_well(algorithm, module, config):
         values["cluster"]["num_threads_per_learner"] = _threads(machine.num_cores(), config.cluster.num_learners)
     config = parse(Experiment, values)
-    module = make_module(algorithm)
     memory = _check_memory(config, row_bytes) if on_this_machine else 0
     algorithm.check(config)
     _check_decisions(algorithm)
+    check_training(algorithm, module)
     weights = _initial_weights(config.init_from, get_weights(module)) if config.init_from else None
     size = sum(parameter.numel() for parameter in module.parameters())
     registration, label = export_registration(config.env), _label(config.env, choices)
@@ -151,13 +153,13 @@ def _threads(cores: int, learners: int) -> int:
     return max(1, min(_MOST_AUTO_THREADS, cores // learners))
 
 
-def _shares_cores_well(algorithm: "BaseAlgorithm", config: Experiment) -> bool:
+def _shares_cores_well(algorithm: "BaseAlgorithm", module: Any, config: Experiment) -> bool:
     """Threads that each take a slice of the batch can fill whatever time the runners leave."""
     from rlpipe.algorithms.modules import can_record
 
     cluster = config.cluster
     is_local = not (cluster.address or cluster.num_gpus_per_learner or cluster.num_inference_servers)
-    return is_local and can_record(algorithm, config, "cpu") and getattr(algorithm, "slices_batches", False)
+    return is_local and can_record(algorithm, module, config, "cpu") and algorithm.sliceable
 
 
 def _take_password(values: dict[str, Any]) -> str | None:

@@ -3,7 +3,9 @@
 All of a run's calls so far travel together, so a copy that is rebuilt or joins late gets each of them, in order.
 """
 
+import copy
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,10 @@ class Call:
     method: str
     arguments: tuple[Any, ...]
     options: dict[str, Any]
+
+    def apply(self, method: Callable[..., Any]) -> None:
+        """With arguments of its own, since an environment may keep and change them."""
+        method(*copy.deepcopy(self.arguments), **copy.deepcopy(self.options))
 
     def line(self) -> str:
         """Raises TypeError for an argument that cannot be saved."""

@@ -1,11 +1,12 @@
 """The typed schema of an experiment. Defaults live in conf/, meanings in docs/configuration.md."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator, model_validator
+from pydantic import BeforeValidator, Field, WrapValidator, model_validator
 
-from rlpipe.core.errors import ConfigError, suggest
+from rlpipe.core.section import ScheduledSection
+from rlpipe.core.section import Section as Section
+from rlpipe.core.section import parse as parse
 from rlpipe.core.targets import Given
 
 
@@ -21,17 +22,6 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_bool)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_bool)]
 Target = Annotated[str, WrapValidator(lambda value, check: value if isinstance(value, Given) else check(value))]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        ser_json_inf_nan="constants",
-        serialize_by_alias=True,
-    )
 
 
 class AtariProtocol(Section):
@@ -89,7 +79,9 @@ class NetworkConfig(Section):
     kwargs: dict[str, Any] = {}
 
 
-class ReplayConfig(Section):
+class ReplayConfig(ScheduledSection):
+    _fixed: ClassVar[tuple[str, ...]] = ("alpha", "samples_per_insert")
+
     enabled: bool = True
     prioritized: bool
     capacity: Count
@@ -214,32 +206,3 @@ class Experiment(Section):
     stop: StopConfig
     evaluation: EvaluationConfig
     checkpoint: CheckpointConfig
-
-
-S = TypeVar("S", bound=Section)
-
-
-def parse(schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
-    """Validate `values`, and word the first fault in the dotted keys that the user typed."""
-    try:
-        return schema.model_validate(values)
-    except ValidationError as error:
-        # A mistyped key also leaves the right one missing; the typo is the better message.
-        fault = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
-    path = [str(part) for part in fault["loc"]]
-    key = ".".join(filter(None, [prefix, *path]))
-    if fault["type"] == "extra_forbidden":
-        raise ConfigError(f"unknown key {key}.\n{suggest(path[-1], _keys_at(schema, path[:-1]))}")
-    if fault["type"] == "missing":
-        raise ConfigError(f"{key} is missing.\nAdd it to your YAML, or pass +{key}=VALUE.")
-    reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    if fault["type"] == "value_error" and isinstance(fault["input"], dict):
-        raise ConfigError(f"{reason}.")
-    raise ConfigError(f"{key}={fault['input']!r} is not allowed: {reason}.")
-
-
-def _keys_at(schema: type[Section], path: list[str]) -> list[str]:
-    for name in path:
-        annotation: Any = schema.model_fields[name].annotation
-        schema = getattr(annotation, "__args__", [annotation])[0]  # `X | None` stands for X
-    return [field.alias or name for name, field in schema.model_fields.items()]

@@ -1,6 +1,7 @@
 """What runners and the learner send each other."""
 
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,13 +21,29 @@ class Weights:
 
     version: int  # the number of updates behind them
     arrays: Arrays
-    env_steps: int = 0  # the run's, for schedules; 0 in a run that has none
+    env_steps: int = 0  # the run's, for schedules
     calls: str = ""  # to the environments, all so far: see `core.calls`
 
     @property
     def age(self) -> tuple[int, int, int]:
         """Equal for equal news, and greater for later news of one learner."""
         return self.version, self.env_steps, len(self.calls)
+
+
+@dataclass(frozen=True)
+class Column:
+    """What an algorithm stores with every step, beside the observation, the action and the reward.
+
+    Attributes:
+        shape: Of one step's value.
+        dtype: NumPy's name for its type, such as `int64` or `bool`.
+    """
+
+    shape: tuple[int, ...] = ()
+    dtype: str = "float32"
+
+    def zeros(self, rows: int) -> np.ndarray:  # [rows, *shape]
+        return np.zeros((rows, *self.shape), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -67,13 +84,23 @@ class Fragment:
     # [T, B], of the item that is complete at this row, `Window.after` rows past its start; NO_ITEM if none is
     priority: np.ndarray
     item_state: np.ndarray | None = None  # [items, S], each item's stored recurrent state, in row-major order
-    notes: Arrays = field(default_factory=dict)  # [T, B, ...], what an on-policy loss needs of each row
+    notes: Arrays = field(default_factory=dict)  # [T, B, ...], the algorithm's own columns
     tally: Tally = field(default_factory=Tally)
+
+    @classmethod
+    def of(cls, arrays: Arrays, **others: Any) -> Self:
+        """The inverse of `arrays`."""
+        own: dict[str, Any] = {name: array for name, array in arrays.items() if ":" not in name}
+        return cls(obs=under("obs:", arrays), notes=under("notes:", arrays), **own, **others)
+
+    def arrays(self) -> Arrays:
+        """All of them, by flat names."""
+        own = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return own | {f"{group}:{name}": x for group in ("obs", "notes") for name, x in getattr(self, group).items()}
 
     @property
     def nbytes(self) -> int:
-        arrays = [*vars(self).values(), *self.obs.values(), *self.notes.values()]
-        return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
+        return sum(array.nbytes for array in self.arrays().values())
 
     @property
     def env_steps(self) -> int:

@@ -18,7 +18,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import ConfigError, describe, suggest
-from rlpipe.core.targets import import_target
+from rlpipe.core.targets import as_target, import_target
 from rlpipe.envs.restarts import Restarting
 
 _MINATAR_GAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders")
@@ -40,7 +40,7 @@ def single_maker(config: EnvConfig) -> Callable[..., gymnasium.Env]:
     wrappers = []
     for entry in config.wrappers:
         options = {"_target_": entry} if isinstance(entry, str) else dict(entry)
-        wrapper = import_target("env.wrappers", str(options.pop("_target_", None)))
+        wrapper = import_target("env.wrappers", as_target(options.pop("_target_", None)))
         wrappers.append(functools.partial(wrapper, **options))
 
     def make(**more: Any) -> gymnasium.Env:

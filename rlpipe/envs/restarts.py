@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rlpipe.core.calls import Call
 from rlpipe.core.errors import describe
 
 CRASHED = "rlpipe/crashed"  # in `info`: the action had no result, and the observation opens a new episode
@@ -22,6 +23,12 @@ class Restarting(gymnasium.Wrapper):
         self._make, self._limit = make, limit
         self._crashes = self._steps = 0
         self._seeds = np.random.default_rng()
+        self._calls: list[Call] = []
+
+    def call_and_remember(self, call: Call) -> None:
+        """A rebuilt copy gets the call again, before its first reset."""
+        call.apply(self.env.get_wrapper_attr(call.method))
+        self._calls.append(call)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
@@ -50,6 +57,8 @@ class Restarting(gymnasium.Wrapper):
                 self.env.close()
             try:
                 self.env = self._make()
+                for call in self._calls:
+                    call.apply(self.env.get_wrapper_attr(call.method))
                 obs, info = self.env.reset(seed=int(self._seeds.integers(2**30)))
                 return obs, info | {CAUSE: describe(error)}
             except Exception as another:

@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rlpipe.core.calls import Call
 from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import ConfigError, RunError, WorkerLost, describe
 from rlpipe.core.spec import EnvSpec, Observation
@@ -70,6 +71,24 @@ class Envs:
         if not np.isfinite(reward).all():
             raise RunError(f"the environment {self.name} returned a reward that is NaN or infinite")
         return Step(self._checked(obs), reward, terminated, terminated | truncated, info)
+
+    def call(self, call: Call) -> None:
+        """Call a method of every copy, or of a native vector environment as a whole."""
+        copies: Any = self._env.envs if isinstance(self._env, gymnasium.vector.SyncVectorEnv) else None
+        known = copies[0].has_wrapper_attr(call.method) if copies else hasattr(self._env.unwrapped, call.method)
+        if not known or call.method.startswith("_"):
+            native = "" if copies else " It runs as one native vector environment; env._target_ makes single copies."
+            raise RunError(
+                f"call_envs: the environment {self.name} has no public method {call.method}.\n"
+                f"Add it to the environment or to a wrapper.{native}"
+            )
+        try:
+            for copy in copies or []:
+                copy.call_and_remember(call)
+            if not copies:
+                call.apply(getattr(self._env.unwrapped, call.method))
+        except Exception as error:
+            raise RunError(f"call_envs: {call.method} of {self.name} raised {describe(error)}") from error
 
     def close(self) -> None:
         self._env.close()

@@ -1,5 +1,7 @@
 """Updates on a GPU that the host never waits for: it samples the next batch while the device works on the last."""
 
+import math
+import warnings
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +11,17 @@ import torch
 from torch import Tensor
 
 from rlpipe.algorithms.base import Loss
+from rlpipe.compat.fallbacks import Untraceable
+from rlpipe.compat.kernels import scale_
 from rlpipe.core import metrics
-from rlpipe.learning.learner import Learner, Priorities, map_tensors
+from rlpipe.core.errors import describe
+from rlpipe.core.trees import map_tensors, tensors_of
+from rlpipe.learning.learner import Priorities
+from rlpipe.learning.recording import Recording, RecordingLearner
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.views import Batch
 
 _UPDATES_IN_FLIGHT = 2  # so priorities and a diverged loss are known this many updates late
-_EAGER_UPDATES = 3  # of one shape, before a graph is captured: libraries allocate and tune at their first calls
 
 
 @dataclass(frozen=True)
@@ -27,34 +33,23 @@ class _Pending:
     arrived: torch.cuda.Event
 
 
-@dataclass(frozen=True)
-class _Graph:
-    shapes: list[torch.Size]
-    inputs: list[Tensor]
-    graph: torch.cuda.CUDAGraph
-    loss: Loss
-    grads: list[Tensor | None]
+class GpuLearner(RecordingLearner):
+    most_shapes, eager_updates_to_replace = 1, math.inf  # a graph keeps all of its activations' memory
 
-
-class GpuLearner(Learner):
     def __init__(self, *arguments: Any, graphs: bool = True) -> None:
-        """`graphs` replays the kernels of one recorded loss, so it suits only a loss with no state in Python."""
-        super().__init__(*arguments)
+        super().__init__(*arguments, records=graphs)
         self._copier, self._stream = torch.cuda.Stream(), torch.cuda.Stream()
         self._pending: deque[_Pending] = deque()
-        self._wants_graph = graphs
-        self._graph: _Graph | None = None
-        self._shapes: deque[list[torch.Size]] = deque(maxlen=_EAGER_UPDATES)
 
     def submit(self, sample: Sample, tally: metrics.Tally) -> list[Priorities]:
         with torch.cuda.stream(self._copier):
-            batch, weights = map_tensors((sample.batch, torch.from_numpy(sample.weights)), self._upload)
+            batch, weights = map_tensors(self._upload, (sample.batch, torch.from_numpy(sample.weights)))
         torch.cuda.current_stream().wait_stream(self._copier)
         self._prepare(batch, sample.whole_round)
         loss = self._backward(batch, weights)
         total, norm, grads = self._reduce(loss, len(weights))
         if (limit := self.algorithm.settings.max_grad_norm) is not None:
-            torch._foreach_mul_(grads, (limit / norm).clamp(max=1))
+            scale_(grads, (limit / norm).clamp(max=1))
         self._step()
 
         on_device = {name: value for name, value in loss.metrics.items() if isinstance(value, Tensor)}
@@ -68,7 +63,7 @@ class GpuLearner(Learner):
         return self._collect(_UPDATES_IN_FLIGHT, tally)
 
     def flush(self, tally: metrics.Tally) -> list[Priorities]:
-        return self._collect(0, tally)
+        return super().flush(tally) + self._collect(0, tally)
 
     def _upload(self, tensor: Tensor) -> Tensor:
         moved = tensor.pin_memory().to(self._device, non_blocking=True)
@@ -87,25 +82,31 @@ class GpuLearner(Learner):
             finished += [(update.keys, priorities)] if len(priorities) else []
         return finished
 
-    def _backward(self, batch: Batch, weights: Tensor) -> Loss:
-        inputs: list[Tensor] = []
-        map_tensors((batch, weights), inputs.append)
-        shapes = [tensor.shape for tensor in inputs]
-        if self._wants_graph and list(self._shapes) == [shapes] * _EAGER_UPDATES:
-            self._wants_graph, self._graph = False, self._capture(shapes, inputs, batch, weights)
-        self._shapes.append(shapes)
-        if self._graph is None or self._graph.shapes != shapes:
-            return super()._backward(batch, weights)
-        for recorded, new in zip(self._graph.inputs, inputs, strict=True):
-            recorded.copy_(new)
-        self._graph.graph.replay()
-        for parameter, grad in zip(self._parameters, self._graph.grads, strict=True):
-            parameter.grad = grad
-        return self._graph.loss
-
-    def _capture(self, shapes: list[torch.Size], inputs: list[Tensor], batch: Batch, weights: Tensor) -> _Graph:
-        graph = torch.cuda.CUDAGraph()
+    def _record_update(self, batch: Batch, weights: Tensor) -> Recording:
+        self._check_that_it_never_waits(batch, weights)
+        graph, recorded = torch.cuda.CUDAGraph(), map_tensors(Tensor.clone, (batch, weights))
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-            loss = map_tensors(super()._backward(batch, weights), Tensor.detach)
-        return _Graph(shapes, inputs, graph, loss, [parameter.grad for parameter in self._parameters])
+            loss = map_tensors(Tensor.detach, self._eager(*recorded))
+        grads, places = [parameter.grad for parameter in self._parameters], tensors_of(recorded)
+
+        def replay(inputs: list[Tensor]) -> Loss:
+            for place, new in zip(places, inputs, strict=True):
+                place.copy_(new)
+            graph.replay()
+            for parameter, grad in zip(self._parameters, grads, strict=True):
+                parameter.grad = grad
+            return loss
+
+        return Recording(replay)
+
+    def _check_that_it_never_waits(self, batch: Batch, weights: Tensor) -> None:
+        """A capture that fails half-way may leave the device's generator unusable."""
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            self._eager(batch, weights)
+        except RuntimeError as error:
+            raise Untraceable(f"it waits for the GPU: {describe(error)}") from error
+        finally:
+            torch.cuda.set_sync_debug_mode("default")

@@ -1,10 +1,7 @@
 """Gradient updates on one device."""
 
 import copy
-import dataclasses
 import math
-from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,12 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Algorithm, Loss
-from rlpipe.algorithms.modules import get_weights, make_module, set_weights, to_array
+from rlpipe.algorithms.modules import get_weights, make_module, set_weights
+from rlpipe.compat.fallbacks import dropped
+from rlpipe.compat.kernels import norms, scale_
 from rlpipe.core import metrics
 from rlpipe.core.errors import DivergedError
 from rlpipe.core.fragment import Arrays, under
 from rlpipe.core.group import Group
 from rlpipe.core.reports import Snapshot
+from rlpipe.core.trees import map_tensors
+from rlpipe.learning.optimizers import Optimizers
 from rlpipe.networks.encoder import Encoder
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.views import Batch
@@ -46,7 +47,7 @@ class Learner:
         self._device, self._group = device, group or Group()
         self._is_blank, self._is_calibrated = weights is None, False
         self._parameters = [p for p in self.module.parameters() if p.requires_grad]
-        self._optimizer = algorithm.make_optimizer(self._parameters)
+        self._optimizers = Optimizers(algorithm, self.module)
 
     def submit(self, sample: Sample, tally: metrics.Tally) -> list[Priorities]:
         """Begin an update, and return the new priorities of those that have ended."""
@@ -55,6 +56,8 @@ class Learner:
 
     def flush(self, tally: metrics.Tally) -> list[Priorities]:
         """End all updates."""
+        for message in dropped():
+            tally.warn(message)
         return []
 
     def update(self, sample: Sample, tally: metrics.Tally) -> np.ndarray | None:
@@ -67,7 +70,7 @@ class Learner:
         self._check(total, norm, self.updates + 1)
         limit = self.algorithm.settings.max_grad_norm
         if limit is not None and norm > limit:
-            torch._foreach_mul_(grads, limit / norm)
+            scale_(grads, limit / norm)
         self._step()
         priorities = None if loss.priorities is None else loss.priorities.detach().cpu().numpy()
         values = {name: value.item() if isinstance(value, Tensor) else value for name, value in loss.metrics.items()}
@@ -75,7 +78,7 @@ class Learner:
         return priorities
 
     def _moved(self, value: Any) -> Any:
-        return value if self._device == "cpu" else map_tensors(value, lambda tensor: tensor.to(self._device))
+        return value if self._device == "cpu" else map_tensors(lambda tensor: tensor.to(self._device), value)
 
     def _prepare(self, batch: Batch, whole_round: Batch | None) -> None:
         if not self._is_calibrated:
@@ -112,8 +115,9 @@ class Learner:
             )
 
     def _step(self) -> None:
-        self._optimizer.step()
+        self._optimizers.step()
         self.updates += 1
+        self.algorithm.clock.set(self.algorithm.clock.env_steps, self.updates)
         self.algorithm.update_target(self.module, self.target, self.updates)
         if self._average and self.updates % _AVERAGE_EVERY == 0:
             self._update_average(self._average)
@@ -158,9 +162,7 @@ class Learner:
         """All that learning needs beside the policy."""
         modules = {"online": self.module} | ({"target": self.target} if self.algorithm.has_target else {})
         state = {f"{role}/{name}": a for role, module in modules.items() for name, a in _finite_weights(module).items()}
-        for index, slots in self._optimizer.state_dict()["state"].items():
-            state |= {f"optimizer/{index}/{name}": to_array(torch.as_tensor(slot)) for name, slot in slots.items()}
-        return state
+        return state | self._optimizers.get_state()
 
     def set_state(self, saved: Snapshot, is_blank: bool) -> None:
         """`is_blank` says that no data has shaped these weights yet."""
@@ -169,16 +171,13 @@ class Learner:
                 set_weights(module, under(role, saved.learner))
         if self._average:
             set_weights(self._average, saved.weights)
-        state: defaultdict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-        for key, array in under("optimizer/", saved.learner).items():
-            index, _, name = key.partition("/")
-            state[int(index)][name] = torch.tensor(array)
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": dict(state)})
         self.updates, self._is_blank = saved.counters.updates, is_blank
+        self.algorithm.clock.set(saved.counters.env_steps, self.updates)
+        self._optimizers.set_state(saved.learner)
 
 
 def gradient_norm(grads: list[Tensor]) -> Tensor:  # []
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+    return torch.linalg.vector_norm(torch.stack(norms(grads)))
 
 
 def _frozen_copy(module: nn.Module) -> nn.Module:
@@ -199,16 +198,3 @@ def _finite_weights(module: nn.Module) -> Arrays:
     if not all(np.isfinite(array).all() for array in weights.values()):
         raise DivergedError("the loss diverged: the weights are NaN or infinite.\nTry a lower algorithm.lr.")
     return weights
-
-
-def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    """`value` with `change` applied to each tensor in its tuples, dicts and dataclasses."""
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, tuple):
-        return tuple(map_tensors(item, change) for item in value)
-    if isinstance(value, dict):
-        return {name: map_tensors(item, change) for name, item in value.items()}
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.replace(value, **map_tensors(vars(value), change))
-    return value

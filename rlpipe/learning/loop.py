@@ -7,7 +7,7 @@ from base64 import b64decode, b64encode
 import torch
 
 from rlpipe.algorithms.base import Algorithm
-from rlpipe.algorithms.modules import algorithm_of, can_record, device_for
+from rlpipe.algorithms.modules import algorithm_of, can_record, device_for, make_module
 from rlpipe.core import metrics
 from rlpipe.core.errors import SaveError
 from rlpipe.core.fragment import Weights
@@ -43,11 +43,10 @@ class _Every:
 def _make_learner(job: Job, algorithm: Algorithm, group: Group) -> Learner:
     config, device = job.config, device_for(job.config.cluster.num_gpus_per_learner)
     arguments = algorithm, derive_seed(config.seed, Stream.NETWORK), device, job.initial_weights, group
+    records = can_record(algorithm, make_module(algorithm), config, device)
     if device == "cuda":
-        return GpuLearner(*arguments, graphs=can_record(algorithm, config, device))
-    if can_record(algorithm, config, device):
-        return CpuLearner(*arguments, threads=config.cluster.num_threads_per_learner)
-    return Learner(*arguments)
+        return GpuLearner(*arguments, graphs=records)
+    return CpuLearner(*arguments, threads=config.cluster.num_threads_per_learner) if records else Learner(*arguments)
 
 
 class LearnerLoop:
@@ -59,6 +58,7 @@ class LearnerLoop:
         algorithm = algorithm_of(job)
         self.learner = _make_learner(job, algorithm, group)
         self.feed = algorithm.make_feed(config, group, derive_seed(config.seed, Stream.REPLAY, group.rank))
+        algorithm.retune_feed(self.feed, config.replay)
         torch.manual_seed(derive_seed(config.seed, Stream.LOSS, group.rank, job.restart_count))
         self._job, self._source = job, source
         self._sees_folder = False
@@ -86,6 +86,7 @@ class LearnerLoop:
         deadline = min(self._agree()[0].time_s + seconds, end)
         while True:
             counters, may_train, intake = self._agree()
+            self._follow_schedules(counters.env_steps)
             self._watch.lap(_OTHER)
             evaluate, keep = self._evaluate.fires(counters.env_steps), self._keep.fires(counters.env_steps)
             if evaluate or keep or counters.time_s >= deadline:
@@ -111,6 +112,7 @@ class LearnerLoop:
                 metrics.REPLAY_BYTES: self.feed.nbytes,
                 metrics.HEALTHY: self._source.num_healthy,
                 metrics.DROPPED: self._source.num_dropped,
+                **self._scheduled(),
             },
             to_evaluate=snapshot if evaluate else None,
             to_keep=snapshot if keep else None,
@@ -135,6 +137,7 @@ class LearnerLoop:
 
     def restore(self, saved: Snapshot) -> None:
         self.learner.set_state(saved, is_blank=not (saved.counters.updates or self._config.init_from))
+        self.learner.algorithm.retune_feed(self.feed, self._config.replay)
         self._before, parts = saved.counters, saved.parts or [{}]
         for every in (self._evaluate, self._keep):
             every.fires(saved.counters.env_steps)
@@ -198,7 +201,25 @@ class LearnerLoop:
             self._tally.count(metrics.STALE)
         self._watch.lap(_INSERT)
 
+    def _follow_schedules(self, env_steps: int) -> None:
+        algorithm = self.learner.algorithm
+        if env_steps != algorithm.clock.env_steps:
+            algorithm.clock.set(env_steps, self.learner.updates)
+            algorithm.retune_feed(self.feed, self._config.replay)
+
+    def _scheduled(self) -> dict[str, float]:
+        """The values in use, as metrics. Gauges add up over the learners, so the first alone gives them."""
+        clock = self.learner.algorithm.clock
+        values = dict(clock.scheduled)
+        for name, value in self._config.replay.values_at(clock.env_steps).items():
+            values[f"replay_{name}" if name in values else name] = value
+        return {metrics.SCHEDULE_PREFIX + name: value for name, value in values.items() if self._group.rank == 0}
+
     def _weights(self) -> Weights:
-        if self._published is None or self._published.age != (self.learner.updates, 0, len(self.calls)):
-            self._published = Weights(self.learner.updates, self.learner.get_weights(), 0, self.calls)
-        return self._published
+        """Env steps alone are news only under a schedule."""
+        clock, known = self.learner.algorithm.clock, self._published
+        env_steps = known.env_steps if known and not clock.scheduled else clock.env_steps
+        if known is None or known.age != (self.learner.updates, env_steps, len(self.calls)):
+            known = Weights(self.learner.updates, self.learner.get_weights(), clock.env_steps, self.calls)
+        self._published = known
+        return known

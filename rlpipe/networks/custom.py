@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from rlpipe.core.config import NetworkConfig
 from rlpipe.core.errors import ConfigError, describe
+from rlpipe.core.opt_in import OptIn
 from rlpipe.core.spec import EnvSpec
 from rlpipe.core.targets import import_subclass
 from rlpipe.networks.encoder import Encoder
@@ -12,20 +13,34 @@ from rlpipe.networks.encoder import Encoder
 _TRIAL_BATCH = 3
 
 
-class Network(nn.Module):
+class Network(OptIn, nn.Module):
     """Turns observations into features, on which each algorithm puts its own heads.
 
-    It is built as `Network(spec, **network.kwargs)`, and must set `size`.
+    It is built as `(spec, **network.kwargs)`, and an algorithm may build it more than once.
+
+    Attributes:
+        size: The number of features. A subclass must set it.
+        traceable: True if `forward` decides nothing in Python, so that it may be recorded. No subclass inherits it.
     """
 
     size: int
 
-    def forward(self, obs: dict[str, Tensor]) -> Tensor:  # name -> [N, *part.shape] -> [N, size], float32
+    def forward(self, obs: dict[str, Tensor]) -> Tensor:
+        """The features `[N, size]`, as float32.
+
+        Args:
+            obs: `[N, *part.shape]` for each of `spec.parts`, by its name, unscaled. A plain space is named `obs`.
+        """
         raise NotImplementedError
 
 
 def make_network(spec: EnvSpec, config: NetworkConfig) -> Network | Encoder:
-    """The network that the config names."""
+    """The encoder that the config names, built in or the user's own. It has a `size`, as a `Network` has.
+
+    Args:
+        spec: An algorithm's `self.spec`.
+        config: An algorithm's `self.network`.
+    """
     if config.target is None:
         return Encoder(spec, config)
     kind, name = import_subclass("network._target_", config.target, Network, "Network"), config.target

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rlpipe.compat.kernels import cpu_has_bfloat16
 from rlpipe.core.config import NetworkConfig
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.group import Group
@@ -145,4 +146,4 @@ def _branch(part: ObsPart, config: NetworkConfig) -> _Numbers | _OneHot | _Image
 def _has_fast_bfloat16(device: str) -> bool:
     if device == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    return cpu_has_bfloat16()

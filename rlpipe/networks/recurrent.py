@@ -1,35 +1,49 @@
-"""An LSTM or GRU whose whole state is one vector, so that it can be stored and masked like any array."""
+"""Recurrent cores whose whole state is one vector, so that it can be stored and masked like any array."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import BeforeValidator
 from torch import Tensor, nn
 
-Kind = Literal["lstm", "gru"]
+from rlpipe.core.errors import ConfigError, describe
+from rlpipe.core.opt_in import OptIn
+from rlpipe.core.targets import as_target, import_subclass
+
+_TRIAL_STEPS, _TRIAL_BATCH = 2, 3
 
 
-def state_size(kind: Kind, size: int) -> int:
-    return 2 * size if kind == "lstm" else size
+def _known(choice: Any) -> Any:
+    if choice not in ("lstm", "gru") and not (isinstance(choice, Mapping) and "_target_" in choice):
+        raise ValueError("it should be lstm, gru, or {_target_: module.Class} for a subclass of rlpipe.Core")
+    return choice
 
 
-class Core(nn.Module):
-    def __init__(self, kind: Kind, inputs: int, size: int) -> None:
-        super().__init__()
-        self.rnn = nn.LSTM(inputs, size) if kind == "lstm" else nn.GRU(inputs, size)
-        if kind == "lstm":
-            with torch.no_grad():  # an open forget gate lets early gradients reach far back
-                self.get_parameter("rnn.bias_hh_l0")[size : 2 * size] += 1
+CoreChoice = Annotated[Literal["lstm", "gru"] | dict[str, Any], BeforeValidator(_known)]
 
-    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:  # [T, B, F], [B, S] -> [T, B, H], [B, S]
-        if isinstance(self.rnn, nn.GRU):
-            output, hidden = self.rnn(x, state.unsqueeze(0))
-            return output, hidden[0]
-        hidden, cell = state.chunk(2, -1)
-        if len(x) == 1:  # the fused kernel repacks its weights at every call, which one step cannot repay
-            hidden, cell = torch.lstm_cell(x[0], (hidden, cell), *self.rnn.all_weights[0])
-            return hidden.unsqueeze(0), torch.cat([hidden, cell], -1)
-        output, (hidden, cell) = self.rnn(x, (hidden.unsqueeze(0).contiguous(), cell.unsqueeze(0).contiguous()))
-        return output, torch.cat([hidden[0], cell[0]], -1)
+
+class Core(OptIn, nn.Module):
+    """A memory over time, between a network's features and its heads.
+
+    `algorithm.core={_target_: module.Class, ...}` builds it as `(inputs, size, **others)`: the number of features at
+    each step, `algorithm.core_size`, and the mapping's other keys. An episode starts from a state of zeros.
+
+    Attributes:
+        state_size: The floats in one environment's state. A subclass must set it.
+        traceable: True if `forward` decides nothing in Python, so that it may be recorded. No subclass inherits it.
+    """
+
+    state_size: int
+
+    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs `[T, B, size]`, and the state `[B, state_size]` after the last step.
+
+        Args:
+            x: `[T, B, inputs]`. Runners pass one step at a time, and learners whole sequences.
+            state: `[B, state_size]`, from before the first step.
+        """
+        raise NotImplementedError
 
     @torch.no_grad()
     def burn_in(self, x: Tensor, state: Tensor, blank_rows: Tensor) -> Tensor:  # [T, B, F], [B, S], [B] -> [B, S]
@@ -41,3 +55,67 @@ class Core(nn.Module):
         for t in range(len(x)):
             state = torch.where(begun[t], self(x[t : t + 1], state)[1], state)
         return state
+
+
+class GRU(Core):
+    traceable = True
+
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__()
+        self.rnn, self.state_size = nn.GRU(inputs, size), size
+
+    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        output, hidden = self.rnn(x, state.unsqueeze(0))
+        return output, hidden[0]
+
+
+class LSTM(Core):
+    traceable = True
+
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__()
+        self.rnn, self.state_size = nn.LSTM(inputs, size), 2 * size
+        with torch.no_grad():  # an open forget gate lets early gradients reach far back
+            self.get_parameter("rnn.bias_hh_l0")[size : 2 * size] += 1
+
+    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        hidden, cell = state.chunk(2, -1)
+        if len(x) == 1:  # the fused kernel repacks its weights at every call, which one step cannot repay
+            hidden, cell = torch.lstm_cell(x[0], (hidden, cell), *self.rnn.all_weights[0])
+            return hidden.unsqueeze(0), torch.cat([hidden, cell], -1)
+        output, (hidden, cell) = self.rnn(x, (hidden.unsqueeze(0).contiguous(), cell.unsqueeze(0).contiguous()))
+        return output, torch.cat([hidden[0], cell[0]], -1)
+
+
+def make_core(choice: CoreChoice, inputs: int, size: int) -> Core:
+    if isinstance(choice, str):
+        return (LSTM if choice == "lstm" else GRU)(inputs, size)
+    options = dict(choice)
+    name = as_target(options.pop("_target_"))
+    kind = import_subclass("algorithm.core._target_", name, Core, "Core")
+    try:
+        core = kind(inputs, size, **options)
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            fault = _fault_of(core.eval(), inputs, size)
+    except Exception as error:
+        raise ConfigError(
+            f"the core {name} raised {describe(error)}.\nIt is built as (inputs, size, **others), sets "
+            "self.state_size, and is given x [T, B, inputs] and state [B, state_size]."
+        ) from error
+    if fault:
+        raise ConfigError(f"the core {name} {fault}")
+    return core.train()
+
+
+def _fault_of(core: Core, inputs: int, size: int) -> str | None:
+    x, state = torch.randn(_TRIAL_STEPS, _TRIAL_BATCH, inputs), torch.zeros(_TRIAL_BATCH, core.state_size)
+    output, last = core(x, state.clone())
+    found, expected = [list(output.shape), list(last.shape)], [[*x.shape[:2], size], list(state.shape)]
+    if found != expected:
+        return f"returned outputs and a state of shapes {found} for x {list(x.shape)}.\nExpected {expected}."
+    # Runners step and learners unroll. If the two differed, it would train on values that no runner ever saw.
+    for step in x:
+        stepped, state = core(step[None], state)
+    if not all(torch.allclose(a, b, rtol=1e-2, atol=1e-3) for a, b in [(stepped[0], output[-1]), (state, last)]):
+        return "gives other results step by step than for a whole sequence.\nKeep all of its memory in the state."
+    return None

@@ -1,1 +1,20 @@
-"""Pure maths on tensors."""
+"""Pure maths on tensors. The names in `__all__` are public."""
+
+from rlpipe.ops.losses import approximate_kl, clipped_surrogate, huber, sequence_priority, truncated_surrogate
+from rlpipe.ops.rescaling import rescale, unscale
+from rlpipe.ops.returns import advantage_learning_target, double_q_value, lambda_return, n_step_return, pick
+
+__all__ = [
+    "advantage_learning_target",
+    "approximate_kl",
+    "clipped_surrogate",
+    "double_q_value",
+    "huber",
+    "lambda_return",
+    "n_step_return",
+    "pick",
+    "rescale",
+    "sequence_priority",
+    "truncated_surrogate",
+    "unscale",
+]

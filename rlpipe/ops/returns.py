@@ -4,14 +4,18 @@ import torch
 from torch import Tensor
 
 
-def n_step_return(
-    reward: Tensor,  # [T, ...]
-    discount: Tensor,  # [T, ...], 0 where state t + 1 is terminal
-    value: Tensor,  # [T + 1, ...]
-    n: int,
-    final: Tensor | None = None,  # [T, ...], state t is its episode's last, so no step leaves it
-) -> Tensor:  # [T, ...]
-    """A window that meets an episode's last state, or the last row, bootstraps from there."""
+def n_step_return(reward: Tensor, discount: Tensor, value: Tensor, n: int, final: Tensor | None = None) -> Tensor:
+    """The n-step return (Sutton and Barto, 2018, eq. 7.1) from each state, as `[T, ...]`.
+
+    A window that meets an episode's last state, or the last row, bootstraps from there.
+
+    Args:
+        reward: `[T, ...]`, of the step from state t to state t + 1.
+        discount: `[T, ...]`, 0 where state t + 1 is terminal.
+        value: `[T + 1, ...]`, of each state.
+        n: The most steps before it bootstraps.
+        final: `[T, ...]`, true where state t is its episode's last, so that no step leaves it.
+    """
     target = value
     for _ in range(n):
         longer = reward + discount * target[1:]
@@ -22,25 +26,53 @@ def n_step_return(
 
 
 def lambda_return(
-    reward: Tensor,  # [T, ...]
-    discount: Tensor,  # [T, ...], 0 where state t + 1 is terminal
-    value: Tensor,  # [T + 1, ...]
-    lambda_: float,
-    final: Tensor | None = None,  # [T, ...], as in `n_step_return`
-) -> Tensor:  # [T, ...]
-    """Less `value`, this is the generalised advantage estimate. No trace passes an episode's last state."""
-    advantage, trace = reward + discount * value[1:] - value[:-1], lambda_ * discount
+    reward: Tensor, discount: Tensor, value: Tensor, lambda_: float, final: Tensor | None = None
+) -> Tensor:
+    """The lambda-return, as `[T, ...]`. Less `value`, it is the generalised advantage (Schulman et al., 2016).
+
+    Args:
+        reward: `[T, ...]`, of the step from state t to state t + 1.
+        discount: `[T, ...]`, 0 where state t + 1 is terminal.
+        value: `[T + 1, ...]`, of each state.
+        lambda_: 0 gives the one-step return, and 1 the longest.
+        final: `[T, ...]`, true where state t is its episode's last. No trace passes one.
+    """
+    error, trace = reward + discount * value[1:] - value[:-1], lambda_ * discount
     if final is not None:
-        advantage, trace = advantage.masked_fill(final, 0), trace.masked_fill(final, 0)
+        error, trace = error.masked_fill(final, 0), trace.masked_fill(final, 0)
+    advantages = list(error.unbind())
     for t in reversed(range(len(reward) - 1)):
-        advantage[t].addcmul_(trace[t], advantage[t + 1])
-    return advantage + value[:-1]
+        advantages[t] = torch.addcmul(advantages[t], trace[t], advantages[t + 1])
+    return torch.stack(advantages) + value[:-1]
 
 
-def pick(q: Tensor, action: Tensor) -> Tensor:  # [..., A], [...] -> [...]
+def pick(q: Tensor, action: Tensor) -> Tensor:
+    """Each action's entry, as `[...]`.
+
+    Args:
+        q: `[..., A]`, such as values or log-probabilities.
+        action: `[...]`, int64.
+    """
     return q.gather(-1, action.unsqueeze(-1)).squeeze(-1)
 
 
-def double_q_value(q_online: Tensor, q_target: Tensor) -> Tensor:  # [..., A], [..., A] -> [...]
-    """The online network picks the action and the target network prices it."""
+def double_q_value(q_online: Tensor, q_target: Tensor) -> Tensor:
+    """The target network's value of the online network's best action (van Hasselt et al., 2016), as `[...]`.
+
+    Args:
+        q_online: `[..., A]`.
+        q_target: `[..., A]`.
+    """
     return pick(q_target, q_online.argmax(-1))
+
+
+def advantage_learning_target(target: Tensor, q_taken: Tensor, q_max: Tensor, alpha: float) -> Tensor:
+    """Worse actions sink further, and the best keeps its value (Bellemare et al., 2016).
+
+    Args:
+        target: `[...]`, the usual one.
+        q_taken: `[...]`, the value of the action taken.
+        q_max: `[...]`, the best action's.
+        alpha: From 0, for no change, to below 1.
+    """
+    return target - alpha * (q_max - q_taken).detach()

@@ -29,7 +29,7 @@ class Archive:
         buffer, storage = self._buffer, self._storage
         oldest, end = storage.oldest, storage.num_added
         self._chunks = [chunk for chunk in self._chunks if chunk["end"] > oldest]
-        step = max(1, _CHUNK_BYTES // bytes_per_row(storage.spec))
+        step = max(1, _CHUNK_BYTES // bytes_per_row(storage.spec, storage.notes))
         for start in range(self._chunks[-1]["end"] if self._chunks else oldest, end, step):
             self._save_chunk(start, min(end, start + step))
         keys = np.arange(oldest, end)
@@ -80,7 +80,7 @@ class Archive:
             arrays, first = self._read(chunk["name"]), chunk["start"] - record["oldest"]
             within = np.arange(max(0, first), chunk["end"] - record["oldest"])
             within = within[keys[within] != links.NONE]
-            for name, column in self._columns().items():
+            for name, column in storage.columns.items():
                 column[keys[within] % capacity] = arrays[name][within - first]
             for key, state in zip(arrays.get("state_key", ()), arrays.get("state", ()), strict=True):
                 if (row := key - record["oldest"]) >= 0 and keys[row] != links.NONE:
@@ -94,7 +94,7 @@ class Archive:
     def _save_chunk(self, start: int, end: int) -> None:
         buffer, storage = self._buffer, self._storage
         slots = np.arange(start, end) % storage.capacity
-        arrays = {name: column[slots] for name, column in self._columns().items()}
+        arrays = {name: column[slots] for name, column in storage.columns.items()}
         # A state arrives after its row, so it goes into the newest chunk, which outlives that row's.
         is_newest = end == storage.num_added
         if is_newest and (new := sorted(buffer.unsaved_states & buffer.states.keys())):
@@ -102,10 +102,6 @@ class Archive:
         self._chunks.append(self._write("rows", arrays) | {"start": start, "end": end})
         if is_newest:
             buffer.unsaved_states.clear()
-
-    def _columns(self) -> dict[str, Any]:
-        storage = self._storage
-        return storage.obs | {"action": storage.action, "reward": storage.reward, "flags": storage.flags}
 
     def _write(self, kind: str, arrays: Arrays) -> Record:
         name = f"{REPLAY_FOLDER}/{kind}-{secrets.token_hex(8)}.safetensors.lz4"

@@ -1,10 +1,12 @@
 """Prioritized or uniform sampling of the items that start in a storage's rows."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from numba import njit
 
 from rlpipe.core.config import ReplayConfig
-from rlpipe.core.fragment import NO_ITEM, Fragment
+from rlpipe.core.fragment import NO_ITEM, Column, Fragment
 from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
 from rlpipe.replay import links
@@ -19,8 +21,8 @@ _TREE_BYTES_PER_ROW = 10
 _EXPECTED_FRAME_SHARE = 0.4  # that compression leaves, on the safe side for most Atari games
 
 
-def expected_row_bytes(spec: EnvSpec, config: ReplayConfig) -> int:
-    return bytes_per_row(spec, config.compress_frames, _EXPECTED_FRAME_SHARE) + _TREE_BYTES_PER_ROW
+def expected_row_bytes(spec: EnvSpec, config: ReplayConfig, notes: Mapping[str, Column] | None = None) -> int:
+    return bytes_per_row(spec, notes or {}, config.compress_frames, _EXPECTED_FRAME_SHARE) + _TREE_BYTES_PER_ROW
 
 
 def state_bytes(floats: int) -> int:
@@ -30,11 +32,13 @@ def state_bytes(floats: int) -> int:
 class ReplayBuffer:
     """An item can be drawn from when its last row arrives until its first row is overwritten."""
 
-    def __init__(self, spec: EnvSpec, config: ReplayConfig, view: View, seed: int) -> None:
-        self.storage = Storage(spec, config.capacity, config.compress_frames)
-        self._view = view
+    def __init__(
+        self, spec: EnvSpec, config: ReplayConfig, view: View, seed: int, notes: Mapping[str, Column] | None = None
+    ) -> None:
+        self.storage = Storage(spec, config.capacity, config.compress_frames, notes or {})
+        self.view = view
         self.window = view.window(spec)
-        self.alpha, self._beta = (config.alpha, config.beta) if config.prioritized else (0.0, 0.0)
+        self.alpha, self.beta = (config.alpha, config.beta) if config.prioritized else (0.0, 0.0)
         self.tree = SumTree(config.capacity)
         self.states: dict[int, np.ndarray] = {}  # slot -> [S], for the few rows where a sequence starts
         self.unsaved_states: set[int] = set()
@@ -71,9 +75,9 @@ class ReplayBuffer:
         slots, chances, lowest = self.tree.draw(self.rng.random(size))  # unbiased, with less variance than free draws
         if group is not None and group.size > 1:
             lowest = min(group.gather([lowest]))[0]
-        weights = np.power(lowest / chances, self._beta, dtype=np.float32)
+        weights = np.power(lowest / chances, self.beta, dtype=np.float32)
         states = np.stack([self.states[slot] for slot in slots.tolist()]) if self.states else None
-        return Sample(self.storage.keys_of(slots), weights, self._view.gather(self.storage, slots, states))
+        return Sample(self.storage.keys_of(slots), weights, self.view.gather(self.storage, slots, states))
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         """Keys of items that have left since they were drawn are ignored."""

@@ -1,33 +1,18 @@
 """A column of frames, each compressed by itself. Compiled loops call liblz4, with no Python object for a frame."""
 
-import ctypes
-import functools
 import math
 from typing import Any
 
 import numpy as np
 from numba import njit
 
+from rlpipe.compat.lz4_library import lz4_functions
+
 _BYTES_PER_SLOT = 8 + 4 + 4
 
 
-@functools.cache
-def _lz4() -> tuple[Any, Any] | None:
-    """The C functions inside the lz4 package, in builds that export them."""
-    try:
-        from lz4.block import _block
-
-        library = ctypes.CDLL(_block.__file__)
-        functions = library.LZ4_compress_default, library.LZ4_decompress_safe
-    except (ImportError, OSError, AttributeError):
-        return None
-    for function in functions:
-        function.argtypes, function.restype = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 2, ctypes.c_int
-    return functions
-
-
 def can_compress() -> bool:
-    return _lz4() is not None
+    return lz4_functions() is not None
 
 
 class Frames:
@@ -37,7 +22,7 @@ class Frames:
     """
 
     def __init__(self, slots: int, shape: tuple[int, ...]) -> None:
-        functions = _lz4()
+        functions = lz4_functions()
         assert functions is not None
         self._compress, self._decompress = functions
         self._shape, self._size = shape, math.prod(shape)

@@ -1,23 +1,45 @@
-"""The on-policy feed: a bounded queue of fragments, read in rounds of shuffled minibatches."""
+"""The shapes in which an on-policy algorithm reads a round of fragments."""
 
-from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlpipe.core.fragment import Fragment
-from rlpipe.core.store import Store
-from rlpipe.replay.feed import Sample
+from rlpipe.core.trees import map_tensors, node
 
 
+@node
 @dataclass(frozen=True)
 class Steps:
-    obs: dict[str, Tensor]  # [B, ...]
-    action: Tensor  # [B] or [B, D]
-    notes: dict[str, Tensor]  # [B, ...], from the algorithm's `annotate`
+    """An on-policy batch: B steps in no order.
+
+    Attributes:
+        obs: By part, `[B, ...]`.
+        action: `[B]`, or `[B, D]` as drawn, before any clipping.
+        notes: `[B, ...]` each, from the algorithm's `annotate` and `columns`.
+    """
+
+    obs: dict[str, Tensor]
+    action: Tensor
+    notes: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, fragments: list[Fragment]) -> Self:
+        def steps(columns: list[np.ndarray]) -> Tensor:  # [T, B, ...] each -> [N, ...]
+            return torch.from_numpy(np.concatenate([c[~f.final] for c, f in zip(columns, fragments, strict=True)]))
+
+        return cls(
+            {name: steps([f.obs[name] for f in fragments]) for name in fragments[0].obs},
+            steps([f.action for f in fragments]),
+            {name: steps([f.notes[name] for f in fragments]) for name in fragments[0].notes},
+        )
+
+    @property
+    def size(self) -> int:
+        return len(self.action)
 
     @property
     def env_steps(self) -> int:
@@ -37,79 +59,67 @@ class Steps:
         ]
 
 
-class RolloutQueue:
-    """No fragment is trained on more than `max_lag` rounds after the weights that made it."""
+@node
+@dataclass(frozen=True)
+class Rollouts:
+    """An on-policy batch in time order, for an algorithm that says `time_major`: T rows of B environments.
 
-    runs_free = False
+    An episode's last observation has a `final` row of its own, which is no step: leave it out of the loss. The next
+    row is `first`, and its state is zeros.
 
-    def __init__(self, fragments: int, minibatches: int, epochs: int, max_lag: int, seed: int) -> None:
-        self._round_size, self._minibatches, self._epochs, self._max_lag = fragments, minibatches, epochs, max_lag
-        self._rng = np.random.default_rng(seed)
-        self._waiting: list[Fragment] = []
-        self._round: Steps
-        self._turns: deque[Steps] = deque()  # the epoch's remaining minibatches
-        self._epochs_left = 0
+    Attributes:
+        obs: By part, `[T, B, ...]`.
+        prev_action: `[T, B]` or `[T, B, D]`; -1 or zeros where `first`.
+        prev_reward: `[T, B]`; 0 where `first`.
+        state: `[B, S]`, the runner's recurrent state from before row 0.
+        action: `[T, B]` or `[T, B, D]`.
+        reward: `[T, B]`.
+        first: `[T, B]`, the row opens an episode.
+        terminated: `[T, B]`, the row's action ended the episode for good.
+        final: `[T, B]`, the row is an episode's last observation.
+        notes: `[T, B, ...]` each, from the algorithm's `annotate` and `columns`.
+        env_steps: The rows that are not final.
+    """
 
-    @property
-    def env_steps(self) -> int:
-        return sum(fragment.env_steps for fragment in self._waiting)
+    obs: dict[str, Tensor]
+    prev_action: Tensor
+    prev_reward: Tensor
+    state: Tensor
+    action: Tensor
+    reward: Tensor
+    first: Tensor
+    terminated: Tensor
+    final: Tensor
+    notes: dict[str, Tensor]
+    env_steps: int
 
-    @property
-    def nbytes(self) -> int:
-        return sum(fragment.nbytes for fragment in self._waiting)
+    @classmethod
+    def of(cls, fragments: list[Fragment]) -> Self:
+        def beside(columns: list[np.ndarray]) -> Tensor:  # [T, B, ...] each
+            return torch.from_numpy(np.concatenate(columns, 1))
 
-    @property
-    def room(self) -> int:
-        return (self._max_lag + 1) * self._round_size - len(self._waiting)
-
-    def status(self) -> list[float]:
-        return [bool(self._turns or self._epochs_left) or len(self._waiting) >= self._round_size]
-
-    def may_train(self, statuses: list[list[float]]) -> bool:
-        return all(ready for (ready,) in statuses)
-
-    def add(self, fragment: Fragment, lag: int) -> bool:
-        rounds_to_wait = len(self._waiting) // self._round_size
-        if not 0 <= lag <= (self._max_lag - rounds_to_wait) * self._minibatches * self._epochs:
-            return False
-        if fragment.env_steps:
-            self._waiting.append(fragment)
-        return True
-
-    def sample(self) -> Sample:
-        begins = not (self._turns or self._epochs_left)
-        if begins:
-            self._begin_round()
-        if not self._turns:
-            # Learners update in step, so each makes the same number of minibatches, however few its steps.
-            count = self._round.env_steps
-            order = np.resize(self._rng.permutation(count), max(count, self._minibatches))
-            self._turns.extend(self._round.split(order, self._minibatches))
-            self._epochs_left -= 1
-        batch = self._turns.popleft()
-        size = batch.env_steps
-        return Sample(np.arange(size), np.ones(size, np.float32), batch, self._round if begins else None)
-
-    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        """Every step is trained on equally often."""
-
-    def save(self, store: Store | None) -> dict[str, Any]:
-        """The fragments would be too old after a restart."""
-        return {"rng": self._rng.bit_generator.state}
-
-    def load(self, parts: list[dict[str, Any]], store: Store | None) -> bool:
-        self._rng.bit_generator.state = parts[0].get("rng", self._rng.bit_generator.state)
-        return True
-
-    def _begin_round(self) -> None:
-        fragments, self._waiting = self._waiting[: self._round_size], self._waiting[self._round_size :]
-
-        def steps(columns: list[np.ndarray]) -> Tensor:  # [T, B, ...] each -> [N, ...]
-            return torch.from_numpy(np.concatenate([c[~f.final] for c, f in zip(columns, fragments, strict=True)]))
-
-        self._round = Steps(
-            {name: steps([f.obs[name] for f in fragments]) for name in fragments[0].obs},
-            steps([f.action for f in fragments]),
-            {name: steps([f.notes[name] for f in fragments]) for name in fragments[0].notes},
+        notes = {name: beside([f.notes[name] for f in fragments]) for name in fragments[0].notes}
+        own = ("action", "reward", "first", "terminated", "final")
+        states = [
+            np.zeros((f.final.shape[1], 0), np.float32) if f.item_state is None else f.item_state for f in fragments
+        ]
+        return cls(
+            obs={name: beside([f.obs[name] for f in fragments]) for name in fragments[0].obs},
+            state=torch.from_numpy(np.concatenate(states)),
+            **{name: notes.pop(name) for name in ("prev_action", "prev_reward")},
+            **{name: beside([getattr(f, name) for f in fragments]) for name in own},
+            notes=notes,
+            env_steps=sum(f.env_steps for f in fragments),
         )
-        self._epochs_left = self._epochs
+
+    @property
+    def size(self) -> int:
+        return len(self.state)
+
+    def split(self, order: np.ndarray, count: int) -> list["Rollouts"]:
+        """The environments in `order`, as `count` batches."""
+        batches = []
+        for index in torch.from_numpy(order).tensor_split(count):
+            rows = map_tensors(lambda x: x[:, index], vars(self) | {"state": None})  # noqa: B023
+            batches.append(Rollouts(**rows | {"state": self.state[index], "env_steps": int((~rows["final"]).sum())}))
+        return batches

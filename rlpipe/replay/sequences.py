@@ -1,6 +1,6 @@
 """The replay read as sequences. They overlap as views only: no step is stored twice."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -9,26 +9,44 @@ from torch import Tensor
 
 from rlpipe.core.fragment import Window
 from rlpipe.core.spec import EnvSpec
+from rlpipe.core.trees import node
 from rlpipe.replay.links import FINAL, TERMINATED
 from rlpipe.replay.storage import Storage
 from rlpipe.replay.views import as_tensors
 
 
+@node
 @dataclass(frozen=True)
 class Sequences:
-    """T = burn-in + L trained + n bootstrap rows, all of one episode, and blank where that has none."""
+    """R2D2's batch: B sequences of T rows, each of one episode and blank where that has no row.
 
-    obs: dict[str, Tensor]  # [T, B, ...]
-    prev_action: Tensor  # [T, B], -1 at an episode's start
-    prev_reward: Tensor  # [T, B]
-    state: Tensor | None  # [B, S], from before the first row that is not blank
-    blank_rows: Tensor  # [B], how many burn-in rows lie before the episode's start
-    # From the first trained row on:
-    action: Tensor  # [L + n, B]
-    reward: Tensor  # [L + n, B]
-    terminated: Tensor  # [L + n, B]
-    final: Tensor  # [L + n, B], the episode's last observation, or past it
+    T is `burn_in` rows, then L = `sequence_length` trained ones, then n = `n_step` to bootstrap from.
+
+    Attributes:
+        obs: By part, `[T, B, ...]`.
+        prev_action: `[T, B]` or `[T, B, D]`; -1 or zeros at an episode's start.
+        prev_reward: `[T, B]`.
+        state: `[B, S]`, from before the first row that is not blank. None unless states are stored.
+        blank_rows: `[B]`, how many burn-in rows lie before the episode's start.
+        action: `[L + n, B]` or `[L + n, B, D]`. This and the fields below begin at the first trained row.
+        reward: `[L + n, B]`.
+        terminated: `[L + n, B]`, the row's action ended the episode for good.
+        final: `[L + n, B]`, the episode's last observation, or past it. Leave these rows out of a loss.
+        env_steps: The trained rows that are not final.
+        notes: `[L + n, B, ...]` for each of the algorithm's `columns`.
+    """
+
+    obs: dict[str, Tensor]
+    prev_action: Tensor
+    prev_reward: Tensor
+    state: Tensor | None
+    blank_rows: Tensor
+    action: Tensor
+    reward: Tensor
+    terminated: Tensor
+    final: Tensor
     env_steps: int
+    notes: dict[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -49,9 +67,11 @@ class SequenceView:
         history = sliding_window_view(window[first - stack + 1 :], stack, axis=0)  # [T, B, stack]
         obs = storage.observations(history.reshape(-1, stack).T)
         final = storage.flags[ahead] & FINAL > 0
+        prev_action = storage.action[previous]
+        prev_action[previous == storage.blank] = storage.spec.actions.blank(1)[0]
         return Sequences(
             obs=as_tensors({name: array.reshape(*previous.shape, *array.shape[1:]) for name, array in obs.items()}),
-            prev_action=torch.from_numpy(np.where(previous == storage.blank, -1, storage.action[previous])),
+            prev_action=torch.from_numpy(prev_action),
             prev_reward=torch.from_numpy(storage.reward[previous]),
             state=None if states is None else torch.from_numpy(states),
             blank_rows=torch.from_numpy((window[first : span.before] == storage.blank).sum(0)),
@@ -60,4 +80,5 @@ class SequenceView:
             terminated=torch.from_numpy(storage.flags[ahead] & TERMINATED > 0),
             final=torch.from_numpy(final),
             env_steps=int(np.count_nonzero(~final[: self.length])),
+            notes=as_tensors(storage.notes_at(ahead)),
         )

@@ -1,16 +1,17 @@
 """A ring of rows from many streams, each row stored once."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from numba import njit
 
-from rlpipe.core.fragment import Fragment
+from rlpipe.core.fragment import Arrays, Column, Fragment
 from rlpipe.core.spec import EnvSpec, Observation, ObsPart
 from rlpipe.replay import links
 from rlpipe.replay.frames import Frames, can_compress
 
-_ROW_OVERHEAD = 4 + 1 + 8 + 8  # reward, flags and two links
+_LINK_BYTES = 8 + 8
 _SMALLEST_COMPRESSED = 1024  # bytes of a frame
 
 
@@ -19,11 +20,18 @@ def _is_compressed(part: ObsPart, compress: bool) -> bool:
     return compress and is_frame and part.stack > 1 and can_compress()
 
 
-def bytes_per_row(spec: EnvSpec, compress: bool = False, frame_share: float = 0.0) -> int:
+def _plain_columns(spec: EnvSpec, notes: Mapping[str, Column]) -> dict[str, Column]:
+    """All but the observations."""
+    action = spec.actions.blank(1)
+    own = {"action": Column(action.shape[1:], action.dtype.name), "reward": Column(), "flags": Column(dtype="uint8")}
+    return own | {f"notes:{name}": column for name, column in notes.items()}
+
+
+def bytes_per_row(spec: EnvSpec, notes: Mapping[str, Column], compress: bool = False, frame_share: float = 0.0) -> int:
     """Compressed frames count with `frame_share` of their size."""
     sizes = [(math.prod(p.stored_shape) * np.dtype(p.dtype).itemsize, _is_compressed(p, compress)) for p in spec.parts]
     obs = sum(int(size * frame_share) if compressed else size for size, compressed in sizes)
-    return _ROW_OVERHEAD + spec.actions.blank(1).nbytes + obs
+    return _LINK_BYTES + obs + sum(column.zeros(1).nbytes for column in _plain_columns(spec, notes).values())
 
 
 class Storage:
@@ -33,8 +41,8 @@ class Storage:
     stands for every row outside an episode: zero frames, zero reward, and final.
     """
 
-    def __init__(self, spec: EnvSpec, capacity: int, compress: bool = False) -> None:
-        self.spec = spec
+    def __init__(self, spec: EnvSpec, capacity: int, compress: bool, notes: Mapping[str, Column]) -> None:
+        self.spec, self.notes = spec, notes
         self.capacity = self.blank = capacity
         self.num_added = 0
         self.env_steps = 0  # stored rows that are not final
@@ -45,11 +53,10 @@ class Storage:
             else:
                 column = self.obs[part.name] = np.zeros((capacity + 1, *part.stored_shape), part.dtype)
                 column[self.blank] = part.newest(part.blank(1))[0]
-        self._row_bytes = bytes_per_row(spec, compress)
-        action = spec.actions.blank(1)
-        self.action = np.zeros((capacity + 1, *action.shape[1:]), action.dtype)
-        self.reward = np.zeros(capacity + 1, np.float32)
-        self.flags = np.zeros(capacity + 1, np.uint8)
+        self._row_bytes = bytes_per_row(spec, notes, compress)
+        plain = {name: column.zeros(capacity + 1) for name, column in _plain_columns(spec, notes).items()}
+        self.columns = self.obs | plain  # by their names in a saved replay
+        self.action, self.reward, self.flags = plain["action"], plain["reward"], plain["flags"]
         self.flags[self.blank] = links.FINAL
         self.earlier = np.zeros(capacity, np.int64)
         self.later = np.zeros(capacity, np.int64)
@@ -88,13 +95,10 @@ class Storage:
         slots = keys % self.capacity
         self.num_added += length * width
 
-        for name, array in self.obs.items():
-            array[slots] = fragment.obs[name]
-        self.action[slots] = fragment.action
-        self.reward[slots] = fragment.reward
-        self.flags[slots] = (
-            fragment.first * links.FIRST | fragment.terminated * links.TERMINATED | fragment.final * links.FINAL
-        )
+        flags = fragment.first * links.FIRST | fragment.terminated * links.TERMINATED | fragment.final * links.FINAL
+        arrays = fragment.arrays() | fragment.obs | {"flags": flags}
+        for name, column in self.columns.items():
+            column[slots] = arrays[name]
         self.earlier[slots] = keys - 1
         self.later[slots] = keys + 1
         self.earlier[slots[0]] = self.later[slots[-1]] = links.NONE
@@ -110,6 +114,9 @@ class Storage:
 
     def windows(self, slots: np.ndarray, before: int, after: int) -> np.ndarray:  # [N] -> [before + 1 + after, N]
         return links.windows(self.earlier, self.later, self.flags, slots, before, after)
+
+    def notes_at(self, slots: np.ndarray) -> Arrays:  # [...] -> [..., *shape]
+        return {name: self.columns[f"notes:{name}"][slots] for name in self.notes}
 
     def observations(self, history: np.ndarray) -> Observation:
         """Whole observations [N, ...] from the slots of their frames [frame_stack, N], oldest first."""

@@ -1,6 +1,6 @@
 """The shapes in which an algorithm reads the replay. Each is built from rows when it is sampled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from rlpipe.compat.prefetch import prefetch
 from rlpipe.core.fragment import Window
 from rlpipe.core.spec import EnvSpec, Observation
+from rlpipe.core.trees import node
 from rlpipe.replay.links import FINAL, TERMINATED
 from rlpipe.replay.storage import Storage
 
@@ -31,15 +32,28 @@ class View(Protocol):
         """The items that start at `slots` [B], given their stored recurrent states [B, S] if they have any."""
 
 
+@node
 @dataclass(frozen=True)
 class Transitions:
-    """Steps with the k <= n steps that follow; k < n where the episode ends sooner."""
+    """An off-policy batch: B steps, each with the k steps that follow. k is `n_step`, or less at an episode's end.
 
-    obs: dict[str, Tensor]  # [B, ...]
-    action: Tensor  # [B] or [B, D]
-    reward: Tensor  # [B], discounted and summed over the k steps
-    discount: Tensor  # [B], gamma**k, or 0 after termination
-    next_obs: dict[str, Tensor]  # [B, ...], k steps on
+    Attributes:
+        obs: By part, `[B, ...]`.
+        action: `[B]` or `[B, D]`.
+        reward: `[B]`, discounted and summed over the k steps.
+        discount: `[B]`, gamma to the power k, or 0 after termination.
+        next_obs: By part, `[B, ...]`, k steps on.
+        notes: `[B, ...]` for each of the algorithm's `columns`, as `explore` noted them at `obs`.
+        next_notes: The same at `next_obs`.
+    """
+
+    obs: dict[str, Tensor]
+    action: Tensor
+    reward: Tensor
+    discount: Tensor
+    next_obs: dict[str, Tensor]
+    notes: dict[str, Tensor] = field(default_factory=dict)
+    next_notes: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def env_steps(self) -> int:
@@ -64,6 +78,8 @@ class TransitionView:
             reward=torch.from_numpy(reward),
             discount=torch.from_numpy(discount),
             next_obs=as_tensors(storage.observations(next_history)),
+            notes=as_tensors(storage.notes_at(slots)),
+            next_notes=as_tensors(storage.notes_at(next_history[-1])),
         )
 
 

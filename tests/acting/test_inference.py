@@ -52,11 +52,6 @@ class Seated(RemoteExplorer):
         return getattr(self._server, method)(*arguments)
 
 
-def arrays_of(fragment):
-    own = {name: value for name, value in vars(fragment).items() if isinstance(value, np.ndarray)}
-    return own | fragment.obs | fragment.notes
-
-
 def weights_of(job, version):
     return Weights(version, get_weights(make_module(algorithm_of(job), seed=version)))
 
@@ -77,7 +72,7 @@ def test_central_inference_makes_the_same_fragments(algorithm, env):
         with ThreadPoolExecutor(RUNNERS) as pool:
             fragments = list(pool.map(EnvRunner.sample, served, [weights] * RUNNERS))
         for fragment, runner in zip(fragments, alone, strict=True):
-            found, expected = arrays_of(fragment), arrays_of(runner.sample(weights))
+            found, expected = fragment.arrays(), runner.sample(weights).arrays()
             assert found.keys() == expected.keys()
             for name, array in expected.items():
                 np.testing.assert_allclose(found[name], array, atol=1e-4, err_msg=name)

@@ -12,7 +12,8 @@ from rlpipe.core import metrics
 from rlpipe.core.group import Group
 from rlpipe.learning.loop import LearnerLoop
 from rlpipe.networks.moments import Moments
-from rlpipe.replay.rollouts import RolloutQueue, Steps
+from rlpipe.replay.queue import RolloutQueue
+from rlpipe.replay.rollouts import Steps
 from rlpipe.runs.inline import InlineRunners
 
 

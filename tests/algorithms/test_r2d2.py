@@ -45,7 +45,7 @@ class Played:
         runner = EnvRunner(job, 0)
         runner._explorer._algorithm.__class__, self.seen = Watched, {}
         runner._explorer._algorithm.seen = self.seen
-        runner._explorer.agent.records = False  # it watches from Python
+        runner._explorer.agent.tracer = None  # it watches from Python
         self.replay = ReplayBuffer(
             job.spec, job.config.replay.model_copy(update={"alpha": 0}), self.algorithm.view(), 0
         )
@@ -72,7 +72,7 @@ class Played:
 @pytest.mark.parametrize("capacity", [1000, 20], ids=["roomy", "wrapped"])
 def test_with_equal_weights_the_learners_unroll_gives_the_q_values_that_the_actor_saw(core, burn_in, capacity):
     played = Played(core=core, burn_in=burn_in, capacity=capacity, fragments=5)
-    q = played.algorithm.unroll(played.module, played.batch).detach()
+    q = played.module.head(played.algorithm.unroll(played.module, played.batch)).detach()
     real = (~played.batch.final).nonzero().tolist()
     assert len(real) > 15
     for t, b in real:
@@ -83,7 +83,7 @@ def test_with_equal_weights_the_learners_unroll_gives_the_q_values_that_the_acto
 def test_without_stored_state_the_unroll_differs_once_the_episodes_start_is_out_of_reach():
     played = Played(stored_state=False)
     assert played.batch.state is None
-    q = played.algorithm.unroll(played.module, played.batch).detach()
+    q = played.module.head(played.algorithm.unroll(played.module, played.batch)).detach()
     for b, place in enumerate(played.places[0].tolist()):
         same = np.allclose(q[0, b], played.seen[tuple(place)][1].extras["q"][0], atol=1e-6)
         assert same == (place[1] <= 3)

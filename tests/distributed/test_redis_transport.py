@@ -60,7 +60,7 @@ def test_each_algorithms_fragments_arrive_as_they_were_made(make_rig, overrides)
     rig.runner()
     for fragment in rig.take(source, 4):
         expected = twin.sample(rig.current())
-        np.testing.assert_equal(wire.arrays_of(fragment), wire.arrays_of(expected))
+        np.testing.assert_equal(fragment.arrays(), expected.arrays())
         assert (fragment.offset, fragment.tally.returns) == (expected.offset, expected.tally.returns)
     assert source.num_dropped == 0
     fetched = wire.read_announcement(wire.announce(rig.job))
@@ -288,7 +288,7 @@ def test_a_fragment_must_fit_the_spaces_and_the_algorithm(overrides):
     screen, fragment = Validator(job), EnvRunner(job, 0).sample()
 
     def screened(spoil=lambda arrays: None, tally=fragment.tally):
-        arrays = {name: array.copy() for name, array in wire.arrays_of(fragment).items()}
+        arrays = {name: array.copy() for name, array in fragment.arrays().items()}
         spoil(arrays)
         label = wire.Label(offset=0, weights=wire.Stamp(epoch="a", serial=0, version=0), tally=tally)
         entry = wire.pack(wire.Head(runner=0, session="a", made=1, label=label))

@@ -16,7 +16,6 @@ from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.compat.ray_local import local_ray
 from rlpipe.core.fragment import Weights
-from rlpipe.distributed.redis import wire
 from rlpipe.distributed.redis.runner import RedisRunner
 from rlpipe.distributed.redis.source import RedisSource
 
@@ -110,6 +109,6 @@ def test_the_contract(transport):
         assert [fragment.offset for fragment in stream] == list(range(0, ROWS * len(stream), ROWS))
         for fragment in stream:
             expected = twin.sample(weights(fragment.version))
-            np.testing.assert_equal(wire.arrays_of(fragment), wire.arrays_of(expected))
+            np.testing.assert_equal(fragment.arrays(), expected.arrays())
             assert fragment.tally.returns == expected.tally.returns
             assert (fragment.action == fragment.version % 2).all()

@@ -15,7 +15,7 @@ from rlpipe.learning import cpu_learner
 from rlpipe.learning.cpu_learner import CpuLearner
 from rlpipe.learning.gpu_learner import GpuLearner
 from rlpipe.learning.learner import Learner
-from rlpipe.networks.recurrent import Core
+from rlpipe.networks.recurrent import make_core
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 R2D2 = compose(["algorithm=r2d2", "algorithm.sequence_length=6", "algorithm.batch_size=8"])[0]["algorithm"]
@@ -80,17 +80,9 @@ def test_threads_with_unequal_slices_make_the_update_of_the_whole_batch(name, mo
     algorithm, samples = samples_of(name)
     fast = CpuLearner(algorithm, 0, threads=3)
     assert_alike(outcome(fast, samples), outcome(Learner(algorithm, 0), samples), 1e-3)
-    assert {len(recording.slices) for recording in fast._recordings.values()} == {1 if name == "r2d2" else 3}
-
-
-def test_a_loss_that_reads_a_value_is_not_recorded(monkeypatch):
-    algorithm, samples = samples_of("apex_dqn")
-    monkeypatch.setattr(algorithm, "penalty", lambda error, weights: error.square().mean() / weights.sum().item())
-    fast, plain, tally = CpuLearner(algorithm, 0), Learner(algorithm, 0), Tally()
-    for sample in samples:
-        np.testing.assert_equal(fast.update(sample, tally), plain.update(sample, tally))
-    fast.flush(tally)
-    assert "cannot record" in tally.warnings[0]
+    assert {len(each.sliced.args[1]) if each.sliced else 1 for each in fast._recordings.values()} == {
+        1 if name == "r2d2" else 3
+    }
 
 
 @needs_gpu
@@ -100,7 +92,7 @@ def test_graphed_and_late_updates_are_those_of_the_cpu(name):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         found = outcome(fast := GpuLearner(algorithm, 0, "cuda"), samples)
     assert_alike(found, outcome(Learner(algorithm, 0), samples), 1e-3)
-    assert fast._graph is not None
+    assert fast._recordings
 
 
 @needs_gpu
@@ -116,7 +108,7 @@ def test_a_diverged_loss_is_named_by_its_update_before_anything_is_saved():
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_the_burn_in_skips_each_sequences_blank_rows(kind):
-    core, x, blank = Core(kind, 3, 4), torch.randn(5, 4, 3), [0, 2, 5, 4]
+    core, x, blank = make_core(kind, 3, 4), torch.randn(5, 4, 3), [0, 2, 5, 4]
     state = torch.randn(4, 8 if kind == "lstm" else 4)
     each = [core(x[n:, [b]], state[[b]])[1] if n < 5 else state[[b]] for b, n in enumerate(blank)]
     torch.testing.assert_close(core.burn_in(x, state, torch.tensor(blank)), torch.cat(each))

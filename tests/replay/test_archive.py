@@ -10,6 +10,7 @@ from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.config.compose import compose
 from rlpipe.core.store import Store
+from rlpipe.core.trees import tensors_of
 from rlpipe.replay import archive
 from rlpipe.replay.archive import Archive
 from rlpipe.replay.buffer import ReplayBuffer
@@ -54,8 +55,8 @@ class Played:
         for buffer in buffers:
             for slot in np.flatnonzero(buffer.tree.leaves):
                 states = buffer.states[slot][None] if buffer.states else None
-                fields = vars(self.view.gather(buffer.storage, np.array([slot]), states)).values()
-                content = b"".join(np.asarray(x["obs"] if isinstance(x, dict) else x).tobytes() for x in fields)
+                tensors = tensors_of(self.view.gather(buffer.storage, np.array([slot]), states))
+                content = b"".join(tensor.numpy().tobytes() for tensor in tensors)
                 found.append((hash(content), np.float32(buffer.tree.leaves[slot])))
         return sorted(found)
 

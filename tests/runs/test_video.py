@@ -98,7 +98,7 @@ def test_a_live_run_is_filmed_once_for_each_best_policy():
 def test_the_recorder_has_a_low_priority_and_dies_with_a_killed_trial():
     shutil.copytree(CARTPOLE, "run")
     script = "import pathlib, rlpipe.runs.loggers.recorder as r; "
-        "x = r.Recorder(pathlib.Path('run')); x.poll(1e6); print(); input()"
+    script += "x = r.Recorder(pathlib.Path('run')); x.poll(1e6); print(); input()"
     with subprocess.Popen([sys.executable, "-uc", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trial:
         trial.stdout.readline()
         (child,) = psutil.Process(trial.pid).children()

@@ -105,7 +105,7 @@ class Ledger:
         self._order(runner)
 
     def _publish(self, weights: Weights) -> None:
-        if self.published is None or self.published[0].version != weights.version:
+        if self.published is None or self.published[1].age != weights.age:
             serial = self.published[0].serial + 1 if self.published else 0
             self.published = (Stamp(epoch=self._epoch, serial=serial, version=weights.version), weights)
 

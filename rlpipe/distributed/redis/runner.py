@@ -98,11 +98,12 @@ class RedisRunner:
         return self._order if self._order and self._order.make_up_to > self._made else None
 
     def _fetch(self, wanted: wire.Stamp) -> Weights | None:
-        stamp_data, data = self._client.hmget(self._weights, "stamp", "arrays")
+        stamp_data, news_data, data = self._client.hmget(self._weights, "stamp", "news", "arrays")
         if stamp_data is None:
             return None
         try:
             stamp, arrays = wire.read(wire.Stamp, stamp_data), wire.unpack_arrays(data)
+            news = wire.read(wire.News, news_data, self._config.transport.max_message_bytes)
         except wire.Malformed:
             self._client.delete(self._weights)  # so the learner publishes them again
             return None
@@ -112,7 +113,7 @@ class RedisRunner:
         if {name: array.shape for name, array in arrays.items()} != self._shapes:
             raise RunError("the run's weights do not fit the network built here.\nUse the same code on every machine.")
         self._stamp = stamp
-        return Weights(stamp.version, arrays)
+        return Weights(stamp.version, arrays, news.env_steps, news.calls)
 
     def _head(self, made: int, **rest: Any) -> wire.Head:
         return wire.Head(runner=self._index, session=self._session, made=made, **rest)

@@ -117,7 +117,9 @@ class RedisSource:
         batch = client.pipeline(transaction=False)
         if published and published[0] != self._written:
             key, (stamp, weights) = self._keys.weights(self._rank), published
-            batch.hset(key, mapping={"stamp": stamp.model_dump_json(), "arrays": wire.pack_arrays(weights.arrays)})
+            news = wire.News(env_steps=weights.env_steps, calls=weights.calls)
+            texts = {"stamp": stamp.model_dump_json(), "news": news.model_dump_json()}
+            batch.hset(key, mapping={**texts, "arrays": wire.pack_arrays(weights.arrays)})
             batch.expire(key, KEY_TTL_S)
         for session, order in orders.items():
             key = self._keys.orders(session)

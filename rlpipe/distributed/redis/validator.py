@@ -20,7 +20,7 @@ class Validator:
     def __init__(self, job: Job) -> None:
         config, self._spec = job.config, job.spec
         self._length, self._most_bytes = config.cluster.rollout_fragment_length, config.transport.max_message_bytes
-        self._model = wire.arrays_of(_blank_fragment(algorithm_of(job)))
+        self._model = _blank_fragment(algorithm_of(job)).arrays()
         self._off_policy = config.replay.enabled
         row_bytes = sum(array[0, 0].nbytes for name, array in self._model.items() if name != "item_state")
         self.most_envs = self._most_bytes // (self._length * row_bytes)
@@ -38,14 +38,17 @@ class Validator:
             return None
         arrays = wire.unpack_arrays(entry[b"arrays"])
         self._check_layout(arrays)
-        fragment = wire.fragment_of(head.runner, head.label, arrays)
+        label = head.label
+        fragment = Fragment.of(
+            arrays, runner=head.runner, offset=label.offset, version=label.weights.version, tally=label.tally
+        )
         self._check_values(fragment)
         _check_tally(fragment.tally)
         return fragment
 
     def check(self, fragment: Fragment) -> None:
         """Raise Malformed if the learner would drop it."""
-        self._check_layout(wire.arrays_of(fragment))
+        self._check_layout(fragment.arrays())
         self._check_values(fragment)
 
     def _check_layout(self, arrays: Arrays) -> None:
@@ -109,5 +112,8 @@ def _blank_fragment(algorithm: Algorithm) -> Fragment:
 
     fields = postprocessor.postprocess(agent.module, repeated(notes | row | more), lambda: agent.peek(obs).value)
     sent = obs if postprocessor.whole_stacks else {part.name: part.newest(obs[part.name]) for part in parts}
+    fields["notes"] = repeated({n: c.zeros(_TRIAL_ENVS) for n, c in algorithm.columns().items()}) | fields.get(
+        "notes", {}
+    )
     fields |= repeated(row | {"first": no})
     return Fragment(runner=0, offset=0, version=0, obs=repeated(sent), **fields)

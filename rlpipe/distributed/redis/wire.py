@@ -17,8 +17,7 @@ from rlpipe.core.job import Job
 from rlpipe.core.metrics import Tally
 from rlpipe.core.spec import EnvSpec
 
-FORMAT = 1
-_COLUMNS = ("action", "reward", "first", "terminated", "final", "priority")
+FORMAT = 2
 _LONGEST_HEAD = 1 << 20
 
 Number = Annotated[int, Field(ge=0, lt=2**53)]
@@ -81,6 +80,13 @@ class Stamp(Message):
         return self.epoch == other.epoch and self.serial >= other.serial
 
 
+class News(Message):
+    """What `Weights` has beside its version and arrays."""
+
+    env_steps: Number
+    calls: str
+
+
 class Order(Message):
     """A learner's word to a runner. It is a total, so a lost or repeated order does no harm."""
 
@@ -109,8 +115,8 @@ class Head(Message):
 M = TypeVar("M", bound=Message)
 
 
-def read(kind: type[M], data: bytes | None) -> M:
-    if data is None or len(data) > _LONGEST_HEAD:
+def read(kind: type[M], data: bytes | None, longest: float = _LONGEST_HEAD) -> M:
+    if data is None or len(data) > longest:
         raise Malformed(f"its {kind.__name__.lower()} is missing or too long")
     try:
         return kind.model_validate_json(data)
@@ -129,32 +135,9 @@ def unpack_arrays(data: bytes | None) -> Arrays:
         raise Malformed("its arrays cannot be read") from error
 
 
-def arrays_of(fragment: Fragment) -> Arrays:
-    arrays = {name: getattr(fragment, name) for name in (*_COLUMNS, "item_state")}
-    arrays |= {f"obs:{name}": array for name, array in fragment.obs.items()}
-    arrays |= {f"notes:{name}": array for name, array in fragment.notes.items()}
-    return {name: array for name, array in arrays.items() if array is not None}
-
-
-def fragment_of(runner: int, label: Label, arrays: Arrays) -> Fragment:
-    def group(prefix: str) -> Arrays:
-        return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
-
-    return Fragment(
-        runner=runner,
-        offset=label.offset,
-        version=label.weights.version,
-        obs=group("obs:"),
-        item_state=arrays.get("item_state"),
-        notes=group("notes:"),
-        tally=label.tally,
-        **{name: arrays[name] for name in _COLUMNS},
-    )
-
-
 def pack(head: Head, fragment: Fragment | None = None) -> Entry:
     entry = {b"head": head.model_dump_json().encode()}
-    return entry if fragment is None else entry | {b"arrays": pack_arrays(arrays_of(fragment))}
+    return entry if fragment is None else entry | {b"arrays": pack_arrays(fragment.arrays())}
 
 
 def size_of(entry: Entry) -> int:

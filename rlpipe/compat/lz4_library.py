@@ -1,0 +1,23 @@
+"""The C functions inside the lz4 package. Compiled loops call them, with no Python object for a frame."""
+
+import ctypes
+import functools
+from typing import Any
+
+from rlpipe.compat.fallbacks import drop
+
+
+@functools.cache
+def lz4_functions() -> tuple[Any, Any] | None:
+    """To compress and to decompress, in builds that export them."""
+    try:
+        from lz4.block import _block
+
+        library = ctypes.CDLL(_block.__file__)
+        functions = library.LZ4_compress_default, library.LZ4_decompress_safe
+    except Exception as error:
+        drop("compressed frames", error)
+        return None
+    for function in functions:
+        function.argtypes, function.restype = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 2, ctypes.c_int
+    return functions

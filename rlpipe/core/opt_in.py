@@ -1,0 +1,15 @@
+"""What a class may promise about its own code, for the sake of speed."""
+
+from typing import Any, ClassVar
+
+
+class OptIn:
+    """A subclass may add any code, so it inherits neither promise."""
+
+    traceable: ClassVar[bool] = False
+    sliceable: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for promise in ("traceable", "sliceable"):
+            setattr(cls, promise, vars(cls).get(promise, False))

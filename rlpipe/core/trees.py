@@ -1,0 +1,34 @@
+"""Batches and losses as pytrees: nests of dataclasses, tuples and dicts, with tensors for leaves."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import optree
+
+_NAMESPACE = "rlpipe"
+T = TypeVar("T")
+
+
+def node(kind: type[T]) -> type[T]:
+    """Makes a dataclass a node of the trees."""
+    names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    optree.register_pytree_node(
+        kind,  # type: ignore[arg-type]
+        lambda value: (vars(value).values(), None),
+        lambda _, children: kind(**dict(zip(names, children, strict=True))),  # type: ignore[arg-type, return-value]
+        namespace=_NAMESPACE,
+    )
+    return kind
+
+
+def tensors_of(tree: Any) -> list[Any]:
+    return [leaf for leaf in optree.tree_leaves(tree, namespace=_NAMESPACE) if _is_tensor(leaf)]
+
+
+def map_tensors(change: Callable[[Any], Any], tree: Any) -> Any:
+    return optree.tree_map(lambda leaf: change(leaf) if _is_tensor(leaf) else leaf, tree, namespace=_NAMESPACE)
+
+
+def _is_tensor(leaf: Any) -> bool:
+    return not isinstance(leaf, int | float)

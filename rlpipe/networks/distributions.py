@@ -1,0 +1,134 @@
+"""A policy's distributions over actions, behind one interface.
+
+They decide nothing in Python, so they can be recorded and exported; `torch.distributions` checks its arguments there.
+Draws take their noise from a runner's own generator.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlpipe.ops.returns import pick
+
+_HALF_LOG_TAU = 0.5 * math.log(math.tau)
+_FORBIDDEN = -1e9  # finite, so that a mask that allows nothing gives no NaN
+
+
+class Distribution(Protocol):
+    def mode(self) -> Tensor:  # [...] or [..., D]
+        """The greedy action."""
+
+    def sample(self, rng: np.random.Generator) -> Tensor: ...  # [...] or [..., D]
+
+    def log_prob(self, action: Tensor) -> Tensor: ...  # [...]
+
+    def entropy(self) -> Tensor: ...  # [...]
+
+
+class Categorical:
+    """One of A actions. `mask` is true for those that are allowed."""
+
+    def __init__(self, logits: Tensor, mask: Tensor | None = None) -> None:  # [..., A], [..., A]
+        self.log_probs = (logits if mask is None else logits.masked_fill(~mask, _FORBIDDEN)).log_softmax(-1)
+
+    def mode(self) -> Tensor:
+        return self.log_probs.argmax(-1)
+
+    def sample(self, rng: np.random.Generator) -> Tensor:
+        return (self.log_probs + self.log_probs.new_tensor(rng.gumbel(size=self.log_probs.shape))).argmax(-1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return pick(self.log_probs, action)
+
+    def entropy(self) -> Tensor:
+        return -(self.log_probs.exp() * self.log_probs).sum(-1)
+
+
+class Factored(Categorical):
+    """K independent choices, as actions [..., K]. Their logits and masks lie end to end."""
+
+    def __init__(self, logits: Tensor, sizes: Sequence[int], mask: Tensor | None = None) -> None:  # [..., sum(sizes)]
+        logits = logits if mask is None else logits.masked_fill(~mask, _FORBIDDEN)
+        widest = max(sizes)
+        rows = [F.pad(row, (0, widest - row.shape[-1]), value=2 * _FORBIDDEN) for row in logits.split(list(sizes), -1)]
+        super().__init__(torch.stack(rows, -2))  # [..., K, widest]
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return super().log_prob(action).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return super().entropy().sum(-1)
+
+
+class Gaussian:
+    """D independent numbers."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:  # [..., D], [..., D] or [D]
+        self.mean, self.log_std = mean, log_std.expand_as(mean)
+
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def sample(self, rng: np.random.Generator) -> Tensor:
+        return self.mean + self.log_std.exp() * self.mean.new_tensor(rng.standard_normal(self.mean.shape, np.float32))
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        noise = (action - self.mean) / self.log_std.exp()
+        return -(0.5 * noise.square() + self.log_std + _HALF_LOG_TAU).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + (0.5 + _HALF_LOG_TAU)).sum(-1)
+
+
+class Squashed:
+    """A Gaussian through tanh (Haarnoja et al., 2018, appendix C)."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:  # as for `Gaussian`
+        self.before = Gaussian(mean, log_std)
+
+    def mode(self) -> Tensor:
+        return self.before.mode().tanh()
+
+    def sample(self, rng: np.random.Generator) -> Tensor:
+        return self.before.sample(rng).tanh()
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        raw = action.clamp(-1 + 1e-6, 1 - 1e-6).atanh()
+        return self.before.log_prob(raw) - _log_slope(raw)
+
+    def entropy(self) -> Tensor:
+        """It has no closed form, so this is an unbiased estimate from one draw."""
+        raw = self.before.mean + self.before.log_std.exp() * torch.randn_like(self.before.mean)
+        return self.before.entropy() + _log_slope(raw)
+
+
+def _log_slope(raw: Tensor) -> Tensor:  # [..., D] -> [...]
+    """log(1 - tanh^2), in a form that stays finite on tanh's flat ends."""
+    return (2 * (math.log(2) - raw - F.softplus(-2 * raw))).sum(-1)
+
+
+class Product:
+    """Independent parts, each with actions [..., width]. Their actions lie end to end, as floats."""
+
+    def __init__(self, parts: Sequence[Factored | Gaussian | Squashed]) -> None:
+        self.parts = parts
+
+    def mode(self) -> Tensor:
+        return torch.cat([part.mode().float() for part in self.parts], -1)
+
+    def sample(self, rng: np.random.Generator) -> Tensor:
+        return torch.cat([part.sample(rng).float() for part in self.parts], -1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        modes = [part.mode() for part in self.parts]
+        pieces = action.split([mode.shape[-1] for mode in modes], -1)
+        triples = zip(self.parts, pieces, modes, strict=True)
+        return torch.stack([part.log_prob(piece.to(mode.dtype)) for part, piece, mode in triples]).sum(0)
+
+    def entropy(self) -> Tensor:
+        return torch.stack([part.entropy() for part in self.parts]).sum(0)

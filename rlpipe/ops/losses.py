@@ -1,0 +1,60 @@
+"""Objectives and penalties, for each item. The caller weighs and averages them."""
+
+import torch
+from torch import Tensor
+
+
+def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """PPO's objective (Schulman et al., 2017, eq. 7): no gain from moving the ratio beyond 1 ± clip.
+
+    Args:
+        log_ratio: `[...]`, the action's log-probability now, less that when it was drawn.
+        advantage: `[...]`.
+        clip: The paper's epsilon.
+    """
+    ratio = log_ratio.exp()
+    return torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def truncated_surrogate(log_prob: Tensor, log_ratio: Tensor, advantage: Tensor) -> Tensor:
+    """The policy gradient's objective, with importance weights of at most 1 for its lag (Espeholt et al., 2018).
+
+    Args:
+        log_prob: `[...]`, the action's log-probability now.
+        log_ratio: `[...]`, `log_prob` less that when the action was drawn.
+        advantage: `[...]`.
+    """
+    return log_ratio.detach().exp().clamp(max=1) * advantage * log_prob
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """An unbiased estimate of KL(old, new) that is never negative (Schulman, 2020).
+
+    Args:
+        log_ratio: `[...]`, new less old log-probability, of actions that the old policy drew.
+    """
+    return log_ratio.expm1() - log_ratio
+
+
+def huber(error: Tensor, delta: float) -> Tensor:
+    """Half the square up to `delta`, and linear beyond (Huber, 1964).
+
+    Args:
+        error: `[...]`.
+        delta: Where the slope stops growing.
+    """
+    size = error.abs()
+    slope = size.clamp(max=delta)
+    return slope * (size - 0.5 * slope)
+
+
+def sequence_priority(error: Tensor, mask: Tensor, eta: float) -> Tensor:
+    """R2D2's mixture of a sequence's largest and mean error (Kapturowski et al., 2019, section 2.3), as `[...]`.
+
+    Args:
+        error: `[T, ...]`, absolute.
+        mask: `[T, ...]`, true for the steps that count.
+        eta: The share of the largest.
+    """
+    error = error * mask
+    return eta * error.amax(0) + (1 - eta) * error.sum(0) / mask.sum(0).clamp(min=1)

@@ -1,0 +1,86 @@
+"""The on-policy feed: a bounded queue of fragments, read in rounds of shuffled minibatches."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from rlpipe.core.fragment import Fragment
+from rlpipe.core.store import Store
+from rlpipe.replay.feed import Sample
+from rlpipe.replay.rollouts import Rollouts, Steps
+
+
+class RolloutQueue:
+    """No fragment is trained on more than `max_lag` rounds after the weights that made it."""
+
+    runs_free = False
+
+    def __init__(
+        self,
+        fragments: int,
+        minibatches: int,
+        epochs: int,
+        max_lag: int,
+        seed: int,
+        view: type[Steps | Rollouts] = Steps,
+    ) -> None:
+        self._round_size, self._minibatches, self._epochs, self._max_lag = fragments, minibatches, epochs, max_lag
+        self._rng = np.random.default_rng(seed)
+        self._waiting: list[Fragment] = []
+        self._view = view
+        self._round: Steps | Rollouts
+        self._turns: deque[Steps | Rollouts] = deque()  # the epoch's remaining minibatches
+        self._epochs_left = 0
+
+    @property
+    def env_steps(self) -> int:
+        return sum(fragment.env_steps for fragment in self._waiting)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(fragment.nbytes for fragment in self._waiting)
+
+    @property
+    def room(self) -> int:
+        return (self._max_lag + 1) * self._round_size - len(self._waiting)
+
+    def status(self) -> list[float]:
+        return [bool(self._turns or self._epochs_left) or len(self._waiting) >= self._round_size]
+
+    def may_train(self, statuses: list[list[float]]) -> bool:
+        return all(ready for (ready,) in statuses)
+
+    def add(self, fragment: Fragment, lag: int) -> bool:
+        rounds_to_wait = len(self._waiting) // self._round_size
+        if not 0 <= lag <= (self._max_lag - rounds_to_wait) * self._minibatches * self._epochs:
+            return False
+        if fragment.env_steps:
+            self._waiting.append(fragment)
+        return True
+
+    def sample(self) -> Sample:
+        begins = not (self._turns or self._epochs_left)
+        if begins:
+            fragments, self._waiting = self._waiting[: self._round_size], self._waiting[self._round_size :]
+            self._round, self._epochs_left = self._view.of(fragments), self._epochs
+        if not self._turns:
+            # Learners update in step, so each makes the same number of minibatches, however few its steps.
+            count = self._round.size
+            order = np.resize(self._rng.permutation(count), max(count, self._minibatches))
+            self._turns.extend(self._round.split(order, self._minibatches))
+            self._epochs_left -= 1
+        batch = self._turns.popleft()
+        size = batch.size
+        return Sample(np.arange(size), np.ones(size, np.float32), batch, self._round if begins else None)
+
+    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        """Every step is trained on equally often."""
+
+    def save(self, store: Store | None) -> dict[str, Any]:
+        """The fragments would be too old after a restart."""
+        return {"rng": self._rng.bit_generator.state}
+
+    def load(self, parts: list[dict[str, Any]], store: Store | None) -> bool:
+        self._rng.bit_generator.state = parts[0].get("rng", self._rng.bit_generator.state)
+        return True

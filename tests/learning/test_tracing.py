@@ -1,0 +1,120 @@
+"""`traceable` and `sliceable`: kept promises are replayed, and broken ones are caught and cost only speed."""
+
+import numpy as np
+import own_parts
+import pytest
+import torch
+from builders import SETTINGS, gym_env, make_job
+
+import rlpipe
+from rlpipe.acting import tracing
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.algorithms.modules import algorithm_of, can_record, make_module
+from rlpipe.core.group import Group
+from rlpipe.core.metrics import Tally
+from rlpipe.learning import cpu_learner
+from rlpipe.learning.cpu_learner import CpuLearner
+from rlpipe.learning.learner import Learner
+
+UPDATES = 30
+
+
+def job_of(algorithm="Weighed", network=None, **settings):
+    return make_job(
+        algorithm={"_target_": f"own_parts.{algorithm}"} | settings,
+        network={"_target_": f"own_parts.{network}"} if network else {},
+        env=gym_env("CartPole-v1"),
+        cluster={"num_envs_per_env_runner": 4},
+    )
+
+
+def trained(job, kind, **options):
+    algorithm, runner, tally = algorithm_of(job), EnvRunner(job, 0), Tally()
+    feed, learner = algorithm.make_feed(job.config, Group(), 0), kind(algorithm, 0, **options)
+    for _ in range(3):
+        feed.add(runner.sample(), lag=0)
+    torch.manual_seed(0)
+    for update in range(UPDATES):
+        algorithm.clock.set(10 * update, update)
+        learner.submit(feed.sample(), tally)
+    learner.flush(tally)
+    return learner, tally
+
+
+def warnings_of_a_right_run(job, **options):
+    (fast, tally), (plain, expected) = trained(job, CpuLearner, **options), trained(job, Learner)
+    assert tally.means() == pytest.approx(expected.means(), rel=1e-4)
+    for name, array in plain.get_weights().items():
+        np.testing.assert_allclose(fast.get_weights()[name], array, rtol=1e-3, atol=1e-5, err_msg=name)
+    return tally.warnings
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "network", "recorded"),
+    [("Weighed", None, True), ("Quiet", None, False), ("Weighed", "Normalising", True), ("Weighed", "Unsworn", False)],
+)
+def test_every_class_must_say_it_for_itself(algorithm, network, recorded):
+    job = job_of(algorithm, network)
+    assert can_record(made := algorithm_of(job), make_module(made), job.config, "cpu") == recorded
+    assert rlpipe.ApexDQN.sliceable and not made.sliceable
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        job_of(weight=[[0, 1], [200, 5]], advantage_learning=[[100, 0], [200, 0.5]], huber_delta=[[0, 2], [99, 0.1]]),
+        job_of("ByTheClock"),
+        job_of(network="Normalising"),
+    ],
+    ids=["schedules", "the clock", "buffers and dropout"],
+)
+def test_a_replay_follows_what_the_eager_update_would(job, monkeypatch):
+    replays, replay = [], CpuLearner._replay
+    monkeypatch.setattr(CpuLearner, "_replay", lambda *arguments: replays.append(1) or replay(*arguments))
+    assert warnings_of_a_right_run(job) == []
+    assert len(replays) == UPDATES - 2
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "cause"),
+    [
+        ("ReadsAValue", "reads a tensor's value in Python (bool)"),
+        ("ReadsThroughNumPy", "reads a tensor's value in Python (numpy)"),
+        ("BranchesOnTheClock", "reads a tensor's value in Python (bool)"),
+        ("Selects", "shape depends on values"),
+        ("Counts", "changes calls in Python"),
+        ("CountsInAGlobal", "changes SEEN in Python"),
+        ("Draws", "changes random in Python"),
+        ("ChangesBetweenUpdates", "changes factor in Python"),
+    ],
+)
+def test_a_loss_that_decides_in_python_is_named_and_trains_as_if_it_had_promised_nothing(algorithm, cause):
+    (warning,) = warnings_of_a_right_run(job_of(algorithm))
+    assert warning.startswith(algorithm) and "`traceable = True`" in warning and cause in warning
+
+
+def test_a_change_that_shows_nowhere_else_is_found_by_the_next_eager_update(monkeypatch):
+    monkeypatch.setattr(tracing, "CHECK_EVERY", 8)
+    learner, tally = trained(job := job_of("ReadsOutside"), CpuLearner)
+    feed = learner.algorithm.make_feed(job.config, Group(), 0)
+    feed.add(EnvRunner(job, 0).sample(), lag=0)
+    monkeypatch.setattr(own_parts.ReadsOutside, "outside", staticmethod(lambda: 2.0))
+    assert not tally.warnings
+    for _ in range(8):
+        learner.submit(feed.sample(), tally := Tally())
+    learner.flush(tally)
+    assert tally.means()["learners/weight"] == 2 and "loss differs from the recorded one" in tally.warnings[0]
+
+
+def test_a_network_that_decides_in_python_acts_eagerly_in_a_runner():
+    job = job_of(network="Fickle")
+    fragment, eager = EnvRunner(job, 0).sample(), EnvRunner(job, 0)
+    eager._explorer.agent.tracer = None
+    np.testing.assert_equal(fragment.arrays(), eager.sample().arrays())
+    assert "Fickle" in fragment.tally.warnings[0] and "`traceable = True`" in fragment.tally.warnings[0]
+
+
+def test_a_loss_that_is_no_mean_is_not_sliced(monkeypatch):
+    monkeypatch.setattr(cpu_learner, "_MULTIPLY_ADDS_PER_THREAD", 1)
+    (warning,) = warnings_of_a_right_run(job_of("Sums", batch_size=2 * SETTINGS["algorithm"]["batch_size"]), threads=2)
+    assert warning.startswith("Sums says `sliceable = True`, but its loss is no plain mean")
