@@ -75,40 +75,38 @@ def publish(results: dict[str, dict[str, Any]]) -> None:
     def each(values: Iterable[float], form: str = ",.0f") -> str:
         return ", ".join(format(value, form) for value in values)
 
-    rows = [["Work", "Goal", "Result", "Rounds"]]
+    rows = [["Work", "Result", "Rounds"]]
     if r := results.get("r2d2_learner"):
         share = median(r["loop"]) / median(r["bare"])
         rounds = f"{each(r['loop'], '.1f')} updates/s; bare {each(r['bare'], '.1f')}"
-        rows.append(["R2D2's learner on Pong, with its replay", "85% of a bare loop", f"{share:.0%}", rounds])
+        rows.append(["R2D2's learner on Pong, with its replay", f"{share:.0%} of a bare loop", rounds])
     if r := results.get("replay_speed"):
         ours, large, theirs = (median(r[side]) for side in ("1M", "10M", "cpprb"))
         rounds = f"{each(r['1M'])} items/s; cpprb {each(r['cpprb'])}"
-        rows.append(["Sample 512 of 1M items, and update them", "2 times cpprb", f"{ours / theirs:.2f} times", rounds])
-        rows.append(
-            ["The same of 10M", "At most 1.5 times slower", f"{ours / large:.2f} times", f"{each(r['10M'])} items/s"]
-        )
+        rows.append(["Sample 512 of 1M items, and update them", f"{ours / theirs:.2f} times cpprb", rounds])
+        rows.append(["The same of 10M", f"{ours / large:.2f} times as long", f"{each(r['10M'])} items/s"])
     if r := results.get("replay_memory"):
         for settings in r["rounds"][0]:
             reported, rss = ([one[settings][key] for one in r["rounds"]] for key in ("reported", "rss"))
-            found = f"{median(reported):.0f}, and {median(rss):.0f} by RSS"
-            rows.append([f"Replay memory, `{settings}`", "At most 700 bytes a step", found, f"RSS {each(rss)}"])
+            found = f"{median(reported):.0f} bytes a step, and {median(rss):.0f} by RSS"
+            rows.append([f"Replay memory, `{settings}`", found, f"RSS {each(rss)}"])
     if r := results.get("replay_ingest"):
-        found = f"{median(r['steps_per_s']):,.0f} on {median(r['cores']):.2f} cores"
+        found = f"{median(r['steps_per_s']):,.0f} steps/s on {median(r['cores']):.2f} cores"
         rounds = f"{each(r['steps_per_s'])} on {each(r['cores'], '.2f')}"
-        rows.append(["One shard taking in Pong", "12,500 steps/s on under one core", found, rounds])
+        rows.append(["One shard taking in Pong", found, rounds])
     if r := results.get("replay_sampling"):
         found = f"{median(r['items_per_s']):,.0f} items/s"
-        rows.append(["Sample 512 Pong transitions, and update them", "", found, each(r["items_per_s"])])
+        rows.append(["Sample 512 Pong transitions, and update them", found, each(r["items_per_s"])])
     if r := results.get("scaling"):
         rates = list(zip(*r["rounds"], strict=True))
         shares = [median(these) / median(rates[0]) / count for count, these in zip(_RUNNERS, rates, strict=True)]
         rounds = "; ".join(map(each, rates)) + " steps/s"
-        rows.append([f"{each(_RUNNERS)} runners that sleep 10 ms a step", "90% of linear", each(shares, ".0%"), rounds])
+        rows.append([f"{each(_RUNNERS)} runners that sleep 10 ms a step", f"{each(shares, '.0%')} of linear", rounds])
     if r := results.get("start_up"):
         ours, init, script = (median(r[side]) for side in ("rlpipe", "init", "script"))
-        found = f"{ours / init:.2f} times the call, {ours / script:.2f} times a script with only that"
+        found = f"{ours / init:.2f} times a call of `ray.init()`, {ours / script:.2f} times a script with only that"
         rounds = (
             f"{each(r['rlpipe'], '.1f')} s; the call {each(r['init'], '.1f')}; the script {each(r['script'], '.1f')}"
         )
-        rows.append(["From `rlpipe` to the first env step", "At most 3 times `ray.init()`", found, rounds])
+        rows.append(["From `rlpipe` to the first env step", found, rounds])
     replace_table("performance.md", "parts", rows)
