@@ -27,9 +27,9 @@ def main() -> None:
 
 def _hydra_app() -> None:
     import hydra
-    from hydra._internal.utils import get_args_parser
 
-    from rlpipe.config.compose import CONFIG_PATH, compose, is_sweep_setting, lenient_headers, quote
+    from rlpipe.compat.hydra_names import get_args_parser, lenient_headers
+    from rlpipe.config.compose import CONFIG_PATH, compose, is_sweep_setting, quote
 
     args, unknown = get_args_parser().parse_known_intermixed_args()
     if unknown:

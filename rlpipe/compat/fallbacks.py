@@ -1,9 +1,10 @@
 """A speed-up that rests on a private name is dropped, with a warning, when that name fails."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
-from rlpipe.core.errors import describe
+from rlpipe.core.errors import describe, warn
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -16,8 +17,21 @@ class Untraceable(RuntimeError):
 
 
 def drop(speed_up: str, error: BaseException) -> None:
+    _dropped.setdefault(speed_up, warning_for(speed_up, error))
+
+
+def warning_for(speed_up: str, error: BaseException) -> str:
     cause = describe(error).strip().partition("\n")[0]
-    _dropped.setdefault(speed_up, f"going on without {speed_up}, which the installed libraries refuse: {cause}")
+    return f"going on without {speed_up}, which the installed libraries refuse: {cause}"
+
+
+@contextlib.contextmanager
+def optional(speed_up: str) -> Iterator[None]:
+    """For the user's own process: a block that raises is left out, with a warning there and then."""
+    try:
+        yield
+    except Exception as error:
+        warn(warning_for(speed_up, error))
 
 
 def dropped() -> list[str]:

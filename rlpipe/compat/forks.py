@@ -16,20 +16,23 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
 from rlpipe.compat import fork_client
-from rlpipe.compat.ray_local import SETTINGS, die_with_parent, forget_token
+from rlpipe.compat.fallbacks import warning_for
+from rlpipe.compat.ray_local import FORKS, SETTINGS, die_with_parent, forget_token
+from rlpipe.core.errors import warn
 
-_LOADED = ("torch", "ray.tune", "ray._private.workers.default_worker", "rlpipe.learning.loop", "rlpipe.envs.vector")
+_WORKER = "ray._private.workers.default_worker"  # what Ray runs as a worker
 
 
 @contextlib.contextmanager
-def fork_server(wanted: bool) -> Iterator[None]:
-    """For the Ray instances that start in the block. The sooner it begins, the more of its loading is hidden."""
+def fork_server(wanted: bool, preload: str) -> Iterator[None]:
+    """For the Ray instances that start in the block. The sooner it begins to import `preload`, the more is hidden."""
     has_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     if not wanted or has_ray or sys.platform != "linux" or fork_client.SOCKET in os.environ:
         yield
@@ -39,15 +42,18 @@ def fork_server(wanted: bool) -> Iterator[None]:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(path := f"{folder}/socket")
             listener.listen(socket.SOMAXCONN)
+            heard, told = os.pipe()
             server = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
+                [sys.executable, "-P", "-m", __name__, str(listener.fileno()), str(told), _WORKER, preload],
                 stdin=subprocess.PIPE,  # its end tells the server that this process is gone
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=[listener.fileno()],
+                pass_fds=[listener.fileno(), told],
                 env={"OMP_NUM_THREADS": "1"} | os.environ | SETTINGS,  # as Ray sets it for its workers
                 process_group=0,  # a Ctrl-C must leave the workers alive for the last checkpoint
             )
+            os.close(told)
+        threading.Thread(target=_pass_on_warning, args=[heard], daemon=True).start()
         with server, mock.patch.dict(os.environ, {fork_client.SOCKET: path}):
             try:
                 yield
@@ -55,15 +61,23 @@ def fork_server(wanted: bool) -> Iterator[None]:
                 server.kill()
 
 
-def _load() -> None:
+def _pass_on_warning(pipe: int) -> None:
+    with open(pipe, encoding="utf-8") as text:
+        if warning := text.read():
+            warn(warning)
+
+
+def _load(modules: list[str], pipe: int) -> None:
+    """If it fails, the server says why and ends, and Ray starts workers its usual way."""
     gc.disable()
-    for name in _LOADED:
-        import_module(name)
-    import numpy as np
-
-    from rlpipe.replay.sum_tree import SumTree
-
-    SumTree(1).find(np.zeros(1))  # numba's first call sets up its compiler
+    with open(pipe, "w", encoding="utf-8") as warning:
+        try:
+            for name in ("torch", *modules):
+                import_module(name)
+            forget_token()  # as each worker will have to
+        except Exception as error:
+            warning.write(warning_for(FORKS, error))
+            raise
     gc.freeze()  # or a collection in a worker would copy every shared page
     gc.enable()
 
@@ -106,5 +120,5 @@ def _become_worker(client: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    _load()
+    _load(sys.argv[3:], int(sys.argv[2]))
     _become_worker(_next_worker(socket.socket(fileno=int(sys.argv[1]))))

@@ -6,16 +6,19 @@ import functools
 import importlib
 import logging
 import os
+import pkgutil
 import secrets
 import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from rlpipe.compat import fork_client
+from rlpipe.compat.fallbacks import optional
 from rlpipe.core.errors import RunError, describe
 
 TUNE_SETTINGS = {
@@ -44,6 +47,48 @@ _PR_SET_PDEATHSIG = 1  # from prctl.h
 _LONGEST_TEMP_DIR = 35  # Ray's sockets lie below it, and a socket's path holds about 100 bytes
 
 
+def _skipped(original: Any) -> Any:
+    return mock.Mock()
+
+
+def _fork_client(usual: str) -> str:
+    from ray import _private
+
+    os.environ[fork_client.FALLBACK] = str((Path(_private.__file__).parent / "workers" / usual).resolve(strict=True))
+    return fork_client.__file__
+
+
+Replacements = dict[str, Callable[[Any], Any]]  # a name under ray._private -> its stand-in, made from the original
+
+# Ray does not start without these.
+GUARDS: Replacements = {
+    # It would bind every interface, if the caller has imported it before the variable that sets this.
+    "ray_constants.ENABLE_RAY_CLUSTER": lambda _: False,
+    # The dashboard's process asks the cloud metadata addresses where it is, even when switched off.
+    "node.Node.start_api_server": _skipped,
+}
+FORKS = "forked workers"
+# Each of these is dropped, with a warning, if one of its names is missing.
+EXTRAS: dict[str, Replacements] = {
+    # Nothing scales and no log is forwarded, so these two processes would only slow the start.
+    "a start that skips Ray's monitors": {"node.Node.start_monitor": _skipped, "node.Node.start_log_monitor": _skipped},
+    # Nor has a private instance any use for the agents' metrics, events and jobs, which take seconds to load.
+    "Ray's lean agents": {
+        "utils.get_dashboard_dependency_error": lambda _: ImportError,
+        "services._build_python_executable_command_memory_profileable": lambda _: mock.Mock(
+            return_value=[sys.executable, "-c", _LEAN]
+        ),
+    },
+    # A SIGTERM, to the command or its whole group, must leave Ray alive until the run has saved.
+    "a last checkpoint at an interrupt": {
+        "utils.set_sigterm_handler": _skipped,
+        "services.ConsolePopen": lambda popen: functools.partial(popen, process_group=0),
+    },
+    # Ray then asks the fork server for its workers.
+    FORKS: {"ray_constants.SETUP_WORKER_FILENAME": _fork_client},
+}
+
+
 def die_with_parent() -> None:
     """For a child of Ray's raylet. Left to itself, it may wait a minute for a head that is gone."""
     if sys.platform == "linux":
@@ -62,14 +107,16 @@ def local_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray writes one into the user's home
         if len(os.fsencode(os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_DIR:
             os.environ.setdefault("RAY_TMPDIR", "/tmp")
-        forget_token()
+        with optional("a second Ray instance in this process"):
+            forget_token()
         try:
             with _tamed():
                 _start(num_cpus, num_gpus)
                 yield
         finally:
             ray.shutdown()
-    forget_token()
+    with contextlib.suppress(ImportError, AttributeError):  # the user has been warned
+        forget_token()
 
 
 def _start(num_cpus: int, num_gpus: int) -> None:
@@ -107,37 +154,28 @@ def keeping_sigterm() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _tamed() -> Iterator[None]:
-    from ray._private import node, ray_constants, services, utils
-
-    with (
-        # The caller may have imported Ray before the variable that sets this.
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # The dashboard's process asks the cloud metadata addresses where it is, even when switched off.
-        mock.patch.object(node.Node, "start_api_server"),
-        # Nothing scales and no log is forwarded, so these two processes would only slow the start.
-        mock.patch.object(node.Node, "start_monitor"),
-        mock.patch.object(node.Node, "start_log_monitor"),
-        # Nor has a private instance any use for the agent's metrics, events and jobs, which take seconds to load.
-        mock.patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
-        mock.patch.object(
-            services, "_build_python_executable_command_memory_profileable", return_value=[sys.executable, "-c", _LEAN]
-        ),
-        # A SIGTERM, to the command or its whole group, must leave Ray alive for the last checkpoint.
-        mock.patch.object(utils, "set_sigterm_handler"),
-        mock.patch.object(services, "ConsolePopen", functools.partial(services.ConsolePopen, process_group=0)),
-        _forking(),
-    ):
+    with contextlib.ExitStack() as patches:
+        try:
+            patches.enter_context(_patched(GUARDS))
+        except (ImportError, AttributeError) as error:
+            raise RunError(
+                f"the installed Ray cannot be kept off the network: {describe(error)}\n"
+                "Use cluster=inline, or the version of Ray that rlpipe asks for: pip check names it."
+            ) from error
+        for name, replacements in EXTRAS.items():
+            if name != FORKS or fork_client.SOCKET in os.environ:
+                with optional(name):
+                    patches.enter_context(_patched(replacements))
         yield
 
 
-def _forking() -> contextlib.AbstractContextManager[object]:
-    """Have Ray ask the fork server for its workers, if there is one."""
-    from ray._private import ray_constants
-
-    if fork_client.SOCKET not in os.environ:
-        return contextlib.nullcontext()
-    os.environ[fork_client.FALLBACK] = str(Path(ray_constants.__file__).parent / "workers" / "setup_worker.py")
-    return mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", fork_client.__file__)
+def _patched(replacements: Replacements) -> contextlib.ExitStack:
+    """All of them, or none."""
+    with contextlib.ExitStack() as patches:
+        for name, replace in replacements.items():
+            target = f"ray._private.{name}"
+            patches.enter_context(mock.patch(target, replace(pkgutil.resolve_name(target))))
+        return patches.pop_all()
 
 
 def forget_token() -> None:

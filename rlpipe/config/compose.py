@@ -2,28 +2,21 @@
 
 import contextlib
 import copy
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_repository import ConfigRepository
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.plugins import Plugins
-from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from rlpipe.compat.hydra_names import Read, own_loader
 from rlpipe.core.errors import ConfigError, suggest
 
 CONFIG_PATH = "pkg://rlpipe.conf"
@@ -66,46 +59,25 @@ def is_sweep_setting(override: str) -> bool:
     return key_of(override).partition(".")[0] == "sweep"
 
 
-def make_loader(config_dir: str | None, files: dict[str, Any] | None = None) -> ConfigLoaderImpl:
+def make_loader(config_dir: str | None, files: dict[str, Any] | None = None) -> ConfigLoader:
     """A loader of our own leaves Hydra's global one to callers that are Hydra apps themselves."""
-    setup_globals()
-    Plugins.instance()
-    search_path = create_config_search_path(CONFIG_PATH)
-    if config_dir is not None:
-        if not Path(config_dir).is_dir():
-            raise ConfigError(f"--config-dir {config_dir} is not a folder.")
-        search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}", SearchPathQuery("schema"))
+    if config_dir is not None and not Path(config_dir).is_dir():
+        raise ConfigError(f"--config-dir {config_dir} is not a folder.")
     known = {} if files is None else files
 
-    class Repository(ConfigRepository):  # a closure, since Hydra deep-copies its repository
-        def load_config(self, config_path: str) -> ConfigResult | None:
-            if config_path not in known:
-                try:
-                    with lenient_headers():
-                        known[config_path] = super().load_config(config_path)
-                except UnicodeDecodeError as error:
-                    raise ConfigError(f"the YAML file {config_path} is not UTF-8.\nSave it as UTF-8.") from error
-            return copy.deepcopy(known[config_path])
+    def read_once(name: str, read: Read) -> Any:
+        if name not in known:
+            try:
+                known[name] = read(name)
+            except UnicodeDecodeError as error:
+                raise ConfigError(f"the YAML file {name} is not UTF-8.\nSave it as UTF-8.") from error
+        return copy.deepcopy(known[name])
 
-    loader = ConfigLoaderImpl(search_path)
-    loader.repository = Repository(search_path)
-    return loader
-
-
-def lenient_headers() -> contextlib.AbstractContextManager[Any]:
-    """Hydra misses a `# @package` line that follows a byte order mark, a comment or `---`."""
-    read = ConfigSource._get_header_dict
-
-    def read_leniently(text: str) -> dict[str, str | None]:
-        lines = (line.strip() for line in text.lstrip("\ufeff").splitlines())
-        opening = itertools.takewhile(lambda line: line in ("", "---") or line.startswith("#"), lines)
-        return read("\n".join(line for line in opening if re.match(r"#\s*@package\b", line)))
-
-    return mock.patch.object(ConfigSource, "_get_header_dict", staticmethod(read_leniently))
+    return own_loader(CONFIG_PATH, None if config_dir is None else Path(config_dir).resolve(), read_once)
 
 
 @contextlib.contextmanager
-def _loading(overrides: Sequence[str], loader: ConfigLoaderImpl, config_name: str | None) -> Iterator[DictConfig]:
+def _loading(overrides: Sequence[str], loader: ConfigLoader, config_name: str | None) -> Iterator[DictConfig]:
     """The config. Errors in reading it are reworded too, since its values resolve late."""
 
     def load(these: list[str]) -> DictConfig:

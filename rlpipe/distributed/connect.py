@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from rlpipe.compat.fallbacks import optional
 from rlpipe.compat.forks import fork_server
 from rlpipe.compat.ray_local import TUNE_SETTINGS, keeping_sigterm, local_ray, silenced
+from rlpipe.compat.ray_names import running_cluster
 from rlpipe.core.errors import ConfigError, describe
 from rlpipe.core.job import Job
 
+_PRELOAD = "rlpipe.distributed.preload"
 _ANSWER_S = 5
 _LARGEST_SHIPPED_BYTES = 10_000_000
 _NOT_SHIPPED = ("outputs", "wandb", "node_modules", "__pycache__")
@@ -27,7 +30,7 @@ def connect(job: Job, num_cpus: int, num_gpus: int) -> Iterator[None]:
     """The sizes are those of a private instance. A Ray that the caller has started is used as it is."""
     address = job.config.cluster.address
     if address is None:
-        with fork_server(not num_gpus), local_ray(num_cpus, num_gpus):
+        with fork_server(not num_gpus, _PRELOAD), local_ray(num_cpus, num_gpus):
             yield
         return
     with mock.patch.dict(os.environ, TUNE_SETTINGS), silenced():
@@ -48,20 +51,18 @@ def head_start(values: dict[str, Any]) -> contextlib.AbstractContextManager[None
     cluster = values.get("cluster")
     elsewhere = ("address", "num_gpus_per_learner", "num_gpus_per_env_runner")
     is_private = isinstance(cluster, dict) and cluster.get("runtime") == "ray" and not any(map(cluster.get, elsewhere))
-    return fork_server(is_private)
+    return fork_server(is_private, _PRELOAD)
 
 
 def check_reachable(address: str) -> None:
     """Ray itself would try for many minutes."""
     if "://" in address:
         raise ConfigError(f"cluster.address={address} is a URL.\nRun on a node of the cluster, and give its HOST:PORT.")
-    from ray._private import services, utils
-
     cure = "Run rlpipe on a node of a cluster that `ray start` made, and give the head as cluster.address=HOST:PORT."
     if address == "auto":
-        found = (
-            os.environ.get("RAY_ADDRESS") or utils.read_ray_address() or min(services.find_gcs_addresses(), default="")
-        )
+        found = "auto"
+        with optional("a check that the cluster is there"):
+            found = os.environ.get("RAY_ADDRESS") or running_cluster()
         if not found:
             raise ConfigError(f"there is no Ray cluster on this machine.\n{cure}")
         if found == "auto" or "://" in found:

@@ -9,6 +9,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from rlpipe.compat.nccl import nccl_group
 from rlpipe.core.errors import WorkerLost
 from rlpipe.core.group import Group
 
@@ -21,11 +22,7 @@ class TorchGroup(Group):
         timeout = datetime.timedelta(seconds=timeout_s)
         store.set_timeout(timeout)
         self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
-        self._nccl: Any = None
-        if nccl:
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = timeout
-            self._nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, options)
+        self._nccl = nccl_group(dist.PrefixStore("nccl", store), rank, size, timeout) if nccl else None
 
     def gather(self, values: list[float]) -> list[list[float]]:
         table = torch.zeros(self.size, len(values), dtype=torch.float64)

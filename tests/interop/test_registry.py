@@ -29,7 +29,7 @@ register_env("my corridor", lambda config: Corridor(config["pay"] + config.worke
 @pytest.fixture(autouse=True)
 def _registries_restored(monkeypatch):
     monkeypatch.setattr(registry._global_registry, "_to_flush", {})
-    monkeypatch.setattr("rlpipe.interop.rllib.registry._pickled_creators", {})
+    monkeypatch.setattr("rlpipe.compat.ray_names._pickled_creators", {})
     monkeypatch.syspath_prepend(Path.cwd())
     Path("tuned_maze.py").write_text(MODULE)
     yield

@@ -13,23 +13,20 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import ray
 import torch
-from ray.rllib.algorithms import algorithm
-from ray.rllib.env.env_runner_group import EnvRunnerGroup
-from ray.tune.trainable import trainable
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlpipe.algorithms.base import make_algorithm
 from rlpipe.algorithms.modules import get_weights, make_module, to_array
+from rlpipe.compat.rllib_names import build_algorithm, local_learner
 from rlpipe.core import metrics
 from rlpipe.core.errors import DivergedError, RunError, WorkerLost
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.reports import Counters, Progress, Snapshot
+from rlpipe.distributed.placement import seat
 from rlpipe.interop.baselines import Baseline, quiet_rllib
 from rlpipe.interop.rllib.env import BaselineEnvs
 
@@ -37,19 +34,6 @@ _MODULE = "default_policy"
 _BUNDLES_BEFORE_RUNNERS = 3  # the trial's, the learner's and the evaluator's
 _RENAMED = {"total_loss": metrics.LOSS, "gradients_default_optimizer_global_norm": metrics.GRAD_NORM}
 _TUNED_BY_THE_LEARNER = ("curr_log_alpha", "curr_kl_coeffs_per_module")  # SAC's and PPO's; RLlib saves neither
-
-
-class _PlacedRunners(EnvRunnerGroup):
-    """RLlib would put runner i in bundle i of the trial's placement group. Ours come later, or stand outside it."""
-
-    def _make_worker(self, *, worker_index: int, **kwargs: Any) -> Any:
-        group, place = ray.util.get_current_placement_group(), _BUNDLES_BEFORE_RUNNERS + worker_index - 1
-        options: dict[str, Any] = {"num_cpus": 1, "scheduling_strategy": "DEFAULT"}
-        if group is not None and place < group.bundle_count:
-            strategy = PlacementGroupSchedulingStrategy(group, place)
-            options = {"num_cpus": group.bundle_specs[place].get("CPU", 0), "scheduling_strategy": strategy}
-        self._remote_args |= options
-        return super()._make_worker(worker_index=worker_index, **kwargs)
 
 
 class BaselineLoop:
@@ -145,13 +129,9 @@ class BaselineLoop:
     def _start(self, config: Any) -> None:
         logs = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rlpipe-rllib-"))
         self._cleanup.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
-        with (
-            mock.patch.object(algorithm, "EnvRunnerGroup", _PlacedRunners),
-            mock.patch.object(trainable, "DEFAULT_STORAGE_PATH", logs),  # or it leaves a folder in the user's home
-        ):
-            self._algorithm = config.build_algo()
+        self._algorithm = build_algorithm(config, _runner_options, logs)
         self._cleanup.callback(self._algorithm.stop)
-        self._learner = self._algorithm.learner_group._learner
+        self._learner = local_learner(self._algorithm)
 
     def _load(self, snapshot: Snapshot) -> None:
         def under(prefix: str) -> dict[str, torch.Tensor]:
@@ -216,6 +196,11 @@ class BaselineLoop:
         if self._counters.env_steps >= (self._job.config.stop.env_steps or math.inf):
             return "env_steps"
         return "time_s" if self.is_out_of_time else None
+
+
+def _runner_options(index: int) -> dict[str, Any]:
+    bundle, strategy = seat(_BUNDLES_BEFORE_RUNNERS + index, {"CPU": 1})
+    return {"num_cpus": bundle.get("CPU", 0), "scheduling_strategy": strategy}
 
 
 def _skip_exploration(env_steps: int, runner: Any) -> None:

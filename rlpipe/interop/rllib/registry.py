@@ -3,19 +3,15 @@
 import contextlib
 import functools
 import importlib
-import pickle
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 
+from rlpipe.compat.ray_names import env_creator
 from rlpipe.core.config import EnvConfig
 from rlpipe.envs.gym import adopted_id
-
-# Tune hands its names to the first Ray instance that starts, and loses them when that one ends.
-_pickled_creators: dict[str, bytes] = {}
 
 
 class _Context(dict[str, Any]):
@@ -31,20 +27,8 @@ def adopt(config: EnvConfig) -> None:
     if module:
         with contextlib.suppress(Exception):  # making the environment reports it
             importlib.import_module(module)
-    tune = sys.modules.get("ray.tune.registry")
-    if tune is None:
-        return
-    registry = tune._global_registry
-    _pickled_creators.update(
-        {key: value for (kind, key), value in registry._to_flush.items() if kind == tune.ENV_CREATOR}
-    )
-    if name and name.isascii() and registry.contains(tune.ENV_CREATOR, name):
-        creator = registry.get(tune.ENV_CREATOR, name)
-    elif name in _pickled_creators:
-        creator = pickle.loads(_pickled_creators[name])
-    else:
-        return
-    gymnasium.registry[adopted_id(name)] = Registration(adopted_id(name), functools.partial(_create, creator))
+    if creator := env_creator(name):
+        gymnasium.registry[adopted_id(name)] = Registration(adopted_id(name), functools.partial(_create, creator))
 
 
 def _create(creator: Callable[[_Context], gymnasium.Env], /, **kwargs: Any) -> gymnasium.Env:

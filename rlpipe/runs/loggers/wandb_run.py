@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rlpipe.compat.wandb_names import last_step, release_id
 from rlpipe.core import metrics
 from rlpipe.core.config import Experiment
 from rlpipe.runs.files import write_json
@@ -38,7 +39,7 @@ class WandbRun:
         if not self._run.offline:
             note(f"wandb: {self._run.url}")
         known = self._run.summary if self._run.resumed else {}
-        self._step: int = known.get("_step", -1)  # `run.step` starts at 0 even in a resumed run
+        self._step = last_step(self._run)
         self._last: dict[str, float] = {}  # of each metric, since a rung has a return only when an episode ends
         videos = saved_videos(self._folder)
         known_steps, known_time = known.get(metrics.SAMPLED, -1), known.get(metrics.TIMESTAMP, -1)
@@ -162,7 +163,7 @@ def _start(config: Experiment, note: Callable[[str], None]) -> Any:
         if mode != "online":
             raise
         note(f"warning: wandb could not go online, and logs offline: {_brief(error)}")
-    wandb.setup().ensure_service().inform_finish(identity["id"])  # the failed start still holds the id
+    release_id(identity["id"])
     return init("offline")
 
 

@@ -1,0 +1,56 @@
+"""Hydra's loader and argument parser.
+
+Its public `compose` works through one global instance, which a caller that is a Hydra app already holds. Its `main`
+answers a mistake with a traceback and exit 1.
+"""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from unittest import mock
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.utils import create_config_search_path
+from hydra._internal.utils import get_args_parser as get_args_parser
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.plugins import Plugins
+from hydra.core.utils import setup_globals
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+
+Read = Callable[[str], ConfigResult | None]
+
+
+def own_loader(path: str, folder: Path | None, read: Callable[[str, Read], ConfigResult | None]) -> ConfigLoader:
+    """It searches `folder` too, and gets each file from `read`, which is given the name and Hydra's own reader."""
+    setup_globals()
+    Plugins.instance()
+    search_path = create_config_search_path(path)
+    if folder:
+        search_path.prepend("command-line", f"file://{folder}", SearchPathQuery("schema"))
+
+    class Repository(ConfigRepository):  # a closure, since Hydra deep-copies its repository
+        def load_config(self, config_path: str) -> ConfigResult | None:
+            with lenient_headers():
+                return read(config_path, super().load_config)
+
+    loader = ConfigLoaderImpl(search_path)
+    loader.repository = Repository(search_path)
+    return loader
+
+
+@contextlib.contextmanager
+def lenient_headers() -> Iterator[None]:
+    """Hydra misses a `# @package` line that follows a byte order mark, a comment or `---`."""
+    read = ConfigSource._get_header_dict
+
+    def read_leniently(text: str) -> dict[str, str | None]:
+        lines = (line.strip() for line in text.lstrip("\ufeff").splitlines())
+        opening = itertools.takewhile(lambda line: line in ("", "---") or line.startswith("#"), lines)
+        return read("\n".join(line for line in opening if re.match(r"#\s*@package\b", line)))
+
+    with mock.patch.object(ConfigSource, "_get_header_dict", staticmethod(read_leniently)):
+        yield

@@ -1,0 +1,12 @@
+"""An NCCL group apart from torch's global one, which the user's code may want for itself."""
+
+import datetime
+from typing import Any
+
+import torch.distributed as dist
+
+
+def nccl_group(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout  # or a frozen learner would hold the others for ten minutes
+    return dist.ProcessGroupNCCL(store, rank, size, options)

@@ -1,0 +1,31 @@
+"""What running an RLlib algorithm inside a trial of ours takes of RLlib's private names."""
+
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+from ray.rllib.algorithms import algorithm
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
+from ray.tune.trainable import trainable
+
+
+def build_algorithm(config: Any, runner_options: Callable[[int], dict[str, Any]], logs: str) -> Any:
+    """`runner_options(index)` gives Ray's options for each env runner, counted from 0."""
+
+    class PlacedRunners(EnvRunnerGroup):
+        """RLlib would put runner i in bundle i of the trial's placement group, where our other workers are."""
+
+        def _make_worker(self, *, worker_index: int, **kwargs: Any) -> Any:
+            self._remote_args |= runner_options(worker_index - 1)
+            return super()._make_worker(worker_index=worker_index, **kwargs)
+
+    with (
+        mock.patch.object(algorithm, "EnvRunnerGroup", PlacedRunners),
+        mock.patch.object(trainable, "DEFAULT_STORAGE_PATH", logs),  # or it leaves a folder in the user's home
+    ):
+        return config.build_algo()
+
+
+def local_learner(built: Any) -> Any:
+    """The public state leaves out what the learner tunes, such as SAC's temperature."""
+    return built.learner_group._learner
