@@ -50,7 +50,7 @@ def wait_until(condition):
 
 
 @contextlib.contextmanager
-def started(*arguments):
+def started(*arguments, command=COMMAND):
     """The command, in a process group of its own like a terminal's job. Yields it and its descendants' finder."""
     seen = set()
 
@@ -60,7 +60,7 @@ def started(*arguments):
         return seen
 
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*COMMAND, *arguments], start_new_session=True, **pipes) as process:
+    with subprocess.Popen([*command, *arguments], start_new_session=True, **pipes) as process:
         try:
             yield process, family
         finally:

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import tiny_envs
 from running import COMMAND, PATIENCE_S, SMALL, alive, rows_of, started, summary_of, wait_until
 
 import rlpipe
+from rlpipe.core import metrics
 from rlpipe.runs.checkpoints import read_checkpoint, state_paths
 
 EVERY_S = 2
@@ -27,6 +29,7 @@ RUN = [
     ),
 ]
 SAMPLED, UPDATES, TIME = "num_env_steps_sampled_lifetime", "num_updates_lifetime", "time_total_s"
+EVALUATED = metrics.EVAL_STEPS
 
 
 @pytest.fixture(autouse=True)
@@ -59,8 +62,10 @@ def assert_little_is_unsaved():
 
 
 def finish(process, family):
+    """Only a policy from after this call, and so after the fault, may earn the return."""
     wait_for_learning(process)
-    wait_for(process, lambda: last("evaluation/episode_return_mean") == 3)
+    steps = last(SAMPLED)
+    wait_for(process, lambda: last(EVALUATED) > steps and last("evaluation/episode_return_mean") == 3)
     family()
     process.send_signal(signal.SIGTERM)
     _, err = process.communicate(timeout=PATIENCE_S)
@@ -110,8 +115,9 @@ def test_one_of_two_learners_or_runners_is_lost(role, signum):
     assert last("learners/num_restarts") == (role == "learner")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("learners", "signum"), [(1, signal.SIGKILL), (2, signal.SIGSTOP)])
+@pytest.mark.parametrize(
+    ("learners", "signum"), [(1, signal.SIGKILL), pytest.param(2, signal.SIGSTOP, marks=pytest.mark.slow)]
+)
 def test_a_lost_inference_server_is_replaced_and_the_learners_go_on(learners, signum):
     central = ["cluster.inference=central", "cluster.num_env_runners=3", f"cluster.num_learners={learners}"]
     with started(*RUN, *central, "algorithm=r2d2", "algorithm.sequence_length=4") as (process, family):
@@ -138,8 +144,7 @@ def test_a_killed_trial_or_fork_server_costs_one_restart(name):
         finish(process, family)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("moment", ["any", "saving"])
+@pytest.mark.parametrize("moment", ["any", pytest.param("saving", marks=pytest.mark.slow)])
 def test_a_killed_driver_leaves_no_process_and_resumes_with_two_learners(moment):
     with started(*RUN) as (process, family):
         wait_for_learning(process)
@@ -160,6 +165,20 @@ def test_a_killed_driver_leaves_no_process_and_resumes_with_two_learners(moment)
     with started("resume", "run", "cluster.num_learners=2") as (process, family):
         wait_for_learning(process, 1)
         assert last("replay/size") > size / 2
+        finish(process, family)
+
+
+@pytest.mark.slow
+def test_a_frozen_trial_is_started_again():
+    script = (
+        "from rlpipe.distributed import tune; tune._SILENT_START_UPS = 0.5; from rlpipe.cli.main import main; main()"
+    )
+    with started(*RUN, command=[sys.executable, "-c", script]) as (process, family):
+        wait_for_learning(process)
+        (learner,) = pids("learner")
+        (trial,) = [member for member in alive(family()) if "Trainable" in " ".join(member.cmdline()[:1])]
+        trial.suspend()
+        wait_for(process, lambda: pids("learner") not in ([], [learner]))
         finish(process, family)
 
 

@@ -63,7 +63,6 @@ def test_a_run_in_one_process(server):
     assert_learned_and_kept_the_secret()
 
 
-@pytest.mark.slow
 def test_ray_runners_of_two_learners_hold_the_ratio(server):
     with run(server, "cluster.num_env_runners=2", "cluster.num_learners=2") as (process, _):
         finish(process)
