@@ -55,7 +55,8 @@ def warnings_of_a_right_run(job, **options):
 )
 def test_every_class_must_say_it_for_itself(algorithm, network, recorded):
     job = job_of(algorithm, network)
-    assert can_record(made := algorithm_of(job), make_module(made), job.config, "cpu") == recorded
+    made = algorithm_of(job)
+    assert can_record(made, make_module(made), job.config, "cpu") == recorded
     assert rlpipe.ApexDQN.sliceable and not made.sliceable
 
 
