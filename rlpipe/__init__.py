@@ -18,13 +18,18 @@ if TYPE_CHECKING:
     from rlpipe.algorithms.ppo import A2C as A2C
     from rlpipe.algorithms.ppo import PPO as PPO
     from rlpipe.algorithms.r2d2 import R2D2 as R2D2
+    from rlpipe.api.export import export_onnx as export_onnx
     from rlpipe.api.train import Result as Result
+    from rlpipe.api.train import resume as resume
     from rlpipe.api.train import train as train
     from rlpipe.api.trainable import Trainable as Trainable
     from rlpipe.collector.collector import Collector as Collector
+    from rlpipe.core.callback import Callback as Callback
+    from rlpipe.core.callback import Run as Run
     from rlpipe.core.errors import ConfigError as ConfigError
     from rlpipe.core.errors import RunError as RunError
     from rlpipe.core.fragment import Column as Column
+    from rlpipe.core.reports import Evaluation as Evaluation
     from rlpipe.core.spec import EnvSpec as EnvSpec
     from rlpipe.networks.custom import Network as Network
     from rlpipe.networks.custom import make_network as make_network
@@ -36,17 +41,21 @@ if TYPE_CHECKING:
     from rlpipe.runs.policy import Policy as Policy
     from rlpipe.runs.policy import load_policy as load_policy
 
+    __version__: str
+
 # Loaded on first use, so that each worker pays only for the libraries that it needs.
 _HOMES = {
     "A2C": "algorithms.ppo",
     "ApexDPG": "algorithms.apex_dpg",
     "ApexDQN": "algorithms.apex_dqn",
+    "Callback": "core.callback",
     "Collector": "collector.collector",
     "Column": "core.fragment",
     "ConfigError": "core.errors",
     "Core": "networks.recurrent",
     "Decision": "algorithms.base",
     "EnvSpec": "core.spec",
+    "Evaluation": "core.reports",
     "Inputs": "algorithms.base",
     "Loss": "algorithms.base",
     "Network": "networks.custom",
@@ -57,13 +66,16 @@ _HOMES = {
     "R2D2": "algorithms.r2d2",
     "Result": "api.train",
     "Rollouts": "replay.rollouts",
+    "Run": "core.callback",
     "RunError": "core.errors",
     "Sequences": "replay.sequences",
     "Steps": "replay.rollouts",
     "Trainable": "api.trainable",
     "Transitions": "replay.views",
+    "export_onnx": "api.export",
     "load_policy": "runs.policy",
     "make_network": "networks.custom",
+    "resume": "api.train",
     "train": "api.train",
 }
 
@@ -73,6 +85,8 @@ __all__ = [*_HOMES, "ops"]
 def __getattr__(name: str) -> Any:
     if name == "ops":
         return import_module("rlpipe.ops")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("rlpipe")
     if name not in _HOMES:
         raise AttributeError(f"module 'rlpipe' has no attribute {name!r}")
     return getattr(import_module(f"rlpipe.{_HOMES[name]}"), name)

@@ -3,7 +3,7 @@
 import datetime
 import os
 import sys
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 from rich.console import Console as Terminal
 from rich.console import Group
@@ -17,6 +17,7 @@ from rlpipe.core.config import Experiment
 from rlpipe.core.errors import warn
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
+from rlpipe.runs.callbacks import Printed
 from rlpipe.runs.trial import Report
 
 _PLAIN_LINE_EVERY_S = 10
@@ -52,6 +53,7 @@ class Console:
 
     def show(self, report: Report) -> None:
         row, previous, self.last = report.row, self.last, report
+        pass_on(report.printed)
         seconds = (row[m.TIME] or 0) - ((previous.row[m.TIME] or 0) if previous else 0)
         for name, share in row.items():
             if name.startswith(m.PROFILE_PREFIX) and share is not None:
@@ -106,13 +108,23 @@ class Console:
         return f"{progress:.0%}, {_clock(elapsed)}, {bound}{_clock(elapsed * (1 - progress) / progress)} left"
 
     def _say(self, text: str) -> None:
-        if self._quiet:
-            return
-        try:
-            print(text, flush=True)
-        except BrokenPipeError:
-            # The reader has gone, and the run is still wanted. Python's last flush must not fail either.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not self._quiet:
+            _write(f"{text}\n", sys.stdout)
+
+
+def pass_on(printed: Printed) -> None:
+    """Show what callbacks have printed in the trial's process."""
+    for text, stream in zip(printed, (sys.stdout, sys.stderr), strict=True):
+        if text:
+            _write(text, stream)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    try:
+        print(text, end="", file=stream, flush=True)
+    except BrokenPipeError:
+        # The reader has gone, and the run is still wanted. Python's last flush must not fail either.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def advice(config: Experiment, row: Row) -> str | None:

@@ -1,20 +1,25 @@
 """One training run, from overrides to a result."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from rlpipe.api.console import Console
 from rlpipe.api.interrupts import Interrupted, Interrupts
-from rlpipe.config.compose import compose
+from rlpipe.config.callbacks import add_objects
+from rlpipe.config.from_python import Overrides, compose_from_python, read_overrides
 from rlpipe.config.preflight import prepare
-from rlpipe.core.errors import ConfigError, RunError, warn
+from rlpipe.config.resume import resumed_job
+from rlpipe.core.callback import Callback
+from rlpipe.core.errors import RunError, warn
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
+from rlpipe.core.objects import as_targets
 from rlpipe.distributed.connect import connect, head_start
 from rlpipe.distributed.runtimes import make_workers
+from rlpipe.runs.callbacks import hand_back_states
 from rlpipe.runs.claims import claimed
 from rlpipe.runs.folder import new_run_dir
 from rlpipe.runs.trial import Trial
@@ -22,19 +27,87 @@ from rlpipe.runs.trial import Trial
 
 @dataclass(frozen=True)
 class Result:
-    run_dir: Path
-    metrics: Row  # the last row of metrics.jsonl
+    """A run that has ended.
 
-
-def train(overrides: Sequence[str] = (), *, quiet: bool = False) -> Result:
-    """Train as `rlpipe OVERRIDES` does.
-
-    Raises ConfigError before training, RunError if the run fails, and KeyboardInterrupt once an interrupted
-    run has saved.
+    Attributes:
+        run_dir: Its folder, which `load_policy` and `resume` take.
+        metrics: The last row of its metrics.jsonl.
     """
-    if isinstance(overrides, str):
-        raise ConfigError(f"overrides is a list of strings.\nWrite rlpipe.train({overrides.split()}).")
-    return prepare_and_run(*compose(overrides), quiet)
+
+    run_dir: Path
+    metrics: Row
+
+
+def train(
+    overrides: Overrides = (),
+    *,
+    env: Callable[..., Any] | None = None,
+    network: type | None = None,
+    algorithm: type | None = None,
+    core: type | None = None,
+    callbacks: Sequence[Callback] = (),
+    quiet: bool = False,
+) -> Result:
+    """Train as `rlpipe OVERRIDES` does. The classes and functions may come from a script or a notebook.
+
+    Args:
+        overrides: A dict with dotted keys or nested dicts, or a list of "KEY=VALUE" as on the command line.
+        env: A class or function that makes one `gymnasium.Env`. It is called with `env.kwargs`.
+        network: A subclass of `Network`, in place of the built-in encoder.
+        algorithm: An algorithm's class. It gets the defaults of the built-in one that it extends.
+        core: The class of a recurrent core, for an algorithm that has `algorithm.core`.
+        callbacks: Instances of `Callback`. They are called after those of the config, in order.
+        quiet: Print only warnings, and what the callbacks print.
+
+    Returns:
+        The run's folder and last metrics.
+
+    Raises:
+        ConfigError: A setting or an argument is wrong. Nothing has been trained.
+        RunError: The run started and failed.
+        KeyboardInterrupt: The run was interrupted, and has saved.
+    """
+    targets = as_targets(env=env, network=network, algorithm=algorithm, core=core)
+    values, choices = compose_from_python(overrides, targets)
+    add_objects(values, callbacks)
+    return prepare_and_run(values, choices, quiet)
+
+
+def resume(
+    run_dir: str | Path,
+    overrides: Overrides = (),
+    *,
+    env: Callable[..., Any] | None = None,
+    network: type | None = None,
+    algorithm: type | None = None,
+    core: type | None = None,
+    callbacks: Sequence[Callback] = (),
+    quiet: bool = False,
+) -> Result:
+    """Continue a killed, interrupted or finished run from its last checkpoint, as `rlpipe resume` does.
+
+    Args:
+        run_dir: The run's folder or URL.
+        overrides: What changes, such as {"stop.env_steps": 2e6}, in either form that `train` takes.
+        env: The run's environment factory, if it cannot be imported.
+        network: The run's `Network` class, likewise.
+        algorithm: The run's algorithm class, likewise.
+        core: The class of the run's recurrent core, likewise.
+        callbacks: Each gets the state that the run's callback of the same class has saved. The run goes on without
+            those that `train` was given and that are not here, with a warning.
+        quiet: Print only warnings, and what the callbacks print.
+
+    Returns:
+        The run's folder and last metrics.
+
+    Raises:
+        ConfigError: There is no such run, a class is missing, or an override does not fit the checkpoint.
+        RunError: The run started and failed.
+        KeyboardInterrupt: The run was interrupted, and has saved.
+    """
+    targets = as_targets(env=env, network=network, algorithm=algorithm, core=core)
+    words, entries = read_overrides(overrides, targets)
+    return run(resumed_job(str(run_dir), words, entries, callbacks), quiet)
 
 
 def prepare_and_run(values: dict[str, Any], choices: dict[str, str], quiet: bool = False) -> Result:
@@ -75,7 +148,7 @@ def run(job: Job, quiet: bool = False) -> Result:
 
 
 def _run_inline(job: Job, console: Console) -> None:
-    with contextlib.closing(Trial(job, make_workers)) as trial:
+    with contextlib.closing(Trial(job, make_workers, in_caller=True)) as trial:
         while not (console.last and console.last.done):
             console.show(trial.step())
 
@@ -85,4 +158,7 @@ def _run_on_ray(job: Job, console: Console) -> None:
     with connect(job, cluster.num_processes, cluster.num_gpus):
         from rlpipe.distributed.tune import run_trial
 
-        run_trial(job, console.show, warn)
+        try:
+            run_trial(job, console.show, warn)
+        finally:
+            hand_back_states(job)

@@ -1,21 +1,22 @@
 """A run as a trial of the user's own Ray Tune experiment."""
 
 import contextlib
-import json
 import math
 import os
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from ray import tune
 
-from rlpipe.config.compose import compose
+from rlpipe.api.console import pass_on
+from rlpipe.config.from_python import compose_from_python
+from rlpipe.config.mapping import Entry, read_entries
 from rlpipe.config.preflight import prepare
 from rlpipe.config.resume import resumed_job
 from rlpipe.core.errors import ConfigError, RunError, warn
 from rlpipe.core.job import Job
+from rlpipe.core.objects import put
+from rlpipe.core.targets import Given, targets_in
 from rlpipe.distributed.tune import JobTrainable, bundles, shortfall
 from rlpipe.runs import remote
 from rlpipe.runs.claims import claimed
@@ -29,7 +30,7 @@ class Trainable(JobTrainable):
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         # Tune calls this in the caller's process, so a wrong config is refused there, with its cure.
-        job = prepare(*compose(list(_overrides({**config, "run_dir": None}))), warn, alone=False)
+        job = _new_job(config, None)
         if not job.config.cluster.address and (lack := shortfall(job)):  # Tune would wait for ever
             raise ConfigError(f"{lack}\nStart Ray with more, or use cluster=existing to wait for nodes.")
         return bundles(job)
@@ -39,15 +40,16 @@ class Trainable(JobTrainable):
         parent = config.get("run_dir") or f"outputs/{self._storage.experiment_dir_name if self._storage else 'tune'}"
         run_dir = f"{str(parent).rstrip('/')}/{self.trial_id}"
         if remote.exists(os.path.expanduser(f"{run_dir}/config.yaml")):  # noqa: PTH111  # it may be a URL
-            job = resumed_job(run_dir, [])
+            job = resumed_job(run_dir, [], list(filter(_holds_code, read_entries(config, lenient=True))))
         else:
-            job = prepare(*compose(list(_overrides({**config, "run_dir": run_dir}))), warn, alone=False)
+            job = _new_job(config, run_dir)
         self._claim = contextlib.ExitStack()
         self._folder, self._run_dir = self._claim.enter_context(claimed(job)), job.storage
         return job
 
     def step(self) -> dict[str, Any]:
         report = self._trial.step()
+        pass_on(report.printed)
         summary = self._folder.summary() if report.done else None
         if summary and summary["status"] == "failed":
             raise RunError(f"{summary['reason']}\nThe traceback is in {self._folder.error_file}")
@@ -68,23 +70,12 @@ class Trainable(JobTrainable):
             super().cleanup()
 
 
-def _overrides(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for name, value in config.items():
-        key = f"{prefix}{name}"
-        if isinstance(value, Mapping):
-            yield from _overrides(value, f"{key}.")
-        else:
-            # New keys need no plus here, since a nested dict has no place for one.
-            free = key.startswith(("env.kwargs.", "network.kwargs.", "algorithm.options."))
-            yield f"{'++' if free else ''}{key}={value if isinstance(value, str | Path) else _text(value)}"
+def _new_job(config: dict[str, Any], run_dir: str | None) -> Job:
+    return prepare(*compose_from_python({**config, "run_dir": run_dir}, {}, for_tune=True), warn, alone=False)
 
 
-def _text(value: Any) -> str:
-    """A value in Hydra's grammar."""
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(_text, value))}]"
-    if isinstance(value, Mapping):
-        return f"{{{','.join(f'{key}:{_text(item)}' for key, item in value.items())}}}"
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _holds_code(entry: Entry) -> bool:
+    """Whether the run's config.yaml has only the name of something in it."""
+    values: dict[str, Any] = {}
+    put(values, entry.path, entry.value)
+    return any(isinstance(target, Given) for _, target in targets_in(values))

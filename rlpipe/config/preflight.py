@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.config import machine
+from rlpipe.config.callbacks import check_callbacks
+from rlpipe.config.own_code import bring_along, check_makes_copies, check_travels
 from rlpipe.core.config import ClusterConfig, EnvConfig, Experiment, parse
 from rlpipe.core.errors import ConfigError, describe
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Job, allow_imports_from
 from rlpipe.core.store import is_url
+from rlpipe.core.targets import LOCAL
 from rlpipe.distributed.connect import check_reachable
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runs.checkpoints import load_checkpoint
@@ -56,6 +59,7 @@ def prepare(
     fit_threads = isinstance(values.get("cluster"), dict) and values["cluster"].get("num_threads_per_learner") == "auto"
     url = _fill_in(values, resumes_in or str(Path.cwd()))
     transport_url = _take_password(values)
+    bring_along(values)
     config = parse(Experiment, values)
     _check_settings(config)
     _check_workers(config)
@@ -65,6 +69,9 @@ def prepare(
         RunFolder(config.run_dir).check_unused(url)
     allow_imports_from(config.work_dir)
     adopt(config.env)
+    if config.cluster.runtime == "ray":
+        check_travels(values)
+    check_callbacks(config.callbacks, warn)
 
     # These load torch, which the mistakes above need not wait for.
     from rlpipe.algorithms.base import parse_algorithm
@@ -74,7 +81,9 @@ def prepare(
     from rlpipe.learning.checks import check_training
 
     kind, settings = parse_algorithm(config.algorithm)
-    values["algorithm"] |= settings.model_dump(mode="json")
+    # A schedule stays as it was written, and a mapping may hold a `Given`.
+    as_written = {key: value for key, value in values["algorithm"].items() if isinstance(value, list | dict)}
+    values["algorithm"] |= settings.model_dump(mode="json") | as_written
     if kind.workers and transport_url:
         raise ConfigError(f"{kind.__name__} moves its own experience, and cannot use Redis.\nUse transport=ray.")
     if kind.workers and config.cluster.inference == "central":
@@ -83,6 +92,7 @@ def prepare(
         _check_gpus(config.cluster)
     envs = Envs(config.env, 1)
     envs.close()
+    check_makes_copies(config.env)
     spec = envs.spec
     algorithm = kind(settings, spec, config.network)
     row_bytes = algorithm.replay_bytes_per_step(config.replay)
@@ -176,7 +186,7 @@ def _take_password(values: dict[str, Any]) -> str | None:
 def _label(env: EnvConfig, choices: dict[str, str]) -> str:
     name = choices.get("env", "gym")
     if name in ("gym", "minatar", "atari"):
-        name = (env.id or env.target or f"{name}_{env.game}").rpartition(":")[2]
+        name = (env.id or env.target or f"{name}_{env.game}").rpartition(":")[2].rpartition(f"{LOCAL}.")[2]
     return re.sub(r"[^\w.-]", "_", f"{choices.get('algorithm', 'run')}-{name}")
 
 

@@ -9,10 +9,14 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from rlpipe.config.callbacks import add_objects
 from rlpipe.config.compose import compose, quote
+from rlpipe.config.mapping import Entry
 from rlpipe.config.preflight import first_difference, prepare
+from rlpipe.core.callback import Callback
 from rlpipe.core.errors import ConfigError, warn
 from rlpipe.core.job import Job, allow_imports_from
+from rlpipe.core.objects import KEYS, check_rebuildable, put
 from rlpipe.runs.checkpoints import Checkpoint, DamagedError, read_checkpoint, state_paths
 from rlpipe.runs.remote import local_copy
 
@@ -22,7 +26,10 @@ _FIXED = ("algorithm", "env", "network", "replay", "experiment", "run_dir", "ini
 _TUNED = ("num_envs_per_env_runner", "rollout_fragment_length", "weight_sync_steps")
 
 
-def resumed_job(run_dir: str, overrides: Sequence[str]) -> Job:
+def resumed_job(
+    run_dir: str, overrides: Sequence[str], entries: Sequence[Entry] = (), callbacks: Sequence[Callback] = ()
+) -> Job:
+    """`entries` and `callbacks` are what a Python caller gives beside overrides in the command line's grammar."""
     folder = local_copy(run_dir)
     try:
         values = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
@@ -32,14 +39,19 @@ def resumed_job(run_dir: str, overrides: Sequence[str]) -> Job:
     saved = _newest_state(folder)
     for override in sorted(overrides, key=lambda override: "." in override.partition("=")[0]):  # groups first
         _apply(values, override)
+    for entry in entries:
+        _set(values, entry)
     runners, learners = (values["cluster"].get(key) for key in ("num_env_runners", "num_learners"))
-    is_given = any("num_env_runners" in override for override in overrides)
+    is_given = any("num_env_runners" in override for override in [*overrides, *(entry.key for entry in entries)])
     if not is_given and isinstance(runners, int) and isinstance(learners, int) and 0 < runners < learners:
         values["cluster"]["num_env_runners"] = learners  # each needs one
     init_from = values["init_from"]
     values |= {"run_dir": run_dir, "init_from": None if saved else init_from}  # that run may be gone by now
-    allow_imports_from(str(Path.cwd()))
-    job = prepare(values, {}, warn, resumes_in=work_dir if Path(work_dir).is_dir() else str(Path.cwd()))
+    work_dir = work_dir if Path(work_dir).is_dir() else str(Path.cwd())
+    allow_imports_from(str(Path.cwd()), work_dir)
+    check_rebuildable(values, ("env", "network", "algorithm"), "call rlpipe.resume(run_dir, {})")
+    add_objects(values, callbacks, resumes=True)
+    job = prepare(values, {}, warn, resumes_in=work_dir)
     if saved:
         _check_fit(job, saved)
     return dataclasses.replace(job, config=job.config.model_copy(update={"init_from": init_from}))
@@ -63,8 +75,7 @@ def _apply(values: dict[str, Any], text: str) -> None:
     except HydraException as error:
         raise ConfigError(f"cannot read the override {text}.") from error
     key = override.key_or_group
-    if key in _FIXED:
-        raise ConfigError(f"a resumed run keeps its {key}.\nChange single keys, or start a new run with init_from.")
+    _check_may_change(key)
     if key in _SWAPPABLE_GROUPS:
         kept = {name: values[key][name] for name in _TUNED if name in values[key]}
         chosen = compose([text])[0]
@@ -81,6 +92,18 @@ def _apply(values: dict[str, Any], text: str) -> None:
         section.pop(name, None)
     else:
         section[name] = override.value()
+
+
+def _set(values: dict[str, Any], entry: Entry) -> None:
+    _check_may_change(entry.key)
+    put(values, entry.path, entry.value)
+    if entry.key == KEYS["env"] and entry.value is not None:
+        values["env"]["id"] = None
+
+
+def _check_may_change(key: str) -> None:
+    if key in _FIXED:
+        raise ConfigError(f"a resumed run keeps its {key}.\nChange single keys, or start a new run with init_from.")
 
 
 def _check_fit(job: Job, saved: Checkpoint) -> None:

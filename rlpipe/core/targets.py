@@ -1,10 +1,15 @@
 """Finds the user's own classes and functions by their `_target_`."""
 
+import contextlib
 import importlib
 import pickle
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from rlpipe.core.errors import ConfigError, describe
+
+LOCAL = "<local>"  # stands in the name of an object that no import can rebuild
 
 
 class Given(str):
@@ -14,39 +19,86 @@ class Given(str):
     unpickled at first use, once the user's folders can be imported from.
     """
 
+    _key = "_target_"
     _object: Any = None
-    _pickled: bytes
+    _pickled: bytes | None = None
 
     @classmethod
     def of(cls, key: str, name: str, value: Any) -> Self:
-        """`key` is what the user knows it by. Raises ConfigError if it cannot travel."""
-        import cloudpickle
-
+        """`key` is what the user knows it by."""
         given = cls(name)
-        try:
-            given._object, given._pickled = value, cloudpickle.dumps(value)
-        except Exception as error:
-            raise ConfigError(
-                f"{key} ({name}) cannot be sent to the workers: {describe(error)}.\n"
-                "It refers to something that only this process has. Create open files, locks and connections inside it."
-            ) from error
+        given._key, given._object = key, value
         return given
+
+    def pack(self) -> bytes:
+        """The object as it travels, which one in a single process never needs to. Raises ConfigError if it cannot."""
+        if self._pickled is None:
+            try:
+                self._pickled = _dumps(self._object)
+            except Exception as error:
+                raise ConfigError(
+                    f"{self._key} ({self}) cannot be sent to the workers: {type(error).__name__}: {error}.\n"
+                    "It refers to something that only this process has. Create open files, locks and connections "
+                    "inside it, when they are first needed, or use cluster=inline."
+                ) from error
+        return self._pickled
 
     def load(self) -> Any:
         if self._object is None:
-            self._object = pickle.loads(self._pickled)
+            self._object = pickle.loads(self.pack())
         return self._object
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self),), {"_pickled": self._pickled}
+        return type(self), (str(self),), {"_pickled": self.pack()}
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 
 
+def _dumps(value: Any) -> bytes:
+    import cloudpickle
+
+    module = sys.modules.get(getattr(value, "__module__", None) or "")
+    with contextlib.ExitStack() as stack:
+        if module and not is_findable(module.__name__) and module.__name__ != "__main__":
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return cloudpickle.dumps(value)
+
+
+def is_findable(module: str) -> bool:
+    """Whether another process could import it. One that was loaded from its file's path is known only here."""
+    top = module.partition(".")[0]
+    return top != "__main__" and any(finder.find_spec(top, None) for finder in sys.meta_path)
+
+
+def is_local(target: str) -> bool:
+    """Whether only the script or notebook that named it has the object."""
+    return target.startswith("__main__.") or LOCAL in target
+
+
 def as_target(value: Any) -> str:
     """`str` would leave a `Given`'s object behind."""
     return value if isinstance(value, str) else str(value)
+
+
+def targets_in(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The key and the `_target_` of each class or function that a config names, whether it is checked yet or not."""
+    return ((key, holder["_target_"]) for key, holder in holders_in(config))
+
+
+def holders_in(config: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The same, with the mapping that holds each `_target_`. A wrapper that is a bare name gets a new one."""
+
+    def below(section: str, name: str) -> Any:
+        return config[section].get(name) if isinstance(config.get(section), dict) else None
+
+    found = [(f"{section}._target_", config.get(section)) for section in ("algorithm", "network", "env")]
+    found.append(("algorithm.core._target_", below("algorithm", "core")))
+    for key, entries in [("env.wrappers", below("env", "wrappers")), ("callbacks", config.get("callbacks"))]:
+        if isinstance(entries, list):
+            found += [(key, {"_target_": entry} if isinstance(entry, str) else entry) for entry in entries]
+    return ((key, each) for key, each in found if isinstance(each, dict) and isinstance(each.get("_target_"), str))
 
 
 def import_target(key: str, target: str) -> Any:

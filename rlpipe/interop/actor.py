@@ -1,17 +1,14 @@
 """A saved policy as one torch module, from the environment's observations to its actions. Both exports hold it."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.algorithms.base import BaseAlgorithm, Inputs, make_algorithm
+from rlpipe.algorithms.base import BaseAlgorithm, Inputs
 from rlpipe.algorithms.modules import make_module
-from rlpipe.core.config import NetworkConfig, parse
-from rlpipe.core.job import allow_imports_from
-from rlpipe.core.spec import DiscreteActions, EnvSpec
+from rlpipe.core.spec import DiscreteActions
 
 
 class Actor(nn.Module):
@@ -66,9 +63,3 @@ class Actor(nn.Module):
 
     def _constant(self, name: str, array: np.ndarray) -> None:
         self.register_buffer(name, torch.from_numpy(array), persistent=False)
-
-
-def algorithm_from(config: dict[str, Any], spec: EnvSpec, **network: Any) -> BaseAlgorithm:
-    """The algorithm of a saved config, with changes to its `network`."""
-    allow_imports_from(str(Path.cwd()), config["work_dir"])
-    return make_algorithm(config["algorithm"], spec, parse(NetworkConfig, config["network"] | network, "network"))

@@ -10,20 +10,20 @@ from typing import Any
 
 import torch
 
-from rlpipe.algorithms.modules import set_weights
 from rlpipe.core.errors import ConfigError, RunError, describe
-from rlpipe.interop.actor import Actor, algorithm_from
+from rlpipe.interop.actor import Actor
 from rlpipe.runs.checkpoints import Checkpoint
+from rlpipe.runs.policy import algorithm_from, load_weights
 
 _EXAMPLE_BATCH = 3  # torch would take a 1 for a constant
 
 
 def write_onnx(saved: Checkpoint, path: Path) -> None:
     if not all(map(importlib.util.find_spec, ["onnx", "onnxscript"])):
-        raise ConfigError("--format onnx needs rlpipe's `onnx` extra.\nRun: pip install onnx onnxscript onnxruntime")
+        raise ConfigError("an ONNX export needs rlpipe's `onnx` extra.\nRun: pip install onnx onnxscript onnxruntime")
     # onnxruntime has few bfloat16 kernels for the CPU.
     actor = Actor(algorithm_from(saved.config, saved.spec, precision="float32")).eval()
-    set_weights(actor.module, saved.snapshot.weights)
+    load_weights(actor.module, saved.snapshot.weights)
     parts, count, batch = saved.spec.parts, _EXAMPLE_BATCH, {0: torch.export.Dim("batch")}
     obs = [torch.from_numpy(part.blank(count)).reshape(count, *part.source_shape) for part in parts]
     memory = {"state": torch.zeros(count, actor.state_size), "reward": torch.zeros(count)} if actor.state_size else {}

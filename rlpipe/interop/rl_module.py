@@ -12,8 +12,9 @@ from ray.rllib.policy.sample_batch import SampleBatch
 
 from rlpipe.algorithms.modules import get_weights, set_weights
 from rlpipe.core.spec import DiscreteActions, EnvSpec, ObsPart
-from rlpipe.interop.actor import Actor, algorithm_from
+from rlpipe.interop.actor import Actor
 from rlpipe.runs.checkpoints import Checkpoint
+from rlpipe.runs.policy import algorithm_from
 
 
 class PolicyModule(TorchRLModule):

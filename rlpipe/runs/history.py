@@ -40,11 +40,15 @@ def read_rows(path: Path, step_key: str = metrics.SAMPLED, size: int = -1) -> li
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """What shapes a run's result, apart from its seed, by dotted key. `algorithm` and `env` hold short names."""
     env, target = config["env"], str(config["algorithm"].get("_target_", "unknown"))
-    names = {
+    names: dict[str, Any] = {
         "algorithm": "RLlib-" * target.startswith("rlpipe.interop.") + target.rpartition(".")[2],
         "env": str(env.get("id") or env.get("_target_") or f"{env.get('kind')}/{env.get('game')}"),
     }
-    return names | _flatten(config, "")
+    settings: dict[str, Any] = names | _flatten(config, "")
+    # A callback is the same by its path or as an object, and runs from before the key existed had none.
+    if callbacks := settings.pop("callbacks", None):
+        settings["callbacks"] = [each | {"_target_": str(each["_target_"]).rpartition(".")[2]} for each in callbacks]
+    return settings
 
 
 def _flatten(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -1,10 +1,15 @@
 """A saved policy, to act with or to score."""
 
+import copy
+import dataclasses
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from torch import nn
 
 from rlpipe.acting.agent import Agent
 from rlpipe.acting.evaluator import Evaluator
@@ -14,57 +19,166 @@ from rlpipe.core.config import EnvConfig, EvaluationConfig, NetworkConfig, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Stream, allow_imports_from, derive_seed
+from rlpipe.core.objects import as_targets, check_rebuildable, put
 from rlpipe.core.reports import Evaluation
+from rlpipe.core.spec import EnvSpec
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
 
 
 class Policy:
-    """Acts greedily in one environment. `load_policy` makes one."""
+    """Acts greedily, in one environment or in a batch of them. `load_policy` makes one.
+
+    Attributes:
+        last_value: The value estimate at the last `act`, in units of reward: a float, or [B] for a batch. None
+            before the first.
+    """
 
     def __init__(self, algorithm: BaseAlgorithm, weights: Arrays) -> None:
         self._spec = algorithm.spec
         self._agent = Agent(algorithm, num_envs=1)
-        set_weights(self._agent.module, weights)
+        load_weights(self._agent.module, weights)
+        self._starting = np.ones(1, bool)  # [B]: whose next observation opens an episode
         self.reset()
 
-    def reset(self) -> None:
-        """Call it at the start of each episode."""
-        self.last_value: float | None = None  # the value estimate at the last `act`, in units of reward
-        self._last_action: np.ndarray | None = None
-        self._agent.forget(np.ones(1, bool))
+    def reset(self, mask: ArrayLike | None = None) -> None:
+        """Forget the episodes so far. Call it before the first observation of each.
 
-    def act(self, observation: Any, reward: float = 0.0) -> Any:
-        """The action for one observation, both in the environment's own types. `reward` is the previous step's."""
-        self._check(observation)
+        Args:
+            mask: For a batch, [B] booleans that say which environments start anew. By default all do, and the next
+                batch may have another size.
+
+        Raises:
+            ValueError: `mask` is not one boolean for each environment.
+        """
+        if mask is None:
+            self.last_value: Any = None
+            self._last_action: np.ndarray | None = None
+            self._starting[:] = True
+            return
+        mask = np.asarray(mask)
+        has_acted = self._last_action is not None
+        if mask.dtype != bool or mask.ndim != 1 or (has_acted and mask.shape != self._starting.shape):
+            count = len(self._starting) if has_acted else "B"
+            raise ValueError(f"mask is {count} booleans, and got {mask.dtype} of shape {mask.shape}")
+        if has_acted:
+            self._starting |= mask
+
+    def act(self, observation: Any, reward: ArrayLike = 0.0) -> Any:
+        """Choose the greedy action, for one observation or for a batch.
+
+        Args:
+            observation: As the environment gives it. A batch has a leading axis B in each of its arrays, as
+                Gymnasium's vector environments give it.
+            reward: The previous step's: a number, or [B] for a batch. A recurrent policy reads it.
+
+        Returns:
+            An action in the environment's own type, or an array [B, ...] of them.
+
+        Raises:
+            ValueError: A shape is wrong, or a recurrent policy's batch has changed its size without `reset()`.
+        """
+        batch = self._batch_size(observation)
+        if batch and np.shape(reward) not in ((), (batch,)):
+            raise ValueError(f"reward is a number or has shape {(batch,)}, and got {np.shape(reward)}")
+        self._resize(batch or 1)
         if self._last_action is not None:
-            self._agent.observe(self._last_action, np.array([reward], np.float32))
+            rewards = np.broadcast_to(np.asarray(reward, np.float32).reshape(-1), self._starting.shape)
+            self._agent.observe(self._last_action, rewards.copy())
+        if self._starting.any():
+            self._agent.forget(self._starting)
+            self._starting = np.zeros_like(self._starting)
         # Copies, since torch refuses read-only and flipped arrays.
         decision = self._agent.decide({name: part.copy() for name, part in self._spec.encode(observation).items()})
-        self._last_action, self.last_value = decision.action, float(decision.value[0])
-        action = self._spec.actions.decode(decision.action)[0]
-        return action if self._spec.actions.shape else action.item()
+        self._last_action, actions = decision.action, self._spec.actions.decode(decision.action)
+        if batch:
+            self.last_value = decision.value.copy()
+            return actions
+        self.last_value = float(decision.value[0])
+        return actions[0] if self._spec.actions.shape else actions[0].item()
 
-    def _check(self, observation: Any) -> None:
+    def _batch_size(self, observation: Any) -> int | None:
+        """None for a single observation."""
+        leading: tuple[int, ...] | None = None
         for part in self._spec.parts:
             try:
                 shape: Any = np.shape(part.select(observation))
             except (KeyError, IndexError, TypeError, ValueError):
                 shape = "nothing that fits"
-            if shape != part.source_shape:
-                raise ValueError(f"this policy takes {part.name} of shape {part.source_shape}, and got {shape}")
+            if leading is None:
+                leading = shape[:1] if shape[1:] == part.source_shape and 0 not in shape else ()
+            if shape != (*leading, *part.source_shape):
+                batch = f", with a leading {leading[0]} in this batch" if leading else ""
+                raise ValueError(f"this policy takes {part.name} of shape {part.source_shape}{batch}, and got {shape}")
+        return leading[0] if leading else None
+
+    def _resize(self, count: int) -> None:
+        if count == len(self._starting):
+            return
+        if self._last_action is not None and self._agent.algorithm.state_size:
+            raise ValueError(
+                f"this policy remembers {len(self._starting)} episodes, and got {count} observations; "
+                "call reset() before a batch of another size"
+            )
+        self._agent = Agent(self._agent.algorithm, count, module=self._agent.module)
+        self._starting, self._last_action = np.ones(count, bool), None
 
 
-def load_policy(run_dir: str | Path, checkpoint: str | int = "best") -> Policy:
-    """Load "best" (the highest evaluation; a tie goes to the newer), "latest", or the snapshot of a step."""
-    saved = load_checkpoint(run_dir, checkpoint)
-    return Policy(_algorithm(saved), saved.snapshot.weights)
+def load_policy(
+    run_dir: str | Path,
+    checkpoint: str | int = "best",
+    *,
+    network: type | None = None,
+    algorithm: type | None = None,
+    core: type | None = None,
+) -> Policy:
+    """Load a run's policy. It needs neither Ray nor the environment.
+
+    Args:
+        run_dir: The run's folder or URL.
+        checkpoint: "best" (the highest evaluation; a tie goes to the newer), "latest", or the step of a snapshot.
+        network: The run's `Network` class, if it cannot be imported, as one from another script or a notebook.
+        algorithm: The run's algorithm class, likewise.
+        core: The class of the run's recurrent core, likewise.
+
+    Returns:
+        The policy, on the CPU.
+
+    Raises:
+        ConfigError: There is no such checkpoint, or a class is missing or does not fit its weights.
+    """
+    targets = as_targets(network=network, algorithm=algorithm, core=core)
+    return policy_of(with_targets(load_checkpoint(run_dir, checkpoint), targets))
+
+
+def policy_of(saved: Checkpoint) -> Policy:
+    return Policy(algorithm_from(saved.config, saved.spec), saved.snapshot.weights)
+
+
+def with_targets(saved: Checkpoint, targets: Mapping[str, str]) -> Checkpoint:
+    """With the caller's classes in the place of those that it names."""
+    config = copy.deepcopy(saved.config)
+    for key, target in targets.items():
+        put(config, key, target)
+    return dataclasses.replace(saved, config=config)
+
+
+def load_weights(module: nn.Module, weights: Arrays) -> None:
+    try:
+        set_weights(module, weights)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[:2][-1].strip()
+        raise ConfigError(
+            f"the checkpoint's weights do not fit the network: {cause}\nUse the classes that the run was trained with."
+        ) from error
 
 
 def score(saved: Checkpoint, episodes: int | None, seed: int) -> Evaluation:
     """Play episodes that neither training nor its evaluations have seen."""
     settings = saved.config["evaluation"] | ({"episodes": episodes} if episodes else {})
     env = parse(EnvConfig, saved.config["env"], "env")
-    evaluator = Evaluator(_algorithm(saved), env, parse(EvaluationConfig, settings, "evaluation"))
+    evaluator = Evaluator(
+        algorithm_from(saved.config, saved.spec), env, parse(EvaluationConfig, settings, "evaluation")
+    )
     try:
         if evaluator.spec != saved.spec:
             raise ConfigError(f"the spaces of {env.name} are not those that the policy was trained on.")
@@ -76,8 +190,9 @@ def score(saved: Checkpoint, episodes: int | None, seed: int) -> Evaluation:
     return evaluation
 
 
-def _algorithm(saved: Checkpoint) -> BaseAlgorithm:
+def algorithm_from(config: dict[str, Any], spec: EnvSpec, **network: Any) -> BaseAlgorithm:
+    """The algorithm of a saved config, with changes to its `network`."""
     # The user's modules are looked for here first, then where the run was started.
-    allow_imports_from(str(Path.cwd()), saved.config["work_dir"])
-    network = parse(NetworkConfig, saved.config["network"], "network")
-    return make_algorithm(saved.config["algorithm"], saved.spec, network)
+    allow_imports_from(str(Path.cwd()), config["work_dir"])
+    check_rebuildable(config, ("network", "algorithm"), "pass {} to rlpipe.load_policy or rlpipe.export_onnx")
+    return make_algorithm(config["algorithm"], spec, parse(NetworkConfig, config["network"] | network, "network"))

@@ -7,6 +7,8 @@ from rlpipe.core import metrics
 from rlpipe.core.metrics import Row, Tally
 from rlpipe.core.reports import Counters, Evaluation, Progress
 
+EVAL_INFO_PREFIX = "evaluation/info/"
+
 
 class Reporter:
     def __init__(self, num_runners: int) -> None:
@@ -42,6 +44,13 @@ class Reporter:
             metrics.EVAL_STEPS: env_steps,
             metrics.EVAL_BEST: best,
         }
+        self._gauges |= {name: None for name in self._gauges if name.startswith(EVAL_INFO_PREFIX)}
+        self._gauges |= {f"{EVAL_INFO_PREFIX}{key}": mean for key, mean in evaluation.info.items()}
+
+    def add_logged(self, values: Row) -> None:
+        """A callback's metrics join the last row, which may not be written yet, and all later ones."""
+        self._gauges |= values
+        self.row = self.row | values
 
     def next_row(self) -> Row:
         """Means since the last row. Once training has stopped, its last means stand."""

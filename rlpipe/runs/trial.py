@@ -15,6 +15,7 @@ from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
 from rlpipe.core.reports import Counters, Evaluation, Progress, Snapshot, Workers
 from rlpipe.core.store import Store
+from rlpipe.runs.callbacks import Callbacks, Printed
 from rlpipe.runs.checkpoints import CheckpointWriter
 from rlpipe.runs.folder import RunFolder, Status
 from rlpipe.runs.locks import TRIAL_EXIT_S, TRIAL_LOCK, check_lease, locked
@@ -35,12 +36,13 @@ class Report:
     training: bool  # false during the last evaluation
     done: bool
     notes: tuple[str, ...]  # lines for the user; each report repeats the earlier ones
+    printed: Printed = ("", "")  # by the callbacks since the last report, where the trial has a process of its own
 
 
 class Trial:
     """Call `step` until its report is done. Every ending, a failure too, is written to summary.json."""
 
-    def __init__(self, job: Job, make_workers: Callable[[Job], Workers]) -> None:
+    def __init__(self, job: Job, make_workers: Callable[[Job], Workers], in_caller: bool = False) -> None:
         self._job, self._config = job, job.config
         self._make_workers = make_workers
         self._folder = RunFolder(job.config.run_dir)
@@ -53,6 +55,8 @@ class Trial:
         self._mirror: Mirror | None = None
         self._roster: list[dict[str, int | str]] = []
         self._warnings: list[str] = []
+        self._callbacks = Callbacks(job, self._reporter, self._warnings.append, relays=not in_caller)
+        self._calls_sent = ""
         self._restarts = self._losses_since_save = 0
         self._has_opened = self._started = self._stops_early = False
         self._ending: tuple[Status, str] | None = None
@@ -69,14 +73,18 @@ class Trial:
                 self._work()
             except WorkerLost as loss:
                 self._recover(loss)
-            self._report()
+            self._report(self._callbacks.on_report)
+            if self._done:
+                self._callbacks.save()
         except Exception as error:
             self._fail(error)
         if self._done:
             self._finish()
         notes = [*self._warnings, *self._reporter.warnings]
         notes = [f"warning: {note}" for note in notes] + (self._loggers.notes if self._loggers else [])
-        return Report(self._reporter.row, self._ending is None, self._done, tuple(notes))
+        return Report(
+            self._reporter.row, self._ending is None, self._done, tuple(notes), self._callbacks.take_printed()
+        )
 
     def stop_early(self) -> None:
         """Save, evaluate and finish, for a scheduler that has seen enough."""
@@ -106,6 +114,7 @@ class Trial:
         for row in deque(self._folder.recover("metrics"), maxlen=1):
             self._reporter.continue_from(row)
         self._best = max((row["mean"] for row in self._folder.recover("evaluations")), default=-math.inf)
+        self._callbacks.open()
         self._has_opened = True
 
     def _start(self) -> None:
@@ -124,6 +133,8 @@ class Trial:
         self._note_roster()
         if not state:
             self._save_state()
+        self._calls_sent = ""
+        self._send_calls()
         self._workers.start(state)
         self._started = True
         self._saved_at = self._progressed_at = time.monotonic()
@@ -152,7 +163,16 @@ class Trial:
             self._roster = list(roster)
             self._folder.write_workers(roster)
 
+    def _send_calls(self) -> None:
+        if (calls := self._callbacks.run.calls) != self._calls_sent:
+            self._workers.call_envs(calls)
+            self._calls_sent = calls
+
     def _advance(self) -> None:
+        if self._callbacks.run.stop_requested:
+            self._stop("finished", "run.stop()")
+        if not self._ending:
+            self._send_calls()
         event = self._workers.poll()
         if isinstance(event, Evaluation):
             self._on_evaluation(event)
@@ -213,7 +233,9 @@ class Trial:
             self._checkpoints.save_best(snapshot)
         self._reporter.add_evaluation(evaluation, snapshot.counters.env_steps, self._best)
         record = dataclasses.asdict(snapshot.counters) | {"mean": evaluation.mean, "returns": evaluation.returns}
-        self._folder.append("evaluations", record)
+        info = {key: mean if math.isfinite(mean) else None for key, mean in evaluation.info.items()}
+        self._folder.append("evaluations", record | ({"info": info} if info else {}))
+        self._callbacks.on_evaluation(dataclasses.replace(evaluation, env_steps=snapshot.counters.env_steps))
         goal = self._config.stop.eval_return
         if goal is not None and evaluation.mean >= goal:
             self._stop("finished", "stop.eval_return", evaluate=False)
@@ -242,6 +264,7 @@ class Trial:
         state = self._workers.checkpoint()
         with _saving("a checkpoint"):
             self._checkpoints.save_state(state)
+            self._callbacks.save()
             self._upload()  # first, so that the states at the URL always have their replay
             drop_unused_replay(self._job)
         self._saved_at = time.monotonic()
@@ -255,15 +278,17 @@ class Trial:
                 check_lease(Store(self._job.url), self._job.token)
                 self._mirror.sync()
 
-    def _report(self) -> None:
-        row = self._reporter.next_row()
-        self._folder.append("metrics", row)
+    def _report(self, amend: Callable[[], None] = lambda: None) -> None:
+        self._reporter.next_row()
+        amend()
+        self._folder.append("metrics", self._reporter.row)
         if self._loggers:
-            self._loggers.log(row)
+            self._loggers.log(self._reporter.row)
 
     def _fail(self, error: Exception) -> None:
         was_training = self._started and not self._ending
-        self._ending = ("failed", str(error) if isinstance(error, RunError | ConfigError) else describe(error))
+        reason = str(error) if isinstance(error, RunError | ConfigError) else describe(error)
+        self._ending = ("failed", self._callbacks.with_cure(reason))
         self._evaluating = None
         # The first error is the one to tell. What broke may break these steps too.
         with contextlib.suppress(OSError):
@@ -271,6 +296,9 @@ class Trial:
         if was_training and not isinstance(error, DivergedError | WorkerLost):
             with contextlib.suppress(Exception):
                 self._reporter.counters = self._save_state().counters
+        elif self._started and not was_training:  # the last evaluation has followed the last checkpoint
+            with contextlib.suppress(Exception):
+                self._callbacks.save()
         with contextlib.suppress(Exception):
             self._report()
 

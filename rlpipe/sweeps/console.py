@@ -39,6 +39,8 @@ class SweepConsole:
         self._about(name, "resumed" if resumed else "started")
 
     def progress(self, name: str, report: Report) -> None:
+        for line in "".join(report.printed).splitlines():
+            self._about(name, line)
         for note in report.notes:
             if (name, note) not in self._notes_shown and not note.startswith(_OFFLINE_NOTE):
                 self._notes_shown.add((name, note))

@@ -154,5 +154,5 @@ def test_a_run_folder_of_format_1_acts_as_it_did_when_saved(algorithm, which):
 
 
 def test_a_policy_names_the_shape_that_it_takes():
-    with pytest.raises(ValueError, match=r"takes obs of shape \(4,\), and got \(2, 4\)"):
-        rlpipe.load_policy(FIXTURES / "apex_dqn").act(np.zeros((2, 4)))
+    with pytest.raises(ValueError, match=r"takes obs of shape \(4,\), and got \(2, 5\)"):
+        rlpipe.load_policy(FIXTURES / "apex_dqn").act(np.zeros((2, 5)))

@@ -10,8 +10,13 @@ from typing import Any
 from rlpipe.cli.arguments import Parser
 from rlpipe.core.config import EnvConfig, parse
 from rlpipe.core.job import allow_imports_from
+from rlpipe.core.objects import check_rebuildable
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
+
+_WITHOUT_THE_ENV = (
+    "play with rlpipe.load_policy(run_dir) in your environment, or train on with rlpipe.resume(run_dir, {})"
+)
 
 
 def main(argv: list[str]) -> None:
@@ -31,6 +36,8 @@ def main(argv: list[str]) -> None:
     env = parse(EnvConfig, saved.config["env"], "env")
     allow_imports_from(str(Path.cwd()), saved.config["work_dir"])
     with contextlib.redirect_stdout(sys.stderr):  # the prints of a user's module would spoil the JSON
+        check_rebuildable(saved.config, ("network", "algorithm"), "play with rlpipe.load_policy(run_dir, {})")
+        check_rebuildable(saved.config, ("env",), _WITHOUT_THE_ENV)
         adopt(env)
     video = None if args.video is None else _record(saved, Path(args.video).expanduser(), args.seed)
 

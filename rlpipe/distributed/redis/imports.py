@@ -8,10 +8,17 @@ from pathlib import Path
 
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError
+from rlpipe.core.targets import is_local, targets_in
 
 
 def check_imports(config: Experiment, allowed: Sequence[str]) -> None:
     """Raise ConfigError for a module that is neither built in, `allowed` nor the user's own. Imports none of them."""
+    for key, target in targets_in(config.model_dump()):
+        if key != "callbacks" and is_local(target):  # callbacks run in the trial alone
+            raise ConfigError(
+                f"the run's {key} is {target}, which only the script or notebook that started the run has.\n"
+                "Move it into a module that this machine has too, and start the run with that."
+            )
     for key, module, built_in in _named_modules(config):
         if not _may_import(module, [*built_in, *allowed]):
             raise ConfigError(
@@ -22,12 +29,13 @@ def check_imports(config: Experiment, allowed: Sequence[str]) -> None:
 
 def _named_modules(config: Experiment) -> Iterator[tuple[str, str, list[str]]]:
     """Each key that names code, its module, and the packages that are safe under that key."""
-    env = config.env
+    env, core = config.env, config.algorithm.get("core")
     if env.id and ":" in env.id:
         yield "env.id", env.id.rpartition(":")[0], ["rlpipe.envs", "ale_py"]
     targets = [
         ("algorithm._target_", config.algorithm.get("_target_"), ["rlpipe.algorithms"]),
         ("network._target_", config.network.target, []),
+        ("algorithm.core._target_", core.get("_target_") if isinstance(core, dict) else None, []),
         # These two are called with arguments from the config, so any function in their module could be.
         ("env._target_", env.target, []),
         *(("env.wrappers", w if isinstance(w, str) else w.get("_target_"), []) for w in env.wrappers),

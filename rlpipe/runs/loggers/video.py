@@ -41,10 +41,10 @@ def record(saved: Checkpoint, path: Path, seed: int, enough: Callable[[int], boo
     with contextlib.closing(FilmedEnv(config, derive_seed(seed, Stream.SCORING, 1))) as env:
         import torch  # late, since it is slow to load and there may be nothing to film
 
-        from rlpipe.runs.policy import Policy, _algorithm
+        from rlpipe.runs.policy import policy_of
 
         torch.set_num_threads(1)
-        policy = Policy(_algorithm(saved), saved.snapshot.weights)
+        policy = policy_of(saved)
 
         def frames() -> Iterator[np.ndarray]:
             reward, most = 0.0, saved.config["evaluation"]["max_episode_steps"]

@@ -1,0 +1,43 @@
+"""A saved policy as a file that runs without rlpipe."""
+
+from pathlib import Path
+
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.objects import as_targets
+from rlpipe.interop.onnx_file import write_onnx
+from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.runs.policy import with_targets
+
+
+def export_onnx(
+    run_dir: str | Path,
+    path: str | Path,
+    checkpoint: str | int = "best",
+    *,
+    network: type | None = None,
+    algorithm: type | None = None,
+    core: type | None = None,
+) -> None:
+    """Write a run's policy as `rlpipe export --format onnx` does, also one whose classes only a script has.
+
+    Args:
+        run_dir: The run's folder or URL.
+        path: The file to write.
+        checkpoint: "best", "latest", or the step of a snapshot.
+        network: The run's `Network` class, if it cannot be imported.
+        algorithm: The run's algorithm class, likewise.
+        core: The class of the run's recurrent core, likewise.
+
+    Raises:
+        ConfigError: There is no such checkpoint, a class is missing or does not fit, or `path` cannot be written.
+        RunError: torch cannot export the network.
+    """
+    saved = with_targets(
+        load_checkpoint(run_dir, checkpoint), as_targets(network=network, algorithm=algorithm, core=core)
+    )
+    out = Path(path).expanduser()
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_onnx(saved, out)
+    except OSError as error:
+        raise ConfigError(f"cannot write to {out}: {error.strerror}.\nChoose another file.") from error

@@ -1,0 +1,42 @@
+"""Readies the user's own classes and functions for the workers, and refuses those that cannot get there."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rlpipe.core.config import EnvConfig
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.targets import Given, holders_in, import_target, targets_in
+
+
+def bring_along(values: dict[str, Any]) -> None:
+    """Attach its object to each name in `__main__`, which is another module in a worker."""
+    env = values.get("env")
+    if isinstance(env, dict) and isinstance(env.get("wrappers"), list):
+        env["wrappers"] = [{"_target_": entry} if _is_in_main(entry) else entry for entry in env["wrappers"]]
+    for key, holder in holders_in(values):
+        if _is_in_main(target := holder["_target_"]):
+            holder["_target_"] = Given.of(key, target, import_target(key, target))
+
+
+def _is_in_main(target: Any) -> bool:
+    return type(target) is str and target.rpartition(".")[0] == "__main__"
+
+
+def check_travels(values: Mapping[str, Any]) -> None:
+    for _, target in targets_in(values):
+        if isinstance(target, Given):
+            target.pack()
+
+
+def check_makes_copies(config: EnvConfig) -> None:
+    """With `env=lambda: maze`, all of a runner's copies would step one environment, and train on nonsense."""
+    if not isinstance(config.target, Given) or isinstance(make := config.target.load(), type):
+        return
+    first, second = make(**config.kwargs), make(**config.kwargs)
+    first.close()
+    if getattr(first, "unwrapped", first) is getattr(second, "unwrapped", second):
+        raise ConfigError(
+            f"the factory {config.target} returns the same environment each time, and a run needs many.\n"
+            "Make a new one inside it, as in env=lambda: Maze()."
+        )
+    second.close()
