@@ -36,6 +36,19 @@ def scaling(seconds: float, rounds: int) -> dict[str, Any]:
     return {"rounds": [[rate(count) for count in _RUNNERS] for _ in range(rounds)]}
 
 
+def own_classes(seconds: float, rounds: int) -> dict[str, Any]:
+    """Each round measures the built-in classes, and then a user's algorithm and network together."""
+    result: dict[str, Any] = {}
+    for workload, network in {"cartpole": "Dense", "minatar": "Convolving"}.items():
+        own = ["algorithm._target_=benchmarks.own_classes.Mine", f"network._target_=benchmarks.own_classes.{network}"]
+        sides = {"built_in": [], "own": own}
+        result[workload] = {side: [] for side in sides}
+        for side in [*sides] * rounds:
+            rates = measure_ours(f"{side}_{workload}", [f"experiment=bench_{workload}", *sides[side]], seconds)
+            result[workload][side].append(rates["steps_per_s"])
+    return {"workloads": result}
+
+
 def start_up(seconds: float, rounds: int) -> dict[str, Any]:
     result: dict[str, list[float]] = {"rlpipe": [], "init": [], "script": []}
     for _ in range(rounds):
@@ -66,6 +79,7 @@ PARTS = {
     "replay_sampling": lambda *_: in_process("replay.py", "sampling", *_PONG),
     "replay_ingest": lambda *_: in_process("replay.py", "ingest", *_PONG),
     "r2d2_learner": lambda *_: in_process("replay.py", "learner", *_PONG, "algorithm=r2d2"),
+    "own_classes": own_classes,
     "scaling": scaling,
     "start_up": start_up,
 }
@@ -76,6 +90,10 @@ def publish(results: dict[str, dict[str, Any]]) -> None:
         return ", ".join(format(value, form) for value in values)
 
     rows = [["Work", "Result", "Rounds"]]
+    for workload, r in results.get("own_classes", {}).get("workloads", {}).items():
+        found = f"{median(r['own']) / median(r['built_in']):.0%} of the built-in ones"
+        rounds = f"{each(r['own'])} steps/s; built in {each(r['built_in'])}"
+        rows.append([f"A user's traceable algorithm and network, on {workload}", found, rounds])
     if r := results.get("r2d2_learner"):
         share = median(r["loop"]) / median(r["bare"])
         rounds = f"{each(r['loop'], '.1f')} updates/s; bare {each(r['bare'], '.1f')}"

@@ -11,7 +11,7 @@ from rlpipe.algorithms.modules import set_weights
 from rlpipe.core.config import EnvConfig, EvaluationConfig
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.metrics import Tally
-from rlpipe.core.reports import Evaluation
+from rlpipe.core.reports import Counters, Evaluation
 from rlpipe.envs.info import tally_info
 from rlpipe.envs.vector import Envs
 
@@ -29,10 +29,11 @@ class Evaluator:
         self._agent = Agent(algorithm, self._envs.num_envs)
         self._steps: Generator[None, None, Evaluation] | None = None
 
-    def start(self, weights: Arrays, seed: int, env_steps: int = 0, updates: int = 0) -> None:
+    def start(self, weights: Arrays, seed: int, counters: Counters = Counters()) -> None:  # noqa: B008
+        """`counters` are the run's when the weights were taken."""
         set_weights(self._agent.module, weights)
-        self._agent.algorithm.clock.set(env_steps, updates)
-        self._steps = self._play(np.random.default_rng(seed), env_steps)
+        self._agent.algorithm.clock.set(counters.env_steps, counters.updates)
+        self._steps = self._play(np.random.default_rng(seed), counters.env_steps)
 
     def advance(self, seconds: float) -> Evaluation | None:
         """Play for about `seconds`, and return the result if that finishes it."""

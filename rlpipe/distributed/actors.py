@@ -14,7 +14,7 @@ from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.core.fragment import Arrays, Fragment, Weights
 from rlpipe.core.group import Group
 from rlpipe.core.job import Job
-from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot
+from rlpipe.core.reports import SLICE_S, Counters, Evaluation, Progress, Snapshot
 from rlpipe.distributed.inference import RemoteExplorer
 from rlpipe.distributed.process import Place, enter
 from rlpipe.distributed.sources import Fault, Handles, Parcel, RemoteRunners
@@ -118,8 +118,8 @@ class EvaluatorActor:
         os.nice(_EVALUATOR_NICENESS)  # on shared cores, training comes first
         return place
 
-    def start(self, weights: Arrays, seed: int, env_steps: int) -> Evaluation | None:
-        self._evaluator.start(weights, seed, env_steps)
+    def start(self, weights: Arrays, seed: int, counters: Counters) -> Evaluation | None:
+        self._evaluator.start(weights, seed, counters)
         return self.advance()
 
     def advance(self) -> Evaluation | None:

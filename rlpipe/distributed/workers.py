@@ -95,12 +95,11 @@ class _Evaluator(Restartable):
         super().__init__("the evaluator", cluster, lambda: spawn(EvaluatorActor, 1 + cluster.num_learners))
 
     def start(self, snapshot: Snapshot) -> None:
-        self._snapshot, env_steps = snapshot, snapshot.counters.env_steps
-        while len(self.pending) > (
-            0 if self.place else 1
-        ):  # all but the set-up are of an evaluation that this replaces
+        self._snapshot, counters = snapshot, snapshot.counters
+        # All calls but the set-up are of an evaluation that this one replaces.
+        while len(self.pending) > (0 if self.place else 1):
             self.pending.pop()
-        self.ask("start", snapshot.weights, derive_seed(self._seed, Stream.EVALUATION, env_steps), env_steps)
+        self.ask("start", snapshot.weights, derive_seed(self._seed, Stream.EVALUATION, counters.env_steps), counters)
 
     def hear(self) -> Evaluation | None:
         answer = self.take()

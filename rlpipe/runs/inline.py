@@ -75,7 +75,7 @@ class InlineWorkers:
 
     def evaluate(self, snapshot: Snapshot) -> None:
         seed = derive_seed(self._config.seed, Stream.EVALUATION, snapshot.counters.env_steps)
-        self._evaluator.start(snapshot.weights, seed, snapshot.counters.env_steps)
+        self._evaluator.start(snapshot.weights, seed, snapshot.counters)
         self._evaluating = True
 
     def call_envs(self, calls: str) -> None:

@@ -11,6 +11,7 @@ from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
 from rlpipe.core.calls import Call
 from rlpipe.core.errors import RunError
 from rlpipe.core.fragment import Weights
+from rlpipe.core.reports import Counters
 from rlpipe.learning.loop import LearnerLoop
 from rlpipe.runs.inline import InlineRunners
 
@@ -89,6 +90,6 @@ def test_a_call_that_cannot_be_made_is_named(env, call, message):
 def test_an_evaluation_has_its_step_and_the_means_of_the_info_keys():
     job = make_job(env=gym_env("Levels-v0") | {"info_keys": ["t", "absent"]})
     evaluator = Evaluator(algorithm := algorithm_of(job), job.config.env, job.config.evaluation)
-    evaluator.start(get_weights(make_module(algorithm)), 0, env_steps=70)
+    evaluator.start(get_weights(make_module(algorithm)), 0, Counters(env_steps=70))
     evaluation = evaluator.advance(np.inf)
     assert (evaluation.info, evaluation.env_steps) == ({"t": 2}, 70)

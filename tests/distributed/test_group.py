@@ -1,6 +1,7 @@
 """Learners joined by real gloo, each on a thread."""
 
 import dataclasses
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -126,6 +127,27 @@ def test_a_starved_learner_blocks_nothing_and_all_hold_one_ratio(name):
         assert counters.trained_steps == 8 * counters.updates == pytest.approx(counters.env_steps - 32, abs=8)
     one, two = (loop.learner.get_weights() for loop in loops)
     assert all(np.array_equal(one[key], two[key]) for key in one)
+
+
+def test_learners_follow_a_schedule_by_the_steps_of_all_and_one_logs_it():
+    algorithm = {"lr": [[0, 0.02], [800, 0]], "advantage_learning": [[0, 0], [800, 0.8]]}
+    job = make_job(algorithm=algorithm, cluster={"num_learners": 2, "num_env_runners": 2}, stop={"env_steps": 200})
+    sources = [InlineRunners(job), Slow(dataclasses.replace(job, restart_count=1))]
+    building = threading.Lock()  # a module's first weights come from the process's one generator
+
+    def run(group):
+        with building:
+            loop = LearnerLoop(job, sources[group.rank], group)
+        while not (progress := loop.advance(0.02)).stop_reason:
+            pass
+        assert not progress.tally.warnings
+        return progress, loop.learner
+
+    (first, one), (second, two) = together(run)
+    rate = 0.02 * (1 - first.counters.env_steps / 800)
+    assert first.gauges["schedules/lr"] == pytest.approx(rate) and "schedules/lr" not in second.gauges
+    assert [each._optimizers._named["main"].param_groups[0]["lr"] for each in (one, two)] == pytest.approx([rate] * 2)
+    np.testing.assert_equal(one.get_weights(), two.get_weights())
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -80,8 +80,18 @@ def test_an_environment_needs_no_registration(monkeypatch):
     assert result.metrics["env_runners/episode_len_mean"] == 3
 
 
-def test_the_example_algorithm_is_short_and_uses_public_names_alone():
-    source = (EXAMPLES / "munchausen.py").read_text()
+def test_r2d2_with_the_auxiliary_loss_learns_recorded_from_its_own_column(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    own = ["algorithm._target_=steady_r2d2.SteadyR2D2", "+algorithm.steadiness=[[0,0.05],[1e5,0]]"]
+    corridor = ["env=gym", "env.id=tiny_envs:Corridor-v0", "algorithm.sequence_length=4", "algorithm.lr=3e-3"]
+    last = train("algorithm=r2d2", *own, *corridor, "stop.env_steps=4000").metrics
+    assert last["evaluation/episode_return_mean"] == 3 and last["learners/drift"] > 0
+    assert last["schedules/steadiness"] == pytest.approx(0.048, abs=1e-4) and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["munchausen", "steady_r2d2"])
+def test_an_example_algorithm_is_short_and_uses_public_names_alone(name):
+    source = (EXAMPLES / f"{name}.py").read_text()
     nodes = list(ast.walk(ast.parse(source)))
     used = {n.attr for n in nodes if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") == "rlpipe"}
     assert len(source.splitlines()) < 80 and used and used <= set(rlpipe.__all__)
