@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install train test test-slow lint bench
+.PHONY: install train test test-slow lint docs bench
 
 install: $(INSTALLED)
 
@@ -29,6 +29,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/make_reference.py
 
 # About 40 minutes on two cores. make bench ARGS='pong start_up' runs a part.
 bench: $(INSTALLED)

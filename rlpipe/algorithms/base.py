@@ -143,14 +143,23 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
 
     @abstractmethod
     def decide(self, module: M, inputs: Inputs) -> Decision[Tensor]:
-        """One step of acting, in runners and evaluations. It uses torch alone, so that it can be exported."""
+        """One step of acting, in runners and evaluations. It uses torch alone, so that it can be exported.
+
+        Args:
+            module: What `make_module` gave, in evaluation mode.
+            inputs: What the policy knows in B environments.
+        """
 
     def greedy(self, module: M, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
         decision = self.decide(module, inputs)
         return decision.action, decision.value, decision.state
 
     def learning_reward(self, reward: np.ndarray) -> np.ndarray:
-        """The reward to learn from. Reported returns always use the environment's own."""
+        """The reward to learn from. Reported returns always use the environment's own.
+
+        Args:
+            reward: The environment's, of any shape. The export of a recurrent policy passes a tensor.
+        """
         return reward
 
     def check(self, config: Experiment) -> None:
@@ -202,15 +211,27 @@ class Algorithm(BaseAlgorithm[S, M]):
         """
 
     def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
-        """Adam by default. It is asked again when a schedule moves, and the new one's options are taken over."""
+        """Adam by default. It is asked again when a schedule moves, and the new one's options are taken over.
+
+        Args:
+            parameters: Those of the module that require a gradient.
+        """
         return Adam(parameters, lr=self.settings.lr, eps=1e-5)
 
     def make_optimizers(self, module: M) -> dict[str, Optimizer]:
-        """For several, by name. Each steps once in every update. By default, `make_optimizer` of all parameters."""
+        """For several, by name. Each steps once in every update. By default, `make_optimizer` of all parameters.
+
+        Args:
+            module: The one that is trained.
+        """
         return {"main": self.make_optimizer([p for p in module.parameters() if p.requires_grad])}
 
     def make_scheduler(self, optimizer: Any) -> LRScheduler | None:
-        """One of torch's for an optimiser that `make_optimizers` gave. It steps after every update."""
+        """One of torch's for an optimiser that `make_optimizers` gave. It steps after every update.
+
+        Args:
+            optimizer: Each of them in turn. The default Adam is not torch's, so override `make_optimizer` too.
+        """
         return None
 
     def calibrate(self, module: M, batch: Any, group: Group) -> bool:
@@ -221,7 +242,13 @@ class Algorithm(BaseAlgorithm[S, M]):
         """The same for an on-policy round: called with all its steps, before its first update."""
 
     def update_target(self, module: M, target: M, updates: int) -> None:
-        """Called after every update, with their number so far."""
+        """Called after every update, with their number so far.
+
+        Args:
+            module: The one that is trained.
+            target: Its frozen copy, to be changed in place.
+            updates: 1 after the run's first.
+        """
 
     def epsilons(self, rank: np.ndarray) -> np.ndarray | None:  # [B] -> [B]
         """Each environment's chance of a random action, if that is how the algorithm explores."""

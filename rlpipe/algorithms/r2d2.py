@@ -140,7 +140,15 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
     def td_loss(
         self, module: RecurrentQ, target: RecurrentQ, batch: Sequences, weights: Tensor, features: Tensor
     ) -> Loss:
-        """`loss`, from the `features` that `unroll` gave for `module`, so that another loss can share them."""
+        """`loss`, from the `features` that `unroll` gave for `module`, so that another loss can share them.
+
+        Args:
+            module: The one that is trained.
+            target: Its frozen copy.
+            batch: B sequences.
+            weights: `[B]`, their importance weights.
+            features: `[L + n, B, module.size]`.
+        """
         length, q_all = self.settings.sequence_length, module.head(features)  # [L + n, B, A]
         with torch.no_grad():
             value = double_q_value(q_all, target.head(self.unroll(target, batch)))
@@ -156,7 +164,12 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         return Loss(total, sequence_priority(error, mask, self.settings.priority_eta), metrics, count)
 
     def unroll(self, module: RecurrentQ, batch: Sequences) -> Tensor:
-        """The features `[L + n, B, module.size]` from the first trained row on. No gradient reaches the burn-in."""
+        """The features `[L + n, B, module.size]` from the first trained row on. No gradient reaches the burn-in.
+
+        Args:
+            module: The one that is trained, or the target.
+            batch: B sequences.
+        """
         start, end = self.settings.burn_in, self.settings.burn_in + self.settings.sequence_length
 
         def embed(rows: slice) -> Tensor:

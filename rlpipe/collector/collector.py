@@ -65,8 +65,20 @@ class _Worker(Supervised):
 class Collector:
     """An iterator of `Batch`es, and a context manager that ends its workers. docs/collector.md has the details.
 
-    `make_env()` returns one Gymnasium environment. `policy(observations)` returns a row of actions for each, or
-    `(actions, {name: array})`. A torch module is given tensors, and any other callable NumPy arrays.
+    Args:
+        make_env: Returns one Gymnasium environment.
+        policy: From the observations of B environments to B actions, or to `(actions, {name: array})`. A torch
+            module is given tensors, and any other callable NumPy arrays.
+        frames_per_batch: Env steps in a batch. A multiple of the number of environments that fill it.
+        total_frames: Iteration ends with the batch that reaches it.
+        num_workers: Ray actors that step environments.
+        envs_per_worker: The environments of each, which share one call of the policy.
+        sync: All workers fill one batch, and rest between batches. Otherwise each fills whole ones, and works on.
+        auto_update: Send the policy's weights whenever a batch is asked for.
+        resources_per_worker: Ray's, such as `{"GPU": 0.5}`. A worker has one CPU unless this says otherwise.
+        straggler_s: With `sync`, the seconds after which a batch is made of the workers that have answered.
+        timeout_s: The longest wait for a batch.
+        seed: Of the environments, and of the workers' global generators.
     """
 
     _weights: Any

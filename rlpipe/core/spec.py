@@ -134,6 +134,14 @@ def _box_ranges(low: tuple[float, ...], high: tuple[float, ...]) -> tuple[np.nda
 
 
 class EnvSpec(BaseModel):
+    """An environment's spaces, as networks and algorithms see them.
+
+    Attributes:
+        parts: The leaves of the observation space. Each has a `name` (`obs`, or `obs/KEY` in a Dict or Tuple), a
+            `kind` (`vector`, `discrete` or `image`), a `dtype`, and a `shape`: `[H, W, C]` for an image, else `[D]`.
+        actions: Its `n` is the number of discrete actions, or of a Box's numbers. `random(rng, count)` draws some.
+    """
+
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
     parts: tuple[ObsPart, ...]
