@@ -1,0 +1,59 @@
+"""The tutorial runs, the reference is fresh, and the links lead somewhere."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from running import PATIENCE_S
+
+ROOT = Path(__file__).parents[2]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("launchers/*.md")])
+AFTER_THE_TUTORIAL = """
+assert evaluation["mean"] > 0.8, "the first run has not learnt"
+assert policy_score > 0.9 and onnx_score == policy_score
+assert "streak" in result.metrics and 5_000 < result.metrics["num_env_steps_sampled_lifetime"] < 100_000
+assert result.metrics["schedules/lr"] < 2e-3
+"""
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def links_of(page):
+    """Each relative link's file and anchor."""
+    for target in re.findall(r'(?:\]\(|src=")(?!https?:)([^)"]+)', re.sub(r"`[^`\n]*`", "", prose_of(page))):
+        path, _, anchor = target.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_the_tutorial_runs_as_it_stands_and_learns():
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL | re.MULTILINE)
+    Path("tutorial.py").write_text("\n".join([*blocks, AFTER_THE_TUTORIAL]))
+    ran = subprocess.run([sys.executable, "tutorial.py"], capture_output=True, text=True, timeout=PATIENCE_S)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert "warning:" not in ran.stderr
+
+
+def test_the_reference_is_fresh_and_every_public_name_has_a_docstring():
+    script = runpy.run_path(str(ROOT / "docs/make_reference.py"))
+    assert script["PAGE"].read_text() == script["render"](), "run `make docs`"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_resolve(page):
+    for path, anchor in links_of(page):
+        assert path.exists()
+        assert not anchor or anchor in anchors_of(path), f"{path.name} has no #{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert set(ROOT.glob("docs/*.md")) <= {path for path, _ in links_of(ROOT / "README.md")}
