@@ -149,6 +149,11 @@ class Decaying(rlpipe.ApexDQN):
         return torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 9], 0.1)
 
 
+class DecayingAdam(rlpipe.ApexDQN):
+    def make_scheduler(self, optimizer):
+        return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+
 class DecayingByHand(rlpipe.ApexDQN):
     def make_optimizer(self, parameters):
         optimizer = torch.optim.AdamW(parameters, lr=self.settings.lr)

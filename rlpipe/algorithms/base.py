@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -216,7 +217,7 @@ class Algorithm(BaseAlgorithm[S, M]):
         Args:
             parameters: Those of the module that require a gradient.
         """
-        return Adam(parameters, lr=self.settings.lr, eps=1e-5)
+        return self._adam(parameters, eps=1e-5)
 
     def make_optimizers(self, module: M) -> dict[str, Optimizer]:
         """For several, by name. Each steps once in every update. By default, `make_optimizer` of all parameters.
@@ -233,6 +234,11 @@ class Algorithm(BaseAlgorithm[S, M]):
             optimizer: Each of them in turn. The default Adam is not torch's, so override `make_optimizer` too.
         """
         return None
+
+    def _adam(self, parameters: Iterable[nn.Parameter], eps: float) -> Optimizer:
+        """torch's schedulers take only torch's own, which is slower."""
+        has_scheduler = type(self).make_scheduler is not Algorithm.make_scheduler
+        return (torch.optim.Adam if has_scheduler else Adam)(parameters, lr=self.settings.lr, eps=eps)
 
     def calibrate(self, module: M, batch: Any, group: Group) -> bool:
         """Set the module's buffers from data, alike on all learners. Called before each update until it is true."""

@@ -16,7 +16,6 @@ from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.spec import DiscreteActions, EnvSpec
 from rlpipe.ops import advantage_learning_target, huber
-from rlpipe.ops.adam import Adam
 from rlpipe.ops.rmsprop import CentredRMSProp
 
 
@@ -72,7 +71,7 @@ class QLearning(OffPolicy[Q, M]):
         lr, eps = self.settings.lr, self.settings.optimizer_eps
         if self.settings.optimizer == "rmsprop":
             return CentredRMSProp(parameters, lr=lr, eps=eps)
-        return Adam(parameters, lr=lr, eps=eps)
+        return self._adam(parameters, eps)
 
     def update_target(self, module: M, target: M, updates: int) -> None:
         if updates % self.settings.target_update_every == 0:

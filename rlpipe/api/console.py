@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import shlex
 import sys
 from typing import Any, Self, TextIO
 
@@ -17,6 +18,7 @@ from rlpipe.core.config import Experiment
 from rlpipe.core.errors import warn
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
+from rlpipe.core.targets import is_local, targets_in
 from rlpipe.runs.callbacks import Printed
 from rlpipe.runs.trial import Report
 
@@ -87,8 +89,15 @@ class Console:
         if summary["status"] != "failed":
             self._say(
                 f"{ending}: {row[m.SAMPLED]:,} env steps in {_clock(row[m.TIME])}, best evaluation "
-                f"{_number(row[m.EVAL_BEST])}\nscore it with: rlpipe eval '{self._job.storage}'"
+                f"{_number(row[m.EVAL_BEST])}\n{self._next_step()}"
             )
+
+    def _next_step(self) -> str:
+        """The command cannot import what a script or a notebook defines."""
+        named = targets_in(self._config.model_dump(include={"algorithm", "network", "env"}))
+        if any(is_local(target) for _, target in named):
+            return f"load it with: rlpipe.load_policy({self._job.storage!r})"
+        return f"score it with: rlpipe eval {shlex.quote(self._job.storage)}"
 
     def _panel(self, report: Report) -> Group:
         table = Table.grid(padding=(0, 2))

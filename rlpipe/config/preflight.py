@@ -187,6 +187,7 @@ def _label(env: EnvConfig, choices: dict[str, str]) -> str:
     name = choices.get("env", "gym")
     if name in ("gym", "minatar", "atari"):
         name = (env.id or env.target or f"{name}_{env.game}").rpartition(":")[2].rpartition(f"{LOCAL}.")[2]
+        name = name.removeprefix("__main__.")
     return re.sub(r"[^\w.-]", "_", f"{choices.get('algorithm', 'run')}-{name}")
 
 

@@ -22,7 +22,7 @@ def write_onnx(saved: Checkpoint, path: Path) -> None:
     if not all(map(importlib.util.find_spec, ["onnx", "onnxscript"])):
         raise ConfigError("an ONNX export needs rlpipe's `onnx` extra.\nRun: pip install onnx onnxscript onnxruntime")
     # onnxruntime has few bfloat16 kernels for the CPU.
-    actor = Actor(algorithm_from(saved.config, saved.spec, precision="float32")).eval()
+    actor = Actor(algorithm_from(saved.config, saved.spec, saved.snapshot.counters, precision="float32")).eval()
     load_weights(actor.module, saved.snapshot.weights)
     parts, count, batch = saved.spec.parts, _EXAMPLE_BATCH, {0: torch.export.Dim("batch")}
     obs = [torch.from_numpy(part.blank(count)).reshape(count, *part.source_shape) for part in parts]

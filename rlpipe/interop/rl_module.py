@@ -11,6 +11,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.policy.sample_batch import SampleBatch
 
 from rlpipe.algorithms.modules import get_weights, set_weights
+from rlpipe.core.reports import Counters
 from rlpipe.core.spec import DiscreteActions, EnvSpec, ObsPart
 from rlpipe.interop.actor import Actor
 from rlpipe.runs.checkpoints import Checkpoint
@@ -18,11 +19,12 @@ from rlpipe.runs.policy import algorithm_from
 
 
 class PolicyModule(TorchRLModule):
-    """Acts greedily, for inference only. Its `model_config` is the run's config and spaces."""
+    """Acts greedily, for inference only. Its `model_config` is the run's config, spaces and counters."""
 
     def setup(self) -> None:
         saved: Any = self.model_config
-        self.actor = Actor(algorithm_from(saved["config"], EnvSpec.model_validate_json(saved["spec"])))
+        spec, counters = EnvSpec.model_validate_json(saved["spec"]), Counters(**saved.get("counters", {}))
+        self.actor = Actor(algorithm_from(saved["config"], spec, counters))
 
     def get_initial_state(self) -> dict[str, np.ndarray]:
         return {"state": np.zeros(self.actor.state_size, np.float32)} if self.actor.state_size else {}
@@ -57,7 +59,11 @@ def write_rl_module(saved: Checkpoint, path: Path) -> None:
         observation_space=_observation_space(list(saved.spec.parts), 0),
         action_space=_action_space(saved.spec),
         inference_only=True,
-        model_config={"config": saved.config, "spec": saved.spec.model_dump_json()},
+        model_config={
+            "config": saved.config,
+            "spec": saved.spec.model_dump_json(),
+            "counters": vars(saved.snapshot.counters),
+        },
     )
     module.set_state(saved.snapshot.weights)
     module.save_to_path(path.absolute())

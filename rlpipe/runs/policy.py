@@ -20,7 +20,7 @@ from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Stream, allow_imports_from, derive_seed
 from rlpipe.core.objects import as_targets, check_rebuildable, put
-from rlpipe.core.reports import Evaluation
+from rlpipe.core.reports import Counters, Evaluation
 from rlpipe.core.spec import EnvSpec
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
 
@@ -151,7 +151,7 @@ def load_policy(
 
 
 def policy_of(saved: Checkpoint) -> Policy:
-    return Policy(algorithm_from(saved.config, saved.spec), saved.snapshot.weights)
+    return Policy(algorithm_from(saved.config, saved.spec, saved.snapshot.counters), saved.snapshot.weights)
 
 
 def with_targets(saved: Checkpoint, targets: Mapping[str, str]) -> Checkpoint:
@@ -177,12 +177,14 @@ def score(saved: Checkpoint, episodes: int | None, seed: int) -> Evaluation:
     settings = saved.config["evaluation"] | ({"episodes": episodes} if episodes else {})
     env = parse(EnvConfig, saved.config["env"], "env")
     evaluator = Evaluator(
-        algorithm_from(saved.config, saved.spec), env, parse(EvaluationConfig, settings, "evaluation")
+        algorithm_from(saved.config, saved.spec, saved.snapshot.counters),
+        env,
+        parse(EvaluationConfig, settings, "evaluation"),
     )
     try:
         if evaluator.spec != saved.spec:
             raise ConfigError(f"the spaces of {env.name} are not those that the policy was trained on.")
-        evaluator.start(saved.snapshot.weights, derive_seed(seed, Stream.SCORING))
+        evaluator.start(saved.snapshot.weights, derive_seed(seed, Stream.SCORING), saved.snapshot.counters)
         evaluation = evaluator.advance(math.inf)
     finally:
         evaluator.close()
@@ -190,9 +192,11 @@ def score(saved: Checkpoint, episodes: int | None, seed: int) -> Evaluation:
     return evaluation
 
 
-def algorithm_from(config: dict[str, Any], spec: EnvSpec, **network: Any) -> BaseAlgorithm:
-    """The algorithm of a saved config, with changes to its `network`."""
+def algorithm_from(config: dict[str, Any], spec: EnvSpec, counters: Counters, **network: Any) -> BaseAlgorithm:
+    """The algorithm of a saved config, with its clock at `counters` and with changes to its `network`."""
     # The user's modules are looked for here first, then where the run was started.
     allow_imports_from(str(Path.cwd()), config["work_dir"])
     check_rebuildable(config, ("network", "algorithm"), "pass {} to rlpipe.load_policy or rlpipe.export_onnx")
-    return make_algorithm(config["algorithm"], spec, parse(NetworkConfig, config["network"] | network, "network"))
+    algorithm = make_algorithm(config["algorithm"], spec, parse(NetworkConfig, config["network"] | network, "network"))
+    algorithm.clock.set(counters.env_steps, counters.updates)
+    return algorithm

@@ -105,6 +105,7 @@ def go_on(learner, sample, updates):
     [
         ("own_parts.Decaying", 0.1, [0.001]),
         ("own_parts.DecayingByHand", 0.1, [0.1 * 0.8**12]),
+        ("own_parts.DecayingAdam", 0.1, [0.1 * 0.5**12]),
         ("own_parts.TwoRates", [[0, 0.2], [220, 0]], [0.01, 0.1]),
         ("rlpipe.ApexDQN", [[0, 0.2], [220, 0]], [0.1]),
     ],
@@ -134,4 +135,4 @@ def test_a_run_logs_its_schedules_and_follows_them_across_a_resume():
         found = [row[f"schedules/{name}"] for name in ("lr", "beta", "weight")]
         assert found == pytest.approx([4e-3 * (1 - share), share, 4 * share])
     assert rows[0]["learners/weight"] < 1.6 < rows[-1]["learners/weight"] <= rows[-1]["schedules/weight"]
-    assert rlpipe.load_policy(run_dir, "latest")._algorithm.settings.weight == pytest.approx(4 * share)
+    assert rlpipe.load_policy(run_dir, "latest")._agent.algorithm.settings.weight == pytest.approx(4 * share)
