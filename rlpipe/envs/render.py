@@ -74,11 +74,11 @@ class FilmedEnv:
         from rlpipe.envs.atari import make_atari
 
         assert config.protocol is not None
-        self._envs += [make_atari(config, 1), _atari_validator(config.game or "", config.protocol)]
+        self._envs += [make_atari(config, 1), _atari_screen(config.game or "", config.protocol)]
         return _ATARI_FPS / config.protocol.frame_skip
 
 
-def _atari_validator(game: str, protocol: AtariProtocol) -> VectorEnv:
+def _atari_screen(game: str, protocol: AtariProtocol) -> VectorEnv:
     """ALE's vector environment cannot render. Given the same seed and actions, this twin observes the whole screen."""
     from ale_py.vector_env import AtariVectorEnv
 
