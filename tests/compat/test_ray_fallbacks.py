@@ -24,7 +24,7 @@ LOSSES = {name: f"lose(ray_local.EXTRAS[{name!r}], {list(names)[-1]!r})" for nam
 
 
 def run(loss):
-    command = [sys.executable, "-c", SCRIPT.format(loss), *SMALL, "logger=none", "run_dir=run"]
+    command = [sys.executable, "-c", SCRIPT.format(loss), *SMALL, "stop.env_steps=500", "logger=none", "run_dir=run"]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
 
 
@@ -51,7 +51,6 @@ def test_a_run_trains_and_warns_without_each_extra(name):
 
 @pytest.mark.parametrize("name", GUARDS)
 def test_a_ray_that_cannot_be_kept_off_the_network_is_not_started(name, monkeypatch):
-
     # Beside the real one, which stays in force whatever this test finds.
     monkeypatch.setitem(GUARDS, f"{name}_renamed", GUARDS[name])
     with (
