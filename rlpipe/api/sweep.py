@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from rlpipe.api.interrupts import Interrupted, Interrupts
 from rlpipe.config.compose import key_of
+from rlpipe.core import resources
 from rlpipe.core.errors import RunError
 from rlpipe.core.job import Job
 from rlpipe.distributed.connect import connect
@@ -82,15 +83,18 @@ def _run_on_ray(sweep: Sweep, trials: SweepTrials, samples: list[Job], grace: in
     clusters = [job.config.cluster for job in samples]
     concurrency = min(trials.num_left, sweep.config.max_concurrent or min(map(side_by_side, samples)))
     num_gpus = 0
-    if any(cluster.num_gpus for cluster in clusters):
+    if any(map(resources.num_gpus, clusters)):
         import torch
 
         num_gpus = torch.cuda.device_count()  # a trial waits in Tune until its share of them is free
-    with connect(samples[0], concurrency * max(cluster.num_processes for cluster in clusters), num_gpus):
-        from rlpipe.sweeps.experiment import fitting, run_experiment
+    with connect(samples[0], concurrency * max(map(resources.num_processes, clusters)), num_gpus):
+        import ray
+
+        from rlpipe.distributed.tune import run_experiment
 
         if clusters[0].address and not sweep.config.max_concurrent:
-            concurrency = min(trials.num_left, *map(fitting, clusters))
+            available = ray.cluster_resources()
+            concurrency = min(trials.num_left, *(resources.trials_on_cluster(one, available) for one in clusters))
         if grace:
             trials.stop_early_from(grace)
         trials.console.begin(concurrency)

@@ -17,6 +17,7 @@ from rlpipe.core.errors import RunError, warn
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
 from rlpipe.core.objects import as_targets
+from rlpipe.core.resources import num_gpus, num_processes
 from rlpipe.distributed.connect import connect, head_start
 from rlpipe.distributed.runtimes import make_workers
 from rlpipe.runs.callbacks import hand_back_states
@@ -155,7 +156,7 @@ def _run_inline(job: Job, console: Console) -> None:
 
 def _run_on_ray(job: Job, console: Console) -> None:
     cluster = job.config.cluster
-    with connect(job, cluster.num_processes, cluster.num_gpus):
+    with connect(job, num_processes(cluster), num_gpus(cluster)):
         from rlpipe.distributed.tune import run_trial
 
         try:

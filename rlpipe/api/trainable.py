@@ -9,6 +9,7 @@ from typing import Any
 from ray import tune
 
 from rlpipe.api.console import pass_on
+from rlpipe.compat.ray_names import experiment_name
 from rlpipe.config.from_python import compose_from_python
 from rlpipe.config.mapping import Entry, read_entries
 from rlpipe.config.preflight import prepare
@@ -37,7 +38,7 @@ class Trainable(JobTrainable):
 
     def make_job(self, config: dict[str, Any]) -> Job:
         os.chdir(os.environ.get("TUNE_ORIG_WORKING_DIR", "."))  # Tune has moved us to a temporary folder
-        parent = config.get("run_dir") or f"outputs/{self._storage.experiment_dir_name if self._storage else 'tune'}"
+        parent = config.get("run_dir") or f"outputs/{experiment_name(self)}"
         run_dir = f"{str(parent).rstrip('/')}/{self.trial_id}"
         if remote.exists(os.path.expanduser(f"{run_dir}/config.yaml")):  # noqa: PTH111  # it may be a URL
             job = resumed_job(run_dir, [], list(filter(_holds_code, read_entries(config, lenient=True))))

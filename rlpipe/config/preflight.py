@@ -14,6 +14,7 @@ from rlpipe.core.config import ClusterConfig, EnvConfig, Experiment, parse
 from rlpipe.core.errors import ConfigError, describe
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Job, allow_imports_from
+from rlpipe.core.resources import MOST_WORKERS_PER_CORE, num_gpus, process_bytes
 from rlpipe.core.store import is_url
 from rlpipe.core.targets import LOCAL
 from rlpipe.distributed.connect import check_reachable
@@ -27,12 +28,10 @@ if TYPE_CHECKING:
     from rlpipe.algorithms.base import BaseAlgorithm
 
 _TRIAL_BATCH = 3
-_MOST_WORKERS_PER_CORE = 16
 _MOST_AUTO_RUNNERS = 4  # more would only wait for one learner
 _MOST_AUTO_THREADS = 4
 _AUTO_CAPACITY = 200_000
 _ROWS_PER_ENV = 256  # of an automatic replay: some fragments and items from each environment
-BYTES_PER_PROCESS = 250e6
 
 Warn = Callable[[str], None]
 
@@ -228,9 +227,9 @@ def _check_place(cluster: ClusterConfig, warn: Warn) -> None:
     if cluster.address:
         check_reachable(cluster.address)
         return
-    if workers > _MOST_WORKERS_PER_CORE * cores:
+    if workers > MOST_WORKERS_PER_CORE * cores:
         raise ConfigError(
-            f"this run needs {workers} workers, and {cores} cores hold at most {_MOST_WORKERS_PER_CORE * cores}.\n"
+            f"this run needs {workers} workers, and {cores} cores hold at most {MOST_WORKERS_PER_CORE * cores}.\n"
             "Lower cluster.num_env_runners, and raise cluster.num_envs_per_env_runner instead."
         )
     if workers > cores and cluster.runtime == "ray":
@@ -240,9 +239,9 @@ def _check_place(cluster: ClusterConfig, warn: Warn) -> None:
 def _check_gpus(cluster: ClusterConfig) -> None:
     import torch
 
-    if not cluster.address and cluster.num_gpus > (found := torch.cuda.device_count()):
+    if not cluster.address and num_gpus(cluster) > (found := torch.cuda.device_count()):
         raise ConfigError(
-            f"this run needs {cluster.num_gpus} GPU(s) ({cluster.num_learners} learners x "
+            f"this run needs {num_gpus(cluster)} GPU(s) ({cluster.num_learners} learners x "
             f"{cluster.num_gpus_per_learner:g}, {cluster.num_env_runners} env runners x "
             f"{cluster.num_gpus_per_env_runner:g}) and torch finds {found}.\n"
             "Use cluster=local, or lower cluster.num_gpus_per_learner or cluster.num_gpus_per_env_runner."
@@ -278,8 +277,7 @@ def _check_memory(config: Experiment, bytes_per_row: int) -> int:
     if cluster.address:
         return 0
     needed, memory = capacity * bytes_per_row, machine.memory_bytes()
-    processes = cluster.num_processes + 3 if cluster.runtime == "ray" else 1
-    room = memory - processes * BYTES_PER_PROCESS
+    room = memory - process_bytes(cluster)
     if room < 0:
         raise ConfigError(
             f"{cluster.num_env_runners} env runners need more than this machine's {memory / 1e9:.1f} GB of memory.\n"

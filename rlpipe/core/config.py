@@ -130,26 +130,6 @@ class ClusterConfig(Section):
     def num_inference_servers(self) -> int:
         return self.num_learners if self.inference == "central" and self.runtime == "ray" else 0
 
-    @property
-    def cpus_per_learner(self) -> int:
-        """With its inference server, which has as many threads."""
-        return self.num_threads_per_learner * (2 if self.num_inference_servers else 1)
-
-    @property
-    def num_processes(self) -> int:
-        return self.num_env_runners + self.num_learners + self.num_inference_servers + 2  # the trial and the evaluator
-
-    @property
-    def num_gpus(self) -> int:
-        """Whole devices: a worker's fraction cannot be split between two."""
-        free: list[float] = []
-        learners, runners = [self.num_gpus_per_learner], [self.num_gpus_per_env_runner]
-        for share in filter(None, learners * self.num_learners + runners * self.num_env_runners):
-            device = next((i for i, left in enumerate(free) if left > share - 1e-9), len(free))
-            free += [1.0] * (device == len(free))
-            free[device] -= share
-        return len(free)
-
 
 class TransportConfig(Section):
     kind: Literal["ray", "redis"]
