@@ -43,6 +43,9 @@ class Endless(gymnasium.Env):
     def step(self, action):
         return np.ones(1, np.float32), self.reward, False, bool(self.np_random.random() < 0.2), {}
 
+    def pay(self, reward):
+        self.reward = reward
+
 
 class Recall(gymnasium.Env):
     """Shows a cue, then nothing for three steps, and then pays `reward` for naming it."""

@@ -20,6 +20,8 @@ from rlpipe.compat.ray_local import local_ray
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
 from rlpipe.core import metrics
+from rlpipe.core.calls import Call
+from rlpipe.distributed.runtimes import make_workers
 from rlpipe.envs.spaces import describe_spaces
 from rlpipe.interop.rllib.env import Features
 from rlpipe.interop.rllib.loop import BaselineLoop
@@ -93,6 +95,13 @@ def test_an_environments_exception_fails_the_run_with_its_source():
     broken = ["+env.kwargs.fault=raise", "+env.kwargs.steps=5", "cluster=inline"]
     with pytest.raises(rlpipe.RunError, match=r"Troubled-v0 raised RuntimeError: the simulator broke \(tiny_envs"):
         rlpipe.train([*settings("rllib_ppo", "tiny_envs:Troubled-v0"), *broken], quiet=True)
+
+
+def test_calls_to_the_environments_are_refused():
+    workers = make_workers(prepare(*compose([*settings("rllib_ppo"), "cluster=inline"]), print))
+    workers.call_envs("")
+    with pytest.raises(rlpipe.RunError, match=r"(?s)call_envs cannot reach.*algorithm=ppo"):
+        workers.call_envs(Call("promote", (), {}).line())
 
 
 def test_rllib_trains_on_the_features_that_the_saved_policy_acts_on():
