@@ -29,7 +29,7 @@ GROUPS = {
 }
 # A class that is not here shows all of its own public methods. The others of these are for the plumbing.
 METHODS = {
-    "Algorithm": "make_module decide explore loss columns learning_reward "
+    "Algorithm": "make_module decide explore loss extra_columns learning_reward "
     "make_optimizer make_optimizers make_scheduler update_target",
     "OffPolicy": "first_priorities",
     "OnPolicy": "annotate",

@@ -23,7 +23,7 @@ class SteadyR2D2(rlpipe.R2D2):
     settings_type = SteadySettings
     traceable = True  # nothing here is decided in Python, so it may be recorded
 
-    def columns(self) -> dict[str, rlpipe.Column]:
+    def extra_columns(self) -> dict[str, rlpipe.Column]:
         return {"q_seen": rlpipe.Column(shape=(self.spec.actions.n,))}
 
     def explore(

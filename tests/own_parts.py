@@ -1,6 +1,7 @@
 """Algorithms, networks and cores as users write them, on public names."""
 
 import dataclasses
+import os
 import random
 
 import numpy as np
@@ -35,7 +36,7 @@ class ByTheClock(Weighed):
     traceable = True
 
     def weight(self, loss):
-        return 1 + self.clock.updates + self.clock.env_steps / 100
+        return 1 + self.run_clock.updates + self.run_clock.env_steps / 100
 
 
 class ReadsAValue(Weighed):
@@ -56,7 +57,7 @@ class BranchesOnTheClock(Weighed):
     traceable = True
 
     def weight(self, loss):
-        return 2.0 if self.clock.updates > 20 else 1.0
+        return 2.0 if self.run_clock.updates > 20 else 1.0
 
 
 class Selects(Weighed):
@@ -71,7 +72,7 @@ class Counts(Weighed):
 
     def weight(self, loss):
         self.calls += 1
-        return 1.0 + (self.clock.updates > 20)
+        return 1.0 + (self.run_clock.updates > 20)
 
 
 SEEN = []
@@ -103,13 +104,26 @@ class ChangesBetweenUpdates(Weighed):
             self.factor = 3.0
 
 
+UPDATES = {"so far": 0}
+
+
+class Periodic(Weighed):
+    traceable = True
+
+    def weight(self, loss):
+        return 1.0 + (UPDATES["so far"] % 4 == 0)
+
+    def update_target(self, module, target, updates):
+        UPDATES["so far"] = updates % 30
+
+
 class ReadsOutside(Weighed):
     """Only a comparison can tell."""
 
-    traceable, outside = True, staticmethod(lambda: 1.0)
+    traceable = True
 
     def weight(self, loss):
-        return self.outside()
+        return float(os.environ.get("WEIGHT", 1))
 
 
 class Sums(rlpipe.ApexDQN):
@@ -117,6 +131,13 @@ class Sums(rlpipe.ApexDQN):
 
     def penalty(self, error, weights):
         return error.square().sum()
+
+
+class SumsAndDraws(Sums):
+    traceable = sliceable = True
+
+    def penalty(self, error, weights):
+        return (error + 0 * torch.rand_like(error)).square().sum()
 
 
 class Normalising(rlpipe.Network):
@@ -172,6 +193,38 @@ class TwoRates(rlpipe.ApexDQN):
         }
 
 
+class HeadAlone(rlpipe.ApexDQN):
+    def make_optimizers(self, module):
+        return {"head": torch.optim.Adam(module.head.parameters(), lr=self.settings.lr)}
+
+
+class Hooking(rlpipe.ApexDQN):
+    """With attributes and side effects that the plumbing must leave alone."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.clock, self.columns, self.held = 0, [], {}
+
+    def make_optimizer(self, parameters):
+        parameters[0].register_hook(lambda grad: self.columns.append(1))
+        self.held["optimizer"] = torch.optim.SGD(parameters, lr=self.settings.lr)
+        return self.held["optimizer"]
+
+
+class Holding(Weighed):
+    def make_module(self):
+        module = super().make_module()
+        module.settings = self.settings
+        return module
+
+
+class Baking(Weighed):
+    def make_module(self):
+        module = super().make_module()
+        module.weight = self.settings.weight
+        return module
+
+
 class OwnRate(rlpipe.ApexDQN):
     def make_optimizer(self, parameters):
         return torch.optim.SGD(parameters, lr=0.01)
@@ -180,7 +233,7 @@ class OwnRate(rlpipe.ApexDQN):
 class Noting:
     """Notes each step's observation a second time, as a column."""
 
-    def columns(self):
+    def extra_columns(self):
         return {"seen": rlpipe.Column((2,), "int32")}
 
     def decide(self, module, inputs):
@@ -205,12 +258,12 @@ class NotingPPO(Noting, rlpipe.PPO):
 
 
 class Forgetful(rlpipe.ApexDQN):
-    def columns(self):
+    def extra_columns(self):
         return {"seen": rlpipe.Column()}
 
 
 class Misshapen(rlpipe.ApexDQN):
-    def columns(self):
+    def extra_columns(self):
         return {"q_max": rlpipe.Column((2,))}
 
 
@@ -224,7 +277,7 @@ class Adding(rlpipe.PPO):
         state = inputs.state + (inputs.prev_reward + 10 * inputs.prev_action)[:, None]
         return dataclasses.replace(decision, state=state, extras=decision.extras | {"sum": state[:, 0]})
 
-    def columns(self):
+    def extra_columns(self):
         return {"sum": rlpipe.Column()}
 
     def explore(self, decision, rank, rng):

@@ -32,7 +32,7 @@ class Evaluator:
     def start(self, weights: Arrays, seed: int, counters: Counters = Counters()) -> None:  # noqa: B008
         """`counters` are the run's when the weights were taken."""
         set_weights(self._agent.module, weights)
-        self._agent.algorithm.clock.set(counters.env_steps, counters.updates)
+        self._agent.algorithm.run_clock.set(counters.env_steps, counters.updates)
         self._steps = self._play(np.random.default_rng(seed), counters.env_steps)
 
     def advance(self, seconds: float) -> Evaluation | None:

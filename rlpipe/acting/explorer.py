@@ -28,7 +28,7 @@ class LocalExplorer:
         # A server's batches keep changing their size.
         if module is None and device == "cpu" and can_record(self._algorithm, self.agent.module, job.config, device):
             self.agent.tracer = Tracer(self._algorithm, [self.agent.module])
-        self._declared = self._algorithm.columns()
+        self._declared = self._algorithm.extra_columns()
         self.whole_stacks = self._postprocessor.whole_stacks
         self._rank = rank
         self._rng = np.random.default_rng(derive_seed(job.config.seed, Stream.EXPLORATION, index, restart_count))
@@ -41,7 +41,7 @@ class LocalExplorer:
 
     def load(self, weights: Weights) -> int:
         set_weights(self.agent.module, weights.arrays)
-        self._algorithm.clock.set(weights.env_steps, weights.version)
+        self._algorithm.run_clock.set(weights.env_steps, weights.version)
         return weights.version
 
     def act(self, obs: Observation) -> np.ndarray:

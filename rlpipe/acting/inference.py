@@ -27,9 +27,10 @@ class InferenceServer:
 
     def __init__(self, job: Job) -> None:
         self._job, self._device = job, device_for(job.config.cluster.num_gpus_per_learner)
-        self._module = make_module(algorithm_of(job), device=self._device)
+        self._algorithm = algorithm_of(job)
+        self._module = make_module(self._algorithm, device=self._device)
         self._seats: dict[int, _Seat] = {}
-        self.version, self._env_steps = -1, 0
+        self.version = -1
         self.age: tuple[int, ...] = ()
 
     @property
@@ -41,16 +42,15 @@ class InferenceServer:
         self._seats[index] = _Seat(
             restart_count, explorer, {part.name: part.blank(len(rank)) for part in self._job.spec.parts}
         )
-        explorer.agent.algorithm.clock.set(self._env_steps, max(0, self.version))
+        explorer.agent.algorithm.run_clock.set(self._algorithm.run_clock.env_steps, self._algorithm.run_clock.updates)
         return explorer
 
     def load(self, weights: Weights) -> None:
         if weights.age > self.age:  # a slow runner may bring older ones
             set_weights(self._module, weights.arrays)
             self.version, self.age = weights.version, weights.age
-            self._env_steps = weights.env_steps
-            for seat in self._seats.values():
-                seat.explorer.agent.algorithm.clock.set(weights.env_steps, weights.version)
+            for algorithm in (self._algorithm, *(seat.explorer.agent.algorithm for seat in self._seats.values())):
+                algorithm.run_clock.set(weights.env_steps, weights.version)
 
     def check(self, turn: Turn) -> None:
         if turn.index not in self._seats or self._seats[turn.index].restart_count != turn.restart_count:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from operator import is_not
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,8 +19,9 @@ from rlpipe.compat.fallbacks import Untraceable, drop
 from rlpipe.core.errors import describe
 
 T = TypeVar("T")
+_State = dict[tuple[int, str], Any]
 
-CHECK_EVERY = 512  # replays; before that, at each power of two
+CHECK_EVERY = 509  # replays, a prime so as to meet every phase of a period; before that, at each power of two
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__format__"}
 _LOOKED_AT = 64  # entries of a container or an array
 
@@ -34,6 +35,7 @@ class Tracer:
         self._algorithm, self._modules, self._device = algorithm, modules, device
         self._replays = self._due = 0
         self._attributes: list[list[Any]] = []  # of the algorithm and the modules, as they were recorded
+        self._recorded_state: _State = {}
 
     def record(self, eager: Callable[[], Any], make_recording: Callable[[], T]) -> T | None:
         """Try `eager` out, and then record it. Neither leaves a trace in the generators or the buffers."""
@@ -45,7 +47,8 @@ class Tracer:
         try:
             if self.is_trusted:
                 self._attributes = [list(vars(holder).values()) for holder in (self._algorithm, *self._modules)]
-                with self.undone(), self._algorithm.clock.as_tensors(self._device):
+                self._recorded_state = self._python_state()
+                with self.undone(), self._algorithm.run_clock.as_tensors(self._device):
                     return make_recording()
         except Untraceable as error:
             self.distrust(str(error))
@@ -103,12 +106,20 @@ class Tracer:
     def watching(self) -> Iterator[None]:
         """For an eager call: it may do nothing that a replay would leave out."""
         before = self._python_state()
-        with self._algorithm.clock.as_tensors(self._device), _Reads() as reads:
+        self._notice_changes(self._recorded_state, before)
+        before |= self._generators()
+        with self._algorithm.run_clock.as_tensors(self._device), _Reads() as reads:
             yield
-        after = self._python_state()
         if reads.seen:
             self.distrust(f"it reads a tensor's value in Python ({reads.seen})")
-        if changed := sorted({name for _, name in after if before.get((_, name)) != after[_, name]}):
+        self._notice_changes(before, self._python_state() | self._generators())
+
+    @property
+    def has_users_code(self) -> bool:
+        return bool(self._own_classes())
+
+    def _notice_changes(self, before: _State, after: _State) -> None:
+        if before and (changed := sorted({key[1] for key, value in after.items() if before.get(key) != value})):
             self.distrust(f"it changes {', '.join(changed)} in Python")
 
     def _own_classes(self) -> list[type]:
@@ -117,18 +128,21 @@ class Tracer:
         libraries = ("rlpipe", "torch", "abc", "typing", "builtins")
         return [kind for kind in kinds if kind.__module__.partition(".")[0] not in libraries]
 
-    def _python_state(self) -> dict[tuple[int, str], Any]:
-        """Enough of the attributes, the user's globals and the global generators to see that one has changed."""
+    def _generators(self) -> _State:
+        if not self.has_users_code:
+            return {}
+        numpy: Any = np.random.get_state()
+        return {(-1, "random"): random.getstate(), (-1, "numpy.random"): (numpy[1].tobytes(), *numpy[2:])}
+
+    def _python_state(self) -> _State:
+        """Enough of the attributes, and of the globals that the user's methods name, to see that one has changed."""
         kinds = self._own_classes()
         if not kinds:
             return {}
         layers = [layer for module in self._modules for layer in module.modules()]
         spaces: list[Mapping[str, Any]] = [vars(holder) for holder in (self._algorithm, *layers, *kinds)]
         methods = [value for kind in kinds for value in vars(kind).values() if isinstance(value, FunctionType)]
-        spaces += {id(method.__globals__): method.__globals__ for method in methods}.values()
-        numpy_state: Any = np.random.get_state()
-        numpy_state = hash((numpy_state[1].tobytes(), *numpy_state[2:]))
-        spaces.append({"random": hash(random.getstate()), "numpy.random": numpy_state})
+        spaces += [{name: each.__globals__.get(name) for name in _names_in(each.__code__)} for each in methods]
         return {
             (index, name): _digest(value)
             for index, space in enumerate(spaces)
@@ -159,6 +173,11 @@ class _Reads(TorchFunctionMode):
         if (name := getattr(function, "__name__", None)) in _READS:
             self.seen = self.seen or name.strip("_")
         return function(*args, **kwargs or {})
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant)]
+    return [*code.co_names, *inner]
 
 
 def _digest(value: Any, depth: int = 2) -> Any:

@@ -120,7 +120,7 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
         settings: Its instance. A setting with a schedule reads as its current value, so read it where you use it.
         spec: The environment's spaces.
         network: The `network` config, for `make_network`.
-        clock: The run's `env_steps` and `updates`.
+        run_clock: The run's `env_steps` and `updates`.
         state_size: The floats of recurrent state for each environment.
         traceable: True if `loss` and `decide` decide nothing in Python, so that they may be recorded.
             No subclass inherits it.
@@ -136,7 +136,7 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
         self.settings = settings
         self.spec = spec
         self.network = network
-        self.clock = Clock(settings)
+        self.run_clock = Clock(settings)
 
     @abstractmethod
     def make_module(self) -> M:
@@ -184,7 +184,7 @@ class Algorithm(BaseAlgorithm[S, M]):
     def retune_feed(self, feed: Any, replay: ReplayConfig) -> None:
         """Keep the feed to the schedules."""
 
-    def columns(self) -> dict[str, Column]:
+    def extra_columns(self) -> dict[str, Column]:
         """The notes of `explore` that are stored with every step. `loss` finds them in `batch.notes`."""
         return {}
 

@@ -11,7 +11,7 @@ from rlpipe.core.section import ScheduledSection
 
 
 class Clock:
-    """An algorithm's `clock`. The plumbing sets it, and the scheduled settings with it.
+    """An algorithm's `run_clock`. The plumbing sets it, and the scheduled settings with it.
 
     While `loss` or `decide` is being recorded, these counts and settings are tensors of no dimension. So a
     `traceable` class computes with them, and does not branch on them.

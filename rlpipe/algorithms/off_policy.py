@@ -54,22 +54,22 @@ class OffPolicy(Algorithm[R, M]):
         return None
 
     def replay_bytes_per_step(self, replay: ReplayConfig) -> int:
-        return expected_row_bytes(self.spec, replay, self.columns())
+        return expected_row_bytes(self.spec, replay, self.extra_columns())
 
     def make_postprocessor(self) -> "_Items":
         return _Items(self)
 
     def make_feed(self, config: Experiment, group: Group, seed: int) -> Shard:
         replay = config.replay.model_copy(update={"capacity": config.replay.capacity // group.size})
-        buffer = ReplayBuffer(self.spec, replay, self.view(), seed, self.columns())
+        buffer = ReplayBuffer(self.spec, replay, self.view(), seed, self.extra_columns())
         layout = f"{buffer.window.before} rows before, {buffer.window.after} after, state from {self.state_lag()}"
-        layout += "".join(f", {name} {list(c.shape)} {c.dtype}" for name, c in sorted(self.columns().items()))
+        layout += "".join(f", {name} {list(c.shape)} {c.dtype}" for name, c in sorted(self.extra_columns().items()))
         return Shard(buffer, replay, self.settings.batch_size, group, layout)
 
     def retune_feed(self, feed: Shard, replay: ReplayConfig) -> None:
         feed.buffer.view = self.view()  # it discounts rewards as it samples
         if replay.prioritized:
-            feed.buffer.beta = replay.values_at(self.clock.env_steps).get("beta", replay.beta)
+            feed.buffer.beta = replay.values_at(self.run_clock.env_steps).get("beta", replay.beta)
 
     def check(self, config: Experiment) -> None:
         cluster, replay, window = config.cluster, config.replay, self.view().window(self.spec)

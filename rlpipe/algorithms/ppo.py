@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.on_policy import OnPolicy, OnPolicySettings
-from rlpipe.core.config import Fraction, NetworkConfig, NonNegative, Positive
+from rlpipe.core.config import Experiment, Fraction, NetworkConfig, NonNegative, Positive
+from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.group import Group
 from rlpipe.core.spec import BoxActions, EnvSpec
@@ -76,6 +77,15 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
 
     def make_module(self) -> ActorCritic:
         return ActorCritic(self.settings, self.spec, self.network)
+
+    def check(self, config: Experiment) -> None:
+        super().check(config)
+        kind = type(self)
+        if self.time_major and (kind.loss is PPO.loss or kind.begin_round is PPO.begin_round):
+            raise ConfigError(
+                f"{kind.__name__} says `time_major`, and PPO's own `loss` and `begin_round` read `Steps`.\n"
+                "Override both, or subclass rlpipe.OnPolicy."
+            )
 
     def learning_reward(self, reward: np.ndarray) -> np.ndarray:
         return reward.clip(-1, 1) if self.settings.clip_rewards else reward

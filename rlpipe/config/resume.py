@@ -120,7 +120,7 @@ def _check_fit(job: Job, saved: Checkpoint) -> None:
     if isinstance(algorithm, Algorithm):
         try:
             if job.config.algorithm.get("optimizer") != saved.config["algorithm"].get("optimizer"):
-                raise ValueError
+                raise ValueError("it is of another kind")
             Learner(algorithm, 0).set_state(saved.snapshot, is_blank=False)
         except (KeyError, ValueError, RuntimeError) as error:
-            raise ConfigError(f"the checkpoint's optimiser does not fit these settings.\n{cure}") from error
+            raise ConfigError(f"the checkpoint's optimiser does not fit these settings: {error}.\n{cure}") from error

@@ -1,11 +1,12 @@
-"""Tries an algorithm's columns and optimisers out, so that a mistake in them costs no run."""
+"""Tries an algorithm's columns, optimisers and schedules out, so that a mistake in them costs no run."""
 
 import numpy as np
 from torch import nn
 
 from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.base import Algorithm, BaseAlgorithm
-from rlpipe.core.errors import ConfigError, describe
+from rlpipe.algorithms.modules import make_module
+from rlpipe.core.errors import ConfigError, describe, warn
 from rlpipe.core.fragment import Column
 from rlpipe.learning.optimizers import Optimizers
 
@@ -17,10 +18,27 @@ def check_training(algorithm: BaseAlgorithm, module: nn.Module) -> None:
     if isinstance(algorithm, Algorithm):
         _check_columns(algorithm)
         Optimizers(algorithm, module).check()
+        _warn_of_frozen_schedules(algorithm)
+
+
+def _warn_of_frozen_schedules(algorithm: Algorithm) -> None:
+    """A module that cannot be built without a setting reads it then, and may never read it again."""
+    settings = vars(algorithm.settings)
+    for name in algorithm.run_clock.scheduled:
+        value = settings.pop(name)
+        try:
+            make_module(algorithm)
+        except AttributeError:
+            warn(
+                f"{type(algorithm).__name__}.make_module reads algorithm.{name}, and what it builds from that will "
+                "not follow the schedule. Read the setting where it is used"
+            )
+        finally:
+            settings[name] = value
 
 
 def _check_columns(algorithm: Algorithm) -> None:
-    columns, name = algorithm.columns(), type(algorithm).__name__
+    columns, name = algorithm.extra_columns(), type(algorithm).__name__
     if not columns:
         return
     decision = Agent(algorithm, _TRIAL_BATCH).decide({p.name: p.blank(_TRIAL_BATCH) for p in algorithm.spec.parts})

@@ -70,7 +70,7 @@ class CpuLearner(RecordingLearner):
         count = min(self._threads, worth, size // _LEAST_ROWS_PER_THREAD)
         if count > 1 and ("count" in layout.fields or any(len(tensor) != size for tensor in inputs)):
             self._stop_slicing("its loss is no plain mean over the batch's first axis")
-        elif count > 1:
+        elif count > 1 and not (whole.draws and self._tracer.has_users_code):
             slices = [tape(slice(*ends)) for ends in pairwise(size * i // count for i in range(count + 1))]
             outputs = [each(inputs) for each in slices]
             flat = [output for each in outputs for output in each]
@@ -82,7 +82,9 @@ class CpuLearner(RecordingLearner):
         super()._stop_slicing(cause)
         self._threads = 1
         name = type(self.algorithm).__name__
-        self._tracer.warnings.append(f"{name} says `sliceable = True`, but {cause}. One thread makes its updates")
+        self._tracer.warnings.append(
+            f"{name} says `sliceable = True`, but with this network {cause}. One thread makes its updates"
+        )
 
     def _replay(self, layout: _Layout, tapes: list[Any], merge: Any, inputs: list[Tensor]) -> Loss:
         elsewhere = [self._pool.submit(tape, inputs) for tape in tapes[1:]]

@@ -86,7 +86,10 @@ class GpuLearner(RecordingLearner):
         self._check_that_it_never_waits(batch, weights)
         graph, recorded = torch.cuda.CUDAGraph(), map_tensors(Tensor.clone, (batch, weights))
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),  # a capture that fails does not restore it
+            torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
+        ):
             loss = map_tensors(Tensor.detach, self._eager(*recorded))
         grads, places = [parameter.grad for parameter in self._parameters], tensors_of(recorded)
 
@@ -106,6 +109,8 @@ class GpuLearner(RecordingLearner):
             torch.cuda.set_sync_debug_mode("error")
         try:
             self._eager(batch, weights)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             raise Untraceable(f"it waits for the GPU: {describe(error)}") from error
         finally:

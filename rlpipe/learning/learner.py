@@ -42,8 +42,8 @@ class Learner:
         self.module = make_module(algorithm, seed, device)
         if weights is not None:
             set_weights(self.module, weights)
-        self.target = _frozen_copy(self.module) if algorithm.has_target else self.module
-        self._average = _frozen_copy(self.module) if algorithm.settings.average_over_updates else None
+        self.target = _frozen_copy(self.module, algorithm) if algorithm.has_target else self.module
+        self._average = _frozen_copy(self.module, algorithm) if algorithm.settings.average_over_updates else None
         self._device, self._group = device, group or Group()
         self._is_blank, self._is_calibrated = weights is None, False
         self._parameters = [p for p in self.module.parameters() if p.requires_grad]
@@ -117,7 +117,7 @@ class Learner:
     def _step(self) -> None:
         self._optimizers.step()
         self.updates += 1
-        self.algorithm.clock.set(self.algorithm.clock.env_steps, self.updates)
+        self.algorithm.run_clock.set(self.algorithm.run_clock.env_steps, self.updates)
         self.algorithm.update_target(self.module, self.target, self.updates)
         if self._average and self.updates % _AVERAGE_EVERY == 0:
             self._update_average(self._average)
@@ -172,7 +172,7 @@ class Learner:
         if self._average:
             set_weights(self._average, saved.weights)
         self.updates, self._is_blank = saved.counters.updates, is_blank
-        self.algorithm.clock.set(saved.counters.env_steps, self.updates)
+        self.algorithm.run_clock.set(saved.counters.env_steps, self.updates)
         self._optimizers.set_state(saved.learner)
 
 
@@ -180,8 +180,9 @@ def gradient_norm(grads: list[Tensor]) -> Tensor:  # []
     return torch.linalg.vector_norm(torch.stack(norms(grads)))
 
 
-def _frozen_copy(module: nn.Module) -> nn.Module:
-    frozen = copy.deepcopy(module).requires_grad_(False)
+def _frozen_copy(module: nn.Module, algorithm: Algorithm) -> nn.Module:
+    shared = {id(each): each for each in (algorithm.settings, algorithm.run_clock)}  # so that it follows the schedules
+    frozen = copy.deepcopy(module, shared).requires_grad_(False)
     for layer in frozen.modules():
         if isinstance(layer, nn.RNNBase):
             layer.flatten_parameters()  # or cuDNN repacks the copy's weights at every call

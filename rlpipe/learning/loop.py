@@ -203,13 +203,13 @@ class LearnerLoop:
 
     def _follow_schedules(self, env_steps: int) -> None:
         algorithm = self.learner.algorithm
-        if env_steps != algorithm.clock.env_steps:
-            algorithm.clock.set(env_steps, self.learner.updates)
+        if env_steps != algorithm.run_clock.env_steps:
+            algorithm.run_clock.set(env_steps, self.learner.updates)
             algorithm.retune_feed(self.feed, self._config.replay)
 
     def _scheduled(self) -> dict[str, float]:
         """The values in use, as metrics. Gauges add up over the learners, so the first alone gives them."""
-        clock = self.learner.algorithm.clock
+        clock = self.learner.algorithm.run_clock
         values = dict(clock.scheduled)
         for name, value in self._config.replay.values_at(clock.env_steps).items():
             values[f"replay_{name}" if name in values else name] = value
@@ -217,7 +217,7 @@ class LearnerLoop:
 
     def _weights(self) -> Weights:
         """Env steps alone are news only under a schedule."""
-        clock, known = self.learner.algorithm.clock, self._published
+        clock, known = self.learner.algorithm.run_clock, self._published
         env_steps = known.env_steps if known and not clock.scheduled else clock.env_steps
         if known is None or known.age != (self.learner.updates, env_steps, len(self.calls)):
             known = Weights(self.learner.updates, self.learner.get_weights(), clock.env_steps, self.calls)

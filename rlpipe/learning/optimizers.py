@@ -1,8 +1,8 @@
 """An algorithm's optimisers and schedulers: stepping them, keeping them to the schedules, and saving them."""
 
-import copy
+import functools
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from rlpipe.algorithms.base import Algorithm, Optimizer
+from rlpipe.algorithms.modules import make_module
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays, under
 from rlpipe.core.plain import from_plain, to_plain
@@ -30,18 +31,26 @@ class Optimizers:
     def __init__(self, algorithm: Algorithm, module: nn.Module) -> None:
         self._algorithm, self._module = algorithm, module
         self._named = algorithm.make_optimizers(module)
+        self._asked = _options_of(self._named)
         made = {name: algorithm.make_scheduler(optimizer) for name, optimizer in self._named.items()}
         self._stepped = {name: scheduler for name, scheduler in made.items() if scheduler is not None}
         # One that the algorithm keeps and steps itself is saved all the same.
         kept = {f"self.{name}": value for name, value in vars(algorithm).items() if isinstance(value, LRScheduler)}
         self._schedulers = self._stepped | kept
-        self._asked = self._ask()
-        self._scheduled = algorithm.clock.scheduled
+        self._scheduled = algorithm.run_clock.scheduled
 
     def check(self) -> None:
-        """Raise ConfigError if a schedule would have no effect, or the state could not be saved."""
+        """Raise ConfigError if a parameter or a schedule would have no effect, or the state could not be saved."""
         algorithm, name = self._algorithm, type(self._algorithm).__name__
-        if "lr" in algorithm.clock.scheduled:
+        if type(algorithm).make_optimizers is not Algorithm.make_optimizers and all(map(_groups, self._named.values())):
+            held = Counter(id(p) for each in self._named.values() for group in _groups(each) for p in group["params"])
+            for key, parameter in self._module.named_parameters():
+                if parameter.requires_grad and held[id(parameter)] != 1:
+                    raise ConfigError(
+                        f"{held[id(parameter)]} of {name}'s optimisers hold the parameter {key}.\n"
+                        "Give it to exactly one, or freeze it with requires_grad_(False)."
+                    )
+        if "lr" in algorithm.run_clock.scheduled:
             if self._schedulers:
                 raise ConfigError(f"{name} has a scheduler, and algorithm.lr a schedule.\nKeep one of the two.")
             if self._ask(lr=algorithm.settings.lr + 1e-4) == self._asked:
@@ -55,9 +64,9 @@ class Optimizers:
             raise ConfigError(f"the state of {name}'s optimisers cannot be saved: {error}.") from error
 
     def step(self) -> None:
-        if (scheduled := self._algorithm.clock.scheduled) != self._scheduled:
+        if (scheduled := self._algorithm.run_clock.scheduled) != self._scheduled:
             self._scheduled = scheduled
-            self._follow_settings()
+            self._take_over(self._ask())
         for optimizer in self._named.values():
             optimizer.step()
         for scheduler in self._stepped.values():
@@ -78,18 +87,20 @@ class Optimizers:
             saved = from_plain(json.loads(arrays[_STRUCTURE].tobytes()), arrays | main)
         else:
             saved = self._from_slots(arrays)
+        built, self._scheduled = self._asked, self._algorithm.run_clock.scheduled
+        has_new_rate = any(key[2] == "lr" and value != saved["asked"].get(key) for key, value in built.items())
+        if has_new_rate and self._stepped:
+            raise ValueError("a scheduler holds the learning rate")
         for name, optimizer in self._named.items():
             optimizer.load_state_dict(saved["optimizers"][name])
-        for name in self._schedulers.keys() & saved["schedulers"].keys():
-            self._schedulers[name].load_state_dict(saved["schedulers"][name])
-        built, self._asked = self._asked, saved["asked"]
-        if self._schedulers and any(key[2] == "lr" and built[key] != self._asked.get(key) for key in built):
-            raise ValueError("a scheduler holds the learning rate")
+        for name, scheduler in self._schedulers.items():
+            # One that the algorithm keeps was built on the new rate, and starts from there.
+            if name in saved["schedulers"] and not has_new_rate:
+                scheduler.load_state_dict(saved["schedulers"][name])
         # An optimiser whose state leaves out its options still has those that it was built with.
         stateless = {name for name, state in saved["optimizers"].items() if "param_groups" not in state}
-        self._asked |= {key: value for key, value in built.items() if key[0] in stateless}
-        self._scheduled = self._algorithm.clock.scheduled
-        self._follow_settings()
+        self._asked = saved["asked"] | {key: value for key, value in built.items() if key[0] in stateless}
+        self._take_over(self._ask() if self._scheduled else built)
 
     def _from_slots(self, arrays: Arrays) -> dict[str, Any]:
         """A checkpoint without the structure has one optimiser's `state`, and no options."""
@@ -101,23 +112,34 @@ class Optimizers:
         loaded = optimizer.state_dict() | {"state": dict(state)}
         return {"optimizers": {name: loaded}, "schedulers": {}, "asked": dict(self._asked)}
 
-    def _follow_settings(self) -> None:
-        before, self._asked = self._asked, self._ask()
-        for (name, group, option), value in self._asked.items():
+    def _take_over(self, asked: Options) -> None:
+        before, self._asked = self._asked, asked
+        for (name, group, option), value in asked.items():
             if value != before.get((name, group, option)):
                 _groups(self._named[name])[group][option] = value
 
     def _ask(self, **settings: float) -> Options:
-        """The options of optimisers made now. A copy makes them, in case the algorithm keeps what it makes."""
-        algorithm = copy.copy(self._algorithm)
-        algorithm.settings = algorithm.settings.model_copy(update=settings)
-        return {
-            (name, index, option): value
-            for name, optimizer in algorithm.make_optimizers(self._module).items()
-            for index, group in enumerate(_groups(optimizer))
-            for option, value in group.items()
-            if isinstance(value, int | float | tuple)
-        }
+        """The options of optimisers made now."""
+        algorithm, module = self._stand_ins
+        vars(algorithm.settings).update(self._algorithm.run_clock.scheduled | settings)
+        return _options_of(algorithm.make_optimizers(module))
+
+    @functools.cached_property
+    def _stand_ins(self) -> tuple[Algorithm, nn.Module]:
+        """Making optimisers may leave traces, such as hooks, which must not pile up on what trains."""
+        real = self._algorithm
+        algorithm = type(real)(real.settings.model_copy(), real.spec, real.network)
+        return algorithm, make_module(algorithm)
+
+
+def _options_of(optimizers: dict[str, Optimizer]) -> Options:
+    return {
+        (name, index, option): group.get("initial_lr", value) if option == "lr" else value  # before any scheduler
+        for name, optimizer in optimizers.items()
+        for index, group in enumerate(_groups(optimizer))
+        for option, value in group.items()
+        if isinstance(value, int | float | tuple)
+    }
 
 
 def _groups(optimizer: Optimizer) -> list[dict[str, Any]]:

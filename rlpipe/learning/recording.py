@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlpipe.acting.tracing import Tracer, first_mismatch
 from rlpipe.algorithms.base import Loss
+from rlpipe.compat.fallbacks import drop
 from rlpipe.core.errors import describe
 from rlpipe.core.metrics import Tally
 from rlpipe.core.trees import tensors_of
@@ -27,7 +28,7 @@ _MISSES_IN_A_ROW = 3  # rounding may flip an argmax in one batch
 class Recording:
     whole: Replay
     sliced: Replay | None = None
-    draws: bool = False  # random numbers, which slices get in another order
+    draws: bool = False  # random numbers, which slices get in another order, so that they cannot be checked
     misses: int = 0
 
 
@@ -60,7 +61,16 @@ class RecordingLearner(Learner):
             return self._eager(batch, weights)
         if self._tracer.may_replay():
             return (recording.sliced or recording.whole)(inputs)
-        return self._checked(recording, inputs, batch, weights)
+        try:
+            return self._checked(recording, inputs, batch, weights)
+        except torch.OutOfMemoryError as error:  # a CUDA graph keeps its own activations beside the eager ones
+            self._tracer.is_trusted = False
+            drop("recorded updates", error)
+        finally:
+            if not self._tracer.is_trusted:
+                self._recordings.clear()
+        del recording
+        return self._eager(batch, weights)
 
     def _recording_for(self, inputs: list[Tensor], batch: Batch, weights: Tensor) -> Recording | None:
         key = tuple((tensor.shape, tensor.stride()) for tensor in inputs)

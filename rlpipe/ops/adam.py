@@ -17,7 +17,7 @@ from rlpipe.compat.kernels import adam_step_
 class Adam:
     def __init__(self, parameters: Iterable[Tensor], lr: float, eps: float) -> None:
         self._parameters = list(parameters)
-        self.param_groups = [{"lr": lr, "eps": eps}]
+        self.param_groups: list[dict[str, Any]] = [{"params": self._parameters, "lr": lr, "eps": eps}]
         self._step = self._parameters[0].new_zeros(())
 
     @functools.cached_property
@@ -28,7 +28,8 @@ class Adam:
     def step(self) -> None:
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
         tensors = [self._parameters, grads, *self._moments]
-        adam_step_(tensors, self._step.add_(1), beta1=0.9, beta2=0.999, **self.param_groups[0])
+        (group,) = self.param_groups
+        adam_step_(tensors, self._step.add_(1), lr=group["lr"], beta1=0.9, beta2=0.999, eps=group["eps"])
 
     def state_dict(self) -> dict[str, Any]:
         pairs = enumerate(zip(*self._moments, strict=True))

@@ -19,7 +19,7 @@ class Steps:
     Attributes:
         obs: By part, `[B, ...]`.
         action: `[B]`, or `[B, D]` as drawn, before any clipping.
-        notes: `[B, ...]` each, from the algorithm's `annotate` and `columns`.
+        notes: `[B, ...]` each, from the algorithm's `annotate` and `extra_columns`.
     """
 
     obs: dict[str, Tensor]
@@ -77,7 +77,7 @@ class Rollouts:
         first: `[T, B]`, the row opens an episode.
         terminated: `[T, B]`, the row's action ended the episode for good.
         final: `[T, B]`, the row is an episode's last observation.
-        notes: `[T, B, ...]` each, from the algorithm's `annotate` and `columns`.
+        notes: `[T, B, ...]` each, from the algorithm's `annotate` and `extra_columns`.
         env_steps: The rows that are not final.
     """
 

@@ -33,7 +33,7 @@ class Sequences:
         terminated: `[L + n, B]`, the row's action ended the episode for good.
         final: `[L + n, B]`, the episode's last observation, or past it. Leave these rows out of a loss.
         env_steps: The trained rows that are not final.
-        notes: `[L + n, B, ...]` for each of the algorithm's `columns`.
+        notes: `[L + n, B, ...]` for each of the algorithm's `extra_columns`.
     """
 
     obs: dict[str, Tensor]

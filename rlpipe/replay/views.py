@@ -43,7 +43,7 @@ class Transitions:
         reward: `[B]`, discounted and summed over the k steps.
         discount: `[B]`, gamma to the power k, or 0 after termination.
         next_obs: By part, `[B, ...]`, k steps on.
-        notes: `[B, ...]` for each of the algorithm's `columns`, as `explore` noted them at `obs`.
+        notes: `[B, ...]` for each of the algorithm's `extra_columns`, as `explore` noted them at `obs`.
         next_notes: The same at `next_obs`.
     """
 

@@ -198,5 +198,5 @@ def algorithm_from(config: dict[str, Any], spec: EnvSpec, counters: Counters, **
     allow_imports_from(str(Path.cwd()), config["work_dir"])
     check_rebuildable(config, ("network", "algorithm"), "pass {} to rlpipe.load_policy or rlpipe.export_onnx")
     algorithm = make_algorithm(config["algorithm"], spec, parse(NetworkConfig, config["network"] | network, "network"))
-    algorithm.clock.set(counters.env_steps, counters.updates)
+    algorithm.run_clock.set(counters.env_steps, counters.updates)
     return algorithm

@@ -1,4 +1,4 @@
-"""Starts a run's workers, watches them, and records what they report. No experience passes through here."""
+"""Starts a run's workers, watches them, and records what they report."""
 
 import contextlib
 import dataclasses

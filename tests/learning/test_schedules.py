@@ -8,7 +8,9 @@ from running import rows_of, train
 
 import rlpipe
 from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.acting.inference import InferenceServer
 from rlpipe.algorithms.modules import algorithm_of
+from rlpipe.core.fragment import Weights
 from rlpipe.core.group import Group
 from rlpipe.core.metrics import Tally
 from rlpipe.core.reports import Counters, Snapshot
@@ -42,9 +44,11 @@ def test_a_schedule_is_linear_between_its_points_and_constant_outside():
         ("algorithm=rllib_ppo algorithm.lr=[[0,1],[9,2]]", "follows no schedule"),
         ("algorithm._target_=own_parts.OwnRate algorithm.lr=[[0,1],[9,2]]", "Build them with self.settings.lr"),
         ("algorithm._target_=own_parts.Decaying algorithm.lr=[[0,1],[9,2]]", "has a scheduler"),
+        ("algorithm._target_=own_parts.HeadAlone", "0 of HeadAlone's optimisers hold the parameter encoder"),
+        ("algorithm=ppo algorithm._target_=own_parts.Adding", "says `time_major`"),
     ],
 )
-def test_a_schedule_that_cannot_be_followed_is_refused(override, message):
+def test_a_schedule_or_a_class_that_cannot_be_followed_is_refused(override, message):
     with pytest.raises(rlpipe.ConfigError, match=message):
         train(*override.split())
 
@@ -94,9 +98,9 @@ def learner_of(target, **settings):
 
 def go_on(learner, sample, updates):
     for _ in range(updates):
-        learner.algorithm.clock.set(10 * learner.updates, learner.updates)
+        learner.algorithm.run_clock.set(10 * learner.updates, learner.updates)
         learner.update(sample, Tally())
-    counters = Counters(env_steps=learner.algorithm.clock.env_steps, updates=learner.updates)
+    counters = Counters(env_steps=learner.algorithm.run_clock.env_steps, updates=learner.updates)
     return Snapshot(counters, learner.get_policy(), learner.get_state())
 
 
@@ -123,6 +127,38 @@ def test_a_resume_with_another_rate_uses_it_unless_a_scheduler_holds_the_rate():
     assert rates_of(learner) == [0.05, 0.5]
     with pytest.raises(ValueError, match="scheduler"):
         learner_of("own_parts.Decaying", lr=0.5)[0].set_state(go_on(*learner_of("own_parts.Decaying"), 2), False)
+
+
+def test_a_scheduler_that_the_class_keeps_starts_anew_from_another_rate():
+    saved = go_on(*learner_of("own_parts.DecayingByHand", lr=0.1), 5)
+    learner, sample = learner_of("own_parts.DecayingByHand", lr=0.5)
+    learner.set_state(saved, is_blank=False)
+    go_on(learner, sample, 1)
+    assert rates_of(learner) == pytest.approx([0.5 * 0.8])
+
+
+@pytest.mark.parametrize(("lr", "last"), [(0.1, 0.1), ([[0, 0.1], [100, 0]], 0.08)])
+def test_what_trains_is_given_its_optimiser_once_and_keeps_its_own_attributes(lr, last):
+    learner, sample = learner_of("own_parts.Hooking", lr=lr)
+    go_on(learner, sample, 3)
+    own = vars(learner.algorithm)
+    assert (own["clock"], own["columns"]) == (0, [1] * 3)
+    assert own["held"]["optimizer"].param_groups[0]["lr"] == pytest.approx(last)
+
+
+def test_every_copy_of_a_module_that_holds_the_settings_follows_the_schedule():
+    learner, sample = learner_of("own_parts.Holding", weight=[[0, 1], [20, 2]], average_over_updates=5)
+    go_on(learner, sample, 3)
+    server = InferenceServer(make_job(algorithm={"_target_": "own_parts.Holding", "weight": [[0, 1], [20, 2]]}))
+    server.load(Weights(3, learner.get_weights(), env_steps=20))
+    served = server.join(0, 0, np.zeros(1)).agent
+    holders = (learner.module, learner.target, learner._average, served.module, served.algorithm)
+    assert [holder.settings.weight for holder in holders] == [2] * 5
+
+
+def test_a_schedule_that_a_module_reads_once_gets_a_warning(capsys):
+    train("algorithm._target_=own_parts.Baking", "+algorithm.weight=[[0,1],[9,2]]", "stop.env_steps=10")
+    assert "Baking.make_module reads algorithm.weight" in capsys.readouterr().err
 
 
 def test_a_run_logs_its_schedules_and_follows_them_across_a_resume():

@@ -1,7 +1,6 @@
 """`traceable` and `sliceable`: kept promises are replayed, and broken ones are caught and cost only speed."""
 
 import numpy as np
-import own_parts
 import pytest
 import torch
 from builders import SETTINGS, gym_env, make_job
@@ -35,7 +34,7 @@ def trained(job, kind, **options):
         feed.add(runner.sample(), lag=0)
     torch.manual_seed(0)
     for update in range(UPDATES):
-        algorithm.clock.set(10 * update, update)
+        algorithm.run_clock.set(10 * update, update)
         learner.submit(feed.sample(), tally)
     learner.flush(tally)
     return learner, tally
@@ -86,6 +85,7 @@ def test_a_replay_follows_what_the_eager_update_would(job, monkeypatch):
         ("Counts", "changes calls in Python"),
         ("CountsInAGlobal", "changes SEEN in Python"),
         ("Draws", "changes random in Python"),
+        ("Periodic", "changes UPDATES in Python"),
         ("ChangesBetweenUpdates", "changes factor in Python"),
     ],
 )
@@ -99,7 +99,7 @@ def test_a_change_that_shows_nowhere_else_is_found_by_the_next_eager_update(monk
     learner, tally = trained(job := job_of("ReadsOutside"), CpuLearner)
     feed = learner.algorithm.make_feed(job.config, Group(), 0)
     feed.add(EnvRunner(job, 0).sample(), lag=0)
-    monkeypatch.setattr(own_parts.ReadsOutside, "outside", staticmethod(lambda: 2.0))
+    monkeypatch.setenv("WEIGHT", "2")
     assert not tally.warnings
     for _ in range(8):
         learner.submit(feed.sample(), tally := Tally())
@@ -118,4 +118,5 @@ def test_a_network_that_decides_in_python_acts_eagerly_in_a_runner():
 def test_a_loss_that_is_no_mean_is_not_sliced(monkeypatch):
     monkeypatch.setattr(cpu_learner, "_MULTIPLY_ADDS_PER_THREAD", 1)
     (warning,) = warnings_of_a_right_run(job_of("Sums", batch_size=2 * SETTINGS["algorithm"]["batch_size"]), threads=2)
-    assert warning.startswith("Sums says `sliceable = True`, but its loss is no plain mean")
+    assert warning.startswith("Sums says `sliceable = True`, but with this network its loss is no plain mean")
+    assert warnings_of_a_right_run(job_of("SumsAndDraws", batch_size=16), threads=2) == []

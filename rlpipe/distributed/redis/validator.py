@@ -112,7 +112,7 @@ def _blank_fragment(algorithm: Algorithm) -> Fragment:
 
     fields = postprocessor.postprocess(agent.module, repeated(notes | row | more), lambda: agent.peek(obs).value)
     sent = obs if postprocessor.whole_stacks else {part.name: part.newest(obs[part.name]) for part in parts}
-    fields["notes"] = repeated({n: c.zeros(_TRIAL_ENVS) for n, c in algorithm.columns().items()}) | fields.get(
+    fields["notes"] = repeated({n: c.zeros(_TRIAL_ENVS) for n, c in algorithm.extra_columns().items()}) | fields.get(
         "notes", {}
     )
     fields |= repeated(row | {"first": no})
