@@ -7,17 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlpipe.config import machine
+from rlpipe.config import machine, room
 from rlpipe.config.callbacks import check_callbacks
 from rlpipe.config.own_code import bring_along, check_makes_copies, check_travels
-from rlpipe.core.config import ClusterConfig, EnvConfig, Experiment, parse
+from rlpipe.core.config import EnvConfig, Experiment, parse
 from rlpipe.core.errors import ConfigError, describe
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Job, allow_imports_from
-from rlpipe.core.resources import MOST_WORKERS_PER_CORE, num_gpus, process_bytes
 from rlpipe.core.store import is_url
 from rlpipe.core.targets import LOCAL
-from rlpipe.distributed.connect import check_reachable
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runs.checkpoints import load_checkpoint
 from rlpipe.runs.folder import RunFolder
@@ -63,7 +61,7 @@ def prepare(
     _check_settings(config)
     _check_workers(config)
     if on_this_machine:
-        _check_place(config.cluster, warn)
+        room.check_place(config.cluster, warn)
     if config.run_dir and not resumes_in:
         RunFolder(config.run_dir).check_unused(url)
     allow_imports_from(config.work_dir)
@@ -88,7 +86,7 @@ def prepare(
     if kind.workers and config.cluster.inference == "central":
         raise ConfigError(f"{kind.__name__} has runners of its own.\nUse cluster.inference=local.")
     if on_this_machine:
-        _check_gpus(config.cluster)
+        room.check_gpus(config.cluster)
     envs = Envs(config.env, 1)
     envs.close()
     check_makes_copies(config.env)
@@ -102,7 +100,7 @@ def prepare(
     if fit_threads and alone and _shares_cores_well(algorithm, module, config):
         values["cluster"]["num_threads_per_learner"] = _threads(machine.num_cores(), config.cluster.num_learners)
     config = parse(Experiment, values)
-    memory = _check_memory(config, row_bytes) if on_this_machine else 0
+    memory = room.check_memory(config, row_bytes) if on_this_machine else 0
     algorithm.check(config)
     _check_decisions(algorithm)
     check_training(algorithm, module)
@@ -222,32 +220,6 @@ def _check_workers(config: Experiment) -> None:
         raise ConfigError("cluster.min_env_runners is above cluster.num_env_runners.\nLower it.")
 
 
-def _check_place(cluster: ClusterConfig, warn: Warn) -> None:
-    cores, workers = machine.num_cores(), cluster.num_env_runners + cluster.num_learners
-    if cluster.address:
-        check_reachable(cluster.address)
-        return
-    if workers > MOST_WORKERS_PER_CORE * cores:
-        raise ConfigError(
-            f"this run needs {workers} workers, and {cores} cores hold at most {MOST_WORKERS_PER_CORE * cores}.\n"
-            "Lower cluster.num_env_runners, and raise cluster.num_envs_per_env_runner instead."
-        )
-    if workers > cores and cluster.runtime == "ray":
-        warn(f"{workers} workers share {cores} cores, so each runs slower. Lower cluster.num_env_runners to avoid it.")
-
-
-def _check_gpus(cluster: ClusterConfig) -> None:
-    import torch
-
-    if not cluster.address and num_gpus(cluster) > (found := torch.cuda.device_count()):
-        raise ConfigError(
-            f"this run needs {num_gpus(cluster)} GPU(s) ({cluster.num_learners} learners x "
-            f"{cluster.num_gpus_per_learner:g}, {cluster.num_env_runners} env runners x "
-            f"{cluster.num_gpus_per_env_runner:g}) and torch finds {found}.\n"
-            "Use cluster=local, or lower cluster.num_gpus_per_learner or cluster.num_gpus_per_env_runner."
-        )
-
-
 def _check_decisions(algorithm: "BaseAlgorithm") -> None:
     """Try the algorithm on a blank batch, since a wrong shape would broadcast and train, badly."""
     from rlpipe.acting.agent import Agent
@@ -269,26 +241,6 @@ def _check_decisions(algorithm: "BaseAlgorithm") -> None:
                 f"{name}'s network gave {key} of shape {list(found[key].shape)} for {_TRIAL_BATCH} observations.\n"
                 f"Expected {list(expected[key])}."
             )
-
-
-def _check_memory(config: Experiment, bytes_per_row: int) -> int:
-    """The bytes that the run will need on this machine."""
-    cluster, capacity = config.cluster, config.replay.capacity
-    if cluster.address:
-        return 0
-    needed, memory = capacity * bytes_per_row, machine.memory_bytes()
-    room = memory - process_bytes(cluster)
-    if room < 0:
-        raise ConfigError(
-            f"{cluster.num_env_runners} env runners need more than this machine's {memory / 1e9:.1f} GB of memory.\n"
-            "Lower cluster.num_env_runners, or use cluster=inline."
-        )
-    if needed > room:
-        raise ConfigError(
-            f"replay.capacity={capacity} needs {needed / 1e9:,.1f} GB of memory, and this machine has "
-            f"{memory / 1e9:.1f} GB.\nLower replay.capacity to at most {int(room // bytes_per_row)}."
-        )
-    return int(needed + memory - room)
 
 
 def _initial_weights(run_dir: str, fresh: Arrays) -> Arrays:

@@ -1,0 +1,55 @@
+"""Refuses a run that this machine's cores, GPUs or memory cannot hold, or whose cluster does not answer."""
+
+from collections.abc import Callable
+
+from rlpipe.config import machine
+from rlpipe.core.config import ClusterConfig, Experiment
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.resources import MOST_WORKERS_PER_CORE, num_gpus, process_bytes
+from rlpipe.distributed.connect import check_reachable
+
+
+def check_place(cluster: ClusterConfig, warn: Callable[[str], None]) -> None:
+    cores, workers = machine.num_cores(), cluster.num_env_runners + cluster.num_learners
+    if cluster.address:
+        check_reachable(cluster.address)
+        return
+    if workers > MOST_WORKERS_PER_CORE * cores:
+        raise ConfigError(
+            f"this run needs {workers} workers, and {cores} cores hold at most {MOST_WORKERS_PER_CORE * cores}.\n"
+            "Lower cluster.num_env_runners, and raise cluster.num_envs_per_env_runner instead."
+        )
+    if workers > cores and cluster.runtime == "ray":
+        warn(f"{workers} workers share {cores} cores, so each runs slower. Lower cluster.num_env_runners to avoid it.")
+
+
+def check_gpus(cluster: ClusterConfig) -> None:
+    import torch
+
+    if not cluster.address and num_gpus(cluster) > (found := torch.cuda.device_count()):
+        raise ConfigError(
+            f"this run needs {num_gpus(cluster)} GPU(s) ({cluster.num_learners} learners x "
+            f"{cluster.num_gpus_per_learner:g}, {cluster.num_env_runners} env runners x "
+            f"{cluster.num_gpus_per_env_runner:g}) and torch finds {found}.\n"
+            "Use cluster=local, or lower cluster.num_gpus_per_learner or cluster.num_gpus_per_env_runner."
+        )
+
+
+def check_memory(config: Experiment, bytes_per_row: int) -> int:
+    """The bytes that the run will need on this machine."""
+    cluster, capacity = config.cluster, config.replay.capacity
+    if cluster.address:
+        return 0
+    needed, memory = capacity * bytes_per_row, machine.memory_bytes()
+    room = memory - process_bytes(cluster)
+    if room < 0:
+        raise ConfigError(
+            f"{cluster.num_env_runners} env runners need more than this machine's {memory / 1e9:.1f} GB of memory.\n"
+            "Lower cluster.num_env_runners, or use cluster=inline."
+        )
+    if needed > room:
+        raise ConfigError(
+            f"replay.capacity={capacity} needs {needed / 1e9:,.1f} GB of memory, and this machine has "
+            f"{memory / 1e9:.1f} GB.\nLower replay.capacity to at most {int(room // bytes_per_row)}."
+        )
+    return int(needed + memory - room)
