@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from rlpipe.core.errors import ConfigError, describe
-from rlpipe.core.targets import LOCAL, Given, import_target, is_findable, is_local, targets_in
+from rlpipe.core.pickling import is_findable
+from rlpipe.core.targets import LOCAL, Given, import_target, is_local, targets_in
 
 # The keyword arguments of the Python interface, and the keys that they set.
 KEYS = {

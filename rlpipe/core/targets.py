@@ -1,13 +1,12 @@
 """Finds the user's own classes and functions by their `_target_`."""
 
-import contextlib
 import importlib
 import pickle
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from rlpipe.core.errors import ConfigError, describe
+from rlpipe.core.pickling import dumps
 
 LOCAL = "<local>"  # stands in the name of an object that no import can rebuild
 
@@ -34,7 +33,7 @@ class Given(str):
         """The object as it travels, which one in a single process never needs to. Raises ConfigError if it cannot."""
         if self._pickled is None:
             try:
-                self._pickled = _dumps(self._object)
+                self._pickled = dumps(self._object)
             except Exception as error:
                 raise ConfigError(
                     f"{self._key} ({self}) cannot be sent to the workers: {type(error).__name__}: {error}.\n"
@@ -53,23 +52,6 @@ class Given(str):
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
-
-
-def _dumps(value: Any) -> bytes:
-    import cloudpickle
-
-    module = sys.modules.get(getattr(value, "__module__", None) or "")
-    with contextlib.ExitStack() as stack:
-        if module and not is_findable(module.__name__) and module.__name__ != "__main__":
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        return cloudpickle.dumps(value)
-
-
-def is_findable(module: str) -> bool:
-    """Whether another process could import it. One that was loaded from its file's path is known only here."""
-    top = module.partition(".")[0]
-    return top != "__main__" and any(finder.find_spec(top, None) for finder in sys.meta_path)
 
 
 def is_local(target: str) -> bool:

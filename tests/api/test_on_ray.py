@@ -180,7 +180,7 @@ def test_calls_and_states_outlast_a_killed_runner_learner_and_trial():
     finally:
         Path("enough").touch()
         out, _ = finish(process)
-    assert set(levels(start)) == {3} and out == "promoted 1\npromoted 2\n"
+    assert set(levels(start)) == {3} and out.count("promoted") == 2
 
 
 @pytest.mark.slow

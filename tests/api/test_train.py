@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import traceback
 from importlib import metadata
 from pathlib import Path
 
@@ -261,6 +262,26 @@ def test_objects_reach_workers_and_only_their_names_reach_redis():
     assert announced.env == job.config.env and type(announced.env.target) is str
     with pytest.raises(rlpipe.ConfigError, match="only the script or notebook that started the run has"):
         check_imports(announced, allowed=["tests"])
+
+
+def test_code_from_a_cell_or_a_loaded_file_travels_with_its_source():
+    source = "def make():\n    return 1 / 0\n"
+    Path("sub").mkdir()
+    Path("sub/loaded.py").write_text(source)
+    sending = f"""
+import importlib.util, linecache, pickle, sys
+from rlpipe.core.objects import as_targets
+linecache.cache["<cell 1>"] = 0, None, {source!r}.splitlines(True), "<cell 1>"
+exec(compile({source!r}, "<cell 1>", "exec"))
+spec = importlib.util.spec_from_file_location("loaded", "sub/loaded.py")
+spec.loader.exec_module(sys.modules.setdefault("loaded", importlib.util.module_from_spec(spec)))
+sys.stdout.buffer.write(pickle.dumps([as_targets(env=each) for each in (make, sys.modules["loaded"].make)]))
+"""
+    sent = pickle.loads(subprocess.check_output([sys.executable, "-c", sending]))
+    for targets, file in zip(sent, ["<cell 1>", "loaded.py"], strict=True):
+        with pytest.raises(ZeroDivisionError) as raised:
+            targets["env._target_"].load()()
+        assert f'{file}", line 2, in make\n    return 1 / 0' in "".join(traceback.format_exception(raised.value))
 
 
 def test_an_outside_actor_imports_no_core_that_is_not_allowed():
