@@ -17,10 +17,6 @@ class Mine(rlpipe.ApexDQN):
         return rlpipe.Loss((0.5 * weights * error.square()).mean(), error.detach().abs(), {"q_mean": q.mean()})
 
 
-class Sliced(Mine):
-    traceable = sliceable = True
-
-
 class Dense(rlpipe.Network):
     traceable, size = True, 128
 

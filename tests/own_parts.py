@@ -133,6 +133,21 @@ class Sums(rlpipe.ApexDQN):
         return error.square().sum()
 
 
+class SumsUnasked(Sums):
+    traceable = True
+
+
+class KnowsItsSize(rlpipe.ApexDQN):
+    traceable = True
+
+    def penalty(self, error, weights):
+        return super().penalty(error.view(self.settings.batch_size), weights)
+
+
+class Whole(Weighed):
+    traceable, sliceable = True, False
+
+
 class SumsAndDraws(Sums):
     traceable = sliceable = True
 

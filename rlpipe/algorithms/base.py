@@ -125,7 +125,8 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
         traceable: True if `loss` and `decide` decide nothing in Python, so that they may be recorded.
             No subclass inherits it.
         sliceable: True if the loss and its metrics are plain means over the batch's first axis, so that threads
-            may each take a slice of a recorded update. No subclass inherits it.
+            may each take a slice of a recorded update, and False to forbid that. With None, slices are used for as long
+            as they give the whole batch's results. No subclass inherits it.
     """
 
     settings_type: ClassVar[type[Settings]] = Settings
@@ -154,6 +155,10 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
     def greedy(self, module: M, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
         decision = self.decide(module, inputs)
         return decision.action, decision.value, decision.state
+
+    def may_slice(self) -> bool:
+        """Whether threads may try to share a recorded update."""
+        return False
 
     def learning_reward(self, reward: np.ndarray) -> np.ndarray:
         """The reward to learn from. Reported returns always use the environment's own.

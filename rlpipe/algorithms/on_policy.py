@@ -45,6 +45,9 @@ class OnPolicy(Algorithm[P, M]):
             next_value: `[B]`, the value of the observation after the last row.
         """
 
+    def may_slice(self) -> bool:
+        return self.sliceable is not False and not self.time_major
+
     def make_postprocessor(self) -> "_Notes":
         return _Notes(self)
 

@@ -166,7 +166,7 @@ def _shares_cores_well(algorithm: "BaseAlgorithm", module: Any, config: Experime
 
     cluster = config.cluster
     is_local = not (cluster.address or cluster.num_gpus_per_learner or cluster.num_inference_servers)
-    return is_local and can_record(algorithm, module, config, "cpu") and algorithm.sliceable
+    return is_local and can_record(algorithm, module, config, "cpu") and algorithm.may_slice()
 
 
 def _take_password(values: dict[str, Any]) -> str | None:

@@ -7,9 +7,8 @@ class OptIn:
     """A subclass may add any code, so it inherits neither promise."""
 
     traceable: ClassVar[bool] = False
-    sliceable: ClassVar[bool] = False
+    sliceable: ClassVar[bool | None] = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for promise in ("traceable", "sliceable"):
-            setattr(cls, promise, vars(cls).get(promise, False))
+        cls.traceable, cls.sliceable = vars(cls).get("traceable", False), vars(cls).get("sliceable")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rlpipe.algorithms.base import Loss
+from rlpipe.core.errors import describe
 from rlpipe.core.trees import map_tensors, tensors_of
 from rlpipe.learning.learner import gradient_norm
 from rlpipe.learning.recording import Recording, RecordingLearner
@@ -39,7 +40,7 @@ class CpuLearner(RecordingLearner):
 
     def __init__(self, *arguments: Any, threads: int = 1) -> None:
         super().__init__(*arguments)
-        self._threads = threads if self.algorithm.sliceable else 1
+        self._threads = threads if self.algorithm.may_slice() else 1
         self._takes_threads = self._threads > 1
         self._pool = ThreadPoolExecutor(threads, "learner", torch.set_flush_denormal, (True,))
         self._reduced: tuple[Tensor, Tensor, list[Tensor]] | None = None  # if the last replay has done that too
@@ -71,7 +72,11 @@ class CpuLearner(RecordingLearner):
         if count > 1 and ("count" in layout.fields or any(len(tensor) != size for tensor in inputs)):
             self._stop_slicing("its loss is no plain mean over the batch's first axis")
         elif count > 1 and not (whole.draws and self._tracer.has_users_code):
-            slices = [tape(slice(*ends)) for ends in pairwise(size * i // count for i in range(count + 1))]
+            try:
+                slices = [tape(slice(*ends)) for ends in pairwise(size * i // count for i in range(count + 1))]
+            except Exception as error:  # the whole batch has just been recorded, so the loss needs that size
+                self._stop_slicing(f"a slice raises {describe(error)}")
+                return recording
             outputs = [each(inputs) for each in slices]
             flat = [output for each in outputs for output in each]
             merge = Tape(functools.partial(_merged, outputs, bool(layout.fields)), flat)
@@ -81,10 +86,11 @@ class CpuLearner(RecordingLearner):
     def _stop_slicing(self, cause: str) -> None:
         super()._stop_slicing(cause)
         self._threads = 1
-        name = type(self.algorithm).__name__
-        self._tracer.warnings.append(
-            f"{name} says `sliceable = True`, but with this network {cause}. One thread makes its updates"
-        )
+        if self.algorithm.sliceable:
+            self._tracer.warnings.append(
+                f"{type(self.algorithm).__name__} says `sliceable = True`, but with this network {cause}. "
+                "One thread makes its updates"
+            )
 
     def _replay(self, layout: _Layout, tapes: list[Any], merge: Any, inputs: list[Tensor]) -> Loss:
         elsewhere = [self._pool.submit(tape, inputs) for tape in tapes[1:]]

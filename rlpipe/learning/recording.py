@@ -20,8 +20,9 @@ from rlpipe.replay.views import Batch
 Replay = Callable[[list[Tensor]], Loss]  # from the batch's tensors; it sets the parameters' gradients too
 
 _EAGER_UPDATES = 2  # of one shape, before it is recorded: libraries allocate and tune at their first calls
-_SLICES_TOLERANCE = 2e-2  # bfloat16 rounds each slice's gradient
-_MISSES_IN_A_ROW = 3  # rounding may flip an argmax in one batch
+# How far slices may lie from the whole, and how many checks in a row may miss that. bfloat16 rounds each slice's
+# gradient, and rounding may flip an argmax. A class that has promised nothing gets no such allowance.
+_IF_SLICEABLE, _OTHERWISE = (2e-2, 3), (1e-4, 1)
 
 
 @dataclass
@@ -103,14 +104,16 @@ class RecordingLearner(Learner):
             loss = self._eager(batch, weights)
         tracer.compare(replayed[0], eager := self._outputs(loss))
         if tracer.is_trusted and replayed[1:]:
-            self._judge_slices(recording, first_mismatch(replayed[1], eager, _SLICES_TOLERANCE))
+            self._judge_slices(recording, replayed[1], eager)
         return loss
 
-    def _judge_slices(self, recording: Recording, mismatch: str | None) -> None:
+    def _judge_slices(self, recording: Recording, sliced: dict[str, Tensor], eager: dict[str, Tensor]) -> None:
+        tolerance, most_misses = _IF_SLICEABLE if self.algorithm.sliceable else _OTHERWISE
+        mismatch = first_mismatch(sliced, eager, tolerance)
         recording.misses = recording.misses + 1 if mismatch else 0
         if mismatch:
             self._tracer.check_next()
-        if recording.misses == _MISSES_IN_A_ROW:
+        if recording.misses == most_misses:
             self._stop_slicing(f"its {mismatch} is no plain mean over the batch")
 
     def _stop_slicing(self, cause: str) -> None:

@@ -120,3 +120,14 @@ def test_a_loss_that_is_no_mean_is_not_sliced(monkeypatch):
     (warning,) = warnings_of_a_right_run(job_of("Sums", batch_size=2 * SETTINGS["algorithm"]["batch_size"]), threads=2)
     assert warning.startswith("Sums says `sliceable = True`, but with this network its loss is no plain mean")
     assert warnings_of_a_right_run(job_of("SumsAndDraws", batch_size=16), threads=2) == []
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "is_sliced"), [("Weighed", True), ("SumsUnasked", False), ("KnowsItsSize", False), ("Whole", False)]
+)
+def test_a_class_that_says_nothing_of_slices_gets_them_if_they_match(algorithm, is_sliced, monkeypatch):
+    monkeypatch.setattr(cpu_learner, "_MULTIPLY_ADDS_PER_THREAD", 1)
+    job = job_of(algorithm, batch_size=16)
+    assert warnings_of_a_right_run(job, threads=2) == []
+    (recording,) = trained(job, CpuLearner, threads=2)[0]._recordings.values()
+    assert bool(recording.sliced) == is_sliced
