@@ -18,6 +18,11 @@ init_from: null
 profile: false
 callbacks: [] # such as [{_target_: my_module.Promote, goal: 0.9}]
 
+env:
+  action_mask: auto # a Dict observation's action_mask; or info, method, null
+  factored_actions: auto # an output for each entry of an action, if the algorithm takes that
+  threaded: auto # copies step side by side, if a step mostly waits
+
 stop:
   env_steps: 1_000_000
   time_s: null
@@ -28,6 +33,9 @@ evaluation:
   episodes: 20
   epsilon: 0.0
   max_episode_steps: 30_000
+  max_copies: 32
+  stochastic: false
+  env: {} # what differs from the training environment
 
 checkpoint:
   every_s: 60

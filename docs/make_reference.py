@@ -33,7 +33,7 @@ METHODS = {
     "make_optimizer make_optimizers make_scheduler update_target",
     "OffPolicy": "first_priorities",
     "OnPolicy": "annotate",
-    "R2D2": "unroll td_loss",
+    "R2D2": "unroll q_values td_loss",
     "Core": "forward",
     **dict.fromkeys(f"ApexDQN ApexDPG PPO A2C Column EnvSpec Trainable {GROUPS['Batches']}".split(), ""),
 }

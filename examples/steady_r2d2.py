@@ -36,7 +36,7 @@ class SteadyR2D2(rlpipe.R2D2):
         features = self.unroll(module, batch)  # [L + n, B, size]
         loss = self.td_loss(module, target, batch, weights, features)
 
-        moved = module.head(features) - batch.notes["q_seen"]  # [L + n, B, A]
+        moved = self.q_values(module, batch, features) - batch.notes["q_seen"]  # [L + n, B, A]
         not_taken = batch.action.unsqueeze(-1) != torch.arange(self.spec.actions.n, device=moved.device)
         counted = not_taken & ~batch.final.unsqueeze(-1)
         drift = (rlpipe.ops.huber(moved, 1.0) * counted).sum() / counted.sum().clamp(min=1)

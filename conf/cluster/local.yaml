@@ -11,6 +11,7 @@ cuda_graphs: true
 rollout_fragment_length: 32
 weight_sync_steps: 32
 timeout_s: 60
+fit_to_env: true # fewer copies, shorter fragments and a longer timeout for a slow or heavy environment
 max_restarts: 3
 address: null
 min_env_runners: null # on an existing cluster, one for each learner

@@ -12,6 +12,7 @@ from rlpipe.acting.tracing import Tracer
 from rlpipe.algorithms.base import BaseAlgorithm, Decision, Inputs
 from rlpipe.algorithms.modules import make_module
 from rlpipe.core.spec import Observation
+from rlpipe.networks.choices import mask_of, opened
 
 _Outputs = tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]
 _Replay = Callable[[list[Tensor]], _Outputs]
@@ -33,9 +34,12 @@ class Agent:
         self._no_action = algorithm.spec.actions.blank(1)[0]
         self._prev_reward = np.zeros(num_envs, np.float32)
 
-    def decide(self, obs: Observation) -> Decision[np.ndarray]:
-        """Call it at every step, random ones too, or the state misses an observation."""
-        decision = self.peek(obs)
+    def decide(self, obs: Observation, mask: np.ndarray | None = None) -> Decision[np.ndarray]:
+        """Call it at every step, random ones too, or the state misses an observation.
+
+        `mask` [B, options] stands in the place of the observation's.
+        """
+        decision = self._decide(obs, self._prev_action, self._prev_reward, self.state, mask)
         self.state = decision.state
         return decision
 
@@ -56,10 +60,17 @@ class Agent:
             self.state = self.state.masked_fill(self._tensor(starting).unsqueeze(1), 0)
 
     def _decide(
-        self, obs: Observation, prev_action: np.ndarray, prev_reward: np.ndarray, state: Tensor
+        self,
+        obs: Observation,
+        prev_action: np.ndarray,
+        prev_reward: np.ndarray,
+        state: Tensor,
+        mask: np.ndarray | None = None,
     ) -> Decision[np.ndarray]:
         tensors = {name: self._tensor(array) for name, array in obs.items()}
-        inputs = Inputs(tensors, self._tensor(prev_action), self._tensor(prev_reward), state)
+        spec = self.algorithm.spec
+        allowed = mask_of(spec, tensors) if mask is None else opened(self._tensor(mask), spec.actions.choices)
+        inputs = Inputs(tensors, self._tensor(prev_action), self._tensor(prev_reward), state, allowed)
         tracer = self.tracer
         action, value, state, extras = (
             self._replay(inputs, tracer) if tracer and tracer.is_trusted else self._run(inputs)
@@ -75,6 +86,7 @@ class Agent:
 
     def _replay(self, inputs: Inputs, tracer: Tracer) -> _Outputs:
         flat = [inputs.prev_action, inputs.prev_reward, inputs.state, *inputs.obs.values()]
+        flat += [] if inputs.action_mask is None else [inputs.action_mask]
         layout = [(tensor.shape, tensor.stride()) for tensor in flat]
         if self._recorded is None:
             self._recorded = tracer.record(lambda: self._run(inputs), lambda: (layout, self._record(inputs, flat)))

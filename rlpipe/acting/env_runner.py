@@ -11,10 +11,10 @@ from rlpipe.compat.fallbacks import dropped
 from rlpipe.core import metrics
 from rlpipe.core.calls import read_calls
 from rlpipe.core.fragment import Arrays, Fragment
-from rlpipe.core.job import Job, Stream, derive_seed
+from rlpipe.core.job import Job, Stream, derive_seed, seed_global_generators
 from rlpipe.core.spec import Observation
 from rlpipe.core.stopwatch import Stopwatch
-from rlpipe.envs.info import tally_info
+from rlpipe.envs.info import successes, tally_info
 from rlpipe.envs.restarts import CAUSE
 from rlpipe.envs.vector import Envs, Step
 
@@ -75,8 +75,10 @@ class EnvRunner:
         self._info_keys, self._parts = config.env.info_keys, job.spec.parts
         self._rank = ladder_ranks(index, cluster.num_env_runners, width)
         self._explorer = (make_explorer or _own_explorer)(job, index, restart_count, self._rank)
-        self._envs = Envs(config.env, width)
         self._seed = derive_seed(config.seed, Stream.ENV, index, restart_count)
+        seed_global_generators(self._seed)
+        self._envs = Envs(config.env, width, 1 + index)
+        self._tells_success = False
         self._obs = self._envs.reset(self._seed)
         self._calls = ""  # those that the environments have had
         self._final = np.zeros(width, bool)
@@ -112,6 +114,11 @@ class EnvRunner:
             tally=tally,
             **fields,
         )
+        if self._envs.had_illegal_action:
+            tally.warn(
+                f"the policy chose an action that the mask of {self._envs.name} rules out. An algorithm of your own "
+                "must obey `inputs.action_mask` in `decide` and `explore`"
+            )
         self._offset += self._length
         self._watch.lap(_RECORD)
         self._watch.report(tally)
@@ -162,7 +169,11 @@ class EnvRunner:
     def _count(self, step: Step, real: np.ndarray, tally: metrics.Tally) -> None:
         self._episode_step = (self._episode_step + 1) * real
         self._episode_return = (self._episode_return + step.reward) * real
-        if np.count_nonzero(step.done):
+        succeeded = successes(step.info)
+        self._tells_success |= succeeded is not None
+        if ended := int(np.count_nonzero(step.done)):
+            if self._tells_success:
+                tally.add(metrics.SUCCESS, 0 if succeeded is None else int((succeeded & step.done).sum()), ended)
             tally.add_episodes(self._episode_return[step.done].tolist(), self._episode_step[step.done].tolist())
             self._finished[0] += step.done
             self._finished[1] += self._episode_return * step.done

@@ -1,7 +1,9 @@
 """Scores a policy on episodes of its own, apart from the exploring runners."""
 
 import time
+from collections import Counter
 from collections.abc import Generator
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,21 +11,40 @@ from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.base import BaseAlgorithm
 from rlpipe.algorithms.modules import set_weights
 from rlpipe.core.config import EnvConfig, EvaluationConfig
+from rlpipe.core.errors import RunError
 from rlpipe.core.fragment import Arrays
+from rlpipe.core.job import Stream, derive_seed, seed_global_generators
 from rlpipe.core.metrics import Tally
 from rlpipe.core.reports import Counters, Evaluation
-from rlpipe.envs.info import tally_info
+from rlpipe.core.spec import Observation
+from rlpipe.envs.info import successes, tally_info
+from rlpipe.envs.restarts import CAUSE
 from rlpipe.envs.vector import Envs
 
-_MOST_ENVS = 32
+_MOST_CRASHED_EPISODES = 24  # in rounds that follow each other and finish none
+
+
+@dataclass
+class _Episodes:
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    cut: list[bool] = field(default_factory=list)
+    succeeded: list[bool] = field(default_factory=list)
+    tells_success: bool = False
+    info: Tally = field(default_factory=Tally)
+    actions: Counter[int] = field(default_factory=Counter)
+    crash: str = ""  # the cause of the last one
 
 
 class Evaluator:
     """Plays rounds of one episode in each environment, so that short episodes do not crowd out long ones."""
 
-    def __init__(self, algorithm: BaseAlgorithm, env: EnvConfig, config: EvaluationConfig) -> None:
+    def __init__(self, algorithm: BaseAlgorithm, env: EnvConfig, config: EvaluationConfig, seed: int = 0) -> None:
+        """`env` is the training environment's config. `seed` is for what its constructor draws."""
+        env = config.env_like(env)
         self._config, self._info_keys = config, env.info_keys
-        rounds = -(-config.episodes // _MOST_ENVS)
+        rounds = -(-config.episodes // config.max_copies)
+        seed_global_generators(derive_seed(seed, Stream.EVALUATION))
         self._envs = Envs(env, -(-config.episodes // rounds))
         self.spec = self._envs.spec
         self._agent = Agent(algorithm, self._envs.num_envs)
@@ -33,6 +54,7 @@ class Evaluator:
         """`counters` are the run's when the weights were taken."""
         set_weights(self._agent.module, weights)
         self._agent.algorithm.run_clock.set(counters.env_steps, counters.updates)
+        seed_global_generators(seed)
         self._steps = self._play(np.random.default_rng(seed), counters.env_steps)
 
     def advance(self, seconds: float) -> Evaluation | None:
@@ -50,34 +72,59 @@ class Evaluator:
         self._envs.close()
 
     def _play(self, rng: np.random.Generator, env_steps: int) -> Generator[None, None, Evaluation]:
-        config, width = self._config, self._envs.num_envs
-        returns: list[float] = []
-        lengths: list[int] = []
-        info = Tally()
-        while len(returns) < config.episodes:
-            obs = self._envs.reset(int(rng.integers(2**30)))
-            self._agent.forget(np.ones(width, bool))
-            playing, total, length = np.ones(width, bool), np.zeros(width), np.zeros(width, int)
-            whole = np.ones(width, bool)
-            wanted = np.arange(width) < config.episodes - len(returns)  # the last round may have copies to spare
-            for _ in range(config.max_episode_steps):
-                action = self._agent.decide(obs).action
-                if config.epsilon:
-                    random, at_random = self.spec.actions.random(rng, width), rng.random(width) < config.epsilon
-                    action[at_random] = random[at_random]
-                step = self._envs.step(action)
-                self._agent.observe(action, step.reward)
-                if step.crashed is not None:  # such an episode is played again
-                    whole &= ~(playing & step.crashed)
-                    playing &= whole
-                tally_info(info, step.info, self._info_keys, playing & wanted)
-                total += step.reward * playing
-                length += playing
-                playing &= ~step.done
-                obs = step.obs
-                if not playing.any():
-                    break
-                yield
-            returns += total[whole].tolist()
-            lengths += length[whole].tolist()
-        return Evaluation(returns[: config.episodes], lengths[: config.episodes], env_steps, info.means())
+        played, count, crashed_rounds = _Episodes(), self._config.episodes, 0
+        while (before := len(played.returns)) < count:
+            yield from self._play_round(rng, played)
+            crashed_rounds = 0 if len(played.returns) > before else crashed_rounds + 1
+            if crashed_rounds * self._envs.num_envs > _MOST_CRASHED_EPISODES:
+                raise RunError(f"the environment {self._envs.name} finishes no episode: each raised {played.crash}")
+        return Evaluation(
+            played.returns[:count],
+            played.lengths[:count],
+            env_steps,
+            played.info.means(),
+            success_rate=sum(played.succeeded[:count]) / count if played.tells_success else None,
+            num_cut=sum(played.cut[:count]),
+            action_share=max(played.actions.values()) / played.actions.total() if played.actions else None,
+        )
+
+    def _play_round(self, rng: np.random.Generator, played: _Episodes) -> Generator[None, None, None]:
+        width = self._envs.num_envs
+        obs = self._envs.reset(int(rng.integers(2**30)))
+        self._agent.forget(np.ones(width, bool))
+        playing, whole, succeeded = np.ones(width, bool), np.ones(width, bool), np.zeros(width, bool)
+        total, length = np.zeros(width), np.zeros(width, int)
+        wanted = np.arange(width) < self._config.episodes - len(played.returns)  # the last round may have some to spare
+        for _ in range(self._config.max_episode_steps):
+            action = self._act(obs, rng)
+            step = self._envs.step(action)
+            self._agent.observe(action, step.reward)
+            if step.crashed is not None:  # such an episode is played again
+                played.crash = next(filter(None, step.info[CAUSE]))
+                whole &= ~(playing & step.crashed)
+                playing &= whole
+            tally_info(played.info, step.info, self._info_keys, playing & wanted)
+            if (told := successes(step.info)) is not None:
+                played.tells_success, succeeded = True, succeeded | (told & playing & step.done)
+            if action.ndim == 1:
+                played.actions.update(action[playing].tolist())
+            total += step.reward * playing
+            length += playing
+            playing &= ~step.done
+            obs = step.obs
+            if not playing.any():
+                break
+            yield
+        played.returns += total[whole].tolist()
+        played.lengths += length[whole].tolist()
+        played.cut += playing[whole].tolist()
+        played.succeeded += succeeded[whole].tolist()
+
+    def _act(self, obs: Observation, rng: np.random.Generator) -> np.ndarray:
+        config, decision = self._config, self._agent.decide(obs)
+        action = self._agent.algorithm.sample(decision, rng) if config.stochastic else decision.action
+        if config.epsilon:
+            random = self.spec.actions.random(rng, len(action), self.spec.mask_in(obs))  # type: ignore[arg-type]
+            at_random = rng.random(len(action)) < config.epsilon
+            action[at_random] = random[at_random]
+        return action

@@ -11,24 +11,27 @@ from rlpipe.algorithms.off_policy import as_priorities, n_step_target
 from rlpipe.algorithms.q_learning import QLearning, QSettings
 from rlpipe.core.config import NetworkConfig
 from rlpipe.core.spec import EnvSpec
+from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.layers import QHead
-from rlpipe.ops.returns import double_q_value, pick
 from rlpipe.replay.views import Transitions
 
 
 class QNetwork(nn.Module):
     def __init__(self, settings: QSettings, spec: EnvSpec, net: NetworkConfig) -> None:
         super().__init__()
-        self.encoder = make_network(spec, net)
+        self.spec, self.encoder = spec, make_network(spec, net)
         self.head = QHead(self.encoder.size, spec.actions.n, net.head_hidden, settings.dueling, net.layer_norm)
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:  # [B, ...] -> [B, A]
-        return self.head.forward(self.encoder.forward(obs))
+        return self.head.forward(self.encoder.forward(obs), mask_of(self.spec, obs))
 
 
 class ApexDQN(QLearning[QSettings, nn.Module]):
-    """Ape-X DQN. Its module maps observations to action values `[B, A]`, and its batches are `Transitions`."""
+    """Ape-X DQN. Its module maps observations to action values `[B, A]`, very low where a mask forbids.
+
+    Its batches are `Transitions`.
+    """
 
     settings_type = QSettings
     traceable = sliceable = True
@@ -37,9 +40,8 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
         return QNetwork(self.settings, self.spec, self.network)
 
     def decide(self, module: nn.Module, inputs: Inputs) -> Decision[Tensor]:
-        q = module(inputs.obs)  # [B, A]
-        value, action = q.max(-1)
-        return Decision(action, value, inputs.state, {"q": q})
+        q = forbid(module(inputs.obs), inputs.action_mask)  # [B, A]
+        return Decision(self._values.greedy(q), self._values.best(q), inputs.state, {"q": q})
 
     def first_priorities(self, module: nn.Module, rows: Mapping[str, Tensor]) -> Tensor:
         """The learner's |TD error|, from the Q-values that the runner computed anyway."""
@@ -48,13 +50,15 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
         return as_priorities(self.widen_gap(target, q, rows["q_max"][:-1]) - q, rows["final"], n)
 
     def loss(self, module: nn.Module, target: nn.Module, batch: Transitions, weights: Tensor) -> Loss:
-        with torch.no_grad():
-            next_value = double_q_value(module(batch.next_obs), target(batch.next_obs))  # [B]
+        values = self._values
+        with torch.no_grad():  # double Q: the online network picks the action, and the target network values it
+            next_action = values.greedy(forbid(module(batch.next_obs), mask_of(self.spec, batch.next_obs)))
+            next_value = values.of(target(batch.next_obs), next_action)  # [B]
             q_target = torch.addcmul(batch.reward, batch.discount, next_value)
         q_all = module(batch.obs)  # [B, A]
-        q = pick(q_all, batch.action)
+        q = values.of(q_all, batch.action)
         if in_use(self.settings.advantage_learning):
-            q_target = self.widen_gap(q_target, q, q_all.amax(-1))
+            q_target = self.widen_gap(q_target, q, values.best(forbid(q_all, mask_of(self.spec, batch.obs))))
         error = q_target - q
         size = error.detach().abs()
         total = self.penalty(error, weights / len(weights))

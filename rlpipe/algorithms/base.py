@@ -42,12 +42,14 @@ class Inputs:
         prev_action: `[B]` or `[B, D]`, the one executed; -1 or zeros when blank.
         prev_reward: `[B]`, as `learning_reward` gives it.
         state: `[B, state_size]`, from before `obs` was seen.
+        action_mask: `[B, options]`, true where allowed, or None.
     """
 
     obs: dict[str, Tensor]
     prev_action: Tensor
     prev_reward: Tensor
     state: Tensor
+    action_mask: Tensor | None = None
 
 
 A = TypeVar("A", Tensor, np.ndarray)
@@ -58,7 +60,8 @@ class Decision(Generic[A]):
     """`decide` makes it of tensors, and `explore` gets it as NumPy arrays.
 
     Attributes:
-        action: The greedy one: `[B]` numbers from 0, or `[B, D]` floats, from -1 to 1 where the space has bounds.
+        action: The greedy one: `[B]` or for factored actions `[B, K]` numbers from 0, or `[B, D]` floats,
+            from -1 to 1 where the space has bounds.
         value: `[B]`, in units of reward.
         state: `[B, state_size]`, after the observation was seen.
         extras: `[B, ...]` each, for `explore`. Q-learning gives the action values as `q`.
@@ -159,6 +162,10 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
     def may_slice(self) -> bool:
         """Whether threads may try to share a recorded update."""
         return False
+
+    def sample(self, decision: Decision[np.ndarray], rng: np.random.Generator) -> np.ndarray:
+        """Actions drawn from the policy. A deterministic one has only its greedy action."""
+        return decision.action
 
     def learning_reward(self, reward: np.ndarray) -> np.ndarray:
         """The reward to learn from. Reported returns always use the environment's own.

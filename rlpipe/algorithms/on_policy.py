@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.algorithms.base import Algorithm, M, Settings
+from rlpipe.algorithms.base import Algorithm, Decision, M, Settings
 from rlpipe.core.config import Count, Experiment, Whole
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import NO_ITEM, Arrays
@@ -47,6 +47,9 @@ class OnPolicy(Algorithm[P, M]):
 
     def may_slice(self) -> bool:
         return self.sliceable is not False and not self.time_major
+
+    def sample(self, decision: Decision[np.ndarray], rng: np.random.Generator) -> np.ndarray:
+        return self.explore(decision, np.ones(len(decision.value)), rng)[0]
 
     def make_postprocessor(self) -> "_Notes":
         return _Notes(self)

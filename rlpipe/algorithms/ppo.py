@@ -14,9 +14,10 @@ from rlpipe.core.config import Experiment, Fraction, NetworkConfig, NonNegative,
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.group import Group
-from rlpipe.core.spec import BoxActions, EnvSpec
+from rlpipe.core.spec import EnvSpec
+from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.custom import make_network
-from rlpipe.networks.distributions import Categorical, Gaussian
+from rlpipe.networks.distributions import policy_over
 from rlpipe.networks.moments import Moments, ObsNormalizer
 from rlpipe.ops import approximate_kl, clipped_surrogate, lambda_return, truncated_surrogate
 from rlpipe.replay.rollouts import Steps
@@ -54,16 +55,16 @@ class ActorCritic(nn.Module):
         with torch.no_grad():  # the first policy is near uniform, or centred
             self.policy.weight.mul_(0.01)
             self.policy.bias.zero_()
-        log_std = torch.full((spec.actions.n,), math.log(settings.initial_std))
-        self.log_std = nn.Parameter(log_std) if isinstance(spec.actions, BoxActions) else None
+        self.spec, numbers = spec, spec.actions.n - sum(spec.actions.choices)
+        self.log_std = nn.Parameter(torch.full((numbers,), math.log(settings.initial_std))) if numbers else None
         self.returns, self.advantages = Moments(), Moments()
         self.register_buffer("explained_variance", torch.zeros(()), persistent=False)  # of the round
 
     def forward(self, obs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:  # -> logits or means [B, A], [B]
-        obs = self.normalizer.forward(obs)
+        mask, obs = mask_of(self.spec, obs), self.normalizer.forward(obs)
         features = self.encoder.forward(obs)
         value_features = features if self.value_encoder is None else self.value_encoder.forward(obs)
-        return self.policy.forward(features), self.value.forward(value_features).squeeze(-1)
+        return forbid(self.policy.forward(features), mask), self.value.forward(value_features).squeeze(-1)
 
 
 class PPO(OnPolicy[PPOSettings, ActorCritic]):
@@ -93,14 +94,17 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
     def decide(self, module: ActorCritic, inputs: Inputs) -> Decision[Tensor]:
         output, value = module(inputs.obs)
         value = torch.addcmul(module.returns.mean, value, module.returns.std)
-        spread = {} if module.log_std is None else {"log_std": module.log_std.expand_as(output)}
-        return Decision(_distribution(output, **spread).mode(), value, inputs.state, {"output": output, **spread})
+        output = forbid(output, inputs.action_mask)
+        spread = {} if module.log_std is None else {"log_std": module.log_std.expand(output.shape[0], -1)}
+        return Decision(
+            policy_over(self.spec.actions, output, **spread).mode(), value, inputs.state, {"output": output, **spread}
+        )
 
     def explore(
         self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, Arrays]:
         extras = {name: torch.from_numpy(extra) for name, extra in decision.extras.items()}
-        policy = _distribution(extras["output"], extras.get("log_std"))
+        policy = policy_over(self.spec.actions, extras["output"], extras.get("log_std"))
         # Stored unclipped, since that is the action whose density this is. The environment gets it clipped.
         action = policy.sample(rng)
         return action.numpy(), {"log_prob": policy.log_prob(action).numpy(), "value": decision.value}
@@ -136,7 +140,7 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
     def loss(self, module: ActorCritic, target: ActorCritic, batch: Steps, weights: Tensor) -> Loss:
         settings = self.settings
         output, value = module(batch.obs)
-        policy = _distribution(output, module.log_std)
+        policy = policy_over(self.spec.actions, output, module.log_std)
         log_prob, advantage = policy.log_prob(batch.action), module.advantages(batch.notes["advantage"])  # [B] each
         log_ratio, clip = log_prob - batch.notes["log_prob"], settings.clip_param
         if clip is None:
@@ -158,7 +162,3 @@ class A2C(PPO):
     """PPO with other defaults: one pass over each round, with no clipping."""
 
     traceable = sliceable = True
-
-
-def _distribution(output: Tensor, log_std: Tensor | None = None) -> Categorical | Gaussian:
-    return Categorical(output) if log_std is None else Gaussian(output, log_std)

@@ -1,7 +1,7 @@
 """What Ape-X DQN and R2D2 share: the epsilon ladder, the target network and the optimiser."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from rlpipe.algorithms.base import Decision, M, Optimizer
 from rlpipe.algorithms.clock import in_use
 from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings
+from rlpipe.core.actions import BoxActions, DiscreteActions, FactoredActions
 from rlpipe.core.config import Count, Fraction, NetworkConfig, NonNegative, Positive
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
-from rlpipe.core.spec import DiscreteActions, EnvSpec
+from rlpipe.core.spec import EnvSpec
+from rlpipe.networks.choices import FORBIDDEN, ActionValues
 from rlpipe.ops import advantage_learning_target, huber
 from rlpipe.ops.rmsprop import CentredRMSProp
 
@@ -37,11 +39,13 @@ Q = TypeVar("Q", bound=QSettings)
 class QLearning(OffPolicy[Q, M]):
     def __init__(self, settings: Q, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)
-        if not isinstance(spec.actions, DiscreteActions):
+        if not isinstance(spec.actions, DiscreteActions | FactoredActions):
             raise ConfigError(
                 f"Q-learning needs discrete actions, and this environment's are {spec.actions.describe()}.\n"
-                "Try algorithm=apex_dpg or algorithm=ppo, or wrap it to take Discrete actions."
+                f"Try {'algorithm=apex_dpg or ' * isinstance(spec.actions, BoxActions)}algorithm=ppo, "
+                "or wrap it to take Discrete actions."
             )
+        self._values = ActionValues(spec.actions)
 
     def epsilons(self, rank: np.ndarray) -> np.ndarray:  # [B] -> [B]
         return self.settings.epsilon_base ** (1 + self.settings.epsilon_alpha * rank)
@@ -49,11 +53,15 @@ class QLearning(OffPolicy[Q, M]):
     def explore(
         self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, Arrays]:
-        q, action = decision.extras["q"], decision.action  # [B, A], [B]
-        is_random = rng.random(len(q)) < self.epsilons(rank)
+        q, actions, greedy = decision.extras["q"], self.spec.actions, decision.action  # [B, A], and [B] or [B, K]
+        action, is_random = greedy, (self.epsilons(rank) > rng.random(greedy.shape).T).T  # each choice for itself
         if np.count_nonzero(is_random):
-            action = np.where(is_random, self.spec.actions.random(rng, len(q)), action)
-        return action, {"q_taken": q[np.arange(len(q)), action], "q_max": q.max(-1)}
+            mask: Any = q > FORBIDDEN if self.spec.action_mask else None
+            action = np.where(is_random, actions.random(rng, len(q), mask), greedy)
+        if greedy.ndim == 1:
+            return action, {"q_taken": q[np.arange(len(q)), action], "q_max": q.max(-1)}
+        q_taken, q_max = (np.take_along_axis(q, a + actions.first_options, 1).mean(1) for a in (action, greedy))
+        return action, {"q_taken": q_taken, "q_max": q_max}
 
     def learning_reward(self, reward: np.ndarray) -> np.ndarray:
         return reward.clip(-1, 1) if self.settings.clip_rewards else reward

@@ -14,12 +14,13 @@ from rlpipe.core.config import Count, Fraction, NetworkConfig, ReplayConfig, Who
 from rlpipe.core.fragment import NO_ITEM
 from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
+from rlpipe.networks.choices import mask_of
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.layers import QHead
 from rlpipe.networks.recurrent import CoreChoice, make_core
 from rlpipe.ops.losses import sequence_priority
 from rlpipe.ops.rescaling import rescale, unscale
-from rlpipe.ops.returns import double_q_value, n_step_return, pick
+from rlpipe.ops.returns import n_step_return
 from rlpipe.replay.buffer import state_bytes
 from rlpipe.replay.sequences import Sequences, SequenceView
 
@@ -56,10 +57,16 @@ class RecurrentQ(nn.Module):
 
     reward_unit: Tensor
     has_unit: Tensor
+    choice: Tensor
+    option: Tensor
 
     def __init__(self, settings: R2D2Settings, spec: EnvSpec, net: NetworkConfig) -> None:
         super().__init__()
         self.num_actions, self.skip = spec.actions.n, settings.skip_connection
+        # For each option, the choice that it belongs to and its number there.
+        choices = torch.tensor(spec.actions.choices)
+        self.register_buffer("choice", torch.arange(len(choices)).repeat_interleave(choices), persistent=False)
+        self.register_buffer("option", torch.cat([torch.arange(n) for n in spec.actions.choices]), persistent=False)
         self.encoder = make_network(spec, net)
         self.core = make_core(settings.core, self.encoder.size + self.num_actions + 1, settings.core_size)
         self.size = settings.core_size + self.skip * self.encoder.size
@@ -68,8 +75,9 @@ class RecurrentQ(nn.Module):
         self.register_buffer("has_unit", torch.tensor(False))
 
     def embed(self, obs: dict[str, Tensor], prev_action: Tensor, prev_reward: Tensor) -> Tensor:  # [T, B, ...]
-        features = self.encoder({name: x.flatten(0, 1) for name, x in obs.items()}).unflatten(0, prev_action.shape)
-        action = prev_action.unsqueeze(-1) == torch.arange(self.num_actions, device=features.device)  # none for -1
+        features = self.encoder({name: x.flatten(0, 1) for name, x in obs.items()}).unflatten(0, prev_reward.shape)
+        chosen = prev_action.unsqueeze(-1) if prev_action.ndim == 2 else prev_action[..., self.choice]
+        action = chosen == self.option  # none for -1
         return torch.cat([features, action.float(), rescale(prev_reward / self.reward_unit).unsqueeze(-1)], -1)
 
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:  # [T, B, F], [B, S] -> [T, B, size], [B, S]
@@ -112,8 +120,8 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
     def decide(self, module: RecurrentQ, inputs: Inputs) -> Decision[Tensor]:
         obs = {name: x.unsqueeze(0) for name, x in inputs.obs.items()}
         features, state = module(module.embed(obs, inputs.prev_action[None], inputs.prev_reward[None]), inputs.state)
-        q = module.head(features[0])  # [B, A]
-        value, action = q.max(-1)
+        q = module.head(features[0], inputs.action_mask)  # [B, A]
+        value, action = self._values.best(q), self._values.greedy(q)
         return Decision(action, self._plain(value) * module.reward_unit, state, {"q": q})
 
     def first_priorities(self, module: RecurrentQ, rows: Mapping[str, Tensor]) -> Tensor:
@@ -149,12 +157,12 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
             weights: `[B]`, their importance weights.
             features: `[L + n, B, module.size]`.
         """
-        length, q_all = self.settings.sequence_length, module.head(features)  # [L + n, B, A]
-        with torch.no_grad():
-            value = double_q_value(q_all, target.head(self.unroll(target, batch)))
+        length, values, q_all = self.settings.sequence_length, self._values, self.q_values(module, batch, features)
+        with torch.no_grad():  # double Q: the online network picks the action, and the target network values it
+            value = values.of(self.q_values(target, batch, self.unroll(target, batch)), values.greedy(q_all))
             q_target = self._target(batch.reward / module.reward_unit, batch.terminated, batch.final, value)[:length]
-        q, mask = pick(q_all[:length], batch.action[:length]), ~batch.final[:length]  # [L, B]
-        q_target = self.widen_gap(q_target, q, q_all[:length].detach().amax(-1))
+        q, mask = values.of(q_all[:length], batch.action[:length]), ~batch.final[:length]  # [L, B]
+        q_target = self.widen_gap(q_target, q, values.best(q_all[:length].detach()))
         error = (q_target - q.detach()).abs()
         steps = mask.sum()
         count = steps.new_full((), len(weights)) if self.settings.sum_over_time else steps
@@ -162,6 +170,11 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         q_mean = (self._plain(q.detach()) * mask).sum() * module.reward_unit / steps
         metrics = {"q_mean": q_mean, "td_error": (error * mask).sum() / steps}
         return Loss(total, sequence_priority(error, mask, self.settings.priority_eta), metrics, count)
+
+    def q_values(self, module: RecurrentQ, batch: Sequences, features: Tensor) -> Tensor:
+        """The action values `[L + n, B, A]` from the `features` that `unroll` gave, very low where a mask forbids."""
+        mask = mask_of(self.spec, batch.obs)
+        return module.head(features, None if mask is None else mask[self.settings.burn_in :])
 
     def unroll(self, module: RecurrentQ, batch: Sequences) -> Tensor:
         """The features `[L + n, B, module.size]` from the first trained row on. No gradient reaches the burn-in.

@@ -14,7 +14,7 @@ from rlpipe.config.preflight import prepare
 from rlpipe.config.resume import resumed_job
 from rlpipe.core.callback import Callback
 from rlpipe.core.errors import RunError, warn
-from rlpipe.core.job import Job
+from rlpipe.core.job import Job, in_work_dir
 from rlpipe.core.metrics import Row
 from rlpipe.core.objects import as_targets
 from rlpipe.core.resources import num_gpus, num_processes
@@ -149,7 +149,7 @@ def run(job: Job, quiet: bool = False) -> Result:
 
 
 def _run_inline(job: Job, console: Console) -> None:
-    with contextlib.closing(Trial(job, make_workers, in_caller=True)) as trial:
+    with in_work_dir(job.config.work_dir), contextlib.closing(Trial(job, make_workers, in_caller=True)) as trial:
         while not (console.last and console.last.done):
             console.show(trial.step())
 

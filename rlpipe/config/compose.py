@@ -6,11 +6,14 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import yaml
 from hydra.core.config_loader import ConfigLoader
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -35,9 +38,11 @@ def compose(
     """The resolved config, and the choice made in each group. Calls that share `files` read each YAML file once."""
     with _loading(overrides, make_loader(config_dir, files), config_name) as config:
         choices = {str(group): str(choice) for group, choice in config.hydra.runtime.choices.items()}
-        with open_dict(config):
-            del config["hydra"]
-        values: Any = OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
+        with mock.patch.object(HydraConfig.instance(), "cfg"):  # for ${hydra:...}; the caller may have its own
+            HydraConfig.instance().set_config(config)
+            with open_dict(config):
+                del config["hydra"]
+            values: Any = OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
     return values, choices
 
 
@@ -49,6 +54,13 @@ def sweeper_params(overrides: Sequence[str], config_dir: str | None, config_name
     with _loading(choosing, loader, config_name) as config:
         params = config.hydra.sweeper.params or {}
         return [f"{key}={value}" for key, value in params.items()]
+
+
+def read_override(text: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([quote(text)])[0]
+    except HydraException as error:
+        raise ConfigError(f"cannot read the override {text}.") from error
 
 
 def key_of(override: str) -> str:

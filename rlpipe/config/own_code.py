@@ -30,9 +30,12 @@ def check_travels(values: Mapping[str, Any]) -> None:
 
 def check_makes_copies(config: EnvConfig) -> None:
     """With `env=lambda: maze`, all of a runner's copies would step one environment, and train on nonsense."""
-    if not isinstance(config.target, Given) or isinstance(make := config.target.load(), type):
+    if not isinstance(config.target, Given) or isinstance(config.target.load(), type):
         return
-    first, second = make(**config.kwargs), make(**config.kwargs)
+    from rlpipe.envs.gym import single_maker
+
+    make = single_maker(config)
+    first, second = make(vector_index=0), make(vector_index=1)
     first.close()
     if getattr(first, "unwrapped", first) is getattr(second, "unwrapped", second):
         raise ConfigError(

@@ -7,17 +7,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlpipe.config import machine, room
+from rlpipe.config import environment, machine, room
 from rlpipe.config.callbacks import check_callbacks
 from rlpipe.config.own_code import bring_along, check_makes_copies, check_travels
 from rlpipe.core.config import EnvConfig, Experiment, parse
 from rlpipe.core.errors import ConfigError, describe
 from rlpipe.core.fragment import Arrays
-from rlpipe.core.job import Job, allow_imports_from
+from rlpipe.core.job import Job, allow_imports_from, in_work_dir
 from rlpipe.core.store import is_url
 from rlpipe.core.targets import LOCAL
 from rlpipe.interop.rllib.registry import adopt
-from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.loggers.threads import has_wandb_key
 from rlpipe.runs.remote import staging
@@ -57,6 +57,7 @@ def prepare(
     url = _fill_in(values, resumes_in or str(Path.cwd()))
     transport_url = _take_password(values)
     bring_along(values)
+    auto = environment.take_auto_keys(values)
     config = parse(Experiment, values)
     _check_settings(config)
     _check_workers(config)
@@ -74,7 +75,7 @@ def prepare(
     from rlpipe.algorithms.base import parse_algorithm
     from rlpipe.algorithms.modules import get_weights, make_module
     from rlpipe.envs.gym import export_registration
-    from rlpipe.envs.vector import Envs
+    from rlpipe.envs.probe import probe
     from rlpipe.learning.checks import check_training
 
     kind, settings = parse_algorithm(config.algorithm)
@@ -87,10 +88,21 @@ def prepare(
         raise ConfigError(f"{kind.__name__} has runners of its own.\nUse cluster.inference=local.")
     if on_this_machine:
         room.check_gpus(config.cluster)
-    envs = Envs(config.env, 1)
-    envs.close()
-    check_makes_copies(config.env)
-    spec = envs.spec
+    first = _first_policy(config.init_from) if config.init_from else None
+    if "factored_actions" in auto:
+        values["env"]["factored_actions"] = environment.takes_factored_actions(kind, first.spec if first else None)
+    with in_work_dir(config.work_dir):
+        spec, found = probe(parse(Experiment, values).env, config.cluster.timeout_s, warn)
+        if kind.workers and spec.action_mask and config.env.action_mask == "auto":
+            warn(f"{kind.__name__} ignores the observation's action_mask. algorithm=ppo and apex_dqn obey it")
+            values["env"]["action_mask"], spec = None, spec.model_copy(update={"action_mask": None})
+        if "threaded" in auto:
+            values["env"]["threaded"] = environment.waits(found)
+        if config.cluster.fit_to_env and on_this_machine:
+            environment.fit_sizes(values, config, found, warn)
+        config = parse(Experiment, values)
+        check_makes_copies(config.env)
+        environment.check_evaluation_env(config, spec)
     algorithm = kind(settings, spec, config.network)
     row_bytes = algorithm.replay_bytes_per_step(config.replay)
     if fit_capacity:
@@ -104,7 +116,7 @@ def prepare(
     algorithm.check(config)
     _check_decisions(algorithm)
     check_training(algorithm, module)
-    weights = _initial_weights(config.init_from, get_weights(module)) if config.init_from else None
+    weights = _initial_weights(config, first, get_weights(module)) if first else None
     size = sum(parameter.numel() for parameter in module.parameters())
     registration, label = export_registration(config.env), _label(config.env, choices)
     key = {name: os.environ[name] for name in ["WANDB_API_KEY"] if name in os.environ and config.cluster.address}
@@ -243,14 +255,17 @@ def _check_decisions(algorithm: "BaseAlgorithm") -> None:
             )
 
 
-def _initial_weights(run_dir: str, fresh: Arrays) -> Arrays:
+def _first_policy(run_dir: str) -> Checkpoint:
     try:
-        saved = load_checkpoint(run_dir)
+        return load_checkpoint(run_dir)
     except ConfigError as error:
         raise ConfigError(f"init_from: {error}") from error
+
+
+def _initial_weights(config: Experiment, saved: Checkpoint, fresh: Arrays) -> Arrays:
     if difference := first_difference(fresh, saved.snapshot.weights):
         raise ConfigError(
-            f"init_from={run_dir} has another network: its {difference}.\n"
+            f"init_from={config.init_from} has another network: its {difference}.\n"
             "Use that run's algorithm and network settings, and an environment with the same spaces."
         )
     return saved.snapshot.weights

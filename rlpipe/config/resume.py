@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
 
 from rlpipe.config.callbacks import add_objects
-from rlpipe.config.compose import compose, quote
+from rlpipe.config.compose import compose, read_override
 from rlpipe.config.mapping import Entry
 from rlpipe.config.preflight import first_difference, prepare
 from rlpipe.core.callback import Callback
@@ -70,10 +68,7 @@ def _newest_state(folder: Path) -> Checkpoint | None:
 
 
 def _apply(values: dict[str, Any], text: str) -> None:
-    try:
-        (override,) = OverridesParser.create().parse_overrides([quote(text)])
-    except HydraException as error:
-        raise ConfigError(f"cannot read the override {text}.") from error
+    override = read_override(text)
     key = override.key_or_group
     _check_may_change(key)
     if key in _SWAPPABLE_GROUPS:

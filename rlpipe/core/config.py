@@ -1,5 +1,6 @@
 """The typed schema of an experiment. Defaults live in conf/, meanings in docs/configuration.md."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, WrapValidator, model_validator
@@ -43,6 +44,9 @@ class EnvConfig(Section):
     wrappers: list[str | dict[str, Any]] = []
     max_restarts: Whole = 10
     info_keys: list[str] = []
+    action_mask: Literal["auto", "info", "method"] | None = None
+    factored_actions: bool = False
+    threaded: bool = False
     protocol: AtariProtocol | None = None
 
     @model_validator(mode="after")
@@ -57,6 +61,8 @@ class EnvConfig(Section):
             raise ValueError("env=atari takes a game, such as env.game=pong; for env.id, use env=gym")
         if self.kind == "atari" and not self.protocol:
             raise ValueError("an Atari environment needs env.protocol; start from env=atari")
+        if self.kind == "atari" and self.action_mask in ("info", "method"):
+            raise ValueError("Atari games have no action masks; leave env.action_mask at auto")
         if not (self.id or self.target or self.game):
             raise ValueError("name a game, such as env.game=breakout")
         return self
@@ -64,6 +70,17 @@ class EnvConfig(Section):
     @property
     def name(self) -> str:
         return self.id or self.target or f"{self.kind}/{self.game}"
+
+    def changed(self, changes: Mapping[str, Any], prefix: str) -> "EnvConfig":
+        """With other values for some keys. `kwargs` and `protocol` keep the entries that are not given."""
+        values = {field.alias or name: getattr(self, name) for name, field in EnvConfig.model_fields.items()}
+        values["protocol"] = self.protocol and self.protocol.model_dump()
+        if changes.keys() & {"id", "_target_", "game"}:
+            values |= {"id": None, "_target_": None}
+        for key, value in changes.items():
+            is_merged = isinstance(value, dict) and isinstance(values.get(key), dict)
+            values[key] = values[key] | value if is_merged else value
+        return parse(EnvConfig, values, prefix)
 
 
 class NetworkConfig(Section):
@@ -107,6 +124,7 @@ class ClusterConfig(Section):
     cpu_graphs: bool = True
     cuda_graphs: bool = True
     max_restarts: Whole = 3
+    fit_to_env: bool = False
     address: str | None = None
     min_env_runners: Whole | None = None
     placement_timeout_s: Positive = 600
@@ -161,6 +179,12 @@ class EvaluationConfig(Section):
     episodes: Count
     epsilon: Fraction
     max_episode_steps: Count
+    max_copies: Count = 32
+    stochastic: bool = False
+    env: dict[str, Any] = {}  # what differs from the training environment
+
+    def env_like(self, training: EnvConfig) -> EnvConfig:
+        return training.changed(self.env, "evaluation.env")
 
 
 class CheckpointConfig(Section):
@@ -186,3 +210,16 @@ class Experiment(Section):
     stop: StopConfig
     evaluation: EvaluationConfig
     checkpoint: CheckpointConfig
+
+    def plain(self) -> dict[str, Any]:
+        """As JSON would hold it, but a key that is a number stays one."""
+        return _with_keys(self.model_dump(mode="json"), self.model_dump())
+
+
+def _with_keys(dumped: Any, original: Any) -> Any:
+    if isinstance(dumped, dict) and isinstance(original, dict):
+        pairs = zip(dumped.items(), original.items(), strict=True)
+        return {own if isinstance(own, int | float) else key: _with_keys(a, b) for (key, a), (own, b) in pairs}
+    if isinstance(dumped, list) and isinstance(original, list | tuple):
+        return [_with_keys(*pair) for pair in zip(dumped, original, strict=True)]
+    return dumped

@@ -1,9 +1,12 @@
 """A checked experiment, with all that a worker needs to take part in it."""
 
+import contextlib
+import random
 import sys
 import uuid
 from dataclasses import dataclass, field
 from enum import IntEnum
+from pathlib import Path
 
 import numpy as np
 
@@ -53,6 +56,17 @@ def derive_seed(seed: int, stream: Stream, index: int = 0, restart_count: int = 
     """`restart_count` sets a replaced or resumed worker apart from those before it."""
     # 30 bits: vector environments add each copy's index, and ALE takes a signed 32-bit seed.
     return int(np.random.SeedSequence([seed, stream, index, restart_count]).generate_state(1)[0] >> 2)
+
+
+def seed_global_generators(seed: int) -> None:
+    """For environments that draw from `random` or `np.random`, and not from a generator of their own."""
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def in_work_dir(folder: str) -> contextlib.AbstractContextManager[None]:
+    """An environment's relative paths mean what they meant where the run was started, if that folder is here."""
+    return contextlib.chdir(folder) if Path(folder).is_dir() else contextlib.nullcontext()
 
 
 def allow_imports_from(*folders: str) -> None:

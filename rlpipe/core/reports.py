@@ -46,12 +46,18 @@ class Evaluation:
         lengths: Each episode's steps.
         env_steps: Those of the run when the policy was taken.
         info: The mean of each of `env.info_keys`, over the steps that gave it.
+        success_rate: The share of episodes whose last `info` had a true `is_success`. None if no step had that key.
+        num_cut: How many episodes reached `evaluation.max_episode_steps` before their end.
+        action_share: The share of the steps that took the commonest action, for discrete actions.
     """
 
     returns: list[float]
     lengths: list[int]
     env_steps: int = 0
     info: dict[str, float] = field(default_factory=dict)
+    success_rate: float | None = None
+    num_cut: int = 0
+    action_share: float | None = None
 
     @property
     def mean(self) -> float:

@@ -1,11 +1,16 @@
 """An environment's spaces as plain data, so that a saved policy loads without the environment."""
 
-import functools
 import math
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
+
+from rlpipe.core.actions import Actions
+from rlpipe.core.actions import BoxActions as BoxActions
+from rlpipe.core.actions import DiscreteActions as DiscreteActions
+
+MASK = "action_mask"  # its key in a Dict observation or in `info`, and its part's name when it comes apart from them
 
 Observation = dict[str, np.ndarray]  # part name -> [..., *part.shape]
 
@@ -41,6 +46,10 @@ class ObsPart(BaseModel):
     def stored_shape(self) -> tuple[int, ...]:
         return self.shape[:-1] if self.stack > 1 else self.shape
 
+    def describe(self) -> str:
+        values = f" of {list(self.sizes)} values from {list(map(int, self.shift))}" if self.kind == "discrete" else ""
+        return f"{self.dtype} {list(self.source_shape)}{values}"
+
     def blank(self, count: int) -> np.ndarray:  # [count, *shape]
         """Zeros, or the first value of a discrete part, where 0 may lie outside the space."""
         return np.full((count, *self.shape), self.shift if self.kind == "discrete" else 0, self.dtype)
@@ -62,94 +71,44 @@ class ObsPart(BaseModel):
         return encoded[..., -1] if self.stack > 1 else encoded
 
 
-class DiscreteActions(BaseModel):
-    """Actions numbered from 0. A space of several choices counts every combination."""
-
-    model_config = ConfigDict(frozen=True)
-
-    sizes: tuple[int, ...]
-    starts: tuple[int, ...]
-    shape: tuple[int, ...] = ()
-    dtype: str = "int64"
-
-    @property
-    def n(self) -> int:
-        return math.prod(self.sizes)
-
-    def decode(self, action: np.ndarray) -> np.ndarray:
-        """The environment's own actions [B, *shape] from ours [B]."""
-        if not self.shape:
-            return action + self.starts[0]
-        choices = np.stack(np.unravel_index(action, self.sizes), -1) + self.starts
-        return choices.reshape(-1, *self.shape).astype(self.dtype)
-
-    def blank(self, count: int) -> np.ndarray:  # [count]
-        return np.full(count, -1)
-
-    def random(self, rng: np.random.Generator, count: int) -> np.ndarray:  # [count]
-        return rng.integers(self.n, size=count)
-
-    def describe(self) -> str:
-        return "discrete"
-
-
-class BoxActions(BaseModel):
-    """D real numbers. Ours run from -1 to 1 where the space has both bounds, and are its own elsewhere."""
-
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
-
-    low: tuple[float, ...]
-    high: tuple[float, ...]
-    shape: tuple[int, ...]
-    dtype: str
-
-    @property
-    def n(self) -> int:
-        return len(self.low)
-
-    @property
-    def bounded(self) -> bool:
-        return all(map(math.isfinite, self.low + self.high))
-
-    def decode(self, action: np.ndarray) -> np.ndarray:
-        """The environment's own actions [B, *shape], within its bounds, from ours [B, D]."""
-        low, high, centre, radius = _box_ranges(self.low, self.high)
-        return (centre + radius * action).clip(low, high).reshape(-1, *self.shape).astype(self.dtype)
-
-    def blank(self, count: int) -> np.ndarray:  # [count, D]
-        return np.zeros((count, self.n), np.float32)
-
-    def random(self, rng: np.random.Generator, count: int) -> np.ndarray:  # [count, D]
-        return rng.uniform(-1, 1, (count, self.n)).astype(np.float32)
-
-    def describe(self) -> str:
-        return "continuous" if self.bounded else "continuous and unbounded"
-
-
-@functools.cache
-def _box_ranges(low: tuple[float, ...], high: tuple[float, ...]) -> tuple[np.ndarray, ...]:
-    finite = np.isfinite(low) & np.isfinite(high)
-    start, end = np.where(finite, low, -1), np.where(finite, high, 1)
-    return np.array(low), np.array(high), start / 2 + end / 2, end / 2 - start / 2
-
-
 class EnvSpec(BaseModel):
     """An environment's spaces, as networks and algorithms see them.
 
     Attributes:
         parts: The leaves of the observation space. Each has a `name` (`obs`, or `obs/KEY` in a Dict or Tuple), a
             `kind` (`vector`, `discrete` or `image`), a `dtype`, and a `shape`: `[H, W, C]` for an image, else `[D]`.
-        actions: Its `n` is the number of discrete actions, or of a Box's numbers. `random(rng, count)` draws some.
+        actions: Its `n` is the number of a network's outputs: one for each option of each discrete choice, and one
+            for each real number. `random(rng, count, mask=None)` draws some.
+        action_mask: The name of the part that is 1 for each allowed option, or None.
     """
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
     parts: tuple[ObsPart, ...]
-    actions: DiscreteActions | BoxActions
+    actions: Actions
+    action_mask: str | None = None
 
     @property
     def frame_stack(self) -> int:
         return max(part.stack for part in self.parts)
 
+    @property
+    def observed_parts(self) -> tuple[ObsPart, ...]:
+        """All but a mask that comes apart from the observation."""
+        return tuple(part for part in self.parts if part.name != MASK)
+
     def encode(self, observation: Any) -> Observation:
-        return {part.name: part.encode(observation) for part in self.parts}
+        return {part.name: part.encode(observation) for part in self.parts if part.name != MASK}
+
+    def mask_in(self, obs: Observation) -> np.ndarray | None:  # [B, options]
+        return None if self.action_mask is None else obs[self.action_mask] != 0
+
+    def difference(self, other: "EnvSpec") -> str | None:
+        """Why a policy for these spaces cannot act in the other's. Other bounds on an observation do no harm."""
+        if (self.actions, self.action_mask) != (other.actions, other.action_mask):
+            return "its actions or their mask differ"
+        ours, theirs = ({part.name: part.describe() for part in spec.parts} for spec in (self, other))
+        for name in sorted(ours.keys() | theirs.keys()):
+            if ours.get(name) != theirs.get(name):
+                return f"its {name} is {theirs.get(name, 'absent')}, and the policy's is {ours.get(name, 'absent')}"
+        return None

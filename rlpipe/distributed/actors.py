@@ -114,7 +114,7 @@ class EvaluatorActor:
 
         config = job.config
         algorithm = make_algorithm(config.algorithm, job.spec, config.network)
-        self._evaluator = Evaluator(algorithm, config.env, config.evaluation)
+        self._evaluator = Evaluator(algorithm, config.env, config.evaluation, config.seed)
         os.nice(_EVALUATOR_NICENESS)  # on shared cores, training comes first
         return place
 

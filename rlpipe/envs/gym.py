@@ -7,7 +7,7 @@ import inspect
 import pickle
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import cloudpickle
@@ -19,32 +19,47 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import ConfigError, describe, suggest
 from rlpipe.core.targets import as_target, import_target
+from rlpipe.envs.info import Tidy
 from rlpipe.envs.restarts import Restarting
+from rlpipe.envs.threaded import ThreadedVectorEnv
 
 _MINATAR_GAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders")
 
 
-def make_gym(config: EnvConfig, num_envs: int) -> VectorEnv:
-    if not (config.target or config.wrappers) and (native := _native(config, num_envs)):
+def make_gym(config: EnvConfig, num_envs: int, worker_index: int = 0) -> VectorEnv:
+    needs_copies = config.target or config.wrappers or config.action_mask in ("info", "method")
+    if not needs_copies and (native := _native(config, num_envs)):
         return native
     make = single_maker(config)
-    return gymnasium.vector.SyncVectorEnv([lambda: Restarting(make, config.max_restarts)] * num_envs)
+
+    def make_copy(index: int) -> Tidy:
+        return Tidy(Restarting(functools.partial(make, worker_index, index), config.max_restarts), config)
+
+    makers = [functools.partial(make_copy, index) for index in range(num_envs)]
+    return ThreadedVectorEnv(makers) if config.threaded else gymnasium.vector.SyncVectorEnv(makers)
 
 
 def single_maker(config: EnvConfig) -> Callable[..., gymnasium.Env]:
-    """Makes one copy, in the user's wrappers. It takes further keyword arguments for the environment."""
+    """Makes one copy, in the user's wrappers. It takes the copy's place, and further arguments for the environment."""
     if config.target:
-        create = import_target("env._target_", config.target)
+        create = creator = import_target("env._target_", config.target)
     else:
-        create = functools.partial(gymnasium.make, _find(config), disable_env_checker=True)
+        registration = _find(config)
+        create, creator = (
+            functools.partial(gymnasium.make, registration, disable_env_checker=True),
+            registration.entry_point,
+        )
+        creator = load_env_creator(creator) if isinstance(creator, str) else creator
+    asked_for = _parameters(creator)
     wrappers = []
     for entry in config.wrappers:
         options = {"_target_": entry} if isinstance(entry, str) else dict(entry)
         wrapper = import_target("env.wrappers", as_target(options.pop("_target_", None)))
         wrappers.append(functools.partial(wrapper, **options))
 
-    def make(**more: Any) -> gymnasium.Env:
-        env = create(**config.kwargs | more)
+    def make(worker_index: int = 0, vector_index: int = 0, **more: Any) -> gymnasium.Env:
+        place = {"worker_index": worker_index, "vector_index": vector_index}
+        env = create(**{name: index for name, index in place.items() if name in asked_for} | config.kwargs | more)
         for wrapper in wrappers:
             env = wrapper(env)
         if not isinstance(env, gymnasium.Env):
@@ -52,6 +67,13 @@ def single_maker(config: EnvConfig) -> Callable[..., gymnasium.Env]:
         return env
 
     return make
+
+
+def _parameters(creator: Any) -> Collection[str]:
+    try:
+        return inspect.signature(creator).parameters
+    except (TypeError, ValueError):  # a compiled class may have no signature
+        return ()
 
 
 def _native(config: EnvConfig, num_envs: int) -> VectorEnv | None:
@@ -120,12 +142,14 @@ def _minatar_id(game: str) -> str:
 
 def _register_family(env_id: str) -> None:
     """Import the package that registers ids like this one."""
-    if env_id.startswith("ALE/") or "NoFrameskip" in env_id:
-        importlib.import_module("ale_py")
+    if env_id.startswith(("MiniGrid-", "BabyAI-")):
+        _import_extra("minigrid", "minigrid")
     elif env_id.startswith("popgym-"):
         _import_extra("popgym", "bench")
     elif env_id.startswith("MinAtar/") and "MinAtar/Breakout-v0" not in gymnasium.registry:
         _import_extra("minatar.gym", "minatar").register_envs()
+    else:
+        importlib.import_module("ale_py")  # its ids, such as Pong-v4, have no prefix in common
 
 
 def _import_extra(module: str, extra: str) -> Any:

@@ -1,20 +1,122 @@
-"""The numbers that `env.info_keys` asks for."""
+"""What a run reads of `info`: the numbers that `env.info_keys` asks for, an episode's success, and a mask."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import gymnasium
 import numpy as np
 
+from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import RunError
 from rlpipe.core.metrics import Tally
+from rlpipe.core.spec import MASK
+from rlpipe.envs.restarts import CAUSE, CRASHED, Restarting
+
+SUCCESS = "is_success"
+
+
+class Tidy(gymnasium.Wrapper):
+    """Leaves one number as the reward, and of `info` only what is read, in one type for each key.
+
+    Gymnasium batches every value of `info` by the type of the first, which cuts fractions off and fails on ragged ones.
+    """
+
+    env: Restarting
+
+    def __init__(self, env: Restarting, config: EnvConfig) -> None:
+        super().__init__(env)
+        self._keys = [*dict.fromkeys([*config.info_keys, SUCCESS])]
+        self._mask_source = config.action_mask if config.action_mask in ("info", "method") else None
+        self._options = 0
+        self.has_mask_in_info = False
+
+    def expect_mask(self, options: int) -> None:
+        self._options = options
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        return obs, self._tidy(info, done=False)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if not isinstance(reward, float | int):
+            if np.size(reward) != 1 or reward is None:
+                raise InterfaceError(f"the environment gave {reward!r} as a reward.\nReturn one number.")
+            reward = np.asarray(reward).item()
+        return obs, reward, terminated, truncated, self._tidy(info, terminated or truncated)
+
+    def _tidy(self, info: Any, done: bool) -> dict[str, Any]:
+        if not isinstance(info, Mapping):
+            raise InterfaceError(
+                f"the environment gave a {type(info).__name__} as `info`.\n"
+                "`reset` returns (observation, info), and `step` (observation, reward, terminated, truncated, info)."
+            )
+        self.has_mask_in_info = MASK in info
+        kept = {MASK: self._mask(info, done)} if self._mask_source else {}
+        if not info:
+            return kept
+        kept |= {key: info[key] for key in (CRASHED, CAUSE) if key in info}
+        for key in self._keys:
+            if (value := _look_up(info, key)) is not None:
+                try:
+                    kept[key] = float(np.asarray(value, float).mean())
+                except (TypeError, ValueError) as error:
+                    if key != SUCCESS:
+                        raise _not_a_number(key) from error
+        return kept
+
+    def _mask(self, info: Any, done: bool) -> Any:
+        if self._mask_source == "info":
+            given, source = info.get(MASK), f'info["{MASK}"]'
+        else:
+            has_method, source = self.env.has_wrapper_attr("action_masks"), "action_masks()"
+            given = self.env.get_wrapper_attr("action_masks")() if has_method else None
+        if given is None and done:
+            return np.ones(self._options, np.uint8)
+        if given is None:
+            raise MaskError(f"it has no {source}.\nGive one at each reset and step, or change env.action_mask.")
+        mask = (
+            np.concatenate([np.ravel(part) for part in given]) if isinstance(given, tuple | list) else np.ravel(given)
+        )
+        if len(mask) != self._options:
+            raise MaskError(
+                f"its {source} has {len(mask)} entries, and its actions have {self._options} options.\n"
+                "Give an entry for each, the choices end to end."
+            )
+        return (mask != 0).astype(np.uint8)
+
+
+class InterfaceError(RunError):
+    """The environment has broken Gymnasium's interface or its own mask, and would again."""
+
+
+class MaskError(RunError):
+    """Ends the sentence "the environment broke its mask at step N: ..."."""
+
+
+def _look_up(info: Any, key: str) -> Any:
+    """A dotted key reaches into nested dicts."""
+    if key in info:
+        return info[key]
+    head, _, rest = key.partition(".")
+    return _look_up(info[head], rest) if rest and isinstance(info.get(head), Mapping) else None
+
+
+def _not_a_number(key: str) -> RunError:
+    return RunError(f"info[{key!r}] is not a number.\nTake it out of env.info_keys.")
 
 
 def tally_info(tally: Tally, info: dict[str, Any], keys: Iterable[str], counted: np.ndarray, prefix: str = "") -> None:
     """Add the values that a vector step's `counted` copies [B] gave."""
     for key in keys:
-        if key in info:
+        if (given := _look_up(info, key)) is not None:
             try:
-                values = np.asarray(info[key][counted & info.get(f"_{key}", True)], float)
+                values = np.asarray(given[counted & info.get(f"_{key}", True)], float)
             except (TypeError, ValueError, KeyError) as error:
-                raise RunError(f"info[{key!r}] is not a number.\nTake it out of env.info_keys.") from error
+                raise _not_a_number(key) from error
             tally.add(prefix + key, float(values.sum()), values.size)
+
+
+def successes(info: dict[str, Any]) -> np.ndarray | None:
+    """[B], if any copy spoke of success at this vector step. One that says nothing has not succeeded."""
+    return np.asarray(info[SUCCESS], bool) & info.get(f"_{SUCCESS}", True) if SUCCESS in info else None

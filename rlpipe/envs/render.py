@@ -11,7 +11,11 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from rlpipe.core.config import AtariProtocol, EnvConfig
 from rlpipe.core.errors import ConfigError
+from rlpipe.core.spec import MASK
 from rlpipe.envs.gym import single_maker
+from rlpipe.envs.info import Tidy
+from rlpipe.envs.restarts import Restarting
+from rlpipe.envs.spaces import describe_spaces
 
 _ATARI_FPS = 60
 _DEFAULT_FPS = 15
@@ -29,7 +33,7 @@ class FilmedEnv:
         try:
             with warnings.catch_warnings(action="ignore"):
                 self.fps = self._open(config)
-                self._batches = [env.reset(seed=seed)[0] for env in self._envs]
+                self._take([env.reset(seed=seed) for env in self._envs])
                 self.picture()
         except Exception as error:
             self.close()
@@ -49,7 +53,7 @@ class FilmedEnv:
         """The reward, and whether the episode is over."""
         space = self._envs[0].single_action_space
         steps = [env.step(concatenate(space, [action], create_empty_array(space))) for env in self._envs]
-        self._batches = [step[0] for step in steps]
+        self._take(steps)
         _, reward, terminated, truncated, _ = steps[0]
         return float(reward[0]), bool(terminated[0] or truncated[0])
 
@@ -67,9 +71,16 @@ class FilmedEnv:
             with contextlib.suppress(Exception):  # a renderer that failed to start may fail to stop
                 env.close()
 
+    def _take(self, outcomes: list[Any]) -> None:
+        self._batches, info = [outcome[0] for outcome in outcomes], outcomes[0][-1]
+        self.action_mask = info[MASK][0] if MASK in info else None
+
     def _open(self, config: EnvConfig) -> float:
         if not self._atari:
-            self._envs.append(SyncVectorEnv([lambda: single_maker(config)(render_mode="rgb_array")]))
+            copy = Tidy(Restarting(lambda: single_maker(config)(render_mode="rgb_array"), 0), config)
+            self._envs.append(SyncVectorEnv([lambda: copy]))
+            spec = describe_spaces(copy.observation_space, copy.action_space, config.factored_actions)
+            copy.expect_mask(sum(spec.actions.choices))
             return self._envs[0].metadata.get("render_fps") or _DEFAULT_FPS
         from rlpipe.envs.atari import make_atari
 

@@ -1,51 +1,87 @@
 """From Gymnasium spaces to an `EnvSpec`."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
+from rlpipe.core.actions import Actions, BoxActions, DiscreteActions, FactoredActions, Leaf, MixedActions
 from rlpipe.core.errors import ConfigError
-from rlpipe.core.spec import BoxActions, DiscreteActions, EnvSpec, ObsPart
+from rlpipe.core.spec import MASK, EnvSpec, ObsPart
 
 _MOST_COMBINATIONS = 4096
+_MOST_OPTIONS = 1_000_000  # a network has an output for each, or a weight for each value that it sees
 _WIDEST_REAL_RANGE = 1e3  # wider bounds on floats usually stand for "unbounded"
 _SMALLEST_GREY_IMAGE = 8
+_USABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 Path = tuple[int | str, ...]
 
 
-def describe_spaces(observation_space: Space, action_space: Space) -> EnvSpec:
-    parts = tuple(_parts(observation_space, ()))
+def describe_spaces(
+    observation_space: Space, action_space: Space, factored: bool = False, action_mask: str | None = None
+) -> EnvSpec:
+    """The last two are as in `EnvConfig`. Leaves of the observations that no network can read are left out."""
+    parts = tuple(
+        ObsPart(name=_name("obs", path), path=path, source_shape=space.shape or (), **_part(space, path))
+        for path, space in _leaves(observation_space)
+        if isinstance(space, _USABLE)
+    )
+    if not parts and (unusable := unusable_leaves(observation_space)):
+        raise ConfigError(
+            f"observations of type {next(iter(unusable.values()))} are not supported.\n"
+            "Wrap the environment to give Box, Discrete, MultiDiscrete, MultiBinary, Tuple or Dict observations."
+        )
     if not parts:
         raise ConfigError(f"the observation space {observation_space} is empty.\nGive it at least one entry.")
-    return EnvSpec(parts=parts, actions=_actions(action_space))
+    return _with_mask(EnvSpec(parts=parts, actions=_actions(action_space, factored)), action_mask)
 
 
-def _parts(space: Space, path: Path) -> Iterator[ObsPart]:
-    if isinstance(space, spaces.Dict):
-        for key, child in space.items():
-            yield from _parts(child, (*path, key))
-    elif isinstance(space, spaces.Tuple):
-        for index, child in enumerate(space):
-            yield from _parts(child, (*path, index))
+def unusable_leaves(space: Space) -> dict[str, str]:
+    """The type of each, by its name."""
+    return {_name("obs", path): type(leaf).__name__ for path, leaf in _leaves(space) if not isinstance(leaf, _USABLE)}
+
+
+def _leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _leaves(child, (*path, key))
     else:
-        name = "/".join(["obs", *map(str, path)])
-        yield ObsPart(name=name, path=path, source_shape=space.shape or (), **_leaf(space))
+        yield path, space
 
 
-def _leaf(space: Space) -> dict[str, Any]:
+def _name(root: str, path: Path) -> str:
+    return "/".join([root, *map(str, path)])
+
+
+def _with_mask(spec: EnvSpec, source: str | None) -> EnvSpec:
+    options = sum(spec.actions.choices)
+    if source in ("info", "method"):
+        if not options:
+            raise ConfigError(f"env.action_mask={source} needs discrete actions.\nLeave it at auto.")
+        part = ObsPart(name=MASK, kind="vector", source_shape=(options,), dtype="uint8")
+        return spec.model_copy(update={"parts": (*spec.parts, part), "action_mask": MASK})
+    found = [part for part in spec.parts if part.path[:1] == (MASK,)]
+    if source is None or not (found and options):
+        return spec
+    if [part.shape for part in found] != [(options,)]:
+        shapes = " and ".join(str(list(part.source_shape)) for part in found)
+        raise ConfigError(
+            f"the observation's {MASK} has shape {shapes}, and the actions have {options} options.\n"
+            "Make it one array with an entry for each, the choices end to end. "
+            "If it is no mask, use env.action_mask=null."
+        )
+    return spec.model_copy(update={"action_mask": found[0].name})
+
+
+def _part(space: Any, path: Path) -> dict[str, Any]:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        sizes, starts = _choices(space)
+        sizes, starts = _choices(space, _name("obs", path))
         return {"kind": "discrete", "dtype": "int64", "sizes": sizes, "shift": starts}
     if isinstance(space, spaces.MultiBinary):
         return {"kind": "vector", "dtype": "uint8"}
-    if not isinstance(space, spaces.Box):
-        raise ConfigError(
-            f"observations of type {type(space).__name__} are not supported.\n"
-            "Wrap the environment to give Box, Discrete, MultiDiscrete, MultiBinary, Tuple or Dict observations."
-        )
     small = space.dtype in (np.uint8, np.bool_)
     low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
     shape = space.shape
@@ -70,29 +106,59 @@ def _channels_first(shape: tuple[int, ...]) -> bool:
     return shape[0] < shape[2]
 
 
-def _choices(space: spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary) -> tuple[list[int], list[int]]:
+def _choices(space: Any, name: str) -> tuple[list[int], list[int]]:
     """The number of values and the first value of each entry."""
     if isinstance(space, spaces.MultiBinary):
         count = int(np.prod(space.shape))
-        return [2] * count, [0] * count
-    sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    return np.ravel(sizes).tolist(), np.ravel(space.start).tolist()
+        sizes, starts = [2] * count, [0] * count
+    elif isinstance(space, spaces.Box):
+        starts = [int(low) for low in space.low.ravel()]
+        sizes = [int(high) - low + 1 for low, high in zip(starts, space.high.ravel(), strict=True)]
+    else:
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+        starts = np.ravel(space.start).tolist()
+    if sum(sizes) > _MOST_OPTIONS:
+        raise ConfigError(
+            f"{name} has {sum(sizes):,} values, and a network takes at most {_MOST_OPTIONS:,}.\n"
+            "Wrap the environment to use a Box of floats there, or fewer values."
+        )
+    return sizes, starts
 
 
-def _actions(space: Space) -> DiscreteActions | BoxActions:
-    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-        low, high = tuple(space.low.ravel().tolist()), tuple(space.high.ravel().tolist())
-        return BoxActions(low=low, high=high, shape=space.shape, dtype=str(space.dtype))
-    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+def _actions(space: Space, factored: bool) -> Actions:
+    whole: list[Leaf] = []
+    real: list[Leaf] = []
+    sizes, starts, low, high = list[int](), list[int](), list[float](), list[float]()
+    for path, member in _leaves(space):
+        if not isinstance(member, _USABLE):
+            raise ConfigError(
+                f"{_name('action', path)} is a {type(member).__name__}, which no algorithm can choose.\n"
+                "Wrap the environment to take Discrete, MultiDiscrete, MultiBinary or Box actions there."
+            )
+        leaf = Leaf(path=path, shape=member.shape or (), dtype=str(member.dtype))
+        if isinstance(member, spaces.Box) and np.issubdtype(member.dtype, np.floating):
+            real.append(leaf)
+            low += member.low.ravel().tolist()
+            high += member.high.ravel().tolist()
+        else:
+            whole.append(leaf)
+            for column, values in zip((sizes, starts), _choices(member, leaf.name), strict=True):
+                column += values
+    if not (sizes or low):
+        raise ConfigError(f"the action space {space} is empty.\nGive it at least one entry.")
+    is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
+    discrete = FactoredActions(options=tuple(sizes), starts=tuple(starts), leaves=tuple(whole))
+    if real and is_nested:
+        box = BoxActions(low=tuple(low), high=tuple(high), shape=(len(low),), dtype="float64")
+        return MixedActions(discrete=discrete, box=box, box_leaves=tuple(real))
+    if real:
+        return BoxActions(low=tuple(low), high=tuple(high), shape=real[0].shape, dtype=real[0].dtype)
+    if is_nested or (factored and len(sizes) > 1):
+        return discrete
+    if len(sizes) > 1 and math.prod(sizes) > _MOST_COMBINATIONS:
         raise ConfigError(
-            f"the action space {space} is not supported.\n"
-            "Wrap the environment to take Discrete, MultiDiscrete, MultiBinary or Box actions of floats."
+            f"the action space {space} has {math.prod(sizes):,} combinations, and this algorithm has an output for "
+            f"each, up to {_MOST_COMBINATIONS:,}.\nUse algorithm=apex_dqn, r2d2 or ppo, which have one for each entry; "
+            "or env.factored_actions=true, if your own class takes actions [B, K]."
         )
-    sizes, starts = _choices(space)
-    actions = DiscreteActions(sizes=tuple(sizes), starts=tuple(starts), shape=space.shape or (), dtype=str(space.dtype))
-    if actions.shape and actions.n > _MOST_COMBINATIONS:
-        raise ConfigError(
-            f"the action space {space} has {actions.n:,} combinations, and the network needs an output for each.\n"
-            f"Wrap the environment to offer at most {_MOST_COMBINATIONS:,}."
-        )
-    return actions
+    return DiscreteActions(sizes=tuple(sizes), starts=tuple(starts), shape=whole[0].shape, dtype=whole[0].dtype)

@@ -9,8 +9,9 @@ import numpy as np
 from rlpipe.core.calls import Call
 from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import ConfigError, RunError, WorkerLost, describe
-from rlpipe.core.spec import EnvSpec, Observation
+from rlpipe.core.spec import MASK, EnvSpec, Observation
 from rlpipe.envs.gym import make_gym
+from rlpipe.envs.info import InterfaceError, MaskError, Tidy
 from rlpipe.envs.restarts import CRASHED
 from rlpipe.envs.spaces import describe_spaces
 
@@ -37,15 +38,23 @@ class Envs:
     A copy that is done ignores its next action and starts a new episode instead. That call is no env step.
     """
 
-    def __init__(self, config: EnvConfig, num_envs: int) -> None:
+    def __init__(self, config: EnvConfig, num_envs: int, worker_index: int = 0) -> None:
+        """`worker_index` counts the runners from 1."""
         self.name = config.name
         self.num_envs = num_envs
-        self._env = self._make(config)
+        self._env = self._make(config, worker_index)
+        singles: Any = self._env.envs if isinstance(self._env, gymnasium.vector.SyncVectorEnv) else []
+        self._copies: list[Tidy] = [copy if isinstance(copy, Tidy) else copy.env for copy in singles]
         try:
             self.spec = self._describe(config)
         except ConfigError:
             self.close()
             raise
+        for copy in self._copies:
+            copy.expect_mask(sum(self.spec.actions.choices))
+        self._mask: np.ndarray | None = None  # [B, options]; all true for a copy that will ignore its action
+        self._steps = 0
+        self.had_illegal_action = False
         self._floats = [part.name for part in self.spec.parts if part.dtype == "float32"]
         self._ranges = {
             part.name: (np.array(part.shift), np.add(part.shift, part.sizes))
@@ -53,28 +62,51 @@ class Envs:
             if part.kind == "discrete"
         }
 
+    @property
+    def observation_space(self) -> gymnasium.Space:
+        return self._env.single_observation_space
+
     def reset(self, seed: int) -> Observation:
         try:
-            obs = self.spec.encode(self._env.reset(seed=seed)[0])
+            obs = self._encode(*self._env.reset(seed=seed))
+        except MaskError as error:
+            raise self._broken_mask(str(error)) from error
+        except RunError:
+            raise
         except Exception as error:
             raise RunError(f"the environment {self.name} failed in reset with {describe(error)}") from error
-        return self._checked(obs)
+        return self._checked(obs, np.zeros(self.num_envs, bool))
 
     def step(self, action: np.ndarray) -> Step:  # [B] or [B, D]
+        if self._mask is not None and not self.spec.actions.allowed(action, self._mask).all():
+            self.had_illegal_action = True
+        self._steps += 1
         try:
             raw, reward, terminated, truncated, info = self._env.step(self.spec.actions.decode(action))
-            obs = self.spec.encode(raw)
+            obs = self._encode(raw, info)
+        except MaskError as error:
+            raise self._broken_mask(str(error)) from error
+        except RunError:
+            raise
         except Exception as error:
             # Single copies have had their restarts. A native vector environment's restart is a new runner.
-            kind = RunError if isinstance(self._env, gymnasium.vector.SyncVectorEnv) else WorkerLost
+            kind = RunError if self._copies else WorkerLost
             raise kind(f"the environment {self.name} raised {describe(error)}") from error
         if not np.isfinite(reward).all():
             raise RunError(f"the environment {self.name} returned a reward that is NaN or infinite")
-        return Step(self._checked(obs), reward, terminated, terminated | truncated, info)
+        done = terminated | truncated
+        return Step(self._checked(obs, done), reward, terminated, done, info)
+
+    def unused_mask(self) -> str | None:
+        """The `env.action_mask` that would take up a mask which the environment offers."""
+        for copy in self._copies[:1] if self.spec.actions.choices else []:
+            if copy.has_mask_in_info or copy.has_wrapper_attr("action_masks"):
+                return "info" if copy.has_mask_in_info else "method"
+        return None
 
     def call(self, call: Call) -> None:
         """Call a method of every copy, or of a native vector environment as a whole."""
-        copies: Any = self._env.envs if isinstance(self._env, gymnasium.vector.SyncVectorEnv) else None
+        copies = self._copies
         known = copies[0].has_wrapper_attr(call.method) if copies else hasattr(self._env.unwrapped, call.method)
         if not known or call.method.startswith("_"):
             native = "" if copies else " It runs as one native vector environment; env._target_ makes single copies."
@@ -83,8 +115,8 @@ class Envs:
                 f"Add it to the environment or to a wrapper.{native}"
             )
         try:
-            for copy in copies or []:
-                copy.call_and_remember(call)
+            for copy in copies:
+                copy.env.call_and_remember(call)
             if not copies:
                 call.apply(getattr(self._env.unwrapped, call.method))
         except Exception as error:
@@ -93,7 +125,21 @@ class Envs:
     def close(self) -> None:
         self._env.close()
 
-    def _checked(self, obs: Observation) -> Observation:
+    def _encode(self, raw: Any, info: dict[str, Any]) -> Observation:
+        return self.spec.encode(raw) | ({MASK: info[MASK]} if self.spec.action_mask == MASK else {})
+
+    def _broken_mask(self, cause: str) -> RunError:
+        return InterfaceError(
+            f"the environment {self.name} has a wrong action mask at step {self._steps:,} of a copy: {cause}"
+        )
+
+    def _checked(self, obs: Observation, done: np.ndarray) -> Observation:
+        if (mask := self.spec.mask_in(obs)) is not None:
+            self._mask = mask | done[:, None]
+            if not self.spec.actions.allows_any(self._mask).all():
+                raise self._broken_mask(
+                    "it allows nothing, and the episode goes on.\nEnd the episode, or allow an action."
+                )
         for name in self._floats:
             if not np.isfinite(obs[name]).all():
                 raise RunError(f"the environment {self.name} returned an observation ({name}) that is NaN or infinite")
@@ -102,13 +148,13 @@ class Envs:
                 raise RunError(f"the environment {self.name} returned an observation ({name}) outside its space")
         return obs
 
-    def _make(self, config: EnvConfig) -> gymnasium.vector.VectorEnv:
+    def _make(self, config: EnvConfig, worker_index: int) -> gymnasium.vector.VectorEnv:
         try:
             if config.kind == "atari":
                 from rlpipe.envs.atari import make_atari
 
                 return make_atari(config, self.num_envs)
-            return make_gym(config, self.num_envs)
+            return make_gym(config, self.num_envs, worker_index)
         except ConfigError:
             raise
         except _BAD_ARGUMENTS as error:
@@ -121,7 +167,9 @@ class Envs:
             raise RunError(f"the environment {self.name} could not be created: {describe(error)}") from error
 
     def _describe(self, config: EnvConfig) -> EnvSpec:
-        spec = describe_spaces(self._env.single_observation_space, self._env.single_action_space)
+        spec = describe_spaces(
+            self.observation_space, self._env.single_action_space, config.factored_actions, config.action_mask
+        )
         if config.kind != "atari":
             return spec
         (frames,) = spec.parts

@@ -1,5 +1,6 @@
 """A saved policy as one torch module, from the environment's observations to its actions. Both exports hold it."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 
 from rlpipe.algorithms.base import BaseAlgorithm, Inputs
 from rlpipe.algorithms.modules import make_module
-from rlpipe.core.spec import DiscreteActions
+from rlpipe.core.actions import BoxActions, DiscreteActions, FactoredActions, MixedActions, split_leaves
+from rlpipe.networks.choices import mask_of
 
 
 class Actor(nn.Module):
@@ -24,18 +26,20 @@ class Actor(nn.Module):
         actions = self.spec.actions
         self._constant("blank", actions.blank(1))
         self.state_size = algorithm.state_size and algorithm.state_size + 1 + actions.blank(1).size
+        self.leaves = getattr(actions, "leaves", ())  # of the environment's action, where it may have several
         if isinstance(actions, DiscreteActions):
             self._constant("choices", actions.decode(np.arange(actions.n)))
-        else:
-            low, high = np.array(actions.low), np.array(actions.high)
-            finite = np.isfinite(low) & np.isfinite(high)
-            start, end = np.where(finite, low, -1), np.where(finite, high, 1)
-            self._constant("box", np.array([start / 2 + end / 2, end / 2 - start / 2, low, high], actions.dtype))
+        if isinstance(actions, FactoredActions | MixedActions):
+            discrete = actions.discrete if isinstance(actions, MixedActions) else actions
+            self._constant("starts", np.array(discrete.starts, np.int64))
+        if isinstance(actions, BoxActions | MixedActions):
+            box = actions.box if isinstance(actions, MixedActions) else actions
+            self._constant("box", np.array(box.ranges, box.dtype))
 
     def forward(
         self, obs: list[Tensor], state: Tensor | None = None, reward: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        """From [B, *source_shape] of each part, [B, state_size] and [B] to action, value and, if recurrent, state."""
+        """From [B, *source_shape] of each part, [B, state_size] and [B] to actions, value and any state."""
         parts = {}
         for part, x in zip(self.spec.parts, obs, strict=True):
             x = x.to(getattr(torch, part.dtype))
@@ -48,18 +52,30 @@ class Actor(nn.Module):
             prev_action = prev_action + state[:, size + 1 :].reshape(prev_action.shape).to(blank.dtype)
             learning_reward: Any = self.algorithm.learning_reward
             inputs = Inputs(parts, prev_action, learning_reward(reward) * state[:, size], state[:, :size])
+        inputs = dataclasses.replace(inputs, action_mask=mask_of(self.spec, parts))
         action, value, core = self.algorithm.greedy(self.module, inputs)
         if state is None:
-            return self._decode(action), value
+            return *self._decode(action), value
         memory = [core, torch.ones_like(core[:, :1]), (action - blank).reshape(count, -1).float()]
-        return self._decode(action), value, torch.cat(memory, 1)
+        return *self._decode(action), value, torch.cat(memory, 1)
 
-    def _decode(self, action: Tensor) -> Tensor:  # [B] or [B, D] -> [B, *shape]
-        if isinstance(self.spec.actions, DiscreteActions):
-            return self.get_buffer("choices")[action]
-        centre, radius, low, high = self.get_buffer("box")
-        within = torch.minimum(torch.maximum(centre + radius * action, low), high)
-        return within.reshape(action.shape[0], *self.spec.actions.shape)
+    def _decode(self, action: Tensor) -> list[Tensor]:  # [B] or [B, D] -> [B, *shape] for each leaf
+        actions = self.spec.actions
+        if isinstance(actions, DiscreteActions):
+            return [self.get_buffer("choices")[action]]
+        if isinstance(actions, BoxActions):
+            return [self._within_bounds(action).reshape(action.shape[0], *actions.shape)]
+        count = len(actions.choices)
+        arrays = split_leaves(
+            getattr(actions, "discrete", actions).leaves, action[:, :count].long() + self.get_buffer("starts")
+        )
+        if isinstance(actions, MixedActions):
+            arrays += split_leaves(actions.box_leaves, self._within_bounds(action[:, count:]))
+        return [array.to(getattr(torch, leaf.dtype)) for array, leaf in zip(arrays, self.leaves, strict=True)]
+
+    def _within_bounds(self, numbers: Tensor) -> Tensor:  # [B, D]
+        low, high, centre, radius = self.get_buffer("box")
+        return torch.minimum(torch.maximum(centre + radius * numbers, low), high)
 
     def _constant(self, name: str, array: np.ndarray) -> None:
         self.register_buffer(name, torch.from_numpy(array), persistent=False)

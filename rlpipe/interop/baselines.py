@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rlpipe.algorithms.base import BaseAlgorithm, Decision, Inputs, Settings
 from rlpipe.core.config import Count, Experiment, Fraction, NetworkConfig, NonNegative, Positive, ReplayConfig
 from rlpipe.core.errors import ConfigError, suggest
-from rlpipe.core.spec import DiscreteActions, EnvSpec
+from rlpipe.core.spec import BoxActions, DiscreteActions, EnvSpec
 from rlpipe.interop.rllib.env import Features, spaces_for
 
 _REPLAY_OVERHEAD_BYTES = 400  # a guess at the Python objects that RLlib keeps for each step
@@ -77,6 +77,10 @@ class Baseline(BaseAlgorithm[S, nn.Module]):
     def __init__(self, settings: S, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)
         self.features = Features(spec, network)
+        if spec.action_mask or not isinstance(spec.actions, DiscreteActions | BoxActions):
+            what = "action masks" if spec.action_mask else "Tuple, Dict or factored actions"
+            cure = ", or env.action_mask=null" if spec.action_mask else ""
+            raise ConfigError(f"RLlib's {self.name} takes no {what} here.\nTry algorithm=ppo{cure}.")
         self.discrete = isinstance(spec.actions, DiscreteActions)
 
     @abstractmethod

@@ -36,7 +36,11 @@ def write_onnx(saved: Checkpoint, path: Path) -> None:
             converted = torch.onnx.export(
                 program,
                 input_names=[*(part.name for part in parts), *memory],
-                output_names=["action", "value", *(["next_state"] if memory else [])],
+                output_names=[
+                    *([leaf.name for leaf in actor.leaves] or ["action"]),
+                    "value",
+                    *(["next_state"] if memory else []),
+                ],
                 dynamic_shapes=shapes,
                 dynamo=True,
                 verbose=False,

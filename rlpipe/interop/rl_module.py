@@ -11,8 +11,9 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.policy.sample_batch import SampleBatch
 
 from rlpipe.algorithms.modules import get_weights, set_weights
+from rlpipe.core.actions import BoxActions, DiscreteActions, FactoredActions, nest, split_leaves
 from rlpipe.core.reports import Counters
-from rlpipe.core.spec import DiscreteActions, EnvSpec, ObsPart
+from rlpipe.core.spec import MASK, EnvSpec, ObsPart
 from rlpipe.interop.actor import Actor
 from rlpipe.runs.checkpoints import Checkpoint
 from rlpipe.runs.policy import algorithm_from
@@ -37,9 +38,9 @@ class PolicyModule(TorchRLModule):
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         parts = self.actor.spec.parts
-        obs = [torch.as_tensor(part.select(batch[Columns.OBS])) for part in parts]
+        obs = [torch.as_tensor(batch[MASK] if part.name == MASK else part.select(batch[Columns.OBS])) for part in parts]
         if not self.actor.state_size:
-            return dict(zip([Columns.ACTIONS, Columns.VF_PREDS], self.actor(obs), strict=True))
+            return self._outputs(*self.actor(obs))
         # RLlib gives a stateful module a time axis: [B, T, ...].
         if obs[0].ndim != len(parts[0].source_shape) + 2:
             raise ValueError(f"this recurrent module takes [batch, time, ...], and got {tuple(obs[0].shape)}")
@@ -50,13 +51,18 @@ class PolicyModule(TorchRLModule):
         for t, reward in enumerate(rewards.reshape(count, steps).float().T):
             *row, state = self.actor([x[:, t] for x in obs], state, reward)
             rows.append(row)
-        actions, values = (torch.stack(column, 1) for column in zip(*rows, strict=True))
-        return {Columns.ACTIONS: actions, Columns.VF_PREDS: values, Columns.STATE_OUT: {"state": state}}
+        columns = (torch.stack(column, 1) for column in zip(*rows, strict=True))
+        return self._outputs(*columns) | {Columns.STATE_OUT: {"state": state}}
+
+    def _outputs(self, *tensors: torch.Tensor) -> dict[str, Any]:
+        *actions, values = tensors
+        leaves = self.actor.leaves
+        return {Columns.ACTIONS: nest(leaves, actions) if leaves else actions[0], Columns.VF_PREDS: values}
 
 
 def write_rl_module(saved: Checkpoint, path: Path) -> None:
     module = PolicyModule(
-        observation_space=_observation_space(list(saved.spec.parts), 0),
+        observation_space=_observation_space(list(saved.spec.observed_parts), 0),
         action_space=_action_space(saved.spec),
         inference_only=True,
         model_config={
@@ -88,8 +94,26 @@ def _action_space(spec: EnvSpec) -> spaces.Space:
     actions = spec.actions
     if isinstance(actions, DiscreteActions):
         return _choices(actions.sizes, actions.starts, actions.shape)
-    low, high = np.array([actions.low, actions.high], actions.dtype)
-    return spaces.Box(low.reshape(actions.shape), high.reshape(actions.shape), dtype=low.dtype.type)
+    if isinstance(actions, BoxActions):
+        return _box(actions.low, actions.high, actions.shape, actions.dtype)
+    discrete = actions if isinstance(actions, FactoredActions) else actions.discrete
+    pairs = split_leaves(discrete.leaves, np.array([discrete.options, discrete.starts], int))
+    members = [_choices(tuple(sizes.flat), tuple(starts.flat), sizes.shape) for sizes, starts in pairs]
+    if not isinstance(actions, FactoredActions):
+        pairs = split_leaves(actions.box_leaves, np.array([actions.box.low, actions.box.high]))
+        members += [_box(a, b, leaf.shape, leaf.dtype) for (a, b), leaf in zip(pairs, actions.box_leaves, strict=True)]
+    return _as_space(nest(actions.leaves, members))
+
+
+def _as_space(nested: Any) -> spaces.Space:
+    if isinstance(nested, dict):
+        return spaces.Dict({key: _as_space(member) for key, member in nested.items()})
+    return spaces.Tuple(map(_as_space, nested)) if isinstance(nested, tuple) else nested
+
+
+def _box(low: Any, high: Any, shape: tuple[int, ...], dtype: str) -> spaces.Box:
+    low, high = (np.asarray(bound, dtype).reshape(shape) for bound in (low, high))
+    return spaces.Box(low, high, dtype=np.dtype(dtype).type)
 
 
 def _choices(sizes: tuple[int, ...], starts: tuple[float, ...], shape: tuple[int, ...]) -> spaces.Space:

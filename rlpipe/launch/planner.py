@@ -9,6 +9,7 @@ from urllib.parse import urlparse
 
 from rlpipe.config import preflight
 from rlpipe.config.compose import compose, key_of
+from rlpipe.config.environment import take_auto_keys
 from rlpipe.core.config import Experiment, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.store import is_url
@@ -172,6 +173,11 @@ def _experiment(values: Values, target: str) -> Experiment:
         raise ConfigError(
             f"cluster={target} has no credentials for init_from's {scheme}://.\nCopy the run to the bucket."
         )
+    values["env"] = dict(values["env"])
+    # The rehearsal must not refuse a space that the cluster, which settles `auto` for itself, would take.
+    is_auto = "factored_actions" in take_auto_keys(values)
+    if is_auto:
+        values["env"]["factored_actions"] = str(values["algorithm"].get("_target_")).startswith("rlpipe.algorithms.")
     config = parse(Experiment, values | {"run_dir": "", "work_dir": str(Path.cwd())})
     if target != "existing" and config.cluster.address != "auto":
         raise ConfigError(f"cluster={target} makes its own cluster.\nLeave cluster.address at auto.")

@@ -13,10 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlpipe.core.actions import Actions, BoxActions, DiscreteActions, FactoredActions
+from rlpipe.networks.choices import by_choice, forbid
 from rlpipe.ops.returns import pick
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
-_FORBIDDEN = -1e9  # finite, so that a mask that allows nothing gives no NaN
 
 
 class Distribution(Protocol):
@@ -34,7 +35,7 @@ class Categorical:
     """One of A actions. `mask` is true for those that are allowed."""
 
     def __init__(self, logits: Tensor, mask: Tensor | None = None) -> None:  # [..., A], [..., A]
-        self.log_probs = (logits if mask is None else logits.masked_fill(~mask, _FORBIDDEN)).log_softmax(-1)
+        self.log_probs = forbid(logits, mask).log_softmax(-1)
 
     def mode(self) -> Tensor:
         return self.log_probs.argmax(-1)
@@ -53,10 +54,7 @@ class Factored(Categorical):
     """K independent choices, as actions [..., K]. Their logits and masks lie end to end."""
 
     def __init__(self, logits: Tensor, sizes: Sequence[int], mask: Tensor | None = None) -> None:  # [..., sum(sizes)]
-        logits = logits if mask is None else logits.masked_fill(~mask, _FORBIDDEN)
-        widest = max(sizes)
-        rows = [F.pad(row, (0, widest - row.shape[-1]), value=2 * _FORBIDDEN) for row in logits.split(list(sizes), -1)]
-        super().__init__(torch.stack(rows, -2))  # [..., K, widest]
+        super().__init__(by_choice(forbid(logits, mask), sizes))  # [..., K, most options]
 
     def log_prob(self, action: Tensor) -> Tensor:
         return super().log_prob(action).sum(-1)
@@ -132,3 +130,16 @@ class Product:
 
     def entropy(self) -> Tensor:
         return torch.stack([part.entropy() for part in self.parts]).sum(0)
+
+
+def policy_over(actions: Actions, outputs: Tensor, log_std: Tensor | None = None) -> Distribution:
+    """From a network's logits and then means [..., actions.n]. `log_std` [..., D] belongs to the means."""
+    if isinstance(actions, DiscreteActions):
+        return Categorical(outputs)
+    if isinstance(actions, FactoredActions):
+        return Factored(outputs, actions.choices)
+    assert log_std is not None
+    if isinstance(actions, BoxActions) or not actions.choices:
+        return Gaussian(outputs, log_std)
+    logits, means = outputs.split([actions.discrete.n, actions.box.n], -1)
+    return Product([Factored(logits, actions.choices), Gaussian(means, log_std)])

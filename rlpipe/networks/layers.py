@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rlpipe.networks.choices import forbid
+
 
 class Dense(nn.Module):
     """Linear, LayerNorm if asked for, and ReLU, from each size to the next."""
@@ -46,10 +48,14 @@ class QHead(nn.Module):
         shift = torch.tensor([[-1 / num_actions]] * num_actions + [[1.0]])  # outputs -> value - mean advantage
         self.register_buffer("shift", shift if dueling else None, persistent=False)
 
-    def forward(self, features: Tensor) -> Tensor:  # [..., F] -> [..., A]
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:  # [..., F], [..., A] -> [..., A]
         parts = [
             F.linear(features if layers is None else layers(features), output.weight, output.bias)
             for layers, output in self._streams
         ]
         outputs, shift = parts[0] if len(parts) == 1 else torch.cat(parts, -1), self.shift
-        return outputs if shift is None else outputs[..., :-1] + outputs @ shift
+        if shift is None or mask is None:
+            return forbid(outputs, mask) if shift is None else outputs[..., :-1] + outputs @ shift
+        advantage, value = outputs[..., :-1], outputs[..., -1:]
+        mean = (advantage * mask).sum(-1, keepdim=True) / mask.sum(-1, keepdim=True)  # of the allowed actions alone
+        return forbid(value + advantage - mean, mask)

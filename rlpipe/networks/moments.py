@@ -46,6 +46,7 @@ class ObsNormalizer(nn.Module):
     def __init__(self, spec: EnvSpec, enabled: bool) -> None:
         super().__init__()
         parts = [part for part in spec.parts if enabled and part.kind == "vector" and part.dtype == "float32"]
+        parts = [part for part in parts if part.name != spec.action_mask]
         self._named = {part.name: Moments(part.shape) for part in parts}
         self.moments = nn.ModuleList(self._named.values())
         plain = {"shift": (0.0,), "scale": (1.0,)}

@@ -83,6 +83,7 @@ def runs_table(tasks: Mapping[str, Task]) -> Table:
                 "last evaluation": run.score,
                 "best evaluation": max((row["mean"] for row in run.evaluations), default=None),
                 "human-normalised": normalised(run),
+                "last success rate": run.last(metrics.EVAL_SUCCESS),
             }
             for task, setting, runs in _groups(tasks)
             for run in runs

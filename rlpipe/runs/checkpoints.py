@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays, under
 from rlpipe.core.job import Job
+from rlpipe.core.plain import from_plain, to_plain
 from rlpipe.core.reports import Counters, Snapshot
 from rlpipe.core.spec import EnvSpec
 from rlpipe.core.store import write_atomically
@@ -71,6 +72,8 @@ class CheckpointWriter:
             "parts": json.dumps(snapshot.parts),
             "crc32": _checksum(arrays),
         }
+        if (config := self._job.config.plain()) != json.loads(header["config"]):  # JSON has only text for keys
+            header["typed_config"] = json.dumps(to_plain(config))
         write_atomically(self._folder / f"{name}{_SUFFIX}", safetensors.numpy.save(arrays, header))
 
 
@@ -116,7 +119,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
             raise ValueError("wrong checksum")
         counters, parts = Counters(**json.loads(header["counters"])), json.loads(header.get("parts", "[]"))
         snapshot = Snapshot(counters, under("policy/", arrays), under("learner/", arrays), parts)
-        return Checkpoint(json.loads(header["config"]), EnvSpec.model_validate_json(header["spec"]), snapshot)
+        config = (
+            from_plain(json.loads(header["typed_config"])) if "typed_config" in header else json.loads(header["config"])
+        )
+        return Checkpoint(config, EnvSpec.model_validate_json(header["spec"]), snapshot)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise DamagedError(f"{path} is damaged ({cause}).\nChoose another checkpoint of the run.") from error

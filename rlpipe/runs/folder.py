@@ -42,7 +42,7 @@ class RunFolder:
 
     def open(self, config: Experiment) -> None:
         """Write the config, and clear what marked the end of the run's last life."""
-        text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True)
         write_atomically(self._config, text.encode())
         for path in (self._stop_request, self._summary, self.error_file):
             path.unlink(missing_ok=True)

@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import random
 import socket
 from collections.abc import Callable
 from itertools import cycle
 from typing import Any
 
+import numpy as np
 import torch
 
 from rlpipe.acting.env_runner import EnvRunner
@@ -48,10 +50,12 @@ class InlineWorkers:
     def wait_until_ready(self) -> None:
         config = self._config
         self._cleanup.callback(torch.set_rng_state, torch.get_rng_state())
+        self._cleanup.callback(random.setstate, random.getstate())
+        self._cleanup.callback(np.random.set_state, np.random.get_state())
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         self._loop, self._num_runners = self._build_loop()
         algorithm = make_algorithm(config.algorithm, self._job.spec, config.network)
-        self._evaluator = Evaluator(algorithm, config.env, config.evaluation)
+        self._evaluator = Evaluator(algorithm, config.env, config.evaluation, config.seed)
         self._cleanup.callback(self._evaluator.close)
 
     def start(self, restore: Snapshot | None) -> None:

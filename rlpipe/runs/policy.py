@@ -1,5 +1,6 @@
 """A saved policy, to act with or to score."""
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import optree
 from numpy.typing import ArrayLike
 from torch import nn
 
@@ -18,15 +20,15 @@ from rlpipe.algorithms.modules import set_weights
 from rlpipe.core.config import EnvConfig, EvaluationConfig, NetworkConfig, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
-from rlpipe.core.job import Stream, allow_imports_from, derive_seed
+from rlpipe.core.job import Stream, allow_imports_from, derive_seed, in_work_dir
 from rlpipe.core.objects import as_targets, check_rebuildable, put
 from rlpipe.core.reports import Counters, Evaluation
-from rlpipe.core.spec import EnvSpec
+from rlpipe.core.spec import MASK, EnvSpec, Observation
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
 
 
 class Policy:
-    """Acts greedily, in one environment or in a batch of them. `load_policy` makes one.
+    """Acts in one environment or in a batch of them. `load_policy` makes one.
 
     Attributes:
         last_value: The value estimate at the last `act`, in units of reward: a float, or [B] for a batch. None
@@ -37,6 +39,7 @@ class Policy:
         self._spec = algorithm.spec
         self._agent = Agent(algorithm, num_envs=1)
         load_weights(self._agent.module, weights)
+        self._rng = np.random.default_rng()
         self._starting = np.ones(1, bool)  # [B]: whose next observation opens an episode
         self.reset()
 
@@ -63,16 +66,21 @@ class Policy:
         if has_acted:
             self._starting |= mask
 
-    def act(self, observation: Any, reward: ArrayLike = 0.0) -> Any:
-        """Choose the greedy action, for one observation or for a batch.
+    def act(
+        self, observation: Any, reward: ArrayLike = 0.0, action_mask: ArrayLike | None = None, stochastic: bool = False
+    ) -> Any:
+        """Choose an action, for one observation or for a batch.
 
         Args:
             observation: As the environment gives it. A batch has a leading axis B in each of its arrays, as
                 Gymnasium's vector environments give it.
             reward: The previous step's: a number, or [B] for a batch. A recurrent policy reads it.
+            action_mask: True or 1 for each allowed option, or [B, options] for a batch. A run with `env.action_mask`
+                `info` or `method` needs it. A mask in the observation is obeyed without it.
+            stochastic: Draw the action from the policy. A deterministic one, as Q-learning's, stays greedy.
 
         Returns:
-            An action in the environment's own type, or an array [B, ...] of them.
+            An action in the environment's own type, or a batch of them as a vector environment takes it.
 
         Raises:
             ValueError: A shape is wrong, or a recurrent policy's batch has changed its size without `reset()`.
@@ -80,6 +88,9 @@ class Policy:
         batch = self._batch_size(observation)
         if batch and np.shape(reward) not in ((), (batch,)):
             raise ValueError(f"reward is a number or has shape {(batch,)}, and got {np.shape(reward)}")
+        # Copies, since torch refuses read-only and flipped arrays.
+        obs = {name: part.copy() for name, part in self._spec.encode(observation).items()}
+        mask = self._mask(action_mask, obs, batch)
         self._resize(batch or 1)
         if self._last_action is not None:
             rewards = np.broadcast_to(np.asarray(reward, np.float32).reshape(-1), self._starting.shape)
@@ -87,19 +98,32 @@ class Policy:
         if self._starting.any():
             self._agent.forget(self._starting)
             self._starting = np.zeros_like(self._starting)
-        # Copies, since torch refuses read-only and flipped arrays.
-        decision = self._agent.decide({name: part.copy() for name, part in self._spec.encode(observation).items()})
-        self._last_action, actions = decision.action, self._spec.actions.decode(decision.action)
-        if batch:
-            self.last_value = decision.value.copy()
-            return actions
-        self.last_value = float(decision.value[0])
-        return actions[0] if self._spec.actions.shape else actions[0].item()
+        decision = self._agent.decide(obs, mask)
+        self._last_action = self._agent.algorithm.sample(decision, self._rng) if stochastic else decision.action
+        actions: Any = self._spec.actions.decode(self._last_action)
+        self.last_value = decision.value.copy() if batch else float(decision.value[0])
+        return actions if batch else optree.tree_map(lambda x: x[0] if x.ndim > 1 else x[0].item(), actions)
+
+    def _mask(self, given: Any, obs: Observation, batch: int | None) -> np.ndarray | None:
+        """[B, options], with the observation's own. One that comes apart from the observation joins `obs`."""
+        spec, options = self._spec, sum(self._spec.actions.choices)
+        if given is None:
+            if spec.action_mask == MASK:
+                raise ValueError("this policy was trained with an action mask, so act() needs action_mask=")
+            return None
+        mask, shape = np.asarray(given) != 0, (batch, options) if batch else (options,)
+        if mask.shape != shape:
+            raise ValueError(f"action_mask has shape {shape} for this policy, and got {mask.shape}")
+        mask = mask.reshape(-1, options)
+        if spec.action_mask == MASK:
+            obs[MASK] = mask.astype(np.uint8)
+        own = spec.mask_in(obs)
+        return mask if own is None else mask & own
 
     def _batch_size(self, observation: Any) -> int | None:
         """None for a single observation."""
         leading: tuple[int, ...] | None = None
-        for part in self._spec.parts:
+        for part in self._spec.observed_parts:
             try:
                 shape: Any = np.shape(part.select(observation))
             except (KeyError, IndexError, TypeError, ValueError):
@@ -172,24 +196,24 @@ def load_weights(module: nn.Module, weights: Arrays) -> None:
         ) from error
 
 
-def score(saved: Checkpoint, episodes: int | None, seed: int) -> Evaluation:
+def score(saved: Checkpoint, seed: int) -> Evaluation:
     """Play episodes that neither training nor its evaluations have seen."""
-    settings = saved.config["evaluation"] | ({"episodes": episodes} if episodes else {})
-    env = parse(EnvConfig, saved.config["env"], "env")
-    evaluator = Evaluator(
-        algorithm_from(saved.config, saved.spec, saved.snapshot.counters),
-        env,
-        parse(EvaluationConfig, settings, "evaluation"),
-    )
-    try:
-        if evaluator.spec != saved.spec:
-            raise ConfigError(f"the spaces of {env.name} are not those that the policy was trained on.")
+    env, settings = parse(EnvConfig, saved.config["env"], "env"), evaluation_of(saved)
+    algorithm = algorithm_from(saved.config, saved.spec, saved.snapshot.counters)
+    with in_work_dir(saved.config["work_dir"]), contextlib.closing(Evaluator(algorithm, env, settings)) as evaluator:
+        if difference := saved.spec.difference(evaluator.spec):
+            raise ConfigError(
+                f"the spaces of {settings.env_like(env).name} are not those that the policy was trained on: "
+                f"{difference}."
+            )
         evaluator.start(saved.snapshot.weights, derive_seed(seed, Stream.SCORING), saved.snapshot.counters)
         evaluation = evaluator.advance(math.inf)
-    finally:
-        evaluator.close()
     assert evaluation is not None
     return evaluation
+
+
+def evaluation_of(saved: Checkpoint) -> EvaluationConfig:
+    return parse(EvaluationConfig, saved.config["evaluation"], "evaluation")
 
 
 def algorithm_from(config: dict[str, Any], spec: EnvSpec, counters: Counters, **network: Any) -> BaseAlgorithm:

@@ -44,6 +44,8 @@ class Reporter:
             metrics.EVAL_STEPS: env_steps,
             metrics.EVAL_BEST: best,
         }
+        if evaluation.success_rate is not None or metrics.EVAL_SUCCESS in self._gauges:
+            self._gauges[metrics.EVAL_SUCCESS] = evaluation.success_rate or 0.0
         self._gauges |= {name: None for name in self._gauges if name.startswith(EVAL_INFO_PREFIX)}
         self._gauges |= {f"{EVAL_INFO_PREFIX}{key}": mean for key, mean in evaluation.info.items()}
 

@@ -17,6 +17,7 @@ from rlpipe.core.reports import Counters, Evaluation, Progress, Snapshot, Worker
 from rlpipe.core.store import Store
 from rlpipe.runs.callbacks import Callbacks, Printed
 from rlpipe.runs.checkpoints import CheckpointWriter
+from rlpipe.runs.diagnosis import Diagnosis
 from rlpipe.runs.folder import RunFolder, Status
 from rlpipe.runs.locks import TRIAL_EXIT_S, TRIAL_LOCK, check_lease, locked
 from rlpipe.runs.loggers.threads import Loggers
@@ -56,6 +57,7 @@ class Trial:
         self._roster: list[dict[str, int | str]] = []
         self._warnings: list[str] = []
         self._callbacks = Callbacks(job, self._reporter, self._warnings.append, relays=not in_caller)
+        self._diagnosis = Diagnosis(job.config, is_new=not job.resumes)
         self._calls_sent = ""
         self._restarts = self._losses_since_save = 0
         self._has_opened = self._started = self._stops_early = False
@@ -202,6 +204,8 @@ class Trial:
         except SaveError as error:
             if (message := f"{error}; training goes on, and the last checkpoint stands") not in self._warnings:
                 self._warnings.append(message)
+        if self._evaluating and self._config.cluster.runtime == "inline":  # the runners wait for it
+            self._progressed_at = now
         if now - self._progressed_at > patience + self._config.cluster.timeout_s:
             raise RunError(
                 f"no env runner has sent anything for {patience:g} s.\n"
@@ -222,6 +226,7 @@ class Trial:
         ):
             self._progressed_at = time.monotonic()
         self._reporter.add_progress(progress)
+        self._diagnosis.add_progress(progress)
         if progress.to_keep:
             self._checkpoints.save_snapshot(progress.to_keep)
 
@@ -234,7 +239,10 @@ class Trial:
         self._reporter.add_evaluation(evaluation, snapshot.counters.env_steps, self._best)
         record = dataclasses.asdict(snapshot.counters) | {"mean": evaluation.mean, "returns": evaluation.returns}
         info = {key: mean if math.isfinite(mean) else None for key, mean in evaluation.info.items()}
-        self._folder.append("evaluations", record | ({"info": info} if info else {}))
+        success = {} if evaluation.success_rate is None else {"success_rate": evaluation.success_rate}
+        self._folder.append("evaluations", record | success | ({"info": info} if info else {}))
+        is_last = self._ending is not None and self._ending[0] == "finished"
+        self._warnings += self._diagnosis.warnings(evaluation, self._best, snapshot.counters, is_last)
         self._callbacks.on_evaluation(dataclasses.replace(evaluation, env_steps=snapshot.counters.env_steps))
         goal = self._config.stop.eval_return
         if goal is not None and evaluation.mean >= goal:

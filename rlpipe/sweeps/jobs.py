@@ -13,6 +13,7 @@ from rlpipe.core import metrics, resources
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError, suggest, warn
 from rlpipe.core.job import Job
+from rlpipe.runs.reporter import EVAL_INFO_PREFIX
 from rlpipe.sweeps import space
 from rlpipe.sweeps.folder import SweepFolder
 from rlpipe.sweeps.grammar import naming
@@ -101,7 +102,9 @@ class Jobs:
 
     def _check_measured(self, config: Experiment) -> None:
         metric = self._sweep.config.metric
-        known = [*metrics.IN_EVERY_ROW, *(metrics.INFO_PREFIX + key for key in config.env.info_keys)]
+        known = [*metrics.IN_EVERY_ROW, metrics.SUCCESS, metrics.EVAL_SUCCESS]
+        known += [metrics.INFO_PREFIX + key for key in config.env.info_keys]
+        known += [EVAL_INFO_PREFIX + key for key in config.evaluation.env_like(config.env).info_keys]
         if metric not in known:
             endings = [name for name in known if name.endswith(f"/{metric}")]
             hint = f"Did you mean {' or '.join(endings)}?" if endings else None

@@ -117,8 +117,9 @@ def test_the_channel_axis_is_found(source, shape):
     [
         (Dict(note=Text(5)), Discrete(2), "observations of type Text are not supported"),
         (Dict(), Discrete(2), "is empty"),
-        (Discrete(2), Box(-1, 1, (2,), np.int64), "is not supported"),
-        (Discrete(2), Tuple([Discrete(2)]), "is not supported"),
+        (Discrete(10**9), Discrete(2), "obs has 1,000,000,000 values, and a network takes at most 1,000,000"),
+        (Discrete(2), Box(0, 10**7, (2,), np.int64), "action has 20,000,002 values"),
+        (Discrete(2), Tuple([Discrete(2), Text(3)]), "action/1 is a Text, which no algorithm can choose"),
         (Discrete(2), MultiBinary(13), "has 8,192 combinations"),
     ],
 )

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import tree
+from builders import AnySpaces
 from gymnasium import spaces
 from ray.rllib.core.rl_module import RLModule
 
@@ -46,7 +47,7 @@ STEPS, EPISODES = 6, 2
 
 def saved_run(monkeypatch, observations, actions, overrides):
     """A run folder whose weights are random and large, so that every input moves the action."""
-    env = type("Spaces", (gymnasium.Env,), {"observation_space": observations, "action_space": actions})
+    env = type("Spaces", (AnySpaces,), {"__init__": lambda self: AnySpaces.__init__(self, observations, actions)})
     monkeypatch.setitem(gymnasium.registry, "Spaces-v0", gymnasium.envs.registration.EnvSpec("Spaces-v0", env))
     settings = ["env=gym", "env.id=Spaces-v0", "cluster=inline", "network.hidden=[16]", "run_dir=run", *overrides]
     job = prepare(*compose(settings), print)
@@ -158,3 +159,42 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(monkeypatch):
     with pytest.raises(rlpipe.ConfigError, match="`onnx` extra"):
         run("onnx", "policy.onnx")
     assert [path.name for path in Path().iterdir()] == ["module"]
+
+
+MASKED = spaces.Dict(action_mask=spaces.MultiBinary(5), at=VECTOR)
+MIXED = spaces.Dict(arm=spaces.Tuple([FORCES, spaces.Discrete(2, start=4)]), gear=spaces.Discrete(3))
+
+
+@pytest.mark.parametrize(
+    ("actions", "algorithm", "form"),
+    [
+        (MIXED, "ppo", "onnx"),
+        (MIXED, "ppo", "rllib"),
+        (CHOICE, "apex_dqn", "rllib"),
+        pytest.param(CHOICES, "apex_dqn", "onnx", marks=pytest.mark.slow),
+    ],
+)
+def test_an_export_obeys_the_mask_and_gives_each_leaf_of_the_action(actions, algorithm, form, monkeypatch):
+    monkeypatch.setattr(MASKED["action_mask"], "sample", lambda: np.ones(5, np.int8))
+    saved_run(monkeypatch, MASKED, actions, [f"algorithm={algorithm}"])
+    export(["run", "--format", form, "--out", "out"])
+    masks = np.uint8([[1, 0, 0, 0, 1], [0, 1, 1, 0, 0], [0, 1, 0, 1, 0], [1, 0, 1, 1, 0]])
+    obs = {"action_mask": masks, "at": np.ones((4, 4), np.float32)}
+    expected = rlpipe.load_policy("run").act(obs)
+    if form == "rllib":
+        module = RLModule.from_checkpoint(Path("out").absolute())
+        found = module.forward_inference({"obs": obs})["actions"]
+        assert module.action_space == actions
+    else:
+        names = ["action/arm/0", "action/arm/1", "action/gear"] if actions is MIXED else ["action"]
+        found = (
+            pytest.importorskip("onnxruntime")
+            .InferenceSession("out")
+            .run(names, {f"obs/{key}": x for key, x in obs.items()})
+        )
+    for ours, theirs in zip(tree.flatten(expected), tree.flatten(found), strict=True):
+        np.testing.assert_allclose(theirs, ours, atol=1e-4)
+    if actions is MIXED:
+        assert (expected["arm"][1].tolist(), expected["gear"][:3].tolist()) == ([4, 5, 5, 4], [2, 0, 1])
+    elif actions is CHOICE:
+        assert masks[range(4), expected + 2].all()

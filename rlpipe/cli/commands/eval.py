@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.cli.arguments import Parser
+from rlpipe.config.scoring import for_scoring
 from rlpipe.core.config import EnvConfig, parse
 from rlpipe.core.job import allow_imports_from
 from rlpipe.core.objects import check_rebuildable
@@ -22,17 +23,22 @@ _WITHOUT_THE_ENV = (
 def main(argv: list[str]) -> None:
     parser = Parser(prog="rlpipe eval", description="Score a run's policy on fresh episodes.")
     parser.add_argument("run_dir")
+    parser.add_argument("overrides", nargs="*", help="under env. and evaluation., such as env.kwargs.level=3")
+    parser.add_argument("--stochastic", action="store_true", help="draw actions from the policy")
     parser.add_argument("--checkpoint", default="best", help="best (the default), latest, or a snapshot's step")
     parser.add_argument("--episodes", type=int, help="default: the run's evaluation.episodes")
     parser.add_argument("--seed", type=int, default=0, help="picks the episodes (default 0)")
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     parser.add_argument("--video", metavar="FILE", help="also record one episode, as .webm, .mp4 or .gif")
-    args = parser.parse_args(argv)
+    args = parser.parse_intermixed_args(argv)
     if args.episodes is not None and args.episodes < 1:
         parser.error("--episodes must be at least 1")
     if args.seed < 0:
         parser.error("--seed must not be negative")
-    saved = load_checkpoint(args.run_dir, args.checkpoint)
+    flags = [f"evaluation.episodes={args.episodes}"] * bool(args.episodes) + [
+        "evaluation.stochastic=true"
+    ] * args.stochastic
+    saved = for_scoring(load_checkpoint(args.run_dir, args.checkpoint), [*args.overrides, *flags])
     env = parse(EnvConfig, saved.config["env"], "env")
     allow_imports_from(str(Path.cwd()), saved.config["work_dir"])
     with contextlib.redirect_stdout(sys.stderr):  # the prints of a user's module would spoil the JSON
@@ -48,7 +54,7 @@ def main(argv: list[str]) -> None:
 
     torch.set_num_threads(1)  # as in the run's own evaluator
     with contextlib.redirect_stdout(sys.stderr):  # an environment's prints would spoil the JSON
-        evaluation = score(saved, args.episodes, args.seed)
+        evaluation = score(saved, args.seed)
     returns = evaluation.returns
     result: dict[str, Any] = {
         "returns": returns,
@@ -59,6 +65,9 @@ def main(argv: list[str]) -> None:
         "checkpoint": args.checkpoint,
         "env_steps": saved.snapshot.counters.env_steps,
         "time_s": saved.snapshot.counters.time_s,
+        "num_cut": evaluation.num_cut,
+        "success_rate": evaluation.success_rate,
+        "info": evaluation.info,
     }
     if env.protocol:
         result["human_normalised"] = human_normalised(env.game or "", evaluation.mean)
@@ -84,6 +93,11 @@ def _describe(result: dict[str, Any]) -> str:
         f"mean return {result['mean']:.2f} over {len(returns)} episodes "
         f"(standard deviation {result['std']:.2f}, from {min(returns):g} to {max(returns):g})",
     ]
+    if result["success_rate"] is not None:
+        lines.append(f"success rate {result['success_rate']:.1%}")
+    lines += [f"mean {key} {mean:.4g}" for key, mean in result["info"].items()]
+    if result["num_cut"]:
+        lines.append(f"{result['num_cut']} of the episodes were cut at evaluation.max_episode_steps")
     if result.get("human_normalised") is not None:
         lines.append(f"human-normalised score {result['human_normalised']:.1%}")
     if "protocol" in result:

@@ -8,7 +8,7 @@ from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.core.fragment import NO_ITEM, Arrays, Fragment
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Tally
-from rlpipe.core.spec import DiscreteActions
+from rlpipe.core.spec import BoxActions
 from rlpipe.distributed.redis import wire
 from rlpipe.distributed.redis.wire import Malformed
 
@@ -71,9 +71,9 @@ class Validator:
 
     def _check_values(self, fragment: Fragment) -> None:
         actions, action = self._spec.actions, fragment.action
-        if isinstance(actions, DiscreteActions):
-            outside = action.min() < 0 or action.max() >= actions.n
-        else:  # on-policy actions are kept as they were drawn, before clipping
+        chosen = action.reshape(*fragment.final.shape, -1)[..., : len(actions.choices)]
+        outside = bool(((chosen < 0) | (chosen >= actions.choices)).any())
+        if isinstance(actions, BoxActions):  # on-policy actions are kept as they were drawn, before clipping
             outside = self._off_policy and actions.bounded and np.abs(action).max() > 1
         if outside:
             raise Malformed("an action lies outside the action space")

@@ -15,6 +15,7 @@ from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays, Fragment
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Tally
+from rlpipe.core.plain import from_plain, to_plain
 from rlpipe.core.spec import EnvSpec
 
 FORMAT = 2
@@ -145,9 +146,14 @@ def size_of(entry: Entry) -> int:
 
 
 def announce(job: Job) -> bytes:
-    config: dict[str, Any] = job.config.model_dump() | {"work_dir": "."}  # each machine has its own
+    config: dict[str, Any] = job.config.plain() | {"work_dir": "."}  # each machine has its own
     config["transport"]["url"] = None  # and its own way to the server
-    run = {"format": FORMAT, "config": config, "spec": job.spec.model_dump(), "num_parameters": job.num_parameters}
+    run = {
+        "format": FORMAT,
+        "config": to_plain(config),
+        "spec": job.spec.model_dump(),
+        "num_parameters": job.num_parameters,
+    }
     return json.dumps(run, default=str).encode()
 
 
@@ -161,6 +167,10 @@ def read_announcement(data: bytes) -> Job:
         run = json.loads(data)
         if run["format"] != FORMAT:
             raise ValueError("another format")
-        return Job(parse(Experiment, run["config"]), EnvSpec.model_validate(run["spec"]), int(run["num_parameters"]))
+        return Job(
+            parse(Experiment, from_plain(run["config"])),
+            EnvSpec.model_validate(run["spec"]),
+            int(run["num_parameters"]),
+        )
     except (ValueError, TypeError, KeyError, RecursionError, ConfigError) as error:
         raise ConfigError("the run's config cannot be read.\nInstall the version of rlpipe that it uses.") from error

@@ -31,5 +31,9 @@ def adopt(config: EnvConfig) -> None:
         gymnasium.registry[adopted_id(name)] = Registration(adopted_id(name), functools.partial(_create, creator))
 
 
-def _create(creator: Callable[[_Context], gymnasium.Env], /, **kwargs: Any) -> gymnasium.Env:
-    return creator(_Context(kwargs))
+def _create(
+    creator: Callable[[_Context], gymnasium.Env], /, worker_index: int = 0, vector_index: int = 0, **kwargs: Any
+) -> gymnasium.Env:
+    context = _Context(kwargs)
+    context.worker_index, context.vector_index = worker_index, vector_index
+    return creator(context)

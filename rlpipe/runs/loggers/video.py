@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rlpipe.core.config import EnvConfig, parse
+from rlpipe.core.config import EnvConfig, EvaluationConfig, parse
 from rlpipe.core.errors import ConfigError, RunError, describe
-from rlpipe.core.job import Stream, allow_imports_from, derive_seed
+from rlpipe.core.job import Stream, allow_imports_from, derive_seed, in_work_dir
 from rlpipe.envs.render import FilmedEnv
 from rlpipe.runs.checkpoints import Checkpoint
 
@@ -33,12 +33,16 @@ def check_video_path(path: Path) -> None:
 
 
 def record(saved: Checkpoint, path: Path, seed: int, enough: Callable[[int], bool] = lambda steps: False) -> Episode:
-    """Play greedily until the episode ends, reaches evaluation.max_episode_steps, or has `enough` steps."""
+    """Play as in an evaluation, until the episode ends, reaches evaluation.max_episode_steps, or has `enough`."""
     allow_imports_from(str(Path.cwd()), saved.config["work_dir"])
-    config = parse(EnvConfig, saved.config["env"], "env")
+    settings = parse(EvaluationConfig, saved.config["evaluation"], "evaluation")
+    config, named, path = settings.env_like(parse(EnvConfig, saved.config["env"], "env")), path, path.absolute()
     episode = Episode()
     partial = path.with_name(f".{path.stem}.partial{path.suffix.lower()}")  # the suffix picks the format
-    with contextlib.closing(FilmedEnv(config, derive_seed(seed, Stream.SCORING, 1))) as env:
+    with (
+        in_work_dir(saved.config["work_dir"]),
+        contextlib.closing(FilmedEnv(config, derive_seed(seed, Stream.SCORING, 1))) as env,
+    ):
         import torch  # late, since it is slow to load and there may be nothing to film
 
         from rlpipe.runs.policy import policy_of
@@ -47,11 +51,13 @@ def record(saved: Checkpoint, path: Path, seed: int, enough: Callable[[int], boo
         policy = policy_of(saved)
 
         def frames() -> Iterator[np.ndarray]:
-            reward, most = 0.0, saved.config["evaluation"]["max_episode_steps"]
+            reward, most = 0.0, settings.max_episode_steps
             try:
                 yield _enlarged(env.picture())
                 while not (episode.ended or episode.steps >= most or enough(episode.steps)):
-                    reward, episode.ended = env.step(policy.act(env.observation, reward))
+                    reward, episode.ended = env.step(
+                        policy.act(env.observation, reward, env.action_mask, settings.stochastic)
+                    )
                     episode.total_reward += reward
                     episode.steps += 1
                     yield _enlarged(env.picture())
@@ -64,7 +70,7 @@ def record(saved: Checkpoint, path: Path, seed: int, enough: Callable[[int], boo
             (_write_gif if partial.suffix == ".gif" else _write_video)(partial, frames(), env.fps)
             partial.replace(path)
         except OSError as error:
-            raise ConfigError(f"cannot write {path}: {error.strerror or error}.\nChoose another file.") from error
+            raise ConfigError(f"cannot write {named}: {error.strerror or error}.\nChoose another file.") from error
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()

@@ -1,0 +1,219 @@
+"""Action spaces as plain data, and the way from our actions to the environment's own."""
+
+import functools
+import math
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+_UNBOUNDED = 1e30  # the largest float32 stands for infinity in many spaces
+
+
+class _Actions(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    @property
+    def choices(self) -> tuple[int, ...]:
+        """The number of options of each discrete choice. A mask has an entry for each option, end to end."""
+        return ()
+
+    def allowed(self, action: np.ndarray, mask: np.ndarray) -> np.ndarray:  # [B] or [B, D], [B, options] -> [B]
+        chosen = action.reshape(len(action), -1)[:, : len(self.choices)].astype(np.int64)
+        return np.asarray(np.take_along_axis(mask, chosen + self.first_options, 1).all(1))
+
+    def allows_any(self, mask: np.ndarray) -> np.ndarray:  # [B, options] -> [B]
+        return np.asarray(np.logical_or.reduceat(mask, self.first_options, 1).all(1))
+
+    @property
+    def first_options(self) -> np.ndarray:  # [K]
+        return np.cumsum(self.choices) - self.choices
+
+    def _draw(self, rng: np.random.Generator, count: int, mask: np.ndarray | None) -> np.ndarray:  # [count, K]
+        if mask is None:
+            return rng.integers(self.choices, size=(count, len(self.choices)))
+        scores = np.split(rng.random(mask.shape) + mask, self.first_options[1:], 1)
+        return np.stack([part.argmax(1) for part in scores], 1)
+
+
+class DiscreteActions(_Actions):
+    """One choice, numbered from 0. For a space of several entries, it counts every combination."""
+
+    sizes: tuple[int, ...]
+    starts: tuple[int, ...]
+    shape: tuple[int, ...] = ()
+    dtype: str = "int64"
+
+    @property
+    def n(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def choices(self) -> tuple[int, ...]:
+        return (self.n,)
+
+    def decode(self, action: np.ndarray) -> np.ndarray:
+        """The environment's own actions [B, *shape] from ours [B]."""
+        if not self.shape:
+            return action + self.starts[0]
+        choices = np.stack(np.unravel_index(action, self.sizes), -1) + self.starts
+        return choices.reshape(-1, *self.shape).astype(self.dtype)
+
+    def blank(self, count: int) -> np.ndarray:  # [count]
+        return np.full(count, -1)
+
+    def random(self, rng: np.random.Generator, count: int, mask: np.ndarray | None = None) -> np.ndarray:  # [count]
+        return rng.integers(self.n, size=count) if mask is None else self._draw(rng, count, mask)[:, 0]
+
+    def describe(self) -> str:
+        return "discrete"
+
+
+class BoxActions(_Actions):
+    """D real numbers. Ours run from -1 to 1 where the space has both bounds, and are its own elsewhere."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def n(self) -> int:
+        return len(self.low)
+
+    @property
+    def bounded(self) -> bool:
+        return all(abs(bound) < _UNBOUNDED for bound in self.low + self.high)
+
+    @property
+    def ranges(self) -> tuple[np.ndarray, ...]:
+        """The low, high, centre and radius [D] of each number."""
+        return _box_ranges(self.low, self.high)
+
+    def decode(self, action: np.ndarray) -> np.ndarray:
+        """The environment's own actions [B, *shape], within its bounds, from ours [B, D]."""
+        low, high, centre, radius = self.ranges
+        return (centre + radius * action).clip(low, high).reshape(len(action), *self.shape).astype(self.dtype)
+
+    def blank(self, count: int) -> np.ndarray:  # [count, D]
+        return np.zeros((count, self.n), np.float32)
+
+    def random(self, rng: np.random.Generator, count: int, mask: None = None) -> np.ndarray:  # [count, D]
+        return rng.uniform(-1, 1, (count, self.n)).astype(np.float32)
+
+    def describe(self) -> str:
+        return "continuous" if self.bounded else "continuous and unbounded"
+
+
+@functools.cache
+def _box_ranges(low: tuple[float, ...], high: tuple[float, ...]) -> tuple[np.ndarray, ...]:
+    finite = (np.abs(low) < _UNBOUNDED) & (np.abs(high) < _UNBOUNDED)
+    start, end = np.where(finite, low, -1), np.where(finite, high, 1)
+    return np.array(low), np.array(high), start / 2 + end / 2, end / 2 - start / 2
+
+
+class Leaf(BaseModel):
+    """One array of the environment's action: all of it, or a member of a Tuple or Dict."""
+
+    model_config = ConfigDict(frozen=True)
+
+    path: tuple[int | str, ...]
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def name(self) -> str:
+        return "/".join(["action", *map(str, self.path)])
+
+
+class FactoredActions(_Actions):
+    """K choices that are made side by side. Ours are [B, K], each numbered from 0."""
+
+    options: tuple[int, ...]
+    starts: tuple[int, ...]
+    leaves: tuple[Leaf, ...]
+
+    @property
+    def n(self) -> int:
+        return sum(self.options)
+
+    @property
+    def choices(self) -> tuple[int, ...]:
+        return self.options
+
+    def decode(self, action: np.ndarray) -> Any:
+        return _unflatten(self.leaves, action + self.starts)
+
+    def blank(self, count: int) -> np.ndarray:  # [count, K]
+        return np.full((count, len(self.options)), -1)
+
+    def random(self, rng: np.random.Generator, count: int, mask: np.ndarray | None = None) -> np.ndarray:
+        return self._draw(rng, count, mask)
+
+    def describe(self) -> str:
+        return "discrete"
+
+
+class MixedActions(_Actions):
+    """A Tuple or Dict with real numbers in it. Ours are floats [B, K + D]: K choices, then D numbers as in a Box."""
+
+    discrete: FactoredActions
+    box: BoxActions
+    box_leaves: tuple[Leaf, ...]
+
+    @property
+    def n(self) -> int:
+        return self.discrete.n + self.box.n
+
+    @property
+    def choices(self) -> tuple[int, ...]:
+        return self.discrete.options
+
+    @property
+    def leaves(self) -> tuple[Leaf, ...]:
+        return self.discrete.leaves + self.box_leaves
+
+    def decode(self, action: np.ndarray) -> Any:
+        chosen, numbers = np.split(action, [len(self.choices)], 1)
+        return _unflatten(
+            self.leaves, np.concatenate([chosen.astype(int) + self.discrete.starts, self.box.decode(numbers)], 1)
+        )
+
+    def blank(self, count: int) -> np.ndarray:  # [count, K + D]
+        return np.concatenate([self.discrete.blank(count), self.box.blank(count)], 1, dtype=np.float32)
+
+    def random(self, rng: np.random.Generator, count: int, mask: np.ndarray | None = None) -> np.ndarray:
+        return np.concatenate([self._draw(rng, count, mask), self.box.random(rng, count)], 1, dtype=np.float32)
+
+    def describe(self) -> str:
+        return f"a Tuple or Dict with the Box {self.box_leaves[0].name}"
+
+
+Actions = DiscreteActions | BoxActions | FactoredActions | MixedActions
+
+
+def split_leaves(leaves: Sequence[Leaf], flat: Any) -> list[Any]:  # [B, entries] -> [B, *shape] each
+    """For arrays and tensors alike."""
+    edges = pairwise(accumulate((math.prod(leaf.shape) for leaf in leaves), initial=0))
+    return [flat[:, a:b].reshape(flat.shape[0], *leaf.shape) for leaf, (a, b) in zip(leaves, edges, strict=True)]
+
+
+def nest(leaves: Sequence[Leaf], values: Sequence[Any], depth: int = 0) -> Any:
+    """The values in the tuples and dicts that their leaves' paths describe."""
+    if len(leaves[0].path) == depth:
+        return values[0]
+    members: dict[int | str, list[int]] = {}
+    for index, leaf in enumerate(leaves):
+        members.setdefault(leaf.path[depth], []).append(index)
+    nested = {
+        key: nest([leaves[i] for i in these], [values[i] for i in these], depth + 1) for key, these in members.items()
+    }
+    return tuple(nested[key] for key in sorted(nested)) if isinstance(leaves[0].path[depth], int) else nested
+
+
+def _unflatten(leaves: Sequence[Leaf], flat: np.ndarray) -> Any:
+    return nest(
+        leaves, [array.astype(leaf.dtype) for leaf, array in zip(leaves, split_leaves(leaves, flat), strict=True)]
+    )

@@ -1,0 +1,55 @@
+"""A network's outputs for discrete choices: one for each option, with the choices end to end."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlpipe.core.actions import Actions, DiscreteActions
+from rlpipe.core.spec import EnvSpec
+from rlpipe.ops.returns import pick
+
+FORBIDDEN = -1e30  # the output for an option that a mask rules out; finite, so that 0 times it is no NaN
+
+
+def mask_of(spec: EnvSpec, obs: dict[str, Tensor]) -> Tensor | None:  # [..., options], true where allowed
+    return None if spec.action_mask is None else opened(obs[spec.action_mask] != 0, spec.actions.choices)
+
+
+def opened(mask: Tensor, choices: Sequence[int]) -> Tensor:  # [..., options]
+    """A choice with no option, as at an episode's end, gets all of them, so that its value is an ordinary number."""
+    parts = mask.split(list(choices), -1)
+    return torch.cat([part | ~part.any(-1, keepdim=True) for part in parts], -1)
+
+
+def forbid(outputs: Tensor, mask: Tensor | None) -> Tensor:  # [..., options + others], [..., options]
+    if mask is None:
+        return outputs
+    others = outputs.shape[-1] - mask.shape[-1]
+    return outputs.masked_fill(F.pad(~mask, (0, others)) if others else ~mask, FORBIDDEN)
+
+
+def by_choice(outputs: Tensor, choices: Sequence[int]) -> Tensor:  # [..., options] -> [..., K, most options]
+    """What pads a short choice lies below even a forbidden option."""
+    widest = max(choices)
+    if min(choices) == widest:
+        return outputs.unflatten(-1, (len(choices), widest))
+    rows = outputs.split(list(choices), -1)
+    return torch.stack([F.pad(row, (0, widest - row.shape[-1]), value=2 * FORBIDDEN) for row in rows], -2)
+
+
+class ActionValues:
+    """Reads Q-values [..., options]. With several choices, an action's value is their mean (Seyde et al., 2023)."""
+
+    def __init__(self, actions: Actions) -> None:
+        self._choices = None if isinstance(actions, DiscreteActions) else actions.choices
+
+    def of(self, q: Tensor, action: Tensor) -> Tensor:  # [..., options], [...] or [..., K] -> [...]
+        return pick(q, action) if self._choices is None else pick(by_choice(q, self._choices), action).mean(-1)
+
+    def greedy(self, q: Tensor) -> Tensor:  # [...] or [..., K]
+        return (q if self._choices is None else by_choice(q, self._choices)).argmax(-1)
+
+    def best(self, q: Tensor) -> Tensor:  # [...]
+        return q.amax(-1) if self._choices is None else by_choice(q, self._choices).amax(-1).mean(-1)
