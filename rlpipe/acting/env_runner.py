@@ -78,7 +78,6 @@ class EnvRunner:
         self._seed = derive_seed(config.seed, Stream.ENV, index, restart_count)
         seed_global_generators(self._seed)
         self._envs = Envs(config.env, width, 1 + index)
-        self._tells_success = False
         self._obs = self._envs.reset(self._seed)
         self._calls = ""  # those that the environments have had
         self._final = np.zeros(width, bool)
@@ -170,10 +169,10 @@ class EnvRunner:
         self._episode_step = (self._episode_step + 1) * real
         self._episode_return = (self._episode_return + step.reward) * real
         succeeded = successes(step.info)
-        self._tells_success |= succeeded is not None
+        if succeeded is not None:
+            tally.add(metrics.TELLS_SUCCESS, 1)
         if ended := int(np.count_nonzero(step.done)):
-            if self._tells_success:
-                tally.add(metrics.SUCCESS, 0 if succeeded is None else int((succeeded & step.done).sum()), ended)
+            tally.add(metrics.SUCCESS, 0 if succeeded is None else int((succeeded & step.done).sum()), ended)
             tally.add_episodes(self._episode_return[step.done].tolist(), self._episode_step[step.done].tolist())
             self._finished[0] += step.done
             self._finished[1] += self._episode_return * step.done

@@ -13,7 +13,7 @@ from rlpipe.core.config import NetworkConfig
 from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.custom import make_network
-from rlpipe.networks.layers import QHead
+from rlpipe.networks.layers import QHead, q_of
 from rlpipe.replay.views import Transitions
 
 
@@ -24,7 +24,7 @@ class QNetwork(nn.Module):
         self.head = QHead(self.encoder.size, spec.actions.n, net.head_hidden, settings.dueling, net.layer_norm)
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:  # [B, ...] -> [B, A]
-        return self.head.forward(self.encoder.forward(obs), mask_of(self.spec, obs))
+        return q_of(self.head, self.encoder.forward(obs), mask_of(self.spec, obs))
 
 
 class ApexDQN(QLearning[QSettings, nn.Module]):

@@ -140,7 +140,7 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
     def loss(self, module: ActorCritic, target: ActorCritic, batch: Steps, weights: Tensor) -> Loss:
         settings = self.settings
         output, value = module(batch.obs)
-        policy = policy_over(self.spec.actions, output, module.log_std)
+        policy = policy_over(self.spec.actions, forbid(output, mask_of(self.spec, batch.obs)), module.log_std)
         log_prob, advantage = policy.log_prob(batch.action), module.advantages(batch.notes["advantage"])  # [B] each
         log_ratio, clip = log_prob - batch.notes["log_prob"], settings.clip_param
         if clip is None:

@@ -16,7 +16,7 @@ from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import mask_of
 from rlpipe.networks.custom import make_network
-from rlpipe.networks.layers import QHead
+from rlpipe.networks.layers import QHead, q_of
 from rlpipe.networks.recurrent import CoreChoice, make_core
 from rlpipe.ops.losses import sequence_priority
 from rlpipe.ops.rescaling import rescale, unscale
@@ -120,7 +120,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
     def decide(self, module: RecurrentQ, inputs: Inputs) -> Decision[Tensor]:
         obs = {name: x.unsqueeze(0) for name, x in inputs.obs.items()}
         features, state = module(module.embed(obs, inputs.prev_action[None], inputs.prev_reward[None]), inputs.state)
-        q = module.head(features[0], inputs.action_mask)  # [B, A]
+        q = q_of(module.head, features[0], inputs.action_mask)  # [B, A]
         value, action = self._values.best(q), self._values.greedy(q)
         return Decision(action, self._plain(value) * module.reward_unit, state, {"q": q})
 
@@ -174,7 +174,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
     def q_values(self, module: RecurrentQ, batch: Sequences, features: Tensor) -> Tensor:
         """The action values `[L + n, B, A]` from the `features` that `unroll` gave, very low where a mask forbids."""
         mask = mask_of(self.spec, batch.obs)
-        return module.head(features, None if mask is None else mask[self.settings.burn_in :])
+        return q_of(module.head, features, None if mask is None else mask[self.settings.burn_in :])
 
     def unroll(self, module: RecurrentQ, batch: Sequences) -> Tensor:
         """The features `[L + n, B, module.size]` from the first trained row on. No gradient reaches the burn-in.

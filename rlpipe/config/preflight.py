@@ -66,7 +66,9 @@ def prepare(
     if config.run_dir and not resumes_in:
         RunFolder(config.run_dir).check_unused(url)
     allow_imports_from(config.work_dir)
+    evaluation_env = config.evaluation.env_like(config.env)
     adopt(config.env)
+    adopt(evaluation_env)
     if config.cluster.runtime == "ray":
         check_travels(values)
     check_callbacks(config.callbacks, warn)
@@ -76,7 +78,7 @@ def prepare(
     from rlpipe.algorithms.modules import get_weights, make_module
     from rlpipe.envs.gym import export_registration
     from rlpipe.envs.probe import probe
-    from rlpipe.learning.checks import check_training
+    from rlpipe.learning.checks import check_training, obeys_masks
 
     kind, settings = parse_algorithm(config.algorithm)
     # A schedule stays as it was written, and a mapping may hold a `Given`.
@@ -91,13 +93,19 @@ def prepare(
     first = _first_policy(config.init_from) if config.init_from else None
     if "factored_actions" in auto:
         values["env"]["factored_actions"] = environment.takes_factored_actions(kind, first.spec if first else None)
+    if kind.workers and config.env.action_mask == "auto":
+        values["env"]["action_mask"] = None
     with in_work_dir(config.work_dir):
         spec, found = probe(parse(Experiment, values).env, config.cluster.timeout_s, warn)
-        if kind.workers and spec.action_mask and config.env.action_mask == "auto":
-            warn(f"{kind.__name__} ignores the observation's action_mask. algorithm=ppo and apex_dqn obey it")
+        if spec.action_mask and not obeys_masks(kind(settings, spec, config.network)):
+            if config.env.action_mask != "auto":
+                raise ConfigError(f"{kind.__name__} chooses actions that a mask rules out.\nObey `inputs.action_mask`.")
             values["env"]["action_mask"], spec = None, spec.model_copy(update={"action_mask": None})
-        if "threaded" in auto:
-            values["env"]["threaded"] = environment.waits(found)
+        if config.env.action_mask == "auto" and not spec.action_mask and spec.actions.choices and spec.has_mask_key:
+            warn(f"{kind.__name__} ignores the observation's action_mask. Those that obey it include ppo and apex_dqn")
+        if "threaded" in auto and environment.waits(found):
+            values["env"]["threaded"] = True
+            warn(f"{config.env.name} mostly waits, so its copies get threads. If they share state: env.threaded=false")
         if config.cluster.fit_to_env and on_this_machine:
             environment.fit_sizes(values, config, found, warn)
         config = parse(Experiment, values)
@@ -118,7 +126,7 @@ def prepare(
     check_training(algorithm, module)
     weights = _initial_weights(config, first, get_weights(module)) if first else None
     size = sum(parameter.numel() for parameter in module.parameters())
-    registration, label = export_registration(config.env), _label(config.env, choices)
+    registration, label = export_registration(config.env, evaluation_env), _label(config.env, choices)
     key = {name: os.environ[name] for name in ["WANDB_API_KEY"] if name in os.environ and config.cluster.address}
     job = Job(
         config,

@@ -72,15 +72,18 @@ class EnvConfig(Section):
         return self.id or self.target or f"{self.kind}/{self.game}"
 
     def changed(self, changes: Mapping[str, Any], prefix: str) -> "EnvConfig":
-        """With other values for some keys. `kwargs` and `protocol` keep the entries that are not given."""
+        """With other values for some keys. Mappings, at any depth, keep the entries that are not given."""
         values = {field.alias or name: getattr(self, name) for name, field in EnvConfig.model_fields.items()}
         values["protocol"] = self.protocol and self.protocol.model_dump()
         if changes.keys() & {"id", "_target_", "game"}:
             values |= {"id": None, "_target_": None}
-        for key, value in changes.items():
-            is_merged = isinstance(value, dict) and isinstance(values.get(key), dict)
-            values[key] = values[key] | value if is_merged else value
-        return parse(EnvConfig, values, prefix)
+        return parse(EnvConfig, _merged(values, changes), prefix)
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
+        return new
+    return {**old, **{key: _merged(old.get(key), value) for key, value in new.items()}}
 
 
 class NetworkConfig(Section):

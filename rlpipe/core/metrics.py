@@ -13,6 +13,7 @@ UPDATE_RATE = "updates_per_s"
 RETURN = "env_runners/episode_return_mean"
 LENGTH = "env_runners/episode_len_mean"
 SUCCESS = "env_runners/success_rate"
+TELLS_SUCCESS = "env_runners/tells_success"  # never logged: without it, the success rate means nothing
 HEALTHY = "env_runners/num_healthy"
 POLICY_LAG = "env_runners/policy_lag"
 RUNNER_WAIT = "env_runners/wait_fraction"

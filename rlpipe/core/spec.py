@@ -97,6 +97,10 @@ class EnvSpec(BaseModel):
         """All but a mask that comes apart from the observation."""
         return tuple(part for part in self.parts if part.name != MASK)
 
+    @property
+    def has_mask_key(self) -> bool:
+        return any(part.path[:1] == (MASK,) for part in self.parts)
+
     def encode(self, observation: Any) -> Observation:
         return {part.name: part.encode(observation) for part in self.parts if part.name != MASK}
 

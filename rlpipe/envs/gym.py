@@ -97,17 +97,17 @@ def adopted_id(name: str) -> str:
     return "register_env/" + re.sub(r"[^\w.-]", "_", name)
 
 
-def export_registration(config: EnvConfig) -> bytes | None:
-    """The registration of a plain id, which the caller's own script may have made, or of an adopted name."""
-    if config.kind != "gym" or config.id is None:
-        return None
-    found = gymnasium.registry.get(adopted_id(config.id.rpartition(":")[2])) or gymnasium.registry.get(config.id)
-    return cloudpickle.dumps(found) if found else None
+def export_registration(*configs: EnvConfig) -> bytes | None:
+    """The registrations of plain ids, which the caller's own script may have made, and of adopted names."""
+    ids = {config.id for config in configs if config.kind == "gym" and config.id}
+    found = [
+        gymnasium.registry.get(adopted_id(name.rpartition(":")[2])) or gymnasium.registry.get(name) for name in ids
+    ]
+    return cloudpickle.dumps([each for each in found if each]) if any(found) else None
 
 
 def import_registration(exported: bytes | None) -> None:
-    if exported:
-        registration = pickle.loads(exported)
+    for registration in pickle.loads(exported) if exported else []:
         gymnasium.registry[registration.id] = registration
 
 

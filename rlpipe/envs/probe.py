@@ -5,11 +5,13 @@ import dataclasses
 import multiprocessing
 import os
 import re
+import signal
 import sys
 import time
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from typing import NoReturn
 
 import numpy as np
 import psutil
@@ -17,11 +19,12 @@ import psutil
 from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.core.spec import EnvSpec
+from rlpipe.envs.gym import single_maker
 from rlpipe.envs.info import InterfaceError
 from rlpipe.envs.spaces import unusable_leaves
 from rlpipe.envs.vector import Envs
 
-_MOST_STEPS, _ENOUGH_S = 5, 0.25
+_STEPS = 3
 _HEAVY_BYTES = 50e6
 _OLD_INTERFACE = re.compile(r"reset\(\) got an unexpected keyword|values to unpack \(expected [25]\b")
 
@@ -38,10 +41,13 @@ class Probe:
 def probe(config: EnvConfig, patience_s: float, warn: Callable[[str], None]) -> tuple[EnvSpec, Probe]:
     """Raises ConfigError for a wrong interface. An exception, a crash or a hang is left to the run's own remedies."""
     config = config.model_copy(update={"max_restarts": 0, "threaded": False})
+    if config.kind != "atari":
+        with contextlib.suppress(Exception):  # making it reports that
+            single_maker(config)  # imports its modules once for both processes, and keeps them out of a copy's size
+    found = _in_a_child(config, patience_s, warn)  # first, since a copy made here may start threads that a fork lacks
     with contextlib.closing(Envs(config, 1)) as envs:
         for name, kind in unusable_leaves(envs.observation_space).items():
             warn(f"the policy does not see {name}, a {kind}. To use it, wrap the environment to give numbers there")
-    found = _in_a_child(config, patience_s)
     if found.fault:
         raise ConfigError(found.fault)
     if config.action_mask == "auto" and not envs.spec.action_mask and found.unused_mask:
@@ -52,48 +58,63 @@ def probe(config: EnvConfig, patience_s: float, warn: Callable[[str], None]) -> 
     return envs.spec, found
 
 
-def _in_a_child(config: EnvConfig, patience_s: float) -> Probe:
+def _in_a_child(config: EnvConfig, patience_s: float, warn: Callable[[str], None]) -> Probe:
     """A fork has the user's classes and the libraries loaded, and whatever it does leaves this process whole."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=_report, args=(config, theirs))
-    with warnings.catch_warnings(action="ignore"), theirs:  # of forking with threads
-        child.start()
+    with warnings.catch_warnings(action="ignore"):  # of forking with threads
+        child = os.fork()
+    if not child:
+        _report(config, theirs)
+    theirs.close()
     try:
-        return ours.recv() if ours.poll(patience_s) else Probe()
+        if ours.poll(patience_s):
+            return ours.recv()
+        warn(f"a trial copy of {config.name} took over {patience_s:g} s. If it is only slow, raise cluster.timeout_s")
+        return Probe()
     except EOFError:
         return Probe()
     finally:
         ours.close()
-        child.kill()
-        child.join()
+        for kill in (os.killpg, os.kill):  # it may not have its group yet
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
 
 
-def _report(config: EnvConfig, parent: Connection) -> None:
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # the parent's thread pool is not here
+def _report(config: EnvConfig, parent: Connection) -> NoReturn:
     try:
-        before = psutil.Process().memory_full_info().uss
+        os.setpgid(0, 0)  # so that the processes that it starts end with it
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)  # the parent's thread pool is not here
         with contextlib.closing(Envs(config, 1)) as envs:
             found = _try_out(envs)
-            grown = psutil.Process().memory_full_info().uss - before
-        parent.send(dataclasses.replace(found, bytes_per_copy=grown if grown > _HEAVY_BYTES else 0))
+            if _memory() > _HEAVY_BYTES:  # the first copy may have loaded libraries, so a second one is weighed
+                before = _memory()
+                with contextlib.suppress(RunError), contextlib.closing(Envs(config, 1, worker_index=1)) as second:
+                    second.reset(0)
+                    grown = _memory() - before
+                    found = dataclasses.replace(found, bytes_per_copy=grown if grown > _HEAVY_BYTES else 0)
+        parent.send(found)
     finally:
         os._exit(0)  # the parent's exit handlers are not ours to run
 
 
+def _memory() -> int:
+    """What this process does not share with its parent."""
+    return psutil.Process().memory_full_info().uss
+
+
 def _try_out(envs: Envs) -> Probe:
-    rng, times = np.random.default_rng(0), list[tuple[float, float]]()
+    rng, times, unused_mask = np.random.default_rng(0), list[tuple[float, float]](), None
     try:
         obs = envs.reset(0)
         unused_mask = envs.unused_mask()
-        while len(times) < _MOST_STEPS and sum(wall for wall, _ in times) < _ENOUGH_S:
+        while len(times) < _STEPS:  # several, since the first may connect or compile
             action = envs.spec.actions.random(rng, 1, envs.spec.mask_in(obs))  # type: ignore[arg-type]
             start, cpu = time.perf_counter(), time.process_time()
             step = envs.step(action)
             times.append((time.perf_counter() - start, time.process_time() - cpu))
-            obs = step.obs
-            if step.done.any():
-                break
+            obs = envs.reset(0) if step.done.any() else step.obs
     except InterfaceError as error:
         return Probe(fault=str(error))
     except RunError as error:
@@ -101,5 +122,5 @@ def _try_out(envs: Envs) -> Probe:
             "That looks like Gym's old interface. In Gymnasium's, `reset(*, seed, options)` returns "
             "(observation, info), and `step` (observation, reward, terminated, truncated, info)."
         )
-        return Probe(fault=f"{error}\n{cure}" if _OLD_INTERFACE.search(str(error)) else None)
+        return Probe(unused_mask=unused_mask, fault=f"{error}\n{cure}" if _OLD_INTERFACE.search(str(error)) else None)
     return Probe(*min(times), unused_mask=unused_mask)

@@ -58,6 +58,11 @@ def _name(root: str, path: Path) -> str:
 
 def _with_mask(spec: EnvSpec, source: str | None) -> EnvSpec:
     options = sum(spec.actions.choices)
+    # With as many combinations as options, a mask for the options would be misread in silence.
+    if isinstance(spec.actions, DiscreteActions) and len(spec.actions.sizes) > 1:
+        if source in ("info", "method"):
+            raise ConfigError("a mask needs an output for each option of each entry.\nUse env.factored_actions=true.")
+        return spec
     if source in ("info", "method"):
         if not options:
             raise ConfigError(f"env.action_mask={source} needs discrete actions.\nLeave it at auto.")

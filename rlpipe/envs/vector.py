@@ -14,6 +14,7 @@ from rlpipe.envs.gym import make_gym
 from rlpipe.envs.info import InterfaceError, MaskError, Tidy
 from rlpipe.envs.restarts import CRASHED
 from rlpipe.envs.spaces import describe_spaces
+from rlpipe.envs.threaded import ThreadedVectorEnv
 
 _BAD_ARGUMENTS = (TypeError, ValueError, KeyError, AssertionError, ImportError, gymnasium.error.Error)
 
@@ -115,8 +116,11 @@ class Envs:
                 f"Add it to the environment or to a wrapper.{native}"
             )
         try:
-            for copy in copies:
-                copy.env.call_and_remember(call)
+            for index, copy in enumerate(copies):
+                if isinstance(self._env, ThreadedVectorEnv):
+                    self._env.envs[index].begin(copy.env.call_and_remember, call).result()
+                else:
+                    copy.env.call_and_remember(call)
             if not copies:
                 call.apply(getattr(self._env.unwrapped, call.method))
         except Exception as error:

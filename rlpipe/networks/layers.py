@@ -31,6 +31,13 @@ class Dense(nn.Module):
         return x
 
 
+def q_of(head: nn.Module, features: Tensor, mask: Tensor | None) -> Tensor:  # [..., F], [..., A] -> [..., A]
+    """A user's head in the place of ours takes no mask."""
+    return (
+        head.forward(features, mask) if isinstance(head, QHead) and mask is not None else forbid(head(features), mask)
+    )
+
+
 class QHead(nn.Module):
     """Action values from features; when dueling, as a state value plus centred advantages."""
 

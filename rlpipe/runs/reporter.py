@@ -15,6 +15,7 @@ class Reporter:
         self.row: Row = dict.fromkeys(metrics.IN_EVERY_ROW)  # the last one made
         self.counters = self._reported = Counters()
         self._tally = Tally()
+        self._tells_success = False
         self._gauges: Row = {metrics.HEALTHY: num_runners, metrics.REPLAY_SIZE: 0, metrics.REPLAY_BYTES: 0}
 
     @property
@@ -35,6 +36,7 @@ class Reporter:
     def add_progress(self, progress: Progress) -> None:
         self.counters = progress.counters
         self._tally.merge(progress.tally)
+        self._tells_success |= self._tally.sums.pop(metrics.TELLS_SUCCESS, None) is not None
         self._gauges |= progress.gauges
 
     def add_evaluation(self, evaluation: Evaluation, env_steps: int, best: float) -> None:
@@ -44,7 +46,7 @@ class Reporter:
             metrics.EVAL_STEPS: env_steps,
             metrics.EVAL_BEST: best,
         }
-        if evaluation.success_rate is not None or metrics.EVAL_SUCCESS in self._gauges:
+        if evaluation.success_rate is not None or self._tells_success or metrics.EVAL_SUCCESS in self._gauges:
             self._gauges[metrics.EVAL_SUCCESS] = evaluation.success_rate or 0.0
         self._gauges |= {name: None for name in self._gauges if name.startswith(EVAL_INFO_PREFIX)}
         self._gauges |= {f"{EVAL_INFO_PREFIX}{key}": mean for key, mean in evaluation.info.items()}
@@ -64,6 +66,8 @@ class Reporter:
                 metrics.UPDATE_RATE: (now.updates - before.updates) / (now.time_s - before.time_s),
             }
         row = row | self._tally.means() | self._tally.counts | self._gauges
+        if not self._tells_success:
+            row.pop(metrics.SUCCESS, None)
         row |= {
             metrics.TIMESTAMP: time.time(),
             metrics.TIME: now.time_s,

@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import small
-from builders import make_envs, make_experiment
+from builders import make_envs, make_experiment, make_job
 from gymnasium import spaces
 from running import rows_of, train
 
 import rlpipe
+from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.api.train import run
 from rlpipe.cli.commands.eval import main as score
 from rlpipe.config import environment, machine
@@ -232,3 +233,20 @@ def test_counts_and_the_timeout_follow_the_measured_step_and_size(found, sizes, 
     cluster = [values["cluster"][key] for key in ("num_envs_per_env_runner", "rollout_fragment_length", "timeout_s")]
     assert (*cluster, values["evaluation"]["max_copies"]) == sizes
     assert len(warnings) == (sizes != (32, 32, 60, 32))
+
+
+def test_a_held_out_setting_keeps_its_nested_neighbours():
+    config = make_experiment(env={"kwargs": {"rules": {"pay": 10, "level": 1}}}).env
+    assert config.changed({"kwargs": {"rules": {"level": 2}}}, "").kwargs == {"rules": {"pay": 10, "level": 2}}
+
+
+def test_a_slow_first_step_is_no_slow_simulator(monkeypatch):
+    monkeypatch.setattr(small.Cue, "pay", lambda self, action: time.sleep(0.3 * (self.t == 0)) or 0.0)
+    assert not environment.waits(probe(make_experiment(env={"id": None, "_target_": "small.Cue"}).env, 60, print)[1])
+
+
+def test_the_success_rate_counts_the_failures_before_the_first_success_and_is_absent_without_the_key():
+    job = make_job(env={"id": None, "_target_": "small.Succeeds"}, cluster={"rollout_fragment_length": 11})
+    tallies = [EnvRunner(job, index).sample().tally for index in range(8)]
+    assert {tally.sums["env_runners/success_rate"] for tally in tallies} == {(0, 1), (1, 1)}
+    assert not [name for name in on("Cue", "stop.env_steps=200").metrics if "success" in name]

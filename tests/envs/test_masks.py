@@ -14,10 +14,11 @@ import rlpipe
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.acting.evaluator import Evaluator
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module, set_weights
-from rlpipe.config.compose import compose
+from rlpipe.config.from_python import compose_from_python
 from rlpipe.config.preflight import prepare
 from rlpipe.core.fragment import Weights
 from rlpipe.core.group import Group
+from rlpipe.core.objects import as_targets
 from rlpipe.distributed.redis.validator import Validator
 from rlpipe.networks.layers import QHead
 
@@ -98,10 +99,23 @@ def test_an_algorithm_that_ignores_the_mask_is_named(monkeypatch):
     assert any("must obey `inputs.action_mask`" in warning for warning in runner.sample().tally.warnings)
 
 
-def test_a_baseline_says_that_it_ignores_a_mask_that_nobody_asked_for():
-    warnings = []
-    job = prepare(*compose(["algorithm=rllib_ppo", "env=gym", "env._target_=small.Masked"]), warnings.append)
-    assert job.spec.action_mask is None and "ignores the observation's action_mask" in warnings[-1]
+class Careless(rlpipe.ApexDQN):
+    def explore(self, decision, rank, rng):
+        return self.spec.actions.random(rng, len(rank)), super().explore(decision, rank, rng)[1]
+
+
+@pytest.mark.parametrize(
+    ("env", "overrides", "kind"),
+    [
+        ("Masked", ["algorithm=rllib_ppo"], None),
+        ("MaskedChoices", ["env.factored_actions=false"], None),
+        ("Masked", [], Careless),
+    ],
+)
+def test_what_cannot_obey_a_mask_that_nobody_asked_for_says_so_and_trains_without(env, overrides, kind):
+    warnings, given = [], as_targets(algorithm=kind)
+    job = prepare(*compose_from_python([*overrides, "env=gym", f"env._target_=small.{env}"], given), warnings.append)
+    assert job.spec.action_mask is None and any("ignores the observation's action_mask" in each for each in warnings)
 
 
 @pytest.mark.parametrize(
@@ -157,6 +171,7 @@ def test_a_mask_that_is_not_chosen_silently_is_pointed_out(capsys):
         ("MaskedApart +env.kwargs.broken=empty", rlpipe.RunError, "at step 7 .* allows nothing"),
         ("Cue", rlpipe.ConfigError, r'has no info\["action_mask"\]'),
         ("WideAction algorithm=ppo", rlpipe.ConfigError, "needs discrete actions"),
+        ("MaskedChoices env.factored_actions=false", rlpipe.ConfigError, "Use env.factored_actions=true"),
         ("MaskedApart algorithm=rllib_ppo", rlpipe.ConfigError, "takes no action masks"),
     ],
 )

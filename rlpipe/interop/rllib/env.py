@@ -67,7 +67,9 @@ class BaselineEnvs(VectorEnv):
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.num_envs = context["num_envs"]
         # RLlib would take the step at which a crashed environment is rebuilt for a real one.
-        self._envs = Envs(job.config.env.model_copy(update={"max_restarts": 0}), self.num_envs)
+        self._envs = Envs(
+            job.config.env.model_copy(update={"max_restarts": 0}), self.num_envs, getattr(context, "worker_index", 0)
+        )
         self._features = Features(job.spec, job.config.network)
         self._seed = 0
         self.single_observation_space, self.single_action_space = spaces_for(job.spec, self._features)
