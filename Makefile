@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,minatar,mujoco,onnx,dashboard,aws,bench]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,minatar,minigrid,mujoco,onnx,dashboard,aws,bench]'
 	# On all cores, unlike pip. Under PYTHONDONTWRITEBYTECODE, every process would otherwise compile torch anew.
 	-$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing|examples)/' .venv/lib rlpipe
 	touch $@

@@ -1,0 +1,87 @@
+"""The suite's tasks, and the return of any policy on one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+EPISODES = 100
+
+
+@dataclass(frozen=True)
+class Task:
+    env: str  # overrides
+    good: float  # the usual threshold for solving it, or near the best known return
+
+    @property
+    def overrides(self) -> list[str]:
+        return ["env=gym", *self.env.split()]
+
+
+_DOOR_KEY, _INVENTORY = "env.id=MiniGrid-DoorKey-5x5-v0", "env.id=benchmarks.applied:Inventory-v0"
+TASKS = {
+    "FrozenLake": Task("env.id=FrozenLake-v1", 0.7),
+    "Taxi": Task("env.id=Taxi-v3 env.action_mask=info", 7.9),
+    "MountainCar": Task("env.id=MountainCar-v0", -110),
+    "Pendulum": Task("env.id=Pendulum-v1", -150),
+    "LunarLander": Task("env.id=LunarLander-v3", 200),
+    "DoorKey-flat": Task(f"{_DOOR_KEY} env.wrappers=[minigrid.wrappers.FlatObsWrapper]", 0.96),
+    "DoorKey": Task(_DOOR_KEY, 0.96),
+    "InvertedPendulum": Task("env.id=InvertedPendulum-v5", 950),
+    "Reacher": Task("env.id=Reacher-v5", -3.75),
+    "JobShop": Task("env.id=benchmarks.applied:JobShop-v0", -55),
+    "Inventory-5": Task(_INVENTORY, 256),
+    "Inventory-10": Task(f"{_INVENTORY} +env.kwargs.products=10", 512),
+}
+
+
+class Flat(gymnasium.wrappers.FlattenObservation):
+    """With the `action_masks` method that sb3-contrib asks for, wherever the environment keeps its mask."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self._info: dict[str, Any] = {}
+        self.reset()
+        self.has_mask = "action_mask" in self._info or env.has_wrapper_attr("action_masks")
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        obs, self._info = super().reset(**options)
+        return obs, self._info
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        """An action that the mask rules out becomes a random legal one, for a policy that knows of no masks."""
+        if self.has_mask and not (legal := self.action_masks())[action]:
+            action = self.action_space.sample(legal.astype(np.int8))
+        *result, self._info = super().step(action)
+        return (*result, self._info)
+
+    def action_masks(self) -> np.ndarray:
+        in_info = "action_mask" in self._info
+        return self._info["action_mask"] != 0 if in_info else self.env.get_wrapper_attr("action_masks")()
+
+
+def make(name: str) -> Flat:
+    """As a user of Stable-Baselines3 would wrap it."""
+    from rlpipe.config.compose import compose
+    from rlpipe.config.environment import take_auto_keys
+    from rlpipe.core.config import EnvConfig, parse
+    from rlpipe.envs.gym import single_maker
+
+    take_auto_keys(values := compose(TASKS[name].overrides)[0])
+    env = single_maker(parse(EnvConfig, values["env"]))()
+    if isinstance(env.observation_space, gymnasium.spaces.Dict) and "mission" in env.observation_space.spaces:
+        env = gymnasium.wrappers.FilterObservation(env, ["image", "direction"])
+    env.action_space.seed(0)
+    return Flat(env)
+
+
+def mean_return(env: gymnasium.Env, act: Callable[[Any], Any]) -> float:
+    total = 0.0
+    for episode in range(EPISODES):
+        obs, done = env.reset(seed=10**6 + episode)[0], False
+        while not done:
+            obs, reward, terminated, truncated, _ = env.step(act(obs))
+            total, done = total + float(reward), terminated or truncated
+    return total / EPISODES
