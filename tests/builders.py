@@ -1,5 +1,6 @@
 """Jobs, fragments and small environments for tests, built from plain dicts and without Hydra."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -160,6 +161,14 @@ def atari_env(game, **protocol):
     return {"kind": "atari", "id": None, "game": game, "protocol": ATARI_PROTOCOL | protocol}
 
 
+def stacked_env(shape, size=3, padding="reset", dtype=np.uint8):
+    """Its episodes have four steps of random frames."""
+    limit = {"_target_": "gymnasium.wrappers.TimeLimit", "max_episode_steps": 4}
+    stack = {"_target_": "gymnasium.wrappers.FrameStackObservation", "stack_size": size, "padding_type": padding}
+    kwargs = {"observation_space": spaces.Box(0, 255, shape, dtype)}
+    return {"id": "builders:AnySpaces-v0", "kwargs": kwargs, "wrappers": [stack, limit], "image_stacks": True}
+
+
 def network_config(**changes):
     return NetworkConfig(**SETTINGS["network"] | changes)
 
@@ -272,7 +281,9 @@ class AnySpaces(gymnasium.Env):
         self.shown, self.taken = [] if shown is None else shown, [] if taken is None else taken
 
     def reset(self, *, seed=None, options=None):
-        self.observation_space.seed(seed)
+        if seed is not None:
+            self.observation_space = copy.deepcopy(self.observation_space)
+            self.observation_space.seed(seed)
         return self._show(), {}
 
     def step(self, action):

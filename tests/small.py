@@ -39,6 +39,101 @@ class Cue(gymnasium.Env):
         return {}
 
 
+class Scaled(Cue):
+    """The return is 10 k, for any k from 1e-6 to 1e6."""
+
+    def __init__(self, k=1000.0):
+        self.k = k
+
+    def pay(self, action):
+        return self.k * super().pay(action)
+
+
+class LooseBounds(Cue):
+    """Declares 0 to 255, and uses 0 and 1 among 400 entries. The return is 10."""
+
+    observation_space = Box(0, 255, (400,), np.uint8)
+
+    def observe(self):
+        obs = self.np_random.integers(0, 2, 400, np.uint8)
+        obs[0] = self.cue
+        return obs
+
+
+class FarFromZero(Cue):
+    """The cue is lost if the observation becomes float32 before it is centred. The return is 10."""
+
+    observation_space = Box(1e9, 1e9 + 1, (1,), np.float64)
+
+    def observe(self):
+        return np.array([1e9 + self.cue])
+
+
+class OutOfBounds(Cue):
+    """One entry lies far outside its bounds. The return is 10, with one warning that names the entry."""
+
+    def observe(self):
+        return np.float32([self.cue, 500])
+
+
+class Depth(Cue):
+    """A 16-bit image. The return is 10."""
+
+    observation_space = Box(0, 65535, (12, 12, 1), np.uint16)
+
+    def observe(self):
+        image = self.np_random.integers(0, 16000, (12, 12, 1), np.uint16)
+        image[6 * self.cue : 6 * self.cue + 6] += 32000
+        return image
+
+
+class Colour(Cue):
+    """Under FrameStackObservation it is still an image, with convolutions. The return is 10."""
+
+    observation_space = Box(0, 255, (40, 40, 3), np.uint8)
+
+    def observe(self):
+        frame = np.zeros((40, 40, 3), np.uint8)
+        frame[10:30, 10:30, self.cue] = 255
+        return frame
+
+
+class Level(Cue):
+    """One cue for a whole episode. The return is 10, under NormalizeObservation or NormalizeReward too."""
+
+    observation_space = Box(-np.inf, np.inf, (1,), np.float32)
+
+    def step(self, action):
+        self.t += 1
+        return self.observe(), self.pay(action), self.t == self.length, False, {}
+
+    def observe(self):
+        return np.float32([1 + self.cue])
+
+
+class Timestamp(FarFromZero):
+    """The same with no bounds to go by."""
+
+    observation_space = Box(-np.inf, np.inf, (1,), np.float64)
+
+
+class Jackpot(Cue):
+    """Pays a million times more from a copy's 1,000th step on."""
+
+    steps = 0
+
+    def pay(self, action):
+        self.steps += 1
+        return super().pay(action) * (1e6 if self.steps > 1000 else 1)
+
+
+class SteeredJackpot(Jackpot):
+    action_space = Box(-1, 1, (1,), np.float32)
+
+    def pay(self, action):
+        return super().pay(int(action[0] > 0))
+
+
 class Masked(Cue):
     """One of four actions is illegal at each step, and raises. No copy ever restarts, and the return is 10."""
 

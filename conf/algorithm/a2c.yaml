@@ -6,6 +6,7 @@ defaults:
 algorithm:
   _target_: rlpipe.algorithms.ppo.A2C
   lr: 5e-4
+  gamma: 0.99
   batch_size: 512
   num_epochs: 1
   clip_param: null

@@ -5,11 +5,12 @@ batch_size: 256
 n_step: 3
 target_update_every: 50
 dueling: true
-epsilon_base: 0.4
+epsilon_base: [[0, 1], [100_000, 0.4]] # random play finds first rewards that an untrained greedy policy never would
 epsilon_alpha: 7
 advantage_learning: 0.0
 average_over_updates: 500
 clip_rewards: false
+normalize_rewards: auto # true, unless the loss or the module is your own
 huber_delta: null
 max_grad_norm: 10
 optimizer: adam

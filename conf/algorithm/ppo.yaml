@@ -5,7 +5,7 @@ defaults:
 algorithm:
   _target_: rlpipe.algorithms.ppo.PPO
   lr: 5e-4
-  gamma: 0.99
+  gamma: 0.995
   gae_lambda: 0.95
   batch_size: 256
   num_epochs: 4

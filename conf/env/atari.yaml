@@ -15,6 +15,7 @@ env:
 
 network:
   precision: auto
+  normalize: false # the bounds describe the pixels
 
 replay:
   learning_starts: 10_000

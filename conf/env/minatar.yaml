@@ -7,6 +7,9 @@ env:
   wrappers: []
   info_keys: []
 
+network:
+  normalize: false # the bounds describe the pixels
+
 replay:
   learning_starts: 5_000
 

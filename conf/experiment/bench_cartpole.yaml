@@ -9,10 +9,12 @@ defaults:
 network:
   hidden: [128, 128]
   layer_norm: false
+  normalize: false
 
 algorithm:
   batch_size: 256
   n_step: 3
+  normalize_rewards: false
   advantage_learning: 0
   average_over_updates: null
 

@@ -14,10 +14,12 @@ from rlpipe.core.fragment import Arrays, Fragment
 from rlpipe.core.job import Job, Stream, derive_seed, seed_global_generators
 from rlpipe.core.spec import Observation
 from rlpipe.core.stopwatch import Stopwatch
+from rlpipe.envs.bounds import far_outside
 from rlpipe.envs.info import successes, tally_info
 from rlpipe.envs.restarts import CAUSE
 from rlpipe.envs.vector import Envs, Step
 
+_CHECK_BOUNDS_EVERY = 16  # fragments
 _RUNGS = 4  # of the ladder, in the metrics
 _WAIT, _ACT, _ENVIRONMENT, _RECORD = (f"env_runners/{part}" for part in ("wait", "act", "environment", "record"))
 _GOLDEN = (5**0.5 - 1) / 2
@@ -118,6 +120,9 @@ class EnvRunner:
                 f"the policy chose an action that the mask of {self._envs.name} rules out. An algorithm of your own "
                 "must obey `inputs.action_mask` in `decide` and `explore`"
             )
+        if self._offset // self._length % _CHECK_BOUNDS_EVERY == 0:
+            for message in far_outside(self._envs.observation_space, self._envs.spec, self._obs):
+                tally.warn(f"in {self._envs.name}, {message}")
         self._offset += self._length
         self._watch.lap(_RECORD)
         self._watch.report(tally)

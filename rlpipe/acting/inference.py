@@ -79,9 +79,10 @@ class InferenceServer:
             if part.stack == 1:
                 obs[part.name] = new.copy()
                 continue
-            # [B, H, W, stack] with the frames apart in memory, so that whole frames are copied
-            stack = np.concatenate([np.moveaxis(seat.obs[part.name], -1, 1)[:, 1:], new[:, None]], 1)
-            if turn.outcome is not None:
-                stack[turn.outcome[1], :-1] = 0
-            obs[part.name] = np.moveaxis(stack, 1, -1)
+            # The frames lie apart in memory, so that whole frames are copied.
+            old = np.moveaxis(seat.obs[part.name].reshape(*new.shape, part.stack), -1, 1)  # [B, stack, *stored_shape]
+            stack = np.concatenate([old[:, 1:], new[:, None]], 1)
+            starting = slice(None) if turn.outcome is None else turn.outcome[1]
+            stack[starting, :-1] = new[starting, None] if part.repeats_first else 0
+            obs[part.name] = np.moveaxis(stack, 1, -1).reshape(len(new), *part.shape)
         return obs

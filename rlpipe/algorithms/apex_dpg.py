@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.clock import in_use
-from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings, as_priorities, n_step_target, settle_reward_unit
+from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings, as_priorities, n_step_target
+from rlpipe.algorithms.reward_unit import add_reward_unit, settle_reward_unit
 from rlpipe.compat.kernels import lerp_
 from rlpipe.core.config import Fraction, NetworkConfig, NonNegative
 from rlpipe.core.errors import ConfigError
@@ -17,7 +18,7 @@ from rlpipe.core.group import Group
 from rlpipe.core.spec import BoxActions, EnvSpec
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.encoder import MLP_HIDDEN
-from rlpipe.networks.layers import Dense
+from rlpipe.networks.layers import Dense, ValueHead
 from rlpipe.replay.views import Transitions
 
 _NOISE_CLIP = 2.5  # deviations, as in TD3
@@ -32,12 +33,15 @@ class DPGSettings(OffPolicySettings):
     saturation_penalty: NonNegative
 
 
-class Critic(nn.Module):
+class Critic(ValueHead):
     def __init__(self, spec: EnvSpec, net: NetworkConfig) -> None:
         super().__init__()
         self.encoder = make_network(spec, net.model_copy(update={"hidden": []}))  # the action joins before those
         sizes = [self.encoder.size + spec.actions.n, *(net.hidden or MLP_HIDDEN)]
         self.dense, self.output = Dense(sizes, net.layer_norm), nn.Linear(sizes[-1], 1)
+
+    def outputs(self) -> list[nn.Linear]:
+        return [self.output]
 
     def forward(self, obs: dict[str, Tensor], action: Tensor) -> Tensor:  # [B, ...], [B, D] -> [B]
         return self.value(self.encoder.forward(obs), action)
@@ -59,8 +63,7 @@ class ActorCritics(nn.Module):
             self.policy.weight.mul_(0.1)
         self.critic = Critic(spec, net)
         self.twin = Critic(spec, net) if settings.twin_q else None
-        self.register_buffer("reward_unit", torch.tensor(1.0))
-        self.register_buffer("has_unit", torch.tensor(False))
+        add_reward_unit(self)
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:  # [B, ...] -> [B, D], the action before tanh
         return self.policy.forward(self.encoder.forward(obs))
@@ -104,7 +107,7 @@ class ApexDPG(OffPolicy[DPGSettings, ActorCritics]):
         return as_priorities(target - q, rows["final"], n)
 
     def calibrate(self, module: ActorCritics, batch: Transitions, group: Group) -> bool:
-        return settle_reward_unit(module, batch.reward, group)
+        return settle_reward_unit(module, batch.reward.abs().max(), group)
 
     def loss(self, module: ActorCritics, target: ActorCritics, batch: Transitions, weights: Tensor) -> Loss:
         with torch.no_grad():

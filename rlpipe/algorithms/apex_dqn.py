@@ -9,7 +9,9 @@ from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.clock import in_use
 from rlpipe.algorithms.off_policy import as_priorities, n_step_target
 from rlpipe.algorithms.q_learning import QLearning, QSettings
+from rlpipe.algorithms.reward_unit import add_reward_unit, settle_reward_unit, typical_size, unit_of
 from rlpipe.core.config import NetworkConfig
+from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.custom import make_network
@@ -18,13 +20,23 @@ from rlpipe.replay.views import Transitions
 
 
 class QNetwork(nn.Module):
+    """Its head counts in `reward_unit`s if it has one, and what it returns is in units of reward."""
+
+    reward_unit: Tensor | None
+
     def __init__(self, settings: QSettings, spec: EnvSpec, net: NetworkConfig) -> None:
         super().__init__()
         self.spec, self.encoder = spec, make_network(spec, net)
         self.head = QHead(self.encoder.size, spec.actions.n, net.head_hidden, settings.dueling, net.layer_norm)
+        if settings.normalize_rewards:
+            add_reward_unit(self)
+        else:
+            self.reward_unit = None
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:  # [B, ...] -> [B, A]
-        return q_of(self.head, self.encoder.forward(obs), mask_of(self.spec, obs))
+        mask = mask_of(self.spec, obs)
+        q = q_of(self.head, self.encoder.forward(obs), mask)
+        return q if self.reward_unit is None else forbid(q * self.reward_unit, mask)
 
 
 class ApexDQN(QLearning[QSettings, nn.Module]):
@@ -47,7 +59,11 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
         """The learner's |TD error|, from the Q-values that the runner computed anyway."""
         n, q = self.settings.n_step, rows["q_taken"][:-1]
         target = n_step_target(rows, rows["q_max"], n, self.settings.gamma)
-        return as_priorities(self.widen_gap(target, q, rows["q_max"][:-1]) - q, rows["final"], n)
+        error = self.widen_gap(target, q, rows["q_max"][:-1]) - q
+        return as_priorities(error / (unit_of(module) or 1), rows["final"], n)
+
+    def calibrate(self, module: nn.Module, batch: Transitions, group: Group) -> bool:
+        return not hasattr(module, "has_unit") or settle_reward_unit(module, typical_size(batch.reward), group)
 
     def loss(self, module: nn.Module, target: nn.Module, batch: Transitions, weights: Tensor) -> Loss:
         values = self._values
@@ -60,6 +76,7 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
         if in_use(self.settings.advantage_learning):
             q_target = self.widen_gap(q_target, q, values.best(forbid(q_all, mask_of(self.spec, batch.obs))))
         error = q_target - q
-        size = error.detach().abs()
-        total = self.penalty(error, weights / len(weights))
-        return Loss(total, size, {"q_mean": q.detach().mean(), "td_error": size.mean()})
+        metrics = {"q_mean": q.detach().mean(), "td_error": error.detach().abs().mean()}
+        if (unit := getattr(module, "reward_unit", None)) is not None:
+            error = error / unit
+        return Loss(self.penalty(error, weights / len(weights)), error.detach().abs(), metrics)

@@ -278,14 +278,20 @@ def make_algorithm(config: Mapping[str, Any], spec: EnvSpec, network: NetworkCon
     return kind(settings, spec, network)
 
 
-def parse_algorithm(config: Mapping[str, Any]) -> tuple[type[BaseAlgorithm], Settings]:
-    """The class that `_target_` names, and the other keys as its settings."""
-    values = dict(config)
-    target = as_target(values.pop("_target_", None))
+def algorithm_class(config: Mapping[str, Any]) -> type[BaseAlgorithm]:
+    target = as_target(config.get("_target_"))
     kind = import_subclass("algorithm._target_", target, BaseAlgorithm, "OffPolicy or rlpipe.OnPolicy")
     if inspect.isabstract(kind):
         raise ConfigError(f"algorithm._target_={target} lacks {', '.join(sorted(kind.__abstractmethods__))}.")
-    settings = parse(kind.settings_type, values, "algorithm")
+    return kind
+
+
+def parse_algorithm(config: Mapping[str, Any]) -> tuple[type[BaseAlgorithm], Settings]:
+    """The class that `_target_` names, and the other keys as its settings."""
+    kind = algorithm_class(config)
+    settings = parse(
+        kind.settings_type, {key: value for key, value in config.items() if key != "_target_"}, "algorithm"
+    )
     if kind.workers and (scheduled := settings.values_at(0)):
         raise ConfigError(f"{kind.__name__} follows no schedule.\nGive algorithm.{min(scheduled)} one number.")
     return kind, settings

@@ -108,15 +108,6 @@ def as_priorities(error: Tensor, final: Tensor, n: int) -> Tensor:  # [T + n - 1
     return error.abs().masked_fill(final[:-1], NO_ITEM)[: len(final) - n]
 
 
-def settle_reward_unit(module: nn.Module, reward: Tensor, group: Group) -> bool:
-    """The largest reward of the first batch that has any. Until then all true targets are 0 in any unit."""
-    has_unit = module.get_buffer("has_unit")
-    if not has_unit and (largest := max(group.gather([reward.abs().max().item()]))[0]):
-        module.get_buffer("reward_unit").fill_(largest)
-        has_unit.fill_(True)
-    return bool(has_unit)
-
-
 class _Items:
     """Gives the priorities and stored states of the items that each fragment completes."""
 

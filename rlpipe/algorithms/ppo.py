@@ -46,7 +46,9 @@ class ActorCritic(nn.Module):
 
     def __init__(self, settings: PPOSettings, spec: EnvSpec, net: NetworkConfig) -> None:
         super().__init__()
-        self.normalizer = ObsNormalizer(spec, settings.normalize_observations)
+        by_encoder = net.normalize and net.target is None
+        self.normalizer = ObsNormalizer(spec, settings.normalize_observations and not by_encoder)
+        net = net.model_copy(update={"normalize": settings.normalize_observations and by_encoder})
         self.encoder = make_network(self.normalizer.spec, net)
         # Convolutions cost too much to run twice; small networks learn better apart.
         has_images = any(part.kind == "image" for part in spec.parts)
@@ -93,7 +95,8 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
 
     def decide(self, module: ActorCritic, inputs: Inputs) -> Decision[Tensor]:
         output, value = module(inputs.obs)
-        value = torch.addcmul(module.returns.mean, value, module.returns.std)
+        returns = module.returns  # until they vary, the critic's output is noise of no known scale
+        value = torch.addcmul(returns.mean, value, returns.std * returns.has_varied())
         output = forbid(output, inputs.action_mask)
         spread = {} if module.log_std is None else {"log_std": module.log_std.expand(output.shape[0], -1)}
         return Decision(

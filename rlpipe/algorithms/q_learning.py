@@ -28,6 +28,7 @@ class QSettings(OffPolicySettings):
     epsilon_alpha: NonNegative
     advantage_learning: Annotated[Fraction, Field(lt=1)]
     clip_rewards: bool
+    normalize_rewards: bool = False
     huber_delta: Positive | None
     optimizer: Literal["adam", "rmsprop"]
     optimizer_eps: Positive

@@ -8,8 +8,8 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Decision, Inputs, Loss
-from rlpipe.algorithms.off_policy import settle_reward_unit
 from rlpipe.algorithms.q_learning import QLearning, QSettings
+from rlpipe.algorithms.reward_unit import add_reward_unit, settle_reward_unit
 from rlpipe.core.config import Count, Fraction, NetworkConfig, ReplayConfig, Whole
 from rlpipe.core.fragment import NO_ITEM
 from rlpipe.core.group import Group
@@ -34,7 +34,6 @@ class R2D2Settings(QSettings):
     core_size: Count
     skip_connection: bool
     value_rescaling: bool
-    normalize_rewards: bool
     priority_eta: Fraction
     sum_over_time: bool
 
@@ -71,8 +70,7 @@ class RecurrentQ(nn.Module):
         self.core = make_core(settings.core, self.encoder.size + self.num_actions + 1, settings.core_size)
         self.size = settings.core_size + self.skip * self.encoder.size
         self.head = QHead(self.size, self.num_actions, net.head_hidden, settings.dueling, net.layer_norm)
-        self.register_buffer("reward_unit", torch.tensor(1.0))
-        self.register_buffer("has_unit", torch.tensor(False))
+        add_reward_unit(self)
 
     def embed(self, obs: dict[str, Tensor], prev_action: Tensor, prev_reward: Tensor) -> Tensor:  # [T, B, ...]
         features = self.encoder({name: x.flatten(0, 1) for name, x in obs.items()}).unflatten(0, prev_reward.shape)
@@ -140,7 +138,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         return priority.masked_fill(~starts, NO_ITEM)
 
     def calibrate(self, module: RecurrentQ, batch: Sequences, group: Group) -> bool:
-        return not self.settings.normalize_rewards or settle_reward_unit(module, batch.reward, group)
+        return not self.settings.normalize_rewards or settle_reward_unit(module, batch.reward.abs().max(), group)
 
     def loss(self, module: RecurrentQ, target: RecurrentQ, batch: Sequences, weights: Tensor) -> Loss:
         return self.td_loss(module, target, batch, weights, self.unroll(module, batch))

@@ -1,4 +1,4 @@
-"""Fits a run to its environment: how actions are numbered, and how many copies a slow or heavy simulator gets."""
+"""Fits a run to its environment: how its spaces are read, and how many copies a slow or heavy simulator gets."""
 
 import contextlib
 import math
@@ -6,45 +6,107 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.config import machine
-from rlpipe.core.actions import DiscreteActions
-from rlpipe.core.config import Experiment
+from rlpipe.core.config import EnvConfig, Experiment, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.spec import EnvSpec
 
 if TYPE_CHECKING:
+    from rlpipe.algorithms.base import BaseAlgorithm
     from rlpipe.envs.probe import Probe
 
-AUTO_KEYS = ("factored_actions", "threaded")
-
-_READ_ACTIONS = ("make_module", "decide", "explore", "loss", "first_priorities", "annotate")
+_AUTO_KEYS = (
+    "env.factored_actions",
+    "env.image_stacks",
+    "env.float64",
+    "env.threaded",
+    "network.normalize",
+    "algorithm.normalize_rewards",
+)
+_READ_DATA = ("make_module", "decide", "explore", "loss", "first_priorities", "annotate", "calibrate")
 _SLOW_STEP_S, _MOST_CPU_SHARE = 0.02, 0.25  # of a step that is worth a thread
 _LONGEST_FRAGMENT_S = 10.0
 _FEWEST_COPIES, _SHORTEST_FRAGMENT = 4, 8
 _PATIENCE = 5  # times the longest call that a healthy worker makes
 _MEMORY_SHARE = 0.5
 
+Warn = Callable[[str], None]
+
 
 def take_auto_keys(values: dict[str, Any]) -> list[str]:
-    """Those under `env` that say `auto`, which are false until they are settled."""
-    env = values["env"] if isinstance(values.get("env"), dict) else {}
-    keys = [key for key in AUTO_KEYS if env.get(key) == "auto"]
-    env.update(dict.fromkeys(keys, False))
+    """Those that say `auto`. Each is left out, and so false, until it is settled."""
+    keys = []
+    for key in _AUTO_KEYS:
+        section, name = key.split(".")
+        if isinstance(values.get(section), dict) and values[section].get(name) == "auto":
+            del values[section][name]
+            keys.append(key)
     return keys
 
 
-def takes_factored_actions(kind: type, first_spec: EnvSpec | None) -> bool:
-    """A user's own method may expect one number for an action, as may the weights of `init_from`."""
-    is_ours = all(
-        getattr(kind, name).__module__.startswith("rlpipe.algorithms.") for name in _READ_ACTIONS if hasattr(kind, name)
-    )
-    return is_ours and not (first_spec and isinstance(first_spec.actions, DiscreteActions))
+def settle_for_code(values: dict[str, Any], auto: list[str], kind: type, first_config: dict[str, Any] | None) -> None:
+    """Turn on what the algorithm and the network can take. The weights of `init_from` need what their run had."""
+    # A user's own method may expect one number for an action, a flat stack, or errors in units of reward.
+    methods = [getattr(kind, name) for name in _READ_DATA if hasattr(kind, name)]
+    is_ours = all(method.__module__.startswith("rlpipe.algorithms.") for method in methods)
+    all_ours = is_ours and values["network"].get("_target_") is None
+    wanted = {
+        "env.factored_actions": is_ours,
+        "env.image_stacks": all_ours,
+        "env.float64": all_ours,  # and only if the environment needs it
+        "network.normalize": not getattr(kind, "workers", None),
+        "algorithm.normalize_rewards": is_ours,
+    }
+    for key in auto:
+        section, name = key.split(".")
+        if wanted.get(key) and (first_config is None or first_config[section].get(name)):
+            values[section][name] = True
+
+
+def fit_to_env(values: dict[str, Any], auto: list[str], warn: Warn, resumes: bool, sizes: bool) -> EnvSpec:
+    """Try the environment out, and settle in `values` what depends on it."""
+    from rlpipe.algorithms.base import parse_algorithm
+    from rlpipe.envs.probe import probe
+    from rlpipe.envs.vector import Envs
+
+    env, (kind, settings) = values["env"], parse_algorithm(values["algorithm"])
+    if (finds_mask := env.get("action_mask") == "auto") and kind.workers:
+        env["action_mask"] = None
+    may_widen = "env.float64" in auto and env.pop("float64", False)
+    config = parse(Experiment, values)
+    spec, found = probe(config.env, config.cluster.timeout_s, warn)
+    if found.running_statistics and not resumes:
+        raise ConfigError(found.running_statistics)
+    if may_widen and found.needs_float64:
+        env["float64"] = True
+        with contextlib.closing(Envs(parse(EnvConfig, env), 1)) as envs:
+            spec = envs.spec
+    spec = _settle_mask(env, finds_mask, spec, kind(settings, spec, config.network), warn)
+    if "env.threaded" in auto and waits(found):
+        env["threaded"] = True
+        warn(f"{config.env.name} mostly waits, so its copies get threads. If they share state: env.threaded=false")
+    if sizes and config.cluster.fit_to_env:
+        fit_sizes(values, config, found, warn)
+    return spec
+
+
+def _settle_mask(env: dict[str, Any], is_auto: bool, spec: EnvSpec, algorithm: "BaseAlgorithm", warn: Warn) -> EnvSpec:
+    from rlpipe.learning.checks import obeys_masks
+
+    name = type(algorithm).__name__
+    if spec.action_mask and not obeys_masks(algorithm):
+        if not is_auto:
+            raise ConfigError(f"{name} chooses actions that a mask rules out.\nObey `inputs.action_mask`.")
+        env["action_mask"], spec = None, spec.model_copy(update={"action_mask": None})
+    if is_auto and not spec.action_mask and spec.actions.choices and spec.has_mask_key:
+        warn(f"{name} ignores the observation's action_mask. Those that obey it include ppo and apex_dqn")
+    return spec
 
 
 def waits(found: "Probe") -> bool:
     return found.step_s > _SLOW_STEP_S and found.step_cpu_s < _MOST_CPU_SHARE * found.step_s
 
 
-def fit_sizes(values: dict[str, Any], config: Experiment, found: "Probe", warn: Callable[[str], None]) -> None:
+def fit_sizes(values: dict[str, Any], config: Experiment, found: "Probe", warn: Warn) -> None:
     """Lower the counts and raise the timeout in `values`, where the environment is too slow or heavy for them."""
     cluster, side_by_side = config.cluster, values["env"].get("threaded")
     copies, length = cluster.num_envs_per_env_runner, cluster.rollout_fragment_length

@@ -74,13 +74,14 @@ def prepare(
     check_callbacks(config.callbacks, warn)
 
     # These load torch, which the mistakes above need not wait for.
-    from rlpipe.algorithms.base import parse_algorithm
+    from rlpipe.algorithms.base import algorithm_class, parse_algorithm
     from rlpipe.algorithms.modules import get_weights, make_module
     from rlpipe.envs.gym import export_registration
-    from rlpipe.envs.probe import probe
-    from rlpipe.learning.checks import check_training, obeys_masks
+    from rlpipe.learning.checks import check_training
 
-    kind, settings = parse_algorithm(config.algorithm)
+    first = _first_policy(config.init_from) if config.init_from else None
+    environment.settle_for_code(values, auto, algorithm_class(config.algorithm), first.config if first else None)
+    kind, settings = parse_algorithm(values["algorithm"])
     # A schedule stays as it was written, and a mapping may hold a `Given`.
     as_written = {key: value for key, value in values["algorithm"].items() if isinstance(value, list | dict)}
     values["algorithm"] |= settings.model_dump(mode="json") | as_written
@@ -90,24 +91,8 @@ def prepare(
         raise ConfigError(f"{kind.__name__} has runners of its own.\nUse cluster.inference=local.")
     if on_this_machine:
         room.check_gpus(config.cluster)
-    first = _first_policy(config.init_from) if config.init_from else None
-    if "factored_actions" in auto:
-        values["env"]["factored_actions"] = environment.takes_factored_actions(kind, first.spec if first else None)
-    if kind.workers and config.env.action_mask == "auto":
-        values["env"]["action_mask"] = None
     with in_work_dir(config.work_dir):
-        spec, found = probe(parse(Experiment, values).env, config.cluster.timeout_s, warn)
-        if spec.action_mask and not obeys_masks(kind(settings, spec, config.network)):
-            if config.env.action_mask != "auto":
-                raise ConfigError(f"{kind.__name__} chooses actions that a mask rules out.\nObey `inputs.action_mask`.")
-            values["env"]["action_mask"], spec = None, spec.model_copy(update={"action_mask": None})
-        if config.env.action_mask == "auto" and not spec.action_mask and spec.actions.choices and spec.has_mask_key:
-            warn(f"{kind.__name__} ignores the observation's action_mask. Those that obey it include ppo and apex_dqn")
-        if "threaded" in auto and environment.waits(found):
-            values["env"]["threaded"] = True
-            warn(f"{config.env.name} mostly waits, so its copies get threads. If they share state: env.threaded=false")
-        if config.cluster.fit_to_env and on_this_machine:
-            environment.fit_sizes(values, config, found, warn)
+        spec = environment.fit_to_env(values, auto, warn, resumes=resumes_in is not None, sizes=on_this_machine)
         config = parse(Experiment, values)
         check_makes_copies(config.env)
         environment.check_evaluation_env(config, spec)

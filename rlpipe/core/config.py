@@ -47,6 +47,8 @@ class EnvConfig(Section):
     action_mask: Literal["auto", "info", "method"] | None = None
     factored_actions: bool = False
     threaded: bool = False
+    image_stacks: bool = False
+    float64: bool = False
     protocol: AtariProtocol | None = None
 
     @model_validator(mode="after")
@@ -95,6 +97,7 @@ class NetworkConfig(Section):
     head_hidden: list[Count]
     layer_norm: bool
     precision: Literal["float32", "bfloat16", "auto"]
+    normalize: bool = False
     target: Target | None = Field(default=None, alias="_target_")
     kwargs: dict[str, Any] = {}
 

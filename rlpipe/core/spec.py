@@ -30,7 +30,8 @@ class ObsPart(BaseModel):
     scale: tuple[float, ...] = (1.0,)
     sizes: tuple[int, ...] = ()  # discrete: the number of values of each entry
     channels_first: bool = False
-    stack: int = 1  # image: above 1, the channels are the last `stack` frames, zeros before the episode
+    stack: int = 1  # image: above 1, each colour's channels are its last `stack` frames
+    repeats_first: bool = False  # a stack holds the episode's first frame for those before it, and otherwise zeros
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,11 +41,22 @@ class ObsPart(BaseModel):
             return (math.prod(source),)
         if len(source) == 2:
             return (*source, 1)
-        return (*source[1:], source[0]) if self.channels_first else source
+        height, width, *channels = (source[axis - 1] for axis in self.axes[1:])
+        return height, width, math.prod(channels)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The order in which the axes of a batch [B, *source_shape] are read. Four are a stack of images."""
+        count = len(self.source_shape)
+        if self.kind == "image" and count == 4:
+            return (0, 3, 4, 2, 1) if self.channels_first else (0, 2, 3, 4, 1)
+        return (0, 2, 3, 1) if self.channels_first else tuple(range(1 + count))
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        return self.shape[:-1] if self.stack > 1 else self.shape
+        if self.stack == 1:
+            return self.shape
+        return (*self.shape[:2], self.shape[2] // self.stack) if len(self.source_shape) == 4 else self.shape[:2]
 
     def describe(self) -> str:
         values = f" of {list(self.sizes)} values from {list(map(int, self.shift))}" if self.kind == "discrete" else ""
@@ -61,14 +73,18 @@ class ObsPart(BaseModel):
 
     def encode(self, observation: Any) -> np.ndarray:
         """[B, *shape] from a batch of the environment's observations, or from one (B = 1)."""
-        array = np.asarray(self.select(observation), self.dtype)
-        if self.channels_first:
-            return array.reshape(-1, *self.source_shape).transpose(0, 2, 3, 1)
+        return self.arrange(np.asarray(self.select(observation), self.dtype))
+
+    def arrange(self, array: np.ndarray) -> np.ndarray:  # [B, *source_shape] or source_shape -> [B, *shape]
+        if self.kind == "image":
+            array = array.reshape(-1, *self.source_shape).transpose(self.axes)
         return array.reshape(-1, *self.shape)
 
     def newest(self, encoded: np.ndarray) -> np.ndarray:
         """What is new in an encoded observation: all of it, or the last frame of a stack."""
-        return encoded[..., -1] if self.stack > 1 else encoded
+        if self.stack == 1:
+            return encoded
+        return encoded[..., self.stack - 1 :: self.stack] if len(self.source_shape) == 4 else encoded[..., -1]
 
 
 class EnvSpec(BaseModel):

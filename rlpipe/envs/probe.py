@@ -19,10 +19,12 @@ import psutil
 from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.core.spec import EnvSpec
+from rlpipe.envs.bounds import needs_float64
 from rlpipe.envs.gym import single_maker
 from rlpipe.envs.info import InterfaceError
 from rlpipe.envs.spaces import unusable_leaves
 from rlpipe.envs.vector import Envs
+from rlpipe.envs.wrappers import running_statistics_in
 
 _STEPS = 3
 _HEAVY_BYTES = 50e6
@@ -36,6 +38,8 @@ class Probe:
     bytes_per_copy: int = 0  # 0 for a light one
     unused_mask: str | None = None  # the `env.action_mask` that would take it up
     fault: str | None = None  # of its interface
+    needs_float64: bool = False
+    running_statistics: str | None = None  # the refusal of a wrapper that keeps some
 
 
 def probe(config: EnvConfig, patience_s: float, warn: Callable[[str], None]) -> tuple[EnvSpec, Probe]:
@@ -48,6 +52,8 @@ def probe(config: EnvConfig, patience_s: float, warn: Callable[[str], None]) -> 
     with contextlib.closing(Envs(config, 1)) as envs:
         for name, kind in unusable_leaves(envs.observation_space).items():
             warn(f"the policy does not see {name}, a {kind}. To use it, wrap the environment to give numbers there")
+        if envs.own_env:
+            found = dataclasses.replace(found, running_statistics=running_statistics_in(envs.own_env))
     if found.fault:
         raise ConfigError(found.fault)
     if config.action_mask == "auto" and not envs.spec.action_mask and found.unused_mask:
@@ -123,4 +129,5 @@ def _try_out(envs: Envs) -> Probe:
             "(observation, info), and `step` (observation, reward, terminated, truncated, info)."
         )
         return Probe(unused_mask=unused_mask, fault=f"{error}\n{cure}" if _OLD_INTERFACE.search(str(error)) else None)
-    return Probe(*min(times), unused_mask=unused_mask)
+    is_wide = needs_float64(envs.observation_space, envs.spec, obs)
+    return Probe(*min(times), unused_mask=unused_mask, needs_float64=is_wide)

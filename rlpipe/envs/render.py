@@ -16,6 +16,7 @@ from rlpipe.envs.gym import single_maker
 from rlpipe.envs.info import Tidy
 from rlpipe.envs.restarts import Restarting
 from rlpipe.envs.spaces import describe_spaces
+from rlpipe.envs.wrappers import frame_stack_of
 
 _ATARI_FPS = 60
 _DEFAULT_FPS = 15
@@ -79,7 +80,8 @@ class FilmedEnv:
         if not self._atari:
             copy = Tidy(Restarting(lambda: single_maker(config)(render_mode="rgb_array"), 0), config)
             self._envs.append(SyncVectorEnv([lambda: copy]))
-            spec = describe_spaces(copy.observation_space, copy.action_space, config.factored_actions)
+            unmasked = config.model_copy(update={"action_mask": None})
+            spec = describe_spaces(copy.observation_space, copy.action_space, unmasked, frame_stack_of(copy))
             copy.expect_mask(sum(spec.actions.choices))
             return self._envs[0].metadata.get("render_fps") or _DEFAULT_FPS
         from rlpipe.envs.atari import make_atari

@@ -8,24 +8,27 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rlpipe.core.actions import Actions, BoxActions, DiscreteActions, FactoredActions, Leaf, MixedActions
+from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.spec import MASK, EnvSpec, ObsPart
+from rlpipe.envs.wrappers import FrameStack
 
 _MOST_COMBINATIONS = 4096
 _MOST_OPTIONS = 1_000_000  # a network has an output for each, or a weight for each value that it sees
 _WIDEST_REAL_RANGE = 1e3  # wider bounds on floats usually stand for "unbounded"
 _SMALLEST_GREY_IMAGE = 8
 _USABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_PLAIN = EnvConfig(kind="gym", id="any")
 
 Path = tuple[int | str, ...]
 
 
 def describe_spaces(
-    observation_space: Space, action_space: Space, factored: bool = False, action_mask: str | None = None
+    observation_space: Space, action_space: Space, config: EnvConfig = _PLAIN, stack: FrameStack | None = None
 ) -> EnvSpec:
-    """The last two are as in `EnvConfig`. Leaves of the observations that no network can read are left out."""
+    """Leaves of the observations that no network can read are left out."""
     parts = tuple(
-        ObsPart(name=_name("obs", path), path=path, source_shape=space.shape or (), **_part(space, path))
+        ObsPart(name=_name("obs", path), path=path, source_shape=space.shape or (), **_part(space, path, config, stack))
         for path, space in _leaves(observation_space)
         if isinstance(space, _USABLE)
     )
@@ -36,7 +39,7 @@ def describe_spaces(
         )
     if not parts:
         raise ConfigError(f"the observation space {observation_space} is empty.\nGive it at least one entry.")
-    return _with_mask(EnvSpec(parts=parts, actions=_actions(action_space, factored)), action_mask)
+    return _with_mask(EnvSpec(parts=parts, actions=_actions(action_space, config.factored_actions)), config.action_mask)
 
 
 def unusable_leaves(space: Space) -> dict[str, str]:
@@ -81,7 +84,7 @@ def _with_mask(spec: EnvSpec, source: str | None) -> EnvSpec:
     return spec.model_copy(update={"action_mask": found[0].name})
 
 
-def _part(space: Any, path: Path) -> dict[str, Any]:
+def _part(space: Any, path: Path, config: EnvConfig, stack: FrameStack | None) -> dict[str, Any]:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes, starts = _choices(space, _name("obs", path))
         return {"kind": "discrete", "dtype": "int64", "sizes": sizes, "shift": starts}
@@ -89,19 +92,29 @@ def _part(space: Any, path: Path) -> dict[str, Any]:
         return {"kind": "vector", "dtype": "uint8"}
     small = space.dtype in (np.uint8, np.bool_)
     low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
-    shape = space.shape
-    if len(shape) == 3 or (len(shape) == 2 and small and min(shape) >= _SMALLEST_GREY_IMAGE):
-        leaf = {"kind": "image", "channels_first": len(shape) == 3 and _channels_first(shape)}
+    leaf = _layout(space.shape, small, config.image_stacks, stack)
+    if leaf["kind"] == "image":
         low, high = low.min(keepdims=True), high.max(keepdims=True)
-    else:
-        leaf = {"kind": "vector"}
     with np.errstate(invalid="ignore", over="ignore"):
         span = high - low
         # Values in [0, 1] stay as they are, which keeps sparse grids and one-hot vectors sparse.
         scaled = (span > 0) & (span <= _WIDEST_REAL_RANGE) & ~((low == 0) & (high == 1))
         shift = np.where(scaled, low + span / 2, 0.0)
         scale = 2 / np.where(scaled, span, 2.0)
-    return leaf | {"dtype": "uint8" if small else "float32", "shift": shift.tolist(), "scale": scale.tolist()}
+    floats = "float64" if config.float64 and not np.can_cast(space.dtype, np.float32) else "float32"
+    return leaf | {"dtype": "uint8" if small else floats, "shift": shift.tolist(), "scale": scale.tolist()}
+
+
+def _layout(shape: tuple[int, ...], is_bytes: bool, image_stacks: bool, stack: FrameStack | None) -> dict[str, Any]:
+    def is_image(shape: tuple[int, ...]) -> bool:
+        return len(shape) == 3 or (len(shape) == 2 and is_bytes and min(shape) >= _SMALLEST_GREY_IMAGE)
+
+    if image_stacks and is_image(frame := shape[1:]) and (stack or len(frame) == 3):
+        once = {"stack": stack.size, "repeats_first": stack.repeats_first} if stack else {}
+        return {"kind": "image", "channels_first": len(frame) == 2 or _channels_first(frame), **once}
+    if is_image(shape):
+        return {"kind": "image", "channels_first": len(shape) == 3 and _channels_first(shape)}
+    return {"kind": "vector"}
 
 
 def _channels_first(shape: tuple[int, ...]) -> bool:

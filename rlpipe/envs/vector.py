@@ -15,6 +15,7 @@ from rlpipe.envs.info import InterfaceError, MaskError, Tidy
 from rlpipe.envs.restarts import CRASHED
 from rlpipe.envs.spaces import describe_spaces
 from rlpipe.envs.threaded import ThreadedVectorEnv
+from rlpipe.envs.wrappers import frame_stack_of
 
 _BAD_ARGUMENTS = (TypeError, ValueError, KeyError, AssertionError, ImportError, gymnasium.error.Error)
 
@@ -56,7 +57,7 @@ class Envs:
         self._mask: np.ndarray | None = None  # [B, options]; all true for a copy that will ignore its action
         self._steps = 0
         self.had_illegal_action = False
-        self._floats = [part.name for part in self.spec.parts if part.dtype == "float32"]
+        self._floats = [part.name for part in self.spec.parts if part.dtype.startswith("float")]
         self._ranges = {
             part.name: (np.array(part.shift), np.add(part.shift, part.sizes))
             for part in self.spec.parts
@@ -66,6 +67,11 @@ class Envs:
     @property
     def observation_space(self) -> gymnasium.Space:
         return self._env.single_observation_space
+
+    @property
+    def own_env(self) -> gymnasium.Env | None:
+        """The first copy in the user's wrappers alone. A native vector environment has none."""
+        return self._copies[0].env.env if self._copies else None
 
     def reset(self, seed: int) -> Observation:
         try:
@@ -171,9 +177,8 @@ class Envs:
             raise RunError(f"the environment {self.name} could not be created: {describe(error)}") from error
 
     def _describe(self, config: EnvConfig) -> EnvSpec:
-        spec = describe_spaces(
-            self.observation_space, self._env.single_action_space, config.factored_actions, config.action_mask
-        )
+        stack = frame_stack_of(self.own_env) if self.own_env else None
+        spec = describe_spaces(self.observation_space, self._env.single_action_space, config, stack)
         if config.kind != "atari":
             return spec
         (frames,) = spec.parts

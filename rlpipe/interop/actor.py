@@ -43,7 +43,7 @@ class Actor(nn.Module):
         parts = {}
         for part, x in zip(self.spec.parts, obs, strict=True):
             x = x.to(getattr(torch, part.dtype))
-            parts[part.name] = x.permute(0, 2, 3, 1) if part.channels_first else x.reshape(x.shape[0], *part.shape)
+            parts[part.name] = (x.permute(part.axes) if part.kind == "image" else x).reshape(x.shape[0], *part.shape)
         count, size, blank = obs[0].shape[0], self.algorithm.state_size, self.get_buffer("blank")
         prev_action = blank.expand(count, *blank.shape[1:])
         if state is None or reward is None:

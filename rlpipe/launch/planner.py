@@ -173,11 +173,11 @@ def _experiment(values: Values, target: str) -> Experiment:
         raise ConfigError(
             f"cluster={target} has no credentials for init_from's {scheme}://.\nCopy the run to the bucket."
         )
-    values["env"] = dict(values["env"])
+    values |= {section: dict(values[section]) for section in ("env", "network", "algorithm")}
     # The rehearsal must not refuse a space that the cluster, which settles `auto` for itself, would take.
-    is_auto = "factored_actions" in take_auto_keys(values)
-    if is_auto:
-        values["env"]["factored_actions"] = str(values["algorithm"].get("_target_")).startswith("rlpipe.algorithms.")
+    is_ours = str(values["algorithm"].get("_target_")).startswith("rlpipe.algorithms.")
+    for key in {"env.factored_actions", "env.image_stacks"}.intersection(take_auto_keys(values)):
+        values["env"][key.removeprefix("env.")] = is_ours
     config = parse(Experiment, values | {"run_dir": "", "work_dir": str(Path.cwd())})
     if target != "existing" and config.cluster.address != "auto":
         raise ConfigError(f"cluster={target} makes its own cluster.\nLeave cluster.address at auto.")

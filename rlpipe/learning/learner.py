@@ -19,6 +19,7 @@ from rlpipe.core.group import Group
 from rlpipe.core.reports import Snapshot
 from rlpipe.core.trees import map_tensors
 from rlpipe.learning.optimizers import Optimizers
+from rlpipe.learning.scales import Scales
 from rlpipe.networks.encoder import Encoder
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.views import Batch
@@ -48,6 +49,8 @@ class Learner:
         self._is_blank, self._is_calibrated = weights is None, False
         self._parameters = [p for p in self.module.parameters() if p.requires_grad]
         self._optimizers = Optimizers(algorithm, self.module)
+        copies = [each for each in (self.target, self._average) if each is not None and each is not self.module]
+        self.scales = Scales(algorithm.spec, [self.module, *copies], self._group)
 
     def submit(self, sample: Sample, tally: metrics.Tally) -> list[Priorities]:
         """Begin an update, and return the new priorities of those that have ended."""
@@ -140,7 +143,8 @@ class Learner:
                 if isinstance(layer, Encoder):
                     layer.calibrate(batch.obs, self._group)
         self._is_calibrated = self.algorithm.calibrate(self.module, batch, self._group)
-        _copy_buffers(self.module, self.target)
+        for each in (self.target, self._average or self.target):
+            _copy_buffers(self.module, each)
 
     @torch.no_grad()
     def _update_average(self, average: nn.Module) -> None:

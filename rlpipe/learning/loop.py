@@ -70,6 +70,7 @@ class LearnerLoop:
         self._started: float | None = None
         self._received = self._trained = 0  # by this learner
         self._intake = 0  # fragments to look for before the next update, when no ratio is held
+        self._largest_reward = 0.0  # that any learner has received
         self._published: Weights | None = None
         self.calls = ""  # to the environments, all so far
 
@@ -92,7 +93,7 @@ class LearnerLoop:
             if evaluate or keep or counters.time_s >= deadline:
                 break
             if may_train and not intake:
-                self._update()
+                self._update(counters.env_steps)
             elif stop.env_steps is not None and counters.env_steps >= stop.env_steps:
                 stop_reason = "env_steps"
                 break
@@ -163,13 +164,19 @@ class LearnerLoop:
 
     def _agree(self) -> tuple[Counters, bool, bool]:
         """The run's counters, whether the feeds can give a batch, and whether any learner first wants a fragment."""
-        rows = self._group.gather([self._elapsed(), self._received, self._trained, self._intake, *self.feed.status()])
-        times, received, trained, intake, *_ = zip(*rows, strict=True)
+        own = [self._elapsed(), self._received, self._trained, self._intake, self.learner.scales.largest_reward]
+        rows = self._group.gather([*own, *self.feed.status()])
+        times, received, trained, intake, rewards, *_ = zip(*rows, strict=True)
+        self._largest_reward = max(rewards)
         env_steps, trained_steps = self._before.env_steps + sum(received), self._before.trained_steps + sum(trained)
         counters = Counters(times[0], int(env_steps), int(trained_steps), self.learner.updates)
-        return counters, self.feed.may_train([row[4:] for row in rows]), any(intake)
+        return counters, self.feed.may_train([row[len(own) :] for row in rows]), any(intake)
 
-    def _update(self) -> None:
+    def _update(self, env_steps: int) -> None:
+        self.learner.scales.fit_observations(env_steps)
+        if (factor := self.learner.scales.fit_reward_unit(self._largest_reward)) != 1:
+            self._reprioritise(self.learner.flush(self._tally))
+            self.feed.scale_priorities(factor)
         sample = self.feed.sample()
         self._watch.lap(_SAMPLE)
         self._reprioritise(self.learner.submit(sample, self._tally))
@@ -194,6 +201,7 @@ class LearnerLoop:
             return
         self._received += fragment.env_steps
         self._tally.merge(fragment.tally)
+        self.learner.scales.observe(fragment)
         lag = self.learner.updates - fragment.version
         if self.feed.add(fragment, lag):
             self._tally.add(metrics.POLICY_LAG, lag)

@@ -14,13 +14,14 @@ from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec, ObsPart
 from rlpipe.networks.convolutions import convolutions
 from rlpipe.networks.layers import Dense
+from rlpipe.networks.scaling import WIDEST, Standardised
 
 MLP_HIDDEN = [128, 128]
 _FOREGROUND_GAIN = 4  # few pixels differ from the background, so those count for more
 
 
 class _Numbers(nn.Module):
-    """Centres and scales a part. Images arrive as bytes, and become floats only here, on the device."""
+    """Centres and scales a part by its bounds. Images arrive as bytes, and become floats only here, on the device."""
 
     shift: Tensor
     scale: Tensor
@@ -36,6 +37,8 @@ class _Numbers(nn.Module):
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, *shape]
         if self.as_is:
             return x.to(dtype)
+        if x.dtype == torch.float64:
+            return ((x - self.shift) * self.scale).to(dtype)
         if x.is_floating_point():
             return (x if self.centred else x - self.shift) * self.scale  # autocast narrows it where needed
         return x.to(dtype).sub_(self.shift).mul_(self.scale)
@@ -44,14 +47,17 @@ class _Numbers(nn.Module):
 class _OneHot(nn.Module):
     offsets: Tensor
 
-    def __init__(self, part: ObsPart) -> None:
+    def __init__(self, part: ObsPart, normalize: bool) -> None:
         super().__init__()
         self.size = sum(part.sizes)
+        # As standardising would, so that one of many values counts for as much as any other input.
+        self.hot = min(math.sqrt(self.size / len(part.sizes)), WIDEST) if normalize else 1.0
         sizes = torch.tensor(part.sizes)
         self.register_buffer("offsets", sizes.cumsum(0) - sizes - torch.tensor([int(s) for s in part.shift]))
 
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, K] -> [N, sum(sizes)]
-        return torch.zeros(x.shape[0], self.size, dtype=dtype, device=x.device).scatter_(1, x + self.offsets, 1.0)
+        blank = torch.zeros(x.shape[0], self.size, dtype=dtype, device=x.device)
+        return blank.scatter_(1, x + self.offsets, self.hot)
 
 
 class _Image(nn.Module):
@@ -59,7 +65,7 @@ class _Image(nn.Module):
 
     def __init__(self, part: ObsPart, config: NetworkConfig) -> None:
         super().__init__()
-        self.numbers = _Numbers(part)
+        self.numbers = Standardised(part) if config.normalize and not config.subtract_background else _Numbers(part)
         self.halve = config.halve_images
         height, width, channels = part.shape
         shape = (max(1, height // 2), max(1, width // 2), channels) if self.halve else part.shape
@@ -134,12 +140,12 @@ class Encoder(nn.Module):
         return self.dense.forward(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
 
 
-def _branch(part: ObsPart, config: NetworkConfig) -> _Numbers | _OneHot | _Image:
+def _branch(part: ObsPart, config: NetworkConfig) -> _Numbers | Standardised | _OneHot | _Image:
     if part.kind == "discrete":
-        return _OneHot(part)
+        return _OneHot(part, config.normalize)
     if part.kind == "image" and config.encoder != "mlp":
         return _Image(part, config)
-    return _Numbers(part)
+    return Standardised(part) if config.normalize else _Numbers(part)
 
 
 @functools.cache

@@ -38,7 +38,13 @@ def q_of(head: nn.Module, features: Tensor, mask: Tensor | None) -> Tensor:  # [
     )
 
 
-class QHead(nn.Module):
+class ValueHead(nn.Module):
+    def outputs(self) -> list[nn.Linear]:
+        """The layers whose weights the values are proportional to."""
+        raise NotImplementedError
+
+
+class QHead(ValueHead):
     """Action values from features; when dueling, as a state value plus centred advantages."""
 
     shift: Tensor | None
@@ -54,6 +60,9 @@ class QHead(nn.Module):
             self.add_module(f"output{index}", output)
         shift = torch.tensor([[-1 / num_actions]] * num_actions + [[1.0]])  # outputs -> value - mean advantage
         self.register_buffer("shift", shift if dueling else None, persistent=False)
+
+    def outputs(self) -> list[nn.Linear]:
+        return [output for _, output in self._streams]
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:  # [..., F], [..., A] -> [..., A]
         parts = [

@@ -17,14 +17,18 @@ class Moments(nn.Module):
     std: Tensor
     count: Tensor
 
-    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+    def __init__(self, shape: tuple[int, ...] = (), smallest_std: float = 1e-15) -> None:
         super().__init__()
+        self._smallest_std = smallest_std
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("std", torch.ones(shape))
         self.register_buffer("count", torch.zeros(()))
 
     def forward(self, x: Tensor) -> Tensor:  # [N, *shape]
         return (x - self.mean) / self.std
+
+    def has_varied(self) -> Tensor:  # [*shape]
+        return (self.std > 2 * self._smallest_std) & (self.count > 0)
 
     def update(self, x: Tensor, group: Group, memory: float = math.inf) -> None:  # [N, *shape]
         """Take in every learner's `x`. The past counts for at most `memory` times as much."""
@@ -36,7 +40,7 @@ class Moments(nn.Module):
         shift = sums[1] / (old + new)
         variance = (old * self.std.square() + sums[2]) / (old + new) - shift.square()
         self.mean.add_(shift)
-        self.std.copy_(variance.clamp(min=_SMALLEST_STD**2).sqrt())
+        self.std.copy_(variance.clamp(min=self._smallest_std**2).sqrt())
         self.count.copy_(old + new)
 
 
@@ -47,7 +51,7 @@ class ObsNormalizer(nn.Module):
         super().__init__()
         parts = [part for part in spec.parts if enabled and part.kind == "vector" and part.dtype == "float32"]
         parts = [part for part in parts if part.name != spec.action_mask]
-        self._named = {part.name: Moments(part.shape) for part in parts}
+        self._named = {part.name: Moments(part.shape, _SMALLEST_STD) for part in parts}
         self.moments = nn.ModuleList(self._named.values())
         plain = {"shift": (0.0,), "scale": (1.0,)}
         changed = tuple(part.model_copy(update=plain) if part in parts else part for part in spec.parts)

@@ -85,6 +85,10 @@ class ReplayBuffer:
         if self.alpha > 0:
             self.tree.set(*live)
 
+    def scale_priorities(self, factor: float) -> None:
+        slots = np.flatnonzero(self.tree.leaves)
+        self.tree.set(slots, np.maximum(self.tree.leaves[slots] * factor**self.alpha, MIN_PRIORITY**self.alpha))
+
 
 @njit(cache=True, nogil=True)
 def _masses(priorities: np.ndarray, alpha: float) -> np.ndarray:  # [N] -> [N]

@@ -46,6 +46,9 @@ class Feed(Protocol):
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None: ...
 
+    def scale_priorities(self, factor: float) -> None:
+        """For when the unit that they count in has changed."""
+
     def save(self, store: Store | None) -> dict[str, Any]:
         """Its state as JSON. Bulk goes to `store`, and is listed under "files"."""
 

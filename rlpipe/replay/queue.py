@@ -77,6 +77,9 @@ class RolloutQueue:
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         """Every step is trained on equally often."""
 
+    def scale_priorities(self, factor: float) -> None:
+        """It has none."""
+
     def save(self, store: Store | None) -> dict[str, Any]:
         """The fragments would be too old after a restart."""
         return {"rng": self._rng.bit_generator.state}

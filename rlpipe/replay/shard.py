@@ -55,6 +55,9 @@ class Shard:
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         self.buffer.update_priorities(keys, priorities)
 
+    def scale_priorities(self, factor: float) -> None:
+        self.buffer.scale_priorities(factor)
+
     def save(self, store: Store | None) -> dict[str, Any]:
         part = {
             "inserted": self.limiter.inserted,

@@ -123,6 +123,10 @@ class Storage:
         obs = {}
         for part in self.spec.parts:
             stored, slots = self.obs[part.name], history[-part.stack :]
+            if part.repeats_first:
+                slots = slots.copy()
+                for older, newer in zip(slots[-2::-1], slots[:0:-1], strict=True):
+                    np.copyto(older, newer, where=older == self.blank)
             if isinstance(stored, Frames):  # each frame is unpacked once, however many stacks hold it
                 needed, places = np.unique(slots, return_inverse=True)
                 stored, slots = stored[needed], places.reshape(slots.shape)

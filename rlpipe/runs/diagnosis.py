@@ -49,7 +49,7 @@ class Diagnosis:
     def _note_returns(self, returns: list[float]) -> None:
         for value in returns:
             if len(self._returns) < 2:
-                self._returns.add(round(value, 9))
+                self._returns.add(float(f"{value:.9g}"))
 
     def _signs(self, evaluation: Evaluation, best: float) -> Iterator[tuple[str, str]]:
         config, is_on_policy = self._config, not self._config.replay.enabled

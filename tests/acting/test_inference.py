@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from builders import DPG, PPO, R2D2_SETTINGS, atari_env, gym_env, make_job
+from builders import DPG, PPO, R2D2_SETTINGS, atari_env, gym_env, make_job, stacked_env
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.acting.inference import InferenceServer
@@ -18,6 +18,7 @@ from rlpipe.distributed.inference import RemoteExplorer
 
 RUNNERS = 2
 CARTPOLE, PONG = gym_env("CartPole-v1"), atari_env("pong", max_frames=40)
+MASKED = {"id": None, "_target_": "small.MaskedApart", "action_mask": "info", "max_restarts": 0}
 GREEDY_R2D2 = R2D2_SETTINGS | {"epsilon_base": 0.4}
 
 
@@ -58,8 +59,16 @@ def weights_of(job, version):
 
 @pytest.mark.parametrize(
     ("algorithm", "env"),
-    [({}, CARTPOLE), (GREEDY_R2D2, CARTPOLE), (DPG, gym_env("Pendulum-v1")), (GREEDY_R2D2, PONG), (PPO, PONG)],
-    ids=["apex_dqn", "r2d2", "apex_dpg", "r2d2 on frames", "ppo on frames"],
+    [
+        ({}, CARTPOLE),
+        (GREEDY_R2D2, CARTPOLE),
+        (DPG, gym_env("Pendulum-v1")),
+        (GREEDY_R2D2, PONG),
+        (PPO, PONG),
+        ({}, stacked_env((8, 8, 3))),
+        (GREEDY_R2D2, MASKED),
+    ],
+    ids=["apex_dqn", "r2d2", "apex_dpg", "r2d2 on frames", "ppo on frames", "colour stacks", "masks"],
 )
 def test_central_inference_makes_the_same_fragments(algorithm, env):
     job = make_job(algorithm=algorithm, env=env, cluster={"num_env_runners": RUNNERS, "num_envs_per_env_runner": 2})

@@ -105,7 +105,8 @@ class Slow(InlineRunners):
 
 @pytest.mark.parametrize("name", ["apex_dqn", "ppo"])
 def test_a_starved_learner_blocks_nothing_and_all_hold_one_ratio(name):
-    job = job_for(name, cluster={"num_learners": 2, "num_env_runners": 2}, stop={"env_steps": 400})
+    cluster = {"num_learners": 2, "num_env_runners": 2}
+    job = job_for(name, cluster=cluster, network={"normalize": True}, stop={"env_steps": 400})
     sources = [InlineRunners(job), Slow(dataclasses.replace(job, restart_count=1))]
     for source in sources:  # like every real source, they ask for no more than there is room for
         source.receive = lambda t, c, room, inner=source.receive: inner(t, c, room) if room != 0 else None
@@ -127,6 +128,7 @@ def test_a_starved_learner_blocks_nothing_and_all_hold_one_ratio(name):
         assert counters.trained_steps == 8 * counters.updates == pytest.approx(counters.env_steps - 32, abs=8)
     one, two = (loop.learner.get_weights() for loop in loops)
     assert all(np.array_equal(one[key], two[key]) for key in one)
+    assert one["encoder.branches.0.seen"][0, 0] > 350  # rows of both
 
 
 def test_learners_follow_a_schedule_by_the_steps_of_all_and_one_logs_it():

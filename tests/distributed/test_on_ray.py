@@ -122,3 +122,24 @@ def test_learners_and_runners_share_a_gpu(algorithm, learners):
     settings = [f"algorithm={algorithm}", "env=gym", "env.id=maze:Corridor-v0", "stop.env_steps=2e4", "run_dir=run"]
     subprocess.run([*COMMAND, *SMALL, "cluster=gpu", *gpus, *settings], check=True, timeout=PATIENCE_S)
     assert rlpipe.load_policy("run").act(10) == 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("inference", ["local", "central"])
+def test_masks_are_obeyed_and_learnt_by_two_learners(inference):
+    shutil.copy(Path(tiny_envs.__file__).with_name("small.py"), "cues.py")
+    env = ["env=gym", "env._target_=cues.MaskedApart", "env.action_mask=info", "+env.max_restarts=0"]
+    cluster = ["cluster.num_env_runners=2", "cluster.num_learners=2", f"cluster.inference={inference}"]
+    command = [
+        *COMMAND,
+        *SMALL,
+        *env,
+        *cluster,
+        "algorithm.gamma=0",
+        "logger=none",
+        "run_dir=run",
+        "stop.env_steps=5e3",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
+    assert done.returncode == 0 and "mask" not in done.stderr, done.stderr
+    assert rows_of("run")[-1]["evaluation/episode_return_mean"] == 10

@@ -63,6 +63,13 @@ def test_a_run_in_one_process(server):
     assert_learned_and_kept_the_secret()
 
 
+def test_masks_and_scales_reach_runners_through_the_server(server):
+    env = ["env=gym", "env._target_=small.MaskedApart", "env.action_mask=info", "+env.max_restarts=0"]
+    result = train(*env, "transport=redis", f"transport.url={server.url}", "algorithm.gamma=0", "stop.env_steps=4000")
+    assert result.metrics["evaluation/episode_return_mean"] == 10 and result.metrics[DROPPED] == 0
+    assert result.metrics["env_runners/episode_return_mean"] > 8
+
+
 def test_ray_runners_of_two_learners_hold_the_ratio(server):
     with run(server, "cluster.num_env_runners=2", "cluster.num_learners=2") as (process, _):
         finish(process)

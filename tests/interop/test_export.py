@@ -34,6 +34,8 @@ CASES = {
     "apex_dpg": (VECTOR, FORCES, ["algorithm=apex_dpg"]),
     "apex_dqn": (IMAGE, CHOICE, ["network.subtract_background=true"]),
     "halved": (IMAGE, CHOICE, ["network.halve_images=true"]),
+    "stack": (spaces.Box(0, 255, (2, 3, 12, 14), np.uint8), CHOICE, []),
+    "float64": (spaces.Box(1e9, 1e9 + 1, (3,), np.float64), CHOICE, []),
     "gru": (VECTOR, CHOICE, ["algorithm=r2d2", "algorithm.core=gru"]),
     "ppo": (VECTOR, UNBOUNDED, ["algorithm=ppo"]),
     "a2c": (NESTED, CHOICE, ["algorithm=a2c"]),

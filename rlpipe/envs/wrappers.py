@@ -1,0 +1,60 @@
+"""What the wrappers around an environment mean for a run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import gymnasium
+import numpy as np
+from gymnasium import wrappers
+
+# They hand observations on as they get them, unless a subclass says otherwise.
+_PASS_OBSERVATIONS = (
+    gymnasium.Wrapper,
+    gymnasium.ActionWrapper,
+    gymnasium.RewardWrapper,
+    wrappers.TimeLimit,
+    wrappers.OrderEnforcing,
+    wrappers.RecordEpisodeStatistics,
+)
+_REPLACED_BY = {
+    wrappers.NormalizeObservation: "network.normalize",
+    wrappers.NormalizeReward: "algorithm.normalize_rewards (PPO and DPG always do)",
+}
+
+
+@dataclass(frozen=True)
+class FrameStack:
+    size: int
+    repeats_first: bool  # an episode's first frame stands for those before it; otherwise zeros do
+
+
+def frame_stack_of(env: gymnasium.Env) -> FrameStack | None:
+    """If its observations are for certain those of Gymnasium's frame stack, so that frames can be stored once."""
+    for layer in _layers(env):
+        if type(layer) is wrappers.FrameStackObservation and layer.stack_size > 1:
+            padding = layer.padding_value  # "zero" means the lower bound, where that is above 0
+            is_zero = layer.padding_type == "zero" and isinstance(padding, np.ndarray) and not padding.any()
+            if is_zero or layer.padding_type == "reset":
+                return FrameStack(layer.stack_size, layer.padding_type == "reset")
+        if not any((type(layer).step, type(layer).reset) == (kind.step, kind.reset) for kind in _PASS_OBSERVATIONS):
+            break
+    return None
+
+
+def running_statistics_in(env: gymnasium.Env) -> str | None:
+    """The refusal of a wrapper whose statistics each copy would keep for itself, and no saved policy would have."""
+    for layer in _layers(env):
+        for kind, setting in _REPLACED_BY.items():
+            if isinstance(layer, kind) and layer.update_running_mean:  # type: ignore[attr-defined]
+                return (
+                    f"the environment is wrapped in {kind.__name__}, whose running statistics differ in every copy "
+                    f"and are not saved with the policy.\nTake it out: rlpipe normalises by itself, under {setting}."
+                )
+    return None
+
+
+def _layers(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:
+    """Outermost first."""
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env

@@ -1,0 +1,67 @@
+"""Keeps a learner's networks fitted to the scales of the observations and rewards that arrive."""
+
+import math
+
+import numpy as np
+import torch
+from torch import nn
+
+from rlpipe.algorithms.reward_unit import change_unit, unit_for, unit_of
+from rlpipe.core.fragment import Fragment
+from rlpipe.core.group import Group
+from rlpipe.core.spec import EnvSpec, ObsPart
+from rlpipe.networks.scaling import Standardised, merged, summarise
+
+_FEWEST_ROWS, _MOST_ROWS, _MOST_NUMBERS = 8, 256, 2**16  # that are read of a fragment
+_GROWTH, _LONGEST_GAP = 0.1, 10_000  # between two fits: a share of the env steps so far, and at most so many
+
+
+class Scales:
+    """The online, target and averaged networks change together, and alike on all learners."""
+
+    def __init__(self, spec: EnvSpec, modules: list[nn.Module], group: Group) -> None:
+        """The first of `modules` is the one that is trained."""
+        self._modules, self._group = modules, group
+        layers = [layer for module in modules for layer in module.modules() if isinstance(layer, Standardised)]
+        self._layers = {part: found for part in spec.parts if (found := [x for x in layers if x.part == part])}
+        self._unfitted = {part: np.zeros((5, part.shape[-1])) for part in self._layers}
+        self._due = 0.0
+        self._checked_reward = 0.0
+        self.largest_reward = 0.0  # that this learner has received
+
+    def observe(self, fragment: Fragment) -> None:
+        self.largest_reward = max(self.largest_reward, float(np.abs(fragment.reward).max()))
+        for part, summary in self._unfitted.items():
+            self._unfitted[part] = merged(summary, summarise(_some_rows(part, fragment.obs[part.name])))
+
+    def fit_observations(self, env_steps: int) -> None:
+        if env_steps < self._due:
+            return
+        self._due = env_steps + max(1, min(_GROWTH * env_steps, _LONGEST_GAP))
+        for part, layers in self._layers.items():
+            summaries = torch.zeros(self._group.size, *self._unfitted[part].shape, dtype=torch.float64)
+            summaries[self._group.rank] = torch.from_numpy(self._unfitted[part])
+            self._group.all_reduce(summaries)
+            self._unfitted[part] = np.zeros_like(self._unfitted[part])
+            for summary in summaries.numpy():
+                for layer in layers if summary[0, 0] else []:
+                    layer.take_in(summary)
+
+    def fit_reward_unit(self, largest_reward: float) -> float:
+        """Given the largest of any learner. Returns the old unit as a share of the new one."""
+        if largest_reward == self._checked_reward or (old := unit_of(self._modules[0])) is None:
+            return 1.0
+        self._checked_reward = largest_reward
+        if (new := unit_for(largest_reward, old)) != old:
+            for module in self._modules:
+                change_unit(module, new)
+        return old / new
+
+
+def _some_rows(part: ObsPart, obs: np.ndarray) -> np.ndarray:  # [T, B, ...] -> [N, entries or channels]
+    length, width = obs.shape[:2]
+    count = min(length * width, _MOST_ROWS, max(_FEWEST_ROWS, _MOST_NUMBERS // math.prod(part.shape)))
+    rows = obs[np.divmod(np.linspace(0, length * width - 1, count).astype(int), width)]
+    if rows.shape[1:] != part.shape:  # the newest frame stands for the whole stack
+        rows = np.repeat(rows[..., None], part.stack, -1)
+    return rows.reshape(-1, part.shape[-1])
