@@ -1,6 +1,42 @@
 """What wandb offers no public way to do."""
 
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+
+def stored_settings() -> Any:
+    """From wandb's files and variables. `wandb.setup()` would start a process, and keep the first answer for good."""
+    import wandb
+
+    folder = Path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb").expanduser()
+    settings = wandb.Settings(settings_system=str(folder / "settings"))
+    with _silence():
+        settings.update_from_system_settings()
+        settings.update_from_env_vars(dict(os.environ))
+    return settings
+
+
+def stored_key(settings: Any) -> str | None:
+    """The API key for the server of `settings`, in wandb's order. `wandb.login` would print, and write settings."""
+    from wandb.sdk.lib import wbauth
+
+    with _silence():
+        key = os.environ.get("WANDB_API_KEY") or wbauth.read_netrc_auth(host=settings.base_url) or settings.api_key
+    return wbauth.AuthApiKey(host=settings.base_url, api_key=key).api_key if key else None  # checks its form
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    from wandb.errors import term
+
+    before, term._silent = term._silent, True
+    try:
+        yield
+    finally:
+        term._silent = before
 
 
 def last_step(run: Any) -> int:

@@ -19,7 +19,7 @@ from rlpipe.core.targets import LOCAL
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.runs.folder import RunFolder
-from rlpipe.runs.loggers.threads import has_wandb_key
+from rlpipe.runs.loggers.wandb_login import find_login
 from rlpipe.runs.remote import staging
 
 if TYPE_CHECKING:
@@ -201,7 +201,7 @@ def _check_settings(config: Experiment) -> None:
         and not (stop.env_steps or stop.time_s)
     ):
         raise ConfigError("stop.eval_return is never checked without evaluations.\nSet evaluation.every_env_steps.")
-    if config.logger.wandb and config.logger.mode == "online" and not has_wandb_key():
+    if config.logger.wandb and config.logger.mode == "online" and not find_login():
         raise ConfigError("logger.mode=online needs a wandb API key.\nRun wandb login, or use logger.mode=offline.")
 
 

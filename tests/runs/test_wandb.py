@@ -13,7 +13,7 @@ import cv2
 import pytest
 import yaml
 from running import COMMAND, PATIENCE_S, SMALL, rows_of, summary_of, train, wait_until, wandb_records
-from wandb_server import wandb_server
+from wandb_server import DEFAULT_HOST, LOGINS, wandb_server
 
 import rlpipe
 from rlpipe.core.config import Experiment
@@ -154,6 +154,17 @@ def test_a_logger_that_is_stuck_holds_up_neither_training_nor_the_other_logger(m
     assert summary_of("run")["status"] == "finished"
     assert "warning: wandb did not finish" in capsys.readouterr().err
     wait_until(lambda: any(STEPS.encode() in path.read_bytes() for path in Path("run/tensorboard").glob("*")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", LOGINS)
+def test_every_kind_of_login_goes_online(kind):
+    empty_run()
+    with wandb_server() as server:
+        notes = live(1, 2, **server.proxy, **server.log_in(kind, Path.home()))
+    assert "offline" not in notes
+    assert [row[STEPS] for row in server.history] == [1, 2]
+    assert server.hosts - {server.url.removeprefix("http://")} == (set() if kind == "self-hosted" else {DEFAULT_HOST})
 
 
 @pytest.mark.slow

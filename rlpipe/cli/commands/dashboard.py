@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from rlpipe.cli.arguments import Parser
 from rlpipe.core.errors import ConfigError, RunError
-from rlpipe.runs.loggers.wandb_run import has_wandb_key
+from rlpipe.runs.loggers.wandb_login import find_login
 
 _PATIENCE_S = 30
 
@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--dry-run", action="store_true", help="print the workspace as JSON; needs no login")
     args = parser.parse_args(argv)
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    if not args.dry_run and not has_wandb_key():
+    if not args.dry_run and not find_login():
         raise ConfigError("creating a workspace needs a wandb API key.\nRun wandb login, or see it with --dry-run.")
     try:
         from rlpipe.report.dashboard import make_workspace

@@ -13,9 +13,7 @@ from rlpipe.core import metrics
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import describe
 from rlpipe.core.metrics import Row
-from rlpipe.runs.loggers.wandb_run import WandbRun, has_wandb_key
-
-__all__ = ["Loggers", "has_wandb_key"]
+from rlpipe.runs.loggers.wandb_run import WandbRun
 
 _CLOSE_S = 90.0  # a last resort: each logger has shorter limits of its own
 

@@ -16,6 +16,7 @@ from rlpipe.core.config import Experiment
 from rlpipe.runs.files import write_json
 from rlpipe.runs.history import read_rows, settings_of
 from rlpipe.runs.loggers.recorder import Recorder, saved_videos
+from rlpipe.runs.loggers.wandb_login import find_login
 
 VIDEO = "evaluation/video"
 BY_EPSILON = "return_by_epsilon"
@@ -156,9 +157,9 @@ def _start(config: Experiment, note: Callable[[str], None]) -> Any:
 
     mode: str = config.logger.mode
     if mode == "auto":
-        mode = os.environ.get("WANDB_MODE") or ("online" if has_wandb_key() else "offline")
+        mode = os.environ.get("WANDB_MODE") or "online"
     try:
-        return init(mode)
+        return init("offline" if mode == "online" and not find_login() else mode)
     except Exception as error:
         if mode != "online":
             raise
@@ -186,14 +187,3 @@ def _shorten(group: str) -> str:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:6]
-
-
-def has_wandb_key() -> bool:
-    """Looks where wandb does, without the request that `wandb.login` would make."""
-    from requests.utils import get_netrc_auth
-
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    import wandb
-
-    return get_netrc_auth(os.environ.get("WANDB_BASE_URL") or wandb.Settings().base_url) is not None
