@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import random
+import time
 
 import numpy as np
 import torch
@@ -322,3 +323,20 @@ class Wide(Leaky):
 class Cheating(Leaky):
     def forward(self, x, state):
         return self.linear(x).cumsum(0), state
+
+
+class Unrated(rlpipe.ApexDQN):
+    first_priorities = rlpipe.OffPolicy.first_priorities
+
+
+class Unmeasured(rlpipe.ApexDQN):
+    traceable = sliceable = True
+
+    def loss(self, module, target, batch, weights):
+        return rlpipe.Loss(super().loss(module, target, batch, weights).total)
+
+
+class SlowToStart(rlpipe.ApexDQN):
+    def update_target(self, module, target, updates):
+        if updates == 1:
+            time.sleep(8)

@@ -218,7 +218,7 @@ class Algorithm(BaseAlgorithm[S, M]):
 
         Args:
             module: The one that is trained.
-            target: Its frozen copy, or on-policy the module itself.
+            target: Its frozen copy in evaluation mode, or on-policy the module itself.
             batch: `Transitions` or `Sequences` off-policy, and `Steps` or `Rollouts` on-policy.
             weights: `[B]`, the items' importance weights.
         """

@@ -38,6 +38,8 @@ class OffPolicy(Algorithm[R, M]):
     def first_priorities(self, module: M, rows: Mapping[str, Tensor]) -> Tensor:
         """The priority `[T, B]` of the item that starts at each of a runner's rows, or -1 where none does.
 
+        Unless this is overridden, a new item gets the largest priority that `loss` has given so far.
+
         Args:
             module: The runner's.
             rows: `action`, `reward`, `terminated`, `final`, `episode_step` and the notes of `explore`. Each is
@@ -67,6 +69,7 @@ class OffPolicy(Algorithm[R, M]):
         buffer = ReplayBuffer(self.spec, replay, self.view(), seed, self.extra_columns())
         layout = f"{buffer.window.before} rows before, {buffer.window.after} after, state from {self.state_lag()}"
         layout += "".join(f", {name} {list(c.shape)} {c.dtype}" for name, c in sorted(self.extra_columns().items()))
+        buffer.rates_new_items = type(self).first_priorities is OffPolicy.first_priorities
         return Shard(buffer, replay, self.settings.batch_size, group, layout)
 
     def retune_feed(self, feed: Shard, replay: ReplayConfig) -> None:

@@ -43,7 +43,8 @@ class Console:
         self._say(
             f"{config.algorithm['_target_'].rpartition('.')[2]} on {config.env.name}: {cluster.num_env_runners} x "
             f"{cluster.num_envs_per_env_runner} environments, {self._job.num_parameters:,} parameters, "
-            f"seed {config.seed}\nrun folder: {self._job.storage}"
+            f"seed {config.seed}, learning on {'GPU' if cluster.num_gpus_per_learner else 'CPU'}\n"
+            f"run folder: {self._job.storage}"
         )
         if self._live:
             self._live.start(refresh=True)

@@ -20,11 +20,11 @@ import threading
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
-from unittest import mock
 
 from rlpipe.compat import fork_client
 from rlpipe.compat.fallbacks import warning_for
 from rlpipe.compat.ray_local import FORKS, SETTINGS, die_with_parent, forget_token
+from rlpipe.core.environ import variables
 from rlpipe.core.errors import warn
 
 _WORKER = "ray._private.workers.default_worker"  # what Ray runs as a worker
@@ -54,7 +54,7 @@ def fork_server(wanted: bool, preload: str) -> Iterator[None]:
             )
             os.close(told)
         threading.Thread(target=_pass_on_warning, args=[heard], daemon=True).start()
-        with server, mock.patch.dict(os.environ, {fork_client.SOCKET: path}):
+        with server, variables({fork_client.SOCKET: path}):
             try:
                 yield
             finally:

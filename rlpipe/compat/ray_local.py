@@ -19,6 +19,7 @@ from unittest import mock
 
 from rlpipe.compat import fork_client
 from rlpipe.compat.fallbacks import optional
+from rlpipe.core.environ import undone_by
 from rlpipe.core.errors import RunError, describe
 
 TUNE_SETTINGS = {
@@ -98,25 +99,25 @@ def die_with_parent() -> None:
 @contextlib.contextmanager
 def local_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
     """Start Ray for the block, unless the caller has. The process's settings are restored afterwards."""
-    with mock.patch.dict(os.environ, SETTINGS), silenced():
-        import ray
+    with contextlib.ExitStack() as settings, contextlib.ExitStack() as running:
+        with undone_by(settings):  # Ray sets variables of its own as it loads and starts
+            os.environ.update(SETTINGS)
+            running.enter_context(silenced())
+            import ray
 
-        if ray.is_initialized():
-            yield
-            return
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray writes one into the user's home
-        if len(os.fsencode(os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_DIR:
-            os.environ.setdefault("RAY_TMPDIR", "/tmp")
-        with optional("a second Ray instance in this process"):
-            forget_token()
-        try:
-            with _tamed():
+            if is_ours := not ray.is_initialized():
+                os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray writes one into the home
+                if len(os.fsencode(os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_DIR:
+                    os.environ.setdefault("RAY_TMPDIR", "/tmp")
+                with optional("a second Ray instance in this process"):
+                    forget_token()
+                running.callback(ray.shutdown)
+                running.enter_context(_tamed())
                 _start(num_cpus, num_gpus)
-                yield
-        finally:
-            ray.shutdown()
-    with contextlib.suppress(ImportError, AttributeError):  # the user has been warned
-        forget_token()
+        yield
+    if is_ours:
+        with contextlib.suppress(ImportError, AttributeError):  # the user has been warned
+            forget_token()
 
 
 def _start(num_cpus: int, num_gpus: int) -> None:
@@ -188,14 +189,16 @@ def forget_token() -> None:
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="ray")
-        import ray  # noqa: F401  # importing it sets its logger's level
+    """`catch_warnings` would also drop the filters that the caller adds meanwhile."""
+    warnings.filterwarnings("ignore", module=r"ray(\.|$)")
+    ours = warnings.filters[0]
+    import ray  # noqa: F401  # importing it sets its logger's level
 
-        logger = logging.getLogger("ray")
-        level = logger.level
-        logger.setLevel(logging.CRITICAL)
-        try:
-            yield
-        finally:
-            logger.setLevel(level)
+    logger = logging.getLogger("ray")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        warnings.filters[:] = [each for each in warnings.filters if each is not ours]  # type: ignore[index]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _DEVICES = Path("/sys/fs/cgroup"), Path("/dev")
 
 
 def num_cores() -> int:
@@ -24,3 +24,8 @@ def memory_bytes() -> int:
         with contextlib.suppress(OSError, ValueError):
             total = min(total, int((_CGROUP / name).read_text()))
     return total
+
+
+def has_nvidia_gpu() -> bool:
+    """Whether or not torch can use it. One that the user has hidden does not count."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(_DEVICES.glob("nvidia[0-9]*"))

@@ -90,7 +90,7 @@ def prepare(
     if kind.workers and config.cluster.inference == "central":
         raise ConfigError(f"{kind.__name__} has runners of its own.\nUse cluster.inference=local.")
     if on_this_machine:
-        room.check_gpus(config.cluster)
+        room.check_gpus(config.cluster, warn)
     with in_work_dir(config.work_dir):
         spec = environment.fit_to_env(values, auto, warn, resumes=resumes_in is not None, sizes=on_this_machine)
         config = parse(Experiment, values)

@@ -23,10 +23,16 @@ def check_place(cluster: ClusterConfig, warn: Callable[[str], None]) -> None:
         warn(f"{workers} workers share {cores} cores, so each runs slower. Lower cluster.num_env_runners to avoid it.")
 
 
-def check_gpus(cluster: ClusterConfig) -> None:
+def check_gpus(cluster: ClusterConfig, warn: Callable[[str], None]) -> None:
     import torch
 
-    if not cluster.address and num_gpus(cluster) > (found := torch.cuda.device_count()):
+    if cluster.address:
+        return
+    found = torch.cuda.device_count()
+    if not num_gpus(cluster) and (found or machine.has_nvidia_gpu()):
+        cure = "Use cluster=gpu" if found else f"torch {torch.__version__} cannot use it: install a CUDA build"
+        warn(f"this machine's GPU stays idle, and the run trains on the CPU. {cure}. CUDA_VISIBLE_DEVICES= hides it.")
+    if num_gpus(cluster) > found:
         raise ConfigError(
             f"this run needs {num_gpus(cluster)} GPU(s) ({cluster.num_learners} learners x "
             f"{cluster.num_gpus_per_learner:g}, {cluster.num_env_runners} env runners x "

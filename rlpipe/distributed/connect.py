@@ -8,13 +8,14 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from rlpipe.compat.fallbacks import optional
 from rlpipe.compat.forks import fork_server
 from rlpipe.compat.ray_local import TUNE_SETTINGS, keeping_sigterm, local_ray, silenced
 from rlpipe.compat.ray_names import running_cluster
-from rlpipe.core.errors import ConfigError, describe
+from rlpipe.core import resources
+from rlpipe.core.environ import undone_by
+from rlpipe.core.errors import ConfigError, describe, warn
 from rlpipe.core.job import Job
 
 _PRELOAD = "rlpipe.distributed.preload"
@@ -33,17 +34,20 @@ def connect(job: Job, num_cpus: int, num_gpus: int) -> Iterator[None]:
         with fork_server(not num_gpus, _PRELOAD), local_ray(num_cpus, num_gpus):
             yield
         return
-    with mock.patch.dict(os.environ, TUNE_SETTINGS), silenced():
-        import ray
+    with contextlib.ExitStack() as settings, contextlib.ExitStack() as running:
+        with undone_by(settings):
+            os.environ.update(TUNE_SETTINGS)
+            running.enter_context(silenced())
+            import ray
 
-        if ray.is_initialized():
-            yield
-            return
-        try:
-            _join(address, job)
-            yield
-        finally:
-            ray.shutdown()
+            if not ray.is_initialized():
+                running.callback(ray.shutdown)
+                _join(address, job)
+        if not resources.num_gpus(job.config.cluster) and (idle := ray.available_resources().get("GPU")):
+            warn(
+                f"the cluster has {idle:g} idle GPU(s), and this run asks for none. Set cluster.num_gpus_per_learner=1."
+            )
+        yield
 
 
 def head_start(values: dict[str, Any]) -> contextlib.AbstractContextManager[None]:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rlpipe.compat.nccl import nccl_group
-from rlpipe.core.errors import WorkerLost
+from rlpipe.core.errors import RunError, WorkerLost
 from rlpipe.core.group import Group
 
 
@@ -22,7 +22,7 @@ class TorchGroup(Group):
         timeout = datetime.timedelta(seconds=timeout_s)
         store.set_timeout(timeout)
         self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
-        self._nccl = nccl_group(dist.PrefixStore("nccl", store), rank, size, timeout) if nccl else None
+        self._nccl = _connected_nccl(dist.PrefixStore("nccl", store), rank, size, timeout) if nccl else None
 
     def gather(self, values: list[float]) -> list[list[float]]:
         table = torch.zeros(self.size, len(values), dtype=torch.float64)
@@ -35,7 +35,22 @@ class TorchGroup(Group):
         try:
             backend.allreduce([tensor]).wait()
         except RuntimeError as error:
-            raise WorkerLost("a learner died or stopped answering") from error
+            cause = "" if backend is self._gloo else f", or NCCL failed: {str(error).splitlines()[0]}"
+            raise WorkerLost(f"a learner died or stopped answering{cause}") from error
+
+
+def _connected_nccl(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    """NCCL connects at its first collective. In an update, a failure to would pass for a lost learner."""
+    try:
+        group = nccl_group(store, rank, size, timeout)
+        group.allreduce([torch.zeros(1, device="cuda")]).wait()
+        torch.cuda.synchronize()
+    except (RuntimeError, AttributeError) as error:  # the second from a torch that was built without NCCL
+        raise RunError(
+            f"NCCL could not connect the learners: {' '.join(str(error).splitlines())}\n"
+            "NCCL_DEBUG=INFO says why, in Ray's worker logs. cluster.num_gpus_per_learner=0.99 uses gloo in its place."
+        ) from error
+    return group
 
 
 def use_interface_of(address: str) -> None:

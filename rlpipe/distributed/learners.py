@@ -17,6 +17,8 @@ from rlpipe.distributed.sources import Fault, Handles
 from rlpipe.distributed.supervision import Supervised, start_up_s, take_all
 
 _STORAGE_PATIENCE = 10  # timeouts, to read or write a whole replay
+# Timeouts for a slice with one of the first updates, in which numba compiles, cuDNN loads and graphs are recorded.
+_WARM_UP_PATIENCE, _WARM_UP_UPDATES = 5, 10
 
 
 class Learners:
@@ -39,6 +41,7 @@ class Learners:
         self.finished: deque[list[Any]] = deque()  # slices that were taken to make way for a checkpoint
         self._told: tuple[list[Handles], str] = ([], "")
         self._is_in_step = True
+        self._restored_updates, self._is_warm = 0, False
 
     def wait_until_ready(self) -> None:
         places, first = take_all(self.members), self.members[0]
@@ -50,17 +53,20 @@ class Learners:
         self._call("setup", start_up_s(self._cluster), rendezvous)
 
     def restore(self, state: Snapshot) -> None:
+        self._restored_updates = state.counters.updates
         self._call("restore", _STORAGE_PATIENCE * self._cluster.timeout_s, ray.put(state))
 
     def queue_slice(self, runners: list[Handles]) -> None:
         """The runners and the calls travel only when they have changed."""
         is_news, self._told = (runners, self.calls) != self._told, (runners, self.calls)
+        patience = self._cluster.timeout_s * (1 if self._is_warm else _WARM_UP_PATIENCE)
         for member, handles in zip(self.members, runners, strict=True):
-            member.ask("advance", *((handles, self.calls) if is_news else ()))
+            member.ask("advance", *((handles, self.calls) if is_news else ()), patience=patience)
 
     def take_slice(self) -> tuple[Progress, list[Fault]]:
         """The oldest slice's progress, of all learners as one."""
         (progress, faults), *others = self.finished.popleft() if self.finished else self._wait_for_slice()
+        self._is_warm = progress.counters.updates >= self._restored_updates + _WARM_UP_UPDATES
         for other, more in others:
             faults += more
             progress.tally.merge(other.tally)

@@ -48,6 +48,7 @@ class Learner:
         self._device, self._group = device, group or Group()
         self._is_blank, self._is_calibrated = weights is None, False
         self._parameters = [p for p in self.module.parameters() if p.requires_grad]
+        self._has_statistics = any(getattr(layer, "track_running_stats", False) for layer in self.module.modules())
         self._optimizers = Optimizers(algorithm, self.module)
         copies = [each for each in (self.target, self._average) if each is not None and each is not self.module]
         self.scales = Scales(algorithm.spec, [self.module, *copies], self._group)
@@ -121,9 +122,19 @@ class Learner:
         self._optimizers.step()
         self.updates += 1
         self.algorithm.run_clock.set(self.algorithm.run_clock.env_steps, self.updates)
-        self.algorithm.update_target(self.module, self.target, self.updates)
+        self._update_target()
         if self._average and self.updates % _AVERAGE_EVERY == 0:
             self._update_average(self._average)
+
+    def _update_target(self) -> None:
+        """The target reads BatchNorm's running statistics, so they move whenever its weights do."""
+        follows = self._has_statistics and self.target is not self.module
+        before = _flat_weights(self.target) if follows else None
+        self.algorithm.update_target(self.module, self.target, self.updates)
+        if before is not None:
+            moved = (before != _flat_weights(self.target)).any()  # a tensor: a GPU is not awaited
+            for copied, buffer in zip(self.target.buffers(), self.module.buffers(), strict=True):
+                copied.copy_(torch.where(moved, buffer, copied))
 
     def _record(
         self, tally: metrics.Tally, total: float, norm: float, values: dict[str, float], priorities: np.ndarray | None
@@ -186,11 +197,15 @@ def gradient_norm(grads: list[Tensor]) -> Tensor:  # []
 
 def _frozen_copy(module: nn.Module, algorithm: Algorithm) -> nn.Module:
     shared = {id(each): each for each in (algorithm.settings, algorithm.run_clock)}  # so that it follows the schedules
-    frozen = copy.deepcopy(module, shared).requires_grad_(False)
+    frozen = copy.deepcopy(module, shared).requires_grad_(False).eval()
     for layer in frozen.modules():
         if isinstance(layer, nn.RNNBase):
             layer.flatten_parameters()  # or cuDNN repacks the copy's weights at every call
     return frozen
+
+
+def _flat_weights(module: nn.Module) -> Tensor:
+    return torch.cat([parameter.flatten() for parameter in module.parameters()])
 
 
 def _copy_buffers(source: nn.Module, destination: nn.Module) -> None:

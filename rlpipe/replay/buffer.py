@@ -42,6 +42,8 @@ class ReplayBuffer:
         self.tree = SumTree(config.capacity)
         self.states: dict[int, np.ndarray] = {}  # slot -> [S], for the few rows where a sequence starts
         self.unsaved_states: set[int] = set()
+        # For items that come without a priority, as in Schaul et al. (2016): the largest so far, or 1 before any.
+        self.rates_new_items, self.largest_priority = False, 0.0
         self.rng = np.random.default_rng(seed)
 
     @property
@@ -56,7 +58,7 @@ class ReplayBuffer:
     def add(self, fragment: Fragment) -> None:
         storage, window = self.storage, self.window
         is_item = fragment.priority != NO_ITEM
-        masses = _masses(fragment.priority[is_item], self.alpha)
+        masses = _masses(fragment.priority[is_item] * (self.largest_priority or 1), self.alpha)
         lost = links.dependents(storage.later, storage.flags, storage.slots_to_lose(is_item.size), window.before)
         ends = storage.add(fragment)[is_item]
         retired = lost[self.tree.leaves[lost] > 0]
@@ -84,8 +86,11 @@ class ReplayBuffer:
         live = _live(self.tree.leaves, keys, _masses(priorities, self.alpha), self.storage.oldest)
         if self.alpha > 0:
             self.tree.set(*live)
+        if self.rates_new_items:
+            self.largest_priority = float(priorities.max(initial=self.largest_priority))
 
     def scale_priorities(self, factor: float) -> None:
+        self.largest_priority *= factor
         slots = np.flatnonzero(self.tree.leaves)
         self.tree.set(slots, np.maximum(self.tree.leaves[slots] * factor**self.alpha, MIN_PRIORITY**self.alpha))
 

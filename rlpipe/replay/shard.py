@@ -63,6 +63,7 @@ class Shard:
             "inserted": self.limiter.inserted,
             "owed": self.limiter.owed,
             "layout": self._layout,
+            "largest_priority": self.buffer.largest_priority,
             "rng": self.buffer.rng.bit_generator.state,
         }
         if store is None:
@@ -73,6 +74,7 @@ class Shard:
         rank = self._group.rank
         if rank < len(parts) and "rng" in parts[rank]:
             self.buffer.rng.bit_generator.state = parts[rank]["rng"]
+            self.buffer.largest_priority = parts[rank].get("largest_priority", 0.0) * self.buffer.rates_new_items
         if store is None or not all("files" in part and part["layout"] == self._layout for part in parts):
             return False  # the limiter starts afresh too, so the warm-up comes again
         self._archive_in(store).load(parts, rank, self._group.size)

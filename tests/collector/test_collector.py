@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import gymnasium
@@ -18,7 +19,7 @@ from running import PATIENCE_S, alive, wait_until
 
 from rlpipe import ConfigError, RunError
 from rlpipe.collector.collector import Collector
-from rlpipe.compat.ray_local import local_ray
+from rlpipe.compat.ray_local import SETTINGS, local_ray
 
 EXAMPLE = Path(__file__).parents[2] / "examples/collector_loop.py"
 
@@ -175,6 +176,22 @@ def test_wrong_arguments_are_refused(arguments, message):
 
 
 @on_ray
+def test_closing_undoes_only_the_collectors_own_settings(monkeypatch):
+    ours, taken_over = list(SETTINGS)[:2]
+    monkeypatch.setenv(ours, "earlier")
+    monkeypatch.setenv("DROPPED", "1")
+    with Collector(counting(), constant(), frames_per_batch=1):
+        assert os.environ[ours] == SETTINGS[ours]
+        monkeypatch.setenv("ADDED", "1")
+        monkeypatch.setenv(taken_over, "mine")
+        monkeypatch.delenv("DROPPED")
+        warnings.filterwarnings("error", "my own")
+    assert [os.environ.get(name) for name in (ours, "ADDED", taken_over, "DROPPED")] == ["earlier", "1", "mine", None]
+    with pytest.raises(UserWarning):
+        warnings.warn("my own", stacklevel=1)
+
+
+@on_ray
 def test_the_example_learns():
     with torch.random.fork_rng():
         returns = runpy.run_path(str(EXAMPLE))["main"]()
@@ -184,7 +201,7 @@ def test_the_example_learns():
 @pytest.mark.slow
 def test_collectors_start_a_private_ray_that_ends_with_the_last_of_them():
     Path("script.py").write_text("""
-import gymnasium, psutil, rlpipe
+import gymnasium, os, rlpipe
 def start():
     return rlpipe.Collector(lambda: gymnasium.make("CartPole-v1"), lambda obs: [0] * len(obs), frames_per_batch=4)
 first, second = start(), start()
@@ -192,7 +209,7 @@ first.close()
 with second:
     print(next(second).frames)
 import ray
-print(ray.is_initialized())
+print(ray.is_initialized() or any("RAY_AUTH" in name for name in os.environ))
 print(next(left_open := start()).frames)
 """)
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=PATIENCE_S)

@@ -84,6 +84,13 @@ def hit(process, role, signum, index=0):
     wait_for(process, lambda: len(pids(role)) == count and victim.pid not in pids(role) and not alive([victim]))
 
 
+@pytest.mark.slow
+def test_a_first_update_that_outlasts_the_timeout_is_no_frozen_learner():
+    shutil.copy(Path(tiny_envs.__file__).with_name("own_parts.py"), ".")
+    slow = ["algorithm._target_=own_parts.SlowToStart", "cluster.timeout_s=6", "cluster.max_restarts=0"]
+    assert rlpipe.train([*SMALL, "logger=none", *slow], quiet=True).metrics[UPDATES] > 10
+
+
 def test_a_killed_runner_evaluator_and_learner_are_replaced():
     with started(*RUN, "cluster.num_env_runners=2") as (process, family):
         wait_for_learning(process)

@@ -13,6 +13,7 @@ from builders import DPG, PPO, gym_env, make_fragment, make_job, pixel_spec, rep
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.config.compose import compose
+from rlpipe.core.errors import RunError, WorkerLost
 from rlpipe.core.group import Group
 from rlpipe.core.metrics import Tally
 from rlpipe.core.reports import Counters
@@ -163,3 +164,10 @@ def test_gpu_tensors_pass_through_nccl_and_through_gloo():
         return mine.tolist()
 
     assert together(add) == [[3, 3]] * 2
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="NCCL may work here")
+def test_nccl_that_cannot_start_is_named_and_is_no_lost_learner():
+    with pytest.raises(RunError, match="NCCL could not connect the learners: .*NCCL") as caught:
+        TorchGroup(dist.HashStore(), 0, 1, 60, nccl=True)
+    assert not isinstance(caught.value, WorkerLost)

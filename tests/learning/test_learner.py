@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 import torch
-from builders import constant_q, gym_env, make_job
+from builders import DPG, constant_q, gym_env, make_job
 from gymnasium.spaces import Box, Dict, Discrete
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of, get_weights, set_weights
 from rlpipe.core import metrics
 from rlpipe.core.errors import DivergedError
+from rlpipe.core.group import Group
 from rlpipe.learning.learner import Learner
 from rlpipe.replay.buffer import ReplayBuffer, Sample
 from rlpipe.replay.views import Transitions
@@ -59,6 +60,36 @@ def test_the_target_starts_as_a_copy_and_is_copied_again_on_schedule():
         in_step.append(same(learner.get_weights(), get_weights(learner.target)))
         learner.update(make_sample(), metrics.Tally())
     assert in_step == [True, False, False, True, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "in_step"),
+    [({"target_update_every": 2}, "CartPole-v1", [False, True, False]), (DPG, "Pendulum-v1", [True] * 3)],
+)
+def test_the_target_drops_nothing_out_and_its_running_statistics_move_with_its_weights(algorithm, env, in_step):
+    job = make_job(algorithm=algorithm, env=gym_env(env), network={"_target_": "own_parts.Normalising"})
+    learner, feed = Learner(algorithm_of(job), 0), algorithm_of(job).make_feed(job.config, Group(), 0)
+    feed.add(EnvRunner(job, 0).sample(), lag=0)
+    for expected in in_step:
+        learner.update(sample := feed.sample(), metrics.Tally())
+        assert all(map(torch.equal, learner.target.buffers(), learner.module.buffers())) == expected
+    assert learner.module.training
+    assert torch.equal(learner.target(sample.batch.obs), learner.target(sample.batch.obs))
+
+
+@pytest.mark.parametrize("largest", [400, 0.01])
+def test_without_first_priorities_a_new_item_gets_the_largest_so_far_also_after_a_resume(largest):
+    job = make_job(algorithm={"_target_": "own_parts.Unrated"})
+    runner, (feed, resumed) = EnvRunner(job, 0), (algorithm_of(job).make_feed(job.config, Group(), 0) for _ in "ab")
+    feed.add(runner.sample(), lag=0)
+    assert set(feed.buffer.tree.leaves) == {0, 1}
+    for priority in (largest, largest / 4):
+        feed.update_priorities(np.array([0]), np.array([priority]))
+    resumed.load([feed.save(None)], None)
+    fragment = runner.sample()
+    for each, newest in [(feed, 10), (resumed, 2)]:
+        each.add(fragment, lag=0)
+        assert each.buffer.tree.leaves[newest] == pytest.approx(largest**0.5)
 
 
 def test_weights_once_taken_do_not_follow_later_updates():

@@ -131,3 +131,12 @@ def test_a_class_that_says_nothing_of_slices_gets_them_if_they_match(algorithm, 
     assert warnings_of_a_right_run(job, threads=2) == []
     (recording,) = trained(job, CpuLearner, threads=2)[0]._recordings.values()
     assert bool(recording.sliced) == is_sliced
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_loss_with_no_metrics_and_no_priorities_is_recorded(threads, monkeypatch):
+    monkeypatch.setattr(cpu_learner, "_MULTIPLY_ADDS_PER_THREAD", 1)
+    job = job_of("Unmeasured", batch_size=16)
+    assert warnings_of_a_right_run(job, threads=threads) == []
+    (recording,) = trained(job, CpuLearner, threads=threads)[0]._recordings.values()
+    assert bool(recording.sliced) == (threads > 1)

@@ -1,6 +1,8 @@
 import numpy as np
+import pytest
 from builders import make_fragment, pixel_spec, replay_config
 
+from rlpipe.core.actions import BoxActions
 from rlpipe.core.fragment import NO_ITEM
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.sequences import SequenceView
@@ -19,6 +21,21 @@ def test_frame_stacks_in_a_sequence_start_blank_and_stay_in_their_episode():
     ]
     assert batch.prev_action.T.tolist() == [[-1, -1, 11, 12], [13, 14, 15, 16]]
     assert batch.final.T.tolist() == [[False, False, False], [False, True, True]]
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])  # the last two equal the batch's size and its length
+def test_box_actions_keep_their_own_axis_and_are_zero_before_an_episode(size):
+    actions = BoxActions(low=(-1,) * size, high=(1,) * size, shape=(size,), dtype="float32")
+    spec, scale = pixel_spec().model_copy(update={"actions": actions}), np.arange(1, size + 1, dtype=np.float32)
+    fragment = make_fragment(spec, ".TF.....F", [1, 2, 3, 11, 12, 13, 14, 15, 16])
+    fragment.action = fragment.action[..., None] * scale
+    replay = ReplayBuffer(spec, replay_config(), VIEW, seed=0)
+    replay.add(fragment)
+    batch = VIEW.gather(replay.storage, np.array([3, 7]), None)
+    np.testing.assert_equal(
+        batch.prev_action.numpy(), np.array([[0, 13], [0, 14], [11, 15], [12, 16]])[..., None] * scale
+    )
+    np.testing.assert_equal(batch.action[:, 0].numpy(), np.outer([11, 12, 13], scale))
 
 
 def test_a_sequence_leaves_the_replay_with_the_row_before_its_burn_in():

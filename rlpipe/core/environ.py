@@ -1,0 +1,32 @@
+"""Environment variables that hold for a block. `mock.patch.dict` would also undo what the caller sets meanwhile."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+
+
+@contextlib.contextmanager
+def undone_by(stack: contextlib.ExitStack) -> Iterator[None]:
+    """What this block does to the variables lasts until `stack` closes. One that is set anew by then stays so."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        stack.callback(_undo, before, dict(os.environ))
+
+
+@contextlib.contextmanager
+def variables(values: Mapping[str, str]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        with undone_by(stack):
+            os.environ.update(values)
+        yield
+
+
+def _undo(before: dict[str, str], after: dict[str, str]) -> None:
+    for name in before.keys() | after.keys():
+        if before.get(name) != after.get(name) == os.environ.get(name):
+            if name in before:
+                os.environ[name] = before[name]
+            else:
+                del os.environ[name]
