@@ -17,6 +17,7 @@ def export_onnx(
     network: type | None = None,
     algorithm: type | None = None,
     core: type | None = None,
+    trust: bool = True,
 ) -> None:
     """Write a run's policy as `rlpipe export --format onnx` does, also one whose classes only a script has.
 
@@ -27,13 +28,16 @@ def export_onnx(
         network: The run's `Network` class, if it cannot be imported.
         algorithm: The run's algorithm class, likewise.
         core: The class of the run's recurrent core, likewise.
+        trust: False for a stranger's run: only rlpipe's own classes and those passed here are used, and no folder
+            joins the import path.
 
     Raises:
-        ConfigError: There is no such checkpoint, a class is missing or does not fit, or `path` cannot be written.
+        ConfigError: There is no such checkpoint, a class is missing, is not trusted or does not fit, or `path` cannot
+            be written.
         RunError: torch cannot export the network.
     """
     saved = with_targets(
-        load_checkpoint(run_dir, checkpoint), as_targets(network=network, algorithm=algorithm, core=core)
+        load_checkpoint(run_dir, checkpoint), as_targets(network=network, algorithm=algorithm, core=core), trust
     )
     out = Path(path).expanduser()
     try:

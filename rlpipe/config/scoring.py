@@ -3,15 +3,20 @@
 import copy
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
 from rlpipe.config.compose import key_of, read_override
 from rlpipe.core.config import EnvConfig, EvaluationConfig, parse
 from rlpipe.core.errors import ConfigError
+from rlpipe.core.job import allow_imports_from
 from rlpipe.core.objects import put
 from rlpipe.runs.checkpoints import Checkpoint
+from rlpipe.runs.trust import distrusted
+
+_NAME_CODE = {"env.id", "env._target_", "env.wrappers"}
 
 
-def for_scoring(saved: Checkpoint, overrides: Sequence[str]) -> Checkpoint:
+def for_scoring(saved: Checkpoint, overrides: Sequence[str], trust: bool = True) -> Checkpoint:
     """Its `env` is the one to play: the training one, then `evaluation.env`, then the overrides of either."""
     evaluation = copy.deepcopy(saved.config["evaluation"])
     for text in overrides:
@@ -21,4 +26,10 @@ def for_scoring(saved: Checkpoint, overrides: Sequence[str]) -> Checkpoint:
         put(evaluation, key.removeprefix("evaluation."), override.value())
     env = parse(EvaluationConfig, evaluation, "evaluation").env_like(parse(EnvConfig, saved.config["env"], "env"))
     played = env.model_dump()
-    return dataclasses.replace(saved, config=saved.config | {"env": played, "evaluation": evaluation | {"env": {}}})
+    saved = dataclasses.replace(saved, config=saved.config | {"env": played, "evaluation": evaluation | {"env": {}}})
+    if trust:
+        return saved
+    vouched = {key_of(text).removeprefix("evaluation.") for text in overrides} & _NAME_CODE
+    if vouched:  # the user has named code of their own
+        allow_imports_from(str(Path.cwd()))
+    return distrusted(saved, vouched, plays=True)

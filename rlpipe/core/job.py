@@ -66,7 +66,7 @@ def seed_global_generators(seed: int) -> None:
 
 def in_work_dir(folder: str) -> contextlib.AbstractContextManager[None]:
     """An environment's relative paths mean what they meant where the run was started, if that folder is here."""
-    return contextlib.chdir(folder) if Path(folder).is_dir() else contextlib.nullcontext()
+    return contextlib.chdir(folder) if folder and Path(folder).is_dir() else contextlib.nullcontext()
 
 
 def allow_imports_from(*folders: str) -> None:

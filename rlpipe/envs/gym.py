@@ -18,7 +18,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import ConfigError, describe, suggest
-from rlpipe.core.targets import as_target, import_target
+from rlpipe.core.targets import as_target, import_target, refuse_standard_module
 from rlpipe.envs.info import Tidy
 from rlpipe.envs.restarts import Restarting
 from rlpipe.envs.threaded import ThreadedVectorEnv
@@ -114,6 +114,7 @@ def import_registration(exported: bytes | None) -> None:
 def _find(config: EnvConfig) -> Registration:
     module, _, env_id = (config.id or _minatar_id(config.game or "")).rpartition(":")
     if module:
+        refuse_standard_module(f"env.id={config.id}", module)
         try:
             importlib.import_module(module)
         except Exception as error:

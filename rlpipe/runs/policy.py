@@ -20,11 +20,12 @@ from rlpipe.algorithms.modules import set_weights
 from rlpipe.core.config import EnvConfig, EvaluationConfig, NetworkConfig, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
-from rlpipe.core.job import Stream, allow_imports_from, derive_seed, in_work_dir
+from rlpipe.core.job import Stream, derive_seed, in_work_dir
 from rlpipe.core.objects import as_targets, check_rebuildable, put
 from rlpipe.core.reports import Counters, Evaluation
 from rlpipe.core.spec import MASK, EnvSpec, Observation
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
+from rlpipe.runs.trust import allow_imports_for, distrusted
 
 
 class Policy:
@@ -154,6 +155,7 @@ def load_policy(
     network: type | None = None,
     algorithm: type | None = None,
     core: type | None = None,
+    trust: bool = True,
 ) -> Policy:
     """Load a run's policy. It needs neither Ray nor the environment.
 
@@ -163,27 +165,30 @@ def load_policy(
         network: The run's `Network` class, if it cannot be imported, as one from another script or a notebook.
         algorithm: The run's algorithm class, likewise.
         core: The class of the run's recurrent core, likewise.
+        trust: False for a stranger's run: only rlpipe's own classes and those passed here are used, and no folder
+            joins the import path.
 
     Returns:
         The policy, on the CPU.
 
     Raises:
-        ConfigError: There is no such checkpoint, or a class is missing or does not fit its weights.
+        ConfigError: There is no such checkpoint, or a class is missing, is not trusted or does not fit its weights.
     """
     targets = as_targets(network=network, algorithm=algorithm, core=core)
-    return policy_of(with_targets(load_checkpoint(run_dir, checkpoint), targets))
+    return policy_of(with_targets(load_checkpoint(run_dir, checkpoint), targets, trust))
 
 
 def policy_of(saved: Checkpoint) -> Policy:
     return Policy(algorithm_from(saved.config, saved.spec, saved.snapshot.counters), saved.snapshot.weights)
 
 
-def with_targets(saved: Checkpoint, targets: Mapping[str, str]) -> Checkpoint:
+def with_targets(saved: Checkpoint, targets: Mapping[str, str], trust: bool) -> Checkpoint:
     """With the caller's classes in the place of those that it names."""
     config = copy.deepcopy(saved.config)
     for key, target in targets.items():
         put(config, key, target)
-    return dataclasses.replace(saved, config=config)
+    saved = dataclasses.replace(saved, config=config)
+    return saved if trust else distrusted(saved, vouched=targets)
 
 
 def load_weights(module: nn.Module, weights: Arrays) -> None:
@@ -218,8 +223,7 @@ def evaluation_of(saved: Checkpoint) -> EvaluationConfig:
 
 def algorithm_from(config: dict[str, Any], spec: EnvSpec, counters: Counters, **network: Any) -> BaseAlgorithm:
     """The algorithm of a saved config, with its clock at `counters` and with changes to its `network`."""
-    # The user's modules are looked for here first, then where the run was started.
-    allow_imports_from(str(Path.cwd()), config["work_dir"])
+    allow_imports_for(config)
     check_rebuildable(config, ("network", "algorithm"), "pass {} to rlpipe.load_policy or rlpipe.export_onnx")
     algorithm = make_algorithm(config["algorithm"], spec, parse(NetworkConfig, config["network"] | network, "network"))
     algorithm.run_clock.set(counters.env_steps, counters.updates)

@@ -10,10 +10,10 @@ from typing import Any
 from rlpipe.cli.arguments import Parser
 from rlpipe.config.scoring import for_scoring
 from rlpipe.core.config import EnvConfig, parse
-from rlpipe.core.job import allow_imports_from
 from rlpipe.core.objects import check_rebuildable
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
+from rlpipe.runs.trust import allow_imports_for
 
 _WITHOUT_THE_ENV = (
     "play with rlpipe.load_policy(run_dir) in your environment, or train on with rlpipe.resume(run_dir, {})"
@@ -30,17 +30,17 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--seed", type=int, default=0, help="picks the episodes (default 0)")
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     parser.add_argument("--video", metavar="FILE", help="also record one episode, as .webm, .mp4 or .gif")
+    parser.add_argument("--trust-nothing", action="store_true", help="use no code that a stranger's run names")
     args = parser.parse_intermixed_args(argv)
     if args.episodes is not None and args.episodes < 1:
         parser.error("--episodes must be at least 1")
     if args.seed < 0:
         parser.error("--seed must not be negative")
-    flags = [f"evaluation.episodes={args.episodes}"] * bool(args.episodes) + [
-        "evaluation.stochastic=true"
-    ] * args.stochastic
-    saved = for_scoring(load_checkpoint(args.run_dir, args.checkpoint), [*args.overrides, *flags])
+    overrides = args.overrides + [f"evaluation.episodes={args.episodes}"] * bool(args.episodes)
+    overrides += ["evaluation.stochastic=true"] * args.stochastic
+    saved = for_scoring(load_checkpoint(args.run_dir, args.checkpoint), overrides, trust=not args.trust_nothing)
     env = parse(EnvConfig, saved.config["env"], "env")
-    allow_imports_from(str(Path.cwd()), saved.config["work_dir"])
+    allow_imports_for(saved.config)
     with contextlib.redirect_stdout(sys.stderr):  # the prints of a user's module would spoil the JSON
         check_rebuildable(saved.config, ("network", "algorithm"), "play with rlpipe.load_policy(run_dir, {})")
         check_rebuildable(saved.config, ("env",), _WITHOUT_THE_ENV)

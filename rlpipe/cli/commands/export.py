@@ -6,6 +6,7 @@ from pathlib import Path
 from rlpipe.cli.arguments import Parser
 from rlpipe.core.errors import ConfigError
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
+from rlpipe.runs.trust import distrusted
 
 _FILES_OF_AN_RL_MODULE = {"class_and_ctor_args.pkl", "metadata.json", "module_state.pkl"}
 
@@ -16,8 +17,11 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--format", required=True, choices=["rllib", "onnx"])
     parser.add_argument("--out", required=True, help="a folder for rllib, a file for onnx")
     parser.add_argument("--checkpoint", default="best", help="best (the default), latest, or a snapshot's step")
+    parser.add_argument("--trust-nothing", action="store_true", help="use no code that a stranger's run names")
     args = parser.parse_args(argv)
     saved, out = load_checkpoint(args.run_dir, args.checkpoint), Path(args.out).expanduser().absolute()
+    if args.trust_nothing:
+        saved = distrusted(saved)
     try:
         _check_place(args.format, out)
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -11,9 +11,10 @@ import numpy as np
 
 from rlpipe.core.config import EnvConfig, EvaluationConfig, parse
 from rlpipe.core.errors import ConfigError, RunError, describe
-from rlpipe.core.job import Stream, allow_imports_from, derive_seed, in_work_dir
+from rlpipe.core.job import Stream, derive_seed, in_work_dir
 from rlpipe.envs.render import FilmedEnv
 from rlpipe.runs.checkpoints import Checkpoint
+from rlpipe.runs.trust import allow_imports_for
 
 _CODECS = {".webm": "VP80", ".mp4": "vp09"}  # OpenCV's wheel has no H.264
 _MOST_GIF_FRAMES = 2000  # Pillow holds them all in memory
@@ -34,7 +35,7 @@ def check_video_path(path: Path) -> None:
 
 def record(saved: Checkpoint, path: Path, seed: int, enough: Callable[[int], bool] = lambda steps: False) -> Episode:
     """Play as in an evaluation, until the episode ends, reaches evaluation.max_episode_steps, or has `enough`."""
-    allow_imports_from(str(Path.cwd()), saved.config["work_dir"])
+    allow_imports_for(saved.config)
     settings = parse(EvaluationConfig, saved.config["evaluation"], "evaluation")
     config, named, path = settings.env_like(parse(EnvConfig, saved.config["env"], "env")), path, path.absolute()
     episode = Episode()
