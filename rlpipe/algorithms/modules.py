@@ -45,3 +45,9 @@ def get_weights(module: nn.Module) -> Arrays:
 def set_weights(module: nn.Module, weights: Arrays) -> None:
     # torch.tensor copies, which the read-only arrays that come out of Ray need.
     module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+
+
+def is_built_in(kind: type, *methods: str) -> bool:
+    """Whether an algorithm's class has replaced none of these methods with its own."""
+    found = [getattr(kind, name) for name in methods if hasattr(kind, name)]
+    return all(method.__module__.startswith("rlpipe.algorithms.") for method in found)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from rlpipe.core.group import Group
 from rlpipe.networks.layers import ValueHead
 
-_MOST_UNITS, _UNITS_AFTER_GROWTH = 100, 10  # of the largest reward
+_MOST_UNITS, _UNITS_AFTER_GROWTH = 100, 10  # of a large reward
 
 
 def add_reward_unit(module: nn.Module) -> None:
@@ -33,17 +33,22 @@ def unit_of(module: nn.Module) -> float | None:
     return module.get_buffer("reward_unit").item() if getattr(module, "has_unit", False) else None
 
 
-def unit_for(largest_reward: float, unit: float) -> float:
-    """A unit that small step costs have set must give way to a later prize."""
-    return largest_reward / _UNITS_AFTER_GROWTH if largest_reward > _MOST_UNITS * unit else unit
+def unit_for(large_reward: float, unit: float, may_fall: bool) -> float:
+    """A unit that step costs have set gives way to a later prize, and one that a passing penalty has set comes back."""
+    if large_reward > _MOST_UNITS * unit:
+        return large_reward / _UNITS_AFTER_GROWTH
+    return large_reward if may_fall and 0 < large_reward < unit / _MOST_UNITS else unit
 
 
 @torch.no_grad()
 def change_unit(module: nn.Module, unit: float) -> None:
-    """As in PopArt (van Hasselt et al., 2016), the output layers change with it, so that the values stay."""
+    """As it grows, the output layers shrink, so that values stay (PopArt; van Hasselt et al., 2016).
+
+    Under R2D2's rescaling only their order stays. So it is when the unit falls, where PopArt would blow up their noise.
+    """
     old = module.get_buffer("reward_unit")
     for head in module.modules():
         for output in head.outputs() if isinstance(head, ValueHead) else []:
             for parameter in output.parameters():
-                parameter.mul_(old / unit)
+                parameter.mul_((old / unit).clamp(max=1))
     old.fill_(unit)

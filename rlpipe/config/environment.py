@@ -45,15 +45,16 @@ def take_auto_keys(values: dict[str, Any]) -> list[str]:
 
 def settle_for_code(values: dict[str, Any], auto: list[str], kind: type, first_config: dict[str, Any] | None) -> None:
     """Turn on what the algorithm and the network can take. The weights of `init_from` need what their run had."""
+    from rlpipe.algorithms.modules import is_built_in
+
     # A user's own method may expect one number for an action, a flat stack, or errors in units of reward.
-    methods = [getattr(kind, name) for name in _READ_DATA if hasattr(kind, name)]
-    is_ours = all(method.__module__.startswith("rlpipe.algorithms.") for method in methods)
+    is_ours = is_built_in(kind, *_READ_DATA)
     all_ours = is_ours and values["network"].get("_target_") is None
     wanted = {
         "env.factored_actions": is_ours,
         "env.image_stacks": all_ours,
         "env.float64": all_ours,  # and only if the environment needs it
-        "network.normalize": not getattr(kind, "workers", None),
+        "network.normalize": is_built_in(kind, "make_module"),  # another may change what the encoder gets
         "algorithm.normalize_rewards": is_ours,
     }
     for key in auto:
@@ -76,6 +77,8 @@ def fit_to_env(values: dict[str, Any], auto: list[str], warn: Warn, resumes: boo
     spec, found = probe(config.env, config.cluster.timeout_s, warn)
     if found.running_statistics and not resumes:
         raise ConfigError(found.running_statistics)
+    if "env.float64" in auto and found.needs_float64 and not may_widen:
+        warn(f"{config.env.name} gives values that float32 rounds off. If your code takes float64: env.float64=true")
     if may_widen and found.needs_float64:
         env["float64"] = True
         with contextlib.closing(Envs(parse(EnvConfig, env), 1)) as envs:

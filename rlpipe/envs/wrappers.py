@@ -48,7 +48,8 @@ def running_statistics_in(env: gymnasium.Env) -> str | None:
             if isinstance(layer, kind) and layer.update_running_mean:  # type: ignore[attr-defined]
                 return (
                     f"the environment is wrapped in {kind.__name__}, whose running statistics differ in every copy "
-                    f"and are not saved with the policy.\nTake it out: rlpipe normalises by itself, under {setting}."
+                    f"and are not saved with the policy.\nTake it out: rlpipe normalises by itself, under {setting}. "
+                    "For a network of your own or an RLlib baseline, fix its statistics: update_running_mean = False."
                 )
     return None
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Algorithm, Loss
-from rlpipe.algorithms.modules import get_weights, make_module, set_weights
+from rlpipe.algorithms.modules import get_weights, is_built_in, make_module, set_weights
 from rlpipe.compat.fallbacks import dropped
 from rlpipe.compat.kernels import norms, scale_
 from rlpipe.core import metrics
@@ -51,7 +51,9 @@ class Learner:
         self._has_statistics = any(getattr(layer, "track_running_stats", False) for layer in self.module.modules())
         self._optimizers = Optimizers(algorithm, self.module)
         copies = [each for each in (self.target, self._average) if each is not None and each is not self.module]
-        self.scales = Scales(algorithm.spec, [self.module, *copies], self._group)
+        # Only in our own modules is it known which outputs count in the reward's unit.
+        moves_unit = is_built_in(type(algorithm), "make_module")
+        self.scales = Scales(algorithm.spec, [self.module, *copies], self._group, moves_unit)
 
     def submit(self, sample: Sample, tally: metrics.Tally) -> list[Priorities]:
         """Begin an update, and return the new priorities of those that have ended."""

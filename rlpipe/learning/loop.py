@@ -70,7 +70,7 @@ class LearnerLoop:
         self._started: float | None = None
         self._received = self._trained = 0  # by this learner
         self._intake = 0  # fragments to look for before the next update, when no ratio is held
-        self._largest_reward = 0.0  # that any learner has received
+        self._large_reward, self._unit_may_fall = 0.0, False  # by what all learners have received
         self._published: Weights | None = None
         self.calls = ""  # to the environments, all so far
 
@@ -164,17 +164,18 @@ class LearnerLoop:
 
     def _agree(self) -> tuple[Counters, bool, bool]:
         """The run's counters, whether the feeds can give a batch, and whether any learner first wants a fragment."""
-        own = [self._elapsed(), self._received, self._trained, self._intake, self.learner.scales.largest_reward]
+        large = self.learner.scales.large_reward
+        own = [self._elapsed(), self._received, self._trained, self._intake, large.size, large.has_whole_stretch]
         rows = self._group.gather([*own, *self.feed.status()])
-        times, received, trained, intake, rewards, *_ = zip(*rows, strict=True)
-        self._largest_reward = max(rewards)
+        times, received, trained, intake, rewards, is_known, *_ = zip(*rows, strict=True)
+        self._large_reward, self._unit_may_fall = max(rewards), all(is_known)
         env_steps, trained_steps = self._before.env_steps + sum(received), self._before.trained_steps + sum(trained)
         counters = Counters(times[0], int(env_steps), int(trained_steps), self.learner.updates)
         return counters, self.feed.may_train([row[len(own) :] for row in rows]), any(intake)
 
     def _update(self, env_steps: int) -> None:
         self.learner.scales.fit_observations(env_steps)
-        if (factor := self.learner.scales.fit_reward_unit(self._largest_reward)) != 1:
+        if (factor := self.learner.scales.fit_reward_unit(self._large_reward, self._unit_may_fall)) != 1:
             self._reprioritise(self.learner.flush(self._tally))
             self.feed.scale_priorities(factor)
         sample = self.feed.sample()

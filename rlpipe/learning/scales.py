@@ -14,23 +14,46 @@ from rlpipe.networks.scaling import Standardised, merged, summarise
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_NUMBERS = 8, 256, 2**16  # that are read of a fragment
 _GROWTH, _LONGEST_GAP = 0.1, 10_000  # between two fits: a share of the env steps so far, and at most so many
+_RECURS = 10  # times in a stretch, for a reward that is no outlier
+_STRETCH_STEPS, _STRETCH_EPISODES, _LONGEST_STRETCH = 10_000, 100, 200_000
+
+
+class LargeReward:
+    """The size that rewards reach again and again, in this stretch of the run or the last."""
+
+    def __init__(self) -> None:
+        self.has_whole_stretch = False
+        self._before, self._largest = 0.0, np.zeros(_RECURS)  # ascending
+        self._steps = self._episodes = 0
+
+    @property
+    def size(self) -> float:
+        return max(self._before, float(self._largest[0]))
+
+    def observe(self, reward: np.ndarray, final: np.ndarray) -> None:  # [T, B] each
+        sizes = np.abs(reward)
+        self._largest = np.sort(np.concatenate([self._largest, sizes[sizes > self._largest[0]]]))[-_RECURS:]
+        self._steps, self._episodes = self._steps + reward.size, self._episodes + np.count_nonzero(final)
+        if self._steps >= (_STRETCH_STEPS if self._episodes >= _STRETCH_EPISODES else _LONGEST_STRETCH):
+            self._before, self._largest = float(self._largest[0]), np.zeros(_RECURS)
+            self._steps, self._episodes, self.has_whole_stretch = 0, 0, True
 
 
 class Scales:
     """The online, target and averaged networks change together, and alike on all learners."""
 
-    def __init__(self, spec: EnvSpec, modules: list[nn.Module], group: Group) -> None:
+    def __init__(self, spec: EnvSpec, modules: list[nn.Module], group: Group, moves_unit: bool) -> None:
         """The first of `modules` is the one that is trained."""
         self._modules, self._group = modules, group
         layers = [layer for module in modules for layer in module.modules() if isinstance(layer, Standardised)]
         self._layers = {part: found for part in spec.parts if (found := [x for x in layers if x.part == part])}
         self._unfitted = {part: np.zeros((5, part.shape[-1])) for part in self._layers}
         self._due = 0.0
-        self._checked_reward = 0.0
-        self.largest_reward = 0.0  # that this learner has received
+        self._moves_unit, self._checked = moves_unit, (0.0, False)
+        self.large_reward = LargeReward()  # of those that this learner has received
 
     def observe(self, fragment: Fragment) -> None:
-        self.largest_reward = max(self.largest_reward, float(np.abs(fragment.reward).max()))
+        self.large_reward.observe(fragment.reward, fragment.final)
         for part, summary in self._unfitted.items():
             self._unfitted[part] = merged(summary, summarise(_some_rows(part, fragment.obs[part.name])))
 
@@ -47,15 +70,16 @@ class Scales:
                 for layer in layers if summary[0, 0] else []:
                     layer.take_in(summary)
 
-    def fit_reward_unit(self, largest_reward: float) -> float:
-        """Given the largest of any learner. Returns the old unit as a share of the new one."""
-        if largest_reward == self._checked_reward or (old := unit_of(self._modules[0])) is None:
+    def fit_reward_unit(self, large_reward: float, may_fall: bool) -> float:
+        """Given the largest of any learner's. Returns the factor by which errors change, counted in units."""
+        is_news = self._moves_unit and (large_reward, may_fall) != self._checked
+        if not is_news or (old := unit_of(self._modules[0])) is None:
             return 1.0
-        self._checked_reward = largest_reward
-        if (new := unit_for(largest_reward, old)) != old:
+        self._checked = large_reward, may_fall
+        if (new := unit_for(large_reward, old, may_fall)) != old:
             for module in self._modules:
                 change_unit(module, new)
-        return old / new
+        return min(1.0, old / new)
 
 
 def _some_rows(part: ObsPart, obs: np.ndarray) -> np.ndarray:  # [T, B, ...] -> [N, entries or channels]

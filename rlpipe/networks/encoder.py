@@ -31,8 +31,9 @@ class _Numbers(nn.Module):
         self.size = math.prod(part.shape)
         self.as_is = not any(part.shift) and set(part.scale) == {1.0}
         self.centred = not any(part.shift)
-        self.register_buffer("shift", torch.tensor(part.shift).squeeze(0))
-        self.register_buffer("scale", torch.tensor(part.scale).squeeze(0))
+        wide = torch.float64 if part.dtype == "float64" else None
+        self.register_buffer("shift", torch.tensor(part.shift, dtype=wide).squeeze(0))
+        self.register_buffer("scale", torch.tensor(part.scale, dtype=wide).squeeze(0))
 
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, *shape]
         if self.as_is:
@@ -52,6 +53,8 @@ class _OneHot(nn.Module):
         self.size = sum(part.sizes)
         # As standardising would, so that one of many values counts for as much as any other input.
         self.hot = min(math.sqrt(self.size / len(part.sizes)), WIDEST) if normalize else 1.0
+        if normalize:  # so that weights that were trained without the gain do not fit
+            self.register_buffer("gain", torch.tensor(self.hot))
         sizes = torch.tensor(part.sizes)
         self.register_buffer("offsets", sizes.cumsum(0) - sizes - torch.tensor([int(s) for s in part.shift]))
 

@@ -21,6 +21,7 @@ def flat(job, value=0.0, policy=None):
     """A runner whose network gives `value` and `policy` everywhere."""
     runner = EnvRunner(job, 0)
     module = runner._explorer.agent.module
+    module.returns.count.fill_(1)  # as after a first round
     for head, bias in ((module.value, [value]), (module.policy, policy)):
         head.weight.zero_()
         head.bias.copy_(torch.tensor(bias or 0.0))

@@ -65,7 +65,8 @@ def test_a_run_in_one_process(server):
 
 def test_masks_and_scales_reach_runners_through_the_server(server):
     env = ["env=gym", "env._target_=small.MaskedApart", "env.action_mask=info", "+env.max_restarts=0"]
-    result = train(*env, "transport=redis", f"transport.url={server.url}", "algorithm.gamma=0", "stop.env_steps=4000")
+    quick = ["algorithm.gamma=0", "algorithm.epsilon_base=0.4", "stop.env_steps=4000"]
+    result = train(*env, "transport=redis", f"transport.url={server.url}", *quick)
     assert result.metrics["evaluation/episode_return_mean"] == 10 and result.metrics[DROPPED] == 0
     assert result.metrics["env_runners/episode_return_mean"] > 8
 

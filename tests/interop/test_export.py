@@ -56,6 +56,8 @@ def saved_run(monkeypatch, observations, actions, overrides):
     module = make_module(make_algorithm(job.config.algorithm, job.spec, job.config.network))
     for parameter in module.parameters():
         torch.nn.init.normal_(parameter, std=parameter[0].numel() ** -0.5, generator=torch.Generator().manual_seed(0))
+    if hasattr(module, "returns"):
+        module.returns.count.fill_(1)  # as after a first round
     Path("run").mkdir()
     CheckpointWriter(job).save_best(Snapshot(Counters(), get_weights(module)))
 

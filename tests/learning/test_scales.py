@@ -10,7 +10,7 @@ import torch
 from builders import DPG, R2D2_SETTINGS, counter_env, gym_env, make_fragment, make_job, pixel_spec, replay_config
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from running import train
+from running import SMALL, train
 
 import rlpipe
 from rlpipe.acting.agent import Agent
@@ -20,6 +20,8 @@ from rlpipe.algorithms.reward_unit import typical_size
 from rlpipe.core.spec import ObsPart
 from rlpipe.learning.learner import Learner
 from rlpipe.learning.loop import LearnerLoop
+from rlpipe.learning.scales import LargeReward
+from rlpipe.networks.encoder import _Numbers
 from rlpipe.networks.scaling import Standardised, merged, summarise
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.views import TransitionView
@@ -114,9 +116,26 @@ def test_a_far_larger_reward_changes_the_unit_and_no_networks_values(algorithm, 
         return [Agent(algorithm, 1, module=module).decide(obs).value.item() for module in modules]
 
     before = values()
-    assert (learner.scales.fit_reward_unit(100), learner.scales.fit_reward_unit(1e6)) == (1, 1e-5)
+    assert [learner.scales.fit_reward_unit(size, may_fall=False) for size in (100, 1e6, 2)] == [1, 1e-5, 1]
     assert [module.reward_unit for module in modules] == [1e5] * 3
     assert values() == pytest.approx(before, rel=1e-4)
+    assert [learner.scales.fit_reward_unit(size, may_fall=True) for size in (0, 2e3, 2)] == [1, 1, 1]
+    assert [module.reward_unit for module in modules] == [2] * 3
+    assert values() == pytest.approx([2e-5 * value for value in before], rel=1e-4)
+
+
+def test_a_reward_is_large_once_it_recurs_and_until_a_whole_stretch_has_gone_without_it():
+    large, sizes = LargeReward(), []
+    for penalties in (9, 1, 0, 0, 0):
+        reward = np.float32([-1e6] * penalties + [0.5] * (5000 - penalties)).reshape(100, 50)
+        large.observe(reward, final=np.ones((100, 50), bool))
+        sizes.append((large.size, large.has_whole_stretch))
+    assert sizes == [(0.5, False), (1e6, True), (1e6, True), (0.5, True), (0.5, True)]
+
+
+def test_bounds_alone_centre_wide_numbers_without_loss():
+    part = ObsPart(name="obs", kind="vector", source_shape=(1,), dtype="float64", shift=(1e12 + 0.5,), scale=(2.0,))
+    assert _Numbers(part)(torch.tensor([[1e12 + 1]], dtype=torch.float64), torch.float32).item() == 1
 
 
 def test_stored_priorities_follow_the_unit_and_stay_above_the_floor():
@@ -195,6 +214,17 @@ def test_keys_turn_it_off_and_a_users_own_loss_keeps_errors_in_units_of_reward()
     )
     assert "seen" not in names_of(train(short, "algorithm=ppo", "algorithm.normalize_observations=false"))
     assert "reward_unit" not in names_of(train(short, "algorithm._target_=own_parts.Weighed"))
+
+
+class Shifting(rlpipe.ApexDQN):
+    def make_module(self):
+        return super().make_module()
+
+
+def test_a_users_own_module_gets_no_statistics_and_a_warning_of_digits_that_are_lost(capsys):
+    settings = [*SMALL, "cluster=inline", "logger=none", "env=gym", "env._target_=small.Timestamp", "stop.env_steps=10"]
+    assert "seen" not in names_of(rlpipe.train(settings, algorithm=Shifting, quiet=True))
+    assert "env.float64=true" in capsys.readouterr().err
 
 
 def test_a_run_that_starts_from_format_1_weights_keeps_their_scaling():

@@ -45,7 +45,7 @@ def test_a_run_leaves_its_config_metrics_and_summary():
     assert last["num_env_steps_trained_lifetime"] == 4 * (11 * 96 - 200)
     assert (last["env_runners/episode_len_mean"], last["env_runners/info/room"]) == (3, 12)
     assert last["evaluation/env_steps"] == 11 * 96
-    assert last["learners/q_mean"] > 0
+    assert 0 < abs(last["learners/q_mean"]) < 3  # the corridor's whole return
 
 
 @pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2"])
@@ -119,7 +119,7 @@ def test_init_from_starts_at_the_other_runs_policy_and_refuses_another_shape():
 )
 def test_a_failure_names_its_source_and_keeps_the_last_good_checkpoint(fault, message):
     env = ["env=gym", "env.id=tiny_envs:Troubled-v0", f"+env.kwargs.fault={fault}", "+env.kwargs.steps=200"]
-    env.append("+env.max_restarts=0")
+    env += ["+env.max_restarts=0", "algorithm.normalize_rewards=false"]
     with pytest.raises(rlpipe.RunError, match=message):
         train(*env, "run_dir=run", "checkpoint.every_s=0.001", "evaluation.every_env_steps=300")
     assert summary_of("run")["status"] == "failed"
