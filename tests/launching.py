@@ -13,7 +13,8 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from running import COMMAND, PATIENCE_S, SMALL, wait_until
+from running import COMMAND, PATIENCE_S, SMALL, rows_of, wait_until
+from wandb_server import DEFAULT_HOST, KEY
 
 AWKWARD = """a b  "c" 'd' $HOME $(id) `id` [e] {f} \\g é;&|"""
 # Hydra's quotes, and its escape for a quote within them.
@@ -51,6 +52,31 @@ def job_of(folder):
 
 def text_below(folder):
     return "".join(path.read_text(errors="replace") for path in Path(folder).rglob("*") if path.is_file())
+
+
+def log_in(server, kind, monkeypatch):
+    """To wandb, on the launching machine. The proxy answers for every host, so nothing leaves loopback."""
+    for name, value in (server.proxy | server.log_in(kind, Path.home())).items():
+        monkeypatch.setenv(name, value)
+
+
+def assert_online(server, kind, run_dir):
+    assert server.hosts - {server.url.removeprefix("http://")} == (set() if kind == "self-hosted" else {DEFAULT_HOST})
+    steps = "num_env_steps_sampled_lifetime"
+    assert server.history[-1][steps] == rows_of(run_dir)[-1][steps]
+    assert KEY not in text_below(run_dir)
+
+
+def pod_variables(rayjob, secrets):
+    """The head's, as a kubelet makes them."""
+    (container,) = rayjob["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    variables = {}
+    for entry in container["env"]:
+        if "value" in entry:
+            variables[entry["name"]] = entry["value"]
+        elif (source := entry["valueFrom"]["secretKeyRef"])["name"] in secrets:
+            variables[entry["name"]] = secrets[source["name"]][source["key"]]
+    return variables
 
 
 def require(condition, reason):
@@ -124,6 +150,7 @@ def ray_head(token, *options, env=None):
     command = ["ray", "start", "--head", "--block", "--disable-usage-stats", f"--dashboard-port={port}"]
     command += options or ["--num-cpus=4"]
     env = {"RAY_AUTH_TOKEN": token, "PYTHONUNBUFFERED": "1"} | (env or {})
+    Path(env.get("HOME", Path.home()), "ray_bootstrap_config.yaml").write_text("{}")  # as in `isolate`
     for _ in range(3):  # on a busy machine, Ray gives up on its own agents
         with serving(command, env=env) as head:
             wait_until(lambda head=head: head.poll() is not None or "Ray runtime started" in head.log.read_text())

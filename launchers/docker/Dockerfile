@@ -12,7 +12,8 @@ set -eu
 case "$DEVICE" in
   cpu) backend=--torch-backend=cpu ;;
   cuda) backend= ;;
-  *) echo "DEVICE is cpu or cuda" >&2; exit 2 ;;
+  cu[0-9]*) backend=--torch-backend=$DEVICE ;;
+  *) echo "DEVICE is cpu, cuda, or a CUDA version such as cu126" >&2; exit 2 ;;
 esac
 cd /source
 pip install --no-cache-dir uv==0.13.15
@@ -29,4 +30,6 @@ SCRIPT
 USER 1000:1000
 WORKDIR /work
 ENV HOME=/home/rlpipe PYTHONUNBUFFERED=1 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and tells the loader nothing.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 CMD ["rlpipe"]

@@ -40,11 +40,11 @@ services:
   learner:
     <<: *rlpipe
     command: rlpipe transport=redis transport.url=redis://redis:6379 cluster.num_env_runners=0 ${ARGS:-}
-    environment: [RLPIPE_REDIS_PASSWORD, WANDB_API_KEY, PYTHONPATH=/code]
+    environment: [RLPIPE_REDIS_PASSWORD, WANDB_API_KEY, WANDB_BASE_URL, WANDB_ENTITY, PYTHONPATH=/code]
     volumes:
       - outputs:/work/outputs
       - ${CODE:-.}:/code:ro
-    shm_size: 2gb # Ray's object store
+    shm_size: 10gb # with less, Ray may put its object store on disk; only what it uses takes memory
     stop_grace_period: 2m # for the last checkpoint
 
   actor:

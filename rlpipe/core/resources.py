@@ -8,6 +8,8 @@ from rlpipe.core.config import ClusterConfig
 
 Bundle = dict[str, float]  # in Ray's names
 
+# A cluster may offer its GPU nodes' CPUs under this name, which keeps env runners off them. Its head has one as a sign.
+LEARNER_CPU = "learner_CPU"
 MOST_WORKERS_PER_CORE = 16
 _BYTES_PER_PROCESS = 250e6
 _RAY_PROCESSES = 3
@@ -84,7 +86,11 @@ def reservations(cluster: ClusterConfig, available: Mapping[str, float], share: 
     """
     if cluster.address:
         held = cluster.num_learners + 1 + (cluster.runners_to_start if share > 1 else 0)
-        return [{"memory": _TOKEN_BYTES}, *(worker.bundle() for worker in workers(cluster)[:held])]
+        bundles = [worker.bundle() for worker in workers(cluster)[:held]]
+        if LEARNER_CPU in available and cluster.num_gpus_per_learner:
+            for bundle in bundles[: cluster.num_learners]:
+                bundle[LEARNER_CPU] = bundle.pop("CPU")
+        return [{"memory": _TOKEN_BYTES}, *bundles]
     processes = 1 if cluster.runtime == "inline" else num_processes(cluster)
     cpu = min(1.0, math.floor(1000 * available.get("CPU", 0) / (processes * share)) / 1000)
     if cluster.runtime == "inline":

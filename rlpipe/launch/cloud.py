@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import ClassVar
+from urllib.parse import urlsplit
 
 from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.launch import payload, shell
@@ -18,7 +19,7 @@ from rlpipe.launch.plan import Plan
 from rlpipe.launch.settings import Cloud
 from rlpipe.launch.shell import Step
 from rlpipe.launch.sizing import Group
-from rlpipe.launch.target import State, wandb_host
+from rlpipe.launch.target import State
 
 _TUNNEL_S = 90
 
@@ -26,6 +27,7 @@ _TUNNEL_S = 90
 class RayCloud(RayJobs):
     files: tuple[str, ...] = ("code", "package", "cluster.yaml")
     settings: Cloud
+    sends_wandb_login = True
     client_library: ClassVar[tuple[str, str]]  # its package and its module; the head's autoscaler needs it too
 
     def __init__(self, plan: Plan, folder: Path) -> None:
@@ -38,6 +40,9 @@ class RayCloud(RayJobs):
         # Each cluster has a token of its own, which `ray up` copies to the nodes.
         self.env.pop("RAY_AUTH_TOKEN", None)
         self.env |= {"RAY_AUTH_TOKEN_PATH": str(self._token_file), "RAY_USAGE_STATS_ENABLED": "0"}
+        # A proxy would get the token, and could not reach the tunnel.
+        direct = self.env.get("no_proxy") or self.env.get("NO_PROXY")
+        self.env["no_proxy"] = direct if direct == "*" else ",".join(filter(None, [direct, "127.0.0.1"]))
 
     def render(self) -> None:
         super().render()
@@ -64,7 +69,7 @@ class RayCloud(RayJobs):
     def up(self) -> list[Step]:
         up = self._ray("up", "--yes", "--no-config-cache", "--disable-usage-stats")
         steps = [Step(up, lambda: self._with_token(up))]
-        if self.wandb_key():
+        if self.wandb_login:
             steps.append(Step(self._ray("rsync-up", "NETRC", "~/.netrc"), self._send_wandb_key))
         return [*steps, Step(self._ray("dashboard", "--port", "TUNNEL"), self._await_api, tries=3), *super().up()]
 
@@ -78,6 +83,9 @@ class RayCloud(RayJobs):
 
         return Step(words, take_down)
 
+    def job_env(self) -> dict[str, str]:
+        return super().job_env() | ({"WANDB_BASE_URL": self.wandb_login.base_url} if self.wandb_login else {})
+
     def state(self) -> State:
         try:
             return super().state() if self._tunnel or self.exists() else State("absent")
@@ -90,6 +98,10 @@ class RayCloud(RayJobs):
         return f"http://127.0.0.1:{self._port}", {"Authorization": f"Bearer {self._token_file.read_text()}"}
 
     def close(self) -> None:
+        super().close()
+        self._close_tunnel()
+
+    def _close_tunnel(self) -> None:
         if self._tunnel:
             shell.end(self._tunnel)
             self._tunnel = None
@@ -105,8 +117,10 @@ class RayCloud(RayJobs):
 
     def _send_wandb_key(self) -> None:
         """Through SSH to the head alone, where the trial runs. Ray would show a job's variables in its logs."""
+        login = self.wandb_login
+        assert login
         with tempfile.NamedTemporaryFile("w", prefix="rlpipe-") as netrc:
-            netrc.write(f"machine {wandb_host().partition(':')[0]}\n  login user\n  password {self.wandb_key()}\n")
+            netrc.write(f"machine {urlsplit(login.base_url).netloc}\n  login user\n  password {login.key}\n")
             netrc.flush()
             self.shell.run(self._ray("rsync-up", netrc.name, "~/.netrc"))
 
@@ -123,5 +137,5 @@ class RayCloud(RayJobs):
             with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self._port), 1):
                 return
             time.sleep(0.5)
-        self.close()
+        self._close_tunnel()
         raise RunError(f"no SSH connection to the head; is this machine in launch.ssh_cidr? See {self.shell.log}")

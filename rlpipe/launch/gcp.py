@@ -6,6 +6,7 @@ import json
 from rlpipe.core.errors import ConfigError
 from rlpipe.launch import shell
 from rlpipe.launch.cloud import RayCloud
+from rlpipe.launch.machines import gcp_disk_type
 from rlpipe.launch.settings import GcpSettings
 from rlpipe.launch.shell import Step
 
@@ -38,7 +39,10 @@ class Gcp(RayCloud):
     def render(self) -> None:
         super().render()
         self.render_cluster(
-            region=self._region, head_account=self._account("head"), worker_account=self._account("work")
+            region=self._region,
+            head_account=self._account("head"),
+            worker_account=self._account("work"),
+            disk_type=gcp_disk_type,
         )
 
     def check(self) -> None:
@@ -93,7 +97,8 @@ class Gcp(RayCloud):
 
     def down(self) -> list[Step]:
         name = self.plan.name
-        steps = [self.ray_down(), Step(self._instances("ANY-THAT-REMAIN"), self._delete_instances)]
+        # Deleting a machine that has just gone by itself is an error.
+        steps = [self.ray_down(), Step(self._instances("ANY-THAT-REMAIN"), self._delete_instances, tries=3)]
         # A binding is absent if `up` failed early, and is void once its account is gone.
         steps += [Step(words, functools.partial(self.shell.succeeds, words)) for words in self._bindings("remove")]
         for account in map(self._account, _ROLES):

@@ -6,7 +6,7 @@ import logging
 import os
 import secrets
 import shlex
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,6 +15,7 @@ from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.launch import payload
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.shell import Step
+from rlpipe.launch.tail import Tail
 from rlpipe.launch.target import ENTRY, JOB_FILE, State, Target
 
 _TIMEOUT_S = (10, 300)  # to connect, and to answer or take the code
@@ -26,6 +27,7 @@ class RayJobs(Target):
     def __init__(self, plan: Plan, folder: Path) -> None:
         super().__init__(plan, folder)
         self._id_file = folder / "job-id"
+        self._tail = Tail(self._stream, self.log)
 
     def render(self) -> None:
         payload.copy_code(self.plan, self.folder / "code", self.settings.exclude, self.folder)
@@ -58,10 +60,10 @@ class RayJobs(Target):
             return State("absent")
         try:
             with self._client() as client:
-                jobs = {job.submission_id: job for job in client.list_jobs()}
+                job = _find(client, self._id_file.read_text())
         except RunError as error:
             return State("unknown", str(error))
-        if (job := jobs.get(self._id_file.read_text())) is None:
+        if job is None:
             return State("lost", "the cluster no longer knows the job")
         status, code = str(job.status.value).lower(), job.driver_exit_code
         if status != "failed":
@@ -75,6 +77,12 @@ class RayJobs(Target):
         with self._client() as client:
             return client.get_job_logs(self._id_file.read_text()) if self._id_file.exists() else ""
 
+    def new_output(self, ended: bool) -> str:
+        return self._tail.read(ended)
+
+    def close(self) -> None:
+        self._tail.close()
+
     def stop(self) -> None:
         with self._client() as client:
             client.stop_job(self._id_file.read_text())
@@ -84,7 +92,13 @@ class RayJobs(Target):
         assert self.plan.address
         return self.plan.address, {}
 
+    def _stream(self) -> AsyncIterator[str]:
+        with self._client() as client:
+            return client.tail_job_logs(self._id_file.read_text())
+
     def _submit(self) -> None:
+        self._tail.close()
+        self._tail = Tail(self._stream, self.log)
         job_id = f"{self.plan.name}-{secrets.token_hex(2)}"
         self._id_file.write_text(job_id)  # first, so that an interrupt finds the job
         with self._client() as client:
@@ -116,3 +130,10 @@ class RayJobs(Target):
             raise RunError(f"Ray's Jobs API at {address} failed: {reason}") from error
         finally:
             logging.disable(logging.NOTSET)
+
+
+def _find(client: Any, job_id: str) -> Any | None:
+    try:
+        return client.get_job_info(job_id)
+    except RuntimeError:  # Ray's word for any failure. Only the list, which may be long, shows that a job is unknown.
+        return next((job for job in client.list_jobs() if job.submission_id == job_id), None)

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.launch import payload, shell
+from rlpipe.launch.plan import Plan
 from rlpipe.launch.settings import KubernetesSettings
 from rlpipe.launch.shell import Step
 from rlpipe.launch.target import ENTRY, JOB_FILE, State, Target, read_template, versions
@@ -20,7 +22,12 @@ _MOUNT = "/rlpipe"
 class Kubernetes(Target):
     files = ("rayjob.yaml", "code.yaml", JOB_FILE, "image")
     settings: KubernetesSettings
-    restarts_itself = True
+    keeps_ended_jobs = True
+    sends_wandb_login = True
+
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        super().__init__(plan, folder)
+        self._read_until = ""  # the time of the last line that `new_output` gave
 
     def render(self) -> None:
         self.write_job(self.folder)
@@ -69,7 +76,7 @@ class Kubernetes(Target):
         account = ("serviceaccount", self.settings.service_account)
         steps = [Step(self._kubectl("create", *account), unless=self._kubectl("get", *account))]
         steps.append(Step(self._apply("code.yaml")))
-        if self.wandb_key():
+        if self.wandb_login:
             steps.append(Step(self._apply("-"), self._send_wandb_key))
         return [*steps, Step(self._apply("rayjob.yaml"))]
 
@@ -85,6 +92,8 @@ class Kubernetes(Target):
         if status is None:
             return State("absent")
         stage, job = status.get("jobDeploymentStatus", ""), status.get("jobStatus")
+        if stage == "Failed" and status.get("reason") == "JobStatusCheckTimeoutExceeded":
+            return State("lost", "the head was away for too long")  # KubeRay does not retry this
         if stage in ("Failed", "ValidationFailed") or (stage == "Complete" and job == "FAILED"):
             return State("failed", status.get("message", "").partition("\n")[0])
         if stage == "Complete":
@@ -92,7 +101,15 @@ class Kubernetes(Target):
         return State("running") if stage == "Running" else State("pending", stage.lower() or "waiting for the operator")
 
     def log(self) -> str:
-        return self.shell.ask(self._kubectl("logs", f"job/{self.plan.name}", "--pod-running-timeout=1s"))
+        return self._logs()
+
+    def new_output(self, ended: bool) -> str:
+        since = [f"--since-time={self._read_until}"] if self._read_until else []
+        # The server rounds the time down to a second. Its stamps have one width, so they compare as text.
+        lines = re.findall(r"^(\d{4}-\S+) (.*)$", self._logs("--timestamps", *since), re.MULTILINE)
+        new = [(stamp, text) for stamp, text in lines if stamp > self._read_until]
+        self._read_until = max((stamp for stamp, _ in new), default=self._read_until)
+        return "".join(f"{text}\n" for _, text in new)
 
     def stop(self) -> None:
         status = self._status() or {}
@@ -102,6 +119,9 @@ class Kubernetes(Target):
         for pod in self.shell.ask(self._kubectl("get", "pods", head, "-o=name")).split():
             stop = ["ray", "job", "stop", "--no-wait", status["jobId"]]
             self.shell.ask(self._kubectl("exec", pod, "--container=ray", "--", *stop))
+
+    def _logs(self, *options: str) -> str:
+        return self.shell.ask(self._kubectl("logs", f"job/{self.plan.name}", "--pod-running-timeout=1s", *options))
 
     def _status(self) -> dict[str, Any] | None:
         found = self.shell.ask(self._kubectl("get", "rayjob", self.plan.name, "--ignore-not-found", "-o=json"))
@@ -114,7 +134,10 @@ class Kubernetes(Target):
             "kind": "Secret",
             "metadata": {"name": f"{self.plan.name}-wandb", "labels": labels},
         }
-        self.shell.ask(self._apply("-"), json.dumps(secret | {"stringData": {"key": self.wandb_key()}}))
+        assert self.wandb_login
+        # The URL goes with its key, since the login may have changed since the RayJob was written.
+        values = {"key": self.wandb_login.key, "url": self.wandb_login.base_url}
+        self.shell.ask(self._apply("-"), json.dumps(secret | {"stringData": values}))
 
     def _apply(self, *names: str) -> list[str]:
         # On the server, since the client would copy each object, secret or large, into an annotation.

@@ -25,6 +25,7 @@ _TARGETS: dict[str, type[Target]] = {
     "existing": RayJobs,
 }
 _POLL_S = 3
+_LONGEST_POLL_S = 30  # a long job is asked after less often, for the sake of a shared scheduler
 _SILENCE_S = 600  # how long a cluster may not answer before it counts as lost
 _SEEN = "followed.log"  # a copy of the job's output, which outlives the cluster
 _LAST = "last-state"
@@ -63,7 +64,7 @@ def run(target: Target, keep: bool, detach: bool) -> None:
     (target.folder / _ENDED).unlink(missing_ok=True)
     submitted = False
     try:
-        if target.restarts_itself:  # an ended job of this name would be left as it is
+        if target.keeps_ended_jobs:
             _down(target)
         _up(target)
         submitted = True
@@ -86,16 +87,18 @@ def run(target: Target, keep: bool, detach: bool) -> None:
 
 def follow(target: Target) -> State:
     """Print the job's output until it ends."""
-    shown, last, heard_at = "", None, time.monotonic()
+    began_at = heard_at = time.monotonic()
+    last, noted = None, 0
     while True:
         state = target.state()
-        if state.phase != "unknown":
+        if state.phase == "unknown":
+            target.close()  # a connection that looks open may be dead
+        else:
             heard_at = time.monotonic()
             with contextlib.suppress(RunError):
-                if state.phase != "absent" and (text := target.log()):
-                    say(text.removeprefix(shown), end="")
-                    shown = text
-                    _note(target.folder / _SEEN, text)
+                if state.phase != "absent" and (text := target.new_output(ended=not state.live)):
+                    say(text, end="")
+                    noted = _note(target.folder / _SEEN, text, noted)
         if state.phase != last:
             say(f"job: {state}")
             _note(target.folder / _LAST, str(state))
@@ -105,7 +108,7 @@ def follow(target: Target) -> State:
                 return State("lost", state.detail)
         elif not state.live:
             return state
-        time.sleep(_POLL_S)
+        time.sleep(min(_POLL_S + (time.monotonic() - began_at) / 100, _LONGEST_POLL_S))
 
 
 def status_of(target: Target) -> str:
@@ -121,7 +124,7 @@ def log_of(target: Target) -> str:
             return target.log()
     if not (target.folder / _SEEN).exists():
         raise RunError(f"the job has no output to show: it is {target.state()}.")
-    return (target.folder / _SEEN).read_text(encoding="utf-8")
+    return (target.folder / _SEEN).read_text(encoding="utf-8", errors="replace")
 
 
 def stop(target: Target) -> None:
@@ -155,9 +158,14 @@ def fetch(target: Target, to: Path | None = None) -> Path:
     return to
 
 
-def _note(path: Path, text: str) -> None:
-    with contextlib.suppress(OSError):  # a full disk here is no reason to end a job there
-        path.write_text(text, encoding="utf-8")
+def _note(path: Path, text: str, start: int = 0) -> int:
+    """Returns where the text ends. Writing at a place lets two followers share the file."""
+    data = text.encode()
+    # A full disk here is no reason to end a job there.
+    with contextlib.suppress(OSError), path.open("r+b" if start else "wb") as file:
+        file.seek(start)
+        file.write(data)
+    return start + len(data)
 
 
 def _up(target: Target) -> None:
@@ -178,7 +186,7 @@ def _down(target: Target) -> None:
 
 
 def _see_through(target: Target) -> State:
-    for restarts_left in reversed(range(1 + (0 if target.restarts_itself else target.settings.max_restarts))):
+    for restarts_left in reversed(range(1 + target.restarts)):
         state = follow(target)
         if state.phase != "lost" or not restarts_left or (target.folder / _ENDED).exists():
             break

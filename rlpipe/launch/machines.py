@@ -1,5 +1,6 @@
 """The sizes of common instance types, so that a cluster can be laid out with no credentials."""
 
+import re
 from typing import NamedTuple
 
 
@@ -45,6 +46,15 @@ def _gcp() -> dict[str, Machine]:
     gpus_by_cpus = {4: 1, 8: 1, 12: 1, 16: 1, 32: 1, 24: 2, 48: 4, 96: 8}
     machines |= {f"g2-standard-{n}": Machine(n, gpus, n * 4) for n, gpus in gpus_by_cpus.items()}
     return machines | {f"a2-highgpu-{gpus}g": Machine(12 * gpus, gpus, 85 * gpus) for gpus in (1, 2, 4, 8)}
+
+
+def gcp_disk_type(machine_type: str) -> str:
+    """pd-standard wherever it is offered, since the others count against a quota that is small in a new project."""
+    family = re.match(r"[a-z](\d)", machine_type)
+    generation = int(family[1]) if family else 1  # custom-8-32768 is an N1
+    if generation > 3 or machine_type.startswith("a3-ultra"):
+        return "hyperdisk-balanced"
+    return "pd-balanced" if generation == 3 or machine_type.startswith("g2-") else "pd-standard"
 
 
 MACHINES = {"aws": _aws(), "gcp": _gcp()}

@@ -89,7 +89,9 @@ def write_package(to: Path, wanted: Sequence[str]) -> None:
     to.mkdir()
     ours = metadata.distribution("rlpipe")
     info = f"rlpipe-{ours.version}.dist-info"
-    files = {f"{info}/{name}": (ours.read_text(name) or "").encode() for name in ("METADATA", "entry_points.txt")}
+    described = ours.read_text("METADATA") or ours.read_text("PKG-INFO")  # the latter in a checkout's egg-info
+    texts = {"METADATA": described, "entry_points.txt": ours.read_text("entry_points.txt")}
+    files = {f"{info}/{name}": (text or "").encode() for name, text in texts.items()}
     files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: rlpipe\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     for package in ("rlpipe", "rlpipe.conf", "rlpipe.launchers"):  # apart, in an editable install
         root = Path(importlib.import_module(package).__path__[0])
@@ -104,7 +106,7 @@ def write_package(to: Path, wanted: Sequence[str]) -> None:
     lines = []
     for requirement in ours.requires or []:
         name, _, marker = re.sub(r"[<>=!~][^;]*(?=;|$)", "", requirement, count=1).partition(";")
-        brings_environments = any(f'"{extra}"' in marker for extra in ("minatar", "mujoco"))
+        brings_environments = any(f'"{extra}"' in marker for extra in ("minatar", "minigrid", "mujoco"))
         if not marker or (brings_environments and _pinned(name) != name):
             lines.append(_pinned(name))
     (to / "requirements.txt").write_text("\n".join([*lines, *map(_pinned, wanted)]) + "\n", encoding="utf-8")

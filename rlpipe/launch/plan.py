@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from rlpipe.core.config import Section
 from rlpipe.core.errors import ConfigError
+from rlpipe.core.resources import LEARNER_CPU
 from rlpipe.launch.sizing import Group
 
 PLAN_FILE = "launch.json"
@@ -38,6 +39,13 @@ class Plan(Section):
             raise ConfigError(
                 f"{folder} holds no readable {PLAN_FILE}.\nName the launch folder that `rlpipe launch` printed."
             ) from error
+
+    def resources(self, group: Group) -> dict[str, int]:
+        """What a node offers to Ray."""
+        if group.name == "head":  # it holds the run folder and no worker, and tells the job what to ask for
+            return {"CPU": 0, "GPU": 0} | ({LEARNER_CPU: 1} if any(one.learner_cpus for one in self.groups) else {})
+        kept = {LEARNER_CPU: group.learner_cpus} if group.learner_cpus else {}
+        return {"CPU": group.cpus - group.learner_cpus, "GPU": group.gpus} | kept
 
     def describe(self) -> str:
         lines = [f"launch {self.name} on {self.address or self.settings['target']}"]

@@ -25,6 +25,7 @@ class Group(Section):
     min_nodes: int
     max_nodes: int
     spot: bool
+    learner_cpus: int = 0  # of `cpus`, those that only learners with a GPU may take
 
 
 @dataclass(frozen=True)
@@ -69,15 +70,25 @@ def _pools(settings: Pools, trials: Sequence[Demand], largest: Sequence[Demand])
         idle = [worker for worker in ours if learners.gpus and not worker.gpus]
         return [worker for worker in ours if worker.gpus or not learners.gpus], idle + rest
 
-    counts = []
-    for together in [*([trial] for trial in trials), largest]:
+    counts, loads, learner_cpus = [], [*([trial] for trial in trials), largest], 0
+    for together in loads:
         ours, rest = split(together)
         nodes = _pack(ours, learners)
+        learner_cpus = max([learner_cpus, *(learners.cpus - int(node.cpus) for node in nodes)])
         _check_cap(settings.learners, learners, len(nodes), ours)
         _check_cap(settings.runners, runners, len(_pack(rest, runners, beside=nodes)), rest)
         _check_memory(together[0], learners if ours else runners, math.ceil(len(ours) / len(nodes)) if ours else 1)
         counts.append((len(nodes), len(_pack(rest, runners))))
     most_learners, most_runners = map(max, zip(*counts, strict=True))
+
+    def fits_without_them(together: Sequence[Demand]) -> bool:
+        ours, rest = split(together)
+        spare = [Node(learners.cpus - learner_cpus, 0) for _ in _pack(ours, learners)]
+        return settings.runners.max_nodes is None or len(_pack(rest, runners, spare)) <= settings.runners.max_nodes
+
+    # Env runners that wait for a node would take those CPUs whenever a GPU is free, and no learner could use it.
+    if learners.gpus and not runners.gpus and all(map(fits_without_them, loads)):
+        learners = learners.model_copy(update={"learner_cpus": learner_cpus})
     groups = [
         head,
         _counted(settings.learners, learners, most_learners),

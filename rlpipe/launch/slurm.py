@@ -11,16 +11,27 @@ from rlpipe.launch.settings import SlurmSettings
 from rlpipe.launch.shell import Step
 from rlpipe.launch.target import ENTRY, JOB_FILE, State, Target
 
+_OURS = ("JOB_NAME", "TIMELIMIT", "GRES", "SIGNAL", "NO_REQUEUE", "OPEN_MODE", "OUTPUT", "EXPORT")
+
 
 class Slurm(Target):
     files = ("job.sbatch", JOB_FILE)
     settings: SlurmSettings
-    restarts_itself = True
 
     def __init__(self, plan: Plan, folder: Path) -> None:
         super().__init__(plan, folder)
         self._script, self._log_file = folder / "job.sbatch", folder / "job.log"
         self._id_file, self._status_file = folder / "job-id", folder / "exit-status"
+        self._read_until = 0  # bytes
+        # Variables outrank a script's options, and narrow what squeue lists.
+        given = {"PARTITION": self.settings.partition, "ACCOUNT": self.settings.account}
+        ours = {f"SBATCH_{name}" for name in (*_OURS, *filter(given.get, given))}
+        for name in [name for name in self.env if name in ours or name.startswith(("SQUEUE_", "SCANCEL_"))]:
+            del self.env[name]
+
+    @property
+    def restarts(self) -> int:
+        return 0  # the script requeues itself, and a job that was cancelled by hand looks lost
 
     def render(self) -> None:
         self.write_job(self.folder)
@@ -68,8 +79,9 @@ class Slurm(Target):
         if queued:
             stage, reason = queued
             return State("running") if stage in ("RUNNING", "COMPLETING") else State("pending", reason)
-        written = self._status_file.read_text().strip() if self._status_file.exists() else ""
-        if not written.isdigit():  # a shared file system can be slow to show it
+        # Listing the folder makes NFS forget that the file was absent.
+        written = self._status_file.read_text().strip() if self._status_file in self.folder.glob("*") else ""
+        if not written.isdigit():
             return State("lost", f"Slurm job {self._id()} ended and left no exit status")
         if (status := int(written)) == 0:
             return State("finished", exit_status=0)
@@ -77,6 +89,16 @@ class Slurm(Target):
 
     def log(self) -> str:
         return self._log_file.read_text(encoding="utf-8", errors="replace") if self._log_file.exists() else ""
+
+    def new_output(self, ended: bool) -> str:
+        if not self._log_file.exists():
+            return ""
+        with self._log_file.open("rb") as log:
+            log.seek(self._read_until)
+            data = log.read()
+        data = data if ended else data[: data.rfind(b"\n") + 1]  # a line that is being written may end in mid-character
+        self._read_until += len(data)
+        return data.decode(errors="replace")
 
     def stop(self) -> None:
         # To the script alone: Ray has to outlive the last checkpoint.
@@ -88,6 +110,6 @@ class Slurm(Target):
 
     def _queued(self) -> tuple[str, str] | None:
         # By name, since asking for an id that Slurm has forgotten is an error.
-        listed = self.shell.ask(["squeue", "--noheader", f"--name={self.plan.name}", "--format=%i|%T|%r"])
+        listed = self.shell.ask(["squeue", "--all", "--noheader", f"--name={self.plan.name}", "--format=%i|%T|%r"])
         rows = [line.split("|", 2) for line in listed.splitlines()]
         return next(((stage, reason) for job, stage, reason in rows if job == self._id()), None)

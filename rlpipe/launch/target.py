@@ -1,16 +1,16 @@
 """What every kind of cluster offers the launcher."""
 
+import functools
 import json
 import os
-import platform
 import shlex
 import shutil
+import sys
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Any, ClassVar, Literal
-from urllib.parse import urlparse
 
 import jinja2
 
@@ -18,11 +18,13 @@ from rlpipe.core.errors import ConfigError
 from rlpipe.launch.plan import PLAN_FILE, Plan
 from rlpipe.launch.settings import Settings, parse_settings
 from rlpipe.launch.shell import Shell, Step
+from rlpipe.runs.loggers.wandb_login import Login, find_login
 
 JOB_FILE = "rlpipe-job.json"
 ENTRY = ("-m", "rlpipe.launch.entry")
 SAVE_S = 120  # how long a job that is told to stop may take to save
 _FOREIGN = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")  # these would redirect Ray's tools to another cluster
+_PASSED = ("WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE")
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,19 @@ class State:
 
 class Target(ABC):
     files: tuple[str, ...]  # all that `render` writes into the folder
-    restarts_itself: ClassVar[bool] = False
+    keeps_ended_jobs: ClassVar[bool] = False  # and would leave one as it is, if it were submitted again
+    sends_wandb_login: ClassVar[bool] = False
 
     def __init__(self, plan: Plan, folder: Path) -> None:
         self.plan, self.folder = plan, folder
         self.settings: Settings = parse_settings(plan.settings)
         self.env = {name: value for name, value in os.environ.items() if name not in _FOREIGN}
         self.shell = Shell(folder / "launch.log", self.env)
+
+    @property
+    def restarts(self) -> int:
+        """How often the launcher starts a lost job again."""
+        return self.settings.max_restarts
 
     @abstractmethod
     def render(self) -> None:
@@ -79,6 +87,10 @@ class Target(ABC):
     @abstractmethod
     def log(self) -> str:
         """All that the job has printed."""
+
+    @abstractmethod
+    def new_output(self, ended: bool) -> str:
+        """What the job has printed since the last call, at a cost that does not grow with what came before."""
 
     @abstractmethod
     def stop(self) -> None:
@@ -122,16 +134,23 @@ class Target(ABC):
         )
         (self.folder / name).write_text(text, encoding="utf-8")
 
-    def wandb_key(self) -> str | None:
-        from requests.utils import get_netrc_auth
+    def describe(self) -> str:
+        """The plan, and where wandb will log."""
+        if not (self.plan.wandb and self.sends_wandb_login):
+            return self.plan.describe()
+        lack = "offline unless the cluster has an API key, since this machine has none to send"
+        return f"{self.plan.describe()}\nwandb: {self.wandb_login.base_url if self.wandb_login else lack}"
 
-        if not self.plan.wandb:
+    @functools.cached_property
+    def wandb_login(self) -> Login | None:
+        """What to send to the head, which may know the server by another address."""
+        login = find_login() if self.plan.wandb and self.sends_wandb_login else None
+        if not (login and login.key):
             return None
-        login = get_netrc_auth(f"https://{wandb_host()}")
-        return os.environ.get("WANDB_API_KEY", "").strip() or (login[1] if login else None)
+        return replace(login, base_url=self.settings.env.get("WANDB_BASE_URL", login.base_url))
 
     def job_env(self) -> dict[str, str]:
-        passed = {name: os.environ[name] for name in ("WANDB_BASE_URL", "WANDB_ENTITY") if name in os.environ}
+        passed = {name: os.environ[name] for name in _PASSED if name in os.environ}
         return passed | self.settings.env | {"PYTHONUNBUFFERED": "1", "RAY_JOB_STOP_WAIT_TIME_S": str(SAVE_S)}
 
 
@@ -141,8 +160,5 @@ def read_template(path: str) -> str:
 
 def versions() -> dict[str, str]:
     installed = {name: metadata.version(name).partition("+")[0] for name in ("rlpipe", "ray", "torch")}
-    return installed | {"python": platform.python_version()}
-
-
-def wandb_host() -> str:
-    return urlparse(os.environ.get("WANDB_BASE_URL", "")).netloc or "api.wandb.ai"
+    # No patch version: uv and Docker lack some, and Ray compares it only between nodes.
+    return installed | {"python": f"{sys.version_info.major}.{sys.version_info.minor}"}

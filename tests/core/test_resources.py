@@ -19,6 +19,12 @@ def test_one_machine_shares_out_its_cpus():
     assert bundles == [{"CPU": 0.2}] * 5
 
 
+@pytest.mark.parametrize(("gpus", "bundle"), [(1, {"GPU": 1, "learner_CPU": 1}), (0, {"CPU": 1})])
+def test_a_learner_with_a_gpu_asks_for_the_cpus_that_are_kept_for_it(gpus, bundle):
+    run = cluster(address="auto", num_gpus_per_learner=gpus)
+    assert resources.reservations(run, {"learner_CPU": 1}, share=2)[1:] == [bundle, {"CPU": 1}, {"CPU": 1}]
+
+
 def test_a_cluster_must_hold_the_learners_with_their_servers_the_evaluator_and_the_fewest_runners():
     run = cluster(address="auto", num_learners=2, num_env_runners=8, inference="central")
     assert [bundle.get("CPU") for bundle in resources.reservations(run, {})] == [None, 2, 2, 1]

@@ -2,6 +2,7 @@ import base64
 import io
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -12,10 +13,12 @@ from pathlib import Path
 import pytest
 import yaml
 from launching import AWKWARD, OWN_ENV, job_of, text_below, write_own_env
+from wandb_server import KEY
 
 from rlpipe.cli.commands.launch import main
 from rlpipe.config.compose import compose
 from rlpipe.core.errors import ConfigError
+from rlpipe.launch.target import read_template
 
 LARGE = ["cluster.num_env_runners=200", "cluster.num_learners=4", "cluster.num_gpus_per_learner=1"]
 IDENTITY = {"aws": "IamInstanceProfile", "gcp": "serviceAccounts"}
@@ -37,7 +40,7 @@ def load(name):
 
 @pytest.mark.parametrize("target", ["aws", "gcp", "kubernetes", "slurm"])
 def test_the_remote_job_is_the_one_that_was_asked_for(target, monkeypatch, capsys):
-    monkeypatch.setenv("WANDB_API_KEY", "the-wandb-key")
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
     monkeypatch.setenv("PATH", "")  # no tool is needed
     write_own_env()
     overrides = [f"cluster={target}", *OWN_ENV, "cluster.num_learners=2", "launch.name=trial-1"]
@@ -47,7 +50,7 @@ def test_the_remote_job_is_the_one_that_was_asked_for(target, monkeypatch, capsy
     assert there.pop("run_dir") == job_of("out")["run_dir"]
     assert there == {key: value for key, value in here.items() if key not in ("launch", "run_dir")}
     printed = capsys.readouterr()
-    assert "the-wandb-key" not in text_below("out") + printed.out + printed.err
+    assert KEY not in text_below("out") + printed.out + printed.err
     assert ("placeholder your-bucket" in printed.err) == (target != "slurm")
 
 
@@ -70,6 +73,59 @@ def test_ray_accepts_the_cluster_file(target, capsys):
     assert "198.51.100.7/32" in everything
 
 
+def test_a_worker_installs_once_and_can_install_again():
+    from ray.autoscaler._private.util import prepare_config
+    from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
+
+    dry_run(*AWS, "launch.setup=[pwd]")
+    config = prepare_config(load("cluster.yaml"))  # as `ray up` does, and the head's autoscaler once more
+    commands = AutoscalingConfig(config, skip_content_hash=True).get_worker_setup_commands("runners")
+    assert commands == config["head_setup_commands"]
+    assert commands.count("pwd") == 1
+    assert f"--managed-python --python 3.{sys.version_info.minor} " in " ".join(commands)  # uv lacks some patches
+
+    # By a second round, python3 is that of the new environment, which has no pip.
+    (uv := Path.home() / "rlpipe/uv/bin/uv").parent.mkdir(parents=True)
+    uv.symlink_to("/usr/bin/true")
+    for command in commands:
+        subprocess.run(["bash", "-c", f"python3() {{ false; }}; {command}"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("machine", "disk"),
+    [("g2-standard-8", "pd-balanced"), ("a2-highgpu-1g", "pd-standard"), ("g4-standard-48", "hyperdisk-balanced")],
+)
+def test_a_gcp_machine_gets_a_disk_that_it_takes(machine, disk):
+    dry_run("cluster=gcp", *(f"launch.learners.{key}" for key in (f"instance_type={machine}", "cpus=8", "gpus=1")))
+    kinds = load("cluster.yaml")["available_node_types"]
+    disks = [kind["node_config"]["disks"][0]["initializeParams"]["diskType"] for kind in kinds.values()]
+    assert disks == [f"zones/us-central1-a/diskTypes/{name}" for name in ("pd-standard", disk, "pd-standard")]
+
+
+def test_kuberays_nodes_offer_what_its_autoscaler_expects():
+    from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+
+    dry_run("cluster=kubernetes")
+    spec = load("rayjob.yaml")["spec"]["rayClusterSpec"]
+    config = _derive_autoscaling_config_from_ray_cr({"metadata": {"name": "a", "namespace": "b"}, "spec": spec})
+    offers = [kind["resources"] for kind in config["available_node_types"].values()]
+    assert [(one["CPU"], one["GPU"], one.get("learner_CPU")) for one in offers] == [(0, 0, 1), (0, 1, 4), (5, 0, None)]
+    (word,) = shlex.split(spec["workerGroupSpecs"][0]["rayStartParams"]["resources"])  # KubeRay adds no quotes
+    assert json.loads(word) == {"learner_CPU": 4}
+    dockerfile = Path("out/image/Dockerfile").read_text()
+    assert f"ARG PYTHON=3.{sys.version_info.minor}\n" in dockerfile
+    assert re.search("^ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64", dockerfile, re.MULTILINE)  # GKE's driver
+
+
+@pytest.mark.parametrize("memory_gb", [4, 16, 64, 1000])
+def test_rays_object_store_fits_composes_shared_memory(memory_gb, monkeypatch):
+    from ray._private import utils
+
+    size = yaml.safe_load(read_template("docker/compose.yaml"))["services"]["learner"]["shm_size"]
+    monkeypatch.setattr(utils, "get_shared_memory_bytes", lambda: int(size.removesuffix("gb")) * 2**30)
+    assert utils.resolve_object_store_memory(memory_gb * 2**30) <= utils.get_shared_memory_bytes()
+
+
 def test_the_aws_role_reaches_only_this_cluster_and_this_run():
     dry_run(*AWS, "launch.name=trial-1")
     (policy,) = load("stack.yaml")["Resources"]["HeadRole"]["Properties"]["Policies"]
@@ -87,7 +143,14 @@ def _list(value):
     return [value] if isinstance(value, str) else value
 
 
-def test_the_nodes_get_this_very_rlpipe_and_these_versions():
+@pytest.mark.parametrize("from_a_checkout", [False, True])
+def test_the_nodes_get_this_very_rlpipe_and_these_versions(from_a_checkout, monkeypatch):
+    ours = metadata.distribution("rlpipe")
+    if from_a_checkout:  # where `python -m` finds what setuptools left behind first
+        Path("rlpipe.egg-info").mkdir()
+        Path("rlpipe.egg-info/PKG-INFO").write_text(ours.read_text("METADATA") or ours.read_text("PKG-INFO"))
+        Path("rlpipe.egg-info/entry_points.txt").write_text(ours.read_text("entry_points.txt"))
+        monkeypatch.syspath_prepend(Path.cwd())
     dry_run(*AWS, "launch.pip=[pytest,'six>=1']")
     lines = Path("out/package/requirements.txt").read_text().split()
     pins = [f"ray[default,rllib]=={metadata.version('ray')}", f"pytest=={pytest.__version__}", "six>=1"]
@@ -95,6 +158,7 @@ def test_the_nodes_get_this_very_rlpipe_and_these_versions():
     (wheel,) = Path("out/package").glob("*.whl")
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-compile", "--target=site"]
     subprocess.run([*install, wheel], check=True)
+    assert [one.requires for one in metadata.distributions(name="rlpipe", path=["site"])] == [ours.requires]
     for path in (
         "bin/rlpipe",
         "rlpipe/launch/entry.py",

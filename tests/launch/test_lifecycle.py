@@ -1,5 +1,7 @@
 """When a cluster is taken down. The cluster here is a script of states; the slow tests use real ones."""
 
+import json
+import os
 import shutil
 from pathlib import Path
 
@@ -42,6 +44,9 @@ class Scripted(Target):
     def log(self):
         return ""
 
+    def new_output(self, ended):
+        return "last\n" if ended else "é\n"
+
     def stop(self):
         self.events.append("stop")
 
@@ -82,6 +87,12 @@ def test_endings(states, options, error, events):
     except (ConfigError, RunError, KeyboardInterrupt) as caught:
         raised = type(caught)
     assert (raised, " ".join(target.events)) == (error, events)
+
+
+def test_the_output_outlives_the_cluster():
+    target = Scripted(RUNNING, RUNNING, FINISHED)
+    lifecycle.run(target, keep=False, detach=False)
+    assert lifecycle.log_of(target) == "é\né\nlast\n"
 
 
 def test_a_failed_start_is_taken_down_even_when_detached():
@@ -126,6 +137,34 @@ def test_a_cluster_in_another_aws_account_does_not_count_as_down(monkeypatch):
         lifecycle.end(target)
     monkeypatch.setattr(target, "_account", lambda: "111")
     lifecycle.end(target)
+
+
+@pytest.mark.parametrize(("reason", "submissions"), [("JobStatusCheckTimeoutExceeded", 4), ("AppFailed", 1)])
+def test_a_rayjob_is_submitted_again_only_where_kuberay_would_not_retry_it(reason, submissions, monkeypatch):
+    target, taken = saved(compose(["cluster=kubernetes"])[0]["launch"]), []
+    rayjob = json.dumps({"status": {"jobDeploymentStatus": "Failed", "jobStatus": "RUNNING", "reason": reason}})
+    monkeypatch.setattr(Shell, "ask", lambda self, words: rayjob)
+    monkeypatch.setattr(Shell, "run", lambda self, words: taken.append(words))
+    with pytest.raises(RunError, match="To continue it"):
+        lifecycle.run(target, keep=False, detach=False)
+    order = [words[2] for words in taken if words[2] == "delete" or words[-1].endswith("rayjob.yaml")]
+    assert order == ["delete", "apply"] * submissions + ["delete"]
+
+
+def test_a_sites_variables_do_not_outrank_the_launch(monkeypatch):
+    for name in ("SBATCH_PARTITION", "SBATCH_ACCOUNT", "SBATCH_JOB_NAME", "SBATCH_EXPORT", "SQUEUE_STATES"):
+        monkeypatch.setenv(name, "the-sites")
+    target = saved(compose(["cluster=slurm", "launch.partition=gpu"])[0]["launch"])
+    assert [name for name, value in target.shell.env.items() if value == "the-sites"] == ["SBATCH_ACCOUNT"]
+
+
+def test_the_tunnel_goes_past_a_proxy(monkeypatch):
+    from requests.utils import get_environ_proxies
+
+    monkeypatch.setattr(os, "environ", {"http_proxy": "http://127.0.0.1:9", "NO_PROXY": "inside.example"})
+    monkeypatch.setattr(os, "environ", saved(compose(["cluster=aws"])[0]["launch"]).env)
+    proxied = [bool(get_environ_proxies(f"http://{host}:1")) for host in ("127.0.0.1", "inside.example", "example")]
+    assert proxied == [False, False, True]
 
 
 def test_a_dry_run_that_is_started_remembers_kubectls_context(monkeypatch):

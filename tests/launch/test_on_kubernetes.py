@@ -11,10 +11,13 @@ import pytest
 from launching import (
     OWN_ENV,
     TINY,
+    assert_online,
     free_port,
     isolate,
     launch,
+    log_in,
     moto,
+    pod_variables,
     ray_head,
     require,
     require_tools,
@@ -23,6 +26,7 @@ from launching import (
     write_own_env,
 )
 from running import PATIENCE_S, summary_of, wait_until
+from wandb_server import KEY, wandb_server
 
 pytestmark = pytest.mark.slow
 ARGUMENTS = ["--yes", "--detach", "cluster=kubernetes", "launch.image=rlpipe:1", "launch.bucket=results"]
@@ -61,28 +65,36 @@ def get(kind, name):
     return json.loads(kubectl("get", kind, name, "-o=json"))
 
 
-def test_the_server_accepts_the_rayjob_and_its_entrypoint_trains(monkeypatch):
+@pytest.fixture
+def wandb():
+    with wandb_server() as server:
+        yield server
+
+
+def test_the_server_accepts_the_rayjob_and_its_entrypoint_trains(wandb, monkeypatch, tmp_path_factory):
     assert "Install the KubeRay operator" in launch(*ARGUMENTS, status=2)
     kubectl("apply", "--server-side", "-f", os.environ["KUBERAY_CRDS"])
     wait_until(lambda: "rayjobs" in kubectl("api-resources", "--api-group=ray.io"))
     assert "launch.namespace" in launch(*ARGUMENTS, "launch.namespace=absent", status=2)
 
     launch(*ARGUMENTS, "--out=large", "launch.name=large", "cluster.num_env_runners=200", "cluster.num_learners=4")
-    cluster = get("rayjob", "large")["spec"]["rayClusterSpec"]
+    spec = get("rayjob", "large")["spec"]
+    cluster = spec["rayClusterSpec"]
     assert cluster["authOptions"] == {"mode": "token"}
     assert [group["maxReplicas"] for group in cluster["workerGroupSpecs"]] == [4, 41]
     # The CRD checks a pod's shape only, so each is offered as a real pod too, under the strictest standard.
     kubectl("label", "namespace", "default", "pod-security.kubernetes.io/enforce=restricted")
     kubectl("create", "serviceaccount", "default")
-    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
-        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": group["template"]["spec"]}
+    templates = [group["template"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])]
+    context = cluster["autoscalerOptions"]["securityContext"]  # KubeRay adds this container to the head
+    templates[0]["spec"]["containers"].append({"name": "autoscaler", "image": "rlpipe:1", "securityContext": context})
+    for template in (*templates, spec["submitterPodTemplate"]):
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": template["spec"]}
         kubectl("create", "--dry-run=server", "-f", "-", stdin=json.dumps(pod))
 
-    with monkeypatch.context() as with_key:
-        with_key.setenv("WANDB_API_KEY", "the-wandb-key")
-        printed = launch(*ARGUMENTS, "--out=out", "launch.name=small", *OWN_ENV, *TINY)
-    assert base64.b64decode(get("secret", "small-wandb")["data"]["key"]) == b"the-wandb-key"
-    assert "the-wandb-key" not in printed + text_below("out") + kubectl("get", "rayjob,configmap,secret", "-o=json")
+    log_in(wandb, "self-hosted", monkeypatch)
+    printed = launch(*ARGUMENTS, "--out=out", "launch.name=small", *OWN_ENV, *TINY, "logger.videos=false")
+    assert KEY not in printed + text_below("out") + kubectl("get", "rayjob,configmap,secret", "-o=json")
     assert "job: pending" in launch("status", "out")
 
     # What the head pod would do, from what the server holds.
@@ -92,7 +104,9 @@ def test_the_server_accepts_the_rayjob_and_its_entrypoint_trains(monkeypatch):
     (mount / "code.zip").write_bytes(base64.b64decode(files["binaryData"]["code.zip"]))
     entrypoint = shlex.split(get("rayjob", "small")["spec"]["entrypoint"].replace(" /rlpipe/", f" {mount}/"))
     monkeypatch.setenv("RAY_AUTH_TOKEN", "token")
-    with ray_head("token") as port:
+    secret = {name: base64.b64decode(value).decode() for name, value in get("secret", "small-wandb")["data"].items()}
+    env = pod_variables(get("rayjob", "small"), {"small-wandb": secret})
+    with ray_head("token", env=env | {"HOME": str(tmp_path_factory.mktemp("head"))}) as port:
         submit = ["ray", "job", "submit", f"--address=http://127.0.0.1:{port}", "--", *entrypoint]
         subprocess.run(submit, cwd=mount, check=True, timeout=PATIENCE_S)
     status = {"status": {"jobDeploymentStatus": "Complete", "jobStatus": "SUCCEEDED"}}
@@ -103,3 +117,4 @@ def test_the_server_accepts_the_rayjob_and_its_entrypoint_trains(monkeypatch):
     assert kubectl("get", "rayjob,configmap,secret", "-o=name").split() == ["rayjob.ray.io/large", "configmap/large"]
     launch("fetch", "out")
     assert summary_of("out/results")["status"] == "finished"
+    assert_online(wandb, "self-hosted", "out/results")

@@ -3,14 +3,19 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 import yaml
-from launching import OWN_ENV, TINY, isolate, launch, moto, ray_head, text_below, write_own_env
+from launching import OWN_ENV, TINY, assert_online, isolate, launch, log_in, moto, ray_head, text_below, write_own_env
 from running import PATIENCE_S, rows_of, started, summary_of, wait_until
+from wandb_server import KEY, wandb_server
+
+from rlpipe.launch import lifecycle
+from rlpipe.launch.plan import Plan
 
 pytestmark = pytest.mark.slow
 TOKEN = "f00d" * 16
@@ -27,6 +32,8 @@ if "ray start" in words[-1] and (home / "refuse").exists():
     sys.exit(1)
 if tool == "rsync" and os.path.isfile(words[-2]):
     shutil.copy(words[-2], home / f"sent-{Path(words[-1]).name}")
+    if words[-1].endswith(":~/.netrc"):
+        shutil.copy(words[-2], home / "head/.netrc")
 
 async def pipe(reader, writer):
     while data := await reader.read(65536):
@@ -81,14 +88,17 @@ def test_aws_from_ray_up_to_fetched_results(aws, monkeypatch):
     session, arguments = aws
     Path("out").mkdir()
     Path("out/token").write_text(TOKEN)  # the local head has to know it beforehand
-    with ray_head(TOKEN) as port:
+    (Path.home() / "head").mkdir()
+    with wandb_server() as wandb, ray_head(TOKEN, env=wandb.proxy | {"HOME": str(Path.home() / "head")}) as port:
         monkeypatch.setenv("HEAD_PORT", str(port))
-        monkeypatch.setenv("WANDB_API_KEY", "the-wandb-key")
-        printed = launch(*arguments, *OWN_ENV, *TINY, "--keep", stdin="y\n")
+        log_in(wandb, "self-hosted", monkeypatch)
+        printed = launch(*arguments, *OWN_ENV, *TINY, "logger.videos=false", "--keep", stdin="y\n")
+        assert_online(wandb, "self-hosted", "out/results")
         assert "c6i.4xlarge spot" in printed.partition("start it?")[0]
         assert summary_of("out/results")["status"] == "finished"
         assert "job: finished\ncluster: up" in launch("status", "out")
-        assert "run folder" in launch("logs", "out")
+        assert "run folder" in (output := launch("logs", "out"))
+        assert output == Path("out/followed.log").read_text()
 
         (head,) = instances(session)
         assert (head["InstanceType"], head["State"]["Name"]) == ("m6i.xlarge", "running")
@@ -100,8 +110,7 @@ def test_aws_from_ray_up_to_fetched_results(aws, monkeypatch):
         calls = (Path.home() / "calls.jsonl").read_text()
         assert "RAY_AUTH_MODE=token" in calls
         assert (Path.home() / "sent-auth_token").read_text() == TOKEN
-        assert "password the-wandb-key" in (Path.home() / "sent-.netrc").read_text()
-        assert "the-wandb-key" not in calls + printed + text_below("out")
+        assert KEY not in calls + printed + text_below("out")
         assert TOKEN not in calls + printed + Path("out/launch.log").read_text()
         assert "exists there already" in launch(*arguments, "--out=other", "--yes", status=2)
 
@@ -163,26 +172,96 @@ def test_a_sweep_runs_through_the_jobs_api(monkeypatch):
     assert [summary_of(path.parent)["status"] for path in Path("sweep").glob("*/config.yaml")] == ["finished"] * 2
 
 
-def test_the_job_scales_up_the_rendered_node_types(monkeypatch):
+def autoscaling_head(config):
+    """The head of a rendered cluster file, with the autoscaler that `ray up` starts, and nodes that are processes."""
+    from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
     from ray.autoscaler._private.util import prepare_config
 
-    sizes = [*TINY, "cluster.num_env_runners=3", "cluster.min_env_runners=1", "logger=none"]
-    launch("--dry-run", "--out=aws", "cluster=aws", "launch.runners.instance_type=c6i.large", *sizes)
-    config = prepare_config(yaml.safe_load(Path("aws/cluster.yaml").read_text()))  # as `ray up` does
-    assert config["available_node_types"]["runners"]["max_workers"] == 3  # of 2 CPUs each, for 5 workers
+    config = prepare_config(config)  # as `ray up` does
+    offered = json.dumps(config["available_node_types"]["head"]["resources"])
     module = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
     config["provider"] = {"type": "external", "module": module, "use_node_id_as_ip": True}
     config["provider"] |= {"disable_node_updaters": True, "disable_launch_config_check": True}
     config["available_node_types"]["ray.head.default"] = config["available_node_types"].pop("head")
     config |= {"head_node_type": "ray.head.default", "file_mounts": {}}
     Path("fake.yaml").write_text(json.dumps(config))
+    env = {
+        "RAY_enable_autoscaler_v2": "1",
+        "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
+        "RAY_OVERRIDE_RESOURCES": offered,
+    }
+    env |= {"RAY_NODE_TYPE_NAME": "ray.head.default", "RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+    return ray_head(TOKEN, f"--autoscaling-config={Path('fake.yaml').absolute()}", env=env)
 
+
+def test_the_job_scales_up_the_rendered_node_types(monkeypatch):
+    sizes = [*TINY, "cluster.num_env_runners=3", "cluster.min_env_runners=1", "logger=none"]
+    launch("--dry-run", "--out=aws", "cluster=aws", "launch.runners.instance_type=c6i.large", *sizes)
+    config, run_dir = yaml.safe_load(Path("aws/cluster.yaml").read_text()), Path("run").absolute()
+    assert config["available_node_types"]["runners"]["max_workers"] == 3  # of 2 CPUs each, for 5 workers
     monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)
-    env = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "0", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
-    options, run_dir = ["--num-cpus=0", f"--autoscaling-config={Path('fake.yaml').absolute()}"], Path("run").absolute()
-    with ray_head(TOKEN, *options, env=env) as port:
+    with autoscaling_head(config) as port:
         arguments = ["--yes", "--out=out", f"--address=http://127.0.0.1:{port}", "cluster=existing", *OWN_ENV, *sizes]
         launch(*arguments, f"run_dir={run_dir}", "stop.env_steps=1e9", "--detach")
         wait_until(lambda: any(row["env_runners/num_healthy"] == 3 for row in rows_of(run_dir)))
         launch("down", "out")
     assert summary_of(run_dir)["status"] == "interrupted"
+
+
+# One trial ends while another's env runners wait for spot machines. The next trial's learner must still find room.
+NEXT_TRIAL = """
+import time, ray
+from rlpipe.config.compose import compose
+from rlpipe.core import resources
+from rlpipe.core.config import ClusterConfig
+from rlpipe.distributed.placement import spawn
+
+class Worker:
+    def ping(self): ...
+
+def place_learner():
+    group = ray.util.placement_group(resources.reservations(cluster, ray.cluster_resources())[:2])
+    assert group.wait(60), "no room for the learner"
+    return group
+
+ray.init("auto")
+cluster = ClusterConfig(**compose(["cluster=aws", "cluster.num_threads_per_learner=2"])[0]["cluster"])
+ray.util.remove_placement_group(place_learner())
+runners = [spawn(Worker, 0, resources.runner(cluster).bundle()) for _ in range(5)]
+ray.wait([runner.ping.remote() for runner in runners], num_returns=int(ray.cluster_resources()["CPU"]))
+place_learner()
+"""
+
+
+def test_waiting_env_runners_leave_a_gpu_node_room_for_its_learner(monkeypatch):
+    sizes = ["launch.learners.instance_type=g5.xlarge", "cluster.num_threads_per_learner=2"]
+    launch("--dry-run", "--out=aws", "cluster=aws", *sizes)
+    config = yaml.safe_load(Path("aws/cluster.yaml").read_text())
+    config["available_node_types"]["runners"]["max_workers"] = 0  # there is no spot machine to be had
+    monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)
+    with autoscaling_head(config):
+        subprocess.run([sys.executable, "-c", NEXT_TRIAL], check=True, timeout=PATIENCE_S)
+
+
+def test_a_running_jobs_output_is_streamed(monkeypatch):
+    from ray.job_submission import JobSubmissionClient
+
+    monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)
+    with ray_head(TOKEN) as port:
+        address, go = f"http://127.0.0.1:{port}", Path("go").absolute()
+        client = JobSubmissionClient(address)
+        script = f"seq 50000; until [ -e {go} ]; do sleep 0.1; done; echo é"
+        Path("job-id").write_text(client.submit_job(entrypoint=script))
+        plan = Plan(name="a", settings={"target": "existing"}, groups=[], run_dir="run", arguments=[], work_dir=".")
+        target = lifecycle.open_target(plan.model_copy(update={"address": address}), Path())
+        fetched, pieces, fetch = [], [], JobSubmissionClient.get_job_logs
+        monkeypatch.setattr(JobSubmissionClient, "get_job_logs", lambda *these: fetched.append(1) or fetch(*these))
+        wait_until(lambda: pieces.append(target.new_output(ended=False)) or pieces[-1].endswith("\n50000\n"))
+        target.close()  # the next stream starts from the first line
+        assert target.new_output(ended=False) == ""
+        assert not fetched
+        go.touch()
+        wait_until(lambda: not target.state().live)
+        assert "".join(pieces) + target.new_output(ended=True) == target.log()
+        Path("job-id").write_text("forgotten")
+        assert target.state().phase == "lost"

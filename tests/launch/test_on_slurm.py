@@ -8,8 +8,21 @@ from pathlib import Path
 
 import psutil
 import pytest
-from launching import OWN_ENV, TINY, free_port, isolate, launch, require_tools, serving, write_own_env
+from launching import (
+    OWN_ENV,
+    TINY,
+    assert_online,
+    free_port,
+    isolate,
+    launch,
+    log_in,
+    require_tools,
+    serving,
+    text_below,
+    write_own_env,
+)
 from running import rows_of, summary_of, wait_until
+from wandb_server import KEY, LOGINS, wandb_server
 
 pytestmark = pytest.mark.slow
 ARGUMENTS = ["--yes", "--out=my launch", "cluster=slurm", *OWN_ENV, *TINY, "logger=none"]
@@ -57,6 +70,24 @@ def test_the_script_runs_to_a_finished_run():
     assert ray_processes() == []
     require_tools("shellcheck")
     ask("shellcheck", "my launch/job.sbatch")
+
+
+@pytest.mark.parametrize("kind", LOGINS)
+def test_the_job_goes_online(kind, monkeypatch):
+    with wandb_server() as server:
+        log_in(server, kind, monkeypatch)
+        monkeypatch.setenv("SBATCH_EXPORT", "NONE")  # as some sites do
+        printed = launch(*ARGUMENTS[:-1], "logger.videos=false")
+        assert_online(server, kind, RUN)
+    assert KEY not in printed + text_below("my launch")
+
+
+def test_two_heads_share_a_machine():
+    launch(*ARGUMENTS, "--out=first", "launch.name=first", "stop.env_steps=1e9", "--detach")
+    wait_until(lambda: rows_of("first/run"))
+    launch(*ARGUMENTS, "stop.env_steps=null", "stop.time_s=10")
+    assert "job: running" in launch("status", "first")
+    launch("down", "first")
 
 
 def test_over_two_nodes_the_time_limit_saves_and_requeues_and_down_saves(monkeypatch):

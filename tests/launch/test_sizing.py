@@ -52,6 +52,23 @@ def test_a_cap_lowers_the_trials_that_run_at_once():
     )
 
 
+@pytest.mark.parametrize(
+    ("trials", "groups", "kept"),
+    [
+        ([trial(14)], {}, 4),
+        ([trial(14), trial(14, threads=6)], {}, 6),
+        ([trial(14, 2, gpus=0.25, threads=3)], {}, 6),
+        ([trial(19)], {"runners": {"max_nodes": 1}}, 4),
+        # The second node has one learner, and the runners need all of its other CPUs.
+        ([trial(75, 5)], {"runners": {"max_nodes": 0}, "learners": {"instance_type": "g5.12xlarge"}}, 0),
+        ([trial(14, gpus=0)], {"learners": {"instance_type": "c6i.2xlarge"}}, 0),
+    ],
+)
+def test_a_gpu_node_keeps_cpus_for_its_learners(trials, groups, kept):
+    values = DEFAULTS["aws"] | {name: DEFAULTS["aws"][name] | keys for name, keys in groups.items()}
+    assert lay_out(parse_settings(values), trials, len(trials))[0][1].learner_cpus == kept
+
+
 def test_slurm_asks_for_what_the_job_fills():
     assert layout("slurm", [trial(2, gpus=0, threads=1)])[0] == {"nodes": (1, 4, 0)}
     assert layout("slurm", [trial(200, 4)])[0] == {"nodes": (7, 31, 1)}  # 217 CPUs

@@ -65,7 +65,9 @@ resource "helm_release" "kuberay" {
   version          = "1.7.0"
   namespace        = "kuberay"
   create_namespace = true
-  depends_on       = [aws_eks_node_group.this]
+  # By default KubeRay gives a job up for good when its head is away for five minutes, less than a new node takes.
+  values     = [yamlencode({ env = [{ name = "RAYJOB_STATUS_CHECK_TIMEOUT_SECONDS", value = "1800" }] })]
+  depends_on = [aws_eks_node_group.this]
 }
 
 # KubeRay adds pods for the job's workers, and this adds nodes for the pods.

@@ -62,7 +62,7 @@ def _launch(argv: list[str]) -> None:
         )
     if args.dry_run:
         target.write()
-        say(f"{target.plan.describe()}\nthe job: {shlex.join(['rlpipe', *target.plan.arguments])}")
+        say(f"{target.describe()}\nthe job: {shlex.join(['rlpipe', *target.plan.arguments])}")
         say("files:\n" + "\n".join(f"  {target.folder / name}" for name in target.files))
         for title, steps in (("to start", target.up()), ("at the end", target.down())):
             if steps:
@@ -120,7 +120,7 @@ def _add_start_options(parser: Parser) -> None:
 
 def _start(target: Target, args: argparse.Namespace) -> None:
     target.check_files()
-    say(f"{target.plan.describe()}\nlaunch folder: {target.folder}")
+    say(f"{target.describe()}\nlaunch folder: {target.folder}")
     if not args.yes:
         try:
             answer = input("start it? [y/N] ")
