@@ -54,7 +54,7 @@ class Server(ThreadingHTTPServer):
         project = {"name": "rlpipe", "entity": {"name": "team"}}
         if "upsertBucket" in query:
             self.run = (self.run or {}) | {name: value for name, value in variables.items() if value is not None}
-            bucket = {"id": "1", "name": self.run["name"], "displayName": self.run["displayName"], "project": project}
+            bucket = {"id": "1", "name": self.run["name"], "displayName": self.run.get("displayName"), "project": project}
             return {"upsertBucket": {"bucket": bucket}}
         if "RunResumeStatus" in query:
             return {"model": project | {"bucket": self.run and self._resumed()}}
