@@ -12,6 +12,7 @@ import json
 import re
 import ssl
 import subprocess
+import sys
 import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -32,6 +33,8 @@ class Server(ThreadingHTTPServer):
             self.proxy |= {name: value, name.upper(): value}
         self.hosts = set()  # that the client meant to reach
         self.down = False  # takes requests, and never answers
+        self.awake = threading.Event()  # requests wait while it is clear
+        self.awake.set()
         self.closing = threading.Event()
         self.run, self.views, self.lines, self.summary = None, [], {}, "{}"
 
@@ -46,6 +49,10 @@ class Server(ThreadingHTTPServer):
             Path(home, ".config/wandb/settings").write_text(f"[default]\nbase_url = {self.url}\n")
         return {}
 
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), OSError):  # a client may give up
+            super().handle_error(request, address)
+
     @property
     def history(self):
         return [json.loads(line) for _, line in sorted(self.lines.items())]
@@ -54,7 +61,12 @@ class Server(ThreadingHTTPServer):
         project = {"name": "rlpipe", "entity": {"name": "team"}}
         if "upsertBucket" in query:
             self.run = (self.run or {}) | {name: value for name, value in variables.items() if value is not None}
-            bucket = {"id": "1", "name": self.run["name"], "displayName": self.run.get("displayName"), "project": project}
+            bucket = {
+                "id": "1",
+                "name": self.run["name"],
+                "displayName": self.run.get("displayName"),
+                "project": project,
+            }
             return {"upsertBucket": {"bucket": bucket}}
         if "RunResumeStatus" in query:
             return {"model": project | {"bucket": self.run and self._resumed()}}
@@ -101,6 +113,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.down:
             self.server.closing.wait()
             return
+        self.server.awake.wait()
         self.server.hosts.add(self.headers["Host"])
         credentials = base64.b64encode(f"api:{KEY}".encode()).decode()
         if self.path.endswith("graphql") and self.headers["Authorization"] not in (
@@ -146,4 +159,5 @@ def wandb_server():
             yield server
         finally:
             server.closing.set()
+            server.awake.set()
             server.shutdown()

@@ -1,10 +1,16 @@
 """What wandb offers no public way to do."""
 
 import contextlib
+import json
 import os
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+# A .wandb file is a header, then LevelDB log blocks. A record comes whole or in pieces, each with a header of its own.
+_FILE_HEADER_BYTES, _BLOCK_BYTES, _PIECE = 7, 32768, struct.Struct("<IHB")
+_WHOLE, _FIRST, _LAST = 1, 2, 4
 
 
 def stored_settings() -> Any:
@@ -45,7 +51,46 @@ def last_step(run: Any) -> int:
 
 
 def release_id(run_id: str) -> None:
-    """A `wandb.init` that failed still holds its id, and there is no run to finish."""
+    """A `wandb.init` that failed, or still waits, holds its id, and there is no run to finish."""
     import wandb
 
     wandb.setup().ensure_service().inform_finish(run_id)
+
+
+def last_logged(path: Path, metric: str) -> tuple[float | None, int]:
+    """The metric's last value in a .wandb file, and where its last whole record ends. Reads from the file's end."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    size, blocks = path.stat().st_size, 2
+    while True:
+        start = max(0, size // _BLOCK_BYTES - blocks) * _BLOCK_BYTES
+        records = list(_records(path, start))
+        for data, _ in reversed(records):
+            for item in Record.FromString(data).history.item:
+                if metric in (item.key, *item.nested_key):
+                    return json.loads(item.value_json), records[-1][1]
+        if not start:
+            return None, records[-1][1] if records else 0
+        blocks *= 2
+
+
+def _records(path: Path, start: int) -> Iterator[tuple[bytes, int]]:
+    """Each whole record that begins after the start of a block, with the offset of its end."""
+    with path.open("rb") as file:
+        file.seek(start or _FILE_HEADER_BYTES)
+        pieces: list[bytes] = []
+        while True:
+            if (left := -file.tell() % _BLOCK_BYTES) < _PIECE.size:
+                file.seek(left, os.SEEK_CUR)
+            if len(header := file.read(_PIECE.size)) < _PIECE.size:
+                return
+            _, size, kind = _PIECE.unpack(header)
+            if len(piece := file.read(size)) < size:
+                return
+            if kind in (_WHOLE, _FIRST):
+                pieces = [piece]
+            elif pieces:
+                pieces.append(piece)
+            if pieces and kind in (_WHOLE, _LAST):
+                yield b"".join(pieces), file.tell()
+                pieces = []

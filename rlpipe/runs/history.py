@@ -1,13 +1,20 @@
 """Reads what a run has written so far. It may be live, or may have been killed in the middle of a line."""
 
+import bisect
+import contextlib
+import itertools
 import json
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from rlpipe.core import metrics
 
+Values = dict[str, float]  # the finite numbers of a row
+
+_BLOCK_BYTES = 1 << 16
 # Where a run lives and how it is recorded. Runs that differ only in these are seeds of one setting.
 _NOT_SETTINGS = (
     *("seed", "run_dir", "work_dir", "logger", "checkpoint", "sweep", "profile"),
@@ -16,25 +23,65 @@ _NOT_SETTINGS = (
 )
 
 
-def read_rows(path: Path, step_key: str = metrics.SAMPLED, size: int = -1) -> list[dict[str, float]]:
-    """The finite numbers of each whole line in the first `size` bytes, without the rows that a resume went back on."""
+def read_rows(path: Path, step_key: str = metrics.SAMPLED) -> list[Values]:
+    """All of `rows_backwards`, oldest first. A week's metrics take gigabytes this way."""
+    return list(rows_backwards(path, step_key))[::-1]
+
+
+def rows_backwards(path: Path, step_key: str = metrics.SAMPLED) -> Iterator[Values]:
+    """Newest first and one at a time, without the rows that a resume went back on."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        later = math.inf
+        for row in map(_parse, _lines_backwards(file)):
+            if step_key in row and row[step_key] <= later:
+                later = row[step_key]
+                yield row
+
+
+def rows_since(path: Path, timestamp: float, size: int, most: int) -> tuple[Values, list[Values]]:
+    """The last row up to `timestamp`, and those after it, in the first `size` bytes of a metrics.jsonl.
+
+    Of more than `most`, that many are picked evenly, with the first and the last. The rest of the file is never read.
+    """
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+
+        def rows_from(offset: int) -> Iterator[Values]:
+            file.seek(max(0, offset - 1))
+            if offset:
+                file.readline()
+            while file.tell() < size and (line := file.readline()):
+                if metrics.TIMESTAMP in (row := _parse(line)) and metrics.SAMPLED in row:
+                    yield row
+
+        def row_at(offset: int) -> Values:
+            return next(rows_from(offset), {})
+
+        start = bisect.bisect(range(size), timestamp, key=lambda at: row_at(at).get(metrics.TIMESTAMP, math.inf))
+        rows = list(itertools.islice(rows_from(start), most + 1))
+        if len(rows) > most:
+            last = bisect.bisect(range(size), False, key=lambda at: not row_at(at)) - 1
+            picked = (row_at(start + (last - start) * number // (most - 1)) for number in range(most))
+            rows = [row for row, _ in itertools.groupby(picked)]  # a long line may be hit twice
+        return row_at(start - 1) if start else {}, rows
+    return {}, []
+
+
+def _lines_backwards(file: BinaryIO) -> Iterator[bytes]:
+    end, rest = file.seek(0, os.SEEK_END), b""
+    while end:
+        start = file.seek(max(0, end - _BLOCK_BYTES))
+        rest, *lines = (file.read(end - start) + rest).split(b"\n")
+        yield from reversed(lines)
+        end = start
+    yield rest
+
+
+def _parse(line: bytes) -> Values:
     try:
-        with path.open("rb") as file:
-            lines = file.read(size).splitlines()
-    except FileNotFoundError:
-        return []
-    rows: list[dict[str, float]] = []
-    for line in lines:
-        try:
-            items = json.loads(line).items()
-        except (ValueError, AttributeError):
-            continue
-        row = {name: value for name, value in items if isinstance(value, int | float) and math.isfinite(value)}
-        if step_key in row:
-            while rows and rows[-1][step_key] > row[step_key]:
-                rows.pop()
-            rows.append(row)
-    return rows
+        items = json.loads(line).items()
+        return {name: value for name, value in items if isinstance(value, (int, float)) and math.isfinite(value)}
+    except (ValueError, AttributeError, OverflowError):
+        return {}
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:

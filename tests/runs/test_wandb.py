@@ -13,15 +13,16 @@ import cv2
 import pytest
 import yaml
 from running import COMMAND, PATIENCE_S, SMALL, rows_of, summary_of, train, wait_until, wandb_records
+from tensorboardX.proto.event_pb2 import Event
 from wandb_server import DEFAULT_HOST, LOGINS, wandb_server
 
 import rlpipe
 from rlpipe.core.config import Experiment
-from rlpipe.runs.loggers import recorder
+from rlpipe.runs.loggers import recorder, wandb_run
 from rlpipe.runs.loggers import threads as loggers
 from rlpipe.runs.loggers.threads import Loggers
 
-STEPS = "num_env_steps_sampled_lifetime"
+STEPS, RETURN = "num_env_steps_sampled_lifetime", "evaluation/episode_return_mean"
 # Logs as a trial does: FIRST and LAST step, then how it ends.
 LIFE = f"""
 import json, os, sys, time, yaml
@@ -37,8 +38,40 @@ assert "torch" not in sys.modules
 if sys.argv[3] == "killed":
     sys.stdin.read()
     os.kill(os.getpid(), 9)
+if sys.argv[3] == "patient":
+    while not any("http" in note or "offline" in note for note in loggers.notes):
+        time.sleep(0.1)
+        if any("still trying" in note for note in loggers.notes):
+            print(flush=True)
 loggers.close(failed=False)
 print(*loggers.notes, sep="\\n")
+"""
+# Rows 1 to 300, on a disk of its own that is full from row FIRST to row LAST.
+FULL_DISK = f"""
+import contextlib, json, os, shutil, subprocess, sys, time, yaml
+from rlpipe.core.config import Experiment
+from rlpipe.runs.loggers.threads import Loggers
+config = Experiment(**yaml.safe_load(open("run/config.yaml")))
+subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "none", "run"], check=True)
+import wandb
+loggers, lines = None, []
+for step in range(1, 301):
+    if step == int(sys.argv[1]):
+        while loggers and not os.path.exists("run/wandb/latest-run/files/requirements.txt"):
+            time.sleep(0.1)
+        with contextlib.suppress(OSError), open("run/filler", "wb") as file:
+            file.write(bytes(5_000_000))
+    if step == int(sys.argv[2]):
+        time.sleep(3)
+        os.unlink("run/filler")
+    loggers = loggers or Loggers(config)
+    lines.append({{"timestamp": time.time(), "{STEPS}": step}} | {{f"metric {{n}}": n for n in range(30)}})
+    loggers.log(lines[-1])
+with open("run/metrics.jsonl", "w") as file:
+    file.writelines(json.dumps(row) + "\\n" for row in lines)
+loggers.close(failed=False)
+print(*loggers.notes, sep="\\n")
+shutil.copytree("run", "kept", symlinks=True)
 """
 
 
@@ -72,6 +105,30 @@ def live(first, last, **environment):
     return subprocess.check_output(command, text=True, timeout=PATIENCE_S, env=os.environ | environment)
 
 
+def sync(server, *arguments):
+    command = [sys.executable, "-m", "wandb", "sync", *arguments]
+    environment = os.environ | server.environment | {"WANDB_ERROR_REPORTING": "false"}
+    subprocess.run(command, check=True, env=environment, timeout=PATIENCE_S)
+
+
+def printed_folders(notes):
+    return shlex.split(notes.rpartition("with: wandb sync")[2])
+
+
+def points(run_dir, tag):
+    """Of TensorBoard's files, in which a record is its length, a checksum, the event and a checksum."""
+    data, found = b"".join(path.read_bytes() for path in sorted(Path(run_dir, "tensorboard").iterdir())), []
+    while data:
+        size = int.from_bytes(data[:8], "little")
+        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+        found += [(event.step, value.simple_value) for value in event.summary.value if value.tag == tag]
+    return found
+
+
+def write_history(rows):
+    Path("run/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 def test_an_offline_run_holds_the_history_config_group_video_and_best_policy(monkeypatch, capsys):
     monkeypatch.setattr(recorder, "_SHORTEST_RUN_S", 0)
     monkeypatch.setattr(recorder, "_LIMIT_AT_END_S", PATIENCE_S)
@@ -87,7 +144,9 @@ def test_an_offline_run_holds_the_history_config_group_video_and_best_policy(mon
     assert (config["algorithm"]["name"], config["algorithm"]["batch_size"]) == ("ApexDQN", 32)
     logged = history("my run")
     for row, copy in zip(rows_of("my run"), logged, strict=True):
-        assert {name: value for name, value in row.items() if value is not None}.items() <= copy.items()
+        assert {
+            name: row[name] for name in row if row[name] is not None and "evaluation" not in name
+        }.items() <= copy.items()
 
     assert logged[-1]["evaluation/video._type"] == "video-file"
     played, frame = cv2.VideoCapture(str(home / "files" / logged[-1]["evaluation/video.path"])).read()
@@ -112,12 +171,54 @@ def test_seeds_share_a_group_and_other_settings_do_not():
     assert not list(Path("outputs").rglob("*.webm"))  # too short for a video
 
 
+def test_each_evaluation_is_drawn_once_at_its_own_step_and_a_resume_does_not_repeat_it():
+    def row(steps, evaluated_at, score):
+        evaluation = {"evaluation/env_steps": evaluated_at, RETURN: score}
+        return {"timestamp": steps, STEPS: steps, "evaluation/of_a_callback": steps} | evaluation
+
+    config = empty_run()
+    config = config.model_copy(update={"logger": config.logger.model_copy(update={"tensorboard": True})})
+    write_history([row(10, 4, 1), row(11, 4, 1)])
+    resumed = Loggers(config)
+    for values in [row(20, 4, 1), row(30, 24, 2), row(40, 28, 2), row(50, 28, 2)]:
+        resumed.log(values)
+    resumed.close(failed=False)
+    drawn = [(row["evaluation/env_steps"], row[RETURN]) for row in history("run") if RETURN in row]
+    assert drawn == [(4, 1), (24, 2), (28, 2)]
+    assert {metric.step_metric for metric in records("run", "metric") if metric.name == RETURN} == {
+        "evaluation/env_steps"
+    }
+    assert points("run", RETURN) == [(24, 2), (28, 2)]
+    assert points("run", "evaluation/of_a_callback") == [(20, 20), (30, 30), (40, 40), (50, 50)]
+
+
+def test_a_long_history_that_wandb_lacks_is_thinned(monkeypatch):
+    monkeypatch.setattr(wandb_run, "_MOST_ROWS", 4)
+    config = empty_run()
+    write_history({"timestamp": step, STEPS: step} for step in range(1000, 4001))
+    Loggers(config).close(failed=False)
+    assert [row[STEPS] for row in history("run")] == [1000, 2000, 3000, 4000]
+
+
+def test_an_offline_resume_logs_only_its_own_rows_though_the_synced_folder_is_gone():
+    config = empty_run()
+    write_history({"timestamp": step, STEPS: step} for step in (1, 2))
+    Loggers(config).close(failed=False)
+    shutil.rmtree("run/wandb")
+    write_history({"timestamp": step, STEPS: step} for step in (1, 2, 3))
+    Loggers(config).close(failed=False)
+    assert [row[STEPS] for row in history("run")] == [3]
+
+
 def test_a_killed_run_continues_its_curve_with_the_rows_that_wandb_had_not_written():
     config = empty_run()
     with subprocess.Popen([sys.executable, "-c", LIFE, "1", "3", "killed"], stdin=subprocess.PIPE) as process:
         wait_until(lambda: list(Path("run").glob("wandb/offline-run-*/*.wandb")) or process.poll())
     assert process.returncode == -9
-    (killed,) = Path("run").glob("wandb/offline-run-*")
+    (killed,) = Path("run").glob("wandb/offline-run-*/*.wandb")
+    killed.unlink()  # its writer may live a moment longer
+    killed.write_bytes(b":W&B")
+    killed = killed.parent
     Path("run/videos").mkdir()
     Path("run/videos/2.webm").write_bytes(b"from the first restart_count")
 
@@ -135,8 +236,13 @@ def test_a_killed_run_continues_its_curve_with_the_rows_that_wandb_had_not_writt
     assert json.loads(table.read_text()) == {"columns": ["epsilon", "return"], "data": [[0.01, 9], [0.4, 5]]}
 
 
-def test_wandbs_own_switch_turns_it_off(monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "disabled")
+@pytest.mark.parametrize("by_file", [False, True])
+def test_wandbs_own_switch_turns_it_off(by_file, monkeypatch):
+    if by_file:
+        Path("wandb").mkdir()
+        Path("wandb/settings").write_text("[default]\nmode = disabled\n")
+    else:
+        monkeypatch.setenv("WANDB_MODE", "disabled")
     monkeypatch.setattr(loggers, "WandbRun", lambda *arguments: 1 / 0)
     off = Loggers(empty_run())
     off.close(failed=False)
@@ -187,9 +293,7 @@ def test_with_the_server_down_a_run_logs_offline_and_the_printed_command_uploads
         notes = live(3, 4, **server.environment)
         assert "could not go online" in notes
         server.down = False
-        command = [sys.executable, "-m", *shlex.split(notes.rpartition("with: ")[2])]
-        environment = os.environ | server.environment | {"WANDB_ERROR_REPORTING": "false"}
-        subprocess.run(command, check=True, env=environment, timeout=PATIENCE_S)
+        sync(server, *printed_folders(notes))
     assert [row[STEPS] for row in server.history] == [1, 2, 3, 4]
 
 
@@ -208,3 +312,57 @@ def test_a_run_whose_server_goes_down_trains_on_and_ends():
     assert (process.returncode, summary_of("run")["status"]) == (0, "finished")
     assert len(rows_of("run")) > rows_before
     assert "wandb sync --include-online" in output
+
+
+@pytest.mark.slow
+def test_a_server_that_is_slow_to_answer_still_gets_the_run():
+    empty_run()
+    with wandb_server() as server:
+        server.awake.clear()
+        command, environment = [sys.executable, "-c", LIFE, "1", "2", "patient"], os.environ | server.environment
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+            process.stdout.readline()  # after half a minute
+            server.awake.set()
+            assert "offline" not in process.communicate(timeout=PATIENCE_S)[0]
+    assert [row[STEPS] for row in server.history] == [1, 2]
+
+
+@pytest.mark.slow
+def test_a_refused_key_makes_the_run_offline():
+    empty_run()
+    with wandb_server() as server:
+        notes = live(1, 2, **server.environment | {"WANDB_API_KEY": "1" * 40})
+    assert "could not go online" in notes and "401" in notes
+    assert [row[STEPS] for row in history("run")] == [1, 2]
+
+
+@pytest.mark.slow
+def test_offline_lives_upload_as_one_curve_though_one_was_synced_before_and_one_ends_in_half_a_record():
+    empty_run()
+    with wandb_server() as server:
+        sync(server, *printed_folders(live(1, 2)))
+        cut = next(Path(printed_folders(live(3, 3000))[-1]).glob("*.wandb"))
+        os.truncate(cut, cut.stat().st_size * 3 // 4)
+        identity = json.loads(Path("run/wandb.json").read_text())
+        Path("run/wandb.json").write_text(json.dumps(identity | {"logged_until": 0}))  # as a kill leaves it
+        sync(server, *printed_folders(live(3001, 3002)))
+    assert [row[STEPS] for row in server.history] == list(range(1, 3003))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("online", [False, True])
+@pytest.mark.parametrize("first", [1, 100])
+def test_a_disk_that_is_full_for_some_seconds_costs_no_row_and_no_traceback(first, online):
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
+        pytest.skip("needs a mount namespace")
+    values = empty_run().model_dump(mode="json")
+    Path("run/config.yaml").write_text(yaml.safe_dump(values | {"logger": values["logger"] | {"tensorboard": True}}))
+    command = ["unshare", "-rm", sys.executable, "-c", FULL_DISK, str(first), "200"]
+    with wandb_server() as server:
+        environment = os.environ | (server.environment if online else {})
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=PATIENCE_S)
+        assert (done.returncode, done.stderr) == (0, "") and "warning" not in done.stdout
+        if not online:
+            sync(server, *Path("kept").glob("wandb/offline-run-*"))
+    assert [row[STEPS] for row in server.history] == list(range(1, 301))
+    assert points("kept", STEPS) == [(step, step) for step in range(1, 301)]

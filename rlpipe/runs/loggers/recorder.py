@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from rlpipe.core.errors import ConfigError
 from rlpipe.runs.folder import RunFolder
+from rlpipe.runs.loggers.disk import is_disk_full
 
 # In seconds of training. A video costs several seconds of one core, most of them to import torch.
 _SHORTEST_RUN_S = 10.0
@@ -23,6 +25,7 @@ _WRAP_UP_S = 1.0
 _FEWEST_STEPS, _MOST_STEPS = 30, 1000
 _NICENESS = 10
 _CANNOT_RENDER = 3  # an exit status
+_UNFINISHED = ".recording"  # the child's folder, so that finding its video needs no look at the earlier ones
 
 
 def saved_videos(run_dir: Path) -> dict[int, Path]:
@@ -39,7 +42,6 @@ class Recorder:
         self._due_s = _FIRST_S
         self._filmed: int | None = None  # when the best policy of the newest recording was saved
         self._renders = True
-        self._before: dict[Path, int] = {}  # the videos when it began, and when each was written
 
     def poll(self, time_s: float) -> Path | None:
         """Start a recording if one is due, and return one that has ended."""
@@ -70,7 +72,7 @@ class Recorder:
 
     def _begin(self) -> None:
         self._filmed, self._started_at = self._best_saved_at(), time.monotonic()
-        self._before = {path: path.stat().st_mtime_ns for path in saved_videos(self._run_dir).values()}
+        shutil.rmtree(self._run_dir / _UNFINISHED, ignore_errors=True)  # a kill may have left it
         settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
         with contextlib.suppress(OSError):  # a machine that is short of memory trains on without a video
             self._child = subprocess.Popen(
@@ -95,10 +97,13 @@ class Recorder:
                 child.wait(_WRAP_UP_S)
             child.kill()
         self._renders = child.returncode != _CANNOT_RENDER
-        for partial in self._run_dir.glob("videos/.*"):
-            partial.unlink()
-        videos = saved_videos(self._run_dir).values()
-        return next((path for path in videos if self._before.get(path) != path.stat().st_mtime_ns), None)
+        video = None
+        with contextlib.suppress(OSError):  # a full disk costs this video only
+            for made in self._run_dir.glob(f"{_UNFINISHED}/[0-9]*.webm"):
+                (self._run_dir / "videos").mkdir(exist_ok=True)
+                video = made.replace(self._run_dir / "videos" / made.name)
+        shutil.rmtree(self._run_dir / _UNFINISHED, ignore_errors=True)
+        return video
 
 
 def _film(run_dir: Path) -> int:
@@ -115,11 +120,11 @@ def _film(run_dir: Path) -> int:
     from rlpipe.runs.loggers.video import record
 
     saved = load_checkpoint(run_dir, "best")
-    path = run_dir / "videos" / f"{saved.snapshot.counters.env_steps}.webm"
+    path = run_dir / _UNFINISHED / f"{saved.snapshot.counters.env_steps}.webm"
     try:
         record(saved, path, seed=0, enough=lambda steps: steps >= (_FEWEST_STEPS if wrap_up.is_set() else _MOST_STEPS))
-    except ConfigError:
-        return _CANNOT_RENDER
+    except ConfigError as error:
+        return 1 if is_disk_full(error.__cause__) else _CANNOT_RENDER
     return 0
 
 

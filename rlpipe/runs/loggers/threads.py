@@ -1,7 +1,6 @@
 """Copies of the metrics for wandb and TensorBoard, both against env steps."""
 
 import functools
-import os
 import queue
 import threading
 import time
@@ -9,13 +8,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from rlpipe.core import metrics
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import describe
 from rlpipe.core.metrics import Row
+from rlpipe.runs.loggers.disk import is_disk_full
+from rlpipe.runs.loggers.tensorboard import TensorBoard
 from rlpipe.runs.loggers.wandb_run import WandbRun
+from rlpipe.runs.loggers.wandb_start import mode_of
 
 _CLOSE_S = 90.0  # a last resort: each logger has shorter limits of its own
+_RETRY_S = 2.0
+_MOST_WAITING = 10_000  # rows, of a logger that is stuck
 
 
 class Logger(Protocol):
@@ -30,22 +33,29 @@ class Loggers:
     def __init__(self, config: Experiment) -> None:
         self.notes: list[str] = []  # for the user: where the wandb run is, and what failed
         self._threads: list[_LoggerThread] = []
-        mode = os.environ.get("WANDB_MODE") if config.logger.mode == "auto" else config.logger.mode
-        if config.logger.wandb and mode != "disabled":
-            history = Path(config.run_dir) / "metrics.jsonl"
-            earlier_bytes = history.stat().st_size if history.exists() else 0  # later rows come through `log`
-            self._start("wandb", functools.partial(WandbRun, config, earlier_bytes, self.notes.append))
+        self._closing = threading.Event()
+        history = Path(config.run_dir) / "metrics.jsonl"
+        earlier_bytes = history.stat().st_size if history.exists() else 0  # later rows come through `log`
+
+        def wandb() -> Logger | None:
+            if mode_of(config) == "disabled":
+                return None
+            return WandbRun(config, earlier_bytes, self.notes.append, self._closing)
+
+        if config.logger.wandb:
+            self._start("wandb", wandb)
         if config.logger.tensorboard:
-            self._start("TensorBoard", functools.partial(_TensorBoard, config))
+            self._start("TensorBoard", functools.partial(TensorBoard, Path(config.run_dir), earlier_bytes))
 
     def log(self, row: Row) -> None:
         values = {name: value for name, value in row.items() if value is not None}
         for thread in self._threads:
-            if thread.is_alive():
+            if thread.is_alive() and thread.inbox.qsize() < _MOST_WAITING:
                 thread.inbox.put(values)
 
     def close(self, failed: bool) -> None:
         deadline = time.monotonic() + _CLOSE_S
+        self._closing.set()
         for thread in self._threads:
             thread.inbox.put(failed)
         for thread in self._threads:
@@ -53,37 +63,34 @@ class Loggers:
             if thread.is_alive():
                 self.notes.append(f"warning: {thread.name} did not finish in {_CLOSE_S:g} s; metrics.jsonl is complete")
 
-    def _start(self, name: str, make: Callable[[], Logger]) -> None:
-        self._threads.append(_LoggerThread(name, make, self.notes.append))
+    def _start(self, name: str, make: Callable[[], Logger | None]) -> None:
+        self._threads.append(_LoggerThread(name, make, self.notes.append, self._closing))
         self._threads[-1].start()
 
 
 class _LoggerThread(threading.Thread):
-    def __init__(self, name: str, make: Callable[[], Logger], note: Callable[[str], None]) -> None:
+    def __init__(
+        self, name: str, make: Callable[[], Logger | None], note: Callable[[str], None], closing: threading.Event
+    ) -> None:
         super().__init__(name=name, daemon=True)
         self.inbox: queue.SimpleQueue[dict[str, float] | bool] = queue.SimpleQueue()  # rows, then `failed`
-        self._make, self._note = make, note
+        self._make, self._note, self._closing = make, note, closing
 
     def run(self) -> None:
         try:
-            logger = self._make()
-            while isinstance(message := self.inbox.get(), dict):
-                logger.log(message)
-            logger.close(message)
+            if logger := self._make_when_there_is_room():
+                while isinstance(message := self.inbox.get(), dict):
+                    logger.log(message)
+                logger.close(message)
         except Exception as error:
             self._note(f"warning: {self.name} failed with {describe(error)}; metrics.jsonl is complete")
 
-
-class _TensorBoard:
-    def __init__(self, config: Experiment) -> None:
-        from tensorboardX import SummaryWriter
-
-        self._writer = SummaryWriter(str(Path(config.run_dir) / "tensorboard"), flush_secs=10)
-
-    def log(self, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            if name != metrics.TIMESTAMP:
-                self._writer.add_scalar(name, value, int(values[metrics.SAMPLED]))
-
-    def close(self, failed: bool) -> None:
-        self._writer.close()
+    def _make_when_there_is_room(self) -> Logger | None:
+        while True:
+            is_last_try = self._closing.is_set()
+            try:
+                return self._make()
+            except OSError as error:
+                if is_last_try or not is_disk_full(error):
+                    raise
+            self._closing.wait(_RETRY_S)

@@ -1,0 +1,18 @@
+"""The rows of metrics.jsonl repeat an evaluation until the next. A chart gets it once, at its policy's step."""
+
+from rlpipe.core import metrics
+from rlpipe.runs.history import Values
+from rlpipe.runs.reporter import EVAL_INFO_PREFIX
+
+# Not all of evaluation/, where a callback may log too.
+_NAMES = (metrics.EVAL_RETURN, metrics.EVAL_LENGTH, metrics.EVAL_SUCCESS, metrics.EVAL_STEPS, metrics.EVAL_BEST)
+
+
+def is_evaluation(name: str) -> bool:
+    return name in _NAMES or name.startswith(EVAL_INFO_PREFIX)
+
+
+def without_repeat(row: Values, before: Values) -> Values:
+    """The row, without its evaluation if the row before had the same."""
+    is_new = any(is_evaluation(name) and before.get(name) != value for name, value in row.items())
+    return {name: value for name, value in row.items() if is_new or not is_evaluation(name)}
