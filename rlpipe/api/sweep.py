@@ -13,14 +13,14 @@ from rlpipe.distributed.connect import connect
 from rlpipe.runs.folder import new_run_dir
 from rlpipe.sweeps.folder import SweepFolder
 from rlpipe.sweeps.grammar import amend, read
-from rlpipe.sweeps.jobs import Jobs, side_by_side
+from rlpipe.sweeps.jobs import Jobs, at_a_time
 from rlpipe.sweeps.ranking import outcome_of
 from rlpipe.sweeps.record import Sweep
 from rlpipe.sweeps.trials import SweepTrials
 
 
 def expand(overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None) -> list[list[str]]:
-    """The plain overrides of each trial of a grid, or of a few that stand for a search."""
+    """The plain overrides of each trial of a small grid, or of a few that stand for any other sweep."""
     sweep = read(overrides, config_dir, config_name)
     return [sweep.overrides_at(point) for point in sweep.points()]
 
@@ -32,10 +32,11 @@ def start(overrides: Sequence[str], config_dir: str | None = None, config_name: 
         SweepFolder(run_dir).check_unused()
     samples = jobs.check_new()
     grace = jobs.grace_env_steps(samples) if sweep.config.early_stopping else None
+    concurrency = at_a_time(sweep, samples, sweep.num_trials)
     folder = SweepFolder(run_dir or new_run_dir(replace(samples[0], label="sweep")))
     with folder.held():
         folder.check_unused()  # another may have begun during the checks
-        _run(sweep, folder, SweepTrials(sweep, folder, jobs), samples, grace)
+        _run(sweep, folder, SweepTrials(sweep, folder, jobs), samples, grace, concurrency)
 
 
 def resume(folder: str, overrides: list[str]) -> None:
@@ -51,18 +52,20 @@ def resume(folder: str, overrides: list[str]) -> None:
         jobs = Jobs(sweep)
         trials = SweepTrials(sweep, place, jobs)
         samples = trials.check_begun()
-        if overrides or trials.num_left > len(samples):
+        if overrides or trials.has_new or (trials.num_left and not samples):
             samples += jobs.check_new()
         grace = jobs.grace_env_steps(samples) if sweep.config.early_stopping and trials.num_left else None
-        _run(sweep, place, trials, samples, grace)
+        _run(sweep, place, trials, samples, grace, at_a_time(sweep, samples, trials.num_left))
 
 
-def _run(sweep: Sweep, folder: SweepFolder, trials: SweepTrials, samples: list[Job], grace: int | None) -> None:
+def _run(
+    sweep: Sweep, folder: SweepFolder, trials: SweepTrials, samples: list[Job], grace: int | None, concurrency: int
+) -> None:
     folder.save(sweep)
     with Interrupts(trials.request_stop) as interrupts:
         try:
             if trials.num_left:
-                _run_on_ray(sweep, trials, samples, grace)
+                _run_on_ray(sweep, trials, samples, grace, concurrency)
         except BaseException as error:
             trials.abandon(str(error) or type(error).__name__)
             if interrupts.signum is None:
@@ -79,9 +82,8 @@ def _run(sweep: Sweep, folder: SweepFolder, trials: SweepTrials, samples: list[J
         )
 
 
-def _run_on_ray(sweep: Sweep, trials: SweepTrials, samples: list[Job], grace: int | None) -> None:
+def _run_on_ray(sweep: Sweep, trials: SweepTrials, samples: list[Job], grace: int | None, concurrency: int) -> None:
     clusters = [job.config.cluster for job in samples]
-    concurrency = min(trials.num_left, sweep.config.max_concurrent or min(map(side_by_side, samples)))
     num_gpus = 0
     if any(map(resources.num_gpus, clusters)):
         import torch
@@ -97,5 +99,5 @@ def _run_on_ray(sweep: Sweep, trials: SweepTrials, samples: list[Job], grace: in
             concurrency = min(trials.num_left, *(resources.trials_on_cluster(one, available) for one in clusters))
         if grace:
             trials.stop_early_from(grace)
-        trials.console.begin(concurrency)
+        trials.console.begin(concurrency, any(cluster.num_gpus_per_learner for cluster in clusters))
         run_experiment(trials, concurrency, max(clusters, key=lambda cluster: cluster.timeout_s))

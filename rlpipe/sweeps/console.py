@@ -5,8 +5,9 @@ import shlex
 import statistics
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from rlpipe.config.compose import is_sweep_setting, key_of
 from rlpipe.core import metrics
@@ -15,8 +16,10 @@ from rlpipe.sweeps import space
 from rlpipe.sweeps.ranking import STOPPED_EARLY, Outcome, Standing, rank
 from rlpipe.sweeps.record import Sweep
 
-_PROGRESS_EVERY_S = 30
+_PROGRESS_EVERY_S, _CHECKING_EVERY_S = 30, 3
 _OFFLINE_NOTE = "wandb: offline;"  # not shown, since one command at the end uploads all trials
+
+T = TypeVar("T")
 
 
 class SweepConsole:
@@ -25,12 +28,13 @@ class SweepConsole:
         self._next_line: dict[str, float] = {}
         self._notes_shown: set[tuple[str, str]] = set()
 
-    def begin(self, concurrency: int) -> None:
+    def begin(self, concurrency: int, on_gpus: bool) -> None:
         sweep, config = self._sweep, self._sweep.config
         stopping = " with early stopping" if config.early_stopping else ""
         _say(
             f"{config.search} search{stopping}: {_count(sweep.num_settings, 'setting')} x "
-            f"{_count(max(1, len(sweep.seeds)), 'seed')}, {_count(concurrency, 'trial')} at a time\n"
+            f"{_count(max(1, len(sweep.seeds)), 'seed')}, {_count(concurrency, 'trial')} at a time, "
+            f"learning on {'GPU' if on_gpus else 'CPU'}\n"
             f"sweep folder: {self._run_dir}"
         )
 
@@ -84,6 +88,18 @@ class SweepConsole:
     def _about(self, name: str, text: str) -> None:
         ended = sum(outcome.status in ("finished", "failed") for outcome in self._outcomes.values())
         _say(f"[{ended}/{self._sweep.num_trials}] {name}: {text}")
+
+
+def checking(samples: Sequence[T], sweep: Sweep) -> Iterator[T]:
+    """The samples, with a line now and then while they take long."""
+    if sweep.num_settings > space.MOST_CHECKED and samples:
+        _say(f"checking {len(samples)} of the {sweep.num_trials:,} trials; the others are checked as they start")
+    due = time.monotonic() + _CHECKING_EVERY_S
+    for done, sample in enumerate(samples):
+        if time.monotonic() > due:
+            due = time.monotonic() + _CHECKING_EVERY_S
+            _say(f"checked {done} of {len(samples)}")
+        yield sample
 
 
 def rerun_command(sweep: Sweep, setting: space.Point) -> str:

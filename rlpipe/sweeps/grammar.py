@@ -1,14 +1,14 @@
 """Reads a command line in Hydra's sweep grammar."""
 
 import contextlib
-import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+from hydra.core.override_parser.types import IntervalSweep, Override, Quote, QuotedString, RangeSweep, Transformer
 from hydra.errors import HydraException
 
 from rlpipe.config.compose import compose, is_sweep_setting, key_of, make_loader, sweeper_params
@@ -125,7 +125,7 @@ def _axis(override: str, parser: OverridesParser) -> Axis | None:
             return None
         if isinstance(sweep := parsed.value(), IntervalSweep):
             return _interval(key, sweep, shown)
-        values = _values(parsed, shown)
+        values = _values(parsed, shown, parser)
     except (HydraException, ValueError, ArithmeticError) as error:
         if "," not in value and not re.match(r"\w+\(", value):
             return None  # plain text that the grammar lacks, which `compose` quotes
@@ -137,19 +137,21 @@ def _axis(override: str, parser: OverridesParser) -> Axis | None:
             "A range stops before its second number." if parsed.is_range_sweep() else "It must match a group's choices."
         )
         raise ConfigError(f"{shown} gives no values.\n{hint}")
-    if len(values) > _MOST_VALUES:
-        raise ConfigError(
-            f"{shown} gives more than {_MOST_VALUES:,} values.\nGive it a step, or use int(interval(A,B))."
-        )
     if len(set(values)) < len(values):
         raise ConfigError(f"{shown} repeats a value.\nTo repeat a setting, sweep over seeds: seed=0,1,2.")
     return Choices(key=key, values=values, ordered=isinstance(sweep, RangeSweep) and not sweep.shuffle)
 
 
-def _values(parsed: Override, shown: str) -> list[str]:
-    values = list(itertools.islice(parsed.sweep_string_iterator(), _MOST_VALUES + 1))
-    if not isinstance(sweep := parsed.value(), RangeSweep):
-        return values
+def _values(parsed: Override, shown: str, parser: OverridesParser) -> list[str]:
+    sweep: Any = parsed.value()
+    if not isinstance(sweep, RangeSweep):
+        return [_as_written(value, parser) for value in parsed.sweep_iterator()]
+    assert sweep.start is not None and sweep.stop is not None
+    if (sweep.stop - sweep.start) / sweep.step > _MOST_VALUES:  # counted, since Hydra lists a range to shuffle it
+        raise ConfigError(
+            f"{shown} gives more than {_MOST_VALUES:,} values.\nGive it a step, or use int(interval(A,B))."
+        )
+    values = list(parsed.sweep_string_iterator())
     if "log" in sweep.tags:
         raise ConfigError(f"{shown}: only an interval has a log scale.\nWrite tag(log,int(interval(A,B))).")
     if isinstance(sweep.range(), range):
@@ -160,12 +162,23 @@ def _values(parsed: Override, shown: str) -> list[str]:
     return [repr(value) for value in rounded if value != sweep.stop]
 
 
+def _as_written(value: Any, parser: OverridesParser) -> str:
+    """`choice` drops the quotes of its arguments, without which '007' would become a number."""
+    text = Transformer.str(value)
+    if not isinstance(value, str):
+        return text
+    with contextlib.suppress(HydraException):
+        if parser.parse_overrides([f"key={text}"])[0].value() == value:
+            return text
+    return QuotedString(value, Quote.single).with_quotes()
+
+
 def _interval(key: str, sweep: IntervalSweep, shown: str) -> Interval:
     low, high = sweep.start, sweep.end
     assert low is not None and high is not None
     if unknown := sweep.tags - {"log"}:
         raise ConfigError(f"{shown} has the unknown tag {min(unknown)}.\nThe only tag is log.")
-    if not -math.inf < low < high < math.inf:
+    if not 0 < high - low < math.inf:
         raise ConfigError(f"{shown} is empty or endless.\nGive two finite bounds, the lower one first.")
     if sweep.tags and low <= 0:
         raise ConfigError(f"{shown} has a log scale that reaches {low:g}.\nUse bounds above 0.")

@@ -15,12 +15,17 @@ from rlpipe.core.errors import ConfigError, suggest, warn
 from rlpipe.core.job import Job
 from rlpipe.runs.reporter import EVAL_INFO_PREFIX
 from rlpipe.sweeps import space
+from rlpipe.sweeps.console import checking
 from rlpipe.sweeps.folder import SweepFolder
 from rlpipe.sweeps.grammar import naming
 from rlpipe.sweeps.record import Sweep, TrialRecord
 from rlpipe.sweeps.space import Point
 
 _AUTO_GRACE = 1 / 9  # of stop.env_steps: two rungs at the default reduction factor
+
+
+class Unresumable(ConfigError):
+    """One trial's folder is damaged, which need not stop the others."""
 
 
 class Jobs:
@@ -35,11 +40,11 @@ class Jobs:
         return None if run_dir in (None, "") else str(run_dir)
 
     def check_new(self) -> list[Job]:
-        """A job for each setting, and for each further seed."""
-        points = self._sweep.points()
-        per_setting = max(1, len(self._sweep.seeds))
+        """A job for each setting that stands for the sweep, and for each further seed that is no plain number."""
+        points, seeds = self._sweep.points(), self._sweep.seeds
+        odd_seeds = [point for point in points[1 : len(seeds)] if not point["seed"].isdecimal()]
         jobs = []
-        for point in points[:per_setting] + points[per_setting::per_setting]:
+        for point in checking(points[:: max(1, len(seeds))] + odd_seeds, self._sweep):
             with naming(point):
                 values, choices = self._compose(point)
                 jobs.append(self._prepare(values | {"run_dir": None}, choices))
@@ -62,20 +67,29 @@ class Jobs:
         return replace(job, config=job.config.model_copy(update={"run_dir": str(folder.path / trial.name)}))
 
     def resumed(self, trial: TrialRecord, folder: SweepFolder) -> Job:
+        """Raises Unresumable if the trial could not continue whatever the resume said."""
         overrides = [override for override in self._sweep.resume_overrides if not is_sweep_setting(override)]
+        run_dir = f"{folder.run_dir}/{trial.name}"
+        try:
+            with naming(trial.point):
+                job = resumed_job(run_dir, overrides)
+        except ConfigError as error:
+            if overrides and _can_resume(run_dir):
+                raise
+            cause = error.__cause__ if trial.point else error
+            raise Unresumable(f"{cause}\nTo start this trial anew, delete its folder and resume the sweep.") from error
         with naming(trial.point):
-            job = resumed_job(f"{folder.run_dir}/{trial.name}", overrides)
             self._check_measured(job.config)
         return job
 
     def grace_env_steps(self, jobs: list[Job]) -> int:
         """ASHA's first rung."""
         limits = [job.config.stop.env_steps for job in jobs if job.config.stop.env_steps]
-        grace = self._sweep.config.grace_env_steps
+        grace = self._sweep.config.grace_env_steps or self._sweep.auto_grace_env_steps
         if grace is None:
-            if not limits:
+            if not (first_limits := self._limits_at_the_start() or limits):
                 raise ConfigError("early stopping counts env steps.\nSet stop.env_steps, or sweep.grace_env_steps.")
-            grace = math.ceil(min(limits) * _AUTO_GRACE)
+            grace = self._sweep.auto_grace_env_steps = math.ceil(min(first_limits) * _AUTO_GRACE)
         first = grace
         if self._sweep.config.metric.startswith("evaluation/"):
             first = max(grace, min(job.config.evaluation.every_env_steps or 0 for job in jobs))
@@ -85,6 +99,14 @@ class Jobs:
                 "Lower sweep.grace_env_steps and evaluation.every_env_steps."
             )
         return grace
+
+    def _limits_at_the_start(self) -> list[int]:
+        """Of a resumed sweep that has not noted its first rung."""
+        if not self._sweep.resume_overrides:
+            return []
+        original = Jobs(self._sweep.model_copy(update={"resume_overrides": []}))
+        points = self._sweep.points()[:: max(1, len(self._sweep.seeds))]
+        return [int(limit) for point in points if (limit := original._compose(point)[0]["stop"]["env_steps"])]
 
     def _compose(self, point: Point) -> tuple[dict[str, Any], dict[str, str]]:
         sweep = self._sweep
@@ -118,7 +140,26 @@ class Jobs:
             raise ConfigError(f"early stopping needs {metric} during the run.\nSet evaluation.every_env_steps.")
 
 
-def side_by_side(job: Job) -> int:
+def _can_resume(run_dir: str) -> bool:
+    with contextlib.suppress(ConfigError):
+        return bool(resumed_job(run_dir, []))
+    return False
+
+
+def at_a_time(sweep: Sweep, samples: list[Job], num_left: int) -> int:
+    """How many trials run side by side, unless they are on a cluster that says otherwise."""
+    count = min(num_left, sweep.config.max_concurrent or min(map(_side_by_side, samples), default=1))
+    most, clusters = resources.MOST_WORKERS_PER_CORE * machine.num_cores(), [job.config.cluster for job in samples]
+    sizes = [1 if one.runtime == "inline" else one.num_env_runners + one.num_learners for one in clusters]
+    if sweep.config.max_concurrent and count and not clusters[0].address and count * min(sizes) > most:
+        raise ConfigError(
+            f"{count} trials at a time need {count * min(sizes)} workers, and this machine's cores hold at most {most}."
+            f"\nLower sweep.max_concurrent to {most // min(sizes)}, or leave it at auto."
+        )
+    return count
+
+
+def _side_by_side(job: Job) -> int:
     """How many such trials this machine holds."""
     return resources.trials_on_machine(
         job.config.cluster, job.memory_bytes, machine.num_cores(), machine.memory_bytes()

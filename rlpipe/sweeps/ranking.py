@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rlpipe.core import metrics
 from rlpipe.runs.folder import RunFolder
-from rlpipe.runs.history import read_rows
 from rlpipe.sweeps.record import Sweep, TrialRecord
+from rlpipe.sweeps.rows import last_value
 from rlpipe.sweeps.space import Point
 
 STOPPED_EARLY = "stopped early"
@@ -51,15 +51,17 @@ class Standing:
 def outcome_of(folder: Path, trial: TrialRecord, metric: str) -> Outcome:
     if trial.error:
         return Outcome("failed", trial.error)
-    summary = RunFolder(folder / trial.name).summary()
-    if summary is None or (trial.extend and summary["status"] == "finished"):
+    try:
+        summary = RunFolder(folder / trial.name).summary() or {}
+        status, reason, row = summary["status"], summary["reason"], summary["metrics"]
+    except (KeyError, TypeError, ValueError):  # it has none, or a damaged one, which a resume writes again
         return Outcome("unfinished")
-    row = summary["metrics"]
+    if trial.extend and status == "finished":
+        return Outcome("unfinished")
     score = row.get(metric)
     if score is None:  # a row's means are since the row before, and the last one may span no episode or update
-        rows = read_rows(folder / trial.name / "metrics.jsonl")
-        score = next((one[metric] for one in reversed(rows) if metric in one), None)
-    return Outcome(summary["status"], summary["reason"], score, row.get(metrics.SAMPLED) or 0)
+        score = last_value(folder / trial.name / "metrics.jsonl", metric)
+    return Outcome(status, reason, score, row.get(metrics.SAMPLED) or 0)
 
 
 def standings(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[Standing]:

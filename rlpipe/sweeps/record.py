@@ -38,6 +38,7 @@ class Sweep(BaseModel):
     axes: list[Axis]
     seeds: list[str]  # every setting runs on each; empty unless seeds vary
     trials: list[TrialRecord] = []
+    auto_grace_env_steps: int | None = None  # settled once, so that the rungs stay when a resume moves the limit
 
     @property
     def home(self) -> Path:
@@ -62,8 +63,9 @@ class Sweep(BaseModel):
         return self.num_settings == space.size(self.axes)
 
     def points(self) -> list[Point]:
-        """Every trial's point if all are known in advance, and otherwise some that stand for them."""
-        settings = list(space.grid(self.axes)) if self.is_exhaustive else space.probes(self.axes)
+        """Every trial's point if the settings are few and known in advance, and otherwise some that stand for them."""
+        is_few = self.is_exhaustive and self.num_settings <= space.MOST_CHECKED
+        settings = list(space.grid(self.axes)) if is_few else space.probes(self.axes)
         seeds = [{"seed": seed} for seed in self.seeds] or [{}]
         return [setting | seed for setting in settings for seed in seeds]
 

@@ -1,5 +1,6 @@
 """What a sweep varies. Values stay text in the override grammar, so that a point is a command line."""
 
+import contextlib
 import hashlib
 import itertools
 import math
@@ -11,6 +12,7 @@ from rlpipe.core.config import Section
 Point = dict[str, str]  # a value for each key
 
 _LONGEST_NAME = 120  # in bytes; wandb cuts groups at 128
+MOST_CHECKED = 24  # settings, or numbers of one key, that are all checked before a sweep starts
 
 
 class Choices(Section):
@@ -23,9 +25,12 @@ class Choices(Section):
         return len(self.values)
 
     def probes(self) -> list[str]:
-        if not self.ordered:
-            return self.values
-        return [self.values[len(self.values) // 2], self.values[0], self.values[-1]]
+        """Each value, but of a range or of many numbers only the middle and the ends."""
+        if self.ordered or len(self.values) > MOST_CHECKED:
+            with contextlib.suppress(ValueError):
+                values = sorted(self.values, key=float)
+                return [values[len(values) // 2], values[0], values[-1]]
+        return self.values
 
 
 class Interval(Section):

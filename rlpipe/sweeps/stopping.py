@@ -1,13 +1,14 @@
 """Tune's ASHA, fed with each trial's metric at the env step that it was measured at."""
 
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from rlpipe.core import metrics
-from rlpipe.runs.history import read_rows
 from rlpipe.sweeps.config import SweepConfig
+from rlpipe.sweeps.rows import NewRows
 
 _NO_LIMIT = 10**15  # each trial's own `stop` ends it
 
@@ -18,33 +19,32 @@ class EarlyStopping:
     def __init__(self, config: SweepConfig, grace_env_steps: int) -> None:
         from ray.tune.schedulers import ASHAScheduler
 
-        self._metric = config.metric
+        if config.metric == metrics.EVAL_RETURN:  # the rows of earlier releases leave some evaluations out
+            self._file, self._steps, self._score = "evaluations.jsonl", "env_steps", "mean"
+        else:
+            self._file, self._score = "metrics.jsonl", config.metric
+            self._steps = metrics.EVAL_STEPS if config.metric.startswith("evaluation/") else metrics.SAMPLED
         self._asha: Any = ASHAScheduler(
             "env_steps", "score", config.mode, _NO_LIMIT, grace_env_steps, config.reduction_factor, 1, False
         )
         self._fed_until: dict[Path, float] = {}
+        self._rows: dict[Path, NewRows] = {}
 
     def recall(self, folder: Path) -> None:
         """Enter what a trial scored before a resume."""
-        for row in [{}] if self._metric == metrics.EVAL_RETURN else read_rows(folder / "metrics.jsonl"):
-            while self.should_stop(folder, row):
-                pass  # its fate was settled then, and the scores after this one count too
+        while self.should_stop(folder, {}):
+            pass  # its fate was settled then, and the scores after this one count too
 
     def should_stop(self, folder: Path, row: Mapping[str, float | None]) -> bool:
+        """`row` is the trial's newest. Its file has those before it, one of which may be the first past a rung."""
         trial = SimpleNamespace(trial_id=str(folder))
         if folder not in self._fed_until:
             self._asha.on_trial_add(None, trial)
-            self._fed_until[folder] = -1
-        for env_steps, score in self._measurements(folder, row):
+            self._fed_until[folder], self._rows[folder] = -1, NewRows(folder / self._file)
+        for one in itertools.chain(self._rows[folder], [row]):
+            env_steps, score = one.get(self._steps), one.get(self._score)
             if env_steps is not None and score is not None and env_steps > self._fed_until[folder]:
                 self._fed_until[folder] = env_steps
                 if self._asha.on_trial_result(None, trial, {"env_steps": env_steps, "score": score}) == self._asha.STOP:
                     return True
         return False
-
-    def _measurements(self, folder: Path, row: Mapping[str, float | None]) -> list[tuple[Any, Any]]:
-        if self._metric == metrics.EVAL_RETURN:
-            # A row has only the newest evaluation, and a fast trial may have passed a rung several before it.
-            return [(one["env_steps"], one.get("mean")) for one in read_rows(folder / "evaluations.jsonl", "env_steps")]
-        steps = metrics.EVAL_STEPS if self._metric.startswith("evaluation/") else metrics.SAMPLED
-        return [(row.get(steps), row.get(self._metric))]

@@ -5,18 +5,19 @@ from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rlpipe.core.errors import ConfigError, RunError, warn
+from rlpipe.core.errors import ConfigError, RunError, describe, warn
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
 from rlpipe.runs.claims import claimed
 from rlpipe.runs.folder import RunFolder, Status
 from rlpipe.runs.trial import Report
-from rlpipe.sweeps.console import SweepConsole
+from rlpipe.sweeps.console import SweepConsole, checking
 from rlpipe.sweeps.folder import SweepFolder
-from rlpipe.sweeps.jobs import Jobs
+from rlpipe.sweeps.jobs import Jobs, Unresumable
 from rlpipe.sweeps.ranking import outcome_of, standings
 from rlpipe.sweeps.record import Sweep, TrialRecord
 from rlpipe.sweeps.search import Tried, next_setting
+from rlpipe.sweeps.space import MOST_CHECKED
 from rlpipe.sweeps.stopping import EarlyStopping
 
 
@@ -43,8 +44,21 @@ class SweepTrials:
         return len(self._waiting) + self._sweep.num_trials - len(self._sweep.trials)
 
     def check_begun(self) -> list[Job]:
-        """The jobs of the trials that will continue from their folders."""
-        return [self._jobs.resumed(trial, self._folder) for trial in self._waiting if self._has_begun(trial)]
+        """The jobs of the first trials that will continue from their folders. One that cannot fails alone."""
+        jobs = []
+        for trial in checking([trial for trial in self._waiting if self._has_begun(trial)][:MOST_CHECKED], self._sweep):
+            try:
+                jobs.append(self._jobs.resumed(trial, self._folder))
+            except Unresumable as error:
+                trial.error = str(error)
+                self._waiting.remove(trial)
+                self._read_outcome(trial)
+                self.console.ended(trial.name)
+        return jobs
+
+    @property
+    def has_new(self) -> bool:
+        return self.num_left > sum(map(self._has_begun, self._waiting))
 
     def stop_early_from(self, grace_env_steps: int) -> None:
         self._early_stopping = EarlyStopping(self._sweep.config, grace_env_steps)
@@ -64,8 +78,8 @@ class SweepTrials:
             try:
                 job = (self._jobs.resumed if begun else self._jobs.new)(trial, self._folder)
                 claim.enter_context(claimed(job))
-            except (ConfigError, RunError) as error:  # such as two sampled values that rule each other out
-                trial.error = str(error)
+            except Exception as error:  # such as two sampled values that rule each other out
+                trial.error = str(error) if isinstance(error, ConfigError | RunError) else describe(error)
                 self._record_end(trial)
                 continue
             self._live[trial.name] = _Live(trial, job, claim)

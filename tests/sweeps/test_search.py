@@ -157,6 +157,25 @@ def test_asha_compares_trials_at_equal_env_steps_however_late_they_report():
     assert asha.should_stop(evaluated("behind", 50, 10, 50), {})  # the median at 200 is 11
 
 
+def test_asha_reads_each_evaluation_once_and_waits_for_a_whole_line():
+    asha = EarlyStopping(config_with(), grace_env_steps=200)
+    assert not asha.should_stop(evaluated("first", 0, 10), {})
+    assert not asha.should_stop(folder := evaluated("second", 5), {})
+    path = folder / "evaluations.jsonl"
+    path.write_text(path.read_text().replace("100", "300") + '{"env_steps": 200, "mean": 1')
+    assert not asha.should_stop(folder, {})
+    path.write_text(path.read_text() + "}\n")
+    assert asha.should_stop(folder, {})
+
+
+def test_a_damaged_summary_leaves_its_trial_unfinished():
+    (trial,) = sweep_over().add({})
+    Path("trial").mkdir()
+    for text in ('{"status": "fini', "[1]", "{}"):
+        Path("trial/summary.json").write_text(text)
+        assert outcome_of(Path(), trial, "learners/loss") == Outcome("unfinished")
+
+
 def test_asha_recalls_its_rungs_after_a_resume_and_can_minimise_any_metric():
     Path("earlier").mkdir()
     Path("earlier/metrics.jsonl").write_text('{"num_env_steps_sampled_lifetime": 210, "learners/loss": 2}\n{"num_')

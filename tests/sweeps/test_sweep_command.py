@@ -11,8 +11,9 @@ from rlpipe import ConfigError
 from rlpipe.api import sweep
 from rlpipe.cli.main import main
 from rlpipe.config.compose import compose
+from rlpipe.sweeps import record
 from rlpipe.sweeps.folder import SweepFolder
-from rlpipe.sweeps.grammar import read
+from rlpipe.sweeps.grammar import amend, read
 from rlpipe.sweeps.jobs import Jobs
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "sweep-format-1"
@@ -52,6 +53,42 @@ def test_hydras_grammar_gives_the_axes():
     assert described.overrides == ["run_dir=mes données, 1", "algorithm.lr=3"]
 
 
+def test_quoted_choices_stay_text():
+    described = read([r"+env.kwargs.x=choice('007','null','é b','it\'s','',plain,7)"])
+    values = [compose(described.overrides_at(point))[0]["env"]["kwargs"]["x"] for point in described.points()]
+    assert values == ["007", "null", "é b", "it's", "", "plain", 7]
+
+
+@pytest.mark.parametrize(
+    ("words", "checked", "trials"),
+    [
+        (["algorithm.lr=range(1e-4,1.01e-2,1e-4)", "replay.alpha=0.1,0.5,0.9"], 5, "300"),
+        (["algorithm.n_step=shuffle(range(1,31))", "seed=range(100)"], 3, "3,000"),
+    ],
+)
+def test_a_few_settings_stand_for_a_large_grid(words, checked, trials, capsys):
+    assert len(Jobs(read(["cluster=inline", *words])).check_new()) == checked
+    assert f"checking {checked} of the {trials} trials" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("is_noted", [True, False])  # earlier releases did not note the first rung
+def test_the_rungs_stay_when_a_resume_moves_the_limit(is_noted):
+    write_recipe(RECIPE.replace("1_000_000", "900_000"))
+    described = read(["experiment=quick", "sweep=asha", "cluster=inline"], "mine")
+
+    def first_rung():
+        return (jobs := Jobs(described)).grace_env_steps(jobs.check_new())
+
+    if is_noted:
+        assert first_rung() == 100_000
+        write_recipe(RECIPE)
+    described.save(Path())
+    amend(described := record.load(Path()), ["stop.env_steps=9e6"])
+    assert first_rung() == 100_000
+    amend(described, ["sweep.grace_env_steps=5000"])
+    assert first_rung() == 5000
+
+
 def test_a_grid_expands_to_plain_command_lines_and_a_search_to_its_bounds():
     assert sweep.expand(["seed=0,1", "algorithm=apex_dqn,r2d2", "cluster=inline"]) == [
         ["cluster=inline", f"algorithm={name}", f"seed={seed}"] for name in ("apex_dqn", "r2d2") for seed in (0, 1)
@@ -66,6 +103,13 @@ def test_a_grid_expands_to_plain_command_lines_and_a_search_to_its_bounds():
         ("-m seed=range(3,3)", "seed=range(3,3) gives no values", "stops before"),
         ("-m algorithm=glob(z*)", "gives no values", "group's choices"),
         ("-m seed=range(0,3,0)", "cannot read seed=range(0,3,0)", "range(0,9,3)"),
+        ("-m seed=shuffle(range(0,1000000000))", "more than 100,000 values", "a step"),
+        ("-m algorithm.lr=shuffle(range(1,0,-1e-12))", "more than 100,000 values", "a step"),
+        ("-m algorithm.lr=range(0,inf)", "more than 100,000 values", "a step"),
+        ("-m sweep=random algorithm.lr=interval(-1e308,1e308)", "endless", "finite bounds"),
+        ("-m seed=range(9999) sweep.max_concurrent=9999", "9999 trials at a time", "Lower sweep.max_concurrent"),
+        ("-m algorithm.gamma=range(0,1.5,0.005)", "at algorithm.gamma=1.495:", "less than or equal to 1"),
+        ("-m algorithm.n_step=range(1,100) env.max_restarts=1,-1,2", "env.max_restarts=-1:", "greater than"),
         ("-m seed=0,1,", "cannot read", "a,b"),
         ("-m algorithm.lr=1e-3,0.001", "repeats a value", "seed=0,1,2"),
         ("-m algorithm.lr=interval(2,1)", "is empty", "lower one first"),

@@ -108,6 +108,26 @@ def test_a_killed_sweep_resumes_from_anywhere_and_a_finished_one_extends(tmp_pat
 
 
 @pytest.mark.slow
+def test_trials_that_cannot_be_resumed_fail_alone_and_start_anew_once_deleted():
+    assert run(*SWEEP, *PAID, "stop.env_steps=300", "seed=0,1,2").returncode == 0
+    damaged, deleted, whole = trial_folders()
+    for path in damaged.glob("checkpoints/state-*"):
+        path.write_bytes(b"damaged")
+    for path in deleted.glob("checkpoints/state-*"):
+        path.unlink()
+    mistaken = run("resume", "sweep", "stop.env_steps=600", "network.hidden=[3]")
+    assert mistaken.returncode == 2 and "network's shape" in mistaken.stderr
+    done = run("resume", "sweep", "stop.env_steps=600")
+    assert done.returncode == 1 and "2 of 3 trials failed" in done.stderr and "delete its folder" in done.stdout
+    assert [summary_of(folder)["metrics"][STEPS] >= 600 for folder in trial_folders()] == [False, False, True]
+    assert "2 of 3 trials failed" in run("resume", "sweep").stderr
+    for folder in (damaged, deleted):
+        shutil.rmtree(folder)
+    assert run("resume", "sweep").returncode == 0
+    assert all(summary_of(folder)["metrics"][STEPS] >= 600 for folder in (damaged, deleted, whole))
+
+
+@pytest.mark.slow
 def test_a_trial_whose_process_dies_is_failed_and_the_next_one_runs():
     with started(*SWEEP, "sweep.max_concurrent=1", "cluster.max_restarts=0", "stop.env_steps=null,500") as (process, _):
         doomed = Path("sweep/stop.env_steps=null")
