@@ -1,6 +1,10 @@
 """Tiny environments of kinds that users bring. Each docstring gives the right result."""
 
+import multiprocessing
 import random
+import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -328,3 +332,55 @@ class Switchback(gymnasium.Env):
         move = 1 if action else -1
         self.place, self.t = max(0, self.place + (-move if self.place == 1 else move)), self.t + 1
         return 0, -1.0, self.place == 3, self.t == 200, {}
+
+
+class Exits(Cue):
+    """The run exits 1, and says that the environment called sys.exit."""
+
+    def pay(self, action):
+        sys.exit()
+
+
+def _echo(pipe):
+    while True:
+        pipe.send(pipe.recv())
+
+
+class WithChildren(Cue):
+    """Starts processes. After a SIGKILL of the command they end within 30 s, and the run can be resumed."""
+
+    def __init__(self):
+        self.pipe, other = multiprocessing.Pipe()
+        self.server = multiprocessing.Process(target=_echo, args=(other,), daemon=True)
+        self.server.start()
+        self.simulator = subprocess.Popen(["sleep", "600"])
+
+    def close(self):
+        self.server.kill()
+        self.simulator.kill()
+
+
+class Hangs(Cue):
+    """Its `call` never returns once it has made `after` steps. A `deaf` one takes no signal, as native code may."""
+
+    def __init__(self, call=None, after=200, deaf=False):
+        self.call, self.left, self.deaf = call, after, deaf
+
+    def hang(self, call):
+        if call == self.call and self.left <= 0:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGVTALRM] * self.deaf)
+            time.sleep(3600)
+
+    def pay(self, action):
+        self.left -= 1
+        self.hang("step")
+        return super().pay(action)
+
+    def close(self):
+        self.hang("close")
+
+
+class Chatty(Cue):
+    def pay(self, action):
+        print("a step", flush=True)
+        return super().pay(action)

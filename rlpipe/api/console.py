@@ -1,10 +1,9 @@
 """What a run shows: a live panel in a terminal, plain lines in a pipe."""
 
 import datetime
-import os
 import shlex
 import sys
-from typing import Any, Self, TextIO
+from typing import Any, Self
 
 from rich.console import Console as Terminal
 from rich.console import Group
@@ -18,6 +17,7 @@ from rlpipe.core.config import Experiment
 from rlpipe.core.errors import warn
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
+from rlpipe.core.streams import say
 from rlpipe.core.targets import is_local, targets_in
 from rlpipe.runs.callbacks import Printed
 from rlpipe.runs.trial import Report
@@ -119,22 +119,14 @@ class Console:
 
     def _say(self, text: str) -> None:
         if not self._quiet:
-            _write(f"{text}\n", sys.stdout)
+            say(f"{text}\n", sys.stdout)
 
 
 def pass_on(printed: Printed) -> None:
     """Show what callbacks have printed in the trial's process."""
     for text, stream in zip(printed, (sys.stdout, sys.stderr), strict=True):
         if text:
-            _write(text, stream)
-
-
-def _write(text: str, stream: TextIO) -> None:
-    try:
-        print(text, end="", file=stream, flush=True)
-    except BrokenPipeError:
-        # The reader has gone, and the run is still wanted. Python's last flush must not fail either.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            say(text, stream)
 
 
 def advice(config: Experiment, row: Row) -> str | None:

@@ -1,4 +1,4 @@
-"""Turns the first Ctrl-C or SIGTERM into a request to save and stop, and a later one into an abort."""
+"""Turns the first Ctrl-C, SIGTERM or SIGHUP into a request to save and stop, and a later one into an abort."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SAME_INTERRUPT_S = 1.0  # wrappers such as `timeout` send one signal twice
 
 
@@ -26,6 +26,8 @@ class Interrupts:
         # Only the main thread may handle signals.
         in_main = threading.current_thread() is threading.main_thread()
         self._callers: dict[int, Any] = {signum: signal.getsignal(signum) for signum in _SIGNALS} if in_main else {}
+        if self._callers.get(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+            del self._callers[signal.SIGHUP]
 
     def __enter__(self) -> Self:
         for signum in self._callers:
@@ -42,5 +44,5 @@ class Interrupts:
             self._request_stop()
             with contextlib.suppress(OSError):  # the same Ctrl-C may have ended a pipe's reader
                 os.write(2, b"\nsaving and stopping; interrupt again to abort\n")  # print is not re-entrant
-        elif time.monotonic() > self._first_at + _SAME_INTERRUPT_S:
+        elif signum != signal.SIGHUP and time.monotonic() > self._first_at + _SAME_INTERRUPT_S:
             raise Interrupted(signum)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from rlpipe.api.console import Console
 from rlpipe.api.interrupts import Interrupted, Interrupts
@@ -13,16 +13,18 @@ from rlpipe.config.from_python import Overrides, compose_from_python, read_overr
 from rlpipe.config.preflight import prepare
 from rlpipe.config.resume import resumed_job
 from rlpipe.core.callback import Callback
-from rlpipe.core.errors import RunError, warn
+from rlpipe.core.errors import ConfigError, RunError, warn
 from rlpipe.core.job import Job, in_work_dir
 from rlpipe.core.metrics import Row
 from rlpipe.core.objects import as_targets
 from rlpipe.core.resources import num_gpus, num_processes
+from rlpipe.core.streams import forgiving_console
 from rlpipe.distributed.connect import connect, head_start
 from rlpipe.distributed.runtimes import make_workers
 from rlpipe.runs.callbacks import hand_back_states
 from rlpipe.runs.claims import claimed
-from rlpipe.runs.folder import new_run_dir
+from rlpipe.runs.folder import RunFolder, Status, new_run_dir
+from rlpipe.runs.orphans import no_orphans
 from rlpipe.runs.trial import Trial
 
 
@@ -112,11 +114,16 @@ def resume(
 
 
 def prepare_and_run(values: dict[str, Any], choices: dict[str, str], quiet: bool = False) -> Result:
-    with head_start(values):
-        return run(prepare(values, choices, warn), quiet)
+    with forgiving_console(), no_orphans(), head_start(values):
+        return _run(prepare(values, choices, warn), quiet)
 
 
 def run(job: Job, quiet: bool = False) -> Result:
+    with forgiving_console(), no_orphans():
+        return _run(job, quiet)
+
+
+def _run(job: Job, quiet: bool) -> Result:
     if not job.config.run_dir:
         job = replace(job, config=job.config.model_copy(update={"run_dir": new_run_dir(job)}))
     console = Console(job, quiet)
@@ -128,24 +135,30 @@ def run(job: Job, quiet: bool = False) -> Result:
                 else:
                     _run_on_ray(job, console)
         except BaseException as error:
-            if folder.summary() is None:  # the trial could not write it
-                aborted = interrupts.signum is not None or isinstance(error, KeyboardInterrupt)
-                row = console.last.row if console.last else {}
-                with contextlib.suppress(OSError):
-                    folder.finish(job, "interrupted" if aborted else "failed", str(error), row)
-            if interrupts.signum is not None:
-                raise Interrupted(interrupts.signum) from error
-            if isinstance(error, OSError):
-                raise RunError(f"cannot write to {folder.path}: {error}.\nThe last checkpoint is whole.") from error
-            raise
-    summary = folder.summary()
-    assert summary is not None
+            _give_up(job, folder, error, interrupts.signum)
+    if (summary := folder.summary()) is None:
+        raise RunError(f"{folder.path} has lost its summary.json.\nWrite it again with rlpipe resume.")
     console.conclude(summary)
     if summary["status"] == "failed":
         raise RunError(f"{summary['reason']}\nThe traceback is in {folder.error_file}")
     if summary["status"] == "interrupted" and interrupts.signum is not None:
         raise Interrupted(interrupts.signum)
     return Result(folder.path, summary["metrics"])
+
+
+def _give_up(job: Job, folder: RunFolder, error: BaseException, signum: int | None) -> NoReturn:
+    """Raise, and leave a summary that says the same. A failure that the trial has recorded comes first."""
+    summary = folder.summary() or {}
+    if summary.get("status") == "failed":
+        raise RunError(summary["reason"]) from error
+    status: Status = "interrupted" if signum is not None or isinstance(error, KeyboardInterrupt) else "failed"
+    with contextlib.suppress(OSError):
+        folder.finish(job, status, str(error), folder.last_row("metrics") or {})
+    if signum is not None:
+        raise Interrupted(signum) from error
+    if isinstance(error, OSError):
+        raise RunError(f"cannot write to {folder.path}: {error}.\nThe last checkpoint is whole.") from error
+    raise RunError(str(error)) if isinstance(error, ConfigError) else error
 
 
 def _run_inline(job: Job, console: Console) -> None:

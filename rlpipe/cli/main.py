@@ -8,7 +8,8 @@ from typing import NoReturn
 
 from rlpipe.api.interrupts import Interrupted
 from rlpipe.cli import commands
-from rlpipe.core.errors import ConfigError, RunError
+from rlpipe.core.errors import ConfigError, RunError, print_error
+from rlpipe.core.streams import forgiving_console
 
 
 def main() -> None:
@@ -61,5 +62,6 @@ def _hydra_app() -> None:
 
 
 def _exit(status: int, error: Exception) -> NoReturn:
-    print("error: " + str(error).replace("\n", "\n       "), file=sys.stderr)
+    with forgiving_console():
+        print_error(str(error))
     sys.exit(status)

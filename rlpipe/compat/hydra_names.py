@@ -20,6 +20,7 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
 from hydra.plugins.config_source import ConfigResult, ConfigSource
+from omegaconf._utils import get_yaml_loader as get_yaml_loader  # `OmegaConf.load` refuses text with a stray "${"
 
 Read = Callable[[str], ConfigResult | None]
 

@@ -77,6 +77,7 @@ def prepare(
     from rlpipe.algorithms.base import algorithm_class, parse_algorithm
     from rlpipe.algorithms.modules import get_weights, make_module
     from rlpipe.envs.gym import export_registration
+    from rlpipe.envs.watchdog import watching
     from rlpipe.learning.checks import check_training
 
     first = _first_policy(config.init_from) if config.init_from else None
@@ -91,7 +92,7 @@ def prepare(
         raise ConfigError(f"{kind.__name__} has runners of its own.\nUse cluster.inference=local.")
     if on_this_machine:
         room.check_gpus(config.cluster, warn)
-    with in_work_dir(config.work_dir):
+    with in_work_dir(config.work_dir), watching(config.cluster.timeout_s):
         spec = environment.fit_to_env(values, auto, warn, resumes=resumes_in is not None, sizes=on_this_machine)
         config = parse(Experiment, values)
         check_makes_copies(config.env)

@@ -1,22 +1,25 @@
 """Turns a run's folder and some overrides into a job that continues it. Nothing is changed here."""
 
 import dataclasses
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from rlpipe.config.callbacks import add_objects
 from rlpipe.config.compose import compose, read_override
 from rlpipe.config.mapping import Entry
 from rlpipe.config.preflight import first_difference, prepare
+from rlpipe.config.saved import read_config
+from rlpipe.core import metrics
 from rlpipe.core.callback import Callback
 from rlpipe.core.errors import ConfigError, warn
 from rlpipe.core.job import Job, allow_imports_from
 from rlpipe.core.objects import KEYS, check_rebuildable, put
 from rlpipe.runs.checkpoints import Checkpoint, DamagedError, read_checkpoint, state_paths
+from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.remote import local_copy
+from rlpipe.runs.states import missing_states
 
 _SWAPPABLE_GROUPS = ("cluster", "logger", "transport")
 _FIXED = ("algorithm", "env", "network", "replay", "experiment", "run_dir", "init_from", "work_dir")
@@ -28,13 +31,12 @@ def resumed_job(
     run_dir: str, overrides: Sequence[str], entries: Sequence[Entry] = (), callbacks: Sequence[Callback] = ()
 ) -> Job:
     """`entries` and `callbacks` are what a Python caller gives beside overrides in the command line's grammar."""
-    folder = local_copy(run_dir)
-    try:
-        values = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
-        work_dir = values["work_dir"]
-    except (OSError, yaml.YAMLError, TypeError, KeyError) as error:
-        raise ConfigError(f"{run_dir} holds no run.\nName a run's folder, the one with config.yaml in it.") from error
-    saved = _newest_state(folder)
+    folder = local_copy(run_dir, "config.yaml", "checkpoints/state-")
+    saved = _newest_state(folder, run_dir)
+    values = read_config(folder, run_dir, saved.config if saved else {})
+    work_dir = str(values["work_dir"])
+    if not saved and _has_trained(RunFolder(local_copy(run_dir, "metrics.jsonl", "evaluations.jsonl"))):
+        raise ConfigError(missing_states(run_dir))
     for override in sorted(overrides, key=lambda override: "." in override.partition("=")[0]):  # groups first
         _apply(values, override)
     for entry in entries:
@@ -55,7 +57,11 @@ def resumed_job(
     return dataclasses.replace(job, config=job.config.model_copy(update={"init_from": init_from}))
 
 
-def _newest_state(folder: Path) -> Checkpoint | None:
+def _has_trained(folder: RunFolder) -> bool:
+    return bool((folder.last_row("metrics") or {}).get(metrics.SAMPLED) or folder.last_row("evaluations"))
+
+
+def _newest_state(folder: Path, run_dir: str) -> Checkpoint | None:
     damage = None
     for path in reversed(state_paths(folder)):
         try:
@@ -63,7 +69,8 @@ def _newest_state(folder: Path) -> Checkpoint | None:
         except DamagedError as error:
             damage = damage or error
     if damage:
-        raise ConfigError(f"{str(damage).splitlines()[0]} So are all earlier states.\ninit_from={folder} starts anew.")
+        anew = shlex.quote(f"init_from={run_dir}")
+        raise ConfigError(f"{str(damage).splitlines()[0]} So are all earlier states.\n{anew} starts anew.")
     return None
 
 

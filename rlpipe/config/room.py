@@ -1,5 +1,6 @@
 """Refuses a run that this machine's cores, GPUs or memory cannot hold, or whose cluster does not answer."""
 
+import resource
 from collections.abc import Callable
 
 from rlpipe.config import machine
@@ -8,9 +9,13 @@ from rlpipe.core.errors import ConfigError
 from rlpipe.core.resources import MOST_WORKERS_PER_CORE, num_gpus, process_bytes
 from rlpipe.distributed.connect import check_reachable
 
+_FILES, _FILES_PER_WORKER = 192, 16
+
 
 def check_place(cluster: ClusterConfig, warn: Callable[[str], None]) -> None:
     cores, workers = machine.num_cores(), cluster.num_env_runners + cluster.num_learners
+    if cluster.runtime == "ray":
+        _allow_open_files(_FILES + _FILES_PER_WORKER * workers)
     if cluster.address:
         check_reachable(cluster.address)
         return
@@ -21,6 +26,17 @@ def check_place(cluster: ClusterConfig, warn: Callable[[str], None]) -> None:
         )
     if workers > cores and cluster.runtime == "ray":
         warn(f"{workers} workers share {cores} cores, so each runs slower. Lower cluster.num_env_runners to avoid it.")
+
+
+def _allow_open_files(needed: int) -> None:
+    """Short of them, Ray's processes die without a word."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < needed:
+        raise ConfigError(
+            f"this run needs {needed} open files, and the limit is {hard}.\nRaise ulimit -n, or use cluster=inline."
+        )
+    if 0 <= soft < needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
 
 
 def check_gpus(cluster: ClusterConfig, warn: Callable[[str], None]) -> None:

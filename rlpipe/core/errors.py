@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+from rlpipe.core.streams import say
+
 
 class ConfigError(Exception):
     """A wrong setting or argument, found before any training. The command exits 2."""
@@ -28,7 +30,11 @@ class SaveError(RunError):
 
 
 def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr, flush=True)
+    say(f"warning: {message}\n", sys.stderr)
+
+
+def print_error(message: str) -> None:
+    say("error: " + message.replace("\n", "\n       ") + "\n", sys.stderr)
 
 
 def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> str:
@@ -45,4 +51,6 @@ def describe(error: BaseException) -> str:
     """An exception's type and message, and the line that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     place = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+    if isinstance(error, SystemExit):
+        return f"SystemExit, by calling sys.exit({'' if error.code is None else repr(error.code)}){place}"
     return f"{type(error).__name__}: {error}{place}"

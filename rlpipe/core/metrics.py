@@ -79,10 +79,10 @@ class Tally:
         if message not in self.warnings and len(self.warnings) < _MOST_WARNINGS:
             self.warnings.append(message)
 
-    def add_episodes(self, returns: list[float], lengths: list[int], count: int | None = None) -> None:
-        self.returns = (self.returns + returns)[-RECENT_EPISODES:]
-        self.lengths = (self.lengths + lengths)[-RECENT_EPISODES:]
-        self.episodes += len(returns) if count is None else count
+    def add_episodes(self, returns: list[float], lengths: list[int]) -> None:
+        self.add(RETURN, sum(returns), len(returns))
+        self.add(LENGTH, sum(lengths), len(lengths))
+        self._note_recent(returns, lengths, len(returns))
 
     def merge(self, other: "Tally") -> None:
         for name, (total, weight) in other.sums.items():
@@ -91,11 +91,17 @@ class Tally:
             self.count(name, events)
         for message in other.warnings:
             self.warn(message)
-        self.add_episodes(other.returns, other.lengths, other.episodes)
+        self._note_recent(other.returns, other.lengths, other.episodes)
 
     def means(self) -> dict[str, float]:
         means = {name: total / weight for name, (total, weight) in self.sums.items() if weight > 0}
-        if self.returns:
+        # All of the sums' episodes count, and earlier ones too where they are few.
+        if self.returns and self.sums.get(RETURN, (0, 0))[1] < RECENT_EPISODES:
             means[RETURN] = sum(self.returns) / len(self.returns)
             means[LENGTH] = sum(self.lengths) / len(self.lengths)
         return means
+
+    def _note_recent(self, returns: list[float], lengths: list[int], count: int) -> None:
+        self.returns = (self.returns + returns)[-RECENT_EPISODES:]
+        self.lengths = (self.lengths + lengths)[-RECENT_EPISODES:]
+        self.episodes += count

@@ -85,8 +85,8 @@ class Workers(Protocol):
     def call_envs(self, calls: str) -> None:
         """Have the training environments get `calls`, all of the run's so far. It may come before `start`."""
 
-    def checkpoint(self) -> Snapshot:
-        """The learner's whole state."""
+    def checkpoint(self, is_last: bool = False) -> Snapshot:
+        """The learner's whole state. Unless it `is_last`, its replay may still be on the way to a bucket."""
 
     def roster(self) -> list[dict[str, int | str]]:
         """The role, index, pid and node of each worker."""

@@ -1,8 +1,11 @@
 """Files under a folder or a URL. A write leaves either the old file or the new one, whenever the process dies."""
 
+import contextlib
 import os
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from rlpipe.core.errors import ConfigError
 
@@ -10,6 +13,7 @@ LOCK = ".lock"  # holds the token of the job that writes the run
 REPLAY_FOLDER = "checkpoints/replay"
 _SCHEMES = ("s3", "gs", "file")
 _CONNECT_S, _REQUEST_S = 5, 60
+_COPY_BYTES = 2**23
 
 
 def is_url(place: object) -> bool:
@@ -17,10 +21,22 @@ def is_url(place: object) -> bool:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
+    with _replacing(path) as file:
+        file.write(data)
+
+
+def drop_partial_files(folder: Path) -> None:
+    """Those that a kill in the middle of a write has left."""
+    for path in folder.glob(".*.partial"):
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -40,20 +56,25 @@ class Store:
         self._root = path.rstrip("/")
         self._bucket = None if scheme == "file" else _file_system(scheme, path.partition("/")[0])
 
+    @property
+    def is_bucket(self) -> bool:
+        return self._bucket is not None
+
     def read(self, name: str) -> bytes:
-        if self._bucket is None:
-            return Path(self._root, name).read_bytes()
-        with self._bucket.open_input_stream(f"{self._root}/{name}", compression=None) as file:
+        with self._reading(name) as file:
             return file.read()
 
     def write(self, name: str, data: bytes) -> None:
-        if self._bucket is None:
-            path = Path(self._root, name)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, data)
-        else:  # an object appears whole or not at all
-            with self._bucket.open_output_stream(f"{self._root}/{name}", compression=None) as file:
-                file.write(data)
+        with self._writing(name) as file:
+            file.write(data)
+
+    def upload(self, name: str, path: Path) -> None:
+        with path.open("rb") as source, self._writing(name) as copy:
+            shutil.copyfileobj(source, copy, _COPY_BYTES)
+
+    def download(self, name: str, path: Path) -> None:
+        with self._reading(name) as source, Store(path.parent)._writing(path.name) as copy:
+            shutil.copyfileobj(source, copy, 4 * _COPY_BYTES)
 
     def delete(self, name: str) -> None:
         if self._bucket is None:
@@ -68,14 +89,33 @@ class Store:
 
     def names(self, folder: str = "") -> list[str]:
         """Of all files below `folder`, from the root."""
+        return sorted(self.sizes(folder))
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        """By name."""
+        sizes = {}
         if self._bucket is None:
-            paths = [str(path) for path in Path(self._root, folder).rglob("*") if path.is_file()]
+            for parent, _, names in os.walk(Path(self._root, folder)):
+                for name in names:
+                    with contextlib.suppress(FileNotFoundError):
+                        sizes[f"{parent}/{name}"] = Path(parent, name).stat().st_size
         else:
             from pyarrow.fs import FileSelector
 
             below = FileSelector(f"{self._root}/{folder}".rstrip("/"), allow_not_found=True, recursive=True)
-            paths = [info.path for info in self._bucket.get_file_info(below) if info.is_file]
-        return sorted(os.path.relpath(path, self._root) for path in paths)
+            sizes = {info.path: info.size for info in self._bucket.get_file_info(below) if info.is_file}
+        return {os.path.relpath(path, self._root): size for path, size in sizes.items()}
+
+    def _reading(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
+        if self._bucket is None:
+            return Path(self._root, name).open("rb")
+        return self._bucket.open_input_stream(f"{self._root}/{name}", compression=None)
+
+    def _writing(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
+        if self._bucket is None:
+            Path(self._root, name).parent.mkdir(parents=True, exist_ok=True)
+            return _replacing(Path(self._root, name))
+        return self._bucket.open_output_stream(f"{self._root}/{name}", compression=None)  # it appears once closed
 
 
 def _file_system(scheme: str, bucket: str) -> Any:
@@ -92,4 +132,6 @@ def _file_system(scheme: str, bucket: str) -> Any:
         endpoint_override=endpoint,
         connect_timeout=_CONNECT_S,
         request_timeout=_REQUEST_S,
+        background_writes=False,  # or a large file would queue up in memory
+        allow_delayed_open=True,  # a small file takes one request
     )

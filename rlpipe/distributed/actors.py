@@ -87,8 +87,8 @@ class LearnerActor:
         faults, self._remote.faults = self._remote.faults, []
         return progress, faults
 
-    def checkpoint(self) -> Snapshot:
-        return self._loop.checkpoint()
+    def checkpoint(self, is_last: bool = False) -> Snapshot:
+        return self._loop.checkpoint(is_last)
 
     def close(self) -> None:
         self._source.close()

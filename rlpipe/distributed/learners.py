@@ -77,12 +77,12 @@ class Learners:
     def stop(self) -> list[Progress]:
         return [self.take_slice()[0] for _ in range(len(self.finished) + len(self.members[0].pending))]
 
-    def checkpoint(self) -> Snapshot:
+    def checkpoint(self, is_last: bool) -> Snapshot:
         if not self._is_in_step:
             raise RunError("the learners are out of step, so their state cannot be saved")
         while self.members[0].pending:
             self.finished.append(self._wait_for_slice())
-        states = self._call("checkpoint", _STORAGE_PATIENCE * self._cluster.timeout_s)
+        states = self._call("checkpoint", _STORAGE_PATIENCE * self._cluster.timeout_s, is_last)
         return dataclasses.replace(states[0], parts=[part for state in states for part in state.parts])
 
     def _call(self, method: str, patience: float, *arguments: Any) -> list[Any]:

@@ -10,6 +10,7 @@ import ray
 
 from rlpipe.compat.ray_local import die_with_parent
 from rlpipe.core.job import Job, allow_imports_from
+from rlpipe.runs.orphans import guard_forks
 
 Place = dict[str, int | str]
 
@@ -24,6 +25,7 @@ def enter(job: Job, threads: int | None) -> Place:
     """Make this process look like the caller's to the user's code, and say where it is. No `threads`: no torch."""
     if is_ray_worker():
         die_with_parent()
+        guard_forks()
     gc.disable()  # it would walk the libraries' objects again and again, as they load and ever after
     from rlpipe.envs.gym import import_registration
 

@@ -73,8 +73,8 @@ class RayWorkers:
     def call_envs(self, calls: str) -> None:
         self._learners.calls = calls
 
-    def checkpoint(self) -> Snapshot:
-        return self._learners.checkpoint()
+    def checkpoint(self, is_last: bool = False) -> Snapshot:
+        return self._learners.checkpoint(is_last)
 
     def roster(self) -> list[Place]:
         return [*self._fleet.roster(), *self._learners.roster, *self._evaluator.roster("evaluator")]

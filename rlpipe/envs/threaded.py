@@ -1,7 +1,10 @@
 """Copies that step side by side, for a simulator that spends its step waiting, as for another process or a server."""
 
+import functools
+import queue
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import gymnasium
@@ -17,12 +20,14 @@ class _OnAThread(gymnasium.Wrapper):
     """
 
     def __init__(self, make: Callable[[], gymnasium.Env]) -> None:
-        self._thread = ThreadPoolExecutor(1, "environment")
-        self._future: Future[Any] = self._thread.submit(make)
-        super().__init__(self._future.result())
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        # No executor, since Python would wait for a call that hangs when it exits.
+        threading.Thread(target=self._work, name="environment", daemon=True).start()
+        super().__init__(self.begin(make).result())
 
     def begin(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> Future[Any]:
-        self._future = self._thread.submit(call, *arguments, **options)
+        self._future: Future[Any] = Future()
+        self._calls.put((self._future, functools.partial(call, *arguments, **options)))
         return self._future
 
     def step(self, action: Any) -> Any:
@@ -32,8 +37,16 @@ class _OnAThread(gymnasium.Wrapper):
         return self._future.result()
 
     def close(self) -> None:
-        with self._thread:
-            self.begin(self.env.close).result()
+        closing = self.begin(self.env.close)
+        self._calls.put(None)
+        closing.result()
+
+    def _work(self) -> None:
+        for future, call in iter(self._calls.get, None):
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
 
 
 class ThreadedVectorEnv(SyncVectorEnv):

@@ -1,5 +1,6 @@
 """The one environment interface that runners and evaluators use."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,7 +81,7 @@ class Envs:
             raise self._broken_mask(str(error)) from error
         except RunError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise RunError(f"the environment {self.name} failed in reset with {describe(error)}") from error
         return self._checked(obs, np.zeros(self.num_envs, bool))
 
@@ -95,7 +96,7 @@ class Envs:
             raise self._broken_mask(str(error)) from error
         except RunError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             # Single copies have had their restarts. A native vector environment's restart is a new runner.
             kind = RunError if self._copies else WorkerLost
             raise kind(f"the environment {self.name} raised {describe(error)}") from error
@@ -129,11 +130,12 @@ class Envs:
                     copy.env.call_and_remember(call)
             if not copies:
                 call.apply(getattr(self._env.unwrapped, call.method))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise RunError(f"call_envs: {call.method} of {self.name} raised {describe(error)}") from error
 
     def close(self) -> None:
-        self._env.close()
+        with contextlib.suppress(SystemExit):  # as scripts made with pygame do when they close
+            self._env.close()
 
     def _encode(self, raw: Any, info: dict[str, Any]) -> Observation:
         return self.spec.encode(raw) | ({MASK: info[MASK]} if self.spec.action_mask == MASK else {})
@@ -173,7 +175,7 @@ class Envs:
                 f"the environment {self.name} could not be created: {type(error).__name__}: {cause}\n"
                 "Check env.kwargs and the packages that it needs."
             ) from error
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise RunError(f"the environment {self.name} could not be created: {describe(error)}") from error
 
     def _describe(self, config: EnvConfig) -> EnvSpec:

@@ -3,6 +3,7 @@
 import math
 import time
 from base64 import b64decode, b64encode
+from typing import Any
 
 import torch
 
@@ -16,6 +17,7 @@ from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.reports import Counters, Progress, Snapshot
 from rlpipe.core.stopwatch import Stopwatch
 from rlpipe.core.store import LOCK, Store
+from rlpipe.core.uploads import WriteBehind
 from rlpipe.learning.cpu_learner import CpuLearner
 from rlpipe.learning.gpu_learner import GpuLearner
 from rlpipe.learning.learner import Learner, Priorities
@@ -61,6 +63,7 @@ class LearnerLoop:
         algorithm.retune_feed(self.feed, config.replay)
         torch.manual_seed(derive_seed(config.seed, Stream.LOSS, group.rank, job.restart_count))
         self._job, self._source = job, source
+        self._storage: Store | None = None
         self._sees_folder = False
         self._watch = Stopwatch(config.profile, _RECEIVE, _INSERT, _SAMPLE, _PRIORITIES, _UPDATE, _OTHER)
         self._evaluate = _Every(config.evaluation.every_env_steps)
@@ -120,13 +123,11 @@ class LearnerLoop:
             stop_reason=stop_reason or ("time_s" if counters.time_s >= end else None),
         )
 
-    def checkpoint(self) -> Snapshot:
+    def checkpoint(self, is_last: bool = False) -> Snapshot:
         """With this learner's part alone, and with no weights unless it is the first."""
         counters, store = self._agree()[0], self._store()
-        try:
-            part = self.feed.save(store) | {"torch_rng": b64encode(torch.get_rng_state().numpy().tobytes()).decode()}
-        except OSError as error:
-            raise SaveError(f"the replay could not be saved: {error}") from error
+        rng = b64encode(torch.get_rng_state().numpy().tobytes()).decode()
+        part = self._save_feed(store, is_last) | {"torch_rng": rng}
         if store is None and self._config.checkpoint.replay and self._config.replay.enabled:
             self._tally.warn(
                 "the learners cannot reach the run folder, so checkpoints leave out the replay, and a resume will "
@@ -147,10 +148,25 @@ class LearnerLoop:
         if not self.feed.load(parts, self._store()) and saved.counters.env_steps:
             self._tally.warn("the checkpoint has no replay that fits this run, so learning waits for it to refill")
 
+    def _save_feed(self, store: Store | None, is_last: bool) -> dict[str, Any]:
+        try:
+            if not isinstance(store, WriteBehind):
+                return self.feed.save(store)
+            store.settle(patient=is_last)  # so that the state before this one is whole
+            part = self.feed.save(store)
+            if is_last:
+                store.settle(patient=True)
+            return part
+        except OSError as error:
+            if self._job.url:
+                raise SaveError(f"the replay could not be saved: {error}") from error
+            return self.feed.save(None) | {"unsaved": error.strerror or str(error)}
+
     def _store(self) -> Store | None:
         """Where to keep the replay, if every learner sees the very folder that the trial holds."""
         try:
-            store = Store(self._job.storage)
+            url = self._job.url
+            store = self._storage = self._storage or (WriteBehind(url) if url else Store(self._job.storage))
             self._sees_folder = self._sees_folder or store.read(LOCK).startswith(self._job.token.encode())
         except OSError:
             store = None

@@ -1,6 +1,7 @@
 """Saves a replay shard as chunks that never change, so that each save writes only the new rows."""
 
 import heapq
+import itertools
 import secrets
 import zlib
 from typing import Any
@@ -29,6 +30,8 @@ class Archive:
         buffer, storage = self._buffer, self._storage
         oldest, end = storage.oldest, storage.num_added
         self._chunks = [chunk for chunk in self._chunks if chunk["end"] > oldest]
+        if not self._store.is_bucket:
+            self._forget_lost_chunks()
         step = max(1, _CHUNK_BYTES // bytes_per_row(storage.spec, storage.notes))
         for start in range(self._chunks[-1]["end"] if self._chunks else oldest, end, step):
             self._save_chunk(start, min(end, start + step))
@@ -90,6 +93,12 @@ class Archive:
         exponent = buffer.alpha / record["alpha"] if record["alpha"] else 0
         buffer.tree.set(slots[is_item], head["mass"][rows][is_item].astype(np.float64) ** exponent)
         buffer.states.update((slot, state) for slot, state in states.items() if buffer.tree.leaves[slot] > 0)
+
+    def _forget_lost_chunks(self) -> None:
+        """A full disk has had them dropped, or the user has deleted them. Their rows are saved again."""
+        whole = list(itertools.takewhile(lambda chunk: self._store.exists(chunk["name"]), self._chunks))
+        if len(whole) < len(self._chunks):
+            self._chunks, self._buffer.unsaved_states = whole, set(self._buffer.states)
 
     def _save_chunk(self, start: int, end: int) -> None:
         buffer, storage = self._buffer, self._storage

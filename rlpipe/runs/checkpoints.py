@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-import sys
+import math
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from rlpipe.core.errors import ConfigError
+from rlpipe.core.errors import ConfigError, warn
 from rlpipe.core.fragment import Arrays, under
 from rlpipe.core.job import Job
 from rlpipe.core.plain import from_plain, to_plain
@@ -34,13 +34,14 @@ class Checkpoint:
     config: dict[str, Any]
     spec: EnvSpec
     snapshot: Snapshot
+    mean: float | None = None  # of its evaluation, in the best one
 
 
 class CheckpointWriter:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._folder = Path(job.config.run_dir) / "checkpoints"
-        self._folder.mkdir(exist_ok=True)
+        self.best_path = self._folder / f"best{_SUFFIX}"
         self._last_snapshot = 0
 
     def continue_from(self, env_steps: int) -> None:
@@ -49,19 +50,27 @@ class CheckpointWriter:
     def save_state(self, snapshot: Snapshot) -> None:
         self._save(f"state-{snapshot.counters.env_steps}", snapshot)
         for path in list(_numbered(self._folder, "state").values())[:-_STATES_KEPT]:
-            path.unlink()
+            path.unlink(missing_ok=True)
 
-    def save_best(self, snapshot: Snapshot) -> None:
-        self._save("best", Snapshot(snapshot.counters, snapshot.weights))
+    def save_best(self, snapshot: Snapshot, mean: float = -math.inf) -> None:
+        self._save("best", Snapshot(snapshot.counters, snapshot.weights), mean=repr(float(mean)))
+
+    def retire_best(self, snapshot: Snapshot) -> int:
+        """Make it a snapshot, under a step that names no other."""
+        step = snapshot.counters.env_steps
+        while step in _numbered(self._folder, "snapshot"):
+            step -= 1
+        self.best_path.replace(self._folder / f"snapshot-{step}{_SUFFIX}")
+        return step
 
     def save_snapshot(self, snapshot: Snapshot) -> None:
         # Named by the multiple that the user asked for, which whole fragments overshoot a little.
         steps, period = snapshot.counters.env_steps, self._job.config.checkpoint.snapshot_every_env_steps or 1
         while self._last_snapshot + period <= steps:
+            self._save(f"snapshot-{self._last_snapshot + period}", snapshot)
             self._last_snapshot += period
-            self._save(f"snapshot-{self._last_snapshot}", snapshot)
 
-    def _save(self, name: str, snapshot: Snapshot) -> None:
+    def _save(self, name: str, snapshot: Snapshot, **more: str) -> None:
         arrays = {f"policy/{key}": array for key, array in snapshot.weights.items()}
         arrays |= {f"learner/{key}": array for key, array in snapshot.learner.items()}
         header = {
@@ -71,15 +80,17 @@ class CheckpointWriter:
             "counters": json.dumps(dataclasses.asdict(snapshot.counters)),
             "parts": json.dumps(snapshot.parts),
             "crc32": _checksum(arrays),
+            **more,
         }
         if (config := self._job.config.plain()) != json.loads(header["config"]):  # JSON has only text for keys
             header["typed_config"] = json.dumps(to_plain(config))
+        self._folder.mkdir(exist_ok=True)
         write_atomically(self._folder / f"{name}{_SUFFIX}", safetensors.numpy.save(arrays, header))
 
 
 def load_checkpoint(run_dir: str | Path, which: str | int = "best") -> Checkpoint:
     """A damaged "latest" is reported, and the one before it stands in."""
-    folder = local_copy(run_dir, "checkpoints")
+    folder = local_copy(run_dir, "checkpoints/")
     path = _find(folder, str(which))
     try:
         return read_checkpoint(path)
@@ -87,7 +98,7 @@ def load_checkpoint(run_dir: str | Path, which: str | int = "best") -> Checkpoin
         earlier = [state for state in state_paths(folder) if state != path]
         if which != "latest" or not earlier:
             raise
-        print(f"warning: {str(error).splitlines()[0]} Using the one before it.", file=sys.stderr)
+        warn(f"{str(error).splitlines()[0]} Using the one before it.")
         return read_checkpoint(earlier[-1])
 
 
@@ -122,7 +133,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         config = (
             from_plain(json.loads(header["typed_config"])) if "typed_config" in header else json.loads(header["config"])
         )
-        return Checkpoint(config, EnvSpec.model_validate_json(header["spec"]), snapshot)
+        mean = float(header["mean"]) if "mean" in header else None
+        return Checkpoint(config, EnvSpec.model_validate_json(header["spec"]), snapshot, mean)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise DamagedError(f"{path} is damaged ({cause}).\nChoose another checkpoint of the run.") from error

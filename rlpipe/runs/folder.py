@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import math
+import mmap
+import os
 import platform
 import subprocess
 import time
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal, get_args
 
 import yaml
 
@@ -16,11 +19,12 @@ from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
-from rlpipe.core.store import write_atomically
+from rlpipe.core.store import drop_partial_files, write_atomically
 from rlpipe.runs import remote
 from rlpipe.runs.files import write_json
 
 Status = Literal["finished", "interrupted", "failed"]
+History = Literal["metrics", "evaluations"]
 
 FORMAT_VERSION = 1
 _PACKAGES = ("rlpipe", "torch", "ray", "numpy", "gymnasium", "ale-py", "hydra-core", "wandb")
@@ -46,20 +50,42 @@ class RunFolder:
         write_atomically(self._config, text.encode())
         for path in (self._stop_request, self._summary, self.error_file):
             path.unlink(missing_ok=True)
+        for folder in (self.path, self.path / "checkpoints"):
+            drop_partial_files(folder)
 
-    def recover(self, name: Literal["metrics", "evaluations"]) -> Iterator[dict[str, Any]]:
-        """The rows so far. Half a line that a kill has left is cut off, or it would spoil the next row too."""
-        with contextlib.suppress(FileNotFoundError), (self.path / f"{name}.jsonl").open("r+b") as file:
-            for line in file:
-                if not line.endswith(b"\n"):
-                    file.truncate(file.tell() - len(line))
-                    return
+    def last_row(self, name: History) -> dict[str, Any] | None:
+        with contextlib.suppress(FileNotFoundError), (self.path / f"{name}.jsonl").open("rb") as file:
+            for line in _lines_backwards(file):
                 with contextlib.suppress(ValueError):
-                    yield json.loads(line)
+                    if line.endswith(b"\n") and isinstance(row := json.loads(line), dict):
+                        return row
+        return None
 
-    def append(self, name: Literal["metrics", "evaluations"], row: Mapping[str, Any]) -> None:
-        with (self.path / f"{name}.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row, allow_nan=False) + "\n")
+    def highest_evaluation(self) -> float:
+        highest = -math.inf
+        with contextlib.suppress(FileNotFoundError), (self.path / "evaluations.jsonl").open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):
+                    highest = max(highest, json.loads(line)["mean"])
+        return highest
+
+    def cut_half_lines(self) -> None:
+        """Half a line that a kill has left would spoil the next row too."""
+        for name in get_args(History):
+            with contextlib.suppress(FileNotFoundError), (self.path / f"{name}.jsonl").open("r+b") as file:
+                if not (last := next(_lines_backwards(file), b"\n")).endswith(b"\n"):
+                    file.truncate(file.seek(0, os.SEEK_END) - len(last))
+
+    def append(self, name: History, *rows: Mapping[str, Any]) -> None:
+        """All of them, or none."""
+        path = self.path / f"{name}.jsonl"
+        size = path.stat().st_size if path.exists() else 0
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(row, allow_nan=False) + "\n" for row in rows)
+        except OSError:
+            os.truncate(path, size)
+            raise
 
     def write_workers(self, roster: list[dict[str, int | str]]) -> None:
         write_json(self.path / "workers.json", roster)
@@ -88,6 +114,15 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any] | None:
         return json.loads(self._summary.read_bytes()) if self._summary.exists() else None
+
+
+def _lines_backwards(file: BinaryIO) -> Iterator[bytes]:
+    if end := file.seek(0, os.SEEK_END):
+        with mmap.mmap(file.fileno(), end, access=mmap.ACCESS_READ) as text:
+            while end:
+                start = text.rfind(b"\n", 0, end - 1) + 1
+                yield text[start:end]
+                end = start
 
 
 def _in_use(place: object) -> ConfigError:

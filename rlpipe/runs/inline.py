@@ -85,8 +85,8 @@ class InlineWorkers:
     def call_envs(self, calls: str) -> None:
         self._calls = calls
 
-    def checkpoint(self) -> Snapshot:
-        return self._loop.checkpoint()
+    def checkpoint(self, is_last: bool = False) -> Snapshot:
+        return self._loop.checkpoint(is_last)
 
     def roster(self) -> list[dict[str, int | str]]:
         roles = [("learner", 0), ("evaluator", 0), *(("env_runner", index) for index in range(self._num_runners))]

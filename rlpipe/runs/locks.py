@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.core.store import LOCK, Store
+from rlpipe.runs.orphans import kept_from_forks
 
 TRIAL_LOCK = ".lock-trial"
 TRIAL_EXIT_S = 45  # a killed driver's trial lives on for some seconds
@@ -24,7 +25,7 @@ def _in_use(place: object) -> ConfigError:
 def locked(path: Path, token: str = "", patience: float = 0) -> Iterator[None]:
     """The kernel lets go of the lock when its process dies, however that happens."""
     deadline = time.monotonic() + patience
-    with path.open("a", encoding="utf-8") as file:
+    with path.open("a", encoding="utf-8") as file, kept_from_forks(file):
         while True:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -24,6 +24,7 @@ from rlpipe.core.job import Stream, derive_seed, in_work_dir
 from rlpipe.core.objects import as_targets, check_rebuildable, put
 from rlpipe.core.reports import Counters, Evaluation
 from rlpipe.core.spec import MASK, EnvSpec, Observation
+from rlpipe.envs.watchdog import watching
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.runs.trust import allow_imports_for, distrusted
 
@@ -205,7 +206,11 @@ def score(saved: Checkpoint, seed: int) -> Evaluation:
     """Play episodes that neither training nor its evaluations have seen."""
     env, settings = parse(EnvConfig, saved.config["env"], "env"), evaluation_of(saved)
     algorithm = algorithm_from(saved.config, saved.spec, saved.snapshot.counters)
-    with in_work_dir(saved.config["work_dir"]), contextlib.closing(Evaluator(algorithm, env, settings)) as evaluator:
+    with (
+        in_work_dir(saved.config["work_dir"]),
+        watching(saved.config["cluster"]["timeout_s"]),
+        contextlib.closing(Evaluator(algorithm, env, settings)) as evaluator,
+    ):
         if difference := saved.spec.difference(evaluator.spec):
             raise ConfigError(
                 f"the spaces of {settings.env_like(env).name} are not those that the policy was trained on: "

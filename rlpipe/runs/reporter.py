@@ -16,19 +16,22 @@ class Reporter:
         self.counters = self._reported = Counters()
         self._tally = Tally()
         self._tells_success = False
+        self.has_new_evaluation = False  # that no row has shown
         self._gauges: Row = {metrics.HEALTHY: num_runners, metrics.REPLAY_SIZE: 0, metrics.REPLAY_BYTES: 0}
 
     @property
     def warnings(self) -> list[str]:
         return self._tally.warnings
 
-    def continue_from(self, row: Row) -> None:
-        """Take over the totals and the evaluation of an earlier life's last row."""
+    def continue_from(self, row: Row, best: float) -> None:
+        """Take over the totals of an earlier life's last row, and its evaluation if a `best` still stands."""
         time_s, *counts = (row[name] or 0 for name in (metrics.TIME, metrics.SAMPLED, metrics.TRAINED, metrics.UPDATES))
         self.counters = self._reported = Counters(time_s, *map(int, counts))
         self._tally.episodes = int(row[metrics.EPISODES] or 0)
         self._tally.counts = {name: int(row[name] or 0) for name in metrics.EVENTS if name in row}
-        self._gauges |= {name: value for name, value in row.items() if name.startswith("evaluation/")}
+        if best > -math.inf:
+            self._gauges |= {name: value for name, value in row.items() if name.startswith("evaluation/")}
+            self._gauges[metrics.EVAL_BEST] = best
 
     def add_event(self, name: str) -> None:
         self._tally.count(name)
@@ -40,6 +43,7 @@ class Reporter:
         self._gauges |= progress.gauges
 
     def add_evaluation(self, evaluation: Evaluation, env_steps: int, best: float) -> None:
+        self.has_new_evaluation = True
         self._gauges |= {
             metrics.EVAL_RETURN: evaluation.mean,
             metrics.EVAL_LENGTH: sum(evaluation.lengths) / len(evaluation.lengths),
@@ -56,16 +60,19 @@ class Reporter:
         self._gauges |= values
         self.row = self.row | values
 
-    def next_row(self) -> Row:
+    def next_row(self, is_training: bool = True) -> Row:
         """Means since the last row. Once training has stopped, its last means stand."""
         now, before = self.counters, self._reported
         row = self.row
-        if now.time_s > before.time_s:
+        if now.time_s > before.time_s and (is_training or now.env_steps > before.env_steps):
             row = dict.fromkeys(row) | {
                 metrics.SAMPLED_RATE: (now.env_steps - before.env_steps) / (now.time_s - before.time_s),
                 metrics.UPDATE_RATE: (now.updates - before.updates) / (now.time_s - before.time_s),
             }
-        row = row | self._tally.means() | self._tally.counts | self._gauges
+        means = self._tally.means()
+        if not is_training and metrics.RETURN not in self._tally.sums and row.get(metrics.RETURN) is not None:
+            means |= {name: row[name] or 0 for name in (metrics.RETURN, metrics.LENGTH)}
+        row = row | means | self._tally.counts | self._gauges
         if not self._tells_success:
             row.pop(metrics.SUCCESS, None)
         row |= {
@@ -77,5 +84,5 @@ class Reporter:
             metrics.EPISODES: self._tally.episodes,
         }
         self.row = {name: None if value is None or not math.isfinite(value) else value for name, value in row.items()}
-        self._reported, self._tally.sums = now, {}
+        self._reported, self._tally.sums, self.has_new_evaluation = now, {}, False
         return self.row

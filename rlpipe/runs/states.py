@@ -1,9 +1,11 @@
-"""A run's full checkpoints: saving them, and finding the newest that can be continued from."""
+"""A run's full checkpoints: the newest that can be continued from, and the replay that they need."""
 
 import dataclasses
+import shlex
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from rlpipe.core.job import Job
 from rlpipe.core.reports import Snapshot
@@ -29,17 +31,29 @@ def newest_state(job: Job, warn: Callable[[str], None]) -> Snapshot | None:
         if files:
             lost = next(name for name in files if not is_whole[name])
             warn(f"the replay of {path.name} is damaged or missing ({lost}).")
-        parts = [{key: value for key, value in part.items() if key != "files"} for part in state.parts]
-        fallback = fallback or dataclasses.replace(state, parts=parts)
+        fallback = fallback or dataclasses.replace(state, parts=without_replay(state.parts))
     return fallback
 
 
-def drop_unused_replay(job: Job) -> None:
+def without_replay(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{key: value for key, value in part.items() if key != "files"} for part in parts]
+
+
+def replay_in_use(states: Iterable[Path]) -> set[str]:
+    return {name for path in states for part in read_parts(path) for name in part.get("files", {})}
+
+
+def missing_states(run_dir: str) -> str:
+    return (
+        f"{run_dir} has trained, but its checkpoints/state-* files are gone.\n"
+        f"Put them back, or start a new run from its best policy with {shlex.quote(f'init_from={run_dir}')}"
+    )
+
+
+def drop_unused_replay(run_dir: Path) -> None:
     """Delete the files that no kept state needs, and what an interrupted save has left."""
-    states = state_paths(Path(job.config.run_dir))
-    used = {name for path in states for part in read_parts(path) for name in part.get("files", {})}
-    store = Store(job.storage)
-    for name in set(store.names(REPLAY_FOLDER)) - used:
+    store = Store(run_dir)
+    for name in set(store.names(REPLAY_FOLDER)) - replay_in_use(state_paths(run_dir)):
         store.delete(name)
 
 

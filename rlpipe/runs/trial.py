@@ -2,11 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 import traceback
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rlpipe.core import metrics
@@ -14,21 +14,20 @@ from rlpipe.core.errors import ConfigError, DivergedError, RunError, SaveError, 
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
 from rlpipe.core.reports import Counters, Evaluation, Progress, Snapshot, Workers
-from rlpipe.core.store import Store
+from rlpipe.envs.watchdog import Hung, watching
 from rlpipe.runs.callbacks import Callbacks, Printed
-from rlpipe.runs.checkpoints import CheckpointWriter
 from rlpipe.runs.diagnosis import Diagnosis
 from rlpipe.runs.folder import RunFolder, Status
-from rlpipe.runs.locks import TRIAL_EXIT_S, TRIAL_LOCK, check_lease, locked
+from rlpipe.runs.locks import TRIAL_EXIT_S, TRIAL_LOCK, locked
 from rlpipe.runs.loggers.threads import Loggers
-from rlpipe.runs.remote import Mirror
 from rlpipe.runs.reporter import Reporter
-from rlpipe.runs.states import drop_unused_replay, newest_state
+from rlpipe.runs.saver import Saver
+from rlpipe.runs.states import missing_states, newest_state
 
 REPORT_EVERY_S = 2.0
-_MIRROR_EVERY_S = 30.0
 _RESTARTS_IN_ALL = 10  # times cluster.max_restarts, which bounds those with no checkpoint between them
 _EVALUATION_AFTER_INTERRUPT_S = 5.0
+_MOST_WARNINGS = 100
 
 
 @dataclass(frozen=True)
@@ -47,26 +46,24 @@ class Trial:
         self._job, self._config = job, job.config
         self._make_workers = make_workers
         self._folder = RunFolder(job.config.run_dir)
-        self._checkpoints = CheckpointWriter(job)
+        self._saver = Saver(job, self._warn)
         self._reporter = Reporter(job.config.cluster.num_env_runners)
         self._workers: Workers
         self._loggers: Loggers | None = None
         self._cleanup = contextlib.ExitStack()
         self._held = contextlib.ExitStack()
-        self._mirror: Mirror | None = None
         self._roster: list[dict[str, int | str]] = []
         self._warnings: list[str] = []
-        self._callbacks = Callbacks(job, self._reporter, self._warnings.append, relays=not in_caller)
+        self._callbacks = Callbacks(job, self._reporter, self._warn, relays=not in_caller)
         self._diagnosis = Diagnosis(job.config, is_new=not job.resumes)
         self._calls_sent = ""
         self._restarts = self._losses_since_save = 0
         self._has_opened = self._started = self._stops_early = False
         self._ending: tuple[Status, str] | None = None
         self._give_up_at = math.inf
-        self._saved_at = self._mirrored_at = self._progressed_at = 0.0
+        self._saved_at = self._progressed_at = 0.0
         self._evaluating: Snapshot | None = None
         self._waiting: Snapshot | None = None  # only the newest waits, so a slow evaluator never falls behind
-        self._best = -math.inf
 
     def step(self) -> Report:
         """Work until the next report."""
@@ -77,8 +74,9 @@ class Trial:
                 self._recover(loss)
             self._report(self._callbacks.on_report)
             if self._done:
-                self._callbacks.save()
-        except Exception as error:
+                self._saver.write("callbacks", self._callbacks.save)
+                self._saver.flush()
+        except (Exception, SystemExit, Hung) as error:
             self._fail(error)
         if self._done:
             self._finish()
@@ -105,7 +103,7 @@ class Trial:
     def _work(self) -> None:
         if not self._has_opened:
             self._open()
-        if not self._started:
+        if not (self._started or self._ending):
             self._start()
         due = time.monotonic() + REPORT_EVERY_S
         while not self._done and time.monotonic() < due:
@@ -113,34 +111,52 @@ class Trial:
 
     def _open(self) -> None:
         self._held.enter_context(locked(self._folder.path / TRIAL_LOCK, patience=TRIAL_EXIT_S))
-        for row in deque(self._folder.recover("metrics"), maxlen=1):
-            self._reporter.continue_from(row)
-        self._best = max((row["mean"] for row in self._folder.recover("evaluations")), default=-math.inf)
+        if self._config.cluster.runtime == "inline":
+            self._held.enter_context(watching(self._config.cluster.timeout_s, self._on_deadlock))
+        self._folder.cut_half_lines()
+        self._saver.best.take_over(self._warn)
+        if row := self._folder.last_row("metrics"):
+            self._reporter.continue_from(row, self._saver.best.mean)
         self._callbacks.open()
+        self._saver.open_mirror()
+        if summary := self._folder.summary():  # the process before this one died after the run's end
+            self._ending, self._reporter.row = (summary["status"], summary["reason"]), summary["metrics"]
         self._has_opened = True
 
     def _start(self) -> None:
         """Build the workers, and continue from the newest state if there is one."""
-        state = newest_state(self._job, self._warnings.append)
+        state = newest_state(self._job, self._warn)
+        if not state and self._reporter.counters.env_steps:
+            raise RunError(missing_states(self._job.storage))
         if state:
+            self._tell_of_loss(state.counters)
             # Steps taken since the checkpoint were still taken: the counts go on from there, and never back.
             counts = map(max, dataclasses.astuple(state.counters), dataclasses.astuple(self._reporter.counters))
             state = dataclasses.replace(state, counters=Counters(*counts))
             self._reporter.counters = state.counters
-            self._checkpoints.continue_from(state.counters.env_steps)
+            self._saver.continue_from(state.counters.env_steps)
         restart_count = self._reporter.counters.env_steps + self._restarts
         self._workers = self._make_workers(dataclasses.replace(self._job, restart_count=restart_count))
         self._cleanup.callback(lambda: self._workers.close(for_good=self._ending is not None))
         self._workers.wait_until_ready()
-        self._note_roster()
+        self._note_roster(self._workers.roster())
         if not state:
-            self._save_state()
+            self._saver.patiently(self._save_state)
         self._calls_sent = ""
         self._send_calls()
         self._workers.start(state)
         self._started = True
         self._saved_at = self._progressed_at = time.monotonic()
         self._loggers = self._loggers or Loggers(self._config)
+
+    def _tell_of_loss(self, saved: Counters) -> None:
+        """More than a save's interval can be lost to a full disk, or to a file that was deleted."""
+        reached = self._reporter.counters
+        if reached.time_s - saved.time_s > 2 * (self._config.checkpoint.every_s or 0) + REPORT_EVERY_S:
+            self._warn(
+                f"the run goes on from its checkpoint at {saved.env_steps:,} env steps. "
+                f"What it learnt from there to {reached.env_steps:,} is lost"
+            )
 
     def _recover(self, loss: WorkerLost) -> None:
         """Drop all workers. The next step builds new ones, from the last checkpoint."""
@@ -152,18 +168,21 @@ class Trial:
                 f"{loss}\nThe workers were restarted {self._restarts - 1} times; see cluster.max_restarts."
             )
         cause = str(loss).splitlines()[0].rstrip(".")
-        self._warnings.append(f"{cause}; going back to the last checkpoint (restart {self._restarts})")
+        self._warn(f"{cause}; going back to the last checkpoint (restart {self._restarts})")
         self._reporter.add_event(metrics.LEARNER_RESTARTS)
         self._started, self._ending, self._give_up_at = False, None, math.inf
         self._evaluating = self._waiting = None
         self._cleanup.close()
-        self._folder.write_workers([])
-        self._roster = []
+        self._note_roster([])
 
-    def _note_roster(self) -> None:
-        if (roster := self._workers.roster()) != self._roster:
+    def _note_roster(self, roster: list[dict[str, int | str]]) -> None:
+        if roster != self._roster:
             self._roster = list(roster)
-            self._folder.write_workers(roster)
+            self._saver.write("workers", functools.partial(self._folder.write_workers, self._roster))
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
+            self._warnings.append(message)
 
     def _send_calls(self) -> None:
         if (calls := self._callbacks.run.calls) != self._calls_sent:
@@ -189,7 +208,7 @@ class Trial:
         if self._stops_early:
             self._stop("finished", "stopped early")
         if not self._ending:
-            self._note_roster()
+            self._note_roster(self._workers.roster())
             self._keep_up()
 
     def _keep_up(self) -> None:
@@ -199,11 +218,9 @@ class Trial:
                 self._saved_at = now
                 self._save_state()
                 self._losses_since_save = 0
-            elif now > self._mirrored_at + _MIRROR_EVERY_S:
-                self._upload()
         except SaveError as error:
-            if (message := f"{error}; training goes on, and the last checkpoint stands") not in self._warnings:
-                self._warnings.append(message)
+            self._warn(f"{error}; training goes on, and the last checkpoint stands")
+        self._saver.keep_up()
         if self._evaluating and self._config.cluster.runtime == "inline":  # the runners wait for it
             self._progressed_at = now
         if now - self._progressed_at > patience + self._config.cluster.timeout_s:
@@ -228,21 +245,22 @@ class Trial:
         self._reporter.add_progress(progress)
         self._diagnosis.add_progress(progress)
         if progress.to_keep:
-            self._checkpoints.save_snapshot(progress.to_keep)
+            self._saver.save_snapshot(progress.to_keep)
 
     def _on_evaluation(self, evaluation: Evaluation) -> None:
-        snapshot, self._evaluating = self._evaluating, None
+        if self._reporter.has_new_evaluation:  # each gets a row
+            self._report(self._callbacks.on_report)
+        snapshot, self._evaluating, best = self._evaluating, None, self._saver.best
         assert snapshot is not None
-        if evaluation.mean >= self._best:
-            self._best = evaluation.mean
-            self._checkpoints.save_best(snapshot)
-        self._reporter.add_evaluation(evaluation, snapshot.counters.env_steps, self._best)
+        best.offer(snapshot, evaluation.mean)
+        self._saver.write("the best policy", best.save)
+        self._reporter.add_evaluation(evaluation, snapshot.counters.env_steps, best.mean)
         record = dataclasses.asdict(snapshot.counters) | {"mean": evaluation.mean, "returns": evaluation.returns}
         info = {key: mean if math.isfinite(mean) else None for key, mean in evaluation.info.items()}
         success = {} if evaluation.success_rate is None else {"success_rate": evaluation.success_rate}
-        self._folder.append("evaluations", record | success | ({"info": info} if info else {}))
+        self._saver.append("evaluations", record | success | ({"info": info} if info else {}))
         is_last = self._ending is not None and self._ending[0] == "finished"
-        self._warnings += self._diagnosis.warnings(evaluation, self._best, snapshot.counters, is_last)
+        self._warnings += self._diagnosis.warnings(evaluation, best.mean, snapshot.counters, is_last)
         self._callbacks.on_evaluation(dataclasses.replace(evaluation, env_steps=snapshot.counters.env_steps))
         goal = self._config.stop.eval_return
         if goal is not None and evaluation.mean >= goal:
@@ -263,39 +281,28 @@ class Trial:
         self._ending = (status, reason)
         for progress in self._workers.stop_training():
             self._record(progress)
-        state = self._save_state()
+        state = self._saver.patiently(functools.partial(self._save_state, is_last=True))
         self._evaluating = self._waiting = None
         if evaluate:
             self._evaluate(Snapshot(state.counters, state.weights))
 
-    def _save_state(self) -> Snapshot:
-        state = self._workers.checkpoint()
-        with _saving("a checkpoint"):
-            self._checkpoints.save_state(state)
-            self._callbacks.save()
-            self._upload()  # first, so that the states at the URL always have their replay
-            drop_unused_replay(self._job)
+    def _save_state(self, is_last: bool = False) -> Snapshot:
+        state = self._workers.checkpoint(is_last)
+        self._saver.save_state(state)
+        self._saver.write("callbacks", self._callbacks.save)
         self._saved_at = time.monotonic()
         return state
 
-    def _upload(self) -> None:
-        self._mirrored_at = time.monotonic()
-        if self._job.url:
-            with _saving(f"the copy at {self._job.url}"):
-                self._mirror = self._mirror or Mirror(self._folder.path, self._job.url)
-                check_lease(Store(self._job.url), self._job.token)
-                self._mirror.sync()
-
     def _report(self, amend: Callable[[], None] = lambda: None) -> None:
-        self._reporter.next_row()
+        self._reporter.next_row(is_training=not self._ending)
         amend()
-        self._folder.append("metrics", self._reporter.row)
+        self._saver.append("metrics", self._reporter.row)
         if self._loggers:
             self._loggers.log(self._reporter.row)
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: BaseException) -> None:
         was_training = self._started and not self._ending
-        reason = str(error) if isinstance(error, RunError | ConfigError) else describe(error)
+        reason = str(error) if isinstance(error, RunError | ConfigError | Hung) else describe(error)
         self._ending = ("failed", self._callbacks.with_cure(reason))
         self._evaluating = None
         # The first error is the one to tell. What broke may break these steps too.
@@ -303,31 +310,28 @@ class Trial:
             self._folder.error_file.write_text("".join(traceback.format_exception(error)), encoding="utf-8")
         if was_training and not isinstance(error, DivergedError | WorkerLost):
             with contextlib.suppress(Exception):
-                self._reporter.counters = self._save_state().counters
+                self._reporter.counters = self._save_state(is_last=True).counters
         elif self._started and not was_training:  # the last evaluation has followed the last checkpoint
             with contextlib.suppress(Exception):
                 self._callbacks.save()
         with contextlib.suppress(Exception):
             self._report()
+            self._saver.flush()
+
+    def _on_deadlock(self, reason: str) -> None:
+        self._folder.finish(self._job, "failed", reason, self._reporter.row)
 
     def _finish(self) -> None:
         assert self._ending is not None
+        try:
+            with contextlib.suppress(Exception):  # an environment that fails to close must not cost the summary
+                self._cleanup.close()
+        except Hung as error:
+            if self._ending[0] != "failed":
+                self._fail(error)
         status, reason = self._ending
-        with contextlib.suppress(Exception):  # an environment that fails to close must not cost the summary
-            self._cleanup.close()
         with self._held:
-            self._folder.finish(self._job, status, reason, self._reporter.row)
+            self._saver.finish(status, reason, self._reporter.row)
             if self._loggers:
                 self._loggers.close(failed=status == "failed")
-            try:
-                self._upload()
-            except RunError as error:
-                self._folder.finish(self._job, "failed", str(error), self._reporter.row)
-
-
-@contextlib.contextmanager
-def _saving(what: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SaveError(f"{what} could not be written: {error}") from error
+            self._saver.finish_mirror(status, self._reporter.row)

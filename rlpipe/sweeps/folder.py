@@ -52,11 +52,10 @@ class SweepFolder:
             for trial in sweep.trials:
                 if not source.exists(f"{trial.name}/config.yaml"):  # it never got as far as training
                     shutil.rmtree(self.path / trial.name, ignore_errors=True)
-                for name in (f"{trial.name}/{file}" for file in _READ_OF_A_TRIAL):
-                    try:
-                        copy.write(name, source.read(name))
-                    except FileNotFoundError:
-                        copy.delete(name)
+                    continue
+                for file in _READ_OF_A_TRIAL:
+                    copy.delete(f"{trial.name}/{file}")
+                remote.download(f"{self.url}/{trial.name}", self.path / trial.name, *_READ_OF_A_TRIAL)
         return sweep
 
     def save(self, sweep: Sweep) -> None:

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shlex
 import shutil
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from rlpipe.api.train import run
 from rlpipe.config.resume import resumed_job
 from rlpipe.core.store import Store
 from rlpipe.learning.loop import LearnerLoop
-from rlpipe.runs import locks
+from rlpipe.runs import locks, saver
 from rlpipe.runs.checkpoints import load_checkpoint, read_checkpoint, state_paths
 from rlpipe.runs.claims import claimed
 from rlpipe.runs.inline import InlineRunners
@@ -119,6 +120,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(monkeypatch):
         fsync(descriptor)
 
     monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(saver, "PATIENCE_S", 0.1)
     with pytest.raises(rlpipe.RunError, match="No space left"):
         resume("run", "stop.env_steps=1920", "checkpoint.every_s=0.01")
     assert contents("run/checkpoints") == before
@@ -147,6 +149,60 @@ def test_what_cannot_be_resumed_is_refused_and_changes_nothing():
     path.write_bytes(path.read_bytes().replace(b'"format_version":"1"', b'"format_version":"9"'))
     with pytest.raises(rlpipe.ConfigError, match="format version 9"):
         resume("run")
+
+
+def test_a_run_whose_states_were_deleted_is_refused_with_a_hint_that_a_shell_can_read():
+    train(*CORRIDOR, "run_dir=bob's run")
+    for path in state_paths(Path("bob's run")):
+        path.unlink()
+    with pytest.raises(rlpipe.ConfigError, match="files are gone") as refusal:
+        resume("bob's run")
+    (hint,) = shlex.split(str(refusal.value).rpartition("with ")[2])
+    train(*CORRIDOR, hint, "stop.env_steps=10")
+
+
+def test_a_config_that_was_edited_by_hand_is_read_as_hydra_would_or_its_fault_is_named():
+    train(*CORRIDOR, "logger.name='12e45'")
+    text = Path("run/config.yaml").read_text()
+    for old, new, message in [
+        (
+            "  env_steps: 960",
+            "\tenv_steps: 960",
+            rf"not valid YAML.*line {text[: text.index('  env_steps')].count(chr(10)) + 1},",
+        ),
+        ("init_from: null\n", "", "lacks the key init_from"),
+        ("  gamma:", "  gama:", "Did you mean gamma"),
+        ("  num_learners: 1\n", "", "cluster.num_learners is missing"),
+        (text, "", "lacks the key seed"),
+    ]:
+        Path("run/config.yaml").write_text(text.replace(old, new))
+        with pytest.raises(rlpipe.ConfigError, match=message):
+            resume("run")
+    edited = text.replace("env_steps: 960", "env_steps: 5e4").replace("\n", "\r\n")
+    Path("run/config.yaml").write_text(edited, encoding="utf-8-sig")
+    config = resumed_job("run", []).config
+    assert (config.stop.env_steps, config.logger.name) == (50_000, "12e45")
+
+
+def test_the_best_policy_stands_on_the_same_task_and_is_ranked_anew_on_another():
+    best, first = "evaluation/best_return_mean", ["env=gym", "env.id=tiny_envs:Corridor-v0", "run_dir=run"]
+    assert train(*first, "+env.kwargs.reward=100", "stop.env_steps=3000").metrics[best] == 300
+    Path("run/evaluations.jsonl").unlink()
+    assert resume("run", "stop.env_steps=3100", "env.max_restarts=5")[best] == 300
+    steps = load_checkpoint("run").snapshot.counters.env_steps
+    assert resume("run", "stop.env_steps=3300", "env.kwargs.reward=1")[best] == load_checkpoint("run").mean == 3
+    assert load_checkpoint("run", steps).mean == 300
+
+
+def test_a_resume_clears_half_written_files_and_reads_only_the_end_of_the_history():
+    first = train(*CORRIDOR).metrics
+    rows = Path("run/metrics.jsonl").read_bytes()
+    with Path("run/metrics.jsonl").open("wb") as file:
+        file.seek(2**36)  # a hole, which takes no disk and could not be read
+        file.write(b"\n" + rows + b'{"half')
+    Path("run/checkpoints/.state-5.safetensors.partial").touch()
+    assert resume("run", "stop.env_steps=1056")["num_episodes_lifetime"] > first["num_episodes_lifetime"]
+    assert not list(Path("run").rglob("*.partial"))
 
 
 def test_two_jobs_never_hold_one_run():

@@ -11,9 +11,11 @@ from builders import make_job
 from running import rows_of, summary_of, train
 
 import rlpipe
-from rlpipe.core.reports import Counters, Evaluation, Snapshot
+from rlpipe.core.metrics import Tally
+from rlpipe.core.reports import Counters, Evaluation, Progress, Snapshot
 from rlpipe.runs.checkpoints import load_checkpoint
 from rlpipe.runs.folder import new_run_dir
+from rlpipe.runs.reporter import Reporter
 from rlpipe.runs.trial import Trial
 
 PROMISED = """timestamp time_total_s num_env_steps_sampled_lifetime num_env_steps_trained_lifetime num_updates_lifetime
@@ -156,3 +158,23 @@ def test_a_run_folder_of_format_1_acts_as_it_did_when_saved(algorithm, which):
 def test_a_policy_names_the_shape_that_it_takes():
     with pytest.raises(ValueError, match=r"takes obs of shape \(4,\), and got \(2, 5\)"):
         rlpipe.load_policy(FIXTURES / "apex_dqn").act(np.zeros((2, 5)))
+
+
+def test_a_rows_return_counts_every_episode_since_the_last_and_at_least_the_last_hundred():
+    reporter = Reporter(2)
+
+    def row_after(*fragments):
+        for returns in fragments:
+            (tally := Tally()).add_episodes(returns, [1] * len(returns))
+            reporter.add_progress(Progress(Counters(reporter.counters.time_s + 1), tally, {}))
+        return reporter.next_row()["env_runners/episode_return_mean"]
+
+    assert [row_after([10] * 300, [20] * 300), row_after([0] * 25), row_after()] == [15, 15, 15]
+    assert row_after([0] * 25) == 10
+
+
+def test_every_evaluation_is_in_a_row_and_the_last_row_keeps_the_rate_of_training():
+    result = train("algorithm=ppo", "evaluation.every_env_steps=256")
+    steps = [row["env_steps"] for row in rows_of(result.run_dir, "evaluations")]
+    assert len(steps) > 4 and {row["evaluation/env_steps"] for row in rows_of(result.run_dir)} - {None} == set(steps)
+    assert result.metrics["env_steps_per_s"] > 0

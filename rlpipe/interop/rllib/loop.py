@@ -114,7 +114,7 @@ class BaselineLoop:
             stop_reason=stop_reason,
         )
 
-    def checkpoint(self) -> Snapshot:
+    def checkpoint(self, is_last: bool = False) -> Snapshot:
         weights = get_weights(self._learner.module[_MODULE])
         state = {f"target/{name}": array for name, array in weights.items() if name not in self._policy_names}
         state |= {f"tuned/{name}": to_array(variable) for name, variable in self._tuned().items()}

@@ -58,8 +58,8 @@ class BaselineActor:
     def advance(self, *news: Any) -> tuple[Progress, list[Any]]:
         return self._loop.advance(SLICE_S), []
 
-    def checkpoint(self) -> Snapshot:
-        return self._loop.checkpoint()
+    def checkpoint(self, is_last: bool = False) -> Snapshot:
+        return self._loop.checkpoint(is_last)
 
     def close(self) -> None:
         self._loop.close()

@@ -1,0 +1,43 @@
+"""Reads a run's config.yaml, which the user may have edited."""
+
+import contextlib
+from pathlib import Path
+from typing import Any, get_origin
+
+import yaml
+
+from rlpipe.compat.hydra_names import get_yaml_loader
+from rlpipe.core.config import Experiment, Section
+from rlpipe.core.errors import ConfigError
+
+
+def read_config(folder: Path, run_dir: str, checkpointed: dict[str, Any]) -> dict[str, Any]:
+    """As Hydra reads YAML. `checkpointed` is the config that the run last saved with its state."""
+    name = f"{run_dir.rstrip('/')}/config.yaml"
+    try:
+        with (folder / "config.yaml").open("rb") as file:
+            values = yaml.load(file, get_yaml_loader())
+    except OSError as error:
+        raise ConfigError(f"{run_dir} holds no run.\nName a run's folder, the one with config.yaml in it.") from error
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{name} is not valid YAML: {' '.join(str(error).split())}.\nCorrect it.") from error
+    for key, field in Experiment.model_fields.items():
+        kind: Any = get_origin(field.annotation) or field.annotation
+        is_section = isinstance(kind, type) and issubclass(kind, dict | Section)
+        if field.is_required() and not (isinstance(values, dict) and key in values):
+            raise ConfigError(f"{name} lacks the key {key}.\nPut it back.")
+        if is_section and not isinstance(values[key], dict):
+            raise ConfigError(f"{key} in {name} is not a mapping of settings.\nCheck the indentation below it.")
+    return _keeping_text(values, checkpointed)
+
+
+def _keeping_text(value: Any, before: Any) -> Any:
+    """The file holds text such as the name 12e45 unquoted, which Hydra's rules take for a number."""
+    if isinstance(value, dict) and isinstance(before, dict):
+        return {key: _keeping_text(each, before.get(key)) for key, each in value.items()}
+    if isinstance(value, list) and isinstance(before, list) and len(value) == len(before):
+        return list(map(_keeping_text, value, before))
+    with contextlib.suppress(ValueError):
+        if isinstance(value, float) and isinstance(before, str) and float(before) == value:
+            return before
+    return value

@@ -1,0 +1,67 @@
+"""A console whose reader has gone, or whose disk is full, ends no run."""
+
+import contextlib
+import errno
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+_GONE = (errno.EPIPE, errno.EIO, errno.EBADF)  # EIO: a terminal that has hung up
+
+
+class _Forgiving:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with _forgiven(self._stream):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with _forgiven(self._stream):
+            self._stream.flush()
+
+
+@contextlib.contextmanager
+def forgiving_console() -> Iterator[None]:
+    """For what the user's own code prints too."""
+    out: Any = _Forgiving(sys.stdout)
+    err: Any = _Forgiving(sys.stderr)
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            yield
+        finally:
+            for stream in (out._stream, err._stream):
+                _settle(stream)
+
+
+def say(text: str, stream: TextIO) -> None:
+    with _forgiven(stream):
+        print(text, end="", file=stream, flush=True)
+
+
+@contextlib.contextmanager
+def _forgiven(stream: TextIO) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _GONE:
+            _discard(stream)
+
+
+def _settle(stream: TextIO) -> None:
+    """If Python's last flush failed, it would change the exit status."""
+    try:
+        stream.flush()
+    except OSError:
+        _discard(stream)
+
+
+def _discard(stream: TextIO) -> None:
+    with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())
