@@ -1,4 +1,4 @@
-"""The measurements of docs/faults.md: a soak with random kills, the cost of saving, and the most runners."""
+"""The measurements of docs/faults.md: a soak with random kills, the cost of saving and of age, and the most runners."""
 
 import argparse
 import contextlib
@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 from common import ROOT, load, read_rows, replace_table, save
+from old_run import old_run
 
 _SAMPLED = "num_env_steps_sampled_lifetime"
 
@@ -130,7 +131,7 @@ def saving(stored: int = 1_000_000, steps_per_s: int = 1_000) -> dict[str, Any]:
     }
 
 
-MEASUREMENTS = {"soak": soak, "saving": saving, "runners": runners}
+MEASUREMENTS = {"soak": soak, "saving": saving, "runners": runners, "old_run": old_run}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -165,7 +165,7 @@ def main(seed, rounds):
             arguments = ["resume", RUN, place, budget, "cluster.max_restarts=9"]
         else:
             shutil.rmtree(RUN, ignore_errors=True)
-            logger = rng.choice(["none", "none", "tensorboard"])
+            logger = rng.choice(["none", "none", "wandb"])
             arguments = [*SETTINGS, place, "stop.time_s=6", f"run_dir={RUN}", f"logger={logger}"]
             arguments += f"algorithm={algorithm}".split()
         print(algorithm, place, flush=True)

@@ -9,8 +9,10 @@ from rlpipe.config.compose import key_of
 from rlpipe.core import resources
 from rlpipe.core.errors import RunError
 from rlpipe.core.job import Job
+from rlpipe.core.streams import forgiving_console
 from rlpipe.distributed.connect import connect
 from rlpipe.runs.folder import new_run_dir
+from rlpipe.runs.orphans import no_orphans
 from rlpipe.sweeps.folder import SweepFolder
 from rlpipe.sweeps.grammar import amend, read
 from rlpipe.sweeps.jobs import Jobs, at_a_time
@@ -25,6 +27,8 @@ def expand(overrides: Sequence[str], config_dir: str | None = None, config_name:
     return [sweep.overrides_at(point) for point in sweep.points()]
 
 
+@forgiving_console()
+@no_orphans()
 def start(overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None) -> None:
     sweep = read(overrides, config_dir, config_name)
     jobs = Jobs(sweep)
@@ -39,6 +43,8 @@ def start(overrides: Sequence[str], config_dir: str | None = None, config_name: 
         _run(sweep, folder, SweepTrials(sweep, folder, jobs), samples, grace, concurrency)
 
 
+@forgiving_console()
+@no_orphans()
 def resume(folder: str, overrides: list[str]) -> None:
     """Skip the finished trials, continue the others, failed ones too, and search on."""
     place = SweepFolder(folder)

@@ -33,7 +33,7 @@ class LargeReward:
     def observe(self, reward: np.ndarray, final: np.ndarray) -> None:  # [T, B] each
         sizes = np.abs(reward)
         self._largest = np.sort(np.concatenate([self._largest, sizes[sizes > self._largest[0]]]))[-_RECURS:]
-        self._steps, self._episodes = self._steps + reward.size, self._episodes + np.count_nonzero(final)
+        self._steps, self._episodes = self._steps + reward.size, self._episodes + int(np.count_nonzero(final))
         if self._steps >= (_STRETCH_STEPS if self._episodes >= _STRETCH_EPISODES else _LONGEST_STRETCH):
             self._before, self._largest = float(self._largest[0]), np.zeros(_RECURS)
             self._steps, self._episodes, self.has_whole_stretch = 0, 0, True

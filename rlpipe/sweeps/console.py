@@ -1,6 +1,5 @@
 """What a sweep shows: a line as each trial starts and ends, and the ranking."""
 
-import os
 import shlex
 import statistics
 import sys
@@ -11,6 +10,7 @@ from typing import TypeVar
 
 from rlpipe.config.compose import is_sweep_setting, key_of
 from rlpipe.core import metrics
+from rlpipe.core.streams import say
 from rlpipe.runs.trial import Report
 from rlpipe.sweeps import space
 from rlpipe.sweeps.ranking import STOPPED_EARLY, Outcome, Standing, rank
@@ -137,7 +137,4 @@ def _count(number: int, noun: str) -> str:
 
 
 def _say(text: str) -> None:
-    try:
-        print(space.without_passwords(text), flush=True)
-    except BrokenPipeError:  # the reader has gone, and the sweep is still wanted
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    say(f"{space.without_passwords(text)}\n", sys.stdout)

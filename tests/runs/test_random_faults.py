@@ -1,4 +1,4 @@
-"""Whatever happens, the exit status agrees with the summary, counts never go back, policies load and nothing is left."""
+"""The exit status agrees with the summary, counts never go back, policies load and no process is left."""
 
 import os
 import shutil
