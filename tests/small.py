@@ -363,8 +363,8 @@ class WithChildren(Cue):
 class Hangs(Cue):
     """Its `call` never returns once it has made `after` steps. A `deaf` one takes no signal, as native code may."""
 
-    def __init__(self, call=None, after=200, deaf=False):
-        self.call, self.left, self.deaf = call, after, deaf
+    def __init__(self, call=None, after=200, deaf=False, raises=False):
+        self.call, self.left, self.deaf, self.raises = call, after, deaf, raises
 
     def hang(self, call):
         if call == self.call and self.left <= 0:
@@ -374,6 +374,7 @@ class Hangs(Cue):
     def pay(self, action):
         self.left -= 1
         self.hang("step")
+        assert self.left > 0 or not self.raises
         return super().pay(action)
 
     def close(self):

@@ -30,7 +30,7 @@ class Console:
     def __init__(self, job: Job, quiet: bool) -> None:
         self._job, self._config, self._quiet = job, job.config, quiet
         terminal = Terminal(highlight=False)
-        interactive = not quiet and sys.stdout.isatty() and not terminal.is_dumb_terminal
+        interactive = not quiet and sys.stdout is not None and sys.stdout.isatty() and not terminal.is_dumb_terminal
         self._live = Live(Text("starting workers"), console=terminal, auto_refresh=False) if interactive else None
         self._next_line = 0.0
         self._said: set[str] = set()

@@ -110,20 +110,16 @@ def resume(
     """
     targets = as_targets(env=env, network=network, algorithm=algorithm, core=core)
     words, entries = read_overrides(overrides, targets)
-    return run(resumed_job(str(run_dir), words, entries, callbacks), quiet)
+    with forgiving_console(), no_orphans():
+        return run(resumed_job(str(run_dir), words, entries, callbacks), quiet)
 
 
 def prepare_and_run(values: dict[str, Any], choices: dict[str, str], quiet: bool = False) -> Result:
     with forgiving_console(), no_orphans(), head_start(values):
-        return _run(prepare(values, choices, warn), quiet)
+        return run(prepare(values, choices, warn), quiet)
 
 
 def run(job: Job, quiet: bool = False) -> Result:
-    with forgiving_console(), no_orphans():
-        return _run(job, quiet)
-
-
-def _run(job: Job, quiet: bool) -> Result:
     if not job.config.run_dir:
         job = replace(job, config=job.config.model_copy(update={"run_dir": new_run_dir(job)}))
     console = Console(job, quiet)

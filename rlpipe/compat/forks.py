@@ -23,9 +23,10 @@ from pathlib import Path
 
 from rlpipe.compat import fork_client
 from rlpipe.compat.fallbacks import warning_for
-from rlpipe.compat.ray_local import FORKS, SETTINGS, die_with_parent, forget_token
+from rlpipe.compat.ray_local import FORKS, SETTINGS, forget_token
 from rlpipe.core.environ import variables
 from rlpipe.core.errors import warn
+from rlpipe.core.parent import die_with_parent
 
 _WORKER = "ray._private.workers.default_worker"  # what Ray runs as a worker
 

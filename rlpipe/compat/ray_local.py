@@ -1,7 +1,6 @@
 """A private Ray instance that listens on loopback only and contacts nothing."""
 
 import contextlib
-import ctypes
 import functools
 import importlib
 import logging
@@ -40,11 +39,10 @@ SETTINGS = TUNE_SETTINGS | {
 }
 # Runs one of Ray's agents as if only Ray's minimal install were there.
 _LEAN = (
-    "import runpy, sys; from rlpipe.compat.ray_local import die_with_parent; die_with_parent(); "
+    "import runpy, sys; from rlpipe.core.parent import die_with_parent; die_with_parent(); "
     "sys.modules.update(dict.fromkeys(['aiohttp_cors', 'grpc', 'opencensus', 'prometheus_client'])); "
     "del sys.argv[0]; sys.path[0] = sys.argv[0].rpartition('/')[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 )
-_PR_SET_PDEATHSIG = 1  # from prctl.h
 _LONGEST_TEMP_DIR = 35  # Ray's sockets lie below it, and a socket's path holds about 100 bytes
 
 
@@ -88,12 +86,6 @@ EXTRAS: dict[str, Replacements] = {
     # Ray then asks the fork server for its workers.
     FORKS: {"ray_constants.SETUP_WORKER_FILENAME": _fork_client},
 }
-
-
-def die_with_parent() -> None:
-    """For a child of Ray's raylet. Left to itself, it may wait a minute for a head that is gone."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 @contextlib.contextmanager

@@ -27,16 +27,23 @@ _FIXED = ("algorithm", "env", "network", "replay", "experiment", "run_dir", "ini
 _TUNED = ("num_envs_per_env_runner", "rollout_fragment_length", "weight_sync_steps")
 
 
+class Unresumable(ConfigError):
+    """The run's own folder is at fault, and no override could help."""
+
+
 def resumed_job(
     run_dir: str, overrides: Sequence[str], entries: Sequence[Entry] = (), callbacks: Sequence[Callback] = ()
 ) -> Job:
     """`entries` and `callbacks` are what a Python caller gives beside overrides in the command line's grammar."""
     folder = local_copy(run_dir, "config.yaml", "checkpoints/state-")
-    saved = _newest_state(folder, run_dir)
-    values = read_config(folder, run_dir, saved.config if saved else {})
+    try:
+        saved = _newest_state(folder, run_dir)
+        values = read_config(folder, run_dir, saved.config if saved else {})
+    except ConfigError as error:
+        raise Unresumable(str(error)) from error
     work_dir = str(values["work_dir"])
     if not saved and _has_trained(RunFolder(local_copy(run_dir, "metrics.jsonl", "evaluations.jsonl"))):
-        raise ConfigError(missing_states(run_dir))
+        raise Unresumable(missing_states(run_dir))
     for override in sorted(overrides, key=lambda override: "." in override.partition("=")[0]):  # groups first
         _apply(values, override)
     for entry in entries:

@@ -1,6 +1,7 @@
 """The two ways a run goes wrong, and helpers for their messages."""
 
 import difflib
+import errno
 import sys
 import traceback
 from collections.abc import Iterable
@@ -54,3 +55,7 @@ def describe(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"SystemExit, by calling sys.exit({'' if error.code is None else repr(error.code)}){place}"
     return f"{type(error).__name__}: {error}{place}"
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

@@ -30,13 +30,14 @@ class _Forgiving:
 @contextlib.contextmanager
 def forgiving_console() -> Iterator[None]:
     """For what the user's own code prints too."""
-    out: Any = _Forgiving(sys.stdout)
-    err: Any = _Forgiving(sys.stderr)
+    streams = sys.stdout, sys.stderr  # None for one that was closed when the process began
+    out: Any = streams[0] and _Forgiving(streams[0])
+    err: Any = streams[1] and _Forgiving(streams[1])
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
             yield
         finally:
-            for stream in (out._stream, err._stream):
+            for stream in filter(None, streams):
                 _settle(stream)
 
 

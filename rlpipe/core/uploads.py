@@ -1,14 +1,14 @@
 """Writes to a bucket that the writer does not wait for."""
 
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from rlpipe.core.store import Store
 
-_THREADS = 4
+_THREADS, _MOST_UNSENT_BYTES = 4, 2**30
 
 
 class WriteBehind(Store):
-    """Holds each file in memory until the bucket has it."""
+    """Holds each file in memory until the bucket has it. Only a gigabyte of them makes the writer wait."""
 
     def __init__(self, url: str) -> None:
         super().__init__(url)
@@ -17,6 +17,10 @@ class WriteBehind(Store):
         self._sending: list[Future[None]] = []
 
     def write(self, name: str, data: bytes) -> None:
+        while sum(map(len, list(self._unsent.values()))) > _MOST_UNSENT_BYTES:
+            if not (busy := [future for future in self._sending if not future.done()]):
+                self.settle(patient=True)
+            wait(busy, return_when=FIRST_COMPLETED)
         self._unsent[name] = data
         self._sending.append(self._threads.submit(self._send, name))
 

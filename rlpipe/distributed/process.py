@@ -8,8 +8,8 @@ import socket
 
 import ray
 
-from rlpipe.compat.ray_local import die_with_parent
 from rlpipe.core.job import Job, allow_imports_from
+from rlpipe.core.parent import die_with_parent
 from rlpipe.runs.orphans import guard_forks
 
 Place = dict[str, int | str]

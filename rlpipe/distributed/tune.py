@@ -11,12 +11,12 @@ import ray
 from ray import tune
 from ray.tune.search import Searcher
 
-from rlpipe.compat.ray_local import die_with_parent
 from rlpipe.compat.ray_names import actor_of
 from rlpipe.core import resources
 from rlpipe.core.config import ClusterConfig
 from rlpipe.core.errors import RunError
 from rlpipe.core.job import Job
+from rlpipe.core.parent import die_with_parent
 from rlpipe.distributed.process import enter, is_ray_worker
 from rlpipe.distributed.runtimes import make_workers
 from rlpipe.distributed.supervision import start_up_s

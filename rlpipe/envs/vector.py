@@ -134,8 +134,11 @@ class Envs:
             raise RunError(f"call_envs: {call.method} of {self.name} raised {describe(error)}") from error
 
     def close(self) -> None:
-        with contextlib.suppress(SystemExit):  # as scripts made with pygame do when they close
-            self._env.close()
+        try:
+            with contextlib.suppress(SystemExit):  # as scripts made with pygame do when they close
+                self._env.close()
+        finally:
+            self._env.closed = True  # or garbage collection would try again, with no limit on its time
 
     def _encode(self, raw: Any, info: dict[str, Any]) -> Observation:
         return self.spec.encode(raw) | ({MASK: info[MASK]} if self.spec.action_mask == MASK else {})

@@ -12,7 +12,7 @@ from types import FrameType
 from rlpipe.core.errors import RunError, print_error
 
 _SIGNAL = signal.SIGVTALRM  # simulators use SIGALRM for limits of their own
-_CALLS = ("step", "reset", "close")
+_CALLS = ("step", "reset", "close", "_restart")
 _LONGEST_TICK_S = 1.0
 _DEAF_S = 10.0  # for native code to return to Python, where the signal is handled
 
@@ -70,7 +70,7 @@ class _Watchdog(threading.Thread):
     def _reason(self, frame: FrameType) -> str:
         assert self._call is not None
         return (
-            f"the environment's {self._call.f_code.co_name} has not returned for {self._timeout_s:g} s "
+            f"the environment's {self._call.f_code.co_name.lstrip('_')} has not returned for {self._timeout_s:g} s "
             f"({Path(frame.f_code.co_filename).name}:{frame.f_lineno}).\nIf it is only slow, raise cluster.timeout_s."
         )
 

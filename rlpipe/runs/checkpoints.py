@@ -57,7 +57,9 @@ class CheckpointWriter:
 
     def retire_best(self, snapshot: Snapshot) -> int:
         """Make it a snapshot, under a step that names no other."""
-        step = snapshot.counters.env_steps
+        step, period = snapshot.counters.env_steps, self._job.config.checkpoint.snapshot_every_env_steps
+        if period and step % period == 0:  # that snapshot may lie only in a bucket
+            step -= 1
         while step in _numbered(self._folder, "snapshot"):
             step -= 1
         self.best_path.replace(self._folder / f"snapshot-{step}{_SUFFIX}")

@@ -1,7 +1,6 @@
 """Creates or reopens a run's folder, and holds it for one job."""
 
 import contextlib
-import shutil
 from collections.abc import Iterator
 
 from rlpipe.core.job import Job
@@ -9,6 +8,8 @@ from rlpipe.core.store import LOCK, Store
 from rlpipe.runs import remote
 from rlpipe.runs.folder import RunFolder, unwritable
 from rlpipe.runs.locks import TRIAL_EXIT_S, TRIAL_LOCK, leased, locked
+
+_NOT_READ = ("checkpoints/snapshot-", "tensorboard/", "videos/")  # by a resume, and they pile up
 
 
 @contextlib.contextmanager
@@ -25,8 +26,12 @@ def claimed(job: Job) -> Iterator[RunFolder]:
                     with remote.reaching(job.url):
                         held.enter_context(leased(job.url, job.token))
                         if job.resumes:  # the URL is the truth: the run may have gone on elsewhere
-                            shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
-                            remote.download(job.url, folder.path)
+                            for path in [
+                                *folder.path.glob("checkpoints/best*"),
+                                *folder.path.glob("checkpoints/state-*"),
+                            ]:
+                                path.unlink()
+                            remote.download(job.url, folder.path, but=_NOT_READ)
                             Store(job.url).delete("summary.json")
                 folder.open(job.config)
         except OSError as error:

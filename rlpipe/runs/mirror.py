@@ -46,7 +46,7 @@ class Mirror:
         self._sync()
         blocks = [name for name in self._store.names() if BLOCKS in name] if joins_blocks else []
         for name in {block.partition(BLOCKS)[0] for block in blocks}:
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):  # the blocks read as well
                 self._store.upload(name, self._folder / name)
                 side_by_side(self._store.delete, [block for block in blocks if block.startswith(name + BLOCKS)])
 

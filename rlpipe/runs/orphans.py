@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from rlpipe.compat.ray_local import die_with_parent
 from rlpipe.core.environ import variables
+from rlpipe.core.parent import die_with_parent
 
 _private: set[IO[Any]] = set()
 _guards = 0  # in force in this process

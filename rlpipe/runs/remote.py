@@ -47,13 +47,13 @@ def local_copy(place: str | Path, *starts: str) -> Path:
     return folder
 
 
-def download(url: str, folder: Path, *starts: str) -> None:
-    """All but the replay, or only the files whose names begin with one of `starts`."""
+def download(url: str, folder: Path, *starts: str, but: tuple[str, ...] = ()) -> None:
+    """All but the replay and the names that begin with one of `but`, or only those that begin with one of `starts`."""
     folder.mkdir(parents=True, exist_ok=True)
     with reaching(url):
         source = Store(url)
         sizes = {name: size for name, size in source.sizes().items() if name.startswith(starts or "")}
-        names = [name for name in sizes if is_mirrored(name) and BLOCKS not in name]
+        names = [name for name in sizes if is_mirrored(name) and BLOCKS not in name and not name.startswith(but)]
 
         def fetch(name: str) -> None:
             whole, _, offset = name.partition(BLOCKS)

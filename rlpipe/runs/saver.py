@@ -131,12 +131,15 @@ class Saver:
                 self.finish("failed", f"the copy at {self._job.url} could not be written: {error}", row)
 
     def _flush(self) -> None:
-        for name, write in list(self._waiting.items()):
+        refusal = None
+        for name in list(self._waiting):
+            write = self._waiting.pop(name)
             try:
                 write()
-            except OSError as error:
-                raise _unwritten("a file of the run", error) from error
-            del self._waiting[name]
+            except OSError as error:  # a smaller file may still fit
+                self._waiting[name], refusal = write, error
+        if refusal:
+            raise _unwritten("a file of the run", refusal) from refusal
 
 
 def _unwritten(what: str, error: OSError) -> SaveError:

@@ -17,6 +17,7 @@ def newest_state(job: Job, warn: Callable[[str], None]) -> Snapshot | None:
     """The newest whose replay is whole too, or else the newest without its replay. Damaged ones are set aside."""
     store, fallback = Store(job.storage), None
     is_whole: dict[str, bool] = {}
+    passed_over: list[Path] = []
     for path in reversed(state_paths(Path(job.config.run_dir))):
         try:
             state = read_checkpoint(path).snapshot
@@ -27,7 +28,10 @@ def newest_state(job: Job, warn: Callable[[str], None]) -> Snapshot | None:
         files = {name: crc for part in state.parts for name, crc in part.get("files", {}).items()}
         is_whole |= {name: _has(store, name, crc) for name, crc in files.items() if name not in is_whole}
         if all(is_whole[name] for name in files) and (files or not fallback):
+            for newer in passed_over:  # or the next save would drop this one, and keep that
+                newer.replace(newer.with_suffix(".damaged"))
             return state
+        passed_over.append(path)
         if files:
             lost = next(name for name in files if not is_whole[name])
             warn(f"the replay of {path.name} is damaged or missing ({lost}).")

@@ -114,9 +114,11 @@ class Trial:
         if self._config.cluster.runtime == "inline":
             self._held.enter_context(watching(self._config.cluster.timeout_s, self._on_deadlock))
         self._folder.cut_half_lines()
-        self._saver.best.take_over(self._warn)
-        if row := self._folder.last_row("metrics"):
-            self._reporter.continue_from(row, self._saver.best.mean)
+        try:
+            self._saver.best.take_over(self._warn)
+        finally:  # a failure writes a row too
+            if row := self._folder.last_row("metrics"):
+                self._reporter.continue_from(row, self._saver.best.mean)
         self._callbacks.open()
         self._saver.open_mirror()
         if summary := self._folder.summary():  # the process before this one died after the run's end

@@ -8,7 +8,7 @@ from typing import Any
 from rlpipe.config import machine
 from rlpipe.config.compose import compose, is_sweep_setting
 from rlpipe.config.preflight import prepare
-from rlpipe.config.resume import resumed_job
+from rlpipe.config.resume import Unresumable, resumed_job
 from rlpipe.core import metrics, resources
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError, suggest, warn
@@ -22,10 +22,6 @@ from rlpipe.sweeps.record import Sweep, TrialRecord
 from rlpipe.sweeps.space import Point
 
 _AUTO_GRACE = 1 / 9  # of stop.env_steps: two rungs at the default reduction factor
-
-
-class Unresumable(ConfigError):
-    """One trial's folder is damaged, which need not stop the others."""
 
 
 class Jobs:
@@ -74,9 +70,8 @@ class Jobs:
             with naming(trial.point):
                 job = resumed_job(run_dir, overrides)
         except ConfigError as error:
-            if overrides and _can_resume(run_dir):
+            if not isinstance(cause := error.__cause__ if trial.point else error, Unresumable):
                 raise
-            cause = error.__cause__ if trial.point else error
             raise Unresumable(f"{cause}\nTo start this trial anew, delete its folder and resume the sweep.") from error
         with naming(trial.point):
             self._check_measured(job.config)
@@ -138,12 +133,6 @@ class Jobs:
             and not config.evaluation.every_env_steps
         ):
             raise ConfigError(f"early stopping needs {metric} during the run.\nSet evaluation.every_env_steps.")
-
-
-def _can_resume(run_dir: str) -> bool:
-    with contextlib.suppress(ConfigError):
-        return bool(resumed_job(run_dir, []))
-    return False
 
 
 def at_a_time(sweep: Sweep, samples: list[Job], num_left: int) -> int:

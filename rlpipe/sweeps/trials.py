@@ -1,19 +1,22 @@
 """Hands a sweep's trials to Tune, and follows them to their ends."""
 
 import contextlib
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rlpipe.core.errors import ConfigError, RunError, describe, warn
+from rlpipe.config.resume import Unresumable
+from rlpipe.core.errors import ConfigError, RunError, describe, is_disk_full, warn
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
 from rlpipe.runs.claims import claimed
 from rlpipe.runs.folder import RunFolder, Status
+from rlpipe.runs.saver import PATIENCE_S
 from rlpipe.runs.trial import Report
 from rlpipe.sweeps.console import SweepConsole, checking
 from rlpipe.sweeps.folder import SweepFolder
-from rlpipe.sweeps.jobs import Jobs, Unresumable
+from rlpipe.sweeps.jobs import Jobs
 from rlpipe.sweeps.ranking import outcome_of, standings
 from rlpipe.sweeps.record import Sweep, TrialRecord
 from rlpipe.sweeps.search import Tried, next_setting
@@ -38,6 +41,7 @@ class SweepTrials:
         self._live: dict[str, _Live] = {}
         self._early_stopping: EarlyStopping | None = None
         self._interrupted = False
+        self._full_since: float | None = None
 
     @property
     def num_left(self) -> int:
@@ -77,7 +81,7 @@ class SweepTrials:
             begun, claim = self._has_begun(trial), contextlib.ExitStack()
             try:
                 job = (self._jobs.resumed if begun else self._jobs.new)(trial, self._folder)
-                claim.enter_context(claimed(job))
+                self._claim(job, claim)
             except Exception as error:  # such as two sampled values that rule each other out
                 trial.error = str(error) if isinstance(error, ConfigError | RunError) else describe(error)
                 self._record_end(trial)
@@ -103,6 +107,22 @@ class SweepTrials:
         """Close the folders of the trials that Tune left behind."""
         for name in list(self._live):
             self._end(name, "interrupted" if self._interrupted else "failed", reason)
+
+    def _claim(self, job: Job, claim: contextlib.ExitStack) -> None:
+        """Wait out a full disk, which would otherwise fail every trial that is left."""
+        while True:
+            try:
+                claim.enter_context(claimed(job))
+            except ConfigError as error:
+                if not is_disk_full(error.__cause__) or self._interrupted:
+                    raise
+                self._full_since = self._full_since or time.monotonic()
+                if time.monotonic() > self._full_since + PATIENCE_S:
+                    raise
+                time.sleep(1)
+            else:
+                self._full_since = None
+                return
 
     def _next_trial(self) -> TrialRecord | None:
         if not self._waiting:

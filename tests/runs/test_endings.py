@@ -1,5 +1,6 @@
 """Environments that hang, exit or start processes, and consoles and signals that come and go."""
 
+import functools
 import os
 import shutil
 import signal
@@ -49,6 +50,11 @@ def test_a_call_that_hangs_fails_an_inline_run_which_has_saved(call, threaded):
     assert load_checkpoint("run", "latest").snapshot.counters.env_steps > 0
 
 
+def test_a_copy_that_crashes_and_then_hangs_as_it_is_closed_fails_the_run():
+    with pytest.raises(rlpipe.RunError, match="restart has not returned"):
+        on("Hangs", "+env.kwargs={call:close,raises:true}", "cluster.timeout_s=0.5")
+
+
 def test_a_hang_ends_the_check_before_a_run_and_scoring_too():
     with pytest.raises(rlpipe.RunError, match="close has not returned"):
         on("Hangs", "+env.kwargs={call:close,after:0}", "cluster.timeout_s=0.5")
@@ -79,8 +85,9 @@ def test_a_killed_command_takes_the_environments_processes_along(cluster):
 
 
 @pytest.mark.parametrize("nohup", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_closed_console_ends_nothing_and_a_hang_up_saves_unless_under_nohup(nohup):
+def test_a_closed_console_ends_nothing_and_a_hang_up_saves_unless_under_nohup(nohup, request):
     command = ["nohup"] * nohup + COMMAND
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL)))
     with started(*RUN, "env._target_=cases.Chatty", "stop.env_steps=null", command=command) as (process, _):
         process.stdout.readline()
         process.stdout.close()
@@ -95,6 +102,12 @@ def test_a_closed_console_ends_nothing_and_a_hang_up_saves_unless_under_nohup(no
     summary = summary_of("run")
     assert summary["status"] == "interrupted" and "env_runners/num_env_restarts" not in summary["metrics"]
     assert load_checkpoint("run", "latest").snapshot.counters.env_steps == summary["metrics"][SAMPLED]
+
+
+def test_a_run_that_starts_with_no_console_finishes(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    monkeypatch.setattr(sys, "stderr", None)
+    assert summary_of(on("Cue", "stop.env_steps=10").run_dir)["status"] == "finished"
 
 
 def test_too_few_open_files_are_named_before_ray_starts():

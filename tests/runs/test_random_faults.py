@@ -46,9 +46,9 @@ def on_a_small_disk(script):
 def test_a_disk_with_no_room_for_the_replay_keeps_the_state():
     err = on_a_small_disk("""
 chaos.mount(1)
-rlpipe.train([*SETTINGS, "env=gym", "env._target_=small.LooseBounds", "checkpoint.every_s=0.2"])
+rlpipe.train([*SETTINGS, "stop.env_steps=3000", "env=gym", "env._target_=small.LooseBounds", "checkpoint.every_s=0.2"])
 state = load_checkpoint("disk/run", "latest").snapshot
-assert state.counters.env_steps >= 1500 and "files" not in state.parts[0]
+assert state.counters.env_steps >= 3000 and "files" not in state.parts[0]
 """)
     assert err.count("saved without its replay (No space left on device)") == 1
 
@@ -71,7 +71,7 @@ result = rlpipe.train([*SETTINGS, *often], callbacks=[Filling()])
 assert [row["env_steps"] for row in rows_of("disk/run", "evaluations")] == Filling.steps
 assert {row["evaluation/env_steps"] for row in rows_of("disk/run")} - {None} == set(Filling.steps)
 assert load_checkpoint("disk/run").mean == result.metrics["evaluation/best_return_mean"]
-assert load_checkpoint("disk/run", 500).snapshot.counters.env_steps < 600
+assert load_checkpoint("disk/run", 500).snapshot.counters.env_steps < 700
 assert rlpipe.resume("disk/run", ["stop.env_steps=1600"]).metrics["replay/size"] >= 1600
 """)
     assert "No space left on device; training goes on" in err

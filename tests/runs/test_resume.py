@@ -97,6 +97,7 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_it_is_used(victim, 
     last = resume("run", "stop.env_steps=2016")
     assert "is damaged" in capsys.readouterr().err
     assert (last[SAMPLED], last[SIZE]) == (2016, 960 + 96)
+    assert [path.stem for path in state_paths(Path("run"))] == ["state-960", "state-2016"]
     assert is_one_sequence(rows_of("run"))
 
 

@@ -13,6 +13,7 @@ from rlpipe.core.config import EnvConfig, parse
 from rlpipe.core.objects import check_rebuildable
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
+from rlpipe.runs.orphans import no_orphans
 from rlpipe.runs.trust import allow_imports_for
 
 _WITHOUT_THE_ENV = (
@@ -20,6 +21,7 @@ _WITHOUT_THE_ENV = (
 )
 
 
+@no_orphans()
 def main(argv: list[str]) -> None:
     parser = Parser(prog="rlpipe eval", description="Score a run's policy on fresh episodes.")
     parser.add_argument("run_dir")

@@ -14,7 +14,6 @@ def main(argv: list[str]) -> None:
 
         sweep.resume(args.run_dir, args.overrides)
     else:
-        from rlpipe.api.train import run
-        from rlpipe.config.resume import resumed_job
+        from rlpipe.api.train import resume
 
-        run(resumed_job(args.run_dir, args.overrides))
+        resume(args.run_dir, args.overrides)

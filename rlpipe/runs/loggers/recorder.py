@@ -9,9 +9,8 @@ import threading
 import time
 from pathlib import Path
 
-from rlpipe.core.errors import ConfigError
+from rlpipe.core.errors import ConfigError, is_disk_full
 from rlpipe.runs.folder import RunFolder
-from rlpipe.runs.loggers.disk import is_disk_full
 
 # In seconds of training. A video costs several seconds of one core, most of them to import torch.
 _SHORTEST_RUN_S = 10.0

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Protocol
 
 from rlpipe.core.config import Experiment
-from rlpipe.core.errors import describe
+from rlpipe.core.errors import describe, is_disk_full
 from rlpipe.core.metrics import Row
-from rlpipe.runs.loggers.disk import is_disk_full
 from rlpipe.runs.loggers.tensorboard import TensorBoard
 from rlpipe.runs.loggers.wandb_run import WandbRun
 from rlpipe.runs.loggers.wandb_start import mode_of

@@ -11,8 +11,8 @@ from typing import Any
 
 from rlpipe.compat.wandb_names import release_id, stored_settings
 from rlpipe.core.config import Experiment
+from rlpipe.core.errors import is_disk_full
 from rlpipe.runs.history import settings_of
-from rlpipe.runs.loggers.disk import is_disk_full
 from rlpipe.runs.loggers.wandb_files import WandbFiles
 from rlpipe.runs.loggers.wandb_login import find_login
 
