@@ -16,12 +16,15 @@ def make_workspace(entity: str, project: str) -> workspaces.Workspace:
     by_epsilon.chart_name = "wandb/line/v0"
     sections = {
         "Return": [
-            _line("Evaluation return against env steps", m.EVAL_RETURN),
+            _line("Evaluation return against env steps", m.EVAL_RETURN, x=m.EVAL_STEPS),
             _line("Evaluation return against wall time", m.EVAL_RETURN, x=m.TIME),
             panels.MediaBrowser(title="The best policy so far", media_keys=[VIDEO]),
             _line("Training return against env steps", m.RETURN),
             _line("Training return against wall time", m.RETURN, x=m.TIME),
             _line("Episode length", m.LENGTH),
+            _line("Evaluation episode length", m.EVAL_LENGTH, x=m.EVAL_STEPS),
+            _line("Evaluation success rate", m.EVAL_SUCCESS, x=m.EVAL_STEPS),
+            _line("Training success rate", m.SUCCESS),
         ],
         "Exploration": [
             by_epsilon,
@@ -62,7 +65,7 @@ def _line(title: str, *keys: str, x: str = m.SAMPLED, log: bool = False) -> pane
         title=title,
         x=x,
         y=list(keys),
-        title_x="env steps" if x == m.SAMPLED else "seconds of training",
+        title_x="seconds of training" if x == m.TIME else "env steps",
         log_y=log,
         groupby_aggfunc="mean",
         groupby_rangefunc="minmax",

@@ -30,6 +30,7 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,  # or returns of 10,000.1 and 10,000.3 are marked 0.1 and 0.3
     "grid.color": "#e6e6e6",
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
@@ -76,7 +77,7 @@ def curves(
 
 
 def _draw_band(axes: Any, band: Band, colour: str) -> None:
-    whole = max(1, int((band.runs == band.runs.max()).sum()))  # the points up to the first run's end
+    whole = max(1, int((band.runs == band.num_curves).sum()))  # the points up to the first run's end
     axes.fill_between(band.x, band.low, band.high, color=colour, alpha=0.15, linewidth=0)
     axes.plot(band.x[:whole], band.mean[:whole], color=colour, marker="o" if whole == 1 else "")
     axes.plot(band.x[whole - 1 :], band.mean[whole - 1 :], "--", color=colour)

@@ -9,15 +9,17 @@ from typing import Any
 
 import jinja2
 
-from rlpipe.core import metrics
 from rlpipe.core.config import AtariProtocol
 from rlpipe.envs.atari_scores import protocol_name
 from rlpipe.report import figures, tables
+from rlpipe.report.progress import EVALUATION, SUCCESS, TRAINING, is_share
 from rlpipe.report.runs import Run
 from rlpipe.report.statistics import band
-from rlpipe.report.study import FEW_RUNS, Ranking, Task, rank_across, rank_task, sort_into_tasks
+from rlpipe.report.study import FEW_RUNS, Ranking, Task, rank_across, rank_task, show, sort_into_tasks, tells_success
 
 _MOST_TIME_BARS = 30
+_LARGEST_CARRIED = 5_000_000  # characters, of a file that the page offers for download
+_CURVES = {EVALUATION: "evaluation", SUCCESS: "success", TRAINING: "training"}  # the end of each file's name
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def make_report(runs: Sequence[Run], problems: Sequence[str] = ()) -> Report:
     tasks = sort_into_tasks(runs)
     settings = list(dict.fromkeys(setting for task in tasks.values() for setting in task))
     files: dict[str, str] = {}
-    points: list[dict[str, Any]] = []
+    points: list[str] = []
     sections = []
     parts: list[tuple[Ranking, Task | None]] = [(ranking, None) for ranking in rank_across(tasks)]
     parts += [(rank_task(name, task), task) for name, task in tasks.items()]
@@ -50,9 +52,9 @@ def make_report(runs: Sequence[Run], problems: Sequence[str] = ()) -> Report:
         if ranking.standings:
             section.scores = f"{stem}-scores.svg"
             files[section.scores] = figures.intervals(ranking, section.colours)
-        for metric in ("evaluation", "training") if task else ():
+        for metric in _CURVES if task else ():
             if svg := _curves(ranking.title, task or {}, metric, section.colours, points):
-                section.curves.append(f"{stem}-{metric}.svg")
+                section.curves.append(f"{stem}-{_CURVES[metric]}.svg")
                 files[section.curves[-1]] = svg
         sections.append(section)
 
@@ -65,8 +67,11 @@ def make_report(runs: Sequence[Run], problems: Sequence[str] = ()) -> Report:
     if rows := shown["time"].rows[:_MOST_TIME_BARS]:
         labels = [f"{row['task']}: {row['setting']}" if len(tasks) > 1 else row["setting"] for row in rows]
         files["time.svg"] = figures.time_shares(labels, rows)
-    all_tables = {"scores": tables.scores_table(rankings), "curves": tables.Table(points), **shown}
+    all_tables = {"scores": tables.scores_table(rankings), **shown}
     files |= {f"{name}.csv": table.csv() for name, table in all_tables.items() if table.rows}
+    if points:
+        files["curves.csv"] = "".join([tables.as_csv([tables.CURVE_COLUMNS]), *points])
+        points.clear()
     html = _template().render(
         runs=runs,
         num_tasks=len(tasks),
@@ -75,16 +80,24 @@ def make_report(runs: Sequence[Run], problems: Sequence[str] = ()) -> Report:
         sections=sections,
         tables=shown,
         files=files,
+        largest_carried=_LARGEST_CARRIED,
     )
     return Report(html, files)
 
 
-def _curves(name: str, task: Task, metric: str, colours: Mapping[str, str], points: list[dict[str, Any]]) -> str | None:
-    """The figure, if there is anything to draw. Its numbers are added to `points`."""
+def files_named_in(html: str) -> set[str]:
+    """Those that belong to a page which `make_report` made."""
+    return set(re.findall(r'(?:<a class="file" download|<span class="dim" data-file)="([\w-]+\.(?:csv|svg))"', html))
+
+
+def _curves(name: str, task: Task, metric: str, colours: Mapping[str, str], points: list[str]) -> str | None:
+    """The figure, if there is anything to draw. Its lines of curves.csv are added to `points`."""
 
     def curves_of(runs: list[Run], axis: str, failed: bool) -> list[Any]:
+        if metric == SUCCESS and not tells_success(runs):
+            return []
         chosen = [run for run in runs if (run.status == "failed") == failed]
-        return [curve for run in chosen if len(curve := run.curve(metric == "evaluation", axis == "time_s"))]
+        return [curve for run in chosen if len(curve := run.progress.curves[metric, axis])]
 
     bands = {
         axis: {setting: band(curves) for setting, runs in task.items() if (curves := curves_of(runs, axis, False))}
@@ -93,10 +106,10 @@ def _curves(name: str, task: Task, metric: str, colours: Mapping[str, str], poin
     failed = {axis: [c for runs in task.values() for c in curves_of(runs, axis, True)] for axis in figures.AXES}
     for axis, by_setting in bands.items():
         for setting, values in by_setting.items():
-            points.extend(tables.curve_rows(name, setting, f"{metric} return", axis, values))
+            points.append(tables.curve_lines(name, setting, metric, axis, values))
     if not any([*bands.values(), *failed.values()]):
         return None
-    return figures.curves(f"{metric} return", bands, failed, colours)
+    return figures.curves(metric, bands, failed, colours)
 
 
 def _colours(ranked: list[str], all_settings: list[str]) -> dict[str, str]:
@@ -114,13 +127,28 @@ def _notes(ranking: Ranking, task: Task | None, num_here: int, num_settings: int
         notes.append(f"The figures show the best {len(figures.COLOURS)} of {num_here} settings.")
     if task and any(len(standing.scores) < FEW_RUNS for standing in ranking.standings):
         notes.append(f"With fewer than {FEW_RUNS} runs an interval is too narrow, and one run has none: add seeds.")
-    steps = [run.evaluations[-1]["env_steps"] for standing in ranking.standings for run in standing.runs]
+    steps = [run.progress.evaluation["env_steps"] for standing in ranking.standings for run in standing.runs]
     if task and steps and max(steps) > 1.1 * min(steps):
         notes.append(
             f"These runs were scored after different amounts of training: {min(steps):,} to {max(steps):,} env steps."
         )
-    protocols = {_protocol(runs[0].settings) for runs in (task or {}).values()}
-    return notes + [f"Protocol: {protocol}." for protocol in sorted(filter(None, protocols))]
+    runs = [run for seeds in (task or {}).values() for run in seeds]
+    protocols = {_protocol(run.settings | run.task) for run in runs}
+    notes += [f"Protocol: {protocol}." for protocol in sorted(filter(None, protocols))]
+    return notes + _evaluation_notes(runs)
+
+
+def _evaluation_notes(runs: Sequence[Run]) -> list[str]:
+    notes = []
+    if held_out := [run.held_out for run in runs if run.held_out]:
+        changes = dict.fromkeys(f"{key}={show(value)}" for each in held_out for key, value in each.items())
+        notes.append(
+            f"Evaluated on a held-out environment, with {', '.join(changes)}: {len(held_out)} of {len(runs)} runs. "
+            "Training returns are those of the training environment."
+        )
+    if count := sum(run.is_stochastic for run in runs):
+        notes.append(f"Evaluated with actions drawn from the policy: {count} of {len(runs)} runs.")
+    return notes
 
 
 def _protocol(settings: Mapping[str, Any]) -> str | None:
@@ -155,9 +183,6 @@ def number(value: Any) -> str:
 def _template() -> jinja2.Template:
     def data_url(text: str) -> str:
         return "data:application/octet-stream;base64," + base64.b64encode(text.encode(errors="replace")).decode()
-
-    def is_share(column: str) -> bool:
-        return column in (metrics.RUNNER_WAIT, metrics.LEARNER_WAIT) or column.startswith(tables.PROFILE_PREFIX)
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rlpipe.report", ""),

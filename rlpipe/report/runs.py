@@ -1,20 +1,26 @@
 """Finds the runs below some folders, and reads each as far as it has got."""
 
+import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 
-from rlpipe.core import metrics
+from rlpipe.core.config import EnvConfig, EvaluationConfig, Section
 from rlpipe.core.errors import ConfigError
-from rlpipe.runs.history import read_rows, settings_of
+from rlpipe.core.store import Store, is_url
+from rlpipe.report.progress import Progress, read_progress
+from rlpipe.runs import remote
+from rlpipe.runs.history import settings_of
 
-Rows = list[dict[str, float]]
+_FILES = ("config.yaml", "summary.json", "sweep.json", "metrics.jsonl", "evaluations.jsonl")
+_LARGE_BYTES = 2**23
+# How the agent meets the environment. They are settings to compare, and leave the task as it is.
+_NOT_OF_THE_TASK = ("env.action_mask", "env.factored_actions", "env.image_stacks", "env.float64")
 
 
 @dataclass(frozen=True)
@@ -22,52 +28,48 @@ class Run:
     name: str
     seed: Any
     settings: dict[str, Any]
+    task: dict[str, Any]  # `env` and its keys, of the environment that it is evaluated on
     status: str  # summary.json's, or "unfinished": live or killed
     reason: str
-    rows: Rows
-    evaluations: Rows  # env_steps, time_s and mean
+    progress: Progress
 
     @property
     def score(self) -> float | None:
         """The last evaluation. The best of many is a lucky one."""
-        return self.evaluations[-1]["mean"] if self.evaluations else None
+        return self.progress.evaluation.get("mean")
 
     @property
     def counts(self) -> bool:
         return self.status != "failed" and self.score is not None
 
+    @property
+    def held_out(self) -> dict[str, Any]:
+        """What sets the environment of its evaluations apart from that of its training."""
+        return {key: value for key, value in self.task.items() if self.settings.get(key) != value}
+
+    @property
+    def is_stochastic(self) -> bool:
+        return bool(self.settings.get("evaluation.stochastic"))
+
     def last(self, key: str) -> float | None:
-        return self.rows[-1].get(key) if self.rows else None
-
-    def curve(self, evaluated: bool, by_time: bool) -> np.ndarray:  # [N, 2]
-        if evaluated:
-            rows, x, y = self.evaluations, "time_s" if by_time else "env_steps", "mean"
-        else:
-            rows, x, y = self.rows, metrics.TIME if by_time else metrics.SAMPLED, metrics.RETURN
-        points = {row[x]: row[y] for row in rows if x in row and y in row}
-        return np.array(sorted(points.items()), float).reshape(-1, 2)
-
-    def time_average(self, key: str) -> float | None:
-        """Each row counts for the training time since the row before."""
-        spans = np.diff([0, *(row.get(metrics.TIME, 0) for row in self.rows)])
-        pairs = [(row[key], span) for row, span in zip(self.rows, spans, strict=True) if key in row and span > 0]
-        return float(sum(value * span for value, span in pairs) / sum(span for _, span in pairs)) if pairs else None
+        return self.progress.last.get(key)
 
 
-def load_runs(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
-    """The runs, each once, and a line for each one that cannot be read."""
-    found: dict[Path, dict[str, Any] | None] = {}
-    for folder in folders:
+def load_runs(places: Sequence[str | Path]) -> tuple[list[Run], list[str]]:
+    """The runs below folders or URLs, each once, and a line for each one that cannot be read."""
+    found: dict[str, tuple[Path, dict[str, Any] | None]] = {}  # by path or URL
+    for place in places:
+        url = str(place).rstrip("/") if is_url(place) else None
+        folder = (_download(url) if url else Path(place).expanduser()).resolve()
         if not folder.is_dir():
-            raise ConfigError(f"{folder} is not a folder.\nName the folder of a run or a sweep.")
-        below = dict(_find(folder.resolve(), set()))
+            raise ConfigError(f"{place} is not a folder.\nName the folder of a run or a sweep.")
+        below = dict(_find(folder, set()))
         if not any(below.values()):
-            raise ConfigError(f"{folder} holds no run with a readable config.yaml.\nName a run's or a sweep's folder.")
-        found |= below
-    root = os.path.commonpath([path.parent for path in found])
+            raise ConfigError(f"{place} holds no run with a readable config.yaml.\nName a run's or a sweep's folder.")
+        for path, config in below.items():
+            found.setdefault(url + str(path).removeprefix(str(folder)) if url else str(path), (path, config))
     runs, problems = [], []
-    for path, config in found.items():
-        name = os.path.relpath(path, root)
+    for name, (path, config) in zip(_short_names(list(found)), found.values(), strict=True):
         try:
             if config is None:
                 raise ValueError("its config.yaml cannot be read")
@@ -79,12 +81,33 @@ def load_runs(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
     return runs, problems
 
 
+def _download(url: str) -> Path:
+    """Only what a report reads, without checkpoints and videos."""
+    with remote.reaching(url):
+        listed = Store(url).sizes()
+    sizes = {name: size for name, size in listed.items() if Path(name).name in _FILES and remote.is_mirrored(name)}
+    small = [name for name, size in sizes.items() if size < _LARGE_BYTES]
+    folder = remote.local_copy(url, "config.yaml", *small)  # with no name, it would copy everything
+    for name in sizes.keys() - small:  # one by one, since each takes a large buffer
+        remote.download(f"{url}/{name}".rpartition("/")[0], (folder / name).parent, Path(name).name)
+    return folder
+
+
+def _short_names(places: list[str]) -> list[str]:
+    """Without the folder or the bucket that all of them are in."""
+    parts = [place.split("/") for place in places]
+    levels = zip(*(each[:-1] for each in parts), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    return ["/".join(each[shared:]) for each in parts]
+
+
 def _find(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, dict[str, Any] | None]]:
     if folder in seen or not os.access(folder, os.R_OK | os.X_OK):
         return
     seen.add(folder)
     config = _read_config(folder)
-    if config or ((folder / "config.yaml").exists() and (folder / "metrics.jsonl").exists()):
+    has_begun = (folder / "config.yaml").exists() and (folder / "metrics.jsonl").exists()
+    if has_begun or (config and "work_dir" in config):  # a project's own config.yaml is no run
         yield folder, config
         return
     for child in sorted(folder.iterdir()):
@@ -96,7 +119,7 @@ def _read_config(folder: Path) -> dict[str, Any] | None:
     try:
         config = yaml.safe_load((folder / "config.yaml").read_bytes())
         return config if isinstance(config["algorithm"], dict) and isinstance(config["env"], dict) else None
-    except (OSError, yaml.YAMLError, KeyError, TypeError):
+    except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError):
         return None
 
 
@@ -105,11 +128,35 @@ def _load(folder: Path, name: str, config: dict[str, Any]) -> Run:
         summary = dict(json.loads((folder / "summary.json").read_bytes()))
     except (FileNotFoundError, TypeError, ValueError):
         summary = {}
-    rows = read_rows(folder / "metrics.jsonl")
-    evaluations = [row for row in read_rows(folder / "evaluations.jsonl", "env_steps") if "mean" in row]
     status, reason = str(summary.get("status", "unfinished")), str(summary.get("reason", ""))
-    settings = settings_of(config) | _moved_limits(folder.parent)
-    return Run(name, config.get("seed"), settings, status, reason, rows, evaluations or _evaluations(rows))
+    try:
+        # A run from before a key existed is on the same task as one that has its default.
+        env = _defaults(EnvConfig) | config["env"]
+        evaluation = _defaults(EvaluationConfig) | config.get("evaluation", {})
+        settings = settings_of(config | {"env": env, "evaluation": evaluation}) | _moved_limits(folder.parent)
+        task = _task(env, evaluation["env"])
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError("its config.yaml cannot be read") from error
+    return Run(name, config.get("seed"), settings, task, status, reason, read_progress(folder))
+
+
+def _defaults(section: type[Section]) -> dict[str, Any]:
+    fields = section.model_fields.items()
+    return {field.alias or name: field.default for name, field in fields if not field.is_required()}
+
+
+def _task(env: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """As `EnvConfig.changed`, which would refuse the config of a release with other keys."""
+    if changes.keys() & {"id", "_target_", "game"}:
+        env = env | {"id": None, "_target_": None}
+    settings = settings_of({"algorithm": {}, "env": _merged(env, changes)})
+    return {key: value for key, value in settings.items() if key not in ("algorithm", *_NOT_OF_THE_TASK)}
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
+        return new
+    return {**old, **{key: _merged(old.get(key), value) for key, value in new.items()}}
 
 
 def _moved_limits(sweep_dir: Path) -> dict[str, float | None]:
@@ -121,14 +168,3 @@ def _moved_limits(sweep_dir: Path) -> dict[str, float | None]:
     except (OSError, ValueError, KeyError, TypeError):
         return {}
     return {key: int(value) if value and key == "stop.env_steps" else value for key, value in limits.items()}
-
-
-def _evaluations(rows: Rows) -> Rows:
-    """For a folder without evaluations.jsonl. The metrics repeat each evaluation until the next."""
-    first: dict[float, dict[str, float]] = {}
-    for row in rows:
-        if metrics.EVAL_RETURN in row:
-            steps = row.get(metrics.EVAL_STEPS, row[metrics.SAMPLED])
-            point = first.setdefault(steps, {"env_steps": steps, "time_s": row.get(metrics.TIME, 0)})
-            point["mean"] = row[metrics.EVAL_RETURN]
-    return list(first.values())

@@ -9,6 +9,7 @@ Scores = Sequence[Sequence[float]]  # for each task, one score a run
 
 _RESAMPLES = 10_000
 _POINTS = 200
+_KEPT_PLACES = 5 * (_POINTS - 1) + 1  # these include the band's places for a single run
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Band:
     low: np.ndarray
     high: np.ndarray
     runs: np.ndarray  # how many have got as far as x; the others count with their last value
+    num_curves: int
 
 
 def iqm(scores: np.ndarray) -> np.ndarray:  # [..., N] -> [...]
@@ -45,12 +47,27 @@ def difference(first: Scores, second: Scores) -> Estimate:
 def _resampled(scores: Scores, seed: int) -> np.ndarray:  # [_RESAMPLES]
     """Runs are drawn within each task, so every resample holds the same mix of tasks."""
     rng = np.random.default_rng(seed)
-    return iqm(np.concatenate([rng.choice(np.sort(task), (_RESAMPLES, len(task))) for task in scores], -1))
+    # A hundredth at a time, since all resamples of a thousand runs would take some hundred megabytes.
+    picks = [
+        [rng.integers(count, size=(_RESAMPLES // 100, count)).astype(np.min_scalar_type(count)) for _ in range(100)]
+        for count in map(len, scores)
+    ]
+    ordered = [np.sort(task) for task in scores]
+    parts = (np.concatenate(list(map(np.take, ordered, part)), -1) for part in zip(*picks, strict=True))
+    return np.concatenate([iqm(part) for part in parts])
 
 
 def _interval(resampled: np.ndarray, scores: Scores) -> tuple[float, float] | None:
     low, high = np.percentile(resampled, [2.5, 97.5])
     return (float(low), float(high)) if min(map(len, scores)) > 1 else None
+
+
+def thinned(curve: np.ndarray) -> np.ndarray:  # [N, 2] -> [at most 2,000, 2]
+    """The points on both sides of evenly spaced places, so that its ends and its values there stay as they are."""
+    if len(curve) <= 2 * _KEPT_PLACES:
+        return curve
+    after = np.searchsorted(curve[:, 0], np.linspace(curve[0, 0], curve[-1, 0], _KEPT_PLACES))
+    return curve[np.union1d(np.maximum(after - 1, 0), after)]
 
 
 def band(curves: Sequence[np.ndarray]) -> Band:  # each [N, 2]: x, ascending, and y
@@ -61,4 +78,4 @@ def band(curves: Sequence[np.ndarray]) -> Band:  # each [N, 2]: x, ascending, an
     if len(x) > _POINTS:
         x = np.union1d(np.linspace(x[0], x[-1], _POINTS), ends[ends >= x[0]])
     y = np.stack([np.interp(x, curve[:, 0], curve[:, 1]) for curve in curves])  # [runs, X]
-    return Band(x, y.mean(0), y.min(0), y.max(0), (ends[:, None] >= x).sum(0))
+    return Band(x, y.mean(0), y.min(0), y.max(0), (ends[:, None] >= x).sum(0), len(curves))

@@ -1,6 +1,7 @@
 """Sorts runs into tasks and settings, and ranks the settings."""
 
 import json
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ class Standing:
     fewest_runs: int  # of it and the leader
     iqm: Estimate
     behind: Estimate | None  # the leader's IQM minus this one; None for the leader
+    success_rate: float | None  # the mean over its runs, on a single task
 
     @property
     def verdict(self) -> str:
@@ -48,18 +50,23 @@ def sort_into_tasks(runs: Sequence[Run]) -> dict[str, Task]:
     Only differences within a task name a setting. So one algorithm stays one setting across tasks, whose tuned
     defaults differ.
     """
-    env_keys = [key for key in _keys(runs) if key.startswith("env.")]
-    task_keys = ["env", *_telling(runs, ["env"], env_keys)]
-    setting_keys = ["algorithm", *_telling(runs, [*task_keys, "algorithm"], _keys(runs))]
+    scored_on = [run.task for run in runs]
+    task_keys = _telling(scored_on, ["env"], _keys(scored_on))
+    names = [_name(task, task_keys) for task in scored_on]
+    # evaluation.env has had its say in the task.
+    candidates = [key for key in _keys(run.settings for run in runs) if not key.startswith("evaluation.env.")]
+    with_task = [run.settings | {"task": name} for run, name in zip(runs, names, strict=True)]
+    _, *setting_keys = _telling(with_task, ["task", "algorithm"], candidates)
     tasks: dict[str, Task] = {}
-    for run in runs:
-        tasks.setdefault(_name(run, task_keys), {}).setdefault(_name(run, setting_keys), []).append(run)
+    for run, name in zip(runs, names, strict=True):
+        tasks.setdefault(name, {}).setdefault(_name(run.settings, setting_keys), []).append(run)
     return tasks
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:
     """The keys with more than one value. That one algorithm lacks a key of another's is no difference in it."""
-    values = {key: {show(run.settings[key]) for run in runs if key in run.settings} for key in _keys(runs)}
+    keys = _keys(run.settings for run in runs)
+    values = {key: {show(run.settings[key]) for run in runs if key in run.settings} for key in keys}
     return [key for key in values if len(values[key]) > 1 or _is_optional(key, runs)]
 
 
@@ -69,9 +76,19 @@ def show(value: Any) -> str:
 
 def normalised(run: Run) -> float | None:
     """The human-normalised score, on the Atari games that have reference scores."""
-    if run.settings.get("env.kind") != "atari" or run.score is None:
+    if run.task.get("env.kind") != "atari" or run.score is None:
         return None
-    return human_normalised(run.settings.get("env.game") or "", run.score)
+    return human_normalised(run.task.get("env.game") or "", run.score)
+
+
+def tells_success(runs: Iterable[Run]) -> bool:
+    """Of a setting's seeds. An environment may speak only when it succeeds, so a silent seed then has a rate of 0."""
+    return any(run.progress.tells_success for run in runs)
+
+
+def success_rate(run: Run, seeds: Iterable[Run]) -> float | None:
+    """In the evaluation that gave its score."""
+    return run.progress.evaluation.get("success_rate", 0.0) if run.score is not None and tells_success(seeds) else None
 
 
 def rank_task(name: str, task: Task) -> Ranking:
@@ -108,10 +125,16 @@ def _rank(title: str, unit: str, scores: Sequence[Mapping[str, list[float]]], ta
             min(sum(map(len, by_setting[name])) for name in (setting, order[0])),
             estimates[setting],
             difference(by_setting[order[0]], by_setting[setting]) if setting != order[0] else None,
+            _mean_success(tasks[0][setting]) if len(tasks) == 1 else None,
         )
         for setting in order
     ]
     return Ranking(title, unit, standings)
+
+
+def _mean_success(runs: list[Run]) -> float | None:
+    rates = [rate for run in runs if run.counts and (rate := success_rate(run, runs)) is not None]
+    return statistics.fmean(rates) if rates else None
 
 
 def _scores(task: Task) -> dict[str, list[float]]:
@@ -132,8 +155,8 @@ def _rescaled(scores: Mapping[str, list[float]]) -> dict[str, list[float]]:
     return {name: [(v - low) / (high - low) if high > low else 1.0 for v in values] for name, values in scores.items()}
 
 
-def _keys(runs: Iterable[Run]) -> list[str]:
-    return list(dict.fromkeys(key for run in runs for key in run.settings))
+def _keys(configs: Iterable[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(key for config in configs for key in config))
 
 
 def _is_optional(key: str, runs: Sequence[Run]) -> bool:
@@ -142,20 +165,19 @@ def _is_optional(key: str, runs: Sequence[Run]) -> bool:
     return len(cases) > len({case[:2] for case in cases})
 
 
-def _telling(runs: Sequence[Run], given: list[str], candidates: list[str]) -> list[str]:
-    """The candidates that each split some runs which the keys before them leave together."""
+def _telling(configs: Sequence[Mapping[str, Any]], given: list[str], candidates: list[str]) -> list[str]:
+    """`given`, and the candidates that each split some configs which the keys before them leave together."""
 
     def kinds(keys: list[str]) -> int:
-        return len({_name(run, keys) for run in runs})
+        return len({_name(config, keys) for config in configs})
 
     keys, count = list(given), kinds(given)
     for key in candidates:
         if (more := kinds([*keys, key])) > count:
             keys, count = [*keys, key], more
-    return keys[len(given) :]
+    return keys
 
 
-def _name(run: Run, keys: list[str]) -> str:
+def _name(config: Mapping[str, Any], keys: list[str]) -> str:
     first, *rest = keys
-    pairs = [f"{key}={show(run.settings[key])}" for key in rest if key in run.settings]
-    return ", ".join([run.settings[first], *pairs])
+    return ", ".join([config[first], *(f"{key}={show(config[key])}" for key in rest if key in config)])

@@ -3,16 +3,16 @@
 import csv
 import io
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rlpipe.core import metrics
 from rlpipe.report.runs import Run
 from rlpipe.report.statistics import Band, Estimate
-from rlpipe.report.study import Ranking, Task, differing_keys, normalised, show
+from rlpipe.report.study import Ranking, Task, differing_keys, normalised, show, success_rate
 
-PROFILE_PREFIX = "profile/"
+CURVE_COLUMNS = ("task", "setting", "metric", "axis", "x", "mean", "lowest", "highest", "runs")
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,14 @@ class Table:
         return [name for name in names if any(row.get(name) is not None for row in self.rows)]
 
     def csv(self) -> str:
-        text, columns = io.StringIO(), list(dict.fromkeys(name for row in self.rows for name in row))
-        lines: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in self.rows)]
-        csv.writer(text).writerows([_inert(cell) for cell in line] for line in lines)
-        return text.getvalue()
+        columns = list(dict.fromkeys(name for row in self.rows for name in row))
+        return as_csv([columns, *([row.get(name) for name in columns] for row in self.rows)])
+
+
+def as_csv(lines: Iterable[Sequence[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows([_inert(cell) for cell in line] for line in lines)
+    return text.getvalue()
 
 
 def _inert(cell: Any) -> Any:
@@ -46,6 +50,7 @@ def scores_table(rankings: Sequence[Ranking]) -> Table:
             | _with_interval("iqm", standing.iqm)
             | {"mean": statistics.fmean(standing.scores), "median": statistics.median(standing.scores)}
             | _with_interval("behind_first", standing.behind)
+            | {"success_rate": standing.success_rate}
             for ranking in rankings
             for standing in ranking.standings
         ]
@@ -81,9 +86,10 @@ def runs_table(tasks: Mapping[str, Task]) -> Table:
                 "env steps": run.last(metrics.SAMPLED),
                 "seconds": run.last(metrics.TIME),
                 "last evaluation": run.score,
-                "best evaluation": max((row["mean"] for row in run.evaluations), default=None),
+                "best evaluation": run.progress.best,
                 "human-normalised": normalised(run),
-                "last success rate": run.last(metrics.EVAL_SUCCESS),
+                "last success rate": success_rate(run, runs),
+                "evaluated": _how_evaluated(run),
             }
             for task, setting, runs in _groups(tasks)
             for run in runs
@@ -91,29 +97,31 @@ def runs_table(tasks: Mapping[str, Task]) -> Table:
     )
 
 
+def _how_evaluated(run: Run) -> str | None:
+    return ", ".join(["held-out"] * bool(run.held_out) + ["stochastic"] * run.is_stochastic) or None
+
+
 def time_table(tasks: Mapping[str, Task]) -> Table:
     """Means over each setting's runs. The shares are of training time."""
     rows = []
     for task, setting, all_runs in _groups(tasks):
         if runs := [run for run in all_runs if run.status != "failed" and run.last(metrics.TIME)]:
-            seconds = sum(run.rows[-1][metrics.TIME] for run in runs)
+            seconds = sum(run.progress.last[metrics.TIME] for run in runs)
             row: dict[str, Any] = {"task": task, "setting": setting, "seconds": seconds / len(runs)}
             for name, key in (("env steps/s", metrics.SAMPLED), ("updates/s", metrics.UPDATES)):
                 row[name] = sum(run.last(key) or 0 for run in runs) / seconds
-            profile = sorted(
-                {key for run in runs for line in run.rows for key in line if key.startswith(PROFILE_PREFIX)}
-            )
-            for key in (metrics.RUNNER_WAIT, metrics.LEARNER_WAIT, *profile):
-                shares = [share for run in runs if (share := run.time_average(key)) is not None]
+            measured = sorted({key for run in runs for key in run.progress.shares})
+            for key in dict.fromkeys((metrics.RUNNER_WAIT, metrics.LEARNER_WAIT, *measured)):
+                shares = [run.progress.shares[key] for run in runs if key in run.progress.shares]
                 row[key] = statistics.fmean(shares) if shares else None
             rows.append(row)
     return Table(rows)
 
 
-def curve_rows(task: str, setting: str, metric: str, axis: str, band: Band) -> Iterator[dict[str, Any]]:
-    labels = {"task": task, "setting": setting, "metric": metric, "axis": axis}
-    for values in zip(*(part.tolist() for part in (band.x, band.mean, band.low, band.high, band.runs)), strict=True):
-        yield labels | dict(zip(("x", "mean", "lowest", "highest", "runs"), values, strict=True))
+def curve_lines(task: str, setting: str, metric: str, axis: str, band: Band) -> str:
+    """Of curves.csv. As rows of a Table, a large sweep's would take some hundred megabytes."""
+    columns = (part.tolist() for part in (band.x, band.mean, band.low, band.high, band.runs))
+    return as_csv((task, setting, metric, axis, *values) for values in zip(*columns, strict=True))
 
 
 def _groups(tasks: Mapping[str, Task]) -> Iterator[tuple[str, str, list[Run]]]:

@@ -3,15 +3,14 @@
 import contextlib
 import json
 import math
-import mmap
 import os
 import platform
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, get_args
+from typing import Any, Literal, get_args
 
 import yaml
 
@@ -22,6 +21,7 @@ from rlpipe.core.metrics import Row
 from rlpipe.core.store import drop_partial_files, write_atomically
 from rlpipe.runs import remote
 from rlpipe.runs.files import write_json
+from rlpipe.runs.history import lines_backwards
 
 Status = Literal["finished", "interrupted", "failed"]
 History = Literal["metrics", "evaluations"]
@@ -55,7 +55,7 @@ class RunFolder:
 
     def last_row(self, name: History) -> dict[str, Any] | None:
         with contextlib.suppress(FileNotFoundError), (self.path / f"{name}.jsonl").open("rb") as file:
-            for line in _lines_backwards(file):
+            for line in lines_backwards(file):
                 with contextlib.suppress(ValueError):
                     if line.endswith(b"\n") and isinstance(row := json.loads(line), dict):
                         return row
@@ -73,7 +73,7 @@ class RunFolder:
         """Half a line that a kill has left would spoil the next row too."""
         for name in get_args(History):
             with contextlib.suppress(FileNotFoundError), (self.path / f"{name}.jsonl").open("r+b") as file:
-                if not (last := next(_lines_backwards(file), b"\n")).endswith(b"\n"):
+                if not (last := next(lines_backwards(file), b"\n")).endswith(b"\n"):
                     file.truncate(file.seek(0, os.SEEK_END) - len(last))
 
     def append(self, name: History, *rows: Mapping[str, Any]) -> None:
@@ -114,15 +114,6 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any] | None:
         return json.loads(self._summary.read_bytes()) if self._summary.exists() else None
-
-
-def _lines_backwards(file: BinaryIO) -> Iterator[bytes]:
-    if end := file.seek(0, os.SEEK_END):
-        with mmap.mmap(file.fileno(), end, access=mmap.ACCESS_READ) as text:
-            while end:
-                start = text.rfind(b"\n", 0, end - 1) + 1
-                yield text[start:end]
-                end = start
 
 
 def _in_use(place: object) -> ConfigError:

@@ -2,19 +2,23 @@
 
 import bisect
 import contextlib
+import io
 import itertools
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from pydantic import TypeAdapter
 
 from rlpipe.core import metrics
 
 Values = dict[str, float]  # the finite numbers of a row
 
 _BLOCK_BYTES = 1 << 16
+_JSON: TypeAdapter[Any] = TypeAdapter(Any)
 # Where a run lives and how it is recorded. Runs that differ only in these are seeds of one setting.
 _NOT_SETTINGS = (
     *("seed", "run_dir", "work_dir", "logger", "checkpoint", "sweep", "profile"),
@@ -23,17 +27,14 @@ _NOT_SETTINGS = (
 )
 
 
-def read_rows(path: Path, step_key: str = metrics.SAMPLED) -> list[Values]:
-    """All of `rows_backwards`, oldest first. A week's metrics take gigabytes this way."""
-    return list(rows_backwards(path, step_key))[::-1]
-
-
-def rows_backwards(path: Path, step_key: str = metrics.SAMPLED) -> Iterator[Values]:
-    """Newest first and one at a time, without the rows that a resume went back on."""
+def rows_backwards(
+    path: Path, step_key: str = metrics.SAMPLED, wanted: Callable[[str], bool] | None = None
+) -> Iterator[Values]:
+    """Newest first and one at a time, without the rows that a resume went back on. `wanted` picks the columns."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         later = math.inf
-        for row in map(_parse, _lines_backwards(file)):
-            if step_key in row and row[step_key] <= later:
+        for line in lines_backwards(file):
+            if step_key in (row := parse_row(line, wanted)) and row[step_key] <= later:
                 later = row[step_key]
                 yield row
 
@@ -50,7 +51,7 @@ def rows_since(path: Path, timestamp: float, size: int, most: int) -> tuple[Valu
             if offset:
                 file.readline()
             while file.tell() < size and (line := file.readline()):
-                if metrics.TIMESTAMP in (row := _parse(line)) and metrics.SAMPLED in row:
+                if metrics.TIMESTAMP in (row := parse_row(line)) and metrics.SAMPLED in row:
                     yield row
 
         def row_at(offset: int) -> Values:
@@ -66,21 +67,28 @@ def rows_since(path: Path, timestamp: float, size: int, most: int) -> tuple[Valu
     return {}, []
 
 
-def _lines_backwards(file: BinaryIO) -> Iterator[bytes]:
+def lines_backwards(file: BinaryIO) -> Iterator[bytes]:
+    """Each with its newline, which the last may lack. Not by mmap, whose pages count as the process's memory."""
     end, rest = file.seek(0, os.SEEK_END), b""
     while end:
-        start = file.seek(max(0, end - _BLOCK_BYTES))
-        rest, *lines = (file.read(end - start) + rest).split(b"\n")
+        start = file.seek(max(0, end - max(_BLOCK_BYTES, len(rest))))  # doubling, through a very long line
+        rest, *lines = io.BytesIO(file.read(end - start) + rest).readlines() or [b""]
         yield from reversed(lines)
         end = start
-    yield rest
+    if rest:
+        yield rest
 
 
-def _parse(line: bytes) -> Values:
+def parse_row(line: bytes, wanted: Callable[[str], bool] | None = None) -> Values:
+    """Empty for a damaged line."""
     try:
-        items = json.loads(line).items()
-        return {name: value for name, value in items if isinstance(value, (int, float)) and math.isfinite(value)}
-    except (ValueError, AttributeError, OverflowError):
+        try:
+            row = _JSON.validate_json(line)  # about twice as fast as json
+        except ValueError:
+            row = json.loads(line)  # it also takes a name that is not valid Unicode
+        names = filter(wanted, row.keys()) if wanted else row.keys()
+        return {name: value for name in names if isinstance(value := row[name], (float, int)) and math.isfinite(value)}
+    except (ValueError, AttributeError, OverflowError, RecursionError):
         return {}
 
 

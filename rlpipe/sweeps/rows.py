@@ -1,11 +1,10 @@
 """Reads only the end of a trial's rows, so that an old trial costs a sweep no more than a young one."""
 
 import contextlib
-import json
-import math
-import mmap
 from collections.abc import Iterator
 from pathlib import Path
+
+from rlpipe.runs.history import Values, lines_backwards, parse_row
 
 
 class NewRows:
@@ -14,32 +13,17 @@ class NewRows:
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
 
-    def __iter__(self) -> Iterator[dict[str, float]]:
+    def __iter__(self) -> Iterator[Values]:
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(self._offset)
             while (line := file.readline()).endswith(b"\n"):
                 self._offset += len(line)
-                yield _numbers(line)
+                yield parse_row(line)
 
 
 def last_value(path: Path, name: str) -> float | None:
-    with (
-        contextlib.suppress(FileNotFoundError, ValueError),  # an empty file cannot be mapped
-        path.open("rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-    ):
-        end = len(data)
-        while end > 0:
-            start = data.rfind(b"\n", 0, end - 1) + 1
-            if (value := _numbers(data[start:end]).get(name)) is not None:
-                return value
-            end = start
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        for line in lines_backwards(file):
+            if name in (row := parse_row(line, {name}.__contains__)):
+                return row[name]
     return None
-
-
-def _numbers(line: bytes) -> dict[str, float]:
-    try:
-        items = json.loads(line).items()
-    except (ValueError, AttributeError):
-        return {}
-    return {name: value for name, value in items if isinstance(value, int | float) and math.isfinite(value)}

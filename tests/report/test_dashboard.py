@@ -26,10 +26,28 @@ def test_a_dry_run_prints_panels_whose_metrics_a_run_logs(capsys):
     assert view["spec"]["section"]["runSets"][0]["grouping"] == [{"section": "run", "name": "group"}]
     panels = panels_of(view["spec"])
     lines = [panel["config"] for panel in panels if "metrics" in panel["config"]]
-    assert {line["xAxis"] for line in lines} == {"num_env_steps_sampled_lifetime", "time_total_s"}
     drawn = {name for line in lines for name in line["metrics"]}
-    assert drawn - set(train().metrics) == set()
+    assert drawn - set(train().metrics) == {"env_runners/success_rate", "evaluation/success_rate"}
     assert "evaluation/video" in json.dumps(panels) and "return_by_epsilon_table" in json.dumps(panels)
+
+
+def test_evaluations_are_drawn_at_their_own_steps_for_the_entity_that_runs_log_to(capsys, monkeypatch):
+    monkeypatch.setenv("WANDB_ENTITY", "lab")
+    main(["--dry-run"])
+    view = json.loads(capsys.readouterr().out)
+    assert view["entity"] == "lab"
+    lines = [panel["config"] for panel in panels_of(view["spec"]) if "metrics" in panel["config"]]
+    assert len(lines) + 2 == 24
+    assert {
+        (name.startswith("evaluation/"), line["xAxis"], line["xAxisTitle"])
+        for line in lines
+        for name in line["metrics"]
+    } == {
+        (True, "evaluation/env_steps", "env steps"),
+        (True, "time_total_s", "seconds of training"),
+        (False, "num_env_steps_sampled_lifetime", "env steps"),
+        (False, "time_total_s", "seconds of training"),
+    }
 
 
 def test_a_missing_key_or_extra_is_named(monkeypatch):
@@ -55,6 +73,6 @@ def test_the_workspace_is_saved_for_the_keys_entity_and_a_dead_server_is_named()
     assert saved.returncode == 0, saved.stderr
     assert "/team/rlpipe?nw=" in saved.stdout
     (view,) = server.views
-    assert (view["entityName"], len(panels_of(json.loads(view["spec"])))) == ("team", 21)
+    assert (view["entityName"], len(panels_of(json.loads(view["spec"])))) == ("team", 24)
     assert failed.returncode == 1
     assert "did not save the workspace" in failed.stderr and "Traceback" not in failed.stderr

@@ -6,17 +6,22 @@ import html
 import json
 import re
 import shutil
+import tracemalloc
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import yaml
 from running import rows_of, train
 
 import rlpipe
 from rlpipe.cli.commands.report import main
+from rlpipe.core.store import Store
+from rlpipe.report import figures
 from rlpipe.report.runs import load_runs
-from rlpipe.report.study import rank_across, sort_into_tasks
+from rlpipe.report.statistics import band
+from rlpipe.report.study import normalised, rank_across, sort_into_tasks
 
 REAL = Path(__file__).parent.parent / "data" / "format-1" / "apex_dqn"
 STEPS = "num_env_steps_sampled_lifetime"
@@ -173,6 +178,143 @@ def test_of_many_settings_the_figures_show_the_best_ten_and_the_tables_all():
     drawn = re.findall(r"n_step=(\d+)</text>", Path("report-files/1-CartPole-v1-evaluation.svg").read_text())
     assert sorted(map(int, drawn)) == list(range(3, 13))
     assert len(table("scores")) == 12
+
+
+def test_a_long_history_is_never_held_and_its_tables_count_every_row():
+    folder, count = make_run("run", 1), 10_000
+    others = {f"learners/other{number}": number + 0.5 for number in range(10)}
+    rows = (
+        {STEPS: 10 * n, "time_total_s": n, "env_runners/episode_return_mean": n, "learners/wait_fraction": n % 4 / 4}
+        for n in range(1, count + 1)
+    )
+    write_lines(folder / "metrics.jsonl", (row | others for row in rows))
+    means = ({"env_steps": 10 * n, "time_s": n, "mean": 99 if n == 4321 else n % 7} for n in range(1, count + 1))
+    write_lines(folder / "evaluations.jsonl", means)
+    tracemalloc.start()
+    try:
+        (run,), _ = load_runs([folder])
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 300 * count  # a row as a dict takes over 1,000 bytes
+    assert (run.score, run.progress.best, run.last(STEPS)) == (count % 7, 99, 10 * count)
+    assert run.progress.shares == {"learners/wait_fraction": 0.375}
+    assert max(map(len, run.progress.curves.values())) <= 2000
+    assert run.progress.curves["training return", "env_steps"][[0, -1]].tolist() == [[10, 1], [10 * count, count]]
+
+
+def test_of_a_url_only_what_is_read_is_fetched_and_each_run_counts_once(monkeypatch):
+    for seed in range(2):
+        (make_run(f"run{seed}", seed, seed) / "policy.safetensors").write_text("large")
+    rows = [{STEPS: steps, "time_total_s": 1} for steps in range(300)]
+    write_lines(Path("sweep/run0/metrics.jsonl"), rows[:-1])
+    block = Path("sweep/run0/metrics.jsonl.blocks", str(Path("sweep/run0/metrics.jsonl").stat().st_size))
+    block.parent.mkdir()
+    write_lines(block, rows[-1:])
+    fetched, download, url = [], Store.download, f"file://{Path.cwd()}/sweep"
+    monkeypatch.setattr(Store, "download", lambda store, name, to: fetched.append(to.name) or download(store, name, to))
+    monkeypatch.setattr("rlpipe.report.runs._LARGE_BYTES", 10_000)
+    runs, _ = load_runs([url, f"{url}/run0/"])
+    assert [(run.name, run.last(STEPS)) for run in runs] == [("run0", 299), ("run1", 935)]
+    assert set(fetched) == {"config.yaml", "summary.json", "metrics.jsonl", "evaluations.jsonl"}
+    with pytest.raises(rlpipe.ConfigError, match=f"{url}/none holds no run"):
+        load_runs([f"{url}/none"])
+
+
+def test_runs_are_compared_on_the_environment_that_scored_them():
+    test_on = {"env": {"kwargs": {"size": 7}}}
+    make_run("a", 1, env={"kwargs": {"size": 3}}, evaluation=test_on)
+    make_run("b", 2, env={"kwargs": {"size": 5}}, evaluation=test_on | {"stochastic": True})
+    make_run("c", 90, env={"kwargs": {"size": 3}})
+    assert {name: list(task) for name, task in tasks().items()} == {
+        "CartPole-v1, env.kwargs.size=7": ["ApexDQN, env.kwargs.size=3", "ApexDQN, env.kwargs.size=5"],
+        "CartPole-v1, env.kwargs.size=3": ["ApexDQN, env.kwargs.size=3"],
+    }
+    main(["sweep"])
+    assert [run["evaluated"] for run in table("runs")] == ["held-out", "held-out, stochastic", ""]
+    page = Path("report.html").read_text()
+    assert "held-out environment, with env.kwargs.size=7: 2 of 2 runs" in page and "from the policy: 1 of 2" in page
+
+
+def test_a_held_out_game_is_normalised_by_its_own_reference_scores():
+    make_run("run", 30.5, env={"kind": "atari", "id": None, "game": "pong"}, evaluation={"env": {"game": "breakout"}})
+    (run,), _ = load_runs(["sweep"])
+    assert normalised(run) == pytest.approx(1)
+
+
+def test_neither_a_new_keys_default_nor_the_form_of_the_actions_makes_another_task():
+    make_run("old", 1)
+    make_run("new", 1, 1, env={"wrappers": [], "factored_actions": False}, evaluation={"stochastic": False})
+    make_run("factored", 1, env={"factored_actions": True})
+    assert {setting: len(runs) for setting, runs in tasks()["CartPole-v1"].items()} == {
+        "ApexDQN, env.factored_actions=true": 1,
+        "ApexDQN, env.factored_actions=false": 2,
+    }
+
+
+def test_a_seed_that_never_spoke_of_success_counts_with_a_rate_of_zero():
+    points = [
+        {"env_steps": 400, "time_s": 1, "mean": 0},
+        {"env_steps": 900, "time_s": 2, "mean": 1, "success_rate": 0.5},
+    ]
+    write_lines(make_run("a", 1) / "evaluations.jsonl", points)
+    make_run("b", 0, 1)
+    main(["sweep"])
+    assert [run["last success rate"] for run in table("runs")] == ["0.5", "0.0"]
+    assert [row["success_rate"] for row in table("scores")] == ["0.25"]
+    drawn = [row for row in table("curves") if (row["metric"], row["axis"]) == ("evaluation success rate", "env_steps")]
+    assert [row["mean"] for row in drawn] == ["0.0", "0.25"]
+    assert '<td class="number">0.25</td>' in Path("report.html").read_text()
+    assert Path("report-files/1-CartPole-v1-success.svg").exists()
+
+
+@pytest.mark.parametrize("has_file", [True, False])
+def test_evaluations_from_before_a_resume_changed_the_task_do_not_score_the_run(has_file):
+    def scores(*evaluations):
+        names = ("evaluation/env_steps", "evaluation/episode_return_mean", "evaluation/best_return_mean")
+        rows = [dict(zip(names, each, strict=False)) for each in evaluations]
+        write_lines(
+            folder / "metrics.jsonl", [{STEPS: 10 * n, "time_total_s": n} | row for n, row in enumerate(rows, 1)]
+        )
+        lines = [{"env_steps": each[0], "mean": each[1]} for each in dict.fromkeys(evaluations) if each and has_file]
+        write_lines(folder / "evaluations.jsonl", lines)
+        (run,), _ = load_runs([folder])
+        return run.score, run.progress.best
+
+    folder, old = make_run("run", 1), [(10, 90, 90), (20, 80, 90), (20, 80, 90)]
+    assert scores(*old) == (80, 90)
+    assert scores(*old, ()) == (None, None)
+    assert scores(*old, (), (50, 7, 7), (60, 5, 7)) == (5, 7)
+
+
+def test_a_projects_own_config_hides_no_runs_and_a_malformed_one_is_left_out():
+    make_run("run", 1)
+    Path("config.yaml").write_text("{algorithm: {lr: 0.1}, env: {id: CartPole-v1}}")
+    with (make_run("edited", 1) / "config.yaml").open("a") as file:
+        file.write("callbacks: [mine]\n")
+    runs, problems = load_runs(["."])
+    assert ([run.name for run in runs], problems) == (["run"], ["edited is left out: its config.yaml cannot be read"])
+
+
+def test_a_new_report_removes_the_last_ones_files_and_no_others(monkeypatch):
+    monkeypatch.setattr("rlpipe.report.page._LARGEST_CARRIED", 300)
+    folder = make_run("run", 1)
+    main(["sweep"])
+    assert 'download="curves.csv"' not in Path("report.html").read_text() and table("curves")
+    Path("report-files/1-mine-scores.svg").touch()
+    for path in folder.glob("*.jsonl"):
+        path.unlink()
+    main(["sweep"])
+    assert {path.name for path in Path("report-files").iterdir()} == {"1-mine-scores.svg", "runs.csv", "settings.csv"}
+
+
+def test_a_curve_is_dashed_throughout_if_a_seed_had_ended_before_it_and_its_axis_shows_whole_values():
+    ended, late = np.array([[1, 10_000.1]]), np.array([[5, 10_000.2], [6, 10_000.3], [7, 10_000.4]])
+    bands = {axis: {"setting": band([ended, late])} for axis in figures.AXES}
+    svg = figures.curves("return", bands, dict.fromkeys(figures.AXES, ()), {"setting": "#123456"})
+    dashed = re.findall(r'<path d="([^"]+)"[^>]*stroke-dasharray[^>]*#123456', svg)
+    assert [path.count("L") for path in dashed] == [2, 2]
+    assert re.search(r">10000\.\d+</text>", svg)
 
 
 @pytest.mark.parametrize(

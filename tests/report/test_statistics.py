@@ -1,9 +1,9 @@
-"""Every expected value here is worked out by hand."""
+"""The expected values are worked out without the code under test."""
 
 import numpy as np
 import pytest
 
-from rlpipe.report.statistics import Estimate, band, difference, estimate
+from rlpipe.report.statistics import Estimate, band, difference, estimate, iqm, thinned
 
 
 @pytest.mark.parametrize(
@@ -35,6 +35,19 @@ def test_runs_are_resampled_within_their_task():
 def test_a_difference_resamples_both_sides_independently():
     # 10 - 2 and 12 - 0 each come up one time in 16. Paired draws would always give 10.
     assert difference([[10, 12]], [[0, 2]]) == Estimate(10, (8, 12))
+
+
+def test_resampling_in_parts_draws_what_resampling_at_once_would():
+    scores, rng = [[3.0, 1, 4], [1.5, 9, 2, 6, 5]], np.random.default_rng(0)
+    whole = iqm(np.concatenate([rng.choice(np.sort(task), (10_000, len(task))) for task in scores], -1))
+    assert estimate(scores).interval == tuple(np.percentile(whole, [2.5, 97.5]))
+
+
+def test_a_thinned_curve_has_the_same_band():
+    rng = np.random.default_rng(0)
+    curve = np.column_stack([rng.exponential(size=50_000).cumsum(), rng.normal(size=50_000)])
+    assert len(thinned(curve)) <= 2000
+    assert band([thinned(curve)]).mean.tolist() == band([curve]).mean.tolist()
 
 
 def test_a_single_run_has_no_interval():

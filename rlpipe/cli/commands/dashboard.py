@@ -1,10 +1,12 @@
 """`rlpipe dashboard`: create the wandb workspace."""
 
+import contextlib
 import os
 import threading
 from concurrent.futures import Future
 
 from rlpipe.cli.arguments import Parser
+from rlpipe.compat.wandb_names import stored_settings
 from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.runs.loggers.wandb_login import find_login
 
@@ -14,7 +16,7 @@ _PATIENCE_S = 30
 def main(argv: list[str]) -> None:
     parser = Parser(prog="rlpipe dashboard", description="Save a wandb workspace with panels for rlpipe's metrics.")
     parser.add_argument("--project", default="rlpipe", help="as logger.project (default rlpipe)")
-    parser.add_argument("--entity", help="as logger.entity (default: your account's)")
+    parser.add_argument("--entity", help="as logger.entity (default: WANDB_ENTITY, or your account's)")
     parser.add_argument("--dry-run", action="store_true", help="print the workspace as JSON; needs no login")
     args = parser.parse_args(argv)
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -27,8 +29,11 @@ def main(argv: list[str]) -> None:
             "this needs the wandb-workspaces package, from rlpipe's `dashboard` extra.\n"
             "Run: pip install wandb-workspaces"
         ) from error
+    entity = args.entity
+    with contextlib.suppress(ValueError):  # a dry run needs no usable settings
+        entity = entity or stored_settings().entity  # where a run would log to
     if args.dry_run:
-        view = make_workspace(args.entity or "", args.project)._to_model()  # what `save` sends
+        view = make_workspace(entity or "", args.project)._to_model()  # what `save` sends
         print(view.model_dump_json(by_alias=True, exclude_none=True, indent=2))
         return
 
@@ -38,7 +43,7 @@ def main(argv: list[str]) -> None:
 
     def save() -> None:
         try:
-            url.set_result(make_workspace(args.entity or wandb.Api().default_entity or "", args.project).save().url)
+            url.set_result(make_workspace(entity or wandb.Api().default_entity or "", args.project).save().url)
         except Exception as error:
             url.set_exception(error)
 

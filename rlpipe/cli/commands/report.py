@@ -7,7 +7,6 @@ from rlpipe.cli.arguments import Parser
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.store import write_atomically
 from rlpipe.report.runs import load_runs
-from rlpipe.runs.remote import local_copy
 
 
 def main(argv: list[str]) -> None:
@@ -22,16 +21,19 @@ def main(argv: list[str]) -> None:
     out = Path(args.out).expanduser()
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         parser.error(f"--out {args.out} is not the name of an .html file")
-    runs, problems = load_runs([local_copy(folder) for folder in args.folders])
+    runs, problems = load_runs(args.folders)
     for problem in problems:
         print(f"warning: {problem}", file=sys.stderr)
 
-    from rlpipe.report.page import make_report
+    from rlpipe.report.page import files_named_in, make_report
 
     report = make_report(runs, problems)
     folder = out.with_name(f"{out.stem}-files")
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        earlier = files_named_in(out.read_text(encoding="utf-8", errors="replace")) if out.is_file() else set()
+        for name in earlier - report.files.keys():  # they would pass for this report's
+            (folder / name).unlink(missing_ok=True)
         for path, text in {**{folder / name: text for name, text in report.files.items()}, out: report.html}.items():
             write_atomically(path, text.encode(errors="replace"))  # a folder's name may not be UTF-8
     except OSError as error:

@@ -1,0 +1,131 @@
+"""What a report needs of a run's metrics and evaluations, from one pass over each that holds no rows."""
+
+import functools
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rlpipe.core import metrics
+from rlpipe.report.statistics import thinned
+from rlpipe.runs.history import Values, rows_backwards
+
+EVALUATION, TRAINING, SUCCESS = "evaluation return", "training return", "evaluation success rate"
+
+_READ = {
+    *(metrics.SAMPLED, metrics.TIME, metrics.UPDATES, metrics.RETURN),
+    *(metrics.EVAL_RETURN, metrics.EVAL_STEPS, metrics.EVAL_BEST, metrics.EVAL_SUCCESS),
+}
+
+
+@dataclass(frozen=True)
+class Progress:
+    last: Values  # of the newest row
+    shares: Values  # of training time, by metric
+    evaluation: Values  # the one that scores the run, if any: env_steps, mean and perhaps success_rate
+    best: float | None
+    tells_success: bool
+    curves: dict[tuple[str, str], np.ndarray]  # metric and axis -> [N, 2], thinned
+
+
+def is_share(name: str) -> bool:
+    return name in (metrics.RUNNER_WAIT, metrics.LEARNER_WAIT) or name.startswith(metrics.PROFILE_PREFIX)
+
+
+def read_progress(folder: Path) -> Progress:
+    rows = _Metrics(folder / "metrics.jsonl")
+    returns, successes = _Curve(), _Curve()
+    tells_success = metrics.EVAL_SUCCESS in rows.last
+    scoring: Values = {}
+    best = None
+    for row in rows_backwards(folder / "evaluations.jsonl", "env_steps"):
+        if "mean" not in row:
+            continue
+        steps, time_s = row["env_steps"], row.get("time_s", math.nan)
+        if steps > rows.disowned_until or (not scoring and metrics.EVAL_RETURN in rows.last):
+            scoring, best = scoring or row, row["mean"] if best is None else max(best, row["mean"])
+        tells_success |= "success_rate" in row
+        returns.add(steps, time_s, row["mean"])
+        successes.add(steps, time_s, row.get("success_rate", 0))  # an environment may speak only when it succeeds
+    if not returns:  # the folder has no evaluations.jsonl
+        returns, successes, scoring, best = rows.returns, rows.successes, rows.scoring, rows.best
+    curves = {EVALUATION: returns, TRAINING: rows.training, SUCCESS: successes}
+    by_axis = {(name, axis): points for name, curve in curves.items() for axis, points in curve.by_axis()}
+    return Progress(rows.last, rows.shares(), scoring, best, tells_success, by_axis)
+
+
+class _Curve:
+    """Takes its points newest first, at 24 bytes each."""
+
+    def __init__(self) -> None:
+        self._numbers = array("d")
+
+    def __bool__(self) -> bool:
+        return bool(self._numbers)
+
+    def add(self, env_steps: float, time_s: float, value: float) -> None:
+        self._numbers.extend((env_steps, time_s, value))
+
+    def redate(self, time_s: float) -> None:
+        """Moves the point that was added last."""
+        self._numbers[-2] = time_s
+
+    def by_axis(self) -> Iterable[tuple[str, np.ndarray]]:
+        table = np.array(self._numbers).reshape(-1, 3)
+        for column, axis in enumerate(("env_steps", "time_s")):
+            x, newest = np.unique(table[:, column], return_index=True)
+            yield axis, thinned(np.column_stack([x, table[newest, 2]])[np.isfinite(x)])
+
+
+class _Metrics:
+    """A pass over metrics.jsonl, newest row first."""
+
+    def __init__(self, path: Path) -> None:
+        self.last: Values = {}
+        self.training, self.returns, self.successes = _Curve(), _Curve(), _Curve()
+        self.scoring: Values = {}
+        self.best: float | None = None
+        # A resume on another task ranks policies anew. The evaluations up to this step then no longer score the run.
+        self.disowned_until = -math.inf
+        self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])  # share times seconds, and seconds
+        self._evaluated_at: float | None = None
+        later: Values = {}
+        for row in rows_backwards(path, wanted=functools.cache(lambda name: name in _READ or is_share(name))):
+            self.last = self.last or row
+            self._add_shares(later, row.get(metrics.TIME, 0))
+            if metrics.RETURN in row:
+                self.training.add(row[metrics.SAMPLED], row.get(metrics.TIME, math.nan), row[metrics.RETURN])
+            if metrics.EVAL_RETURN in row:
+                self._add_evaluation(row, later or row)
+            later = row
+        self._add_shares(later, 0)
+
+    def shares(self) -> Values:
+        return {name: total / seconds for name, (total, seconds) in self._sums.items()}
+
+    def _add_shares(self, row: Values, since_s: float) -> None:
+        """Each row counts for the training time since the row before."""
+        if (seconds := row.get(metrics.TIME, 0) - since_s) > 0:
+            for name in row.keys() - _READ:
+                sums = self._sums[name]
+                sums[0] += row[name] * seconds
+                sums[1] += seconds
+
+    def _add_evaluation(self, row: Values, later: Values) -> None:
+        steps, time_s = row.get(metrics.EVAL_STEPS, row[metrics.SAMPLED]), row.get(metrics.TIME, 0)
+        if row.get(metrics.EVAL_BEST, -math.inf) > later.get(metrics.EVAL_BEST, -math.inf):
+            self.disowned_until = max(self.disowned_until, steps)
+        if steps == self._evaluated_at:  # the rows repeat each evaluation until the next
+            self.returns.redate(time_s)
+            self.successes.redate(time_s)
+            return
+        self._evaluated_at, mean, success = steps, row[metrics.EVAL_RETURN], row.get(metrics.EVAL_SUCCESS, 0)
+        self.returns.add(steps, time_s, mean)
+        self.successes.add(steps, time_s, success)
+        if steps > self.disowned_until:
+            self.scoring = self.scoring or {"env_steps": steps, "mean": mean, "success_rate": success}
+            self.best = mean if self.best is None else max(self.best, mean)
