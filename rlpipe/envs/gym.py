@@ -21,6 +21,7 @@ from rlpipe.core.errors import ConfigError, describe, suggest
 from rlpipe.core.targets import as_target, import_target, refuse_standard_module
 from rlpipe.envs.info import Tidy
 from rlpipe.envs.restarts import Restarting
+from rlpipe.envs.spaces import check_sizes
 from rlpipe.envs.threaded import ThreadedVectorEnv
 
 _MINATAR_GAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders")
@@ -33,7 +34,13 @@ def make_gym(config: EnvConfig, num_envs: int, worker_index: int = 0) -> VectorE
     make = single_maker(config)
 
     def make_copy(index: int) -> Tidy:
-        return Tidy(Restarting(functools.partial(make, worker_index, index), config.max_restarts), config)
+        copy = Tidy(Restarting(functools.partial(make, worker_index, index), config.max_restarts), config)
+        try:
+            check_sizes(copy.observation_space, copy.action_space)  # before Gymnasium allocates batches of them
+        except ConfigError:
+            copy.close()
+            raise
+        return copy
 
     makers = [functools.partial(make_copy, index) for index in range(num_envs)]
     return ThreadedVectorEnv(makers) if config.threaded else gymnasium.vector.SyncVectorEnv(makers)

@@ -14,7 +14,9 @@ from rlpipe.core.spec import MASK, EnvSpec, ObsPart
 from rlpipe.envs.wrappers import FrameStack
 
 _MOST_COMBINATIONS = 4096
+_MOST_DIGITS = 15  # of a count in a message
 _MOST_OPTIONS = 1_000_000  # a network has an output for each, or a weight for each value that it sees
+_MOST_NUMBERS = 10_000_000  # in one observation or action; a full-HD picture has 6 million
 _WIDEST_REAL_RANGE = 1e3  # wider bounds on floats usually stand for "unbounded"
 _SMALLEST_GREY_IMAGE = 8
 _USABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -27,6 +29,7 @@ def describe_spaces(
     observation_space: Space, action_space: Space, config: EnvConfig = _PLAIN, stack: FrameStack | None = None
 ) -> EnvSpec:
     """Leaves of the observations that no network can read are left out."""
+    check_sizes(observation_space, action_space)
     parts = tuple(
         ObsPart(name=_name("obs", path), path=path, source_shape=space.shape or (), **_part(space, path, config, stack))
         for path, space in _leaves(observation_space)
@@ -40,6 +43,22 @@ def describe_spaces(
     if not parts:
         raise ConfigError(f"the observation space {observation_space} is empty.\nGive it at least one entry.")
     return _with_mask(EnvSpec(parts=parts, actions=_actions(action_space, config.factored_actions)), config.action_mask)
+
+
+def check_sizes(observation_space: Space, action_space: Space) -> None:
+    """Reads only the shapes, so it can come before anything that copies a space or its bounds."""
+    for name, space in (("observation", observation_space), ("action", action_space)):
+        count = sum(math.prod(leaf.shape or ()) for _, leaf in _leaves(space) if isinstance(leaf, _USABLE))
+        if count > _MOST_NUMBERS:
+            raise ConfigError(
+                f"an {name} has {count:,} numbers, and a run takes at most {_MOST_NUMBERS:,}.\n"
+                "Wrap the environment to make it smaller."
+            )
+
+
+def _check_width(name: str, count: int, cure: str = "Wrap the environment to use fewer.") -> None:
+    if count > _MOST_OPTIONS:
+        raise ConfigError(f"{name} has {count:,} values, and a network takes at most {_MOST_OPTIONS:,}.\n{cure}")
 
 
 def unusable_leaves(space: Space) -> dict[str, str]:
@@ -89,10 +108,14 @@ def _part(space: Any, path: Path, config: EnvConfig, stack: FrameStack | None) -
         sizes, starts = _choices(space, _name("obs", path))
         return {"kind": "discrete", "dtype": "int64", "sizes": sizes, "shift": starts}
     if isinstance(space, spaces.MultiBinary):
+        _check_width(_name("obs", path), math.prod(space.shape))
         return {"kind": "vector", "dtype": "uint8"}
     small = space.dtype in (np.uint8, np.bool_)
-    low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
     leaf = _layout(space.shape, small, config.image_stacks, stack)
+    if leaf["kind"] == "vector":
+        cure = "Wrap the environment to use fewer, or to give an image as [H, W, C]."
+        _check_width(_name("obs", path), math.prod(space.shape), cure)
+    low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
     if leaf["kind"] == "image":
         low, high = low.min(keepdims=True), high.max(keepdims=True)
     with np.errstate(invalid="ignore", over="ignore"):
@@ -135,11 +158,7 @@ def _choices(space: Any, name: str) -> tuple[list[int], list[int]]:
     else:
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
         starts = np.ravel(space.start).tolist()
-    if sum(sizes) > _MOST_OPTIONS:
-        raise ConfigError(
-            f"{name} has {sum(sizes):,} values, and a network takes at most {_MOST_OPTIONS:,}.\n"
-            "Wrap the environment to use a Box of floats there, or fewer values."
-        )
+    _check_width(name, sum(sizes), "Wrap the environment to use a Box of floats there, or fewer values.")
     return sizes, starts
 
 
@@ -154,6 +173,7 @@ def _actions(space: Space, factored: bool) -> Actions:
                 "Wrap the environment to take Discrete, MultiDiscrete, MultiBinary or Box actions there."
             )
         leaf = Leaf(path=path, shape=member.shape or (), dtype=str(member.dtype))
+        _check_width(leaf.name, math.prod(leaf.shape))  # before any list with an item for each
         if isinstance(member, spaces.Box) and np.issubdtype(member.dtype, np.floating):
             real.append(leaf)
             low += member.low.ravel().tolist()
@@ -162,6 +182,7 @@ def _actions(space: Space, factored: bool) -> Actions:
             whole.append(leaf)
             for column, values in zip((sizes, starts), _choices(member, leaf.name), strict=True):
                 column += values
+    _check_width("action", sum(sizes) + len(low))
     if not (sizes or low):
         raise ConfigError(f"the action space {space} is empty.\nGive it at least one entry.")
     is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
@@ -173,9 +194,11 @@ def _actions(space: Space, factored: bool) -> Actions:
         return BoxActions(low=tuple(low), high=tuple(high), shape=real[0].shape, dtype=real[0].dtype)
     if is_nested or (factored and len(sizes) > 1):
         return discrete
-    if len(sizes) > 1 and math.prod(sizes) > _MOST_COMBINATIONS:
+    digits = sum(map(math.log10, sizes))  # the product itself may be too long to work out or to print
+    if len(sizes) > 1 and (digits > _MOST_DIGITS or math.prod(sizes) > _MOST_COMBINATIONS):
+        count = f"about 1e{digits:.0f}" if digits > _MOST_DIGITS else f"{math.prod(sizes):,}"
         raise ConfigError(
-            f"the action space {space} has {math.prod(sizes):,} combinations, and this algorithm has an output for "
+            f"the action space {space} has {count} combinations, and this algorithm has an output for "
             f"each, up to {_MOST_COMBINATIONS:,}.\nUse algorithm=apex_dqn, r2d2 or ppo, which have one for each entry; "
             "or env.factored_actions=true, if your own class takes actions [B, K]."
         )

@@ -1,3 +1,4 @@
+import gymnasium
 import numpy as np
 import pytest
 from builders import every_item, gym_env, make_envs, make_job
@@ -5,10 +6,12 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
+from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.metrics import Tally
 from rlpipe.core.spec import EnvSpec
 from rlpipe.envs.spaces import describe_spaces
+from rlpipe.envs.vector import Envs
 from rlpipe.learning.learner import Learner
 from rlpipe.replay.buffer import ReplayBuffer
 
@@ -118,6 +121,14 @@ def test_the_channel_axis_is_found(source, shape):
         (Dict(note=Text(5)), Discrete(2), "observations of type Text are not supported"),
         (Dict(), Discrete(2), "is empty"),
         (Discrete(10**9), Discrete(2), "obs has 1,000,000,000 values, and a network takes at most 1,000,000"),
+        (Discrete(2), Discrete(10**9), "action has 1,000,000,000 values, and a network takes at most 1,000,000"),
+        (Box(-1, 1, (10**6 + 1,)), Discrete(2), "obs has 1,000,001 values, and a network takes at most 1,000,000"),
+        (Discrete(2), Box(-1, 1, (10**6 + 1,)), "action has 1,000,001 values"),
+        (MultiBinary(10**6 + 1), Discrete(2), "obs has 1,000,001 values"),
+        (pixels(2000, 2000, 3), Discrete(2), "observation has 12,000,000 numbers, and a run takes at most 10,000,000"),
+        (Discrete(2), MultiBinary(10**12), "action has 1,000,000,000,000 numbers"),
+        (Discrete(2), Tuple([Discrete(10**6)] * 2), "action has 2,000,000 values"),
+        (Discrete(2), MultiBinary(20_000), "has about 1e6021 combinations"),
         (Discrete(2), Box(0, 10**7, (2,), np.int64), "action has 20,000,002 values"),
         (Discrete(2), Tuple([Discrete(2), Text(3)]), "action/1 is a Text, which no algorithm can choose"),
         (Discrete(2), MultiBinary(13), "has 8,192 combinations"),
@@ -126,3 +137,14 @@ def test_the_channel_axis_is_found(source, shape):
 def test_a_space_that_cannot_be_learned_is_refused(observations, actions, message):
     with pytest.raises(ConfigError, match=message):
         describe_spaces(observations, actions)
+
+
+class Vast(gymnasium.Env):
+    observation_space, action_space = MultiBinary(10**15), Discrete(2)  # no machine could allocate one
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+def test_a_vast_space_is_refused_before_it_is_batched(threaded, monkeypatch):
+    monkeypatch.setitem(gymnasium.registry, "Vast-v0", gymnasium.envs.registration.EnvSpec("Vast-v0", Vast))
+    with pytest.raises(ConfigError, match="a run takes at most 10,000,000"):
+        Envs(EnvConfig(kind="gym", id="Vast-v0", threaded=threaded), 2)
