@@ -1,20 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+CAN_TRAIN := .venv/can-train
 
 .PHONY: install train test test-slow lint docs bench
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(CAN_TRAIN): EXTRAS := minatar
+$(INSTALLED): EXTRAS := dev,minatar,minigrid,mujoco,onnx,dashboard,aws,bench
+
+$(CAN_TRAIN) $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,minatar,minigrid,mujoco,onnx,dashboard,aws,bench]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	# On all cores, unlike pip. Under PYTHONDONTWRITEBYTECODE, every process would otherwise compile torch anew.
 	-$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing|examples)/' .venv/lib rlpipe
-	touch $@
+	touch $(CAN_TRAIN) $@
 
 # make train ARGS='env=minatar seed=1'
-train: $(INSTALLED)
+train: $(CAN_TRAIN)
 	$(BIN)/rlpipe $(ARGS)
 
 test: $(INSTALLED)
