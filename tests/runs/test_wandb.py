@@ -192,6 +192,14 @@ def test_each_evaluation_is_drawn_once_at_its_own_step_and_a_resume_does_not_rep
     assert points("run", "evaluation/of_a_callback") == [(20, 20), (30, 30), (40, 40), (50, 50)]
 
 
+def test_online_mode_without_a_login_says_that_it_logs_offline(monkeypatch):
+    monkeypatch.delenv("WANDB_MODE", raising=False)
+    config = empty_run()
+    unknown = Loggers(config.model_copy(update={"logger": config.logger.model_copy(update={"mode": "online"})}))
+    unknown.close(failed=False)
+    assert "has no login, and logs offline" in unknown.notes[0]
+
+
 def test_a_long_history_that_wandb_lacks_is_thinned(monkeypatch):
     monkeypatch.setattr(wandb_run, "_MOST_ROWS", 4)
     config = empty_run()

@@ -65,7 +65,8 @@ class WandbRun:
                 self._note(f"wandb: offline; upload it with: wandb sync {shlex.join(map(str, folders))}")
             until = self._files.logged_until()
         elif finished:
-            for folder in self._files.offline_folders():  # syncing one now would repeat its rows
+            # Syncing one now would repeat its rows. After a thinned catch-up it has more than the server.
+            for folder in [] if self._was_thinned else self._files.offline_folders():
                 shutil.rmtree(folder, ignore_errors=True)
         else:
             command = f"wandb sync --include-online {shlex.quote(str(home))}"
@@ -79,6 +80,7 @@ class WandbRun:
         self._step, self._defined = last_step(self._run), set[str]()
         self._before, rows = rows_since(self._folder / "metrics.jsonl", timestamp, size, _MOST_ROWS)
         self._last |= self._before
+        self._was_thinned = len(rows) > _MOST_ROWS // 2  # or may have been
         known_steps = self._before.get(metrics.SAMPLED, -1)
         saved = saved_videos(self._folder) if rows else {}
         videos = dict([(steps, path) for steps, path in saved.items() if steps > known_steps][-_MOST_VIDEOS:])

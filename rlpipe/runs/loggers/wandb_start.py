@@ -39,6 +39,8 @@ def start(config: Experiment, files: WandbFiles, note: Callable[[str], None], cl
         try:
             if find_login():
                 return _start_online(config, files, note, closing)
+            if config.logger.mode == "online":
+                note("warning: wandb has no login, and logs offline. Run wandb login, or set WANDB_API_KEY")
         except Exception as error:
             if is_disk_full(error):
                 raise
