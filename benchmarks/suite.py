@@ -14,7 +14,7 @@ from itertools import product
 from statistics import fmean
 
 import gymnasium
-from common import ROOT, in_process, load, replace_table, save, train
+from common import ROOT, in_process, load, machine, replace_table, save, train
 from suite_tasks import EPISODES, TASKS, make, mean_return
 
 _KINDS = ("off_policy", "ppo")
@@ -40,11 +40,12 @@ def theirs(name: str, kind: str, seed: int) -> float | None:
 
 def measure(side: str, names: list[str], kinds: list[str]) -> None:
     """rlpipe takes the whole machine for a run, and Stable-Baselines3 one core."""
-    runs, returns = list(product(names, kinds, _SEEDS)), (load(f"suite_{side}") or {}).get("returns", {})
+    runs, kept = list(product(names, kinds, _SEEDS)), load(f"suite_{side}") or {"returns": {}, "machines": {}}
     with ThreadPoolExecutor(1 if side == "rlpipe" else os.cpu_count()) as pool:
         for run, found in zip(runs, pool.map(lambda run: _SIDES[side](*run), runs), strict=True):
-            returns[" ".join(map(str, run))] = found
-            save(f"suite_{side}", {"returns": returns})
+            key = " ".join(map(str, run))
+            kept["returns"][key], kept["machines"][key] = found, machine()
+            save(f"suite_{side}", kept)
 
 
 def table() -> list[list[str]]:
@@ -68,6 +69,15 @@ def table() -> list[list[str]]:
     return [*rows, ["Mean", "", "", "", *means]]
 
 
+def machines() -> list[list[str]]:
+    tasks: dict[tuple[str, str], set[str]] = {}
+    for side, title in zip(_SIDES, ("rlpipe", "Stable-Baselines3"), strict=True):
+        for run, name in (load(f"suite_{side}") or {}).get("machines", {}).items():
+            tasks.setdefault((title, name), set()).add(run.split()[0])
+    rows = [[*key, "All" if len(names) == len(TASKS) else ", ".join(sorted(names))] for key, names in tasks.items()]
+    return [["Side", "Measured on", "Tasks"], *rows]
+
+
 _SIDES = {"rlpipe": ours, "sb3": theirs}
 
 
@@ -83,6 +93,7 @@ def main() -> None:
     for side in args.sides:
         measure(side, args.tasks or list(TASKS), args.kinds)
     replace_table("results.md", "suite", table())
+    replace_table("results.md", "suite machines", machines())
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def release_id(run_id: str) -> None:
 
 def last_logged(path: Path, metric: str) -> tuple[float | None, int]:
     """The metric's last value in a .wandb file, and where its last whole record ends. Reads from the file's end."""
-    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
     size, blocks = path.stat().st_size, 2
     while True:

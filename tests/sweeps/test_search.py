@@ -160,7 +160,8 @@ def test_asha_compares_trials_at_equal_env_steps_however_late_they_report():
 def test_asha_reads_each_evaluation_once_and_waits_for_a_whole_line():
     asha = EarlyStopping(config_with(), grace_env_steps=200)
     assert not asha.should_stop(evaluated("first", 0, 10), {})
-    assert not asha.should_stop(folder := evaluated("second", 5), {})
+    folder = evaluated("second", 5)
+    assert not asha.should_stop(folder, {})
     path = folder / "evaluations.jsonl"
     path.write_text(path.read_text().replace("100", "300") + '{"env_steps": 200, "mean": 1')
     assert not asha.should_stop(folder, {})
