@@ -101,7 +101,7 @@ def old_run() -> dict[str, Any]:
         for path in filter(Path.is_file, old.rglob("*")):
             client.upload_file(str(path), "results", f"old/{path.relative_to(old)}")
         shutil.rmtree(old)
-        report_mb = peak_mb(home, "report", url, "--out", "report")
+        report_mb = peak_mb(home, "report", url, "--out", "report.html")
         old_mb, young_mb = (peak_mb(home, "resume", run, f"stop.time_s={5 + _SECONDS}") for run in (url, young))
         old_share, young_share = (
             other_share(run / "metrics.jsonl", 6) for run in (home / "outputs/remote/results/old", young)
