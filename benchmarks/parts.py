@@ -79,6 +79,7 @@ PARTS = {
     "replay_sampling": lambda *_: in_process("replay.py", "sampling", *_PONG),
     "replay_ingest": lambda *_: in_process("replay.py", "ingest", *_PONG),
     "r2d2_learner": lambda *_: in_process("replay.py", "learner", *_PONG, "algorithm=r2d2"),
+    "stand_in": lambda *_: in_process("stand_in.py"),
     "own_classes": own_classes,
     "scaling": scaling,
     "start_up": start_up,
@@ -98,6 +99,10 @@ def publish(results: dict[str, dict[str, Any]]) -> None:
         share = median(r["loop"]) / median(r["bare"])
         rounds = f"{each(r['loop'], '.1f')} updates/s; bare {each(r['bare'], '.1f')}"
         rows.append(["R2D2's learner on Pong, with its replay", f"{share:.0%} of a bare loop", rounds])
+    if r := results.get("stand_in"):
+        found = f"Busy {median(r['busy']):.0%}; {median(r['launching_ms']):.2f} ms of the launching thread an update"
+        rounds = f"{each(r['busy'], '.0%')}; {each(r['launching_ms'], '.2f')} ms; {each(r['steps_per_s'])} steps/s"
+        rows.append(["A stand-in device that takes 2.5 ms for 512 Pong transitions", found, rounds])
     if r := results.get("replay_speed"):
         ours, large, theirs = (median(r[side]) for side in ("1M", "10M", "cpprb"))
         rounds = f"{each(r['1M'])} items/s; cpprb {each(r['cpprb'])}"

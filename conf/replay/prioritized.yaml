@@ -6,3 +6,4 @@ samples_per_insert: 4
 alpha: 0.6
 beta: 0.4
 compress_frames: true
+device: auto # observations stay on a learner's GPU if they fit half of its free memory

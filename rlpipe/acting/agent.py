@@ -59,6 +59,11 @@ class Agent:
         if self.algorithm.state_size:
             self.state = self.state.masked_fill(self._tensor(starting).unsqueeze(1), 0)
 
+    def keep(self, kept: np.ndarray) -> None:  # [B] bool
+        """From now on, act in these environments alone."""
+        self._prev_action, self._prev_reward = self._prev_action[kept], self._prev_reward[kept]
+        self.state = self.state[self._tensor(kept)]
+
     def _decide(
         self,
         obs: Observation,

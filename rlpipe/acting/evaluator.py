@@ -9,7 +9,7 @@ import numpy as np
 
 from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.base import BaseAlgorithm
-from rlpipe.algorithms.modules import set_weights
+from rlpipe.algorithms.modules import make_module, set_weights
 from rlpipe.core.config import EnvConfig, EvaluationConfig
 from rlpipe.core.errors import RunError
 from rlpipe.core.fragment import Arrays
@@ -45,15 +45,15 @@ class Evaluator:
         self._config, self._info_keys = config, env.info_keys
         rounds = -(-config.episodes // config.max_copies)
         seed_global_generators(derive_seed(seed, Stream.EVALUATION))
-        self._envs = Envs(env, -(-config.episodes // rounds))
+        self._envs = Envs(env, -(-config.episodes // rounds), may_rest=True)
         self.spec = self._envs.spec
-        self._agent = Agent(algorithm, self._envs.num_envs)
+        self._algorithm, self._module = algorithm, make_module(algorithm)
         self._steps: Generator[None, None, Evaluation] | None = None
 
     def start(self, weights: Arrays, seed: int, counters: Counters = Counters()) -> None:  # noqa: B008
         """`counters` are the run's when the weights were taken."""
-        set_weights(self._agent.module, weights)
-        self._agent.algorithm.run_clock.set(counters.env_steps, counters.updates)
+        set_weights(self._module, weights)
+        self._algorithm.run_clock.set(counters.env_steps, counters.updates)
         seed_global_generators(seed)
         self._steps = self._play(np.random.default_rng(seed), counters.env_steps)
 
@@ -91,14 +91,15 @@ class Evaluator:
     def _play_round(self, rng: np.random.Generator, played: _Episodes) -> Generator[None, None, None]:
         width = self._envs.num_envs
         obs = self._envs.reset(int(rng.integers(2**30)))
-        self._agent.forget(np.ones(width, bool))
+        agent, action = Agent(self._algorithm, width, module=self._module), self.spec.actions.blank(width)
         playing, whole, succeeded = np.ones(width, bool), np.ones(width, bool), np.zeros(width, bool)
         total, length = np.zeros(width), np.zeros(width, int)
         wanted = np.arange(width) < self._config.episodes - len(played.returns)  # the last round may have some to spare
         for _ in range(self._config.max_episode_steps):
-            action = self._act(obs, rng)
+            acting = playing.copy()  # a copy that has finished costs neither a step nor a decision
+            action[acting] = self._act(agent, {name: part[acting] for name, part in obs.items()}, rng)
             step = self._envs.step(action)
-            self._agent.observe(action, step.reward)
+            agent.observe(action[acting], step.reward[acting])
             if step.crashed is not None:  # such an episode is played again
                 played.crash = next(filter(None, step.info[CAUSE]))
                 whole &= ~(playing & step.crashed)
@@ -114,15 +115,18 @@ class Evaluator:
             obs = step.obs
             if not playing.any():
                 break
+            if (playing != acting).any():
+                agent.keep(playing[acting])
+                self._envs.rest(~playing)
             yield
         played.returns += total[whole].tolist()
         played.lengths += length[whole].tolist()
         played.cut += playing[whole].tolist()
         played.succeeded += succeeded[whole].tolist()
 
-    def _act(self, obs: Observation, rng: np.random.Generator) -> np.ndarray:
-        config, decision = self._config, self._agent.decide(obs)
-        action = self._agent.algorithm.sample(decision, rng) if config.stochastic else decision.action
+    def _act(self, agent: Agent, obs: Observation, rng: np.random.Generator) -> np.ndarray:
+        config, decision = self._config, agent.decide(obs)
+        action = self._algorithm.sample(decision, rng) if config.stochastic else decision.action
         if config.epsilon:
             random = self.spec.actions.random(rng, len(action), self.spec.mask_in(obs))  # type: ignore[arg-type]
             at_random = rng.random(len(action)) < config.epsilon

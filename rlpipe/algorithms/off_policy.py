@@ -14,6 +14,7 @@ from rlpipe.core.fragment import NO_ITEM, Arrays
 from rlpipe.core.group import Group
 from rlpipe.ops.returns import n_step_return
 from rlpipe.replay.buffer import ReplayBuffer, expected_row_bytes
+from rlpipe.replay.on_device import replay_device
 from rlpipe.replay.shard import Shard
 from rlpipe.replay.views import TransitionView, View
 
@@ -66,7 +67,8 @@ class OffPolicy(Algorithm[R, M]):
 
     def make_feed(self, config: Experiment, group: Group, seed: int) -> Shard:
         replay = config.replay.model_copy(update={"capacity": config.replay.capacity // group.size})
-        buffer = ReplayBuffer(self.spec, replay, self.view(), seed, self.extra_columns())
+        device = replay_device(config, self.spec, replay.capacity)
+        buffer = ReplayBuffer(self.spec, replay, self.view(), seed, self.extra_columns(), device)
         layout = f"{buffer.window.before} rows before, {buffer.window.after} after, state from {self.state_lag()}"
         layout += "".join(f", {name} {list(c.shape)} {c.dtype}" for name, c in sorted(self.extra_columns().items()))
         buffer.rates_new_items = type(self).first_priorities is OffPolicy.first_priorities
@@ -81,6 +83,8 @@ class OffPolicy(Algorithm[R, M]):
         cluster, replay, window = config.cluster, config.replay, self.view().window(self.spec)
         if not replay.enabled:
             raise ConfigError(f"{type(self).__name__} learns from a replay.\nUse replay=prioritized or replay=uniform.")
+        if replay.device == "cuda" and not cluster.num_gpus_per_learner:
+            raise ConfigError("replay.device=cuda needs learners with a GPU.\nUse cluster=gpu, or replay.device=auto.")
         if replay.capacity < replay.learning_starts:
             raise ConfigError(
                 f"replay.capacity={replay.capacity} is smaller than the warm-up, "

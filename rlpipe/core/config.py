@@ -113,6 +113,7 @@ class ReplayConfig(ScheduledSection):
     alpha: Fraction
     beta: Fraction
     compress_frames: bool = True
+    device: Literal["auto", "cpu", "cuda"] = "cpu"
 
 
 class ClusterConfig(Section):

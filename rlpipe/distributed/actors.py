@@ -17,6 +17,7 @@ from rlpipe.core.job import Job
 from rlpipe.core.reports import SLICE_S, Counters, Evaluation, Progress, Snapshot
 from rlpipe.distributed.inference import RemoteExplorer
 from rlpipe.distributed.process import Place, enter
+from rlpipe.distributed.relay import this_node
 from rlpipe.distributed.sources import Fault, Handles, Parcel, RemoteRunners
 from rlpipe.learning.sources import FragmentSource
 
@@ -27,6 +28,9 @@ _EVALUATOR_NICENESS = 10
 class RunnerActor:
     def ping(self) -> None:
         """Answers once the actor has a node."""
+
+    def node(self) -> str:
+        return this_node()
 
     def setup(self, job: Job, index: int, restart_count: int, server: Any = None) -> Place:
         place = enter(job, threads=None if server else 1)

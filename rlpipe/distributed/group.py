@@ -22,20 +22,24 @@ class TorchGroup(Group):
         timeout = datetime.timedelta(seconds=timeout_s)
         store.set_timeout(timeout)
         self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
+        # Apart, since the thread that launches updates may be adding gradients up meanwhile.
+        self._counts: Any = dist.ProcessGroupGloo(dist.PrefixStore("counts", store), rank, size, timeout)
         self._nccl = _connected_nccl(dist.PrefixStore("nccl", store), rank, size, timeout) if nccl else None
 
     def gather(self, values: list[float]) -> list[list[float]]:
         table = torch.zeros(self.size, len(values), dtype=torch.float64)
         table[self.rank] = torch.tensor(values, dtype=torch.float64)
-        self.all_reduce(table)
+        self._add_up(self._counts, table)
         return table.tolist()
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
-        backend = self._nccl if self._nccl and tensor.is_cuda else self._gloo
+        self._add_up(self._nccl if self._nccl and tensor.is_cuda else self._gloo, tensor)
+
+    def _add_up(self, backend: Any, tensor: torch.Tensor) -> None:
         try:
             backend.allreduce([tensor]).wait()
         except RuntimeError as error:
-            cause = "" if backend is self._gloo else f", or NCCL failed: {str(error).splitlines()[0]}"
+            cause = f", or NCCL failed: {str(error).splitlines()[0]}" if backend is self._nccl else ""
             raise WorkerLost(f"a learner died or stopped answering{cause}") from error
 
 

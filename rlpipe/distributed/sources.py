@@ -11,6 +11,7 @@ import ray
 from rlpipe.core.config import ClusterConfig
 from rlpipe.core.errors import RunError
 from rlpipe.core.fragment import Fragment, Weights
+from rlpipe.distributed.relay import Relay
 from rlpipe.distributed.supervision import no_answer, result
 from rlpipe.learning.weight_sync import WeightSync
 
@@ -48,6 +49,7 @@ class _Runner:
     requests: deque[ray.ObjectRef] = field(default_factory=deque)
     silent_since: float = 0.0
     delivered: bool = False
+    node: ray.ObjectRef | None = None
 
 
 class RemoteRunners:
@@ -61,7 +63,9 @@ class RemoteRunners:
     def __init__(self, cluster: ClusterConfig) -> None:
         self.faults: list[Fault] = []
         self._timeout = cluster.timeout_s
-        self._sync: WeightSync[Any] = WeightSync(cluster, _parcel if cluster.num_inference_servers else ray.put)
+        self._relay = Relay() if cluster.address and not cluster.num_inference_servers else None
+        publish: Any = self._relay.publish if self._relay else _parcel if cluster.num_inference_servers else ray.put
+        self._sync: WeightSync[Any] = WeightSync(cluster, publish)
         self._runners: dict[int, _Runner] = {}  # the one heard longest ago comes first
         self._restart_counts: dict[int, int] = {}
         self._clock, self._ticked_at = 0.0, time.monotonic()
@@ -75,6 +79,7 @@ class RemoteRunners:
         for index, (restart_count, actor) in handles.items():
             if self._restart_counts.get(index) != restart_count:
                 self._restart_counts[index], self._runners[index] = restart_count, _Runner(restart_count, actor)
+                self._runners[index].node = actor.node.remote() if self._relay else None
                 self._sync.forget(index)
 
     def receive(self, timeout: float, current: Callable[[], Weights], room: int | None) -> Fragment | None:
@@ -96,6 +101,8 @@ class RemoteRunners:
         runner = self._runners[index] = self._runners.pop(index)
         try:
             fragment = result(runner.requests.popleft(), f"env runner {index}", self._timeout)
+            if self._relay and runner.node and not runner.delivered:  # it was asked first, so it has answered
+                self._relay.nodes[index] = result(runner.node, f"env runner {index}", self._timeout)
         except RunError as error:
             self._drop(index, error)
             return None
@@ -124,4 +131,6 @@ class RemoteRunners:
 
     def _drop(self, index: int, error: RunError) -> None:
         runner = self._runners.pop(index)
+        if self._relay:
+            self._relay.nodes.pop(index, None)
         self.faults.append(Fault(index, runner.restart_count, error, runner.delivered))

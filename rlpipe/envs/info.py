@@ -29,21 +29,30 @@ class Tidy(gymnasium.Wrapper):
         self._mask_source = config.action_mask if config.action_mask in ("info", "method") else None
         self._options = 0
         self.has_mask_in_info = False
+        self.rests = False  # its environment is left alone, and shows what it showed last
+        self._shown: tuple[Any, dict[str, Any]] = None, {}
 
     def expect_mask(self, options: int) -> None:
         self._options = options
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if self.rests:
+            return self._shown[0], {key: value for key, value in self._shown[1].items() if key == MASK}
         obs, info = self.env.reset(seed=seed, options=options)
-        return obs, self._tidy(info, done=False)
+        self._shown = obs, self._tidy(info, done=False)
+        return self._shown
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        if self.rests:
+            obs, info = self.reset()
+            return obs, 0.0, False, False, info
         obs, reward, terminated, truncated, info = self.env.step(action)
         if not isinstance(reward, float | int):
             if np.size(reward) != 1 or reward is None:
                 raise InterfaceError(f"the environment gave {reward!r} as a reward.\nReturn one number.")
             reward = np.asarray(reward).item()
-        return obs, reward, terminated, truncated, self._tidy(info, terminated or truncated)
+        self._shown = obs, self._tidy(info, terminated or truncated)
+        return obs, reward, terminated, truncated, self._shown[1]
 
     def _tidy(self, info: Any, done: bool) -> dict[str, Any]:
         if not isinstance(info, Mapping):

@@ -41,11 +41,12 @@ class Envs:
     A copy that is done ignores its next action and starts a new episode instead. That call is no env step.
     """
 
-    def __init__(self, config: EnvConfig, num_envs: int, worker_index: int = 0) -> None:
-        """`worker_index` counts the runners from 1."""
+    def __init__(self, config: EnvConfig, num_envs: int, worker_index: int = 0, may_rest: bool = False) -> None:
+        """`worker_index` counts the runners from 1. With `may_rest`, Atari's copies are made so that they can."""
         self.name = config.name
         self.num_envs = num_envs
-        self._env = self._make(config, worker_index)
+        self._env = self._make(config, worker_index, may_rest)
+        self._resting = np.zeros(num_envs, bool)
         singles: Any = self._env.envs if isinstance(self._env, gymnasium.vector.SyncVectorEnv) else []
         self._copies: list[Tidy] = [copy if isinstance(copy, Tidy) else copy.env for copy in singles]
         try:
@@ -74,7 +75,20 @@ class Envs:
         """The first copy in the user's wrappers alone. A native vector environment has none."""
         return self._copies[0].env.env if self._copies else None
 
+    def rest(self, resting: np.ndarray) -> None:  # [B] bool
+        """Leave these copies alone until the next `reset`. What steps give for them means nothing.
+
+        A native vector environment of Gymnasium's steps them all the same.
+        """
+        self._resting = resting
+        copies: Any = self._copies or getattr(self._env, "emulators", [])
+        for copy, rests in zip(copies, resting.tolist(), strict=False):
+            copy.rests = rests
+        if self._mask is not None:
+            self._mask = self._mask | resting[:, None]
+
     def reset(self, seed: int) -> Observation:
+        self.rest(np.zeros(self.num_envs, bool))
         try:
             obs = self._encode(*self._env.reset(seed=seed))
         except MaskError as error:
@@ -150,7 +164,7 @@ class Envs:
 
     def _checked(self, obs: Observation, done: np.ndarray) -> Observation:
         if (mask := self.spec.mask_in(obs)) is not None:
-            self._mask = mask | done[:, None]
+            self._mask = mask | (done | self._resting)[:, None]
             if not self.spec.actions.allows_any(self._mask).all():
                 raise self._broken_mask(
                     "it allows nothing, and the episode goes on.\nEnd the episode, or allow an action."
@@ -163,12 +177,12 @@ class Envs:
                 raise RunError(f"the environment {self.name} returned an observation ({name}) outside its space")
         return obs
 
-    def _make(self, config: EnvConfig, worker_index: int) -> gymnasium.vector.VectorEnv:
+    def _make(self, config: EnvConfig, worker_index: int, may_rest: bool) -> gymnasium.vector.VectorEnv:
         try:
             if config.kind == "atari":
-                from rlpipe.envs.atari import make_atari
+                from rlpipe.envs.atari import SeparateGames, make_atari
 
-                return make_atari(config, self.num_envs)
+                return SeparateGames(config, self.num_envs) if may_rest else make_atari(config, self.num_envs)
             return make_gym(config, self.num_envs, worker_index)
         except ConfigError:
             raise

@@ -1,8 +1,10 @@
-"""Updates on a GPU that the host never waits for: it samples the next batch while the device works on the last."""
+"""Updates on a GPU that the host never waits for: it launches the next while the device works on the last."""
 
+import functools
 import math
 import warnings
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +17,9 @@ from rlpipe.compat.fallbacks import Untraceable
 from rlpipe.compat.kernels import scale_
 from rlpipe.core import metrics
 from rlpipe.core.errors import describe
+from rlpipe.core.fragment import Arrays
 from rlpipe.core.trees import map_tensors, tensors_of
-from rlpipe.learning.learner import Priorities
+from rlpipe.learning.learner import Launch, Priorities
 from rlpipe.learning.recording import Recording, RecordingLearner
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.views import Batch
@@ -38,13 +41,31 @@ class GpuLearner(RecordingLearner):
 
     def __init__(self, *arguments: Any, graphs: bool = True) -> None:
         super().__init__(*arguments, records=graphs)
-        self._copier, self._stream = torch.cuda.Stream(), torch.cuda.Stream()
+        self._copier, self._stream = self._new_stream(), self._new_stream()
         self._pending: deque[_Pending] = deque()
 
     def submit(self, sample: Sample, tally: metrics.Tally) -> list[Priorities]:
+        return self.stage(sample)(tally)
+
+    def stage(self, sample: Sample) -> Launch:
         with torch.cuda.stream(self._copier):
             batch, weights = map_tensors(self._upload, (sample.batch, torch.from_numpy(sample.weights)))
-        torch.cuda.current_stream().wait_stream(self._copier)
+            return functools.partial(self._launch, sample, batch, weights, self._mark())
+
+    def copy_weights(self) -> Callable[[], Arrays]:
+        fetch, copied = super().copy_weights(), self._mark()
+
+        def beside_the_updates() -> Arrays:
+            with torch.cuda.stream(self._copier):
+                copied.wait()
+                return fetch()
+
+        return beside_the_updates
+
+    def _launch(
+        self, sample: Sample, batch: Batch, weights: Tensor, uploaded: torch.cuda.Event, tally: metrics.Tally
+    ) -> list[Priorities]:
+        uploaded.wait()
         self._prepare(batch, sample.whole_round)
         loss = self._backward(batch, weights)
         total, norm, grads = self._reduce(loss, len(weights))
@@ -57,15 +78,24 @@ class GpuLearner(RecordingLearner):
             tally.add(metrics.LEARNER_PREFIX + name, float(loss.metrics[name]))
         parts = [total, norm, *on_device.values(), *([] if loss.priorities is None else [loss.priorities])]
         report = torch.cat([part.detach().flatten() for part in parts]).float().to("cpu", non_blocking=True)
-        arrived = torch.cuda.Event()
-        arrived.record()
-        self._pending.append(_Pending(self.updates, sample.keys, list(on_device), report, arrived))
+        self._pending.append(_Pending(self.updates, sample.keys, list(on_device), report, self._mark()))
         return self._collect(_UPDATES_IN_FLIGHT, tally)
 
     def flush(self, tally: metrics.Tally) -> list[Priorities]:
         return super().flush(tally) + self._collect(0, tally)
 
+    def _new_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
+
+    def _mark(self) -> torch.cuda.Event:
+        """The end of what the current stream has been given so far. A thread that waits for it sleeps."""
+        event = torch.cuda.Event(blocking=True)
+        event.record()
+        return event
+
     def _upload(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cuda:  # the replay has gathered it there, on the updates' own stream
+            return tensor
         moved = tensor.pin_memory().to(self._device, non_blocking=True)
         moved.record_stream(torch.cuda.default_stream())  # or the copier could reuse its memory while it is read
         return moved

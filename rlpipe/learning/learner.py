@@ -1,7 +1,9 @@
 """Gradient updates on one device."""
 
 import copy
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Algorithm, Loss
-from rlpipe.algorithms.modules import get_weights, is_built_in, make_module, set_weights
+from rlpipe.algorithms.modules import get_weights, is_built_in, make_module, set_weights, to_array
 from rlpipe.compat.fallbacks import dropped
 from rlpipe.compat.kernels import norms, scale_
 from rlpipe.core import metrics
@@ -27,6 +29,7 @@ from rlpipe.replay.views import Batch
 _AVERAGE_EVERY = 4  # updates; neighbours differ too little to be worth a pass each
 
 Priorities = tuple[np.ndarray, np.ndarray]  # keys [B], and their priorities [B]
+Launch = Callable[[metrics.Tally], list[Priorities]]  # `submit` for one sample
 
 
 class Learner:
@@ -46,7 +49,7 @@ class Learner:
         self.target = _frozen_copy(self.module, algorithm) if algorithm.has_target else self.module
         self._average = _frozen_copy(self.module, algorithm) if algorithm.settings.average_over_updates else None
         self._device, self._group = device, group or Group()
-        self._is_blank, self._is_calibrated = weights is None, False
+        self._is_blank, self.is_calibrated = weights is None, False
         self._parameters = [p for p in self.module.parameters() if p.requires_grad]
         self._has_statistics = any(getattr(layer, "track_running_stats", False) for layer in self.module.modules())
         self._optimizers = Optimizers(algorithm, self.module)
@@ -59,6 +62,10 @@ class Learner:
         """Begin an update, and return the new priorities of those that have ended."""
         priorities = self.update(sample, tally)
         return [] if priorities is None else [(sample.keys, priorities)]
+
+    def stage(self, sample: Sample) -> Launch:
+        """What can be done for an update ahead of time, while another thread launches those before it."""
+        return functools.partial(self.submit, sample)
 
     def flush(self, tally: metrics.Tally) -> list[Priorities]:
         """End all updates."""
@@ -87,7 +94,7 @@ class Learner:
         return value if self._device == "cpu" else map_tensors(lambda tensor: tensor.to(self._device), value)
 
     def _prepare(self, batch: Batch, whole_round: Batch | None) -> None:
-        if not self._is_calibrated:
+        if not self.is_calibrated:
             self._calibrate(batch)
         if whole_round is not None:
             self.algorithm.begin_round(self.module, self._moved(whole_round), self._group)
@@ -155,7 +162,7 @@ class Learner:
             for layer in self.module.modules():
                 if isinstance(layer, Encoder):
                     layer.calibrate(batch.obs, self._group)
-        self._is_calibrated = self.algorithm.calibrate(self.module, batch, self._group)
+        self.is_calibrated = self.algorithm.calibrate(self.module, batch, self._group)
         for each in (self.target, self._average or self.target):
             _copy_buffers(self.module, each)
 
@@ -170,6 +177,11 @@ class Learner:
     def get_weights(self) -> Arrays:
         """For the runners."""
         return _finite_weights(self.module)
+
+    def copy_weights(self) -> Callable[[], Arrays]:
+        """`get_weights` as it is now, for another thread to call while updates go on."""
+        copies = {name: tensor.clone() for name, tensor in self.module.state_dict().items()}
+        return lambda: _finite({name: to_array(tensor) for name, tensor in copies.items()})
 
     def get_policy(self) -> Arrays:
         """For evaluations and checkpoints. The running average has less of the optimiser's noise."""
@@ -216,7 +228,10 @@ def _copy_buffers(source: nn.Module, destination: nn.Module) -> None:
 
 
 def _finite_weights(module: nn.Module) -> Arrays:
-    weights = get_weights(module)
+    return _finite(get_weights(module))
+
+
+def _finite(weights: Arrays) -> Arrays:
     if not all(np.isfinite(array).all() for array in weights.values()):
         raise DivergedError("the loss diverged: the weights are NaN or infinite.\nTry a lower algorithm.lr.")
     return weights

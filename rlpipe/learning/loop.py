@@ -22,6 +22,7 @@ from rlpipe.learning.cpu_learner import CpuLearner
 from rlpipe.learning.gpu_learner import GpuLearner
 from rlpipe.learning.learner import Learner, Priorities
 from rlpipe.learning.sources import FragmentSource
+from rlpipe.learning.updates import ThreadedUpdates, Updates
 
 _GROUP_PATIENCE_S = 0.005  # the other learners wait while one looks for a fragment
 _RECEIVE, _UPDATE, _OTHER = "transport/receive", "learner/update", "learner/other"
@@ -51,14 +52,22 @@ def _make_learner(job: Job, algorithm: Algorithm, group: Group) -> Learner:
     return CpuLearner(*arguments, threads=config.cluster.num_threads_per_learner) if records else Learner(*arguments)
 
 
+def _make_updates(job: Job, learner: Learner) -> Updates:
+    """An on-policy round needs its newest weights at once. Inline, environments would share the thread's generators."""
+    config = job.config
+    is_threaded = isinstance(learner, GpuLearner) and config.replay.enabled and config.cluster.runtime == "ray"
+    return ThreadedUpdates(learner, algorithm_of(job)) if is_threaded else Updates(learner)
+
+
 class LearnerLoop:
     """Learners take each turn together: all decide from the same gathered counts, and by the first one's clock."""
 
     def __init__(self, job: Job, source: FragmentSource, group: Group | None = None) -> None:
         config = self._config = job.config
         group = self._group = group or Group()
-        algorithm = algorithm_of(job)
-        self.learner = _make_learner(job, algorithm, group)
+        self.learner = _make_learner(job, algorithm_of(job), group)
+        self._updates = _make_updates(job, self.learner)
+        algorithm = self._algorithm = self._updates.algorithm
         self.feed = algorithm.make_feed(config, group, derive_seed(config.seed, Stream.REPLAY, group.rank))
         algorithm.retune_feed(self.feed, config.replay)
         torch.manual_seed(derive_seed(config.seed, Stream.LOSS, group.rank, job.restart_count))
@@ -102,7 +111,7 @@ class LearnerLoop:
                 break
             else:
                 self._insert(timeout=0 if may_train else deadline - counters.time_s)
-        self._reprioritise(self.learner.flush(self._tally))
+        self._flush()
         self._tally.add(metrics.LEARNER_WAIT, 0, time.perf_counter() - start)
         self._watch.report(self._tally)
         tally, self._tally = self._tally, metrics.Tally()
@@ -125,6 +134,7 @@ class LearnerLoop:
 
     def checkpoint(self, is_last: bool = False) -> Snapshot:
         """With this learner's part alone, and with no weights unless it is the first."""
+        self._flush()
         counters, store = self._agree()[0], self._store()
         rng = b64encode(torch.get_rng_state().numpy().tobytes()).decode()
         part = self._save_feed(store, is_last) | {"torch_rng": rng}
@@ -139,7 +149,8 @@ class LearnerLoop:
 
     def restore(self, saved: Snapshot) -> None:
         self.learner.set_state(saved, is_blank=not (saved.counters.updates or self._config.init_from))
-        self.learner.algorithm.retune_feed(self.feed, self._config.replay)
+        self._algorithm.run_clock.set(saved.counters.env_steps, saved.counters.updates)
+        self._algorithm.retune_feed(self.feed, self._config.replay)
         self._before, parts = saved.counters, saved.parts or [{}]
         for every in (self._evaluate, self._keep):
             every.fires(saved.counters.env_steps)
@@ -186,19 +197,24 @@ class LearnerLoop:
         times, received, trained, intake, rewards, is_known, *_ = zip(*rows, strict=True)
         self._large_reward, self._unit_may_fall = max(rewards), all(is_known)
         env_steps, trained_steps = self._before.env_steps + sum(received), self._before.trained_steps + sum(trained)
-        counters = Counters(times[0], int(env_steps), int(trained_steps), self.learner.updates)
+        counters = Counters(times[0], int(env_steps), int(trained_steps), self._updates.count)
         return counters, self.feed.may_train([row[len(own) :] for row in rows]), any(intake)
 
     def _update(self, env_steps: int) -> None:
-        self.learner.scales.fit_observations(env_steps)
-        if (factor := self.learner.scales.fit_reward_unit(self._large_reward, self._unit_may_fall)) != 1:
-            self._reprioritise(self.learner.flush(self._tally))
-            self.feed.scale_priorities(factor)
+        scales, rewards = self.learner.scales, (self._large_reward, self._unit_may_fall)
+        if scales.may_change(env_steps, *rewards):
+            self._flush()
+            scales.fit_observations(env_steps)
+            if (factor := scales.fit_reward_unit(*rewards)) != 1:
+                self.feed.scale_priorities(factor)
         sample = self.feed.sample()
         self._watch.lap(_SAMPLE)
-        self._reprioritise(self.learner.submit(sample, self._tally))
+        self._reprioritise(self._updates.submit(sample, self._tally))
         self._trained += sample.batch.env_steps
         self._intake = self.feed.runs_free * max(1, self._source.num_healthy)
+
+    def _flush(self) -> None:
+        self._reprioritise(self._updates.flush(self._tally))
 
     def _reprioritise(self, finished: list[Priorities]) -> None:
         self._watch.lap(_UPDATE)
@@ -219,7 +235,7 @@ class LearnerLoop:
         self._received += fragment.env_steps
         self._tally.merge(fragment.tally)
         self.learner.scales.observe(fragment)
-        lag = self.learner.updates - fragment.version
+        lag = self._updates.count - fragment.version
         if self.feed.add(fragment, lag):
             self._tally.add(metrics.POLICY_LAG, lag)
         else:
@@ -227,14 +243,14 @@ class LearnerLoop:
         self._watch.lap(_INSERT)
 
     def _follow_schedules(self, env_steps: int) -> None:
-        algorithm = self.learner.algorithm
+        algorithm = self._algorithm
         if env_steps != algorithm.run_clock.env_steps:
-            algorithm.run_clock.set(env_steps, self.learner.updates)
+            algorithm.run_clock.set(env_steps, self._updates.count)
             algorithm.retune_feed(self.feed, self._config.replay)
 
     def _scheduled(self) -> dict[str, float]:
         """The values in use, as metrics. Gauges add up over the learners, so the first alone gives them."""
-        clock = self.learner.algorithm.run_clock
+        clock = self._algorithm.run_clock
         values = dict(clock.scheduled)
         for name, value in self._config.replay.values_at(clock.env_steps).items():
             values[f"replay_{name}" if name in values else name] = value
@@ -242,9 +258,10 @@ class LearnerLoop:
 
     def _weights(self) -> Weights:
         """Env steps alone are news only under a schedule."""
-        clock, known = self.learner.algorithm.run_clock, self._published
+        clock, known = self._algorithm.run_clock, self._published
         env_steps = known.env_steps if known and not clock.scheduled else clock.env_steps
-        if known is None or known.age != (self.learner.updates, env_steps, len(self.calls)):
-            known = Weights(self.learner.updates, self.learner.get_weights(), clock.env_steps, self.calls)
+        version, fetch = self._updates.for_runners()
+        if known is None or known.age != (version, env_steps, len(self.calls)):
+            known = Weights(version, fetch(), clock.env_steps, self.calls)
         self._published = known
         return known

@@ -49,13 +49,18 @@ class Scales:
         self._layers = {part: found for part in spec.parts if (found := [x for x in layers if x.part == part])}
         self._unfitted = {part: np.zeros((5, part.shape[-1])) for part in self._layers}
         self._due = 0.0
-        self._moves_unit, self._checked = moves_unit, (0.0, False)
+        self._moves_unit, self._checked = moves_unit and hasattr(modules[0], "has_unit"), (0.0, False)
         self.large_reward = LargeReward()  # of those that this learner has received
 
     def observe(self, fragment: Fragment) -> None:
         self.large_reward.observe(fragment.reward, fragment.final)
         for part, summary in self._unfitted.items():
             self._unfitted[part] = merged(summary, summarise(_some_rows(part, fragment.obs[part.name])))
+
+    def may_change(self, env_steps: int, large_reward: float, may_fall: bool) -> bool:
+        """False if neither of the two fits below would touch a network."""
+        has_news = self._moves_unit and (large_reward, may_fall) != self._checked
+        return has_news or (bool(self._layers) and env_steps >= self._due)
 
     def fit_observations(self, env_steps: int) -> None:
         if env_steps < self._due:

@@ -11,6 +11,7 @@ from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
 from rlpipe.replay import links
 from rlpipe.replay.feed import Sample
+from rlpipe.replay.on_device import observation_bytes
 from rlpipe.replay.storage import Storage, bytes_per_row
 from rlpipe.replay.sum_tree import SumTree
 from rlpipe.replay.views import View
@@ -22,6 +23,9 @@ _EXPECTED_FRAME_SHARE = 0.4  # that compression leaves, on the safe side for mos
 
 
 def expected_row_bytes(spec: EnvSpec, config: ReplayConfig, notes: Mapping[str, Column] | None = None) -> int:
+    """Of the host's memory."""
+    if config.device == "cuda":
+        return bytes_per_row(spec, notes or {}) - sum(map(observation_bytes, spec.parts)) + _TREE_BYTES_PER_ROW
     return bytes_per_row(spec, notes or {}, config.compress_frames, _EXPECTED_FRAME_SHARE) + _TREE_BYTES_PER_ROW
 
 
@@ -33,9 +37,15 @@ class ReplayBuffer:
     """An item can be drawn from when its last row arrives until its first row is overwritten."""
 
     def __init__(
-        self, spec: EnvSpec, config: ReplayConfig, view: View, seed: int, notes: Mapping[str, Column] | None = None
+        self,
+        spec: EnvSpec,
+        config: ReplayConfig,
+        view: View,
+        seed: int,
+        notes: Mapping[str, Column] | None = None,
+        device: str | None = None,
     ) -> None:
-        self.storage = Storage(spec, config.capacity, config.compress_frames, notes or {})
+        self.storage = Storage(spec, config.capacity, config.compress_frames, notes or {}, device)
         self.view = view
         self.window = view.window(spec)
         self.alpha, self.beta = (config.alpha, config.beta) if config.prioritized else (0.0, 0.0)

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 
 import numpy as np
 from numba import njit
+from torch import Tensor
 
 from rlpipe.core.fragment import Arrays, Column, Fragment
-from rlpipe.core.spec import EnvSpec, Observation, ObsPart
+from rlpipe.core.spec import EnvSpec, ObsPart
 from rlpipe.replay import links
 from rlpipe.replay.frames import Frames, can_compress
+from rlpipe.replay.on_device import OnDevice, observation_bytes
 
 _LINK_BYTES = 8 + 8
 _SMALLEST_COMPRESSED = 1024  # bytes of a frame
@@ -29,7 +31,7 @@ def _plain_columns(spec: EnvSpec, notes: Mapping[str, Column]) -> dict[str, Colu
 
 def bytes_per_row(spec: EnvSpec, notes: Mapping[str, Column], compress: bool = False, frame_share: float = 0.0) -> int:
     """Compressed frames count with `frame_share` of their size."""
-    sizes = [(math.prod(p.stored_shape) * np.dtype(p.dtype).itemsize, _is_compressed(p, compress)) for p in spec.parts]
+    sizes = [(observation_bytes(p), _is_compressed(p, compress)) for p in spec.parts]
     obs = sum(int(size * frame_share) if compressed else size for size, compressed in sizes)
     return _LINK_BYTES + obs + sum(column.zeros(1).nbytes for column in _plain_columns(spec, notes).values())
 
@@ -41,18 +43,23 @@ class Storage:
     stands for every row outside an episode: zero frames, zero reward, and final.
     """
 
-    def __init__(self, spec: EnvSpec, capacity: int, compress: bool, notes: Mapping[str, Column]) -> None:
+    def __init__(
+        self, spec: EnvSpec, capacity: int, compress: bool, notes: Mapping[str, Column], device: str | None = None
+    ) -> None:
+        """With a `device`, observations are kept there as they are."""
+        compress = compress and device is None
         self.spec, self.notes = spec, notes
         self.capacity = self.blank = capacity
         self.num_added = 0
         self.env_steps = 0  # stored rows that are not final
-        self.obs: dict[str, np.ndarray | Frames] = {}
+        self.obs: dict[str, np.ndarray | Frames | OnDevice] = {}
         for part in spec.parts:
             if _is_compressed(part, compress):
                 self.obs[part.name] = Frames(capacity + 1, part.stored_shape)
             else:
-                column = self.obs[part.name] = np.zeros((capacity + 1, *part.stored_shape), part.dtype)
-                column[self.blank] = part.newest(part.blank(1))[0]
+                shape = (capacity + 1, *part.stored_shape)
+                self.obs[part.name] = OnDevice(shape[0], part, device) if device else np.zeros(shape, part.dtype)
+                self.obs[part.name][np.array([self.blank])] = part.newest(part.blank(1))
         self._row_bytes = bytes_per_row(spec, notes, compress)
         plain = {name: column.zeros(capacity + 1) for name, column in _plain_columns(spec, notes).items()}
         self.columns = self.obs | plain  # by their names in a saved replay
@@ -118,15 +125,18 @@ class Storage:
     def notes_at(self, slots: np.ndarray) -> Arrays:  # [...] -> [..., *shape]
         return {name: self.columns[f"notes:{name}"][slots] for name in self.notes}
 
-    def observations(self, history: np.ndarray) -> Observation:
+    def observations(self, history: np.ndarray) -> dict[str, np.ndarray | Tensor]:
         """Whole observations [N, ...] from the slots of their frames [frame_stack, N], oldest first."""
-        obs = {}
+        obs: dict[str, np.ndarray | Tensor] = {}
         for part in self.spec.parts:
             stored, slots = self.obs[part.name], history[-part.stack :]
             if part.repeats_first:
                 slots = slots.copy()
                 for older, newer in zip(slots[-2::-1], slots[:0:-1], strict=True):
                     np.copyto(older, newer, where=older == self.blank)
+            if isinstance(stored, OnDevice):
+                obs[part.name] = stored.stacks(slots)
+                continue
             if isinstance(stored, Frames):  # each frame is unpacked once, however many stacks hold it
                 needed, places = np.unique(slots, return_inverse=True)
                 stored, slots = stored[needed], places.reshape(slots.shape)

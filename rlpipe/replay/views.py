@@ -1,5 +1,6 @@
 """The shapes in which an algorithm reads the replay. Each is built from rows when it is sampled."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from rlpipe.compat.prefetch import prefetch
 from rlpipe.core.fragment import Window
-from rlpipe.core.spec import EnvSpec, Observation
+from rlpipe.core.spec import EnvSpec
 from rlpipe.core.trees import node
 from rlpipe.replay.links import FINAL, TERMINATED
 from rlpipe.replay.storage import Storage
@@ -83,8 +84,8 @@ class TransitionView:
         )
 
 
-def as_tensors(obs: Observation) -> dict[str, Tensor]:
-    return {name: torch.from_numpy(array) for name, array in obs.items()}
+def as_tensors(arrays: Mapping[str, np.ndarray | Tensor]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for name, x in arrays.items()}
 
 
 @njit(cache=True, nogil=True)

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
-from builders import constant_q, counter_env, gym_env, make_job
+from builders import R2D2_SETTINGS, Bandit, atari_env, constant_q, counter_env, gym_env, make_job
 
+from rlpipe.acting.agent import Agent
 from rlpipe.acting.evaluator import Evaluator
-from rlpipe.algorithms.modules import algorithm_of
+from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
+from rlpipe.envs.vector import Envs
 
 BANDIT = gym_env("builders:Bandit-v0")
 
@@ -55,3 +57,40 @@ def test_a_new_evaluation_replaces_one_that_is_under_way():
     assert evaluator.advance(0) is None
     evaluator.start(constant_q(algorithm, [0, 1]), 0)
     assert evaluator.advance(np.inf).returns == [10] * 4
+
+
+def test_a_copy_that_has_finished_is_stepped_no_more(monkeypatch):
+    steps, step = [], Bandit.step
+    monkeypatch.setattr(Bandit, "step", lambda self, action: steps.append(action) or step(self, action))
+    result = evaluate(gym_env("builders:Bandit-v0", shortest=1, longest=39), episodes=64)
+    assert len(steps) == sum(result.lengths) < 64 * 30
+
+
+@pytest.mark.parametrize(
+    ("env", "network"),
+    [
+        (gym_env("CartPole-v1"), {}),
+        (atari_env("ms_pacman", sticky_actions=0.25, noop_max=9), {"conv_filters": [[2, 8, 8]]}),
+    ],
+)
+def test_each_copy_plays_as_if_the_finished_ones_went_on(env, network):
+    """With a recurrent policy, whose state must stay with its copy."""
+    job = make_job(env=env, network=network, algorithm=R2D2_SETTINGS, evaluation={"episodes": 5})
+    algorithm = algorithm_of(job)
+    module = make_module(algorithm, 3)
+    for parameter in module.parameters():
+        parameter.data *= 6  # so that the action depends on all that was seen
+    evaluator = Evaluator(algorithm, job.config.env, job.config.evaluation)
+    evaluator.start(get_weights(module), 0)
+    found = evaluator.advance(np.inf)
+
+    envs, agent = Envs(job.config.env, 5), Agent(algorithm, 5, module=module)
+    obs, playing = envs.reset(int(np.random.default_rng(0).integers(2**30))), np.ones(5, bool)
+    returns, lengths = np.zeros(5), np.zeros(5, int)
+    while playing.any() and lengths.max() < 1000:
+        step = envs.step(action := agent.decide(obs).action)
+        agent.observe(action, step.reward)
+        returns, lengths = returns + playing * step.reward, lengths + playing
+        obs, playing = step.obs, playing & ~step.done
+    assert (found.returns, found.lengths) == (returns.tolist(), lengths.tolist())
+    assert len(set(found.lengths)) > 2

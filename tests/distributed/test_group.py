@@ -153,7 +153,7 @@ def test_learners_follow_a_schedule_by_the_steps_of_all_and_one_logs_it():
     np.testing.assert_equal(one.get_weights(), two.get_weights())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_gpu_tensors_pass_through_nccl_and_through_gloo():
     alone, tensor = TorchGroup(dist.HashStore(), 0, 1, 60, nccl=True), torch.ones(3, device="cuda")
     alone.all_reduce(tensor)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 import tiny_envs
-import torch
 from running import COMMAND, PATIENCE_S, SMALL, alive, rows_of, started, summary_of, wait_until, wandb_records
 from tensorboardX.proto.event_pb2 import Event
 
@@ -113,7 +112,7 @@ for algorithm in ("algorithm=apex_dqn", "algorithm=r2d2"):
     assert output == "3.0 False False\n" * 2
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2", "ppo"])
 @pytest.mark.parametrize("learners", [1, 2])
 def test_learners_and_runners_share_a_gpu(algorithm, learners):

@@ -17,7 +17,6 @@ from rlpipe.learning.gpu_learner import GpuLearner
 from rlpipe.learning.learner import Learner
 from rlpipe.networks.recurrent import make_core
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 R2D2 = compose(["algorithm=r2d2", "algorithm.sequence_length=6", "algorithm.batch_size=8"])[0]["algorithm"]
 ALGORITHMS = {
     "apex_dqn": {"max_grad_norm": 0.1, "target_update_every": 3},
@@ -85,7 +84,7 @@ def test_threads_with_unequal_slices_make_the_update_of_the_whole_batch(name, mo
     }
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_graphed_and_late_updates_are_those_of_the_cpu(name):
     algorithm, samples = samples_of(name)
@@ -95,7 +94,7 @@ def test_graphed_and_late_updates_are_those_of_the_cpu(name):
     assert fast._recordings
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_a_diverged_loss_is_named_by_its_update_before_anything_is_saved():
     algorithm, samples = samples_of("apex_dqn")
     samples[5].batch.reward[0] = np.inf

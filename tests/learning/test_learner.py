@@ -122,7 +122,7 @@ def test_weights_that_are_not_finite_are_never_handed_out():
         Learner(algorithm, 0, weights=constant_q(algorithm, [np.inf, 0])).get_weights()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_updates_on_cuda_match_those_on_the_cpu():
     space = Dict(eye=Box(0, 255, (10, 10, 3), np.uint8), room=Discrete(3), speed=Box(-5, 5, (2,)))
     job = make_job(env=gym_env("builders:AnySpaces-v0", observation_space=space))

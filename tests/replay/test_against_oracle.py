@@ -89,13 +89,14 @@ def expected_items(streams, oldest, stack, n_step):
     return items
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=120)
+@settings(derandomize=True, database=None, deadline=None, max_examples=160)
 @given(
     stack=st.sampled_from([1, 2, 4]),
     n_step=st.integers(1, 4),
     width=st.integers(1, 3),
     capacity=st.integers(18, 70),
     seed=st.integers(0, 1000),
+    device=st.sampled_from([None, "cpu"]),
     events=st.lists(
         st.tuples(
             st.sampled_from([0, 0, 1, 2]), st.integers(1, 6), st.sampled_from(["send"] * 6 + ["restart", "lose"])
@@ -104,9 +105,12 @@ def expected_items(streams, oldest, stack, n_step):
         max_size=25,
     ),
 )
-def test_the_replay_holds_exactly_the_whole_items_at_their_priorities(stack, n_step, width, capacity, seed, events):
+def test_the_replay_holds_exactly_the_whole_items_at_their_priorities(
+    stack, n_step, width, capacity, seed, device, events
+):
     rng, spec = random.Random(seed), pixel_spec(stack)
-    replay = ReplayBuffer(spec, replay_config(capacity=capacity, alpha=1, beta=1), TransitionView(n_step, GAMMA), 0)
+    config = replay_config(capacity=capacity, alpha=1, beta=1)
+    replay = ReplayBuffer(spec, config, TransitionView(n_step, GAMMA), 0, device=device)
     runners, streams, stored = {}, [], []
     for index, length, event in events:
         if index not in runners or event == "restart":
