@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rlpipe.algorithms.ppo import A2C as A2C
     from rlpipe.algorithms.ppo import PPO as PPO
     from rlpipe.algorithms.r2d2 import R2D2 as R2D2
+    from rlpipe.algorithms.sac import SAC as SAC
     from rlpipe.api.export import export_onnx as export_onnx
     from rlpipe.api.train import Result as Result
     from rlpipe.api.train import resume as resume
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "A2C": "algorithms.ppo",
     "ApexDPG": "algorithms.apex_dpg",
+    "SAC": "algorithms.sac",
     "ApexDQN": "algorithms.apex_dqn",
     "Callback": "core.callback",
     "Collector": "collector.collector",

@@ -102,6 +102,13 @@ DPG = _SHARED | {
     "target_noise": 0,
     "saturation_penalty": 0,
 }
+SAC = _SHARED | {
+    "_target_": "rlpipe.algorithms.sac.SAC",
+    "n_step": 1,
+    "tau": 0.1,
+    "initial_temperature": 0.5,
+    "target_entropy": -1,
+}
 R2D2_SETTINGS = SETTINGS["algorithm"] | {
     "_target_": "rlpipe.algorithms.r2d2.R2D2",
     "n_step": 2,
@@ -133,7 +140,7 @@ ATARI_PROTOCOL = {
 def make_experiment(**changes):
     """`SETTINGS`, with each section that is named updated by the dict given for it."""
     merged = {key: SETTINGS[key] | value if isinstance(value, dict) else value for key, value in changes.items()}
-    if changes.get("algorithm", {}).get("_target_") in (PPO["_target_"], DPG["_target_"]):
+    if changes.get("algorithm", {}).get("_target_") in (PPO["_target_"], DPG["_target_"], SAC["_target_"]):
         merged["algorithm"] = changes["algorithm"]
     return parse(Experiment, SETTINGS | merged)
 

@@ -1,53 +1,28 @@
 """Ape-X DPG (Horgan et al., 2018): a deterministic actor and an n-step critic on a prioritized replay."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.clock import in_use
-from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings, as_priorities, n_step_target
-from rlpipe.algorithms.reward_unit import add_reward_unit, settle_reward_unit
-from rlpipe.compat.kernels import lerp_
-from rlpipe.core.config import Fraction, NetworkConfig, NonNegative
-from rlpipe.core.errors import ConfigError
+from rlpipe.algorithms.continuous import Continuous, ContinuousSettings, Critic
+from rlpipe.algorithms.reward_unit import add_reward_unit
+from rlpipe.core.config import NetworkConfig, NonNegative
 from rlpipe.core.fragment import Arrays
-from rlpipe.core.group import Group
-from rlpipe.core.spec import BoxActions, EnvSpec
+from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.custom import make_network
-from rlpipe.networks.encoder import MLP_HIDDEN
-from rlpipe.networks.layers import Dense, ValueHead
 from rlpipe.replay.views import Transitions
 
 _NOISE_CLIP = 2.5  # deviations, as in TD3
 
 
-class DPGSettings(OffPolicySettings):
-    tau: Fraction
+class DPGSettings(ContinuousSettings):
     exploration_noise: NonNegative
     least_exploration_noise: NonNegative
     twin_q: bool
     target_noise: NonNegative
     saturation_penalty: NonNegative
-
-
-class Critic(ValueHead):
-    def __init__(self, spec: EnvSpec, net: NetworkConfig) -> None:
-        super().__init__()
-        self.encoder = make_network(spec, net.model_copy(update={"hidden": []}))  # the action joins before those
-        sizes = [self.encoder.size + spec.actions.n, *(net.hidden or MLP_HIDDEN)]
-        self.dense, self.output = Dense(sizes, net.layer_norm), nn.Linear(sizes[-1], 1)
-
-    def outputs(self) -> list[nn.Linear]:
-        return [self.output]
-
-    def forward(self, obs: dict[str, Tensor], action: Tensor) -> Tensor:  # [B, ...], [B, D] -> [B]
-        return self.value(self.encoder.forward(obs), action)
-
-    def value(self, features: Tensor, action: Tensor) -> Tensor:  # [..., F], [..., D] -> [...]
-        return self.output.forward(self.dense.forward(torch.cat([features, action], -1))).squeeze(-1)
 
 
 class ActorCritics(nn.Module):
@@ -69,7 +44,7 @@ class ActorCritics(nn.Module):
         return self.policy.forward(self.encoder.forward(obs))
 
 
-class ApexDPG(OffPolicy[DPGSettings, ActorCritics]):
+class ApexDPG(Continuous[DPGSettings, ActorCritics]):
     """Ape-X DPG, on `Transitions`.
 
     `module(obs)` gives the action before tanh, `[B, D]`, and `module.critic(obs, action)` its value `[B]` in
@@ -80,12 +55,7 @@ class ApexDPG(OffPolicy[DPGSettings, ActorCritics]):
     traceable = sliceable = True
 
     def make_module(self) -> ActorCritics:
-        actions = self.spec.actions
-        if not (isinstance(actions, BoxActions) and actions.bounded):
-            raise ConfigError(
-                f"Ape-X DPG needs Box actions with finite bounds, and this environment's are {actions.describe()}.\n"
-                "Try algorithm=ppo, which takes any."
-            )
+        self._need_bounded_actions("Ape-X DPG")
         return ActorCritics(self.settings, self.spec, self.network)
 
     def decide(self, module: ActorCritics, inputs: Inputs) -> Decision[Tensor]:
@@ -100,15 +70,6 @@ class ApexDPG(OffPolicy[DPGSettings, ActorCritics]):
         noise = rng.normal(0, deviation[:, None], decision.action.shape).astype(np.float32)
         return (decision.action + noise).clip(-1, 1), {"value": decision.value, "features": decision.extras["features"]}
 
-    def first_priorities(self, module: ActorCritics, rows: Mapping[str, Tensor]) -> Tensor:
-        n, unit, device = self.settings.n_step, module.reward_unit.item(), module.reward_unit.device
-        q = module.critic.value(rows["features"][:-1].to(device), rows["action"][:-1].to(device)).cpu()
-        target = n_step_target(rows, rows["value"] / unit, n, self.settings.gamma, unit)
-        return as_priorities(target - q, rows["final"], n)
-
-    def calibrate(self, module: ActorCritics, batch: Transitions, group: Group) -> bool:
-        return settle_reward_unit(module, batch.reward.abs().max(), group)
-
     def loss(self, module: ActorCritics, target: ActorCritics, batch: Transitions, weights: Tensor) -> Loss:
         with torch.no_grad():
             next_value = self._next_value(target, batch.next_obs)
@@ -121,9 +82,7 @@ class ApexDPG(OffPolicy[DPGSettings, ActorCritics]):
         critic_loss = 0.5 * torch.dot(weights, squares) / len(weights)
 
         raw = module(batch.obs)
-        module.critic.requires_grad_(False)  # the actor climbs the critic, and must not move it
-        actor_loss = -module.critic.value(features.detach(), raw.tanh()).mean()
-        module.critic.requires_grad_(True)
+        actor_loss = -module.critic.frozen_value(features, raw.tanh()).mean()
         # Far out on tanh's flat ends, no gradient could bring an action back.
         total = critic_loss + actor_loss + self.settings.saturation_penalty * raw.square().mean()
         size = (q_target - q.detach()).abs()
@@ -133,10 +92,6 @@ class ApexDPG(OffPolicy[DPGSettings, ActorCritics]):
             "td_error": size.mean(),
         }
         return Loss(total, size, metrics)
-
-    @torch.no_grad()
-    def update_target(self, module: ActorCritics, target: ActorCritics, updates: int) -> None:
-        lerp_(list(target.parameters()), list(module.parameters()), self.settings.tau)
 
     def _next_value(self, target: ActorCritics, obs: dict[str, Tensor]) -> Tensor:  # [B]
         """With twin critics and target noise, this is TD3's (Fujimoto et al., 2018)."""

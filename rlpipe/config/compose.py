@@ -5,7 +5,7 @@ import copy
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 from unittest import mock
 
 import yaml
@@ -18,8 +18,10 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel
 
 from rlpipe.compat.hydra_names import Read, own_loader
+from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError, suggest
 
 CONFIG_PATH = "pkg://rlpipe.conf"
@@ -145,10 +147,23 @@ def _no_header() -> ConfigError:
 
 
 def _unknown_key(key: str, config: DictConfig) -> ConfigError:
-    if key.startswith("env.kwargs."):
+    if key.startswith("env.kwargs.") or (
+        not key.startswith("algorithm.") and is_in_schema(tuple(key.split(".")), Experiment)
+    ):
         return ConfigError(f"{key} is a new key.\nAdd it with a plus: +{key}=VALUE.")
     known = [name for name in _dotted(OmegaConf.to_container(config)) if not name.startswith("hydra")]
     return ConfigError(f"unknown key {key}.\n{suggest(key, known, 'rlpipe --cfg job lists the keys.')}")
+
+
+def is_in_schema(path: tuple[str, ...], schema: Any) -> bool:
+    fields = {field.alias or name: field.annotation for name, field in schema.model_fields.items()}
+    if path[0] not in fields or len(path) == 1:
+        return path[0] in fields
+    if path[0] == "core":  # its keys are the arguments of the user's class
+        return True
+    kinds = [get_origin(kind) or kind for kind in (fields[path[0]], *get_args(fields[path[0]]))]
+    sections = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
+    return dict in kinds or any(is_in_schema(path[1:], section) for section in sections)
 
 
 def _dotted(values: Any, prefix: str = "") -> list[str]:

@@ -6,12 +6,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any
 
 import yaml
-from pydantic import BaseModel
 
-from rlpipe.config.compose import compose, key_of
+from rlpipe.config.compose import compose, is_in_schema, key_of
 from rlpipe.config.mapping import Entry, groups, read_entries
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError, suggest
@@ -144,20 +143,9 @@ def _check_known(entry: Entry, base: dict[str, Any], algorithm: Any) -> None:
     if path[0] == "algorithm" and path[1:] != ("_target_",):
         schema, path = _algorithm_class(algorithm or base["algorithm"].get("_target_")).settings_type, path[1:]
         known += [f"algorithm.{name}" for name in schema.model_fields]
-    if not _is_in_schema(path, schema):
+    if not is_in_schema(path, schema):
         cure = suggest(entry.key, known, "rlpipe --cfg job lists the keys.")
         raise ConfigError(f"unknown key {entry.key}.\n{cure}")
-
-
-def _is_in_schema(path: tuple[str, ...], schema: Any) -> bool:
-    fields = {field.alias or name: field.annotation for name, field in schema.model_fields.items()}
-    if path[0] not in fields or len(path) == 1:
-        return path[0] in fields
-    if path[0] == "core":  # its keys are the arguments of the user's class
-        return True
-    kinds = [get_origin(kind) or kind for kind in (fields[path[0]], *get_args(fields[path[0]]))]
-    sections = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
-    return dict in kinds or any(_is_in_schema(path[1:], section) for section in sections)
 
 
 def _is_new(path: tuple[str, ...], values: Any) -> bool:

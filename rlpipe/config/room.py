@@ -14,17 +14,16 @@ _FILES, _FILES_PER_WORKER = 192, 16
 
 def check_place(cluster: ClusterConfig, warn: Callable[[str], None]) -> None:
     cores, workers = machine.num_cores(), cluster.num_env_runners + cluster.num_learners
-    if cluster.runtime == "ray":
-        _allow_open_files(_FILES + _FILES_PER_WORKER * workers)
-    if cluster.address:
-        check_reachable(cluster.address)
-        return
-    if workers > MOST_WORKERS_PER_CORE * cores:
+    if not cluster.address and workers > MOST_WORKERS_PER_CORE * cores:
         raise ConfigError(
             f"this run needs {workers} workers, and {cores} cores hold at most {MOST_WORKERS_PER_CORE * cores}.\n"
             "Lower cluster.num_env_runners, and raise cluster.num_envs_per_env_runner instead."
         )
-    if workers > cores and cluster.runtime == "ray":
+    if cluster.runtime == "ray":
+        _allow_open_files(_FILES + _FILES_PER_WORKER * workers)
+    if cluster.address:
+        check_reachable(cluster.address)
+    elif workers > cores and cluster.runtime == "ray":
         warn(f"{workers} workers share {cores} cores, so each runs slower. Lower cluster.num_env_runners to avoid it.")
 
 

@@ -18,7 +18,7 @@ _PASS_OBSERVATIONS = (
 )
 _REPLACED_BY = {
     wrappers.NormalizeObservation: "network.normalize",
-    wrappers.NormalizeReward: "algorithm.normalize_rewards (PPO and DPG always do)",
+    wrappers.NormalizeReward: "algorithm.normalize_rewards (PPO, DPG and SAC always do)",
 }
 
 

@@ -95,6 +95,12 @@ class Squashed:
     def sample(self, rng: np.random.Generator) -> Tensor:
         return self.before.sample(rng).tanh()
 
+    def draw(self) -> tuple[Tensor, Tensor]:  # [..., D], [...]
+        """An action from torch's generator, and its log-probability. Gradients pass through both."""
+        noise = torch.randn_like(self.before.mean)
+        raw = torch.addcmul(self.before.mean, self.before.log_std.exp(), noise)
+        return raw.tanh(), -(0.5 * noise.square() + self.before.log_std + _HALF_LOG_TAU).sum(-1) - _log_slope(raw)
+
     def log_prob(self, action: Tensor) -> Tensor:
         raw = action.clamp(-1 + 1e-6, 1 - 1e-6).atanh()
         return self.before.log_prob(raw) - _log_slope(raw)

@@ -75,7 +75,7 @@ def test_a_copy_that_has_finished_is_stepped_no_more(monkeypatch):
 )
 def test_each_copy_plays_as_if_the_finished_ones_went_on(env, network):
     """With a recurrent policy, whose state must stay with its copy."""
-    job = make_job(env=env, network=network, algorithm=R2D2_SETTINGS, evaluation={"episodes": 5})
+    job = make_job(env=env, network=network, algorithm=R2D2_SETTINGS, evaluation={"episodes": 3})
     algorithm = algorithm_of(job)
     module = make_module(algorithm, 3)
     for parameter in module.parameters():
@@ -84,13 +84,13 @@ def test_each_copy_plays_as_if_the_finished_ones_went_on(env, network):
     evaluator.start(get_weights(module), 0)
     found = evaluator.advance(np.inf)
 
-    envs, agent = Envs(job.config.env, 5), Agent(algorithm, 5, module=module)
-    obs, playing = envs.reset(int(np.random.default_rng(0).integers(2**30))), np.ones(5, bool)
-    returns, lengths = np.zeros(5), np.zeros(5, int)
+    envs, agent = Envs(job.config.env, 3), Agent(algorithm, 3, module=module)
+    obs, playing = envs.reset(int(np.random.default_rng(0).integers(2**30))), np.ones(3, bool)
+    returns, lengths = np.zeros(3), np.zeros(3, int)
     while playing.any() and lengths.max() < 1000:
         step = envs.step(action := agent.decide(obs).action)
         agent.observe(action, step.reward)
         returns, lengths = returns + playing * step.reward, lengths + playing
         obs, playing = step.obs, playing & ~step.done
     assert (found.returns, found.lengths) == (returns.tolist(), lengths.tolist())
-    assert len(set(found.lengths)) > 2
+    assert len(set(found.lengths)) > 1

@@ -72,3 +72,11 @@ def test_continuous_actions_hit_a_point_inside_bounds_that_are_not_centred(algor
     assert min(totals) > 19
     if algorithm is not PPO:  # whose values are those of its noisy policy
         assert np.mean(values, 0) == pytest.approx([18, 10], rel=0.05)
+
+
+def test_sac_holds_its_entropy_and_hits_the_point():
+    env = ["env=gym", "env.id=tiny_envs:Aim-v0", "+env.kwargs.reward=10", "algorithm.gamma=0.8"]
+    result = train("algorithm=sac", *DPG[1:], *env, "algorithm.lr=1e-2", "stop.env_steps=12000")
+    policy, aim = rlpipe.load_policy(result.run_dir, "latest"), gymnasium.make("tiny_envs:Aim-v0", reward=10)
+    assert min(play(policy, aim, seed)[1] for seed in range(10)) > 19
+    assert result.metrics["learners/entropy"] == pytest.approx(-aim.action_space.shape[0], rel=0.3)

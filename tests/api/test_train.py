@@ -21,7 +21,7 @@ from running import COMMAND, PATIENCE_S, summary_of
 from tiny_envs import Corridor
 
 import rlpipe
-from rlpipe import A2C, PPO, R2D2, ApexDPG
+from rlpipe import A2C, PPO, R2D2, SAC, ApexDPG
 from rlpipe.cli.commands import eval as eval_command
 from rlpipe.cli.commands import export as export_command
 from rlpipe.config.from_python import compose_from_python
@@ -113,7 +113,9 @@ def test_wrong_arguments_are_refused_before_training(overrides, objects, message
     assert not Path("outputs").exists()
 
 
-@pytest.mark.parametrize(("base", "group"), [(R2D2, "r2d2"), (PPO, "ppo"), (A2C, "a2c"), (ApexDPG, "apex_dpg")])
+@pytest.mark.parametrize(
+    ("base", "group"), [(R2D2, "r2d2"), (PPO, "ppo"), (A2C, "a2c"), (ApexDPG, "apex_dpg"), (SAC, "sac")]
+)
 def test_a_subclass_gets_the_defaults_of_the_algorithm_that_it_extends(base, group):
     mine, built_in = composed(algorithm=subclass(base)), composed([f"algorithm={group}"])
     assert mine["algorithm"].pop("_target_").endswith(".Mine") and built_in["algorithm"].pop("_target_")

@@ -38,6 +38,7 @@ def command(monkeypatch, capsys):
         ("algorithm=apex_dq", "unknown algorithm apex_dq", "Did you mean apex_dqn?"),
         ("experiment=pong_apex", "unknown experiment", "pong_apex_cpu"),
         ("algoritm=r2d2", "unknown key algoritm", "Did you mean algorithm?"),
+        ("env.max_restarts=3", "env.max_restarts is a new key", "+env.max_restarts=VALUE"),
         ("algorithm.gama=0.9", "unknown key algorithm.gama", "algorithm.gamma"),
         ("+replay.capacty=5", "unknown key replay.capacty", "capacity"),
         ("env.kwargs.size=5", "is a new key", "+env.kwargs.size"),

@@ -66,3 +66,4 @@ for version in (3, 4, 5):
     reaches_all(version)
 wait_until(lambda: source.receive(1, lambda: Weights(5, {"w": np.full(1, 5)}, 0, ""), None) and source.faults)
 assert source.num_healthy == 2
+ray.shutdown()  # before the nodes go

@@ -122,9 +122,8 @@ def test_one_of_two_learners_or_runners_is_lost(role, signum):
     assert last("learners/num_restarts") == (role == "learner")
 
 
-@pytest.mark.parametrize(
-    ("learners", "signum"), [(1, signal.SIGKILL), pytest.param(2, signal.SIGSTOP, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("learners", "signum"), [(1, signal.SIGKILL), (2, signal.SIGSTOP)])
 def test_a_lost_inference_server_is_replaced_and_the_learners_go_on(learners, signum):
     central = ["cluster.inference=central", "cluster.num_env_runners=3", f"cluster.num_learners={learners}"]
     with started(*RUN, *central, "algorithm=r2d2", "algorithm.sequence_length=4") as (process, family):

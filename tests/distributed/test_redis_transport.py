@@ -47,6 +47,7 @@ def composed(*overrides):
     [
         ["algorithm=r2d2", "env=gym", "env.id=Blackjack-v1"],
         ["algorithm=apex_dpg", "env=pendulum"],
+        ["algorithm=sac", "env=pendulum"],
         ["algorithm=ppo", "env=pendulum"],
         ["algorithm=a2c", "env=cartpole"],
         pytest.param(["algorithm=apex_dqn", "env=atari", "replay.capacity=60000"], marks=pytest.mark.slow),

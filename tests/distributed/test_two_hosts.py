@@ -32,6 +32,7 @@ def in_a_namespace(name, *arguments):
         paths = os.pathsep.join(filter(None, [str(script.parents[1]), os.environ.get("PYTHONPATH")]))
         env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         env |= {"RAY_TMPDIR": sockets, "PYTHONPATH": paths}
+        env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if name == "many_nodes.py" else {}  # all on loopback
         done = subprocess.run([*NAMESPACE, sys.executable, script, *arguments], env=env, timeout=4 * PATIENCE_S)
     assert done.returncode == 0
 

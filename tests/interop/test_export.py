@@ -32,6 +32,7 @@ UNBOUNDED = spaces.Box(np.float32([-np.inf, 0]), np.float32([np.inf, np.inf]))
 CASES = {
     "r2d2": (NESTED, CHOICES, ["algorithm=r2d2", "algorithm.clip_rewards=true"]),
     "apex_dpg": (VECTOR, FORCES, ["algorithm=apex_dpg"]),
+    "sac": (VECTOR, FORCES, ["algorithm=sac"]),
     "apex_dqn": (IMAGE, CHOICE, ["network.subtract_background=true"]),
     "halved": (IMAGE, CHOICE, ["network.halve_images=true"]),
     "stack": (spaces.Box(0, 255, (2, 3, 12, 14), np.uint8), CHOICE, []),

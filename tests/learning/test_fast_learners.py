@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from builders import DPG, PPO, atari_env, gym_env, make_job
+from builders import DPG, PPO, SAC, atari_env, gym_env, make_job
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
@@ -28,6 +28,7 @@ ALGORITHMS = {
 }
 ON_THE_CPU_ALONE = {
     "td3": DPG | {"twin_q": True, "target_noise": 0.2},
+    "sac": SAC,
     "frames": {"huber_delta": 0.01, "advantage_learning": 0.5},
     "r2d2 on frames": R2D2 | {"batch_size": 2},
     "gaussian ppo": PPO,
@@ -35,7 +36,7 @@ ON_THE_CPU_ALONE = {
 
 
 def samples_of(name):
-    is_continuous = name in ("apex_dpg", "td3", "gaussian ppo")
+    is_continuous = name in ("apex_dpg", "td3", "sac", "gaussian ppo")
     env = gym_env("Pendulum-v1" if is_continuous else "CartPole-v1", max_episode_steps=7)
     job = make_job(
         algorithm=(ALGORITHMS | ON_THE_CPU_ALONE)[name],
@@ -65,7 +66,7 @@ def assert_alike(found, expected, tolerance):
         np.testing.assert_allclose(found[2][key], array, rtol=10 * tolerance, atol=tolerance / 5, err_msg=key)
 
 
-@pytest.mark.parametrize("name", [*ALGORITHMS, "td3", "frames", "r2d2 on frames", "gaussian ppo"])
+@pytest.mark.parametrize("name", [*ALGORITHMS, "td3", "sac", "frames", "r2d2 on frames", "gaussian ppo"])
 def test_replayed_updates_are_the_eager_ones(name):
     algorithm, samples = samples_of(name)
     assert_alike(outcome(fast := CpuLearner(algorithm, 0), samples), outcome(Learner(algorithm, 0), samples), 1e-5)

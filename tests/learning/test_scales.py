@@ -146,7 +146,8 @@ def test_stored_priorities_follow_the_unit_and_stay_above_the_floor():
 
 
 @pytest.mark.parametrize(
-    ("name", "algorithm"), [("Jackpot", "apex_dqn"), ("Jackpot", "r2d2"), ("SteeredJackpot", "apex_dpg")]
+    ("name", "algorithm"),
+    [("Jackpot", "apex_dqn"), ("Jackpot", "r2d2"), ("SteeredJackpot", "apex_dpg"), ("SteeredJackpot", "sac")],
 )
 def test_values_are_right_after_rewards_grow_a_million_times(name, algorithm):
     copies = "cluster.num_envs_per_env_runner=2"

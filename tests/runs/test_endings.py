@@ -31,7 +31,7 @@ def on(name, *overrides):
 
 def test_an_environment_that_raises_at_each_episodes_last_step_fails_training_and_scoring():
     with pytest.raises(rlpipe.RunError, match="IndexError"):
-        on("OffByOne", "stop.env_steps=100")
+        on("OffByOne", "stop.env_steps=100", "+env.max_restarts=2", "evaluation.episodes=2")
     with pytest.raises(rlpipe.RunError, match="IndexError"):
         evaluate(["run"])
 

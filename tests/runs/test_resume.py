@@ -43,7 +43,13 @@ def is_one_sequence(rows):
 
 
 @pytest.mark.parametrize(
-    "settings", [["algorithm.optimizer=rmsprop"], ["algorithm=r2d2"], ["algorithm=apex_dpg", "env=pendulum"]]
+    "settings",
+    [
+        ["algorithm.optimizer=rmsprop"],
+        ["algorithm=r2d2"],
+        ["algorithm=apex_dpg", "env=pendulum"],
+        ["algorithm=sac", "env=pendulum"],
+    ],
 )
 def test_a_restored_learner_makes_the_updates_that_the_saved_one_would_have(settings):
     train(*settings, "run_dir=run", "stop.env_steps=300")

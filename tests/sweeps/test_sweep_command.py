@@ -109,7 +109,7 @@ def test_a_grid_expands_to_plain_command_lines_and_a_search_to_its_bounds():
         ("-m sweep=random algorithm.lr=interval(-1e308,1e308)", "endless", "finite bounds"),
         ("-m seed=range(9999) sweep.max_concurrent=9999", "9999 trials at a time", "Lower sweep.max_concurrent"),
         ("-m algorithm.gamma=range(0,1.5,0.005)", "at algorithm.gamma=1.495:", "less than or equal to 1"),
-        ("-m algorithm.n_step=range(1,100) env.max_restarts=1,-1,2", "env.max_restarts=-1:", "greater than"),
+        ("-m algorithm.n_step=range(1,100) +env.max_restarts=1,-1,2", "env.max_restarts=-1:", "greater than"),
         ("-m seed=0,1,", "cannot read", "a,b"),
         ("-m algorithm.lr=1e-3,0.001", "repeats a value", "seed=0,1,2"),
         ("-m algorithm.lr=interval(2,1)", "is empty", "lower one first"),

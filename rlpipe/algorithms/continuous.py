@@ -1,0 +1,76 @@
+"""What Ape-X DPG and SAC share: a critic of continuous actions, its first priorities and its trailing target."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.algorithms.base import M
+from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings, as_priorities, n_step_target
+from rlpipe.algorithms.reward_unit import settle_reward_unit
+from rlpipe.compat.kernels import lerp_
+from rlpipe.core.config import Fraction, NetworkConfig
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.group import Group
+from rlpipe.core.spec import BoxActions, EnvSpec
+from rlpipe.networks.custom import make_network
+from rlpipe.networks.encoder import MLP_HIDDEN
+from rlpipe.networks.layers import Dense, ValueHead
+from rlpipe.replay.views import Transitions
+
+
+class ContinuousSettings(OffPolicySettings):
+    tau: Fraction
+
+
+C = TypeVar("C", bound=ContinuousSettings)
+
+
+class Critic(ValueHead):
+    def __init__(self, spec: EnvSpec, net: NetworkConfig) -> None:
+        super().__init__()
+        self.encoder = make_network(spec, net.model_copy(update={"hidden": []}))  # the action joins before those
+        sizes = [self.encoder.size + spec.actions.n, *(net.hidden or MLP_HIDDEN)]
+        self.dense, self.output = Dense(sizes, net.layer_norm), nn.Linear(sizes[-1], 1)
+
+    def outputs(self) -> list[nn.Linear]:
+        return [self.output]
+
+    def forward(self, obs: dict[str, Tensor], action: Tensor) -> Tensor:  # [B, ...], [B, D] -> [B]
+        return self.value(self.encoder.forward(obs), action)
+
+    def value(self, features: Tensor, action: Tensor) -> Tensor:  # [..., F], [..., D] -> [...]
+        return self.output.forward(self.dense.forward(torch.cat([features, action], -1))).squeeze(-1)
+
+    def frozen_value(self, features: Tensor, action: Tensor) -> Tensor:
+        """For an actor to climb: the gradient reaches the action alone."""
+        self.requires_grad_(False)
+        value = self.value(features.detach(), action)
+        self.requires_grad_(True)
+        return value
+
+
+class Continuous(OffPolicy[C, M]):
+    """Its module has a `critic` and a `reward_unit`, and `explore` notes the critic's `features` and `value`."""
+
+    def first_priorities(self, module: Any, rows: Mapping[str, Tensor]) -> Tensor:
+        n, unit, device = self.settings.n_step, module.reward_unit.item(), module.reward_unit.device
+        q = module.critic.value(rows["features"][:-1].to(device), rows["action"][:-1].to(device)).cpu()
+        target = n_step_target(rows, rows["value"] / unit, n, self.settings.gamma, unit)
+        return as_priorities(target - q, rows["final"], n)
+
+    def calibrate(self, module: M, batch: Transitions, group: Group) -> bool:
+        return settle_reward_unit(module, batch.reward.abs().max(), group)
+
+    @torch.no_grad()
+    def update_target(self, module: M, target: M, updates: int) -> None:
+        lerp_(list(target.parameters()), list(module.parameters()), self.settings.tau)
+
+    def _need_bounded_actions(self, name: str) -> None:
+        actions = self.spec.actions
+        if not (isinstance(actions, BoxActions) and actions.bounded):
+            raise ConfigError(
+                f"{name} needs Box actions with finite bounds, and this environment's are {actions.describe()}.\n"
+                "Try algorithm=ppo, which takes any."
+            )

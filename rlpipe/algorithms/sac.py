@@ -1,0 +1,104 @@
+"""Soft actor-critic (Haarnoja et al., 2018) with a learnt temperature, on Ape-X's runners and replay."""
+
+import math
+from typing import Annotated
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from rlpipe.algorithms.base import Decision, Inputs, Loss
+from rlpipe.algorithms.continuous import Continuous, ContinuousSettings, Critic
+from rlpipe.algorithms.reward_unit import add_reward_unit
+from rlpipe.core.config import NetworkConfig, Positive
+from rlpipe.core.fragment import Arrays
+from rlpipe.core.spec import EnvSpec
+from rlpipe.networks.custom import make_network
+from rlpipe.networks.distributions import Squashed
+from rlpipe.replay.views import Transitions
+
+_LOG_STD_RANGE = -10, 2
+
+
+class SACSettings(ContinuousSettings):
+    initial_temperature: Positive
+    target_entropy: Annotated[float, Field(lt=math.log(2), allow_inf_nan=False)]  # uniform play has no more
+
+
+class SoftActorCritics(nn.Module):
+    """Its Q-values and its temperature count in `reward_unit`s."""
+
+    reward_unit: Tensor
+
+    def __init__(self, settings: SACSettings, spec: EnvSpec, net: NetworkConfig) -> None:
+        super().__init__()
+        self.encoder = make_network(spec, net)
+        self.policy = nn.Linear(self.encoder.size, 2 * spec.actions.n)
+        with torch.no_grad():  # start near a mean of 0 and a deviation of 1
+            self.policy.weight.mul_(0.1)
+        self.critic, self.twin = Critic(spec, net), Critic(spec, net)
+        self.log_temperature = nn.Parameter(torch.tensor([math.log(settings.initial_temperature)]))
+        add_reward_unit(self)
+
+    def forward(self, obs: dict[str, Tensor]) -> Squashed:  # over actions [B, D]
+        mean, log_std = self.policy.forward(self.encoder.forward(obs)).chunk(2, -1)
+        return Squashed(mean, log_std.clamp(*_LOG_STD_RANGE))
+
+
+class SAC(Continuous[SACSettings, SoftActorCritics]):
+    """Soft actor-critic, on `Transitions`.
+
+    `module(obs)` gives the policy, whose `draw()` returns actions `[B, D]` and their log-probabilities `[B]`.
+    `module.critic(obs, action)` and `module.twin(obs, action)` give values `[B]` in units of `module.reward_unit`.
+    """
+
+    settings_type = SACSettings
+    traceable = sliceable = True
+
+    def make_module(self) -> SoftActorCritics:
+        self._need_bounded_actions("SAC")
+        return SoftActorCritics(self.settings, self.spec, self.network)
+
+    def decide(self, module: SoftActorCritics, inputs: Inputs) -> Decision[Tensor]:
+        policy, features = module(inputs.obs), module.critic.encoder.forward(inputs.obs)
+        action = policy.mode()
+        value = module.critic.value(features, action) * module.reward_unit
+        extras = {"features": features, "mean": policy.before.mean.clone(), "std": policy.before.log_std.exp()}
+        return Decision(action, value, inputs.state, extras)
+
+    def sample(self, decision: Decision[np.ndarray], rng: np.random.Generator) -> np.ndarray:
+        noise = rng.standard_normal(decision.action.shape, np.float32)
+        return np.tanh(decision.extras["mean"] + decision.extras["std"] * noise)
+
+    def explore(
+        self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Arrays]:
+        return self.sample(decision, rng), {"value": decision.value, "features": decision.extras["features"]}
+
+    def loss(self, module: SoftActorCritics, target: SoftActorCritics, batch: Transitions, weights: Tensor) -> Loss:
+        temperature = module.log_temperature.detach().exp()
+        with torch.no_grad():
+            action, log_prob = module(batch.next_obs).draw()  # [B, D], [B]
+            next_q = torch.minimum(target.critic(batch.next_obs, action), target.twin(batch.next_obs, action))
+            q_target = batch.reward / module.reward_unit + batch.discount * (next_q - temperature * log_prob)
+        critics = module.critic, module.twin
+        features = [critic.encoder.forward(batch.obs) for critic in critics]
+        q, twin_q = (critic.value(x, batch.action) for critic, x in zip(critics, features, strict=True))
+        critic_loss = 0.5 * torch.dot(weights, (q_target - q).square() + (q_target - twin_q).square()) / len(weights)
+
+        action, log_prob = module(batch.obs).draw()
+        values = [critic.frozen_value(x, action) for critic, x in zip(critics, features, strict=True)]
+        actor_loss = (temperature * log_prob - torch.minimum(*values)).mean()
+
+        entropy = -log_prob.detach().mean() / self.spec.actions.n
+        temperature_loss = module.log_temperature.sum() * (entropy - self.settings.target_entropy)
+        size = (q_target - q.detach()).abs()
+        metrics = {
+            "critic_loss": critic_loss,
+            "q_mean": q.detach().mean() * module.reward_unit,
+            "td_error": size.mean(),
+            "entropy": entropy * self.spec.actions.n,
+            "temperature": temperature.sum() * module.reward_unit,
+        }
+        return Loss(critic_loss + actor_loss + temperature_loss, size, metrics)
