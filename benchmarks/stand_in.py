@@ -22,6 +22,7 @@ from torch import Tensor
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.base import Loss
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
+from rlpipe.compat.kernels import copy_
 from rlpipe.compat.ray_local import local_ray
 from rlpipe.core.fragment import Arrays, Fragment
 from rlpipe.core.reports import SLICE_S
@@ -57,7 +58,9 @@ class StandIn(GpuLearner):
         self._full_size, self._free_at, self.launching_s = full_size, 0.0, 0.0
         self._is_blank, self.is_calibrated = False, True
         self._grads = [torch.full_like(parameter, 1e-3) for parameter in self._parameters]
-        self._errors = itertools.cycle(torch.rand(64, algorithm.settings.batch_size))
+        one, errors = torch.ones(()), torch.rand(64, algorithm.settings.batch_size)
+        self._losses = itertools.cycle(Loss(one, each, {"q_mean": one, "td_error": one}) for each in errors)
+        self._places: list[Tensor] = []
 
     def copy_weights(self) -> Callable[[], Arrays]:
         super().copy_weights()
@@ -76,12 +79,13 @@ class StandIn(GpuLearner):
 
     def _backward(self, batch: Any, weights: Tensor) -> Loss:
         """As a graph is replayed: the inputs are copied, and the gradients are in their places."""
-        for tensor in tensors_of((batch, weights)):
-            tensor.clone()
+        inputs = [tensor for tensor in tensors_of((batch, weights)) if not tensor.is_meta]
+        self._places = self._places or [tensor.clone() for tensor in inputs]
+        copy_(self._places, inputs)
         self._free_at = max(self._free_at, time.perf_counter()) + _UPDATE_S
         for parameter, grad in zip(self._parameters, self._grads, strict=True):
             parameter.grad = grad
-        return Loss(torch.ones(()), next(self._errors), {"q_mean": torch.ones(()), "td_error": torch.ones(())})
+        return next(self._losses)
 
     def _new_stream(self) -> Any:
         return None

@@ -31,12 +31,18 @@ def _plain_lerp(tensors: list[Tensor], ends: list[Tensor], weight: float) -> Non
         tensor.lerp_(end, weight)
 
 
+def _plain_copy(tensors: list[Tensor], sources: list[Tensor]) -> None:
+    for tensor, source in zip(tensors, sources, strict=True):
+        tensor.copy_(source)
+
+
 # Each name is looked up at the call, so that a missing one falls back too.
 adam_step_ = with_fallback("fused Adam", _fused_adam, _plain_adam)  # of [parameters, grads, means, squares]
 scale_ = with_fallback("fused scaling", lambda tensors, factor: torch._foreach_mul_(tensors, factor), _plain_scale)
 lerp_ = with_fallback(
     "fused averaging", lambda tensors, ends, weight: torch._foreach_lerp_(tensors, ends, weight), _plain_lerp
 )
+copy_ = with_fallback("fused copies", lambda tensors, sources: torch._foreach_copy_(tensors, sources), _plain_copy)
 norms = with_fallback(
     "fused norms", lambda tensors: list(torch._foreach_norm(tensors)), lambda tensors: [t.norm() for t in tensors]
 )

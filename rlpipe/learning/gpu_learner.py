@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rlpipe.algorithms.base import Loss
 from rlpipe.compat.fallbacks import Untraceable
-from rlpipe.compat.kernels import scale_
+from rlpipe.compat.kernels import copy_, scale_
 from rlpipe.core import metrics
 from rlpipe.core.errors import describe
 from rlpipe.core.fragment import Arrays
@@ -73,11 +73,16 @@ class GpuLearner(RecordingLearner):
             scale_(grads, (limit / norm).clamp(max=1))
         self._step()
 
-        on_device = {name: value for name, value in loss.metrics.items() if isinstance(value, Tensor)}
+        on_device = {
+            name: value.squeeze() if value.ndim > 1 else value
+            for name, value in loss.metrics.items()
+            if isinstance(value, Tensor)
+        }
         for name in loss.metrics.keys() - on_device.keys():
             tally.add(metrics.LEARNER_PREFIX + name, float(loss.metrics[name]))
         parts = [total, norm, *on_device.values(), *([] if loss.priorities is None else [loss.priorities])]
-        report = torch.cat([part.detach().flatten() for part in parts]).float().to("cpu", non_blocking=True)
+        with torch.no_grad():
+            report = torch.hstack(parts).to("cpu", torch.float32, non_blocking=True)
         self._pending.append(_Pending(self.updates, sample.keys, list(on_device), report, self._mark()))
         return self._collect(_UPDATES_IN_FLIGHT, tally)
 
@@ -124,8 +129,7 @@ class GpuLearner(RecordingLearner):
         grads, places = [parameter.grad for parameter in self._parameters], tensors_of(recorded)
 
         def replay(inputs: list[Tensor]) -> Loss:
-            for place, new in zip(places, inputs, strict=True):
-                place.copy_(new)
+            copy_(places, inputs)
             graph.replay()
             for parameter, grad in zip(self._parameters, grads, strict=True):
                 parameter.grad = grad

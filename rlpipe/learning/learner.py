@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rlpipe.algorithms.base import Algorithm, Loss
 from rlpipe.algorithms.modules import get_weights, is_built_in, make_module, set_weights, to_array
 from rlpipe.compat.fallbacks import dropped
-from rlpipe.compat.kernels import norms, scale_
+from rlpipe.compat.kernels import lerp_, norms, scale_
 from rlpipe.core import metrics
 from rlpipe.core.errors import DivergedError
 from rlpipe.core.fragment import Arrays, under
@@ -69,9 +69,12 @@ class Learner:
 
     def flush(self, tally: metrics.Tally) -> list[Priorities]:
         """End all updates."""
+        self.warn(tally)
+        return []
+
+    def warn(self, tally: metrics.Tally) -> None:
         for message in dropped():
             tally.warn(message)
-        return []
 
     def update(self, sample: Sample, tally: metrics.Tally) -> np.ndarray | None:
         """Take one step, and return the items' new priorities [B]. A step that is not finite is refused."""
@@ -133,7 +136,7 @@ class Learner:
         self.algorithm.run_clock.set(self.algorithm.run_clock.env_steps, self.updates)
         self._update_target()
         if self._average and self.updates % _AVERAGE_EVERY == 0:
-            self._update_average(self._average)
+            self._update_average()
 
     def _update_target(self) -> None:
         """The target reads BatchNorm's running statistics, so they move whenever its weights do."""
@@ -167,12 +170,21 @@ class Learner:
             _copy_buffers(self.module, each)
 
     @torch.no_grad()
-    def _update_average(self, average: nn.Module) -> None:
+    def _update_average(self) -> None:
         # A young run averages over its last tenth, so that the random initial weights soon drop out.
         span = min(self.algorithm.settings.average_over_updates or 1, self.updates / 10)
-        for mean, parameter in zip(average.parameters(), self.module.parameters(), strict=True):
-            mean.lerp_(parameter, min(1.0, _AVERAGE_EVERY / span))
-        _copy_buffers(self.module, average)
+        means, parameters, layers = self._averaged
+        lerp_(means, parameters, min(1.0, _AVERAGE_EVERY / span))
+        for mean, layer in layers:
+            _copy_buffers(layer, mean, recurse=False)
+
+    @functools.cached_property
+    def _averaged(self) -> tuple[list[Tensor], list[Tensor], list[tuple[nn.Module, nn.Module]]]:
+        """The average's and the module's parameters, and layers with buffers. Finding them costs more than the sums."""
+        average = self._average or self.module
+        layers = zip(average.modules(), self.module.modules(), strict=True)
+        with_buffers = [(mean, layer) for mean, layer in layers if list(layer.buffers(recurse=False))]
+        return list(average.parameters()), list(self.module.parameters()), with_buffers
 
     def get_weights(self) -> Arrays:
         """For the runners."""
@@ -222,8 +234,8 @@ def _flat_weights(module: nn.Module) -> Tensor:
     return torch.cat([parameter.flatten() for parameter in module.parameters()])
 
 
-def _copy_buffers(source: nn.Module, destination: nn.Module) -> None:
-    for copied, buffer in zip(destination.buffers(), source.buffers(), strict=True):
+def _copy_buffers(source: nn.Module, destination: nn.Module, recurse: bool = True) -> None:
+    for copied, buffer in zip(destination.buffers(recurse), source.buffers(recurse), strict=True):
         copied.copy_(buffer)
 
 

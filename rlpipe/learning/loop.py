@@ -111,7 +111,9 @@ class LearnerLoop:
                 break
             else:
                 self._insert(timeout=0 if may_train else deadline - counters.time_s)
-        self._flush()
+        stop_reason = stop_reason or ("time_s" if counters.time_s >= end else None)
+        settle = self._updates.flush if evaluate or keep or stop_reason else self._updates.pause
+        self._reprioritise(settle(self._tally))
         self._tally.add(metrics.LEARNER_WAIT, 0, time.perf_counter() - start)
         self._watch.report(self._tally)
         tally, self._tally = self._tally, metrics.Tally()
@@ -129,7 +131,7 @@ class LearnerLoop:
             },
             to_evaluate=snapshot if evaluate else None,
             to_keep=snapshot if keep else None,
-            stop_reason=stop_reason or ("time_s" if counters.time_s >= end else None),
+            stop_reason=stop_reason,
         )
 
     def checkpoint(self, is_last: bool = False) -> Snapshot:

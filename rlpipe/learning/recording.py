@@ -14,7 +14,7 @@ from rlpipe.compat.fallbacks import drop
 from rlpipe.core.errors import describe
 from rlpipe.core.metrics import Tally
 from rlpipe.core.trees import tensors_of
-from rlpipe.learning.learner import Learner, Priorities
+from rlpipe.learning.learner import Learner
 from rlpipe.replay.views import Batch
 
 Replay = Callable[[list[Tensor]], Loss]  # from the batch's tensors; it sets the parameters' gradients too
@@ -44,10 +44,10 @@ class RecordingLearner(Learner):
         self._seen: Counter[tuple[Any, ...]] = Counter()
         self._recordings: dict[tuple[Any, ...], Recording] = {}
 
-    def flush(self, tally: Tally) -> list[Priorities]:
+    def warn(self, tally: Tally) -> None:
         for message in self._tracer.warnings:
             tally.warn(message)
-        return super().flush(tally)
+        super().warn(tally)
 
     def _record_update(self, batch: Batch, weights: Tensor) -> Recording:
         raise NotImplementedError

@@ -10,7 +10,7 @@ from rlpipe.core.metrics import Tally
 from rlpipe.learning.learner import Launch, Learner, Priorities
 from rlpipe.replay.feed import Sample
 
-_QUEUED = 6  # batches, which keep the device busy while the loop takes in a fragment or publishes weights
+_QUEUED = 10  # batches, which keep the device busy while the loop takes in a fragment or publishes weights
 _COPY_EVERY = 8  # updates between two copies of the weights for the runners
 _AWAITED = 8  # first updates: a CUDA graph is recorded among them, and no other thread may use the device meanwhile
 
@@ -37,6 +37,10 @@ class Updates:
 
     def flush(self, tally: Tally) -> list[Priorities]:
         return self._learner.flush(tally)
+
+    def pause(self, tally: Tally) -> list[Priorities]:
+        """Before a report that needs no weights."""
+        return self.flush(tally)
 
     def for_runners(self) -> _Copy:
         return self._learner.updates, self._learner.get_weights
@@ -76,6 +80,11 @@ class ThreadedUpdates(Updates):
         finished = self._collect(0, tally)
         self._learner.algorithm.run_clock.set(self.algorithm.run_clock.env_steps, self._learner.updates)
         return finished + super().flush(tally)
+
+    def pause(self, tally: Tally) -> list[Priorities]:
+        """The queue keeps the device busy until the loop goes on."""
+        self._learner.warn(tally)
+        return []
 
     def for_runners(self) -> _Copy:
         return self._copy if self._queued and self._copy else super().for_runners()

@@ -78,23 +78,24 @@ def test_the_thread_makes_the_same_updates_and_publishes_whole_versions(make, al
     close = {"rtol": 1e-2, "atol": 1e-3} if make is on_a_gpu else {"rtol": 1e-5, "atol": 1e-6}
     np.testing.assert_allclose(found[0], expected[0], **close)
     assert found[1] == pytest.approx(expected[1], rel=close["rtol"], abs=close["atol"])
-    assert list(found[3]) == [*range(1, 9), 12, 16, 24]
+    assert list(found[3]) == [*range(1, 9), 12, 16]
     for ours, theirs in [(found[2], expected[2]), *((found[3][n], expected[3][n]) for n in found[3])]:
         for name, array in theirs.items():
             np.testing.assert_allclose(ours[name], array, err_msg=name, **close)
 
 
 def test_the_loop_goes_on_while_an_update_is_held_up():
-    job, samples = job_and_samples({}, 14)
+    job, samples = job_and_samples({}, 18)
     learner, released = Learner(algorithm_of(job), 0), threading.Event()
     updates, update = ThreadedUpdates(learner, algorithm_of(job)), learner.update
     for sample in samples[:8]:
         updates.submit(sample, Tally())
     learner.update = lambda *arguments: released.wait(60) and update(*arguments)
-    assert [updates.submit(sample, Tally()) for sample in samples[8:]] == [[]] * 6
-    assert (updates.count, learner.updates, updates.for_runners()[0]) == (14, 8, 8)
+    assert [updates.submit(sample, Tally()) for sample in samples[8:]] == [[]] * 10
+    assert (updates.count, learner.updates, updates.for_runners()[0]) == (18, 8, 8)
+    assert updates.pause(Tally()) == []
     released.set()
-    assert len(updates.flush(Tally())) == 6
+    assert len(updates.flush(Tally())) == 10
 
 
 @pytest.mark.parametrize("make", [Learner, LateLearner])
