@@ -95,8 +95,8 @@ class Evaluator:
         playing, whole, succeeded = np.ones(width, bool), np.ones(width, bool), np.zeros(width, bool)
         total, length = np.zeros(width), np.zeros(width, int)
         wanted = np.arange(width) < self._config.episodes - len(played.returns)  # the last round may have some to spare
+        acting = playing.copy()  # a copy that rests costs neither a step nor a decision
         for _ in range(self._config.max_episode_steps):
-            acting = playing.copy()  # a copy that has finished costs neither a step nor a decision
             action[acting] = self._act(agent, {name: part[acting] for name, part in obs.items()}, rng)
             step = self._envs.step(action)
             agent.observe(action[acting], step.reward[acting])
@@ -115,9 +115,9 @@ class Evaluator:
             obs = step.obs
             if not playing.any():
                 break
-            if (playing != acting).any():
+            if (playing != acting).any() and self._envs.rest(~playing):
                 agent.keep(playing[acting])
-                self._envs.rest(~playing)
+                acting = playing.copy()
             yield
         played.returns += total[whole].tolist()
         played.lengths += length[whole].tolist()

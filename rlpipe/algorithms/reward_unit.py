@@ -48,7 +48,6 @@ def change_unit(module: nn.Module, unit: float) -> None:
     """
     old = module.get_buffer("reward_unit")
     for head in module.modules():
-        for output in head.outputs() if isinstance(head, ValueHead) else []:
-            for parameter in output.parameters():
-                parameter.mul_((old / unit).clamp(max=1))
+        if isinstance(head, ValueHead):
+            head.scale_values((old / unit).clamp(max=1))
     old.fill_(unit)

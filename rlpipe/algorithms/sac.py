@@ -16,6 +16,7 @@ from rlpipe.core.fragment import Arrays
 from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.distributions import Squashed
+from rlpipe.networks.layers import ValueHead
 from rlpipe.replay.views import Transitions
 
 _LOG_STD_RANGE = -10, 2
@@ -24,6 +25,17 @@ _LOG_STD_RANGE = -10, 2
 class SACSettings(ContinuousSettings):
     initial_temperature: Positive
     target_entropy: Annotated[float, Field(lt=math.log(2), allow_inf_nan=False)]  # uniform play has no more
+
+
+class Temperature(ValueHead):
+    """It counts in the values' unit, so it changes with them."""
+
+    def __init__(self, initial: float) -> None:
+        super().__init__()
+        self.log = nn.Parameter(torch.tensor([math.log(initial)]))
+
+    def scale_values(self, factor: Tensor) -> None:
+        self.log.add_(factor.log())
 
 
 class SoftActorCritics(nn.Module):
@@ -38,7 +50,7 @@ class SoftActorCritics(nn.Module):
         with torch.no_grad():  # start near a mean of 0 and a deviation of 1
             self.policy.weight.mul_(0.1)
         self.critic, self.twin = Critic(spec, net), Critic(spec, net)
-        self.log_temperature = nn.Parameter(torch.tensor([math.log(settings.initial_temperature)]))
+        self.temperature = Temperature(settings.initial_temperature)
         add_reward_unit(self)
 
     def forward(self, obs: dict[str, Tensor]) -> Squashed:  # over actions [B, D]
@@ -77,7 +89,7 @@ class SAC(Continuous[SACSettings, SoftActorCritics]):
         return self.sample(decision, rng), {"value": decision.value, "features": decision.extras["features"]}
 
     def loss(self, module: SoftActorCritics, target: SoftActorCritics, batch: Transitions, weights: Tensor) -> Loss:
-        temperature = module.log_temperature.detach().exp()
+        temperature = module.temperature.log.detach().exp()
         with torch.no_grad():
             action, log_prob = module(batch.next_obs).draw()  # [B, D], [B]
             next_q = torch.minimum(target.critic(batch.next_obs, action), target.twin(batch.next_obs, action))
@@ -92,7 +104,7 @@ class SAC(Continuous[SACSettings, SoftActorCritics]):
         actor_loss = (temperature * log_prob - torch.minimum(*values)).mean()
 
         entropy = -log_prob.detach().mean() / self.spec.actions.n
-        temperature_loss = module.log_temperature.sum() * (entropy - self.settings.target_entropy)
+        temperature_loss = module.temperature.log.sum() * (entropy - self.settings.target_entropy)
         size = (q_target - q.detach()).abs()
         metrics = {
             "critic_loss": critic_loss,

@@ -55,10 +55,10 @@ class _TimedRunner(InlineRunners):
 def measure(job: Job, seconds: float) -> Costs:
     """Trains inline for `seconds`, on one learner's share of the batch. A free-running replay is held at 1."""
     config, learners = job.config, job.config.cluster.num_learners
-    replay = {"learning_starts": min(_WARM_UP_STEPS, config.replay.learning_starts)}
+    replay = {"learning_starts": min(_WARM_UP_STEPS, config.replay.learning_starts), "device": "cpu"}
     changes = {
         "algorithm": config.algorithm | {"batch_size": max(1, config.algorithm["batch_size"] // learners)},
-        "cluster": config.cluster.model_copy(update={"num_env_runners": 1, "num_learners": 1}),
+        "cluster": config.cluster.model_copy(update={"num_env_runners": 1, "num_learners": 1, "runtime": "inline"}),
         "replay": config.replay.model_copy(
             update=replay | {"samples_per_insert": config.replay.samples_per_insert or 1}
         ),

@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from rlpipe.core.errors import RunError
+from rlpipe.core.errors import RunError, SaveError
 from rlpipe.core.job import Job
 from rlpipe.core.reports import Progress, Snapshot
 from rlpipe.distributed.actors import LearnerActor
@@ -82,7 +82,11 @@ class Learners:
             raise RunError("the learners are out of step, so their state cannot be saved")
         while self.members[0].pending:
             self.finished.append(self._wait_for_slice())
-        states = self._call("checkpoint", _STORAGE_PATIENCE * self._cluster.timeout_s, is_last)
+        try:
+            states = self._call("checkpoint", _STORAGE_PATIENCE * self._cluster.timeout_s, is_last)
+        except RunError as error:  # a GPU's last updates end only here, and one of them may have failed
+            self._is_in_step = len(self.members) == 1 or isinstance(error, SaveError)
+            raise
         return dataclasses.replace(states[0], parts=[part for state in states for part in state.parts])
 
     def _call(self, method: str, patience: float, *arguments: Any) -> list[Any]:

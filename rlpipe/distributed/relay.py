@@ -1,6 +1,5 @@
 """Weights leave a learner's node once, however many nodes its runners are on."""
 
-import itertools
 from typing import Any
 
 import ray
@@ -11,8 +10,9 @@ from rlpipe.core.fragment import Weights
 _SMALLEST_RELAYED = 1_000_000  # bytes; Ray hands a task's small result back to its caller
 
 
-def _pass_on(weights: Weights) -> Weights:
-    return weights
+class _Copier:
+    def pass_on(self, weights: Weights) -> Weights:
+        return weights
 
 
 def this_node() -> str:
@@ -20,19 +20,24 @@ def this_node() -> str:
 
 
 class Relay:
-    """A task copies each version to one of the runners' nodes, in turn, and the other nodes fetch that copy.
+    """An actor on one of the runners' nodes copies each version there, and the other nodes fetch that copy.
 
-    If the node is lost, Ray runs the task again elsewhere.
+    If the node is lost, Ray starts the actor elsewhere and asks it again. A task would often wait for a new process,
+    since Ray keeps no idle one on a node whose CPUs are taken.
     """
 
     def __init__(self) -> None:
         self.nodes: dict[int, str] = {}  # by runner
-        self._task: Any = ray.remote(num_cpus=0, max_retries=-1)(_pass_on)
-        self._turns = itertools.count()
+        self._kind: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Copier)
+        self._copier: Any = None
+        self._node = ""
 
     def publish(self, weights: Weights) -> ray.ObjectRef:
-        stored, others = ray.put(weights), sorted(set(self.nodes.values()) - {this_node()})
+        stored, others = ray.put(weights), set(self.nodes.values()) - {this_node()}
         if len(others) < 2 or sum(array.nbytes for array in weights.arrays.values()) < _SMALLEST_RELAYED:
             return stored
-        place = NodeAffinitySchedulingStrategy(others[next(self._turns) % len(others)], soft=True)
-        return self._task.options(scheduling_strategy=place).remote(stored)
+        if self._node not in others:
+            self._node = min(others)
+            place = NodeAffinitySchedulingStrategy(self._node, soft=True)
+            self._copier = self._kind.options(scheduling_strategy=place).remote()
+        return self._copier.pass_on.remote(stored)

@@ -54,6 +54,7 @@ class SeparateGames(VectorEnv):
     """The same games as `make_atari` gives, whose vector environment can only step all of its copies."""
 
     def __init__(self, config: EnvConfig, num_envs: int) -> None:
+        self.emulators: list[_Emulator] = []  # for `close`, if the next line raises
         self.num_envs, self.emulators = num_envs, [_Emulator(make_atari(config, 1)) for _ in range(num_envs)]
         self.single_observation_space = self.emulators[0].env.single_observation_space
         self.single_action_space = self.emulators[0].env.single_action_space

@@ -75,17 +75,20 @@ class Envs:
         """The first copy in the user's wrappers alone. A native vector environment has none."""
         return self._copies[0].env.env if self._copies else None
 
-    def rest(self, resting: np.ndarray) -> None:  # [B] bool
+    def rest(self, resting: np.ndarray) -> bool:  # [B] bool
         """Leave these copies alone until the next `reset`. What steps give for them means nothing.
 
-        A native vector environment of Gymnasium's steps them all the same.
+        Returns False for a native vector environment, which can only step all of its copies.
         """
-        self._resting = resting
         copies: Any = self._copies or getattr(self._env, "emulators", [])
-        for copy, rests in zip(copies, resting.tolist(), strict=False):
+        if not copies:
+            return False
+        self._resting = resting
+        for copy, rests in zip(copies, resting.tolist(), strict=True):
             copy.rests = rests
         if self._mask is not None:
             self._mask = self._mask | resting[:, None]
+        return True
 
     def reset(self, seed: int) -> Observation:
         self.rest(np.zeros(self.num_envs, bool))

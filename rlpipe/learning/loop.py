@@ -207,7 +207,7 @@ class LearnerLoop:
         if scales.may_change(env_steps, *rewards):
             self._flush()
             scales.fit_observations(env_steps)
-            if (factor := scales.fit_reward_unit(*rewards)) != 1:
+            if (factor := scales.fit_reward_unit(*rewards, self.learner.is_calibrated)) != 1:
                 self.feed.scale_priorities(factor)
         sample = self.feed.sample()
         self._watch.lap(_SAMPLE)

@@ -75,10 +75,12 @@ class Scales:
                 for layer in layers if summary[0, 0] else []:
                     layer.take_in(summary)
 
-    def fit_reward_unit(self, large_reward: float, may_fall: bool) -> float:
+    def fit_reward_unit(self, large_reward: float, may_fall: bool, is_calibrated: bool = False) -> float:
         """Given the largest of any learner's. Returns the factor by which errors change, counted in units."""
-        is_news = self._moves_unit and (large_reward, may_fall) != self._checked
-        if not is_news or (old := unit_of(self._modules[0])) is None:
+        if not self._moves_unit or (large_reward, may_fall) == self._checked:
+            return 1.0
+        if (old := unit_of(self._modules[0])) is None:
+            self._moves_unit = not is_calibrated  # a module that calibration has given no unit never gets one
             return 1.0
         self._checked = large_reward, may_fall
         if (new := unit_for(large_reward, old, may_fall)) != old:

@@ -43,6 +43,11 @@ class ValueHead(nn.Module):
         """The layers whose weights the values are proportional to."""
         raise NotImplementedError
 
+    def scale_values(self, factor: Tensor) -> None:  # []
+        for output in self.outputs():
+            for parameter in output.parameters():
+                parameter.mul_(factor)
+
 
 class QHead(ValueHead):
     """Action values from features; when dueling, as a state value plus centred advantages."""

@@ -67,15 +67,16 @@ def test_a_copy_that_has_finished_is_stepped_no_more(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("env", "network"),
+    ("env", "network", "count"),
     [
-        (gym_env("CartPole-v1"), {}),
-        (atari_env("ms_pacman", sticky_actions=0.25, noop_max=9), {"conv_filters": [[2, 8, 8]]}),
+        (gym_env("CartPole-v1"), {}, 12),
+        ({"id": None, "_target_": "gymnasium.envs.classic_control.CartPoleEnv"}, {}, 12),
+        (atari_env("ms_pacman", sticky_actions=0.25, noop_max=9), {"conv_filters": [[2, 8, 8]]}, 3),
     ],
 )
-def test_each_copy_plays_as_if_the_finished_ones_went_on(env, network):
+def test_each_copy_plays_as_if_the_finished_ones_went_on(env, network, count):
     """With a recurrent policy, whose state must stay with its copy."""
-    job = make_job(env=env, network=network, algorithm=R2D2_SETTINGS, evaluation={"episodes": 3})
+    job = make_job(env=env, network=network, algorithm=R2D2_SETTINGS, evaluation={"episodes": count})
     algorithm = algorithm_of(job)
     module = make_module(algorithm, 3)
     for parameter in module.parameters():
@@ -84,9 +85,9 @@ def test_each_copy_plays_as_if_the_finished_ones_went_on(env, network):
     evaluator.start(get_weights(module), 0)
     found = evaluator.advance(np.inf)
 
-    envs, agent = Envs(job.config.env, 3), Agent(algorithm, 3, module=module)
-    obs, playing = envs.reset(int(np.random.default_rng(0).integers(2**30))), np.ones(3, bool)
-    returns, lengths = np.zeros(3), np.zeros(3, int)
+    envs, agent = Envs(job.config.env, count), Agent(algorithm, count, module=module)
+    obs, playing = envs.reset(int(np.random.default_rng(0).integers(2**30))), np.ones(count, bool)
+    returns, lengths = np.zeros(count), np.zeros(count, int)
     while playing.any() and lengths.max() < 1000:
         step = envs.step(action := agent.decide(obs).action)
         agent.observe(action, step.reward)

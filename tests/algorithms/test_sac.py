@@ -7,6 +7,7 @@ from builders import SAC, gym_env, make_job
 
 from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.modules import algorithm_of, make_module
+from rlpipe.algorithms.reward_unit import change_unit
 from rlpipe.core.errors import ConfigError
 from rlpipe.networks.distributions import Squashed
 from rlpipe.replay.views import Transitions
@@ -39,7 +40,7 @@ def test_the_three_losses(monkeypatch):
     assert loss.total.item() == pytest.approx(6.89750 + (-0.40185 - 1) - 0.69315 * 1.80371, abs=1e-4)
     assert loss.metrics["entropy"].item() == pytest.approx(0.80371, abs=1e-5)
     loss.total.backward()
-    assert module.log_temperature.grad.item() == pytest.approx(1.80371, abs=1e-5)  # too much entropy: it cools
+    assert module.temperature.log.grad.item() == pytest.approx(1.80371, abs=1e-5)  # too much entropy: it cools
 
 
 def test_the_actor_climbs_the_lower_critic_and_moves_neither():
@@ -55,6 +56,12 @@ def test_the_actor_climbs_the_lower_critic_and_moves_neither():
     assert gradient() > 1e-4
     flatten(module.twin.output, -100)
     assert gradient() < 1e-7
+
+
+def test_a_larger_reward_unit_leaves_the_temperature_as_it_was():
+    algorithm, module = built()
+    change_unit(module, 40)
+    assert algorithm.loss(module, module, BATCH, torch.ones(2)).metrics["temperature"].item() == pytest.approx(0.5)
 
 
 def test_a_draws_log_probability_is_the_policys():

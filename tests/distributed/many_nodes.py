@@ -61,7 +61,7 @@ reaches_all(2)
 wait_until(lambda: holders(source._sync._newest) == {node.node_id for node in nodes})
 assert len(holders(stored[2]) - {this_node()}) == 1
 
-cluster.remove_node(nodes[1])
+cluster.remove_node(next(node for node in nodes if node.node_id == source._relay._node))
 for version in (3, 4, 5):
     reaches_all(version)
 wait_until(lambda: source.receive(1, lambda: Weights(5, {"w": np.full(1, 5)}, 0, ""), None) and source.faults)
