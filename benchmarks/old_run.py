@@ -109,6 +109,7 @@ def old_run() -> dict[str, Any]:
     return {
         "what": f"CartPole with {_ROWS:,} rows ({size / 1e6:.0f} MB) in a bucket that takes {_DELAY_S * 1000:.0f} ms a "
         f"request, resumed for {_SECONDS} s. In brackets, a new run on the local disk",
-        "found": f"`profile/learner/other`, which holds saving, is {old_share:.1%} ({young_share:.1%}). The largest "
+        "found": f"`profile/learner/other`, which holds saving and the loop's own bookkeeping, is {old_share:.1%} "
+        f"({young_share:.1%}). The largest "
         f"process of `resume` peaks at {old_mb} MB ({young_mb}), and `report` at {report_mb} MB",
     }

@@ -13,9 +13,9 @@ from rlpipe.core.errors import ConfigError, DivergedError
 from rlpipe.core.fragment import NO_ITEM, Arrays
 from rlpipe.core.group import Group
 from rlpipe.ops.returns import n_step_return
-from rlpipe.replay.buffer import ReplayBuffer, expected_row_bytes
 from rlpipe.replay.on_device import replay_device
 from rlpipe.replay.shard import Shard
+from rlpipe.replay.sizes import expected_row_bytes
 from rlpipe.replay.views import TransitionView, View
 
 
@@ -66,6 +66,8 @@ class OffPolicy(Algorithm[R, M]):
         return _Items(self)
 
     def make_feed(self, config: Experiment, group: Group, seed: int) -> Shard:
+        from rlpipe.replay.buffer import ReplayBuffer  # late, since numba takes 50 MB and only a learner needs it
+
         replay = config.replay.model_copy(update={"capacity": config.replay.capacity // group.size})
         device = replay_device(config, self.spec, replay.capacity)
         buffer = ReplayBuffer(self.spec, replay, self.view(), seed, self.extra_columns(), device)

@@ -21,8 +21,8 @@ from rlpipe.networks.recurrent import CoreChoice, make_core
 from rlpipe.ops.losses import sequence_priority
 from rlpipe.ops.rescaling import rescale, unscale
 from rlpipe.ops.returns import n_step_return
-from rlpipe.replay.buffer import state_bytes
 from rlpipe.replay.sequences import Sequences, SequenceView
+from rlpipe.replay.sizes import state_bytes
 
 
 class R2D2Settings(QSettings):

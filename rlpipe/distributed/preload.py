@@ -4,7 +4,8 @@ import numpy as np
 import ray.tune  # noqa: F401
 
 import rlpipe.envs.vector
-import rlpipe.learning.loop  # noqa: F401
+import rlpipe.learning.loop
+import rlpipe.replay.buffer  # noqa: F401
 from rlpipe.replay.sum_tree import SumTree
 
 SumTree(1).find(np.zeros(1))  # numba's first call sets up its compiler

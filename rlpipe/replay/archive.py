@@ -14,7 +14,7 @@ from rlpipe.core.fragment import Arrays
 from rlpipe.core.store import REPLAY_FOLDER, Store
 from rlpipe.replay import links
 from rlpipe.replay.buffer import ReplayBuffer
-from rlpipe.replay.storage import bytes_per_row
+from rlpipe.replay.sizes import bytes_per_row
 
 _CHUNK_BYTES = 64_000_000  # before compression
 

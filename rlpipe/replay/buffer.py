@@ -11,26 +11,12 @@ from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
 from rlpipe.replay import links
 from rlpipe.replay.feed import Sample
-from rlpipe.replay.on_device import observation_bytes
-from rlpipe.replay.storage import Storage, bytes_per_row
+from rlpipe.replay.sizes import TREE_BYTES_PER_ROW, state_bytes
+from rlpipe.replay.storage import Storage
 from rlpipe.replay.sum_tree import SumTree
 from rlpipe.replay.views import View
 
 MIN_PRIORITY = 1e-6  # an item with no error can still be drawn
-_STATE_OVERHEAD_BYTES = 200  # of the array and the dict entry around a stored state
-_TREE_BYTES_PER_ROW = 10
-_EXPECTED_FRAME_SHARE = 0.4  # that compression leaves, on the safe side for most Atari games
-
-
-def expected_row_bytes(spec: EnvSpec, config: ReplayConfig, notes: Mapping[str, Column] | None = None) -> int:
-    """Of the host's memory."""
-    if config.device == "cuda":
-        return bytes_per_row(spec, notes or {}) - sum(map(observation_bytes, spec.parts)) + _TREE_BYTES_PER_ROW
-    return bytes_per_row(spec, notes or {}, config.compress_frames, _EXPECTED_FRAME_SHARE) + _TREE_BYTES_PER_ROW
-
-
-def state_bytes(floats: int) -> int:
-    return 4 * floats + _STATE_OVERHEAD_BYTES
 
 
 class ReplayBuffer:
@@ -63,7 +49,7 @@ class ReplayBuffer:
     @property
     def nbytes(self) -> int:
         each = next((state_bytes(state.size) for state in self.states.values()), 0)
-        return self.storage.nbytes + _TREE_BYTES_PER_ROW * self.storage.num_rows + each * len(self.states)
+        return self.storage.nbytes + TREE_BYTES_PER_ROW * self.storage.num_rows + each * len(self.states)
 
     def add(self, fragment: Fragment) -> None:
         storage, window = self.storage, self.window

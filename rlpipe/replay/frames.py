@@ -11,10 +11,6 @@ from rlpipe.compat.lz4_library import lz4_functions
 _BYTES_PER_SLOT = 8 + 4 + 4
 
 
-def can_compress() -> bool:
-    return lz4_functions() is not None
-
-
 class Frames:
     """Indexed by arrays of slots, like the NumPy array of bytes that it stands for. Unwritten slots hold zeros.
 

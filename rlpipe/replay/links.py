@@ -90,3 +90,24 @@ def stream_roots(gap: np.ndarray) -> np.ndarray:  # [N] -> [N]
     for row in range(len(gap)):
         roots[row] = roots[row - gap[row]]
     return roots
+
+
+@njit(cache=True, nogil=True)
+def n_steps(
+    rewards: np.ndarray, flags: np.ndarray, window: np.ndarray, stack: int, gamma: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:  # window [stack + n, B] -> [B], [B], slots [stack, B]
+    size = window.shape[1]
+    reward, discount = np.empty(size, np.float32), np.empty(size, np.float32)
+    next_history = np.empty((stack, size), np.int64)
+    for slot in window[stack - 1]:
+        prefetch(rewards, slot)
+    for i in range(size):
+        total, weight, row = 0.0, 1.0, stack - 1
+        while row < len(window) - 1 and not flags[window[row, i]] & FINAL:
+            total += weight * rewards[window[row, i]]
+            weight *= 0.0 if flags[window[row, i]] & TERMINATED else gamma
+            row += 1
+        reward[i], discount[i] = total, weight
+        for frame in range(stack):
+            next_history[frame, i] = window[row - stack + 1 + frame, i]
+    return reward, discount, next_history

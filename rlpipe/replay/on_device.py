@@ -1,7 +1,5 @@
 """Observations in a device's memory: each is uploaded once, and a batch costs the host only its indices."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,12 +7,9 @@ from torch import Tensor
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import RunError
 from rlpipe.core.spec import EnvSpec, ObsPart
+from rlpipe.replay.sizes import observation_bytes
 
 _AUTO_SHARE = 0.5  # of a GPU's free memory; the rest is for the updates
-
-
-def observation_bytes(part: ObsPart) -> int:
-    return math.prod(part.stored_shape) * np.dtype(part.dtype).itemsize
 
 
 def replay_device(config: Experiment, spec: EnvSpec, capacity: int) -> str | None:

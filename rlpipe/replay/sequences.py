@@ -1,6 +1,7 @@
 """The replay read as sequences. They overlap as views only: no step is stored twice."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 from rlpipe.core.fragment import Window
 from rlpipe.core.spec import EnvSpec
 from rlpipe.core.trees import node
-from rlpipe.replay.links import FINAL, TERMINATED
-from rlpipe.replay.storage import Storage
 from rlpipe.replay.views import as_tensors
+
+if TYPE_CHECKING:  # it loads numba, which only a learner needs
+    from rlpipe.replay.storage import Storage
 
 
 @node
@@ -59,14 +61,14 @@ class SequenceView:
         # The first row also needs the action before it, and the older frames of its stack.
         return Window(before=self.burn_in + max(1, spec.frame_stack - 1), after=self.length + self.n_step - 1)
 
-    def gather(self, storage: Storage, slots: np.ndarray, states: np.ndarray | None) -> Sequences:
+    def gather(self, storage: "Storage", slots: np.ndarray, states: np.ndarray | None) -> Sequences:
         span, stack = self.window(storage.spec), storage.spec.frame_stack
         window = storage.windows(slots, span.before, span.after)
         first = span.before - self.burn_in
         previous, ahead = window[first - 1 : -1], window[span.before :]  # [T, B], [L + n, B]
         history = sliding_window_view(window[first - stack + 1 :], stack, axis=0)  # [T, B, stack]
         obs = storage.observations(history.reshape(-1, stack).T)
-        final = storage.flags[ahead] & FINAL > 0
+        terminated, final = storage.ends_at(ahead)
         prev_action = storage.action[previous]
         prev_action[previous == storage.blank] = storage.spec.actions.blank(1)[0]
         return Sequences(
@@ -77,7 +79,7 @@ class SequenceView:
             blank_rows=torch.from_numpy((window[first : span.before] == storage.blank).sum(0)),
             action=torch.from_numpy(storage.action[ahead]),
             reward=torch.from_numpy(storage.reward[ahead]),
-            terminated=torch.from_numpy(storage.flags[ahead] & TERMINATED > 0),
+            terminated=torch.from_numpy(terminated),
             final=torch.from_numpy(final),
             env_steps=int(np.count_nonzero(~final[: self.length])),
             notes=as_tensors(storage.notes_at(ahead)),

@@ -1,6 +1,6 @@
 """One learner's part of the replay, under the rate limiter that all share."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -8,15 +8,19 @@ from rlpipe.core.config import ReplayConfig
 from rlpipe.core.fragment import Fragment
 from rlpipe.core.group import Group
 from rlpipe.core.store import Store
-from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.limiter import RateLimiter
+
+if TYPE_CHECKING:  # it loads numba, which only a learner needs
+    from rlpipe.replay.buffer import ReplayBuffer
 
 
 class Shard:
     room = None
 
-    def __init__(self, buffer: ReplayBuffer, config: ReplayConfig, batch_size: int, group: Group, layout: str) -> None:
+    def __init__(
+        self, buffer: "ReplayBuffer", config: ReplayConfig, batch_size: int, group: Group, layout: str
+    ) -> None:
         """`layout` names the shape of the items. A replay that was saved with another cannot be read."""
         self.buffer = buffer
         self.limiter = RateLimiter(config.samples_per_insert, config.learning_starts)  # with every shard's counts

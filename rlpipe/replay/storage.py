@@ -1,6 +1,5 @@
 """A ring of rows from many streams, each row stored once."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,32 +7,11 @@ from numba import njit
 from torch import Tensor
 
 from rlpipe.core.fragment import Arrays, Column, Fragment
-from rlpipe.core.spec import EnvSpec, ObsPart
+from rlpipe.core.spec import EnvSpec
 from rlpipe.replay import links
-from rlpipe.replay.frames import Frames, can_compress
-from rlpipe.replay.on_device import OnDevice, observation_bytes
-
-_LINK_BYTES = 8 + 8
-_SMALLEST_COMPRESSED = 1024  # bytes of a frame
-
-
-def _is_compressed(part: ObsPart, compress: bool) -> bool:
-    is_frame = part.kind == "image" and part.dtype == "uint8" and math.prod(part.stored_shape) >= _SMALLEST_COMPRESSED
-    return compress and is_frame and part.stack > 1 and can_compress()
-
-
-def _plain_columns(spec: EnvSpec, notes: Mapping[str, Column]) -> dict[str, Column]:
-    """All but the observations."""
-    action = spec.actions.blank(1)
-    own = {"action": Column(action.shape[1:], action.dtype.name), "reward": Column(), "flags": Column(dtype="uint8")}
-    return own | {f"notes:{name}": column for name, column in notes.items()}
-
-
-def bytes_per_row(spec: EnvSpec, notes: Mapping[str, Column], compress: bool = False, frame_share: float = 0.0) -> int:
-    """Compressed frames count with `frame_share` of their size."""
-    sizes = [(observation_bytes(p), _is_compressed(p, compress)) for p in spec.parts]
-    obs = sum(int(size * frame_share) if compressed else size for size, compressed in sizes)
-    return _LINK_BYTES + obs + sum(column.zeros(1).nbytes for column in _plain_columns(spec, notes).values())
+from rlpipe.replay.frames import Frames
+from rlpipe.replay.on_device import OnDevice
+from rlpipe.replay.sizes import bytes_per_row, is_compressed, plain_columns
 
 
 class Storage:
@@ -54,14 +32,14 @@ class Storage:
         self.env_steps = 0  # stored rows that are not final
         self.obs: dict[str, np.ndarray | Frames | OnDevice] = {}
         for part in spec.parts:
-            if _is_compressed(part, compress):
+            if is_compressed(part, compress):
                 self.obs[part.name] = Frames(capacity + 1, part.stored_shape)
             else:
                 shape = (capacity + 1, *part.stored_shape)
                 self.obs[part.name] = OnDevice(shape[0], part, device) if device else np.zeros(shape, part.dtype)
                 self.obs[part.name][np.array([self.blank])] = part.newest(part.blank(1))
         self._row_bytes = bytes_per_row(spec, notes, compress)
-        plain = {name: column.zeros(capacity + 1) for name, column in _plain_columns(spec, notes).items()}
+        plain = {name: column.zeros(capacity + 1) for name, column in plain_columns(spec, notes).items()}
         self.columns = self.obs | plain  # by their names in a saved replay
         self.action, self.reward, self.flags = plain["action"], plain["reward"], plain["flags"]
         self.flags[self.blank] = links.FINAL
@@ -121,6 +99,15 @@ class Storage:
 
     def windows(self, slots: np.ndarray, before: int, after: int) -> np.ndarray:  # [N] -> [before + 1 + after, N]
         return links.windows(self.earlier, self.later, self.flags, slots, before, after)
+
+    def n_steps(self, window: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For `windows` [stack + n, B]: the return [B], its discount [B], and the last frames' slots [stack, B]."""
+        return links.n_steps(self.reward, self.flags, window, self.spec.frame_stack, gamma)
+
+    def ends_at(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [...] each
+        """Whether each row terminated its episode, and whether it is final."""
+        flags = self.flags[slots]
+        return flags & links.TERMINATED > 0, flags & links.FINAL > 0
 
     def notes_at(self, slots: np.ndarray) -> Arrays:  # [...] -> [..., *shape]
         return {name: self.columns[f"notes:{name}"][slots] for name in self.notes}

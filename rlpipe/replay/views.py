@@ -2,19 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
-from rlpipe.compat.prefetch import prefetch
 from rlpipe.core.fragment import Window
 from rlpipe.core.spec import EnvSpec
 from rlpipe.core.trees import node
-from rlpipe.replay.links import FINAL, TERMINATED
-from rlpipe.replay.storage import Storage
+
+if TYPE_CHECKING:  # it loads numba, which only a learner needs
+    from rlpipe.replay.storage import Storage
 
 
 class Batch(Protocol):
@@ -29,7 +28,7 @@ class Batch(Protocol):
 class View(Protocol):
     def window(self, spec: EnvSpec) -> Window: ...
 
-    def gather(self, storage: Storage, slots: np.ndarray, states: np.ndarray | None) -> Batch:
+    def gather(self, storage: "Storage", slots: np.ndarray, states: np.ndarray | None) -> Batch:
         """The items that start at `slots` [B], given their stored recurrent states [B, S] if they have any."""
 
 
@@ -69,10 +68,10 @@ class TransitionView:
     def window(self, spec: EnvSpec) -> Window:
         return Window(before=spec.frame_stack - 1, after=self.n_step)
 
-    def gather(self, storage: Storage, slots: np.ndarray, states: np.ndarray | None) -> Transitions:
+    def gather(self, storage: "Storage", slots: np.ndarray, states: np.ndarray | None) -> Transitions:
         stack = storage.spec.frame_stack
         window = storage.windows(slots, stack - 1, self.n_step)
-        reward, discount, next_history = _n_steps(storage.reward, storage.flags, window, stack, self.gamma)
+        reward, discount, next_history = storage.n_steps(window, self.gamma)
         return Transitions(
             obs=as_tensors(storage.observations(window[:stack])),
             action=torch.from_numpy(storage.action[slots]),
@@ -86,24 +85,3 @@ class TransitionView:
 
 def as_tensors(arrays: Mapping[str, np.ndarray | Tensor]) -> dict[str, Tensor]:
     return {name: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for name, x in arrays.items()}
-
-
-@njit(cache=True, nogil=True)
-def _n_steps(
-    rewards: np.ndarray, flags: np.ndarray, window: np.ndarray, stack: int, gamma: float
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:  # window [stack + n, B] -> [B], [B], slots [stack, B]
-    size = window.shape[1]
-    reward, discount = np.empty(size, np.float32), np.empty(size, np.float32)
-    next_history = np.empty((stack, size), np.int64)
-    for slot in window[stack - 1]:
-        prefetch(rewards, slot)
-    for i in range(size):
-        total, weight, row = 0.0, 1.0, stack - 1
-        while row < len(window) - 1 and not flags[window[row, i]] & FINAL:
-            total += weight * rewards[window[row, i]]
-            weight *= 0.0 if flags[window[row, i]] & TERMINATED else gamma
-            row += 1
-        reward[i], discount[i] = total, weight
-        for frame in range(stack):
-            next_history[frame, i] = window[row - stack + 1 + frame, i]
-    return reward, discount, next_history

@@ -17,8 +17,9 @@ from rlpipe.core.group import Group
 from rlpipe.core.metrics import Tally
 from rlpipe.learning.learner import Learner
 from rlpipe.ops.rescaling import rescale, unscale
-from rlpipe.replay.buffer import ReplayBuffer, expected_row_bytes
+from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.feed import Sample
+from rlpipe.replay.sizes import expected_row_bytes
 
 
 class Watched(R2D2):

@@ -1,5 +1,7 @@
 """Priorities, importance weights and memory."""
 
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -8,7 +10,8 @@ from builders import every_item, make_fragment, pixel_spec, replay_config
 
 from rlpipe.core.fragment import NO_ITEM
 from rlpipe.core.spec import EnvSpec, ObsPart
-from rlpipe.replay.buffer import ReplayBuffer, expected_row_bytes
+from rlpipe.replay.buffer import ReplayBuffer
+from rlpipe.replay.sizes import expected_row_bytes
 from rlpipe.replay.views import TransitionView
 
 SPEC = pixel_spec()
@@ -112,3 +115,13 @@ def test_each_step_and_each_frame_is_stored_once():
         tracemalloc.stop()
     assert 1000 * 84 * 84 < held < 1000 * (84 * 84 + 100)
     assert replay.nbytes == 1000 * expected_row_bytes(spec, config) == pytest.approx(held, rel=0.01)
+
+
+def test_checking_a_run_does_not_load_numba():
+    script = """
+import sys, rlpipe.api.train, rlpipe.config.compose as composing, rlpipe.config.preflight as preflight
+for algorithm in ("apex_dqn", "r2d2"):
+    preflight.prepare(*composing.compose([f"algorithm={algorithm}"]), print)
+assert "numba" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,51 @@
+"""What a replay's row holds, and the memory that it takes."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from rlpipe.compat.lz4_library import lz4_functions
+from rlpipe.core.config import ReplayConfig
+from rlpipe.core.fragment import Column
+from rlpipe.core.spec import EnvSpec, ObsPart
+
+_LINK_BYTES = 8 + 8
+_SMALLEST_COMPRESSED = 1024  # bytes of a frame
+_STATE_OVERHEAD_BYTES = 200  # of the array and the dict entry around a stored state
+TREE_BYTES_PER_ROW = 10
+_EXPECTED_FRAME_SHARE = 0.4  # that compression leaves, on the safe side for most Atari games
+
+
+def observation_bytes(part: ObsPart) -> int:
+    return math.prod(part.stored_shape) * np.dtype(part.dtype).itemsize
+
+
+def is_compressed(part: ObsPart, compress: bool) -> bool:
+    is_frame = part.kind == "image" and part.dtype == "uint8" and math.prod(part.stored_shape) >= _SMALLEST_COMPRESSED
+    return compress and is_frame and part.stack > 1 and lz4_functions() is not None
+
+
+def plain_columns(spec: EnvSpec, notes: Mapping[str, Column]) -> dict[str, Column]:
+    """All but the observations."""
+    action = spec.actions.blank(1)
+    own = {"action": Column(action.shape[1:], action.dtype.name), "reward": Column(), "flags": Column(dtype="uint8")}
+    return own | {f"notes:{name}": column for name, column in notes.items()}
+
+
+def bytes_per_row(spec: EnvSpec, notes: Mapping[str, Column], compress: bool = False, frame_share: float = 0.0) -> int:
+    """Compressed frames count with `frame_share` of their size."""
+    sizes = [(observation_bytes(p), is_compressed(p, compress)) for p in spec.parts]
+    obs = sum(int(size * frame_share) if compressed else size for size, compressed in sizes)
+    return _LINK_BYTES + obs + sum(column.zeros(1).nbytes for column in plain_columns(spec, notes).values())
+
+
+def expected_row_bytes(spec: EnvSpec, config: ReplayConfig, notes: Mapping[str, Column] | None = None) -> int:
+    """Of the host's memory."""
+    if config.device == "cuda":
+        return bytes_per_row(spec, notes or {}) - sum(map(observation_bytes, spec.parts)) + TREE_BYTES_PER_ROW
+    return bytes_per_row(spec, notes or {}, config.compress_frames, _EXPECTED_FRAME_SHARE) + TREE_BYTES_PER_ROW
+
+
+def state_bytes(floats: int) -> int:
+    return 4 * floats + _STATE_OVERHEAD_BYTES
