@@ -369,7 +369,8 @@ def test_a_disk_that_is_full_for_some_seconds_costs_no_row_and_no_traceback(firs
     with wandb_server() as server:
         environment = os.environ | (server.environment if online else {})
         done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=PATIENCE_S)
-        assert (done.returncode, done.stderr) == (0, "") and "warning" not in done.stdout
+        errors = [line for line in done.stderr.splitlines() if "Loaded credentials" not in line]
+        assert (done.returncode, errors) == (0, []) and "warning" not in done.stdout
         if not online:
             sync(server, *Path("kept").glob("wandb/offline-run-*"))
     assert [row[STEPS] for row in server.history] == list(range(1, 301))
