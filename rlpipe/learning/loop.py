@@ -1,5 +1,6 @@
 """A learner's side of a run: take in fragments, train, and say when something is due."""
 
+import contextlib
 import math
 import time
 from base64 import b64decode, b64encode
@@ -23,6 +24,7 @@ from rlpipe.learning.gpu_learner import GpuLearner
 from rlpipe.learning.learner import Learner, Priorities
 from rlpipe.learning.sources import FragmentSource
 from rlpipe.learning.updates import ThreadedUpdates, Updates
+from rlpipe.replay.feed import Feed
 
 _GROUP_PATIENCE_S = 0.005  # the other learners wait while one looks for a fragment
 _RECEIVE, _UPDATE, _OTHER = "transport/receive", "learner/update", "learner/other"
@@ -67,9 +69,8 @@ class LearnerLoop:
         group = self._group = group or Group()
         self.learner = _make_learner(job, algorithm_of(job), group)
         self._updates = _make_updates(job, self.learner)
-        algorithm = self._algorithm = self._updates.algorithm
-        self.feed = algorithm.make_feed(config, group, derive_seed(config.seed, Stream.REPLAY, group.rank))
-        algorithm.retune_feed(self.feed, config.replay)
+        self._algorithm = self._updates.algorithm
+        self.feed = self._make_feed()
         torch.manual_seed(derive_seed(config.seed, Stream.LOSS, group.rank, job.restart_count))
         self._job, self._source = job, source
         self._storage: Store | None = None
@@ -158,8 +159,22 @@ class LearnerLoop:
             every.fires(saved.counters.env_steps)
         if self._group.rank < len(parts) and (rng := parts[self._group.rank].get("torch_rng")):
             torch.set_rng_state(torch.frombuffer(bytearray(b64decode(rng)), dtype=torch.uint8))
-        if not self.feed.load(parts, self._store()) and saved.counters.env_steps:
+        if not self._load_feed(parts) and saved.counters.env_steps:
             self._tally.warn("the checkpoint has no replay that fits this run, so learning waits for it to refill")
+
+    def _make_feed(self) -> Feed:
+        config, group = self._config, self._group
+        feed = self._algorithm.make_feed(config, group, derive_seed(config.seed, Stream.REPLAY, group.rank))
+        self._algorithm.retune_feed(feed, config.replay)
+        return feed
+
+    def _load_feed(self, parts: list[dict[str, Any]]) -> bool:
+        """A file may have gone since the trial checked them all."""
+        with contextlib.suppress(FileNotFoundError):
+            return self.feed.load(parts, self._store())
+        del self.feed  # half filled; and two may not fit the memory
+        self.feed = self._make_feed()
+        return self.feed.load(parts, None)
 
     def _save_feed(self, store: Store | None, is_last: bool) -> dict[str, Any]:
         try:

@@ -178,7 +178,8 @@ def autoscaling_head(config):
     from ray.autoscaler._private.util import prepare_config
 
     config = prepare_config(config)  # as `ray up` does
-    offered = json.dumps(config["available_node_types"]["head"]["resources"])
+    # As options: the nodes would inherit the variable that `ray up` sets, and offer the same.
+    offered = [f"--num-{k.lower()}s={n}" for k, n in config["available_node_types"]["head"]["resources"].items()]
     module = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
     config["provider"] = {"type": "external", "module": module, "use_node_id_as_ip": True}
     config["provider"] |= {"disable_node_updaters": True, "disable_launch_config_check": True}
@@ -188,10 +189,9 @@ def autoscaling_head(config):
     env = {
         "RAY_enable_autoscaler_v2": "1",
         "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
-        "RAY_OVERRIDE_RESOURCES": offered,
     }
     env |= {"RAY_NODE_TYPE_NAME": "ray.head.default", "RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
-    return ray_head(TOKEN, f"--autoscaling-config={Path('fake.yaml').absolute()}", env=env)
+    return ray_head(TOKEN, f"--autoscaling-config={Path('fake.yaml').absolute()}", *offered, env=env)
 
 
 def test_the_job_scales_up_the_rendered_node_types(monkeypatch):

@@ -7,6 +7,7 @@ from builders import constant_q, counter_env, every_item, gym_env, make_job
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.core import metrics
 from rlpipe.core.errors import DivergedError
+from rlpipe.core.store import LOCK
 from rlpipe.learning.loop import LearnerLoop
 from rlpipe.runs.inline import InlineRunners
 
@@ -98,3 +99,15 @@ def test_the_result_does_not_depend_on_how_the_time_is_sliced():
 def test_a_diverged_loss_stops_the_loop():
     with pytest.raises(DivergedError, match="the loss diverged at update 1 "):
         run(make_job(env=counter_env(scale=1e30), stop={"env_steps": 100}))
+
+
+def test_a_replay_file_that_goes_while_a_run_resumes_costs_only_the_replay(tmp_path):
+    job = make_job(env=gym_env("CartPole-v1"), stop={"env_steps": 64}, run_dir=str(tmp_path))
+    (tmp_path / LOCK).write_text(job.token)
+    saved = run(job)[0].checkpoint()
+    (tmp_path / saved.parts[0]["chunks"][0]["name"]).unlink()
+    loop = LearnerLoop(job, InlineRunners(job))
+    loop.restore(saved)
+    progress = loop.advance(np.inf)
+    assert (loop.feed.buffer.storage.num_added, progress.counters.updates) == (0, saved.counters.updates)
+    assert "waits for it to refill" in str(progress.tally.warnings)
