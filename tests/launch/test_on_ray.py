@@ -182,7 +182,7 @@ def autoscaling_head(config):
     offered = [f"--num-{k.lower()}s={n}" for k, n in config["available_node_types"]["head"]["resources"].items()]
     module = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
     config["provider"] = {"type": "external", "module": module, "use_node_id_as_ip": True}
-    config["provider"] |= {"disable_node_updaters": True, "disable_launch_config_check": True}
+    config["provider"] |= {"disable_node_updaters": True, "disable_launch_config_check": True, "launch_multiple": True}
     config["available_node_types"]["ray.head.default"] = config["available_node_types"].pop("head")
     config |= {"head_node_type": "ray.head.default", "file_mounts": {}}
     Path("fake.yaml").write_text(json.dumps(config))
