@@ -179,7 +179,8 @@ def autoscaling_head(config):
 
     config = prepare_config(config)  # as `ray up` does
     # As options: the nodes would inherit the variable that `ray up` sets, and offer the same.
-    offered = [f"--num-{k.lower()}s={n}" for k, n in config["available_node_types"]["head"]["resources"].items()]
+    own = dict(config["available_node_types"]["head"]["resources"])
+    offered = [f"--num-cpus={own.pop('CPU')}", f"--num-gpus={own.pop('GPU')}", f"--resources={json.dumps(own)}"]
     module = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
     config["provider"] = {"type": "external", "module": module, "use_node_id_as_ip": True}
     config["provider"] |= {"disable_node_updaters": True, "disable_launch_config_check": True, "launch_multiple": True}
