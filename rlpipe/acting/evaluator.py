@@ -20,6 +20,7 @@ from rlpipe.core.spec import Observation
 from rlpipe.envs.info import successes, tally_info
 from rlpipe.envs.restarts import CAUSE
 from rlpipe.envs.vector import Envs
+from rlpipe.networks.encoder import use_cpu_kernels
 
 _MOST_CRASHED_EPISODES = 24  # in rounds that follow each other and finish none
 
@@ -48,6 +49,7 @@ class Evaluator:
         self._envs = Envs(env, -(-config.episodes // rounds), may_rest=True)
         self.spec = self._envs.spec
         self._algorithm, self._module = algorithm, make_module(algorithm)
+        use_cpu_kernels(self._module, only_acts=True)
         self._steps: Generator[None, None, Evaluation] | None = None
 
     def start(self, weights: Arrays, seed: int, counters: Counters = Counters()) -> None:  # noqa: B008

@@ -15,6 +15,7 @@ from rlpipe.core.fragment import Arrays, Weights
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.metrics import Tally
 from rlpipe.core.spec import Observation
+from rlpipe.networks.encoder import use_cpu_kernels
 
 
 class LocalExplorer:
@@ -27,6 +28,7 @@ class LocalExplorer:
         self.agent = Agent(self._algorithm, len(rank), device, module)
         # A server's batches keep changing their size.
         if module is None and device == "cpu" and can_record(self._algorithm, self.agent.module, job.config, device):
+            use_cpu_kernels(self.agent.module, only_acts=True)
             self.agent.tracer = Tracer(self._algorithm, [self.agent.module])
         self._declared = self._algorithm.extra_columns()
         self.whole_stacks = self._postprocessor.whole_stacks

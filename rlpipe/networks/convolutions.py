@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rlpipe.core.config import NetworkConfig
 from rlpipe.core.errors import ConfigError
 
+LARGEST_GRID = 16  # cells a side
 _SMALLEST_FOR_8X8 = 36  # the side at which the third convolution still has an output
 
 
@@ -36,7 +37,7 @@ def convolutions(config: NetworkConfig, shape: tuple[int, ...]) -> tuple[nn.Sequ
         return _plain(channels, [(32, 8, 4), (64, 4, 2), (64, 3, 1)]), 512
     if side >= _SMALLEST_FOR_8X8:
         return _plain(channels, [(16, 8, 4), (32, 4, 2), (32, 3, 2)]), 256
-    if side > 16:
+    if side > LARGEST_GRID:
         return _plain(channels, [(16, 4, 2), (32, 3, 2)]), 256
     return nn.Sequential(_GridConv(shape, 16, min(3, side))), 128
 

@@ -2,17 +2,19 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rlpipe.compat.fallbacks import drop
 from rlpipe.compat.kernels import cpu_has_bfloat16
 from rlpipe.core.config import NetworkConfig
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec, ObsPart
-from rlpipe.networks.convolutions import convolutions
+from rlpipe.networks.convolutions import LARGEST_GRID, convolutions
 from rlpipe.networks.layers import Dense
 from rlpipe.networks.scaling import WIDEST, Standardised
 
@@ -69,7 +71,11 @@ class _Image(nn.Module):
     def __init__(self, part: ObsPart, config: NetworkConfig) -> None:
         super().__init__()
         self.numbers = Standardised(part) if config.normalize and not config.subtract_background else _Numbers(part)
-        self.halve = config.halve_images
+        self.halve, self._part = config.halve_images, part
+        self._halves_fast = self._skips_background = False
+        # A grid's cells are mostly empty. Few of a picture's pixels are, unless its background is taken away.
+        is_grid = max(part.shape[:2]) <= LARGEST_GRID and not config.normalize and not any(part.shift)
+        self._is_sparse = (is_grid or config.subtract_background) and config.encoder != "impala_cnn"
         height, width, channels = part.shape
         shape = (max(1, height // 2), max(1, width // 2), channels) if self.halve else part.shape
         self.sides = shape[:2]
@@ -85,6 +91,8 @@ class _Image(nn.Module):
 
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, H, W, C] -> [N, H', W', C']
         x = self._resized(x)
+        if self._skips_background and x.dtype == torch.uint8:
+            return self._from_foreground(x)
         if self.background is None:
             x = self.numbers(x, dtype)
         else:
@@ -97,7 +105,40 @@ class _Image(nn.Module):
             self.background.copy_(self._resized(x.flatten(0, -4)).median(0).values / group.size)
             group.all_reduce(self.background)
 
+    def use_cpu_kernels(self) -> None:
+        """Each is tried first, so that one that cannot be compiled is left out."""
+        height, width, channels = self._part.shape
+        may_halve, may_skip = self.halve and height % 2 == width % 2 == 0, self._is_sparse and len(self.stack) > 0
+        if self._part.dtype != "uint8" or not (may_halve or may_skip):
+            return
+        try:
+            from rlpipe.networks.cpu_kernels import can_convolve, halve
+
+            if may_halve:
+                halve(torch.zeros(1, height, width, channels, dtype=torch.uint8))
+                self._halves_fast = True
+            if may_skip and can_convolve((*self.sides, channels), len(self.stack.get_parameter("0.weight"))):
+                self._from_foreground(torch.zeros(1, *self.sides, channels, dtype=torch.uint8))
+                self._skips_background = True
+        except Exception as error:
+            drop("compiled loops for images", error)
+
+    def _from_foreground(self, x: Tensor) -> Tensor:  # bytes [N, H, W, C] -> [N, H', W', C']
+        from rlpipe.networks.cpu_kernels import convolve_foreground
+
+        first: Any = self.stack[0]
+        background, scale = self.background, self.numbers.scale
+        background, scale = (
+            (torch.zeros(x.shape[1:]), scale) if background is None else (background, _FOREGROUND_GAIN * scale)
+        )
+        x = convolve_foreground(x, background, first.weight * scale.view(-1, 1, 1), first.bias, first.stride[0])
+        return self.stack[2:](x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # past its ReLU
+
     def _resized(self, x: Tensor) -> Tensor:  # [N, H, W, C]
+        if self._halves_fast and x.dtype == torch.uint8:
+            from rlpipe.networks.cpu_kernels import halve
+
+            return halve(x)
         x = x.contiguous()
         if not self.halve:
             return x
@@ -141,6 +182,15 @@ class Encoder(nn.Module):
     def _features(self, obs: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
         parts = [branch.forward(obs[name], dtype).flatten(1) for name, branch in self._named]
         return self.dense.forward(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+
+
+def use_cpu_kernels(module: nn.Module, only_acts: bool) -> None:
+    """For a module that stays on the CPU, and is never exported."""
+    for layer in module.modules():
+        if isinstance(layer, _Image):
+            layer.use_cpu_kernels()
+        elif isinstance(layer, Dense) and only_acts:
+            layer.transpose_in_memory()
 
 
 def _branch(part: ObsPart, config: NetworkConfig) -> _Numbers | Standardised | _OneHot | _Image:

@@ -30,6 +30,11 @@ class Dense(nn.Module):
             x = x.relu_()
         return x
 
+    def transpose_in_memory(self) -> None:
+        """On a CPU, BLAS would otherwise repack the weights for each small batch. A backward pass loses as much."""
+        for linear, _ in self._layers:
+            linear.weight.data = linear.weight.data.t().contiguous().t()
+
 
 def q_of(head: nn.Module, features: Tensor, mask: Tensor | None) -> Tensor:  # [..., F], [..., A] -> [..., A]
     """A user's head in the place of ours takes no mask."""
