@@ -1,5 +1,6 @@
 _target_: rlpipe.algorithms.apex_dqn.ApexDQN
 lr: 1e-3
+lr_factor: 1.0
 gamma: 0.99
 batch_size: 256
 n_step: 3

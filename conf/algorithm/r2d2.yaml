@@ -1,5 +1,6 @@
 _target_: rlpipe.algorithms.r2d2.R2D2
 lr: 1e-3
+lr_factor: 1.0
 gamma: 0.99
 batch_size: 32
 n_step: 3

@@ -14,6 +14,9 @@ network:
   layer_norm: false
 
 algorithm:
+  lr: 1.5e-3
+  lr_factor: 1.0
+  target_update_every: 50
   batch_size: 128
   n_step: 3
   advantage_learning: 0
@@ -23,6 +26,7 @@ replay:
   capacity: 100_000
   learning_starts: 2_000
   samples_per_insert: 4
+  alpha: 0.6
 
 cluster:
   num_env_runners: 1

@@ -4,4 +4,7 @@ algorithm:
   batch_size: 16
   sequence_length: 8
   burn_in: 2
-  target_update_every: 250
+  target_update_every: 1
+
+replay:
+  alpha: 0.4

@@ -68,8 +68,8 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
     def loss(self, module: nn.Module, target: nn.Module, batch: Transitions, weights: Tensor) -> Loss:
         values = self._values
         with torch.no_grad():  # double Q: the online network picks the action, and the target network values it
-            next_action = values.greedy(forbid(module(batch.next_obs), mask_of(self.spec, batch.next_obs)))
-            next_value = values.of(target(batch.next_obs), next_action)  # [B]
+            q_next = forbid(module(batch.next_obs), mask_of(self.spec, batch.next_obs))  # [B, A]
+            next_value = values.of(q_next if target is module else target(batch.next_obs), values.greedy(q_next))
             q_target = torch.addcmul(batch.reward, batch.discount, next_value)
         q_all = module(batch.obs)  # [B, A]
         q = values.of(q_all, batch.action)

@@ -185,7 +185,7 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
 class Algorithm(BaseAlgorithm[S, M]):
     """One that rlpipe's own runners and learners train. Subclass `OffPolicy` or `OnPolicy`."""
 
-    has_target: ClassVar[bool]  # without one, `target` is the module itself
+    has_target: bool  # without one, `target` is the module itself
 
     @abstractmethod
     def make_postprocessor(self) -> Postprocessor: ...
@@ -229,7 +229,7 @@ class Algorithm(BaseAlgorithm[S, M]):
         Args:
             parameters: Those of the module that require a gradient.
         """
-        return self._adam(parameters, eps=1e-5)
+        return self._adam(parameters, self.settings.lr, eps=1e-5)
 
     def make_optimizers(self, module: M) -> dict[str, Optimizer]:
         """For several, by name. Each steps once in every update. By default, `make_optimizer` of all parameters.
@@ -247,10 +247,12 @@ class Algorithm(BaseAlgorithm[S, M]):
         """
         return None
 
-    def _adam(self, parameters: Iterable[nn.Parameter], eps: float) -> Optimizer:
+    def _has_scheduler(self) -> bool:
+        return type(self).make_scheduler is not Algorithm.make_scheduler
+
+    def _adam(self, parameters: Iterable[nn.Parameter], lr: float, eps: float) -> Optimizer:
         """torch's schedulers take only torch's own, which is slower."""
-        has_scheduler = type(self).make_scheduler is not Algorithm.make_scheduler
-        return (torch.optim.Adam if has_scheduler else Adam)(parameters, lr=self.settings.lr, eps=eps)
+        return (torch.optim.Adam if self._has_scheduler() else Adam)(parameters, lr=lr, eps=eps)
 
     def calibrate(self, module: M, batch: Any, group: Group) -> bool:
         """Set the module's buffers from data, alike on all learners. Called before each update until it is true."""

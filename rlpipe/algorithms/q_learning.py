@@ -32,6 +32,7 @@ class QSettings(OffPolicySettings):
     huber_delta: Positive | None
     optimizer: Literal["adam", "rmsprop"]
     optimizer_eps: Positive
+    lr_factor: Positive = 1.0
 
 
 Q = TypeVar("Q", bound=QSettings)
@@ -47,6 +48,13 @@ class QLearning(OffPolicy[Q, M]):
                 "or wrap it to take Discrete actions."
             )
         self._values = ActionValues(spec.actions)
+        if settings.target_update_every == 1 and self._is_all_built_in():
+            self.has_target = False  # it would always equal the module
+
+    def _is_all_built_in(self) -> bool:
+        """A user's code may count on a frozen copy in evaluation mode."""
+        is_ours = type(self).__module__.startswith("rlpipe.algorithms.")
+        return is_ours and self.network.target is None and isinstance(getattr(self.settings, "core", ""), str)
 
     def epsilons(self, rank: np.ndarray) -> np.ndarray:  # [B] -> [B]
         return self.settings.epsilon_base ** (1 + self.settings.epsilon_alpha * rank)
@@ -78,10 +86,12 @@ class QLearning(OffPolicy[Q, M]):
 
     def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
         lr, eps = self.settings.lr, self.settings.optimizer_eps
+        if "lr" not in self.run_clock.scheduled and not self._has_scheduler():
+            lr *= self.settings.lr_factor
         if self.settings.optimizer == "rmsprop":
             return CentredRMSProp(parameters, lr=lr, eps=eps)
-        return self._adam(parameters, eps)
+        return self._adam(parameters, lr, eps)
 
     def update_target(self, module: M, target: M, updates: int) -> None:
-        if updates % self.settings.target_update_every == 0:
+        if target is not module and updates % self.settings.target_update_every == 0:
             target.load_state_dict(module.state_dict())

@@ -157,7 +157,8 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         """
         length, values, q_all = self.settings.sequence_length, self._values, self.q_values(module, batch, features)
         with torch.no_grad():  # double Q: the online network picks the action, and the target network values it
-            value = values.of(self.q_values(target, batch, self.unroll(target, batch)), values.greedy(q_all))
+            q_next = q_all if target is module else self.q_values(target, batch, self.unroll(target, batch))
+            value = values.of(q_next, values.greedy(q_all))
             q_target = self._target(batch.reward / module.reward_unit, batch.terminated, batch.final, value)[:length]
         q, mask = values.of(q_all[:length], batch.action[:length]), ~batch.final[:length]  # [L, B]
         q_target = self.widen_gap(q_target, q, values.best(q_all[:length].detach()))

@@ -207,9 +207,9 @@ class Learner:
 
     def set_state(self, saved: Snapshot, is_blank: bool) -> None:
         """`is_blank` says that no data has shaped these weights yet."""
-        for role, module in (("online/", self.module), ("target/", self.target)):
-            if role == "online/" or self.algorithm.has_target:
-                set_weights(module, under(role, saved.learner))
+        set_weights(self.module, online := under("online/", saved.learner))
+        if self.algorithm.has_target:  # the run may have had none so far
+            set_weights(self.target, under("target/", saved.learner) or online)
         if self._average:
             set_weights(self._average, saved.weights)
         self.updates, self._is_blank = saved.counters.updates, is_blank

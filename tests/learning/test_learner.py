@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from builders import DPG, constant_q, gym_env, make_job
+from builders import DPG, R2D2_SETTINGS, constant_q, gym_env, make_job
 from gymnasium.spaces import Box, Dict, Discrete
 
 from rlpipe.acting.env_runner import EnvRunner
@@ -9,6 +9,7 @@ from rlpipe.algorithms.modules import algorithm_of, get_weights, set_weights
 from rlpipe.core import metrics
 from rlpipe.core.errors import DivergedError
 from rlpipe.core.group import Group
+from rlpipe.core.reports import Counters, Snapshot
 from rlpipe.learning.learner import Learner
 from rlpipe.replay.buffer import ReplayBuffer, Sample
 from rlpipe.replay.views import Transitions
@@ -51,6 +52,31 @@ def test_the_gradient_skips_the_target_and_is_clipped_by_its_norm(limit, scale):
     descent = np.array([4 - 3 / 4, 1.5 / 2]) / 3
     assert learner.module({"obs": torch.zeros(1, 2)})[0].tolist() == pytest.approx([1, 2] + scale * descent)
     assert tally.means()[metrics.GRAD_NORM] == pytest.approx(np.hypot(*descent))
+
+
+@pytest.mark.parametrize("settings", [{}, R2D2_SETTINGS], ids=["apex", "r2d2"])
+def test_a_target_that_is_copied_at_every_update_is_left_out_to_the_same_result(settings):
+    job = make_job(algorithm=settings | {"target_update_every": 1, "advantage_learning": 0.5})
+    with_target, feed = algorithm_of(job), algorithm_of(job).make_feed(job.config, Group(), 0)
+    with_target.has_target = True
+    lean, full, runner = Learner(algorithm_of(job), 0), Learner(with_target, 0), EnvRunner(job, 0)
+    for _ in range(5):
+        feed.add(runner.sample(), lag=0)
+        sample = feed.sample()
+        np.testing.assert_allclose(*(each.update(sample, metrics.Tally()) for each in (lean, full)), atol=1e-5)
+    assert lean.target is lean.module and full.target is not full.module
+
+    resumed = Learner(with_target, 1)
+    resumed.set_state(Snapshot(Counters(), lean.get_policy(), lean.get_state()), is_blank=False)
+    assert same(get_weights(resumed.target), lean.get_weights())
+
+
+@pytest.mark.parametrize(
+    "own", [{"algorithm": {"_target_": "own_parts.Decaying"}}, {"network": {"_target_": "own_parts.Normalising"}}]
+)
+def test_a_users_code_always_gets_a_frozen_target(own):
+    job = make_job(**own | {"algorithm": own.get("algorithm", {}) | {"target_update_every": 1}})
+    assert not any(parameter.requires_grad for parameter in Learner(algorithm_of(job), 0).target.parameters())
 
 
 def test_the_target_starts_as_a_copy_and_is_copied_again_on_schedule():

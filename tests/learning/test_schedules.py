@@ -17,6 +17,7 @@ from rlpipe.core.reports import Counters, Snapshot
 from rlpipe.core.schedule import Schedule
 from rlpipe.learning.learner import Learner
 from rlpipe.learning.loop import LearnerLoop
+from rlpipe.learning.optimizers import Optimizers
 from rlpipe.runs.inline import InlineRunners
 
 
@@ -51,6 +52,23 @@ def test_a_schedule_is_linear_between_its_points_and_constant_outside():
 def test_a_schedule_or_a_class_that_cannot_be_followed_is_refused(override, message):
     with pytest.raises(rlpipe.ConfigError, match=message):
         train(*override.split())
+
+
+@pytest.mark.parametrize(
+    ("settings", "rate"),
+    [
+        ({"lr": 0.5}, 0.3),
+        ({"lr": [[0, 0.5], [1000, 0.1]]}, 0.3),
+        ({"lr": 0.5, "_target_": "own_parts.Decaying"}, 0.5),
+    ],
+)
+def test_the_factor_scales_a_rate_that_nothing_else_moves(settings, rate):
+    algorithm = algorithm_of(make_job(algorithm=settings | {"lr_factor": [[0, 1], [1000, 0.2]]}))
+    optimizers = Optimizers(algorithm, algorithm.make_module())
+    algorithm.run_clock.set(500, 0)
+    optimizers.step()
+    (group,) = optimizers._named["main"].param_groups
+    assert group.get("initial_lr", group["lr"]) == pytest.approx(rate)
 
 
 def loop_of(**changes):
