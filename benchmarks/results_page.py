@@ -8,10 +8,11 @@ from tasks import TASKS, Task
 
 _PLOTS = {
     "pong": ["pong_apex", "pong_r2d2"],
-    "minatar": ["breakout", "space_invaders", "freeway"],
+    "minatar": ["asterix", "breakout", "freeway", "seaquest", "space_invaders"],
     "control": ["cartpole", "acrobot", "lunar_lander"],
     "memory": ["no_velocity", "repeat_previous", "no_velocity_control", "repeat_previous_control"],
-    "dpg": ["dpg_pendulum", "dpg_half_cheetah"],
+    "dpg": ["dpg_pendulum", "dpg_half_cheetah", "dpg_hopper"],
+    "sac": ["sac_half_cheetah", "sac_hopper"],
     "ppo": ["ppo_cartpole", "ppo_acrobot", "ppo_pendulum", "a2c_cartpole"],
 }
 

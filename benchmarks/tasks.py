@@ -30,15 +30,25 @@ def _ablation(title: str, overrides: str) -> Task:
     return Task(f"HeldCue, {title}", "R2D2", f"{_CUE} {overrides}", None, None, 100, env_steps=200_000)
 
 
+def _minatar(game: str, target: float) -> Task:
+    title = f"MinAtar {game.title().replace('_', '')}"
+    return Task(title, "Ape-X", f"env=minatar env.game={game}", 300, target, 50, seeds=2, enough=1.3 * target)
+
+
+def _mujoco(env: str, algorithm: str, target: float, enough: float) -> Task:
+    name = {"apex_dpg": "Ape-X DPG", "sac": "SAC"}[algorithm]
+    return Task(env, name, f"algorithm={algorithm} env=gym env.id={env}", 600, target, 20, seeds=1, enough=enough)
+
+
 TASKS = {
     "cartpole": Task("CartPole-v1", "Ape-X", "", 60, 475, 100, seeds=5, enough=495),
     "pong_apex": Task("Pong", "Ape-X", "experiment=pong_apex_cpu", 900, 18, 10, seeds=2, enough=19.5),
     "pong_r2d2": Task("Pong", "R2D2", "experiment=pong_r2d2_cpu", 1800, 18, 10, seeds=2, enough=19.5),
-    "breakout": Task("MinAtar Breakout", "Ape-X", "env=minatar env.game=breakout", 300, 25, 50, enough=29),
-    "space_invaders": Task(
-        "MinAtar SpaceInvaders", "Ape-X", "env=minatar env.game=space_invaders", 300, 60, 50, enough=75
-    ),
-    "freeway": Task("MinAtar Freeway", "Ape-X", "env=minatar env.game=freeway", 300, 50, 50, enough=52),
+    "asterix": _minatar("asterix", 50),
+    "breakout": _minatar("breakout", 80),
+    "freeway": _minatar("freeway", 60),
+    "seaquest": _minatar("seaquest", 50),
+    "space_invaders": _minatar("space_invaders", 185),
     "acrobot": Task("Acrobot-v1", "Ape-X", "env=gym env.id=Acrobot-v1", 60, -90, 100, enough=-82),
     "lunar_lander": Task("LunarLander-v3", "Ape-X", "env=gym env.id=LunarLander-v3", 300, 200, 100, enough=235),
     "no_velocity": Task(
@@ -50,9 +60,10 @@ TASKS = {
     "no_velocity_control": Task("CartPole without velocities", "Ape-X", "env=cartpole_no_velocity", 120, None, 100, 1),
     "repeat_previous_control": Task("POPGym RepeatPreviousEasy", "Ape-X", _POPGYM, 120, None, 100, 1),
     "dpg_pendulum": Task("Pendulum-v1", "Ape-X DPG", "algorithm=apex_dpg env=pendulum", 90, -200, 100, enough=-165),
-    "dpg_half_cheetah": Task(
-        "HalfCheetah-v5", "Ape-X DPG", "algorithm=apex_dpg env=gym env.id=HalfCheetah-v5", 1200, 4000, 100, 1, 4400
-    ),
+    "dpg_half_cheetah": _mujoco("HalfCheetah-v5", "apex_dpg", 7000, 7500),
+    "dpg_hopper": _mujoco("Hopper-v5", "apex_dpg", 2500, 3000),
+    "sac_half_cheetah": _mujoco("HalfCheetah-v5", "sac", 7000, 7500),
+    "sac_hopper": _mujoco("Hopper-v5", "sac", 2500, 3000),
     "ppo_cartpole": Task("CartPole-v1", "PPO", "algorithm=ppo", 30, 475, 100, enough=495),
     "ppo_acrobot": Task("Acrobot-v1", "PPO", "algorithm=ppo env=gym env.id=Acrobot-v1", 60, -100, 100, enough=-88),
     "ppo_pendulum": Task("Pendulum-v1", "PPO", "algorithm=ppo env=pendulum", 180, -250, 100, enough=-190),

@@ -4,18 +4,19 @@ algorithm:
   lr: 1e-3
   gamma: 0.99
   batch_size: 128
-  n_step: 1
+  n_step: 3
   tau: 0.02
-  exploration_noise: 0.8
-  least_exploration_noise: 0.1
+  exploration_noise: 0.5
+  least_exploration_noise: 0.05
   twin_q: true
-  target_noise: 0.2
+  target_noise: 0.1
   saturation_penalty: 1e-3
   max_grad_norm: null
   average_over_updates: 200
 
 replay:
   samples_per_insert: 16
+  alpha: 0.2
 
 cluster:
   num_envs_per_env_runner: 16

@@ -4,7 +4,7 @@ algorithm:
   lr: 1e-3
   gamma: 0.99
   batch_size: 128
-  n_step: 1
+  n_step: 3
   tau: 0.02
   initial_temperature: 0.1
   target_entropy: -1 # for each entry of an action
@@ -13,6 +13,7 @@ algorithm:
 
 replay:
   samples_per_insert: 16
+  alpha: 0.2
 
 cluster:
   num_envs_per_env_runner: 16

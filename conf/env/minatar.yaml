@@ -17,5 +17,5 @@ stop:
   env_steps: 2_000_000
 
 evaluation:
-  every_env_steps: 100_000
+  every_env_steps: 250_000
   max_episode_steps: 10_000

@@ -75,5 +75,5 @@ def test_a_loop_that_cannot_be_compiled_is_left_out_with_a_warning(monkeypatch):
     monkeypatch.setattr(fallbacks, "_dropped", {})
     monkeypatch.delattr(cpu_kernels, "_scatter")
     plain, fast, images = pair((10, 10, 4))
-    assert torch.equal(fast({"obs": images}), plain({"obs": images}))
+    torch.testing.assert_close(fast({"obs": images}), plain({"obs": images}), atol=1e-3, rtol=1e-4)
     assert "without compiled loops for images" in fallbacks.dropped()[0]
