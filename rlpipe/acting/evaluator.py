@@ -9,7 +9,7 @@ import numpy as np
 
 from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.base import BaseAlgorithm
-from rlpipe.algorithms.modules import make_module, set_weights
+from rlpipe.algorithms.modules import make_module, set_weights, speed_up_on_cpu
 from rlpipe.core.config import EnvConfig, EvaluationConfig
 from rlpipe.core.errors import RunError
 from rlpipe.core.fragment import Arrays
@@ -20,7 +20,6 @@ from rlpipe.core.spec import Observation
 from rlpipe.envs.info import successes, tally_info
 from rlpipe.envs.restarts import CAUSE
 from rlpipe.envs.vector import Envs
-from rlpipe.networks.encoder import use_cpu_kernels
 
 _MOST_CRASHED_EPISODES = 24  # in rounds that follow each other and finish none
 
@@ -49,7 +48,7 @@ class Evaluator:
         self._envs = Envs(env, -(-config.episodes // rounds), may_rest=True)
         self.spec = self._envs.spec
         self._algorithm, self._module = algorithm, make_module(algorithm)
-        use_cpu_kernels(self._module, only_acts=True)
+        speed_up_on_cpu(algorithm, self._module, only_acts=True)
         self._steps: Generator[None, None, Evaluation] | None = None
 
     def start(self, weights: Arrays, seed: int, counters: Counters = Counters()) -> None:  # noqa: B008

@@ -10,12 +10,11 @@ from torch import nn
 from rlpipe.acting.agent import Agent, decide_together
 from rlpipe.acting.tracing import Tracer
 from rlpipe.algorithms.base import Decision
-from rlpipe.algorithms.modules import algorithm_of, can_record, set_weights
+from rlpipe.algorithms.modules import algorithm_of, can_record, set_weights, speed_up_on_cpu
 from rlpipe.core.fragment import Arrays, Weights
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.metrics import Tally
 from rlpipe.core.spec import Observation
-from rlpipe.networks.encoder import use_cpu_kernels
 
 
 class LocalExplorer:
@@ -28,7 +27,7 @@ class LocalExplorer:
         self.agent = Agent(self._algorithm, len(rank), device, module)
         # A server's batches keep changing their size.
         if module is None and device == "cpu" and can_record(self._algorithm, self.agent.module, job.config, device):
-            use_cpu_kernels(self.agent.module, only_acts=True)
+            speed_up_on_cpu(self._algorithm, self.agent.module, only_acts=True)
             self.agent.tracer = Tracer(self._algorithm, [self.agent.module])
         self._declared = self._algorithm.extra_columns()
         self.whole_stacks = self._postprocessor.whole_stacks

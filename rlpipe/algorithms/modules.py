@@ -9,6 +9,7 @@ from rlpipe.core.config import Experiment
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Job
 from rlpipe.core.opt_in import OptIn
+from rlpipe.networks.encoder import use_cpu_kernels
 
 
 def algorithm_of(job: Job) -> Algorithm:
@@ -28,6 +29,12 @@ def make_module(algorithm: BaseAlgorithm, seed: int = 0, device: str = "cpu") ->
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return algorithm.make_module().to(device)
+
+
+def speed_up_on_cpu(algorithm: BaseAlgorithm, module: nn.Module, only_acts: bool) -> None:
+    """The compiled loops go past some layers, which a user's code may have changed."""
+    if algorithm.network.target is None and is_built_in(type(algorithm), "make_module", "decide"):
+        use_cpu_kernels(module, only_acts)
 
 
 def device_for(num_gpus: float) -> str:

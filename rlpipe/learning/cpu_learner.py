@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from rlpipe.algorithms.base import Loss
+from rlpipe.algorithms.modules import speed_up_on_cpu
 from rlpipe.core.errors import describe
 from rlpipe.core.trees import map_tensors, tensors_of
 from rlpipe.learning.learner import gradient_norm
 from rlpipe.learning.recording import Recording, RecordingLearner
-from rlpipe.networks.encoder import use_cpu_kernels
 from rlpipe.replay.views import Batch
 
 _MULTIPLY_ADDS_PER_THREAD = 40e6  # about a millisecond: less does not repay waking a thread and adding its gradient
@@ -42,7 +42,7 @@ class CpuLearner(RecordingLearner):
     def __init__(self, *arguments: Any, threads: int = 1) -> None:
         super().__init__(*arguments)
         for module in (self.module, self.target):
-            use_cpu_kernels(module, only_acts=False)
+            speed_up_on_cpu(self.algorithm, module, only_acts=False)
         self._threads = threads if self.algorithm.may_slice() else 1
         self._takes_threads = self._threads > 1
         self._pool = ThreadPoolExecutor(threads, "learner", torch.set_flush_denormal, (True,))

@@ -90,9 +90,9 @@ class _Image(nn.Module):
             self.size = self(torch.zeros(1, *part.shape), torch.float32).numel()
 
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, H, W, C] -> [N, H', W', C']
+        if self._skips_background and self._is_as_observed(x):
+            return self._from_foreground(self._resized(x))
         x = self._resized(x)
-        if self._skips_background and x.dtype == torch.uint8:
-            return self._from_foreground(x)
         if self.background is None:
             x = self.numbers(x, dtype)
         else:
@@ -123,6 +123,10 @@ class _Image(nn.Module):
         except Exception as error:
             drop("compiled loops for images", error)
 
+    def _is_as_observed(self, x: Tensor) -> bool:
+        """The loops check no bound, and a loss may have cropped or padded its images."""
+        return x.dtype == torch.uint8 and x.shape[1:] == self._part.shape and len(x) > 0
+
     def _from_foreground(self, x: Tensor) -> Tensor:  # bytes [N, H, W, C] -> [N, H', W', C']
         from rlpipe.networks.cpu_kernels import convolve_foreground
 
@@ -135,7 +139,7 @@ class _Image(nn.Module):
         return self.stack[2:](x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # past its ReLU
 
     def _resized(self, x: Tensor) -> Tensor:  # [N, H, W, C]
-        if self._halves_fast and x.dtype == torch.uint8:
+        if self._halves_fast and self._is_as_observed(x):
             from rlpipe.networks.cpu_kernels import halve
 
             return halve(x)

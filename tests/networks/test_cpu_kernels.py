@@ -4,8 +4,10 @@ import copy
 
 import pytest
 import torch
-from builders import network_config
+from builders import gym_env, make_job, network_config
 
+from rlpipe.algorithms.apex_dqn import ApexDQN
+from rlpipe.algorithms.modules import algorithm_of, speed_up_on_cpu
 from rlpipe.compat import fallbacks
 from rlpipe.compat.tape import Tape
 from rlpipe.core.group import Group
@@ -60,6 +62,27 @@ def test_features_and_gradients_are_torchs(shape, scale, options, kernels):
     for given in (images, channels_first, images[2:5], images.float()):
         for found, expected in zip(outputs(fast, given), outputs(plain, given), strict=True):
             assert (found - expected).norm() <= 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("shape", [(3, 40, 38, 4), (3, 46, 42, 4), (0, 44, 40, 4)])
+def test_images_of_another_shape_are_left_to_torch(shape):
+    plain, fast, _ = pair((44, 40, 4), (1 / 255,), halve_images=True, **FOREGROUND)
+    images = {"obs": torch.randint(256, shape, dtype=torch.uint8)}
+    torch.testing.assert_close(fast(images), plain(images), atol=1e-4, rtol=1e-4)
+
+
+def test_a_module_that_a_users_class_has_changed_keeps_all_its_layers():
+    class Blind(ApexDQN):
+        def make_module(self):
+            module = super().make_module()
+            module.encoder.branches[0].stack[0].register_forward_hook(lambda _, __, features: 0 * features)
+            return module
+
+    job = make_job(env=gym_env("MinAtar/Breakout-v0"))
+    algorithm = Blind(algorithm_of(job).settings, job.spec, job.config.network)
+    speed_up_on_cpu(algorithm, module := algorithm.make_module(), only_acts=True)
+    first, second = module({"obs": torch.randint(2, (2, 10, 10, 4), dtype=torch.uint8)})
+    torch.testing.assert_close(first, second)
 
 
 def test_a_recording_follows_new_weights_and_a_background_between_two_bytes():
