@@ -1,4 +1,4 @@
-"""Stable-Baselines3 on one task of the suite: suite_peer.py TASK KIND SEED SECONDS."""
+"""Stable-Baselines3 on one task of the suite, or a Gymnasium id: suite_peer.py TASK KIND SEED SECONDS."""
 
 import json
 import sys

@@ -63,13 +63,13 @@ class Flat(gymnasium.wrappers.FlattenObservation):
 
 
 def make(name: str) -> Flat:
-    """As a user of Stable-Baselines3 would wrap it."""
+    """A task, or any Gymnasium id, as a user of Stable-Baselines3 would wrap it."""
     from rlpipe.config.compose import compose
     from rlpipe.config.environment import take_auto_keys
     from rlpipe.core.config import EnvConfig, parse
     from rlpipe.envs.gym import single_maker
 
-    take_auto_keys(values := compose(TASKS[name].overrides)[0])
+    take_auto_keys(values := compose(TASKS.get(name, Task(f"env.id={name}", 0)).overrides)[0])
     env = single_maker(parse(EnvConfig, values["env"]))()
     if isinstance(env.observation_space, gymnasium.spaces.Dict) and "mission" in env.observation_space.spaces:
         env = gymnasium.wrappers.FilterObservation(env, ["image", "direction"])

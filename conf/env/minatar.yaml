@@ -14,7 +14,7 @@ replay:
   learning_starts: 5_000
 
 stop:
-  env_steps: 2_000_000
+  env_steps: 4_000_000
 
 evaluation:
   every_env_steps: 250_000
