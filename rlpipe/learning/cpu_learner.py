@@ -18,7 +18,7 @@ from rlpipe.learning.learner import gradient_norm
 from rlpipe.learning.recording import Recording, RecordingLearner
 from rlpipe.replay.views import Batch
 
-_MULTIPLY_ADDS_PER_THREAD = 40e6  # about a millisecond: less does not repay waking a thread and adding its gradient
+_MULTIPLY_ADDS_PER_THREAD = 50e6  # about a millisecond: less does not repay waking a thread and adding its gradient
 _LEAST_ROWS_PER_THREAD = 8
 
 
