@@ -1,5 +1,5 @@
 # @package _global_
-# Any game, on two cores.
+# Any game, on two cores. No score has been measured with it.
 defaults:
   - override /algorithm: apex_dqn
   - override /env: atari
