@@ -24,9 +24,9 @@ def train(name: str, overrides: list[str]) -> tuple[Path, float]:
     return run_dir, time.perf_counter() - start
 
 
-def in_process(script: str, *arguments: Any) -> Any:
+def in_process(script: str, *arguments: Any, python: str = sys.executable) -> Any:
     """What a script of this folder prints last, as JSON."""
-    command = [sys.executable, str(ROOT / "benchmarks" / script), *map(str, arguments)]
+    command = [python, str(ROOT / "benchmarks" / script), *map(str, arguments)]
     found = json.loads(subprocess.check_output(command, text=True, cwd=ROOT).splitlines()[-1])
     print(script, *arguments, found, flush=True)
     return found

@@ -1,8 +1,10 @@
 """Env steps per second once learning has begun, beside the peers, the ceiling and `rlpipe plan`."""
 
+import functools
 import json
 import subprocess
 import sys
+import venv
 from statistics import median
 from typing import Any
 
@@ -11,7 +13,15 @@ from matplotlib.figure import Figure
 
 # Each peer is tried in each layout, and counts with its best.
 LAYOUTS = {"sb3": ["1", "2"], "rllib": ["0,1", "0,2", "1,1"]}
-SIDES = {"rlpipe": "rlpipe", "sb3": "SB3", "rllib": "RLlib", "ceiling": "Ceiling", "plan": "`rlpipe plan`"}
+SIDES = {
+    "rlpipe": "rlpipe",
+    "sb3": "SB3",
+    "rllib": "RLlib",
+    "rejax": "rejax",
+    "ceiling": "Ceiling",
+    "plan": "`rlpipe plan`",
+}
+_REJAX = ["rejax==0.1.3", "gymnax==0.0.9", "jax==0.5.3"]
 SETTLE_S = 7  # for the warm-up, and for the loggers to load
 SAMPLED, TRAINED, TIME = "num_env_steps_sampled_lifetime", "num_env_steps_trained_lifetime", "time_total_s"
 
@@ -26,12 +36,31 @@ def measure_ours(name: str, overrides: list[str], seconds: float) -> dict[str, f
     }
 
 
+def _measure_peer(peer: str, workload: str, layout: str, seconds: float) -> dict[str, Any]:
+    if peer == "rejax":
+        return in_process("rejax_peer.py", layout, seconds, python=_python_with_rejax()) | {"layout": layout}
+    return in_process("peers.py", peer, workload, layout, seconds) | {"layout": layout}
+
+
+@functools.cache
+def _python_with_rejax() -> str:
+    """Its pins do not fit beside rlpipe's."""
+    folder = ROOT / "outputs" / "rejax"
+    python = str(folder / "bin" / "python")
+    if not folder.exists():
+        venv.create(folder, with_pip=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *_REJAX], check=True)
+    return python
+
+
 def measure(workload: str, seconds: float, rounds: int) -> dict[str, Any]:
     """The sides take turns, since a shared machine's speed drifts. The first round picks each peer's layout."""
     layouts, recipe = dict(LAYOUTS), f"experiment=bench_{workload}"
     if workload == "pong":  # the other environments' steps cost less than a message
         layouts["sb3"] = [*layouts["sb3"], "2,processes"]
-    result: dict[str, Any] = {side: [] for side in SIDES if (side, workload) != ("ceiling", "ppo")}
+    if workload == "cartpole":  # it has no Atari, and its convolutions are slow on a CPU
+        layouts["rejax"] = ["1", "2"]
+    result: dict[str, Any] = {side: [] for side in ["rlpipe", *layouts, "plan", *["ceiling"] * (workload != "ppo")]}
     for _ in range(rounds):
         result["plan"].append(
             json.loads(subprocess.check_output([sys.executable, "-m", "rlpipe", "plan", recipe, "--json"]))
@@ -40,7 +69,7 @@ def measure(workload: str, seconds: float, rounds: int) -> dict[str, Any]:
         if "ceiling" in result:
             result["ceiling"].append(in_process("ceiling.py", workload, seconds))
         for peer, candidates in layouts.items():
-            tried = [in_process("peers.py", peer, workload, one, seconds) | {"layout": one} for one in candidates]
+            tried = [_measure_peer(peer, workload, layout, seconds) for layout in candidates]
             result[peer].append(best := max(tried, key=lambda rates: rates["steps_per_s"]))
             layouts[peer] = [best["layout"]]
     return result
@@ -68,7 +97,7 @@ def publish(results: dict[str, dict[str, Any]]) -> None:
     for axes, (workload, result) in zip(
         figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
     ):
-        sides = [side for side in ("rllib", "sb3", "rlpipe", "ceiling") if side in result]
+        sides = [side for side in ("rllib", "sb3", "rejax", "rlpipe", "ceiling") if side in result]
         colours = [{"rlpipe": "C0", "ceiling": "0.9"}.get(side, "0.65") for side in sides]
         axes.bar([SIDES[side] for side in sides], [speed(workload, side) for side in sides], color=colours)
         for place, side in enumerate(sides):
