@@ -8,6 +8,8 @@ from tasks import TASKS, Task
 
 _PLOTS = {
     "pong": ["pong_apex", "pong_r2d2"],
+    "sticky_pong": ["sticky_pong_apex", "sticky_pong_r2d2"],
+    "atari": ["atari_boxing", "atari_freeway", "atari_breakout"],
     "minatar": ["asterix", "breakout", "freeway", "seaquest", "space_invaders"],
     "control": ["cartpole", "acrobot", "lunar_lander"],
     "memory": ["no_velocity", "repeat_previous", "no_velocity_control", "repeat_previous_control"],
@@ -36,7 +38,7 @@ def redraw() -> None:
     for plot, names in _PLOTS.items():
         if measured := [name for name in names if name in results]:
             figure = Figure(figsize=(4 * len(measured), 3.2), layout="constrained")
-            panels = figure.subplots(1, len(measured), squeeze=False, sharey=plot == "pong")[0]
+            panels = figure.subplots(1, len(measured), squeeze=False, sharey=plot.endswith("pong"))[0]
             for axes, name in zip(panels, measured, strict=True):
                 _draw(axes, TASKS[name], results[name]["runs"])
             figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)

@@ -35,6 +35,17 @@ def _minatar(game: str, target: float) -> Task:
     return Task(title, "Ape-X", f"env=minatar env.game={game}", 300, target, 50, seeds=2, enough=1.3 * target)
 
 
+def _pong(algorithm: str, seconds: int, sticky: bool = False) -> Task:
+    title, name = "Pong, sticky" if sticky else "Pong", {"apex": "Ape-X", "r2d2": "R2D2"}[algorithm]
+    overrides = f"experiment=pong_{algorithm}_cpu" + " env.protocol.sticky_actions=0.25" * sticky
+    return Task(title, name, overrides, seconds, 18, 10, seeds=2, enough=19.5)
+
+
+def _atari(game: str, target: float, enough: float) -> Task:
+    overrides = f"experiment=atari_cpu env.game={game}"
+    return Task(f"{game.title()}, sticky", "Ape-X", overrides, 900, target, 10, seeds=1, enough=enough)
+
+
 def _mujoco(env: str, algorithm: str, target: float, enough: float) -> Task:
     name = {"apex_dpg": "Ape-X DPG", "sac": "SAC"}[algorithm]
     return Task(env, name, f"algorithm={algorithm} env=gym env.id={env}", 600, target, 20, seeds=1, enough=enough)
@@ -42,8 +53,13 @@ def _mujoco(env: str, algorithm: str, target: float, enough: float) -> Task:
 
 TASKS = {
     "cartpole": Task("CartPole-v1", "Ape-X", "", 60, 475, 100, seeds=5, enough=495),
-    "pong_apex": Task("Pong", "Ape-X", "experiment=pong_apex_cpu", 900, 18, 10, seeds=2, enough=19.5),
-    "pong_r2d2": Task("Pong", "R2D2", "experiment=pong_r2d2_cpu", 1800, 18, 10, seeds=2, enough=19.5),
+    "pong_apex": _pong("apex", 300),
+    "pong_r2d2": _pong("r2d2", 300),
+    "sticky_pong_apex": _pong("apex", 600, sticky=True),
+    "sticky_pong_r2d2": _pong("r2d2", 900, sticky=True),
+    "atari_boxing": _atari("boxing", 12.1, 25),
+    "atari_freeway": _atari("freeway", 29.6, 31),
+    "atari_breakout": _atari("breakout", 25, 32),
     "asterix": _minatar("asterix", 50),
     "breakout": _minatar("breakout", 80),
     "freeway": _minatar("freeway", 60),

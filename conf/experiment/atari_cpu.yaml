@@ -1,5 +1,5 @@
 # @package _global_
-# Any game, on two cores. No score has been measured with it.
+# Any game, on two cores.
 defaults:
   - override /algorithm: apex_dqn
   - override /env: atari
@@ -19,15 +19,14 @@ algorithm:
   lr: 1e-3
   lr_factor: [[0, 1], [1_000_000, 0.1]]
   gamma: 0.98
-  target_update_every: 1
-  advantage_learning: 0.6
+  target_update_every: 100
+  advantage_learning: 0.7
   epsilon_alpha: 5
 
 replay:
-  capacity: 400_000
+  capacity: 200_000
   learning_starts: 5_000
-  samples_per_insert: 4
-  alpha: 0.4
+  samples_per_insert: 3
 
 evaluation:
   every_env_steps: 150_000

@@ -20,6 +20,7 @@ replay:
 
 algorithm:
   lr: 1e-3
+  lr_factor: [[0, 1], [800_000, 0.1]]
   gamma: 0.98
   target_update_every: 100
   advantage_learning: 0.7
@@ -29,5 +30,5 @@ stop:
   eval_return: 19.5
 
 evaluation:
-  every_env_steps: 75_000
+  every_env_steps: 100_000
   episodes: 6
