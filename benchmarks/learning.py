@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from common import ROOT, load, read_rows, save, train
+from common import ROOT, load, machine, read_rows, save, train
 from tasks import TASKS, Task
 
 _CURVE_POINTS = 100
@@ -24,6 +24,7 @@ def run_seed(name: str, task: Task, seed: int) -> dict[str, Any]:
     exploring = [(row["time_total_s"], row["env_runners/episode_return_mean"]) for row in rows]
     return {
         "seed": seed,
+        "machine": machine(),
         "wall_s": round(wall_s, 1),
         **score(run_dir, task.episodes, seed),
         "evaluations": _rounded([(row["time_s"], row["mean"]) for row in read_rows(run_dir / "evaluations.jsonl")]),

@@ -1,5 +1,6 @@
 """Draws benchmarks/results/ into the tables and plots of docs/results.md."""
 
+from string import ascii_uppercase
 from typing import Any
 
 from common import ROOT, load, replace_table
@@ -21,20 +22,11 @@ _PLOTS = {
 
 def redraw() -> None:
     results = {name: result for name in TASKS if (result := load(name))}
-    head = [
-        "Row",
-        "Task",
-        "Algorithm",
-        "Target",
-        "Limit",
-        "Seeds",
-        "Best policy",
-        "Latest policy",
-        "Best reached at (s)",
-    ]
-    replace_table("results.md", "learning", [head, *(_row(name, result) for name, result in results.items())])
-    machines = sorted({result["machine"] for result in results.values()})
-    replace_table("results.md", "machines", [["Measured on"], *([machine] for machine in machines)])
+    machines = sorted({run["machine"] for result in results.values() for run in result["runs"]})
+    letters = dict(zip(machines, ascii_uppercase, strict=False))
+    rows = [_row(name, result["runs"], letters) for name, result in results.items()]
+    replace_table("results.md", "learning", [list(rows[0]), *(list(row.values()) for row in rows)])
+    replace_table("results.md", "machines", [["Machine", "Is"], *([letters[name], name] for name in machines)])
     for plot, names in _PLOTS.items():
         if measured := [name for name in names if name in results]:
             figure = Figure(figsize=(4 * len(measured), 3.2), layout="constrained")
@@ -45,25 +37,25 @@ def redraw() -> None:
             figure.savefig(ROOT / "docs" / "images" / f"{plot}.png", dpi=90)
 
 
-def _row(name: str, result: dict[str, Any]) -> list[str]:
-    task, runs = TASKS[name], result["runs"]
+def _row(name: str, runs: list[dict[str, Any]], letters: dict[str, str]) -> dict[str, str]:
+    def each(which: str, key: str, form: str, unit: int = 1) -> str:
+        return ", ".join(format(run[which][key] / unit, form) for run in runs)
 
-    def each(which: str, key: str, form: str) -> str:
-        return ", ".join(format(run[which][key], form) for run in runs)
-
-    target = "" if task.target is None else f"{task.target:g}"
+    task = TASKS[name]
     form = ".2f" if all(abs(run["best"]["mean"]) <= 1 for run in runs) else ".1f"
-    limit = f"{task.seconds} s" if task.seconds else f"{task.env_steps:,} steps"
-    scores = [each("best", "mean", form), each("latest", "mean", form), each("best", "time_s", ".0f")]
-    return [
-        f"`{name}`",
-        task.title,
-        task.algorithm,
-        target,
-        limit,
-        ", ".join(str(run["seed"]) for run in runs),
-        *scores,
-    ]
+    return {
+        "Row": f"`{name}`",
+        "Task": task.title,
+        "Algorithm": task.algorithm,
+        "Target": "" if task.target is None else f"{task.target:g}",
+        "Limit": f"{task.seconds} s" if task.seconds else f"{task.env_steps:,} steps",
+        "Seeds": ", ".join(str(run["seed"]) for run in runs),
+        "Machine": ", ".join(letters[run["machine"]] for run in runs),
+        "Best policy": each("best", "mean", form),
+        "Latest policy": each("latest", "mean", form),
+        "Best reached at (s)": each("best", "time_s", ".0f"),
+        "After (1,000 steps)": each("best", "env_steps", ".0f", 1000),
+    }
 
 
 def _draw(axes: Any, task: Task, runs: list[dict[str, Any]]) -> None:
