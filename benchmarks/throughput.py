@@ -23,12 +23,16 @@ SIDES = {
 }
 _REJAX = ["rejax==0.1.3", "gymnax==0.0.9", "jax==0.5.3"]
 SETTLE_S = 7  # for the warm-up, and for the loggers to load
+_PONG_SETTLE_S = 20  # a slow machine takes most of that to make the first updates
+_FIRST_UPDATES = 16  # the loss is recorded and checked among them
+UPDATES = "num_updates_lifetime"
 SAMPLED, TRAINED, TIME = "num_env_steps_sampled_lifetime", "num_env_steps_trained_lifetime", "time_total_s"
 
 
-def measure_ours(name: str, overrides: list[str], seconds: float) -> dict[str, float]:
-    run_dir, _ = train(name, [*overrides, f"stop.time_s={SETTLE_S + 1 + seconds}", "logger.videos=false"])
-    first, *_, last = (row for row in read_rows(run_dir / "metrics.jsonl") if row[TRAINED] and row[TIME] > SETTLE_S)
+def measure_ours(name: str, overrides: list[str], seconds: float, settle_s: float = SETTLE_S) -> dict[str, float]:
+    run_dir, _ = train(name, [*overrides, f"stop.time_s={settle_s + 1 + seconds}", "logger.videos=false"])
+    rows = read_rows(run_dir / "metrics.jsonl")
+    first, *_, last = (row for row in rows if row[UPDATES] >= _FIRST_UPDATES and row[TIME] > settle_s)
     sampled = last[SAMPLED] - first[SAMPLED]
     return {
         "steps_per_s": sampled / (last[TIME] - first[TIME]),
@@ -65,7 +69,8 @@ def measure(workload: str, seconds: float, rounds: int) -> dict[str, Any]:
         result["plan"].append(
             json.loads(subprocess.check_output([sys.executable, "-m", "rlpipe", "plan", recipe, "--json"]))
         )
-        result["rlpipe"].append(measure_ours(f"bench_{workload}", [recipe], seconds))
+        settle_s = _PONG_SETTLE_S if workload == "pong" else SETTLE_S
+        result["rlpipe"].append(measure_ours(f"bench_{workload}", [recipe], seconds, settle_s))
         if "ceiling" in result:
             result["ceiling"].append(in_process("ceiling.py", workload, seconds))
         for peer, candidates in layouts.items():
