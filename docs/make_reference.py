@@ -24,7 +24,7 @@ GROUPS = {
     "Acting": "load_policy Policy export_onnx Collector",
     "Callbacks": "Callback Run Evaluation",
     "Networks": "Network make_network Core EnvSpec",
-    "Algorithms": "OffPolicy OnPolicy ApexDQN R2D2 ApexDPG SAC PPO A2C Inputs Decision Loss Column",
+    "Algorithms": "OffPolicy OnPolicy ApexDQN R2D2 ApexDPG SAC PPO A2C IMPALA Inputs Decision Loss Column",
     "Batches": "Transitions Sequences Steps Rollouts",
 }
 # A class that is not here shows all of its own public methods. The others of these are for the plumbing.
@@ -35,7 +35,7 @@ METHODS = {
     "OnPolicy": "annotate",
     "R2D2": "unroll q_values td_loss",
     "Core": "forward",
-    **dict.fromkeys(f"ApexDQN ApexDPG SAC PPO A2C Column EnvSpec Trainable {GROUPS['Batches']}".split(), ""),
+    **dict.fromkeys(f"ApexDQN ApexDPG SAC PPO A2C IMPALA Column EnvSpec Trainable {GROUPS['Batches']}".split(), ""),
 }
 ALIASES = {
     "A": "Tensor | np.ndarray",

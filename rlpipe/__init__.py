@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rlpipe.algorithms.base import Decision as Decision
     from rlpipe.algorithms.base import Inputs as Inputs
     from rlpipe.algorithms.base import Loss as Loss
+    from rlpipe.algorithms.impala import IMPALA as IMPALA
     from rlpipe.algorithms.off_policy import OffPolicy as OffPolicy
     from rlpipe.algorithms.on_policy import OnPolicy as OnPolicy
     from rlpipe.algorithms.ppo import A2C as A2C
@@ -58,6 +59,7 @@ _HOMES = {
     "Decision": "algorithms.base",
     "EnvSpec": "core.spec",
     "Evaluation": "core.reports",
+    "IMPALA": "algorithms.impala",
     "Inputs": "algorithms.base",
     "Loss": "algorithms.base",
     "Network": "networks.custom",

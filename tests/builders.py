@@ -140,7 +140,8 @@ ATARI_PROTOCOL = {
 def make_experiment(**changes):
     """`SETTINGS`, with each section that is named updated by the dict given for it."""
     merged = {key: SETTINGS[key] | value if isinstance(value, dict) else value for key, value in changes.items()}
-    if changes.get("algorithm", {}).get("_target_") in (PPO["_target_"], DPG["_target_"], SAC["_target_"]):
+    given = changes.get("algorithm", {})
+    if "gae_lambda" in given or given.get("_target_") in (DPG["_target_"], SAC["_target_"]):
         merged["algorithm"] = changes["algorithm"]
     return parse(Experiment, SETTINGS | merged)
 

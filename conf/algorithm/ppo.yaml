@@ -14,6 +14,8 @@ algorithm:
   entropy_coeff: 0.01
   vf_loss_coeff: 0.5
   initial_std: 0.6
+  core: null # lstm, gru or lru, for a policy with memory
+  core_size: 64
   normalize_observations: true
   clip_rewards: false
   max_grad_norm: 0.5

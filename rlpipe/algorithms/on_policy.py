@@ -19,7 +19,7 @@ from rlpipe.replay.rollouts import Rollouts, Steps
 
 class OnPolicySettings(Settings):
     num_epochs: Count
-    max_policy_lag: Whole
+    max_policy_lag: Whole | None
 
 
 P = TypeVar("P", bound=OnPolicySettings)
@@ -34,7 +34,7 @@ class OnPolicy(Algorithm[P, M]):
 
     settings_type: ClassVar[type[Settings]] = OnPolicySettings
     has_target = False
-    time_major: ClassVar[bool] = False
+    time_major = False
 
     @abstractmethod
     def annotate(self, rows: Mapping[str, Tensor], next_value: Tensor) -> dict[str, Tensor]:

@@ -1,106 +1,78 @@
 """PPO (Schulman et al., 2017) and A2C (Mnih et al., 2016): an actor and a critic on GAE advantages."""
 
-import math
-from collections.abc import Mapping
-from typing import ClassVar
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlpipe.algorithms.actor_critic import ActorCritic, PPOSettings, RecurrentActorCritic, in_reward_units
 from rlpipe.algorithms.base import Decision, Inputs, Loss
-from rlpipe.algorithms.on_policy import OnPolicy, OnPolicySettings
-from rlpipe.core.config import Experiment, Fraction, NetworkConfig, NonNegative, Positive
+from rlpipe.algorithms.modules import make_module
+from rlpipe.algorithms.on_policy import OnPolicy
+from rlpipe.algorithms.reward_unit import settle_reward_unit, typical_size
+from rlpipe.core.config import Experiment, NetworkConfig
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import forbid, mask_of
-from rlpipe.networks.custom import make_network
 from rlpipe.networks.distributions import policy_over
-from rlpipe.networks.moments import Moments, ObsNormalizer
+from rlpipe.networks.moments import Moments
 from rlpipe.ops import approximate_kl, clipped_surrogate, lambda_return, truncated_surrogate
-from rlpipe.replay.rollouts import Steps
+from rlpipe.replay.rollouts import Rollouts, Steps
 
 _VALUE_MEMORY = 20  # rounds that the scale of the values looks back on
 _SMALLEST_ADVANTAGE_SCALE = 0.5  # of the returns' deviation
 _ROWS_FOR_MEAN_ERROR = 512
 
 
-class PPOSettings(OnPolicySettings):
-    _fixed: ClassVar[tuple[str, ...]] = ("initial_std",)
-
-    gae_lambda: Fraction
-    clip_param: Positive | None  # None is A2C's plain policy gradient
-    entropy_coeff: NonNegative
-    vf_loss_coeff: NonNegative
-    initial_std: Positive
-    normalize_observations: bool
-    clip_rewards: bool
-
-
-class ActorCritic(nn.Module):
-    """The critic's output is standardised by `returns`, so that one learning rate suits any scale of reward."""
-
-    explained_variance: Tensor
-
-    def __init__(self, settings: PPOSettings, spec: EnvSpec, net: NetworkConfig) -> None:
-        super().__init__()
-        by_encoder = net.normalize and net.target is None
-        self.normalizer = ObsNormalizer(spec, settings.normalize_observations and not by_encoder)
-        net = net.model_copy(update={"normalize": settings.normalize_observations and by_encoder})
-        self.encoder = make_network(self.normalizer.spec, net)
-        # Convolutions cost too much to run twice; small networks learn better apart.
-        has_images = any(part.kind == "image" for part in spec.parts)
-        self.value_encoder = None if has_images else make_network(self.normalizer.spec, net)
-        self.policy, self.value = nn.Linear(self.encoder.size, spec.actions.n), nn.Linear(self.encoder.size, 1)
-        with torch.no_grad():  # the first policy is near uniform, or centred
-            self.policy.weight.mul_(0.01)
-            self.policy.bias.zero_()
-        self.spec, numbers = spec, spec.actions.n - sum(spec.actions.choices)
-        self.log_std = nn.Parameter(torch.full((numbers,), math.log(settings.initial_std))) if numbers else None
-        self.returns, self.advantages = Moments(), Moments()
-        self.register_buffer("explained_variance", torch.zeros(()), persistent=False)  # of the round
-
-    def forward(self, obs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:  # -> logits or means [B, A], [B]
-        mask, obs = mask_of(self.spec, obs), self.normalizer.forward(obs)
-        features = self.encoder.forward(obs)
-        value_features = features if self.value_encoder is None else self.value_encoder.forward(obs)
-        return forbid(self.policy.forward(features), mask), self.value.forward(value_features).squeeze(-1)
-
-
 class PPO(OnPolicy[PPOSettings, ActorCritic]):
     """PPO, on `Steps` whose notes are `log_prob`, `advantage` and `return`.
 
     `module(obs)` gives the logits or means `[B, A]`, and the values `[B]` as `module.returns` standardises them.
+    With `algorithm.core` its batches are `Rollouts`, and `module.unroll(batch)` gives `[T, B, A]` and `[T, B]`.
     """
 
     settings_type = PPOSettings
     traceable = sliceable = True
 
+    def __init__(self, settings: PPOSettings, spec: EnvSpec, network: NetworkConfig) -> None:
+        super().__init__(settings, spec, network)
+        if self._has_core():
+            with torch.random.fork_rng(devices=[]):  # only a built core knows its state
+                self.state_size, self.time_major = RecurrentActorCritic(settings, spec, network).core.state_size, True
+
     def make_module(self) -> ActorCritic:
-        return ActorCritic(self.settings, self.spec, self.network)
+        return (RecurrentActorCritic if self._has_core() else ActorCritic)(self.settings, self.spec, self.network)
+
+    def _has_core(self) -> bool:
+        """A subclass may declare a `core` setting for a purpose of its own."""
+        declaring = (kind for kind in type(self.settings).__mro__ if "core" in inspect.get_annotations(kind))
+        return next(declaring, None) is PPOSettings and self.settings.core is not None
 
     def check(self, config: Experiment) -> None:
         super().check(config)
-        kind = type(self)
-        if self.time_major and (kind.loss is PPO.loss or kind.begin_round is PPO.begin_round):
+        if self._has_core() and not isinstance(make_module(self), RecurrentActorCritic):
             raise ConfigError(
-                f"{kind.__name__} says `time_major`, and PPO's own `loss` and `begin_round` read `Steps`.\n"
-                "Override both, or subclass rlpipe.OnPolicy."
+                f"{type(self).__name__} makes a module of its own, which would ignore algorithm.core.\n"
+                "Leave that null, or build on super().make_module()."
             )
 
     def learning_reward(self, reward: np.ndarray) -> np.ndarray:
         return reward.clip(-1, 1) if self.settings.clip_rewards else reward
 
     def decide(self, module: ActorCritic, inputs: Inputs) -> Decision[Tensor]:
-        output, value = module(inputs.obs)
-        returns = module.returns  # until they vary, the critic's output is noise of no known scale
-        value = torch.addcmul(returns.mean, value, returns.std * returns.has_varied())
-        output = forbid(output, inputs.action_mask)
+        if isinstance(module, RecurrentActorCritic):
+            output, value, state = module.step(inputs)
+        else:
+            (output, value), state = module(inputs.obs), inputs.state
+        output, value = forbid(output, inputs.action_mask), in_reward_units(value, module.returns)
         spread = {} if module.log_std is None else {"log_std": module.log_std.expand(output.shape[0], -1)}
         return Decision(
-            policy_over(self.spec.actions, output, **spread).mode(), value, inputs.state, {"output": output, **spread}
+            policy_over(self.spec.actions, output, **spread).mode(), value, state, {"output": output, **spread}
         )
 
     def explore(
@@ -118,50 +90,78 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
         target = lambda_return(rows["reward"], discount, value, self.settings.gae_lambda, rows["final"])
         return {"log_prob": rows["log_prob"], "return": target, "advantage": target - rows["value"]}
 
+    def calibrate(self, module: ActorCritic, batch: Any, group: Group) -> bool:
+        is_recurrent = isinstance(module, RecurrentActorCritic)
+        return not is_recurrent or settle_reward_unit(module, typical_size(batch.reward), group)
+
     @torch.no_grad()
-    def begin_round(self, module: ActorCritic, batch: Steps, group: Group) -> None:
-        module.normalizer.update(batch.obs, group)
-        module.advantages.update(batch.notes["advantage"], group, memory=0)
-        targets = Moments().to(batch.action.device)
-        targets.update(batch.notes["return"], group)
+    def begin_round(self, module: ActorCritic, batch: Steps | Rollouts, group: Group) -> None:
+        steps = batch if isinstance(batch, Steps) else batch.steps()
+        module.normalizer.update(steps.obs, group)
+        module.advantages.update(steps.notes["advantage"], group, memory=0)
+        targets = Moments().to(steps.action.device)
+        targets.update(steps.notes["return"], group)
         module.explained_variance.copy_(1 - (module.advantages.std / targets.std).square())
         returns = module.returns
         std, is_first = returns.std.clone(), not returns.count
-        returns.update(batch.notes["return"], group, _VALUE_MEMORY)
+        returns.update(steps.notes["return"], group, _VALUE_MEMORY)
         if not is_first:  # as in PopArt (van Hasselt et al., 2016), values keep their differences in the new scale
             module.value.weight.mul_(std / returns.std)
         # The bias takes up the mean error at once. Learnt by the weights, a falling mean would sink the values of
         # rare states most, and the policy would shun them.
-        some = slice(None, None, -(-batch.env_steps // _ROWS_FOR_MEAN_ERROR))
-        value = module({name: x[some] for name, x in batch.obs.items()})[1]
-        error = Moments().to(value.device)
-        error.update(returns(batch.notes["return"][some]) - value, group)
+        error = Moments().to(steps.action.device)
+        error.update(_some_value_errors(module, batch), group)
         module.value.bias.add_(error.mean)
         # Until a reward tells actions apart, advantages are the critic's noise. Scaled up, it would end exploration.
         module.advantages.std.clamp_(min=_SMALLEST_ADVANTAGE_SCALE * returns.std)
 
-    def loss(self, module: ActorCritic, target: ActorCritic, batch: Steps, weights: Tensor) -> Loss:
+    def loss(self, module: ActorCritic, target: ActorCritic, batch: Steps | Rollouts, weights: Tensor) -> Loss:
         settings = self.settings
-        output, value = module(batch.obs)
+        output, value = module.unroll(batch) if isinstance(batch, Rollouts) else module(batch.obs)
         policy = policy_over(self.spec.actions, forbid(output, mask_of(self.spec, batch.obs)), module.log_std)
-        log_prob, advantage = policy.log_prob(batch.action), module.advantages(batch.notes["advantage"])  # [B] each
+        log_prob = policy.log_prob(batch.action)  # [B] or [T, B], as are all below
         log_ratio, clip = log_prob - batch.notes["log_prob"], settings.clip_param
+        value_target, advantage = self._targets(module, batch, value, log_ratio)
+        mean, count = _mean_over_steps(batch)
         if clip is None:
-            policy_loss = -truncated_surrogate(log_prob, log_ratio, advantage).mean()
+            policy_loss = -mean(truncated_surrogate(log_prob, log_ratio, module.advantages(advantage)))
         else:
-            policy_loss = -clipped_surrogate(log_ratio, advantage, clip).mean()
-        value_loss = nn.functional.mse_loss(value, module.returns(batch.notes["return"]))
-        entropy = policy.entropy().mean()
+            policy_loss = -mean(clipped_surrogate(log_ratio, module.advantages(advantage), clip))
+        value_loss = mean(nn.functional.mse_loss(value, module.returns(value_target), reduction="none"))
+        entropy = mean(policy.entropy())
         total = policy_loss + settings.vf_loss_coeff * value_loss - settings.entropy_coeff * entropy
 
         metrics = {"policy_loss": policy_loss, "vf_loss": value_loss, "entropy": entropy}
-        metrics |= {"kl": approximate_kl(log_ratio).mean(), "explained_variance": module.explained_variance}
+        metrics |= {"kl": mean(approximate_kl(log_ratio)), "explained_variance": module.explained_variance}
         if clip is not None:
-            metrics["clip_fraction"] = (log_ratio.expm1().abs() > clip).float().mean()
-        return Loss(total, metrics=metrics)
+            metrics["clip_fraction"] = mean((log_ratio.expm1().abs() > clip).float())
+        return Loss(total, metrics=metrics, count=count)
+
+    def _targets(
+        self, module: ActorCritic, batch: Steps | Rollouts, value: Tensor, log_ratio: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The critic's targets and the actions' advantages, in units of reward."""
+        return batch.notes["return"], batch.notes["advantage"]
 
 
 class A2C(PPO):
     """PPO with other defaults: one pass over each round, with no clipping."""
 
     traceable = sliceable = True
+
+
+def _mean_over_steps(batch: Steps | Rollouts) -> tuple[Callable[[Tensor], Tensor], Tensor | None]:
+    """And their number, if that is not the batch's size. An episode's last observation is no step."""
+    if not isinstance(batch, Rollouts):
+        return torch.mean, None
+    count = (~batch.final).sum().clamp(min=1)
+    return lambda x: x.masked_fill(batch.final, 0).sum() / count, count
+
+
+def _some_value_errors(module: ActorCritic, batch: Steps | Rollouts) -> Tensor:  # [N], standardised
+    if isinstance(batch, Rollouts):
+        envs = np.flatnonzero((~batch.final).any(0).cpu())
+        (few,) = batch.split(envs[:: -(-batch.env_steps // _ROWS_FOR_MEAN_ERROR)], 1)
+        return (module.returns(few.notes["return"]) - module.unroll(few)[1])[~few.final]
+    some = slice(None, None, -(-batch.env_steps // _ROWS_FOR_MEAN_ERROR))
+    return module.returns(batch.notes["return"][some]) - module({name: x[some] for name, x in batch.obs.items()})[1]

@@ -15,12 +15,12 @@ _TRIAL_STEPS, _TRIAL_BATCH = 2, 3
 
 
 def _known(choice: Any) -> Any:
-    if choice not in ("lstm", "gru") and not (isinstance(choice, Mapping) and "_target_" in choice):
-        raise ValueError("it should be lstm, gru, or {_target_: module.Class} for a subclass of rlpipe.Core")
+    if choice not in ("lstm", "gru", "lru") and not (isinstance(choice, Mapping) and "_target_" in choice):
+        raise ValueError("it should be lstm, gru, lru, or {_target_: module.Class} for a subclass of rlpipe.Core")
     return choice
 
 
-CoreChoice = Annotated[Literal["lstm", "gru"] | dict[str, Any], BeforeValidator(_known)]
+CoreChoice = Annotated[Literal["lstm", "gru", "lru"] | dict[str, Any], BeforeValidator(_known)]
 
 
 class Core(OptIn, nn.Module):
@@ -44,6 +44,14 @@ class Core(OptIn, nn.Module):
             state: `[B, state_size]`, from before the first step.
         """
         raise NotImplementedError
+
+    def unroll(self, x: Tensor, state: Tensor, first: Tensor) -> Tensor:  # [T, B, F], [B, S], [T, B] -> [T, B, size]
+        """The outputs over episodes that lie end to end, with a state of zeros before each `first` row."""
+        outputs = []
+        for step, starts in zip(x.split(1), first[..., None].unbind(), strict=True):
+            output, state = self(step, state.masked_fill(starts, 0))
+            outputs.append(output)
+        return torch.cat(outputs)
 
     @torch.no_grad()
     def burn_in(self, x: Tensor, state: Tensor, blank_rows: Tensor) -> Tensor:  # [T, B, F], [B, S], [B] -> [B, S]
@@ -89,7 +97,9 @@ class LSTM(Core):
 
 def make_core(choice: CoreChoice, inputs: int, size: int) -> Core:
     if isinstance(choice, str):
-        return (LSTM if choice == "lstm" else GRU)(inputs, size)
+        from rlpipe.networks.lru import LRU  # late, since it extends Core
+
+        return {"lstm": LSTM, "gru": GRU, "lru": LRU}[choice](inputs, size)
     options = dict(choice)
     name = as_target(options.pop("_target_"))
     kind = import_subclass("algorithm.core._target_", name, Core, "Core")

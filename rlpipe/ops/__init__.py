@@ -2,7 +2,8 @@
 
 from rlpipe.ops.losses import approximate_kl, clipped_surrogate, huber, sequence_priority, truncated_surrogate
 from rlpipe.ops.rescaling import rescale, unscale
-from rlpipe.ops.returns import advantage_learning_target, double_q_value, lambda_return, n_step_return, pick
+from rlpipe.ops.returns import advantage_learning_target, double_q_value, lambda_return, n_step_return, pick, v_trace
+from rlpipe.ops.scan import linear_scan
 
 __all__ = [
     "advantage_learning_target",
@@ -11,10 +12,12 @@ __all__ = [
     "double_q_value",
     "huber",
     "lambda_return",
+    "linear_scan",
     "n_step_return",
     "pick",
     "rescale",
     "sequence_priority",
     "truncated_surrogate",
     "unscale",
+    "v_trace",
 ]

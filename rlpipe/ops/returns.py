@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from rlpipe.ops.scan import linear_scan
+
 
 def n_step_return(reward: Tensor, discount: Tensor, value: Tensor, n: int, final: Tensor | None = None) -> Tensor:
     """The n-step return (Sutton and Barto, 2018, eq. 7.1) from each state, as `[T, ...]`.
@@ -44,6 +46,29 @@ def lambda_return(
     for t in reversed(range(len(reward) - 1)):
         advantages[t] = torch.addcmul(advantages[t], trace[t], advantages[t + 1])
     return torch.stack(advantages) + value[:-1]
+
+
+def v_trace(
+    reward: Tensor, discount: Tensor, value: Tensor, log_ratio: Tensor, lambda_: float, final: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """V-trace's value targets (Espeholt et al., 2018, eq. 1) and the actions' advantages, as `[T, ...]` each.
+
+    Importance weights are cut at 1. The advantages leave out their own action's, which `truncated_surrogate` applies.
+
+    Args:
+        reward: `[T, ...]`, of the step from state t to state t + 1.
+        discount: `[T, ...]`, 0 where state t + 1 is terminal.
+        value: `[T + 1, ...]`, of each state.
+        log_ratio: `[T, ...]`, the action's log-probability now, less that when it was drawn.
+        lambda_: As for `lambda_return`, which this equals if all ratios are 1.
+        final: `[T, ...]`, true where state t is its episode's last. No trace passes one.
+    """
+    weight = log_ratio.exp().clamp(max=1)
+    error, trace = reward + discount * value[1:] - value[:-1], lambda_ * discount
+    if final is not None:
+        error, trace = error.masked_fill(final, 0), trace.masked_fill(final, 0)
+    correction = linear_scan((weight * trace).flip(0), (weight * error).flip(0)).flip(0)
+    return value[:-1] + correction, error + trace * torch.cat([correction[1:], torch.zeros_like(correction[:1])])
 
 
 def pick(q: Tensor, action: Tensor) -> Tensor:

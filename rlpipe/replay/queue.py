@@ -12,7 +12,7 @@ from rlpipe.replay.rollouts import Rollouts, Steps
 
 
 class RolloutQueue:
-    """No fragment is trained on more than `max_lag` rounds after the weights that made it."""
+    """No fragment is trained on more than `max_lag` rounds after the weights that made it. None takes any."""
 
     runs_free = False
 
@@ -21,7 +21,7 @@ class RolloutQueue:
         fragments: int,
         minibatches: int,
         epochs: int,
-        max_lag: int,
+        max_lag: int | None,
         seed: int,
         view: type[Steps | Rollouts] = Steps,
     ) -> None:
@@ -42,8 +42,8 @@ class RolloutQueue:
         return sum(fragment.nbytes for fragment in self._waiting)
 
     @property
-    def room(self) -> int:
-        return (self._max_lag + 1) * self._round_size - len(self._waiting)
+    def room(self) -> int | None:
+        return None if self._max_lag is None else (self._max_lag + 1) * self._round_size - len(self._waiting)
 
     def status(self) -> list[float]:
         return [bool(self._turns or self._epochs_left) or len(self._waiting) >= self._round_size]
@@ -52,9 +52,10 @@ class RolloutQueue:
         return all(ready for (ready,) in statuses)
 
     def add(self, fragment: Fragment, lag: int) -> bool:
-        rounds_to_wait = len(self._waiting) // self._round_size
-        if not 0 <= lag <= (self._max_lag - rounds_to_wait) * self._minibatches * self._epochs:
-            return False
+        if self._max_lag is not None:
+            rounds_to_wait = len(self._waiting) // self._round_size
+            if not 0 <= lag <= (self._max_lag - rounds_to_wait) * self._minibatches * self._epochs:
+                return False
         if fragment.env_steps:
             self._waiting.append(fragment)
         return True

@@ -116,6 +116,9 @@ class Rollouts:
     def size(self) -> int:
         return len(self.state)
 
+    def steps(self) -> Steps:
+        return map_tensors(lambda x: x[~self.final], Steps(self.obs, self.action, self.notes))
+
     def split(self, order: np.ndarray, count: int) -> list["Rollouts"]:
         """The environments in `order`, as `count` batches."""
         batches = []

@@ -91,7 +91,7 @@ def test_a_core_of_the_users_own_trains_recorded_and_acts_with_its_memory(capsys
     [
         ("algorithm._target_=own_parts.Forgetful", "declares the column seen, and its `explore` gives no such note"),
         ("algorithm._target_=own_parts.Misshapen", r"gave q_max as float32 \[3\].*\n.*expects float32 \[3, 2\]"),
-        ("algorithm=r2d2 algorithm.core=rnn", "algorithm.core='rnn' is not allowed: it should be lstm, gru, or"),
+        ("algorithm=r2d2 algorithm.core=rnn", "algorithm.core='rnn' is not allowed: it should be lstm, gru, lru, or"),
         ("algorithm=r2d2 algorithm.core={_target_:torch.nn.GRU}", "not a subclass of rlpipe.Core"),
         ("algorithm=r2d2 algorithm.core={_target_:own_parts.Leaky,kep:1}", "raised TypeError.*kep"),
         ("algorithm=r2d2 algorithm.core={_target_:own_parts.Wide}", r"Expected \[\[2, 3, 64\], \[3, 64\]\]"),

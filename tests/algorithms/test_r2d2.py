@@ -68,7 +68,7 @@ class Played:
         return self.algorithm.loss(self.module, target or self.module, batch, torch.ones(batch.action.shape[1]))
 
 
-@pytest.mark.parametrize("core", ["lstm", "gru"])
+@pytest.mark.parametrize("core", ["lstm", "gru", "lru"])
 @pytest.mark.parametrize("burn_in", [0, 1, 3])
 @pytest.mark.parametrize("capacity", [1000, 20], ids=["roomy", "wrapped"])
 def test_with_equal_weights_the_learners_unroll_gives_the_q_values_that_the_actor_saw(core, burn_in, capacity):

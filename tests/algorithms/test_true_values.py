@@ -14,10 +14,11 @@ R2D2 = [
 ]
 PPO = ["algorithm=ppo", "algorithm.lr=3e-3", "algorithm.batch_size=128", "stop.env_steps=16000"]
 A2C = ["algorithm=a2c", "algorithm.lr=1e-2", "algorithm.batch_size=128", "stop.env_steps=16000"]
+IMPALA = ["algorithm=impala", *A2C[1:]]
 DPG = ["algorithm=apex_dpg", "network.hidden=[32,32]", "algorithm.lr=3e-3", "replay.samples_per_insert=8"]
 APEX, R2D2 = ([*settings, "algorithm.target_update_every=20"] for settings in (APEX, R2D2))
-CASES = [(APEX, 1), (R2D2, 0.02), (R2D2, 100), (PPO, 100), (A2C, 0.02)]
-IDS = ["apex", "r2d2-small-rewards", "r2d2-large-rewards", "ppo-large-rewards", "a2c-small-rewards"]
+CASES = [(APEX, 1), (R2D2, 0.02), (R2D2, 100), (PPO, 100), (A2C, 0.02), (IMPALA, 100)]
+IDS = ["apex", "r2d2-small-rewards", "r2d2-large-rewards", "ppo-large-rewards", "a2c-small-rewards", "impala"]
 
 
 def learn(algorithm, env_id, reward, *overrides):
@@ -42,7 +43,7 @@ def play(policy, env, seed=0, steps=4):
 @pytest.mark.parametrize(("algorithm", "reward"), CASES, ids=IDS)
 def test_values_before_a_termination(algorithm, reward):
     # One step, since longer windows would average in the exploring actions.
-    window = [] if algorithm in (PPO, A2C) else ["algorithm.n_step=1"]
+    window = [] if algorithm in (PPO, A2C, IMPALA) else ["algorithm.n_step=1"]
     values, total = play(*learn(algorithm, "Corridor-v0", reward, *window))
     assert total == pytest.approx(3 * reward)
     assert values == pytest.approx([2.44 * reward, 1.8 * reward, reward], rel=0.05)
@@ -55,8 +56,12 @@ def test_a_time_limit_leaves_the_value_whole(algorithm, reward):
     assert values == pytest.approx([5 * reward] * 4, rel=0.05)
 
 
-@pytest.mark.parametrize(("algorithm", "right"), [(R2D2, range(40, 41)), (APEX, range(10, 31))], ids=["r2d2", "apex"])
-def test_only_the_recurrent_algorithm_recalls_a_cue(algorithm, right):
+@pytest.mark.parametrize(
+    ("algorithm", "right"),
+    [(R2D2, [40]), ([*PPO, "algorithm.core=lru"], [40]), (APEX, range(10, 31))],
+    ids=["r2d2", "ppo", "apex"],
+)
+def test_only_a_recurrent_algorithm_recalls_a_cue(algorithm, right):
     policy, env = learn(algorithm, "Recall-v0", 1)
     assert sum(play(policy, env, seed)[1] for seed in range(40)) in right
 

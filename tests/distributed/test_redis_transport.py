@@ -50,6 +50,7 @@ def composed(*overrides):
         ["algorithm=sac", "env=pendulum"],
         ["algorithm=ppo", "env=pendulum"],
         ["algorithm=a2c", "env=cartpole"],
+        ["algorithm=impala", "algorithm.core=lru", "env=cartpole"],
         pytest.param(["algorithm=apex_dqn", "env=atari", "replay.capacity=60000"], marks=pytest.mark.slow),
         pytest.param(["algorithm=ppo", "env=atari"], marks=pytest.mark.slow),
     ],

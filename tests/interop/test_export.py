@@ -39,6 +39,7 @@ CASES = {
     "float64": (spaces.Box(1e9, 1e9 + 1, (3,), np.float64), CHOICE, []),
     "gru": (VECTOR, CHOICE, ["algorithm=r2d2", "algorithm.core=gru"]),
     "ppo": (VECTOR, UNBOUNDED, ["algorithm=ppo"]),
+    "impala": (VECTOR, FORCES, ["algorithm=impala", "algorithm.core=lru"]),
     "a2c": (NESTED, CHOICE, ["algorithm=a2c"]),
     "rllib_dqn": (IMAGE, CHOICES, ["algorithm=rllib_dqn"]),
     "rllib_ppo": (NESTED, FORCES, ["algorithm=rllib_ppo"]),

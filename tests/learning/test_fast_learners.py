@@ -23,8 +23,11 @@ ALGORITHMS = {
     "rmsprop": {"optimizer": "rmsprop", "optimizer_eps": 1e-2},
     "r2d2": R2D2,
     "gru": R2D2 | {"core": "gru"},
+    "lru": R2D2 | {"core": "lru"},
     "apex_dpg": DPG,
     "ppo": PPO,
+    "recurrent ppo": PPO | {"core": "lstm"},
+    "impala": PPO | {"_target_": "rlpipe.algorithms.impala.IMPALA", "clip_param": None, "core": "lru"},
 }
 ON_THE_CPU_ALONE = {
     "td3": DPG | {"twin_q": True, "target_noise": 0.2},
@@ -106,9 +109,9 @@ def test_a_diverged_loss_is_named_by_its_update_before_anything_is_saved():
         learner.flush(Tally())
 
 
-@pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.parametrize("kind", ["lstm", "gru", "lru"])
 def test_the_burn_in_skips_each_sequences_blank_rows(kind):
     core, x, blank = make_core(kind, 3, 4), torch.randn(5, 4, 3), [0, 2, 5, 4]
-    state = torch.randn(4, 8 if kind == "lstm" else 4)
+    state = torch.randn(4, core.state_size)
     each = [core(x[n:, [b]], state[[b]])[1] if n < 5 else state[[b]] for b, n in enumerate(blank)]
     torch.testing.assert_close(core.burn_in(x, state, torch.tensor(blank)), torch.cat(each))

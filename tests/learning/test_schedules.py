@@ -46,7 +46,6 @@ def test_a_schedule_is_linear_between_its_points_and_constant_outside():
         ("algorithm._target_=own_parts.OwnRate algorithm.lr=[[0,1],[9,2]]", "Build them with self.settings.lr"),
         ("algorithm._target_=own_parts.Decaying algorithm.lr=[[0,1],[9,2]]", "has a scheduler"),
         ("algorithm._target_=own_parts.HeadAlone", "0 of HeadAlone's optimisers hold the parameter encoder"),
-        ("algorithm=ppo algorithm._target_=own_parts.Adding", "says `time_major`"),
     ],
 )
 def test_a_schedule_or_a_class_that_cannot_be_followed_is_refused(override, message):

@@ -3,7 +3,7 @@ import torch
 from builders import RETURN_VECTORS
 
 from rlpipe.ops.rescaling import rescale, unscale
-from rlpipe.ops.returns import double_q_value, lambda_return, n_step_return, pick
+from rlpipe.ops.returns import double_q_value, lambda_return, n_step_return, pick, v_trace
 
 INPUTS = {
     name: torch.tensor(values, dtype=torch.int64 if name == "action" else torch.float64)
@@ -67,3 +67,18 @@ def test_lambda_returns_and_gae_match_the_reference_vectors():
     returns, advantages = lambda_return(reward, discount, value, 0.65), lambda_return(reward, discount, value, 0.95)
     assert returns.tolist() == pytest.approx(RETURN_VECTORS["lambda_return"]["0.65"])
     assert (advantages - value[:-1]).tolist() == pytest.approx(RETURN_VECTORS["gae_advantage"]["0.95"])
+
+
+def test_v_trace_by_hand():
+    # The errors are 1, 2, 4 and 8, and the weights 1, 0.5, 1 and 0.25.
+    log_ratio = torch.tensor([3, 0.5, 1, 0.25]).log()
+    target, advantage = v_trace(REWARD, HALF, VALUE, log_ratio, 1.0)
+    assert (target - VALUE[:-1]).tolist() == pytest.approx([1 + 2.25 / 2, (2 + 5 / 2) / 2, 4 + 2 / 2, 8 / 4])
+    assert advantage.tolist() == pytest.approx([1 + 2.25 / 2, 2 + 5 / 2, 4 + 2 / 2, 8])
+
+
+def test_v_trace_is_the_lambda_return_when_the_policy_has_not_moved():
+    final = torch.tensor([False, False, True, False])
+    target, advantage = v_trace(REWARD, HALF, VALUE, torch.zeros(4), 0.6, final)
+    torch.testing.assert_close(target, lambda_return(REWARD, HALF, VALUE, 0.6, final))
+    torch.testing.assert_close(advantage, target - VALUE[:-1])

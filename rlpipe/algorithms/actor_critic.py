@@ -1,0 +1,117 @@
+"""The settings and the module that PPO, A2C and IMPALA share."""
+
+import math
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from rlpipe.algorithms.base import Inputs
+from rlpipe.algorithms.on_policy import OnPolicySettings
+from rlpipe.algorithms.reward_unit import add_reward_unit
+from rlpipe.core.actions import DiscreteActions
+from rlpipe.core.config import Count, Fraction, NetworkConfig, NonNegative, Positive
+from rlpipe.core.spec import EnvSpec
+from rlpipe.networks.choices import forbid, mask_of
+from rlpipe.networks.custom import make_network
+from rlpipe.networks.moments import Moments, ObsNormalizer
+from rlpipe.networks.recurrent import CoreChoice, make_core
+from rlpipe.ops import rescale
+from rlpipe.replay.rollouts import Rollouts
+
+
+class PPOSettings(OnPolicySettings):
+    _fixed: ClassVar[tuple[str, ...]] = ("initial_std",)
+
+    gae_lambda: Fraction
+    clip_param: Positive | None  # None is A2C's plain policy gradient
+    entropy_coeff: NonNegative
+    vf_loss_coeff: NonNegative
+    initial_std: Positive
+    normalize_observations: bool
+    clip_rewards: bool
+    core: CoreChoice | None = None
+    core_size: Count = 64
+
+
+class ActorCritic(nn.Module):
+    """The critic's output is standardised by `returns`, so that one learning rate suits any scale of reward."""
+
+    explained_variance: Tensor
+
+    def __init__(self, settings: PPOSettings, spec: EnvSpec, net: NetworkConfig, memory: int = 0) -> None:
+        """The heads take `memory` features more than the encoders give."""
+        super().__init__()
+        by_encoder = net.normalize and net.target is None
+        self.normalizer = ObsNormalizer(spec, settings.normalize_observations and not by_encoder)
+        net = net.model_copy(update={"normalize": settings.normalize_observations and by_encoder})
+        self.encoder = make_network(self.normalizer.spec, net)
+        # Convolutions cost too much to run twice; small networks learn better apart.
+        has_images = any(part.kind == "image" for part in spec.parts)
+        self.value_encoder = None if has_images else make_network(self.normalizer.spec, net)
+        size = self.encoder.size + memory
+        self.policy, self.value = nn.Linear(size, spec.actions.n), nn.Linear(size, 1)
+        with torch.no_grad():  # the first policy is near uniform, or centred
+            self.policy.weight.mul_(0.01)
+            self.policy.bias.zero_()
+        self.spec, numbers = spec, spec.actions.n - sum(spec.actions.choices)
+        self.log_std = nn.Parameter(torch.full((numbers,), math.log(settings.initial_std))) if numbers else None
+        self.returns, self.advantages = Moments(), Moments()
+        self.register_buffer("explained_variance", torch.zeros(()), persistent=False)  # of the round
+
+    def forward(self, obs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:  # -> logits or means [B, A], [B]
+        return self._heads(*self._features(obs), mask_of(self.spec, obs))
+
+    def unroll(self, batch: Rollouts) -> tuple[Tensor, Tensor]:  # -> [T, B, A], [T, B]
+        output, value = self({name: x.flatten(0, 1) for name, x in batch.obs.items()})
+        return output.unflatten(0, batch.final.shape), value.view_as(batch.final)
+
+    def _features(self, obs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:  # the actor's and the critic's, [N, F] each
+        obs = self.normalizer.forward(obs)
+        features = self.encoder.forward(obs)
+        return features, features if self.value_encoder is None else self.value_encoder.forward(obs)
+
+    def _heads(self, features: Tensor, value_features: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        return forbid(self.policy.forward(features), mask), self.value.forward(value_features).squeeze(-1)
+
+
+class RecurrentActorCritic(ActorCritic):
+    """One core reads the actor's features and the previous action and reward. Both heads see it beside their own."""
+
+    reward_unit: Tensor
+
+    def __init__(self, settings: PPOSettings, spec: EnvSpec, net: NetworkConfig) -> None:
+        assert settings.core is not None
+        super().__init__(settings, spec, net, memory=settings.core_size)
+        self.core = make_core(settings.core, self.encoder.size + spec.actions.n + 1, settings.core_size)
+        add_reward_unit(self)
+
+    def forward(self, obs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        raise TypeError("with algorithm.core, batches are Rollouts: call module.unroll(batch), and not module(obs)")
+
+    def step(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:  # -> [B, A], [B], and the state [B, S]
+        features = self._features(inputs.obs)
+        memory, state = self.core(self._embed(features[0], inputs.prev_action, inputs.prev_reward)[None], inputs.state)
+        actor, critic = (torch.cat([x, memory[0]], -1) for x in features)
+        return *self._heads(actor, critic, inputs.action_mask), state
+
+    def unroll(self, batch: Rollouts) -> tuple[Tensor, Tensor]:
+        flat = self._features({name: x.flatten(0, 1) for name, x in batch.obs.items()})
+        features = [x.unflatten(0, batch.final.shape) for x in flat]  # [T, B, F] each
+        embedded = self._embed(features[0], batch.prev_action, batch.prev_reward)
+        memory = self.core.unroll(embedded, batch.state, batch.first)
+        actor, critic = (torch.cat([x, memory], -1) for x in features)
+        return self._heads(actor, critic, mask_of(self.spec, batch.obs))
+
+    def _embed(self, features: Tensor, prev_action: Tensor, prev_reward: Tensor) -> Tensor:  # [..., F + A + 1]
+        """Each choice is one-hot, and all zeros for the blank -1. Numbers stay as they were drawn."""
+        choices = self.spec.actions.choices
+        action = prev_action[..., None] if isinstance(self.spec.actions, DiscreteActions) else prev_action
+        chosen = [action[..., k, None] == torch.arange(n, device=action.device) for k, n in enumerate(choices)]
+        parts = [*chosen, action[..., len(choices) :], rescale(prev_reward / self.reward_unit)[..., None]]
+        return torch.cat([features, *(part.float() for part in parts)], -1)
+
+
+def in_reward_units(value: Tensor, returns: Moments) -> Tensor:  # [...]
+    """Until the returns vary, the critic's output is noise of no known scale."""
+    return torch.addcmul(returns.mean, value, returns.std * returns.has_varied())

@@ -1,0 +1,40 @@
+"""IMPALA (Espeholt et al., 2018): an actor and a critic that learn from fragments as they come, with V-trace."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from rlpipe.algorithms.actor_critic import ActorCritic, in_reward_units
+from rlpipe.algorithms.ppo import PPO
+from rlpipe.core.config import Experiment
+from rlpipe.core.group import Group
+from rlpipe.ops import v_trace
+from rlpipe.replay.queue import RolloutQueue
+from rlpipe.replay.rollouts import Rollouts, Steps
+
+
+class IMPALA(PPO):
+    """IMPALA, on `Rollouts`. It has PPO's settings and module, and works its targets out in the learner."""
+
+    traceable = time_major = True
+
+    def annotate(self, rows: Mapping[str, Tensor], next_value: Tensor) -> dict[str, Tensor]:
+        """The runner's returns and advantages only set the scales."""
+        return super().annotate(rows, next_value) | {"last_value": next_value.expand_as(rows["value"]).clone()}
+
+    def make_feed(self, config: Experiment, group: Group, seed: int) -> RolloutQueue:
+        """A batch is the next few fragments of any runners, so none of them waits for another."""
+        settings, width = self.settings, config.cluster.num_envs_per_env_runner
+        steps = width * config.cluster.rollout_fragment_length * group.size  # with one fragment at each learner
+        fragments, minibatches = max(1, settings.batch_size // steps), min(width, max(1, steps // settings.batch_size))
+        return RolloutQueue(fragments, minibatches, settings.num_epochs, settings.max_policy_lag, seed, Rollouts)
+
+    @torch.no_grad()
+    def _targets(
+        self, module: ActorCritic, batch: Steps | Rollouts, value: Tensor, log_ratio: Tensor
+    ) -> tuple[Tensor, Tensor]:  # [T, B] each
+        assert isinstance(batch, Rollouts)
+        values = torch.cat([in_reward_units(value, module.returns), batch.notes["last_value"][-1:]])  # [T + 1, B]
+        discount = self.settings.gamma * ~batch.terminated
+        return v_trace(batch.reward, discount, values, log_ratio, self.settings.gae_lambda, batch.final)
