@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rlpipe import ops as ops
+    from rlpipe.algorithms.agent57 import Agent57 as Agent57
     from rlpipe.algorithms.apex_dpg import ApexDPG as ApexDPG
     from rlpipe.algorithms.apex_dqn import ApexDQN as ApexDQN
     from rlpipe.algorithms.base import Decision as Decision
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
 # Loaded on first use, so that each worker pays only for the libraries that it needs.
 _HOMES = {
     "A2C": "algorithms.ppo",
+    "Agent57": "algorithms.agent57",
     "ApexDPG": "algorithms.apex_dpg",
     "SAC": "algorithms.sac",
     "ApexDQN": "algorithms.apex_dqn",

@@ -206,11 +206,24 @@ class Algorithm(BaseAlgorithm[S, M]):
     ) -> tuple[np.ndarray, Arrays]:
         """The actions to execute, and a dict of notes `[B, ...]` that join the runner's rows. All in NumPy.
 
+        Each runner has an instance of the algorithm to itself, and calls this once a step.
+
         Args:
             decision: What `decide` gave.
             rank: `[B]`, each environment's place among all those of the run, from 0 to 1.
             rng: This runner's generator.
         """
+
+    def take_in(self, module: M, rows: Arrays) -> Arrays:
+        """Called in a learner as each fragment arrives. Buffers that it sets reach the runners and the checkpoints.
+
+        Returns arrays of any shape, whose means are logged under `exploration/`.
+
+        Args:
+            module: The one that is trained. Each of several learners has its own, and the first one's is saved.
+            rows: `action`, `reward`, `first`, `terminated`, `final` and the `extra_columns`, `[T, B, ...]` each.
+        """
+        return {}
 
     @abstractmethod
     def loss(self, module: M, target: M, batch: Any, weights: Tensor) -> Loss:

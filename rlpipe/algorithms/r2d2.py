@@ -1,7 +1,7 @@
 """R2D2 (Kapturowski et al., 2019): recurrent Q-learning on sequences, with stored state and burn-in."""
 
 from collections.abc import Mapping
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from pydantic import model_validator
@@ -69,7 +69,7 @@ class RecurrentQ(nn.Module):
         self.encoder = make_network(spec, net)
         self.core = make_core(settings.core, self.encoder.size + self.num_actions + 1, settings.core_size)
         self.size = settings.core_size + self.skip * self.encoder.size
-        self.head = QHead(self.size, self.num_actions, net.head_hidden, settings.dueling, net.layer_norm)
+        self.head: nn.Module = QHead(self.size, self.num_actions, net.head_hidden, settings.dueling, net.layer_norm)
         add_reward_unit(self)
 
     def embed(self, obs: dict[str, Tensor], prev_action: Tensor, prev_reward: Tensor) -> Tensor:  # [T, B, ...]
@@ -90,7 +90,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
     count in units of `module.reward_unit`, and are rescaled if the settings say so.
     """
 
-    settings_type = R2D2Settings
+    settings_type: ClassVar[type[R2D2Settings]] = R2D2Settings
     traceable = True
 
     def __init__(self, settings: R2D2Settings, spec: EnvSpec, network: NetworkConfig) -> None:
@@ -116,9 +116,8 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         return self.settings.burn_in if self.settings.stored_state else None
 
     def decide(self, module: RecurrentQ, inputs: Inputs) -> Decision[Tensor]:
-        obs = {name: x.unsqueeze(0) for name, x in inputs.obs.items()}
-        features, state = module(module.embed(obs, inputs.prev_action[None], inputs.prev_reward[None]), inputs.state)
-        q = q_of(module.head, features[0], inputs.action_mask)  # [B, A]
+        features, state = self._step(module, inputs)
+        q = q_of(module.head, features, inputs.action_mask)  # [B, A]
         value, action = self._values.best(q), self._values.greedy(q)
         return Decision(action, self._plain(value) * module.reward_unit, state, {"q": q})
 
@@ -126,9 +125,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         """A sequence starts every `stride` steps from an episode's first, so every step is trained on."""
         length, final = self.settings.sequence_length, rows["final"]
         count = len(final) - (length + self.settings.n_step - 1)
-        target = self._target(rows["reward"] / module.reward_unit.item(), rows["terminated"], final, rows["q_max"])
-        q = rows["q_taken"][:-1]
-        error = (self.widen_gap(target, q, rows["q_max"][:-1]) - q).abs()
+        error = self._first_errors(module, rows)
 
         def sequences(x: Tensor) -> Tensor:  # [rows, B] -> [L, count, B]
             return x.unfold(0, length, 1)[:count].movedim(-1, 0)
@@ -197,8 +194,20 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
             after = embed(slice(end, None))
         return module(torch.cat([embed(slice(start, end)), after]), state)[0]
 
-    def _target(self, reward: Tensor, terminated: Tensor, final: Tensor, value: Tensor) -> Tensor:  # [T, B] -> [T-1, B]
-        discount = self.settings.gamma * ~terminated[:-1]
+    def _step(self, module: RecurrentQ, inputs: Inputs) -> tuple[Tensor, Tensor]:  # [B, module.size], [B, S]
+        obs = {name: x.unsqueeze(0) for name, x in inputs.obs.items()}
+        features, state = module(module.embed(obs, inputs.prev_action[None], inputs.prev_reward[None]), inputs.state)
+        return features[0], state
+
+    def _first_errors(self, module: RecurrentQ, rows: Mapping[str, Tensor]) -> Tensor:  # [T, B] -> [T - 1, B]
+        reward, q = rows["reward"] / module.reward_unit.item(), rows["q_taken"][:-1]
+        target = self._target(reward, rows["terminated"], rows["final"], rows["q_max"])
+        return (self.widen_gap(target, q, rows["q_max"][:-1]) - q).abs()
+
+    def _target(
+        self, reward: Tensor, terminated: Tensor, final: Tensor, value: Tensor, gamma: Tensor | None = None
+    ) -> Tensor:  # [T, B, ...] -> [T - 1, B, ...]
+        discount = (self.settings.gamma if gamma is None else gamma) * ~terminated[:-1]
         target = n_step_return(reward[:-1], discount, self._plain(value), self.settings.n_step, final[:-1])
         return rescale(target) if self.settings.value_rescaling else target
 

@@ -6,13 +6,14 @@ import time
 from base64 import b64decode, b64encode
 from typing import Any
 
+import numpy as np
 import torch
 
 from rlpipe.algorithms.base import Algorithm
 from rlpipe.algorithms.modules import algorithm_of, can_record, device_for, make_module
 from rlpipe.core import metrics
 from rlpipe.core.errors import SaveError
-from rlpipe.core.fragment import Weights
+from rlpipe.core.fragment import Fragment, Weights
 from rlpipe.core.group import Group
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.reports import Counters, Progress, Snapshot
@@ -252,12 +253,18 @@ class LearnerLoop:
         self._received += fragment.env_steps
         self._tally.merge(fragment.tally)
         self.learner.scales.observe(fragment)
+        self._show_algorithm(fragment)
         lag = self._updates.count - fragment.version
         if self.feed.add(fragment, lag):
             self._tally.add(metrics.POLICY_LAG, lag)
         else:
             self._tally.count(metrics.STALE)
         self._watch.lap(_INSERT)
+
+    def _show_algorithm(self, fragment: Fragment) -> None:
+        rows = {name: getattr(fragment, name) for name in ("action", "reward", "first", "terminated", "final")}
+        for name, values in self._algorithm.take_in(self.learner.module, rows | fragment.notes).items():
+            self._tally.add(metrics.EXPLORATION_PREFIX + name, float(np.sum(values)), np.size(values))
 
     def _follow_schedules(self, env_steps: int) -> None:
         algorithm = self._algorithm

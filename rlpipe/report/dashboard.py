@@ -7,6 +7,7 @@ from rlpipe.core import metrics as m
 from rlpipe.runs.loggers.wandb_run import BY_EPSILON, VIDEO
 
 _RUNGS = [f"{m.LADDER_PREFIX}{index}" for index in range(4)]
+_POLICIES = [f"{m.EXPLORATION_PREFIX}policy/{index}" for index in range(4)]
 
 
 def make_workspace(entity: str, project: str) -> workspaces.Workspace:
@@ -30,6 +31,9 @@ def make_workspace(entity: str, project: str) -> workspaces.Workspace:
             by_epsilon,
             _line("Return by epsilon (rung 0 explores most)", *(f"{rung}/episode_return_mean" for rung in _RUNGS)),
             _line("Epsilon of each rung", *(f"{rung}/epsilon" for rung in _RUNGS), log=True),
+            _line("Novelty bonus (Agent57)", f"{m.EXPLORATION_PREFIX}bonus"),
+            _line("The bandit's choices (policy 0 exploits)", *(f"{policy}/share" for policy in _POLICIES)),
+            _line("Return by policy", *(f"{policy}/episode_return_mean" for policy in _POLICIES)),
         ],
         "Throughput": [
             _line("Env steps per second", m.SAMPLED_RATE),

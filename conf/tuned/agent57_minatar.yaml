@@ -1,0 +1,3 @@
+# @package _global_
+defaults:
+  - r2d2_minatar

@@ -1,0 +1,224 @@
+"""Agent57 (Badia et al., 2020): R2D2 for a family of J policies, from one that exploits to one that is only curious.
+
+Every policy has an extrinsic and an intrinsic value, and all of them learn from all data (Kapturowski et al., 2022).
+"""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from rlpipe.algorithms.bandit import Bandit
+from rlpipe.algorithms.base import Decision, Inputs, Loss
+from rlpipe.algorithms.r2d2 import R2D2, R2D2Settings, RecurrentQ
+from rlpipe.core.config import Count, Fraction, NetworkConfig, Positive
+from rlpipe.core.fragment import Arrays, Column
+from rlpipe.core.group import Group
+from rlpipe.core.spec import EnvSpec
+from rlpipe.networks.choices import forbid, mask_of
+from rlpipe.networks.layers import Dense, ValueHead
+from rlpipe.networks.moments import Moments
+from rlpipe.networks.novelty import EpisodicMemory, RandomDistillation
+from rlpipe.ops.losses import sequence_priority
+from rlpipe.replay.sequences import Sequences
+
+_MOST_LIFELONG = 5
+_SURPRISE_MEMORY = 100  # fragments
+
+
+class Agent57Settings(R2D2Settings):
+    num_policies: Annotated[Count, Field(ge=2, le=64)]
+    curiosity: Fraction
+    curious_gamma: Fraction
+    bonus_scale: Positive
+    bandit_window: Count
+    bandit_epsilon: Fraction
+
+
+class FamilyHead(ValueHead):
+    def __init__(
+        self, size: int, shape: tuple[int, int], net: NetworkConfig, dueling: bool, is_extrinsic: bool
+    ) -> None:
+        super().__init__()
+        self.shape, self.dueling, self.is_extrinsic = (shape[0], shape[1] + dueling), dueling, is_extrinsic
+        self.hidden = Dense(sizes := [size, *net.head_hidden], net.layer_norm)
+        self.output = nn.Linear(sizes[-1], self.shape[0] * self.shape[1])
+
+    def outputs(self) -> list[nn.Linear]:
+        """The bonus does not count in the reward's unit."""
+        return [self.output] if self.is_extrinsic else []
+
+    def forward(self, features: Tensor, mask: Tensor | None) -> Tensor:  # [..., F], [..., A] -> [..., J, A]
+        outputs = self.output(self.hidden(features)).unflatten(-1, self.shape)
+        if not self.dueling:
+            return outputs
+        advantage, value = outputs[..., :-1], outputs[..., -1:]
+        if mask is None:
+            return value + advantage - advantage.mean(-1, keepdim=True)
+        return value + advantage - (advantage * (mask / mask.sum(-1, keepdim=True)).unsqueeze(-2)).sum(-1, keepdim=True)
+
+
+class FamilyQ(RecurrentQ):
+    place: Tensor
+
+    def __init__(self, settings: Agent57Settings, spec: EnvSpec, net: NetworkConfig) -> None:
+        super().__init__(settings, spec, net)
+        shape = settings.num_policies, self.num_actions
+        self.head, self.intrinsic_head = (FamilyHead(self.size, shape, net, settings.dueling, e) for e in (True, False))
+        self.distillation, self.surprise = RandomDistillation(spec, net), Moments()
+        self.bandit = Bandit(settings.num_policies, settings.bandit_window)
+        self.register_buffer("place", torch.linspace(0, 1, settings.num_policies), persistent=False)
+
+    def values(self, features: Tensor, mask: Tensor | None) -> Tensor:  # [..., F], [..., A] -> [..., 2, J, A]
+        return torch.stack([self.head(features, mask), self.intrinsic_head(features, mask)], -3)
+
+
+class _Episodes:
+    """What a runner keeps of each environment's episode."""
+
+    def __init__(self, num_envs: int) -> None:
+        self.policy, self.returns = np.zeros(num_envs, np.int64), np.zeros(num_envs)
+        self.memory = EpisodicMemory(num_envs)
+
+
+class Agent57(R2D2):
+    """Agent57, on `Sequences`. Evaluations and exports play the first policy, which has no curiosity."""
+
+    settings: Agent57Settings
+    settings_type = Agent57Settings
+    traceable = True
+
+    def __init__(self, settings: Agent57Settings, spec: EnvSpec, network: NetworkConfig) -> None:
+        super().__init__(settings, spec, network)
+        self._episodes: dict[int, _Episodes] = {}  # by the number of environments
+
+    def make_module(self) -> FamilyQ:
+        return FamilyQ(self.settings, self.spec, self.network)
+
+    def extra_columns(self) -> dict[str, Column]:
+        return {"policy": Column((), "int8"), "return": Column(), "surprise": Column(), "bonus": Column()}
+
+    def mix(self, module: FamilyQ) -> Tensor:  # [2, J]
+        """Each policy's weights on its extrinsic and its intrinsic value."""
+        curiosity = self.settings.curiosity * module.place**3
+        return torch.stack([1 - curiosity, curiosity])
+
+    def discounts(self, module: FamilyQ) -> Tensor:  # [J]
+        """Their horizons are spaced evenly on a log scale."""
+        return 1 - (1 - self.settings.gamma) ** (1 - module.place) * (1 - self.settings.curious_gamma) ** module.place
+
+    def mixed(self, module: FamilyQ, values: Tensor, mask: Tensor | None) -> Tensor:  # [..., 2, J, A] -> [..., J, A]
+        return forbid((self.mix(module).unsqueeze(-1) * values).sum(-3), None if mask is None else mask.unsqueeze(-2))
+
+    def decide(self, module: FamilyQ, inputs: Inputs) -> Decision[Tensor]:  # type: ignore[override]
+        features, state = self._step(module, inputs)
+        values = module.values(features, inputs.action_mask)
+        q = self.mixed(module, values, inputs.action_mask)  # [B, J, A]
+        greedy, (embedding, surprise) = self._values.greedy(q), module.distillation(inputs.obs)
+        extras = {
+            "q": q[:, 0],
+            "family_q": q,
+            "family_greedy": greedy,
+            "values": values,
+            "embedding": embedding,
+            "surprise": surprise,
+            "lifelong": (1 + module.surprise(surprise)).clamp(1, _MOST_LIFELONG),
+            "chances": module.bandit.chances(self.settings.bandit_epsilon).expand(len(q), -1),
+            "first": (inputs.prev_action < 0).reshape(len(q), -1)[:, 0],
+            "reward": inputs.prev_reward,
+        }
+        return Decision(greedy[:, 0], self._plain(self._values.best(q[:, 0])) * module.reward_unit, state, extras)
+
+    def explore(
+        self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Arrays]:
+        """The bandit picks a policy for each episode. A row's bonus is for the step that has led to it."""
+        seen, first = decision.extras, decision.extras["first"]
+        episodes = self._episodes.get(len(rank)) or self._episodes.setdefault(len(rank), _Episodes(len(rank)))
+        if first.any():
+            chances = seen["chances"][0].astype(float)
+            episodes.policy[first] = rng.choice(len(chances), first.sum(), p=chances / chances.sum())
+        episodes.returns = (episodes.returns + seen["reward"]) * ~first
+        bonus = episodes.memory.visit(seen["embedding"], first) * seen["lifelong"]
+        greedy, q = (seen[name][np.arange(len(rank)), episodes.policy] for name in ("family_greedy", "family_q"))
+        action, _ = super().explore(Decision(greedy, decision.value, decision.state, {"q": q}), rank, rng)
+        notes = {name: seen[name] for name in ("values", "family_greedy", "surprise")}
+        return action, notes | {"policy": episodes.policy, "return": episodes.returns, "bonus": bonus.astype("float32")}
+
+    def take_in(self, module: FamilyQ, rows: Arrays) -> Arrays:  # type: ignore[override]
+        surprise = torch.tensor(rows["surprise"].ravel(), device=module.place.device)
+        module.surprise.update(surprise, Group(), _SURPRISE_MEMORY)
+        policy, returns = rows["policy"][rows["final"]], rows["return"][rows["final"]]  # of the episodes that ended
+        if len(policy):
+            module.bandit.record(torch.from_numpy(policy), torch.from_numpy(returns))
+        logged = {"bonus": rows["bonus"], "surprise": rows["surprise"]}
+        for j in range(self.settings.num_policies):
+            logged |= {f"policy/{j}/share": policy == j, f"policy/{j}/episode_return_mean": returns[policy == j]}
+        return logged
+
+    def loss(self, module: FamilyQ, target: FamilyQ, batch: Sequences, weights: Tensor) -> Loss:  # type: ignore[override]
+        length, mask = self.settings.sequence_length, mask_of(self.spec, batch.obs)
+        mask = None if mask is None else mask[self.settings.burn_in :]
+        values = module.values(self.unroll(module, batch), mask)  # [L + n, B, 2, J, A]
+        with torch.no_grad():
+            next_values = values if target is module else target.values(self.unroll(target, batch), mask)
+            greedy = self._values.greedy(self.mixed(module, values, mask))
+        rows = {"action": batch.action, "reward": batch.reward, "terminated": batch.terminated, "final": batch.final}
+        error = self.td_errors(module, values, next_values, greedy, rows | batch.notes)[:length]  # [L, B, 2, J]
+        is_step = ~batch.final[:length]
+        steps = is_step.sum()
+        count = steps.new_full((), len(weights)) if self.settings.sum_over_time else steps
+        shares = (weights * is_step / count)[..., None, None] * self.mix(module)
+        total = self.penalty(error.flatten(), shares.flatten()) + self.distillation_loss(module, batch, weights)
+        q = self._plain(self._values.of(values[:length, :, 0, 0].detach(), batch.action[:length]))
+        size = self._error_size(module, error.detach())
+        metrics = {
+            "q_mean": (q * is_step).sum() * module.reward_unit / steps,
+            "td_error": (size * is_step).sum() / steps,
+        }
+        return Loss(total, sequence_priority(size, is_step, self.settings.priority_eta), metrics, count)
+
+    def td_errors(
+        self, module: FamilyQ, values: Tensor, next_values: Tensor, greedy: Tensor, rows: Mapping[str, Tensor]
+    ) -> Tensor:
+        """Double Q's errors `[T - 1, B, 2, J]`. Both of a policy's values follow its one greedy action.
+
+        Args:
+            module: The one that is trained.
+            values: `[T, B, 2, J, A]`, its own.
+            next_values: The same from the target.
+            greedy: `[T, B, J]`, each policy's action.
+            rows: `action`, `reward`, `bonus`, `terminated` and `final`, `[T, B]` each.
+        """
+
+        def of(q: Tensor, action: Tensor) -> Tensor:  # [T, B, 2, J, A], [T, B, J or 1, ...] -> [T, B, 2, J]
+            return self._values.of(q, action.unsqueeze(2).expand(*q.shape[:-1], *action.shape[3:]))
+
+        q = of(values, rows["action"].unsqueeze(2))[:-1]
+        with torch.no_grad():
+            bonus = self.settings.bonus_scale * rows["bonus"].roll(-1, 0)
+            reward = torch.stack([rows["reward"] / module.reward_unit, bonus], -1).unsqueeze(-1)
+            terminated, final = rows["terminated"][..., None, None], rows["final"][..., None, None]
+            target = self._target(reward, terminated, final, of(next_values, greedy), self.discounts(module))
+            target = self.widen_gap(target, q, of(values, greedy)[:-1])
+        return target - q
+
+    def distillation_loss(self, module: FamilyQ, batch: Sequences, weights: Tensor) -> Tensor:
+        """On the rows up to the next sequence's first, so that each observation counts about once."""
+        start, count = self.settings.burn_in, self.settings.stride + 1
+        _, surprise = module.distillation(
+            {name: x[start : start + count].flatten(0, 1) for name, x in batch.obs.items()}
+        )
+        shares = weights * (batch.final[:count].cumsum(0) <= 1)  # an episode's last observation too
+        return torch.dot(surprise, shares.flatten()) / shares.numel()
+
+    def _first_errors(self, module: FamilyQ, rows: Mapping[str, Tensor]) -> Tensor:  # type: ignore[override]
+        rows = {name: x.to(module.place.device) for name, x in rows.items()}
+        errors = self.td_errors(module, rows["values"], rows["values"], rows["family_greedy"], rows)
+        return self._error_size(module, errors).cpu()
+
+    def _error_size(self, module: FamilyQ, errors: Tensor) -> Tensor:  # [..., 2, J] -> [...]
+        return (self.mix(module) * errors.abs()).sum(-2).mean(-1)

@@ -1,0 +1,37 @@
+"""A sliding-window UCB bandit (Garivier and Moulines, 2008) with random picks, as Agent57 has it."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Bandit(nn.Module):
+    """Its window is buffers, so it reaches the runners and the checkpoints with the weights."""
+
+    arms: Tensor
+    returns: Tensor
+    best: Tensor
+
+    def __init__(self, num_arms: int, window: int) -> None:
+        super().__init__()
+        self.register_buffer("arms", torch.full((window,), -1))  # the newest last
+        self.register_buffer("returns", torch.zeros(window))
+        self.register_buffer("best", torch.full((num_arms,), 1 / num_arms))  # shares of the picks that are not random
+
+    def chances(self, epsilon: float) -> Tensor:  # [arms]
+        return (1 - epsilon) * self.best + epsilon / len(self.best)
+
+    def record(self, arms: Tensor, returns: Tensor) -> None:  # [N] each
+        for window, new in ((self.arms, arms), (self.returns, returns)):
+            window.copy_(torch.cat([window, new.to(window)])[len(new) :])
+        is_best = (bounds := self.upper_bounds()) == bounds.max()
+        self.best.copy_(is_best / is_best.sum())
+
+    def upper_bounds(self) -> Tensor:  # [arms]
+        """Mean return + deviation / sqrt(count). The deviation is the whole window's, so returns may have any unit."""
+        played = self.arms == torch.arange(len(self.best), device=self.arms.device)[:, None]  # [arms, window]
+        count, is_filled = played.sum(1), self.arms >= 0
+        returns = self.returns.double()
+        centred = (returns - (returns * is_filled).sum() / count.sum()) * is_filled
+        deviation = (centred.square().sum() / count.sum()).sqrt()
+        bounds = (played * returns).sum(1) / count + deviation / count.sqrt()
+        return bounds.masked_fill(count == 0, torch.inf)
