@@ -7,3 +7,5 @@ alpha: 0.6
 beta: 0.4
 compress_frames: true
 device: auto # observations stay on a learner's GPU if they fit half of its free memory
+demonstrations: null # a local Minari dataset, by its id or folder
+demonstration_share: 0.25 # of each batch

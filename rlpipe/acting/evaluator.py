@@ -39,13 +39,20 @@ class _Episodes:
 class Evaluator:
     """Plays rounds of one episode in each environment, so that short episodes do not crowd out long ones."""
 
-    def __init__(self, algorithm: BaseAlgorithm, env: EnvConfig, config: EvaluationConfig, seed: int = 0) -> None:
+    def __init__(
+        self,
+        algorithm: BaseAlgorithm,
+        env: EnvConfig,
+        config: EvaluationConfig,
+        seed: int = 0,
+        envs_type: type[Envs] = Envs,
+    ) -> None:
         """`env` is the training environment's config. `seed` is for what its constructor draws."""
         env = config.env_like(env)
         self._config, self._info_keys = config, env.info_keys
         rounds = -(-config.episodes // config.max_copies)
         seed_global_generators(derive_seed(seed, Stream.EVALUATION))
-        self._envs = Envs(env, -(-config.episodes // rounds), may_rest=True)
+        self._envs = envs_type(env, -(-config.episodes // rounds), may_rest=True)
         self.spec = self._envs.spec
         self._algorithm, self._module = algorithm, make_module(algorithm)
         speed_up_on_cpu(algorithm, self._module, only_acts=True)

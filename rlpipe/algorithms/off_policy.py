@@ -74,12 +74,26 @@ class OffPolicy(Algorithm[R, M]):
         layout = f"{buffer.window.before} rows before, {buffer.window.after} after, state from {self.state_lag()}"
         layout += "".join(f", {name} {list(c.shape)} {c.dtype}" for name, c in sorted(self.extra_columns().items()))
         buffer.rates_new_items = type(self).first_priorities is OffPolicy.first_priorities
-        return Shard(buffer, replay, self.settings.batch_size, group, layout)
+        if replay.demonstrations is None:
+            return Shard(buffer, replay, self.settings.batch_size, group, layout)
+        from rlpipe.envs.dataset import demonstrations
+        from rlpipe.replay.demonstrations import TaughtShard
+
+        def make_buffer(capacity: int) -> ReplayBuffer:
+            sized = replay.model_copy(update={"capacity": capacity})
+            return ReplayBuffer(self.spec, sized, self.view(), seed + 1, self.extra_columns(), device)
+
+        shard = TaughtShard(buffer, replay, self.settings.batch_size, group, layout)
+        state_size = 0 if self.state_lag() is None else self.state_size
+        shard.load_demonstrations(demonstrations(config, self.spec), make_buffer, self.learning_reward, state_size)
+        return shard
 
     def retune_feed(self, feed: Shard, replay: ReplayConfig) -> None:
         feed.buffer.view = self.view()  # it discounts rewards as it samples
+        scheduled = replay.values_at(self.run_clock.env_steps)
+        feed.demonstration_share = scheduled.get("demonstration_share", replay.demonstration_share)
         if replay.prioritized:
-            feed.buffer.beta = replay.values_at(self.run_clock.env_steps).get("beta", replay.beta)
+            feed.buffer.beta = scheduled.get("beta", replay.beta)
 
     def check(self, config: Experiment) -> None:
         cluster, replay, window = config.cluster, config.replay, self.view().window(self.spec)

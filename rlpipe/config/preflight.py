@@ -108,6 +108,8 @@ def prepare(
     config = parse(Experiment, values)
     memory = room.check_memory(config, row_bytes) if on_this_machine else 0
     algorithm.check(config)
+    if config.replay.demonstrations is not None:
+        _check_demonstrations(algorithm, config)
     _check_decisions(algorithm)
     check_training(algorithm, module)
     weights = _initial_weights(config, first, get_weights(module)) if first else None
@@ -224,6 +226,19 @@ def _check_workers(config: Experiment) -> None:
         )
     if cluster.runners_to_start > cluster.num_env_runners:
         raise ConfigError("cluster.min_env_runners is above cluster.num_env_runners.\nLower it.")
+
+
+def _check_demonstrations(algorithm: "BaseAlgorithm", config: Experiment) -> None:
+    from rlpipe.algorithms.off_policy import OffPolicy
+    from rlpipe.envs.dataset import demonstrations
+
+    if not isinstance(algorithm, OffPolicy):
+        raise ConfigError(
+            f"{type(algorithm).__name__} cannot learn from demonstrations.\n"
+            "Use an off-policy algorithm of rlpipe's, such as algorithm=r2d2 or algorithm=sac."
+        )
+    for _ in demonstrations(config, algorithm.spec):  # each is checked as it is read
+        pass
 
 
 def _check_decisions(algorithm: "BaseAlgorithm") -> None:

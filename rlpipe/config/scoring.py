@@ -1,4 +1,4 @@
-"""The config under which `rlpipe eval` plays a saved policy."""
+"""The config under which a command plays a saved policy."""
 
 import copy
 import dataclasses
@@ -9,11 +9,15 @@ from rlpipe.config.compose import key_of, read_override
 from rlpipe.core.config import EnvConfig, EvaluationConfig, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.job import allow_imports_from
-from rlpipe.core.objects import put
+from rlpipe.core.objects import check_rebuildable, put
+from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runs.checkpoints import Checkpoint
-from rlpipe.runs.trust import distrusted
+from rlpipe.runs.trust import allow_imports_for, distrusted
 
 _NAME_CODE = {"env.id", "env._target_", "env.wrappers"}
+_WITHOUT_THE_ENV = (
+    "play with rlpipe.load_policy(run_dir) in your environment, or train on with rlpipe.resume(run_dir, {})"
+)
 
 
 def for_scoring(saved: Checkpoint, overrides: Sequence[str], trust: bool = True) -> Checkpoint:
@@ -33,3 +37,11 @@ def for_scoring(saved: Checkpoint, overrides: Sequence[str], trust: bool = True)
     if vouched:  # the user has named code of their own
         allow_imports_from(str(Path.cwd()))
     return distrusted(saved, vouched, plays=True)
+
+
+def ready_to_play(saved: Checkpoint) -> None:
+    """Find the code that `for_scoring`'s config names, or raise ConfigError."""
+    allow_imports_for(saved.config)
+    check_rebuildable(saved.config, ("network", "algorithm"), "play with rlpipe.load_policy(run_dir, {})")
+    check_rebuildable(saved.config, ("env",), _WITHOUT_THE_ENV)
+    adopt(parse(EnvConfig, saved.config["env"], "env"))

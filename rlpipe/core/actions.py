@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -61,6 +62,12 @@ class DiscreteActions(_Actions):
         choices = np.stack(np.unravel_index(action, self.sizes), -1) + self.starts
         return choices.reshape(-1, *self.shape).astype(self.dtype)
 
+    def encode(self, action: Any) -> np.ndarray:
+        """The inverse of `decode`. An action outside the space gives -1."""
+        choices = np.asarray(action, np.int64).reshape(len(action), -1) - self.starts
+        is_inside = ((choices >= 0) & (choices < self.sizes)).all(1)
+        return np.where(is_inside, np.ravel_multi_index(tuple(choices.T), self.sizes, mode="clip"), -1)
+
     def blank(self, count: int) -> np.ndarray:  # [count]
         return np.full(count, -1)
 
@@ -96,6 +103,12 @@ class BoxActions(_Actions):
         """The environment's own actions [B, *shape], within its bounds, from ours [B, D]."""
         low, high, centre, radius = self.ranges
         return (centre + radius * action).clip(low, high).reshape(len(action), *self.shape).astype(self.dtype)
+
+    def encode(self, action: Any) -> np.ndarray:
+        """The inverse of `decode`."""
+        low, high, centre, radius = self.ranges
+        numbers = np.reshape(action, (len(action), -1)).clip(low, high)
+        return ((numbers - centre) / np.where(radius, radius, 1)).astype(np.float32)
 
     def blank(self, count: int) -> np.ndarray:  # [count, D]
         return np.zeros((count, self.n), np.float32)
@@ -146,6 +159,9 @@ class FactoredActions(_Actions):
     def decode(self, action: np.ndarray) -> Any:
         return _unflatten(self.leaves, action + self.starts)
 
+    def encode(self, action: Any) -> np.ndarray:
+        return _flatten(self.leaves, action).astype(np.int64) - self.starts
+
     def blank(self, count: int) -> np.ndarray:  # [count, K]
         return np.full((count, len(self.options)), -1)
 
@@ -181,6 +197,10 @@ class MixedActions(_Actions):
             self.leaves, np.concatenate([chosen.astype(int) + self.discrete.starts, self.box.decode(numbers)], 1)
         )
 
+    def encode(self, action: Any) -> np.ndarray:
+        chosen, numbers = np.split(_flatten(self.leaves, action), [len(self.choices)], 1)
+        return np.concatenate([chosen - self.discrete.starts, self.box.encode(numbers)], 1, dtype=np.float32)
+
     def blank(self, count: int) -> np.ndarray:  # [count, K + D]
         return np.concatenate([self.discrete.blank(count), self.box.blank(count)], 1, dtype=np.float32)
 
@@ -211,6 +231,11 @@ def nest(leaves: Sequence[Leaf], values: Sequence[Any], depth: int = 0) -> Any:
         key: nest([leaves[i] for i in these], [values[i] for i in these], depth + 1) for key, these in members.items()
     }
     return tuple(nested[key] for key in sorted(nested)) if isinstance(leaves[0].path[depth], int) else nested
+
+
+def _flatten(leaves: Sequence[Leaf], action: Any) -> np.ndarray:  # -> [B, entries]
+    arrays = [np.asarray(functools.reduce(operator.getitem, leaf.path, action)) for leaf in leaves]
+    return np.concatenate([array.reshape(len(array), -1) for array in arrays], 1)
 
 
 def _unflatten(leaves: Sequence[Leaf], flat: np.ndarray) -> Any:

@@ -114,6 +114,8 @@ class ReplayConfig(ScheduledSection):
     beta: Fraction
     compress_frames: bool = True
     device: Literal["auto", "cpu", "cuda"] = "cpu"
+    demonstrations: str | None = None
+    demonstration_share: Annotated[Fraction, Field(lt=1)] = 0.25
 
 
 class ClusterConfig(Section):

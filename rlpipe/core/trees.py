@@ -30,5 +30,10 @@ def map_tensors(change: Callable[[Any], Any], tree: Any) -> Any:
     return optree.tree_map(lambda leaf: change(leaf) if _is_tensor(leaf) else leaf, tree, namespace=_NAMESPACE)
 
 
+def join_tensors(join: Callable[[tuple[Any, ...]], Any], *trees: Any) -> Any:
+    """The leaves that lie alike, joined. Counts add up."""
+    return optree.tree_map(lambda *xs: join(xs) if _is_tensor(xs[0]) else sum(xs), *trees, namespace=_NAMESPACE)
+
+
 def _is_tensor(leaf: Any) -> bool:
     return not isinstance(leaf, int | float)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlpipe.core.fragment import Window
 from rlpipe.core.spec import EnvSpec
-from rlpipe.core.trees import node
+from rlpipe.core.trees import join_tensors, node
 from rlpipe.replay.views import as_tensors
 
 if TYPE_CHECKING:  # it loads numba, which only a learner needs
@@ -84,3 +84,8 @@ class SequenceView:
             env_steps=int(np.count_nonzero(~final[: self.length])),
             notes=as_tensors(storage.notes_at(ahead)),
         )
+
+    def join(self, *batches: Sequences) -> Sequences:
+        by_item = join_tensors(torch.cat, *({"state": each.state, "blank_rows": each.blank_rows} for each in batches))
+        by_row = (vars(each) | dict.fromkeys(by_item) for each in batches)
+        return Sequences(**join_tensors(lambda parts: torch.cat(parts, 1), *by_row) | by_item)

@@ -26,6 +26,7 @@ class Shard:
         self.limiter = RateLimiter(config.samples_per_insert, config.learning_starts)  # with every shard's counts
         self.inserted = self.sampled = 0  # this shard's share of them
         self.runs_free = config.samples_per_insert is None
+        self.demonstration_share = config.demonstration_share
         self._batch_size = len(range(group.rank, batch_size, group.size))
         self._group, self._layout = group, layout
         self._archive: Any = None
@@ -52,7 +53,7 @@ class Shard:
         return True
 
     def sample(self) -> Sample:
-        sample = self.buffer.sample(self._batch_size, self._group)
+        sample = self._draw(self._batch_size)
         self.sampled += sample.batch.env_steps
         return sample
 
@@ -86,6 +87,9 @@ class Shard:
             self.inserted = self.limiter.inserted = parts[0]["inserted"]
             self.sampled = round(self.limiter.earned - parts[0]["owed"])
         return True
+
+    def _draw(self, size: int) -> Sample:
+        return self.buffer.sample(size, self._group)
 
     def _archive_in(self, store: Store) -> Any:
         from rlpipe.replay.archive import Archive  # late, so that learning needs only torch, NumPy and numba

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlpipe.core.fragment import Window
 from rlpipe.core.spec import EnvSpec
-from rlpipe.core.trees import node
+from rlpipe.core.trees import join_tensors, node
 
 if TYPE_CHECKING:  # it loads numba, which only a learner needs
     from rlpipe.replay.storage import Storage
@@ -30,6 +30,9 @@ class View(Protocol):
 
     def gather(self, storage: "Storage", slots: np.ndarray, states: np.ndarray | None) -> Batch:
         """The items that start at `slots` [B], given their stored recurrent states [B, S] if they have any."""
+
+    def join(self, *batches: Any) -> Batch:
+        """One batch with the items of all."""
 
 
 @node
@@ -81,6 +84,9 @@ class TransitionView:
             notes=as_tensors(storage.notes_at(slots)),
             next_notes=as_tensors(storage.notes_at(next_history[-1])),
         )
+
+    def join(self, *batches: Transitions) -> Transitions:
+        return join_tensors(torch.cat, *batches)
 
 
 def as_tensors(arrays: Mapping[str, np.ndarray | Tensor]) -> dict[str, Tensor]:

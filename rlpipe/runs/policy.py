@@ -24,6 +24,7 @@ from rlpipe.core.job import Stream, derive_seed, in_work_dir
 from rlpipe.core.objects import as_targets, check_rebuildable, put
 from rlpipe.core.reports import Counters, Evaluation
 from rlpipe.core.spec import MASK, EnvSpec, Observation
+from rlpipe.envs.vector import Envs
 from rlpipe.envs.watchdog import watching
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.runs.trust import allow_imports_for, distrusted
@@ -202,14 +203,14 @@ def load_weights(module: nn.Module, weights: Arrays) -> None:
         ) from error
 
 
-def score(saved: Checkpoint, seed: int) -> Evaluation:
+def score(saved: Checkpoint, seed: int, envs_type: type[Envs] = Envs) -> Evaluation:
     """Play episodes that neither training nor its evaluations have seen."""
     env, settings = parse(EnvConfig, saved.config["env"], "env"), evaluation_of(saved)
     algorithm = algorithm_from(saved.config, saved.spec, saved.snapshot.counters)
     with (
         in_work_dir(saved.config["work_dir"]),
         watching(saved.config["cluster"]["timeout_s"]),
-        contextlib.closing(Evaluator(algorithm, env, settings)) as evaluator,
+        contextlib.closing(Evaluator(algorithm, env, settings, envs_type=envs_type)) as evaluator,
     ):
         if difference := saved.spec.difference(evaluator.spec):
             raise ConfigError(

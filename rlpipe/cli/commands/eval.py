@@ -8,17 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.cli.arguments import Parser
-from rlpipe.config.scoring import for_scoring
+from rlpipe.config.scoring import for_scoring, ready_to_play
 from rlpipe.core.config import EnvConfig, parse
-from rlpipe.core.objects import check_rebuildable
-from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.runs.orphans import no_orphans
-from rlpipe.runs.trust import allow_imports_for
-
-_WITHOUT_THE_ENV = (
-    "play with rlpipe.load_policy(run_dir) in your environment, or train on with rlpipe.resume(run_dir, {})"
-)
 
 
 @no_orphans()
@@ -42,11 +35,8 @@ def main(argv: list[str]) -> None:
     overrides += ["evaluation.stochastic=true"] * args.stochastic
     saved = for_scoring(load_checkpoint(args.run_dir, args.checkpoint), overrides, trust=not args.trust_nothing)
     env = parse(EnvConfig, saved.config["env"], "env")
-    allow_imports_for(saved.config)
     with contextlib.redirect_stdout(sys.stderr):  # the prints of a user's module would spoil the JSON
-        check_rebuildable(saved.config, ("network", "algorithm"), "play with rlpipe.load_policy(run_dir, {})")
-        check_rebuildable(saved.config, ("env",), _WITHOUT_THE_ENV)
-        adopt(env)
+        ready_to_play(saved)
     video = None if args.video is None else _record(saved, Path(args.video).expanduser(), args.seed)
 
     import torch

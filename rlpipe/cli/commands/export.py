@@ -4,29 +4,44 @@ import tempfile
 from pathlib import Path
 
 from rlpipe.cli.arguments import Parser
+from rlpipe.config.scoring import for_scoring, ready_to_play
 from rlpipe.core.errors import ConfigError
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
+from rlpipe.runs.orphans import no_orphans
 from rlpipe.runs.trust import distrusted
 
 _FILES_OF_AN_RL_MODULE = {"class_and_ctor_args.pkl", "metadata.json", "module_state.pkl"}
 
 
+@no_orphans()
 def main(argv: list[str]) -> None:
-    parser = Parser(prog="rlpipe export", description="Write a run's policy for RLlib or for onnxruntime.")
+    parser = Parser(prog="rlpipe export", description="Write a run's policy for RLlib or onnxruntime, or its episodes.")
     parser.add_argument("run_dir")
-    parser.add_argument("--format", required=True, choices=["rllib", "onnx"])
-    parser.add_argument("--out", required=True, help="a folder for rllib, a file for onnx")
+    parser.add_argument("--format", required=True, choices=["rllib", "onnx", "minari"])
+    parser.add_argument("--out", required=True, help="a folder for rllib and minari, a file for onnx")
+    parser.add_argument("--episodes", type=int, help="for minari; default: the run's evaluation.episodes")
+    parser.add_argument("--seed", type=int, default=0, help="picks those episodes (default 0)")
     parser.add_argument("--checkpoint", default="best", help="best (the default), latest, or a snapshot's step")
     parser.add_argument("--trust-nothing", action="store_true", help="use no code that a stranger's run names")
     args = parser.parse_args(argv)
+    if args.episodes is not None and (args.episodes < 1 or args.format != "minari"):
+        parser.error("--episodes goes with --format minari, and must be at least 1")
+    if args.seed < 0:
+        parser.error("--seed must be at least 0")
     saved, out = load_checkpoint(args.run_dir, args.checkpoint), Path(args.out).expanduser().absolute()
-    if args.trust_nothing:
+    if args.format == "minari":
+        saved = for_scoring(saved, [], trust=not args.trust_nothing)
+    elif args.trust_nothing:
         saved = distrusted(saved)
     try:
         _check_place(args.format, out)
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as staging:  # a failure leaves nothing
-            _write(args.format, saved, made := Path(staging, "policy"))
+            made = Path(staging, "policy")
+            if args.format == "minari":
+                _write_episodes(saved, made, out.name, args.episodes, args.seed)
+            else:
+                _write(args.format, saved, made)
             if out.is_dir():
                 for file in made.iterdir():
                     file.replace(out / file.name)
@@ -40,8 +55,18 @@ def main(argv: list[str]) -> None:
 def _check_place(kind: str, out: Path) -> None:
     if kind == "onnx" and out.is_dir():
         raise ConfigError(f"--out {out} is a folder.\nName a file, such as {out / 'policy.onnx'}.")
+    if kind == "minari" and out.exists() and (out.is_file() or any(out.iterdir())):
+        raise ConfigError(f"--out {out} is not empty.\nName a new folder.")
     if kind == "rllib" and out.exists() and (out.is_file() or {f.name for f in out.iterdir()} - _FILES_OF_AN_RL_MODULE):
         raise ConfigError(f"--out {out} holds something else.\nName a new folder, or an earlier export.")
+
+
+def _write_episodes(saved: Checkpoint, path: Path, name: str, episodes: int | None, seed: int) -> None:
+    from rlpipe.interop.minari_folder import write_minari
+
+    ready_to_play(saved)
+    returns = write_minari(saved, path, name, episodes, seed)
+    print(f"{len(returns)} episodes, with a mean return of {sum(returns) / len(returns):.2f}")
 
 
 def _write(kind: str, saved: Checkpoint, path: Path) -> None:

@@ -1,0 +1,112 @@
+"""A local Minari dataset, read as the episodes of one environment."""
+
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlpipe.core.config import Experiment
+from rlpipe.core.errors import ConfigError, describe
+from rlpipe.core.spec import MASK, EnvSpec, Observation
+from rlpipe.envs.spaces import describe_spaces
+
+_CURE = "Record it in this environment, with the same wrappers."
+
+
+@dataclass(frozen=True)
+class Episode:
+    obs: Observation  # [T + 1, ...]
+    action: np.ndarray  # [T] or [T, D], in our numbering
+    reward: np.ndarray  # [T]
+    terminated: bool
+
+
+def require_minari() -> None:
+    if not all(map(importlib.util.find_spec, ("minari", "h5py"))):
+        raise ConfigError("Minari datasets need rlpipe's `minari` extra.\nRun: pip install 'minari[hdf5]'")
+
+
+def demonstrations(config: Experiment, spec: EnvSpec) -> Iterator[Episode]:
+    """Those of `replay.demonstrations` that have a step. Raises ConfigError unless there is one, and all fit."""
+    require_minari()
+    name, count = f"replay.demonstrations={config.replay.demonstrations}", 0
+    try:
+        dataset = _open(config)
+        _check_spaces(dataset, config, spec)
+        for recorded in dataset.iterate_episodes():
+            if len(recorded):
+                count += 1
+                yield _encoded(recorded, spec)
+    except ConfigError as error:
+        raise ConfigError(f"{name} {error}") from error
+    except Exception as error:  # Minari and its formats raise all kinds
+        raise ConfigError(f"{name} cannot be read: {describe(error)}.\nCopy or record it again.") from error
+    if not count:
+        raise ConfigError(f"{name} is empty.\nRecord at least one episode.")
+
+
+def _open(config: Experiment) -> Any:
+    import minari
+    from minari.storage import get_dataset_path
+
+    name = config.replay.demonstrations or ""
+    # On another node the working directory is a copy, somewhere else.
+    folders = [Path(base, Path(name).expanduser()) for base in (config.work_dir, ".")]
+    for data in (place for folder in folders for place in (folder / "data", folder)):
+        if (data / "metadata.json").is_file():
+            return minari.MinariDataset(data)
+    if not (get_dataset_path(name) / "data").is_dir():
+        raise ConfigError(
+            f"is no Minari dataset's folder, and no id under {get_dataset_path()}.\n"
+            "Fetch one with `minari download`, or write one with `rlpipe export --format minari`."
+        )
+    return minari.load_dataset(name)
+
+
+def _check_spaces(dataset: Any, config: Experiment, spec: EnvSpec) -> None:
+    env = config.env.model_copy(update={"action_mask": None})
+    found = describe_spaces(dataset.observation_space, dataset.action_space, env)
+    theirs, ours = ({part.name: part.describe() for part in each.observed_parts} for each in (found, spec))
+    for name in sorted(theirs.keys() | ours.keys()):
+        if theirs.get(name) != ours.get(name):
+            raise ConfigError(
+                f"has other observations: its {name} is {theirs.get(name, 'absent')}, "
+                f"and the environment's is {ours.get(name, 'absent')}.\n{_CURE}"
+            )
+    if found.actions != spec.actions:
+        raise ConfigError(f"has other actions: {found.actions}, and the environment's have {spec.actions}.\n{_CURE}")
+
+
+def _encoded(recorded: Any, spec: EnvSpec) -> Episode:
+    obs, action = spec.encode(recorded.observations), spec.actions.encode(recorded.actions)
+    if spec.action_mask == MASK:
+        if MASK not in (recorded.infos or {}):
+            raise ConfigError(f"has no {MASK} in its infos, and this run uses one.\nRecord it with its infos.")
+        obs[MASK] = np.asarray(recorded.infos[MASK], np.uint8)
+    episode = Episode(obs, action, np.asarray(recorded.rewards, np.float32), bool(recorded.terminations[-1]))
+    if fault := _fault_of(episode, spec):
+        raise ConfigError(f"has {fault} in episode {recorded.id}.\n{_CURE}")
+    return episode
+
+
+def _fault_of(episode: Episode, spec: EnvSpec) -> str | None:
+    obs, action, choices = episode.obs, episode.action, spec.actions.choices
+    if {len(part) - 1 for part in obs.values()} | {len(action)} != {len(episode.reward)}:
+        return "other than one observation more than it has steps"
+    if not all(np.isfinite(array).all() for array in (*obs.values(), action, episode.reward)):
+        return "a number that is NaN or infinite"
+    for part in spec.parts:
+        if part.kind == "discrete" and _is_outside(obs[part.name] - part.shift, part.sizes):
+            return f"an observation ({part.name}) outside its space"
+    if _is_outside(action.reshape(len(action), -1)[:, : len(choices)], choices):
+        return "an action outside its space"
+    if (mask := spec.mask_in(obs)) is not None and not spec.actions.allowed(action, mask[:-1]).all():
+        return "an action that its mask rules out"
+    return None
+
+
+def _is_outside(values: np.ndarray, sizes: tuple[int, ...]) -> bool:  # [T, K], counted from 0
+    return bool(((values < 0) | (values >= sizes)).any())
