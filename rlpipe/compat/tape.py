@@ -35,12 +35,12 @@ class Tape:
             self._unit = torch.jit.CompilationUnit(source)
         self._replay = self._unit.replay
         torch._C._jit_pass_cse(self._replay.graph)  # two networks that read one observation prepare it once
-        with torch.jit.optimized_execution(False):  # the first call settles this; optimising would compile
-            self(inputs)
+        self(inputs)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """`inputs` have the shapes and strides of the recorded ones."""
-        with torch._C._AutoDispatchBelowAutograd():
+        # Optimising gains no time, and splits kernels, which then round otherwise than the recorded ones.
+        with torch.jit.optimized_execution(False), torch._C._AutoDispatchBelowAutograd():
             return self._replay(*inputs, *self._held)
 
 

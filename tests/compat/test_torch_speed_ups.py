@@ -78,3 +78,11 @@ print(tree.find(np.zeros(1)), fallbacks.dropped())
     fresh = os.environ | {"NUMBA_CACHE_DIR": "cache"}
     printed = subprocess.check_output([sys.executable, "-c", script], env=fresh, text=True, timeout=PATIENCE_S)
     assert printed.startswith("[70]") and "without prefetching" in printed
+
+
+def test_every_replay_rounds_as_the_eager_kernels_do():
+    from rlpipe.compat.tape import Tape
+
+    layer, x = torch.nn.Linear(64, 32).requires_grad_(False).bfloat16(), torch.randn(16, 64).bfloat16()
+    tape = Tape(lambda: [layer(x)], [x])
+    assert all(torch.equal(tape([x])[0], layer(x)) for _ in range(4))
