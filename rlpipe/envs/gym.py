@@ -57,6 +57,22 @@ def single_maker(config: EnvConfig) -> Callable[..., gymnasium.Env]:
             registration.entry_point,
         )
         creator = load_env_creator(creator) if isinstance(creator, str) else creator
+    make_any = maker_of(config, create, creator)
+
+    def make(worker_index: int = 0, vector_index: int = 0, **more: Any) -> gymnasium.Env:
+        env = make_any(worker_index, vector_index, **more)
+        if not isinstance(env, gymnasium.Env):
+            cure = " For PettingZoo's, add env=pettingzoo." if hasattr(env, "possible_agents") else ""
+            raise ConfigError(
+                f"{config.name} and its wrappers gave a {type(env).__name__}.\nExpected a gymnasium.Env.{cure}"
+            )
+        return env
+
+    return make
+
+
+def maker_of(config: EnvConfig, create: Callable[..., Any], creator: Any) -> Callable[..., Any]:
+    """`create` with `env.kwargs` and the wrappers. It is told the copy's place if `creator` has parameters for that."""
     asked_for = _parameters(creator)
     wrappers = []
     for entry in config.wrappers:
@@ -64,13 +80,11 @@ def single_maker(config: EnvConfig) -> Callable[..., gymnasium.Env]:
         wrapper = import_target("env.wrappers", as_target(options.pop("_target_", None)))
         wrappers.append(functools.partial(wrapper, **options))
 
-    def make(worker_index: int = 0, vector_index: int = 0, **more: Any) -> gymnasium.Env:
+    def make(worker_index: int, vector_index: int, **more: Any) -> Any:
         place = {"worker_index": worker_index, "vector_index": vector_index}
         env = create(**{name: index for name, index in place.items() if name in asked_for} | config.kwargs | more)
         for wrapper in wrappers:
             env = wrapper(env)
-        if not isinstance(env, gymnasium.Env):
-            raise ConfigError(f"{config.name} and its wrappers gave a {type(env).__name__}.\nExpected a gymnasium.Env.")
         return env
 
     return make
@@ -118,17 +132,23 @@ def import_registration(exported: bytes | None) -> None:
         gymnasium.registry[registration.id] = registration
 
 
-def _find(config: EnvConfig) -> Registration:
-    module, _, env_id = (config.id or _minatar_id(config.game or "")).rpartition(":")
+def import_registering(full_id: str) -> str:
+    """Import the module of `module:Id`, and return the id."""
+    module, _, env_id = full_id.rpartition(":")
     if module:
-        refuse_standard_module(f"env.id={config.id}", module)
+        refuse_standard_module(f"env.id={full_id}", module)
         try:
             importlib.import_module(module)
         except Exception as error:
             raise ConfigError(
-                f"env.id={config.id} needs the module {module}, and importing it raised {describe(error)}.\n"
+                f"env.id={full_id} needs the module {module}, and importing it raised {describe(error)}.\n"
                 "Keep the module in the working directory, or install it."
             ) from error
+    return env_id
+
+
+def _find(config: EnvConfig) -> Registration:
+    env_id = import_registering(config.id or _minatar_id(config.game or ""))
     if adopted_id(env_id) in gymnasium.registry:
         return gymnasium.registry[adopted_id(env_id)]
     if env_id not in gymnasium.registry:
@@ -151,16 +171,16 @@ def _minatar_id(game: str) -> str:
 def _register_family(env_id: str) -> None:
     """Import the package that registers ids like this one."""
     if env_id.startswith(("MiniGrid-", "BabyAI-")):
-        _import_extra("minigrid", "minigrid")
+        import_extra("minigrid", "minigrid")
     elif env_id.startswith("popgym-"):
-        _import_extra("popgym", "bench")
+        import_extra("popgym", "bench")
     elif env_id.startswith("MinAtar/") and "MinAtar/Breakout-v0" not in gymnasium.registry:
-        _import_extra("minatar.gym", "minatar").register_envs()
+        import_extra("minatar.gym", "minatar").register_envs()
     else:
         importlib.import_module("ale_py")  # its ids, such as Pong-v4, have no prefix in common
 
 
-def _import_extra(module: str, extra: str) -> Any:
+def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -47,12 +47,8 @@ class Tidy(gymnasium.Wrapper):
             obs, info = self.reset()
             return obs, 0.0, False, False, info
         obs, reward, terminated, truncated, info = self.env.step(action)
-        if not isinstance(reward, float | int):
-            if np.size(reward) != 1 or reward is None:
-                raise InterfaceError(f"the environment gave {reward!r} as a reward.\nReturn one number.")
-            reward = np.asarray(reward).item()
         self._shown = obs, self._tidy(info, terminated or truncated)
-        return obs, reward, terminated, truncated, self._shown[1]
+        return obs, as_reward(reward), terminated, truncated, self._shown[1]
 
     def _tidy(self, info: Any, done: bool) -> dict[str, Any]:
         if not isinstance(info, Mapping):
@@ -64,15 +60,7 @@ class Tidy(gymnasium.Wrapper):
         kept = {MASK: self._mask(info, done)} if self._mask_source else {}
         if not info:
             return kept
-        kept |= {key: info[key] for key in (CRASHED, CAUSE) if key in info}
-        for key in self._keys:
-            if (value := _look_up(info, key)) is not None:
-                try:
-                    kept[key] = float(np.asarray(value, float).mean())
-                except (TypeError, ValueError) as error:
-                    if key != SUCCESS:
-                        raise _not_a_number(key) from error
-        return kept
+        return kept | {key: info[key] for key in (CRASHED, CAUSE) if key in info} | numbers_in(info, self._keys)
 
     def _mask(self, info: Any, done: bool) -> Any:
         if self._mask_source == "info":
@@ -80,19 +68,7 @@ class Tidy(gymnasium.Wrapper):
         else:
             has_method, source = self.env.has_wrapper_attr("action_masks"), "action_masks()"
             given = self.env.get_wrapper_attr("action_masks")() if has_method else None
-        if given is None and done:
-            return np.ones(self._options, np.uint8)
-        if given is None:
-            raise MaskError(f"it has no {source}.\nGive one at each reset and step, or change env.action_mask.")
-        mask = (
-            np.concatenate([np.ravel(part) for part in given]) if isinstance(given, tuple | list) else np.ravel(given)
-        )
-        if len(mask) != self._options:
-            raise MaskError(
-                f"its {source} has {len(mask)} entries, and its actions have {self._options} options.\n"
-                "Give an entry for each, the choices end to end."
-            )
-        return (mask != 0).astype(np.uint8)
+        return as_mask(given, source, self._options, done)
 
 
 class InterfaceError(RunError):
@@ -101,6 +77,40 @@ class InterfaceError(RunError):
 
 class MaskError(RunError):
     """Ends the sentence "the environment broke its mask at step N: ..."."""
+
+
+def as_reward(reward: Any) -> float:
+    if isinstance(reward, float | int):
+        return reward
+    if np.size(reward) != 1 or reward is None:
+        raise InterfaceError(f"the environment gave {reward!r} as a reward.\nReturn one number.")
+    return np.asarray(reward).item()
+
+
+def as_mask(given: Any, source: str, options: int, done: bool) -> np.ndarray:  # [options] uint8
+    if given is None and done:
+        return np.ones(options, np.uint8)
+    if given is None:
+        raise MaskError(f"it has no {source}.\nGive one at each reset and step, or change env.action_mask.")
+    mask = np.concatenate([np.ravel(part) for part in given]) if isinstance(given, tuple | list) else np.ravel(given)
+    if len(mask) != options:
+        raise MaskError(
+            f"its {source} has {len(mask)} entries, and its actions have {options} options.\n"
+            "Give an entry for each, the choices end to end."
+        )
+    return (mask != 0).astype(np.uint8)
+
+
+def numbers_in(info: Mapping[str, Any], keys: Iterable[str]) -> dict[str, float]:
+    numbers = {}
+    for key in keys:
+        if (value := _look_up(info, key)) is not None:
+            try:
+                numbers[key] = float(np.asarray(value, float).mean())
+            except (TypeError, ValueError) as error:
+                if key != SUCCESS:
+                    raise _not_a_number(key) from error
+    return numbers
 
 
 def _look_up(info: Any, key: str) -> Any:

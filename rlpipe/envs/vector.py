@@ -11,14 +11,13 @@ from rlpipe.core.calls import Call
 from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import ConfigError, RunError, WorkerLost, describe
 from rlpipe.core.spec import MASK, EnvSpec, Observation
+from rlpipe.envs.faults import ObservationCheck, creating
 from rlpipe.envs.gym import make_gym
 from rlpipe.envs.info import InterfaceError, MaskError, Tidy
 from rlpipe.envs.restarts import CRASHED
 from rlpipe.envs.spaces import describe_spaces
 from rlpipe.envs.threaded import ThreadedVectorEnv
 from rlpipe.envs.wrappers import frame_stack_of
-
-_BAD_ARGUMENTS = (TypeError, ValueError, KeyError, AssertionError, ImportError, gymnasium.error.Error)
 
 
 @dataclass(frozen=True)
@@ -59,12 +58,7 @@ class Envs:
         self._mask: np.ndarray | None = None  # [B, options]; all true for a copy that will ignore its action
         self._steps = 0
         self.had_illegal_action = False
-        self._floats = [part.name for part in self.spec.parts if part.dtype.startswith("float")]
-        self._ranges = {
-            part.name: (np.array(part.shift), np.add(part.shift, part.sizes))
-            for part in self.spec.parts
-            if part.kind == "discrete"
-        }
+        self._check = ObservationCheck(self.name, self.spec)
 
     @property
     def observation_space(self) -> gymnasium.Space:
@@ -172,31 +166,18 @@ class Envs:
                 raise self._broken_mask(
                     "it allows nothing, and the episode goes on.\nEnd the episode, or allow an action."
                 )
-        for name in self._floats:
-            if not np.isfinite(obs[name]).all():
-                raise RunError(f"the environment {self.name} returned an observation ({name}) that is NaN or infinite")
-        for name, (low, high) in self._ranges.items():
-            if ((obs[name] < low) | (obs[name] >= high)).any():
-                raise RunError(f"the environment {self.name} returned an observation ({name}) outside its space")
+        self._check(obs)
         return obs
 
     def _make(self, config: EnvConfig, worker_index: int, may_rest: bool) -> gymnasium.vector.VectorEnv:
-        try:
+        if config.kind == "pettingzoo":
+            raise ConfigError(f"{self.name} has several agents, and this takes an environment with one.\nUse env=gym.")
+        with creating(self.name):
             if config.kind == "atari":
                 from rlpipe.envs.atari import SeparateGames, make_atari
 
                 return SeparateGames(config, self.num_envs) if may_rest else make_atari(config, self.num_envs)
             return make_gym(config, self.num_envs, worker_index)
-        except ConfigError:
-            raise
-        except _BAD_ARGUMENTS as error:
-            cause = str(error).partition(" was raised from the environment creator")[0]
-            raise ConfigError(
-                f"the environment {self.name} could not be created: {type(error).__name__}: {cause}\n"
-                "Check env.kwargs and the packages that it needs."
-            ) from error
-        except (Exception, SystemExit) as error:
-            raise RunError(f"the environment {self.name} could not be created: {describe(error)}") from error
 
     def _describe(self, config: EnvConfig) -> EnvSpec:
         stack = frame_stack_of(self.own_env) if self.own_env else None

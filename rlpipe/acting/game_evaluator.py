@@ -1,0 +1,130 @@
+"""Scores a policy in a game with several agents: as a team, or from both seats against an opponent."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Sequence
+
+import numpy as np
+
+from rlpipe.acting.evaluator import MOST_CRASHED_EPISODES, BaseEvaluator
+from rlpipe.acting.players import (
+    MakePlayer,
+    NetworkPlayer,
+    Player,
+    RandomOpening,
+    RandomPlayer,
+    play_once,
+    saved_player,
+)
+from rlpipe.algorithms.base import BaseAlgorithm
+from rlpipe.core.config import EnvConfig, EvaluationConfig
+from rlpipe.core.errors import RunError
+from rlpipe.core.metrics import Tally
+from rlpipe.core.reports import Evaluation
+from rlpipe.core.rivals import Pool, performance_rating
+from rlpipe.envs.games import Episode, Games, Turns
+
+_POLICY = 0  # its index among the players
+
+_Played = list[tuple[Episode, np.ndarray]]  # with the player in each seat
+Watch = Callable[[Turns, np.ndarray, np.ndarray], None]  # turns, their actions, and whether each is the policy's
+
+
+class GameEvaluator(BaseEvaluator):
+    def __init__(
+        self,
+        algorithm: BaseAlgorithm,
+        env: EnvConfig,
+        config: EvaluationConfig,
+        seed: int = 0,
+        opponent: MakePlayer | None = None,
+        **more: object,
+    ) -> None:
+        """Without an `opponent`, a competitive game's is a random player. `more` are the environment's arguments."""
+        super().__init__(algorithm, config, seed)
+        env = config.env_like(env)
+        self.games = self._envs = Games(env, self._copies, 0, **more)
+        self.spec = self.games.spec
+        self.watch: Watch = lambda turns, action, is_ours: None  # sees the episodes that `returns` are of
+        self._is_duel, self._opponent, self._info_keys = env.self_play, opponent, env.info_keys
+
+    def _play(self, rng: np.random.Generator, env_steps: int, pool: Pool) -> Generator[None, None, Evaluation]:
+        policy = NetworkPlayer(self._algorithm, self._module, self.games, lambda *seen: self._choose(*seen, rng))
+        opponents = [(self._opponent or RandomPlayer)(self.games, rng)] if self._is_duel else []
+        info = Tally()
+        played = yield from self._play_all([policy, *opponents], rng, info)
+        own = [{seat: x for seat, x in e.returns.items() if seats[seat] == _POLICY} for e, seats in played]
+        by_agent = defaultdict(list)
+        for returns in own:
+            for seat, earned in returns.items():
+                by_agent[self.games.agents[seat]].append(earned)
+        episodes = [episode for episode, _ in played]
+        tells_success = any(episode.succeeded is not None for episode in episodes)
+        return Evaluation(
+            [sum(returns.values()) for returns in own],
+            [episode.length for episode in episodes],
+            env_steps,
+            info.means(),
+            success_rate=statistics.fmean(bool(e.succeeded) for e in episodes) if tells_success else None,
+            num_cut=sum(episode.was_cut for episode in episodes),
+            agent_returns={agent: statistics.fmean(returns) for agent, returns in by_agent.items()},
+            duels=(yield from self._rate(policy, played, pool, rng)) if self._is_duel else {},
+        )
+
+    def _rate(
+        self, policy: Player, played: _Played, pool: Pool, rng: np.random.Generator
+    ) -> Generator[None, None, dict[str, float]]:
+        """The opponent's rating is 0. Unless the user has named it, the pool's members are played as well."""
+        scores, ratings = _scores(played), [0.0] * len(played)
+        shares = {"win_rate": 1.0, "draw_rate": 0.5, "loss_rate": 0.0}
+        results = {name: scores.count(score) / len(scores) for name, score in shares.items()}
+        if rated := [(r.elo, r.weights) for r in reversed(pool) if r.elo is not None and not self._opponent]:
+            makers = [saved_player(self._algorithm, weights, self._config.stochastic) for _, weights in rated]
+            players = [policy, *(make(self.games, rng) for make in makers)]
+            played = yield from self._play_all([RandomOpening(p, self.games, rng) for p in players], rng, None)
+            results["pool_win_rate"] = _scores(played).count(1.0) / len(played)
+            scores, ratings = scores + _scores(played), ratings + [rated[max(seats) - 1][0] for _, seats in played]
+        return results | {"elo": performance_rating(ratings, scores)}
+
+    def _play_all(
+        self, players: Sequence[Player], rng: np.random.Generator, info: Tally | None
+    ) -> Generator[None, None, _Played]:
+        """`evaluation.episodes` of them. One in which the environment has raised is played again."""
+        waiting, played, crashes = list(self._seatings(len(players) - 1)), _Played(), 0
+        while count := min(len(waiting), self.games.count):
+            seating, ended = np.resize(waiting[:count], (self.games.count, len(self.games.agents))), list[Episode]()
+            seed, most = int(rng.integers(2**30)), self._config.max_episode_steps
+            for turns, action in play_once(self.games, players, seating, seed, most):
+                ended += [episode for episode in turns.ended if episode.game < count]
+                if info is not None:
+                    is_ours = (seating[turns.game, turns.seat] == _POLICY) & (turns.game < count)
+                    self._note_info(turns, is_ours, info)
+                    self.watch(turns, action, is_ours)
+                yield
+            ended.sort(key=lambda episode: episode.game)
+            played += [(episode, seating[episode.game]) for episode in ended if not episode.crash]
+            crashed = [episode for episode in ended if episode.crash]
+            waiting = [seating[episode.game] for episode in crashed] + waiting[count:]
+            crashes = crashes + count if len(crashed) == count else 0
+            if crashes > MOST_CRASHED_EPISODES:
+                raise RunError(f"the environment {self.games.name} finishes no episode: each raised {crashed[0].crash}")
+        return played
+
+    def _seatings(self, opponents: int) -> Iterator[np.ndarray]:  # [seats]
+        """The policy meets each opponent in turn, from one seat and then from the other."""
+        for index in range(self._config.episodes):
+            seats = np.full(len(self.games.agents), _POLICY)
+            if opponents:
+                seats[1 - index % 2] = 1 + index // 2 % opponents
+            yield seats
+
+    def _note_info(self, turns: Turns, counted: np.ndarray, info: Tally) -> None:
+        for row in np.flatnonzero(counted).tolist() if self._info_keys else ():
+            for key in turns.info[row].keys() & self._info_keys:
+                info.add(key, turns.info[row][key])
+
+
+def _scores(played: _Played) -> list[float]:
+    """The higher return wins."""
+    leads = [sum(x if seats[seat] == _POLICY else -x for seat, x in e.returns.items()) for e, seats in played]
+    return [float(np.sign(lead) + 1) / 2 for lead in leads]

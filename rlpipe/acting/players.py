@@ -1,0 +1,129 @@
+"""Those who take the seats of a game: a network, a function, or chance."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import optree
+from torch import nn
+
+from rlpipe.acting.agent import Agent
+from rlpipe.algorithms.base import BaseAlgorithm, Decision
+from rlpipe.algorithms.modules import make_module, set_weights
+from rlpipe.core.errors import RunError, describe
+from rlpipe.core.fragment import Arrays
+from rlpipe.core.spec import MASK
+from rlpipe.envs.games import Games, Turns
+
+Choose = Callable[[Decision[np.ndarray], np.ndarray | None], np.ndarray]  # also given the mask [N, options]
+
+
+class Player(Protocol):
+    def act(self, turns: Turns, rows: np.ndarray) -> np.ndarray:  # [N] indices -> [N] or [N, D]
+        """It is shown each turn of its seats, their last ones too."""
+
+
+MakePlayer = Callable[[Games, np.random.Generator], Player]
+
+
+class NetworkPlayer:
+    """Each seat of each game has its own recurrent state."""
+
+    def __init__(self, algorithm: BaseAlgorithm, module: nn.Module, games: Games, choose: Choose) -> None:
+        self._seats, self._choose = len(games.agents), choose
+        self._agent = Agent(algorithm, games.count * self._seats, module=module)
+
+    def act(self, turns: Turns, rows: np.ndarray) -> np.ndarray:
+        places, obs = turns.game[rows] * self._seats + turns.seat[rows], turns.obs_at(rows)
+        self._agent.arrive(places, turns.reward[rows], turns.first[rows])
+        action = self._choose(self._agent.decide_at(places, obs), self._agent.algorithm.spec.mask_in(obs))
+        self._agent.act_at(places, action)
+        return action
+
+
+def saved_player(algorithm: BaseAlgorithm, weights: Arrays, stochastic: bool) -> MakePlayer:
+    module = make_module(algorithm)
+    set_weights(module, weights)
+
+    def make(games: Games, rng: np.random.Generator) -> Player:
+        def choose(decision: Decision[np.ndarray], mask: np.ndarray | None) -> np.ndarray:
+            return algorithm.sample(decision, rng) if stochastic else decision.action
+
+        return NetworkPlayer(algorithm, module, games, choose)
+
+    return make
+
+
+class RandomPlayer:
+    def __init__(self, games: Games, rng: np.random.Generator) -> None:
+        self._spec, self._rng = games.spec, rng
+
+    def act(self, turns: Turns, rows: np.ndarray) -> np.ndarray:
+        mask: Any = self._spec.mask_in(turns.obs_at(rows))
+        return self._spec.actions.random(self._rng, len(rows), None if mask is None else mask | turns.done[rows, None])
+
+
+class RandomOpening:
+    """Another player, but for its first move. Two greedy players would otherwise play the same game each time."""
+
+    def __init__(self, player: Player, games: Games, rng: np.random.Generator) -> None:
+        self._player, self._random = player, RandomPlayer(games, rng)
+
+    def act(self, turns: Turns, rows: np.ndarray) -> np.ndarray:
+        action, opens = self._player.act(turns, rows), turns.first[rows]
+        if opens.any():
+            action[opens] = self._random.act(turns, rows[opens])
+        return action
+
+
+class FunctionPlayer:
+    """The user's function of an observation. It also gets `action_mask` and `rng`, if it has such parameters."""
+
+    def __init__(self, name: str, function: Callable[..., Any], games: Games, rng: np.random.Generator) -> None:
+        self._name, self._function, self._games, self._rng = name, function, games, rng
+        self._asked_for = inspect.signature(function).parameters
+
+    def act(self, turns: Turns, rows: np.ndarray) -> np.ndarray:
+        spec = self._games.spec
+        action, masks = spec.actions.blank(len(rows)), spec.mask_in(turns.obs)
+        for index, row in enumerate(rows.tolist()):
+            if not turns.done[row]:
+                action[index] = self._move(turns.raw[row], None if masks is None else masks[row])
+        return action
+
+    def _move(self, observation: Any, mask: np.ndarray | None) -> np.ndarray:
+        actions, space = self._games.spec.actions, self._games.action_space
+        offered = {MASK: mask, "rng": self._rng}
+        try:
+            move = self._function(observation, **{name: x for name, x in offered.items() if name in self._asked_for})
+        except Exception as error:
+            raise RunError(f"evaluation.opponent={self._name} raised {describe(error)}") from error
+        if not space.contains(move):
+            raise RunError(f"evaluation.opponent={self._name} gave {move!r}.\nReturn an action of {space}.")
+        action = actions.encode(optree.tree_map(lambda x: np.asarray(x)[None], move, lambda x: isinstance(x, list)))
+        if mask is not None and not actions.allowed(action, mask[None]).all():
+            raise RunError(f"evaluation.opponent={self._name} gave {move!r}, which the mask rules out.\nObey the mask.")
+        return action[0]
+
+
+def act_in_seats(games: Games, turns: Turns, players: Sequence[Player], seating: np.ndarray) -> np.ndarray:
+    """The actions for all turns. `seating` [games, seats] holds indices into `players`; others' actions stay blank."""
+    action, whose = games.spec.actions.blank(len(turns)), seating[turns.game, turns.seat]
+    for index, player in enumerate(players):
+        if len(rows := np.flatnonzero(whose == index)):
+            action[rows] = player.act(turns, rows)
+    return action
+
+
+def play_once(
+    games: Games, players: Sequence[Player], seating: np.ndarray, seed: int, most_steps: int
+) -> Iterator[tuple[Turns, np.ndarray]]:
+    """One episode of each game: all turns, each batch with its actions. The last batch is empty."""
+    turns = games.reset(seed, once=True, most_steps=most_steps)
+    while True:
+        action = act_in_seats(games, turns, players, seating)
+        yield turns, action
+        if not len(turns):
+            return
+        turns = games.step(action)
