@@ -64,6 +64,21 @@ class Agent:
         self._prev_action, self._prev_reward = self._prev_action[kept], self._prev_reward[kept]
         self.state = self.state[self._tensor(kept)]
 
+    def arrive(self, places: np.ndarray, reward: np.ndarray, first: np.ndarray) -> None:  # [N] each
+        """For agents that act at different times: it is the turn of these, who have earned `reward` since their last."""
+        self._prev_reward[places] = self.algorithm.learning_reward(reward)
+        if first.any():
+            self.forget(np.isin(np.arange(len(self._prev_reward)), places[first]))
+
+    def decide_at(self, places: np.ndarray, obs: Observation) -> Decision[np.ndarray]:  # [N], [N, ...]
+        index = self._tensor(places)
+        decision = self._decide(obs, self._prev_action[places], self._prev_reward[places], self.state[index])
+        self.state[index] = decision.state.to(self.state.dtype)
+        return decision
+
+    def act_at(self, places: np.ndarray, action: np.ndarray) -> None:  # [N], [N] or [N, D]
+        self._prev_action[places] = action
+
     def _decide(
         self,
         obs: Observation,

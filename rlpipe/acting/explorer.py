@@ -1,7 +1,7 @@
 """The network's side of one env runner. It lives in the runner, or with others in an inference server."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import nn
 
 from rlpipe.acting.agent import Agent, decide_together
 from rlpipe.acting.tracing import Tracer
-from rlpipe.algorithms.base import Decision
+from rlpipe.algorithms.base import Decision, Postprocessor
 from rlpipe.algorithms.modules import algorithm_of, can_record, set_weights, speed_up_on_cpu
 from rlpipe.core.fragment import Arrays, Weights
 from rlpipe.core.job import Job, Stream, derive_seed
@@ -29,7 +29,6 @@ class LocalExplorer:
         if module is None and device == "cpu" and can_record(self._algorithm, self.agent.module, job.config, device):
             speed_up_on_cpu(self._algorithm, self.agent.module, only_acts=True)
             self.agent.tracer = Tracer(self._algorithm, [self.agent.module])
-        self._declared = self._algorithm.extra_columns()
         self.whole_stacks = self._postprocessor.whole_stacks
         self._rank = rank
         self._rng = np.random.default_rng(derive_seed(job.config.seed, Stream.EXPLORATION, index, restart_count))
@@ -55,14 +54,12 @@ class LocalExplorer:
             self.agent.forget(final)
 
     def postprocess(self, rows: Arrays, obs: Observation, tally: Tally) -> dict[str, Any]:
-        reward = self._algorithm.learning_reward(rows["reward"])
-        rows = {name: np.stack(column) for name, column in self._columns.items()} | rows | {"reward": reward}
+        rows = {name: np.stack(column) for name, column in self._columns.items()} | rows
         self._columns.clear()
-        fields = self._postprocessor.postprocess(self.agent.module, rows, lambda: self.agent.peek(obs).value)
-        declared = {name: rows[name].astype(column.dtype, copy=False) for name, column in self._declared.items()}
+        fields = fields_of(self.agent, self._postprocessor, self._rank, rows, lambda: self.agent.peek(obs).value)
         for message in self.agent.tracer.warnings if self.agent.tracer else []:
             tally.warn(message)
-        return fields | {"reward": reward, "notes": declared | fields.get("notes", {}), "epsilons": self.epsilons}
+        return fields
 
     def _note_state(self) -> None:
         if self._postprocessor.needs_state:
@@ -73,6 +70,18 @@ class LocalExplorer:
         for name, note in notes.items():
             self._columns[name].append(np.array(note))  # a copy, since `explore` may use its array again
         return self._action
+
+
+def fields_of(
+    agent: Agent, postprocessor: Postprocessor, rank: np.ndarray, rows: Arrays, next_value: Callable[[], np.ndarray]
+) -> dict[str, Any]:
+    """What `Explorer.postprocess` returns. `next_value` [B] is of the observations that follow `rows` [T, B]."""
+    algorithm = agent.algorithm
+    reward = algorithm.learning_reward(rows["reward"])
+    fields = postprocessor.postprocess(agent.module, rows | {"reward": reward}, next_value)
+    declared = {name: rows[name].astype(kind.dtype, copy=False) for name, kind in algorithm.extra_columns().items()}
+    notes = declared | fields.get("notes", {})
+    return fields | {"reward": reward, "notes": notes, "epsilons": algorithm.epsilons(rank)}
 
 
 def act_together(explorers: Sequence[LocalExplorer], observations: Sequence[Observation]) -> list[np.ndarray]:

@@ -1,16 +1,18 @@
 """Plays copies of a game with several agents, and cuts the agents' streams into fragments."""
 
+from typing import Any
+
 import numpy as np
 
 from rlpipe.acting.agent import Agent
-from rlpipe.acting.env_runner import Ladder, Runner
+from rlpipe.acting.runner import ACT, ENVIRONMENT, RECORD, Runner
 from rlpipe.acting.explorer import fields_of
 from rlpipe.acting.players import Player, act_in_seats, saved_player
 from rlpipe.acting.streams import Streams
 from rlpipe.algorithms.modules import algorithm_of, device_for, set_weights
 from rlpipe.core import metrics
 from rlpipe.core.fragment import Arrays, Weights, under
-from rlpipe.core.job import Job, Stream, derive_seed
+from rlpipe.core.job import Job, Stream, derive_seed, seed_global_generators
 from rlpipe.core.rivals import Rival
 from rlpipe.envs.games import Episode, Games, Turns
 
@@ -24,6 +26,7 @@ class GameRunner(Runner):
         super().__init__(job, index, restart_count)
         config, width = job.config, len(self._rank)
         self._config = config.env
+        seed_global_generators(self._seed)
         self._envs = self._games = Games(config.env, max(1, width // job.num_agents), 1 + index)
         self._algorithm = algorithm_of(job)
         self._postprocessor = self._algorithm.make_postprocessor()
@@ -34,7 +37,7 @@ class GameRunner(Runner):
 
     def _restart_episodes(self) -> None:
         width, seats = len(self._rank), (self._games.count, len(self._games.agents))
-        self._streams, self._ladder = Streams(width, self._length), Ladder(self._rank)
+        self._streams = Streams(width, self._length)
         self._stream_of = np.full(seats, -1)  # of each seat whose agent the policy is playing
         self._rival_of = np.full(seats, _POLICY)  # who has each seat
         self._episode_step, self._return = np.zeros(width, np.int64), np.zeros(width)
@@ -54,19 +57,20 @@ class GameRunner(Runner):
         self._rivals = {name: each for name, each in self._rivals.items() if name in self._rival_of}
         self._rivals[rival.env_steps] = player
 
-    def _make_rows(self, tally: metrics.Tally) -> tuple[Arrays, Arrays, dict[str, object]]:
+    def _make_rows(self, tally: metrics.Tally) -> tuple[Arrays, Arrays, dict[str, Any]]:
         while not self._streams.has_fragment:
             action = self._act(self._turns, tally)
-            self._lap("act")
+            self._watch.lap(ACT)
             self._turns = self._games.step(action)
-            self._lap("environment")
+            self._watch.lap(ENVIRONMENT)
             for episode in self._turns.ended:
                 self._end(episode, tally)
         rows, following = self._streams.take()
         obs, rows = under("obs:", rows), {name: column for name, column in rows.items() if ":" not in name}
-        fields = fields_of(self._algorithm, self._postprocessor, self._agent.module, rows, lambda: following[":value"])
-        self._ladder.report(self._algorithm.epsilons(self._rank), tally)
-        return obs, rows, fields
+        return obs, rows, fields_of(self._agent, self._postprocessor, self._rank, rows, lambda: following[":value"])
+
+    def _newest_obs(self) -> Arrays:
+        return self._turns.obs
 
     def _act(self, turns: Turns, tally: metrics.Tally) -> np.ndarray:
         for game in turns.begun:

@@ -1,7 +1,7 @@
 """Those who take the seats of a game: a network, a function, or chance."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -107,10 +107,10 @@ class FunctionPlayer:
         return action[0]
 
 
-def act_in_seats(games: Games, turns: Turns, players: Sequence[Player], seating: np.ndarray) -> np.ndarray:
-    """The actions for all turns. `seating` [games, seats] holds indices into `players`; others' actions stay blank."""
+def act_in_seats(games: Games, turns: Turns, players: Mapping[int, Player], seating: np.ndarray) -> np.ndarray:
+    """The actions for all turns. `seating` [games, seats] holds keys of `players`; others' actions stay blank."""
     action, whose = games.spec.actions.blank(len(turns)), seating[turns.game, turns.seat]
-    for index, player in enumerate(players):
+    for index, player in players.items():
         if len(rows := np.flatnonzero(whose == index)):
             action[rows] = player.act(turns, rows)
     return action
@@ -122,7 +122,7 @@ def play_once(
     """One episode of each game: all turns, each batch with its actions. The last batch is empty."""
     turns = games.reset(seed, once=True, most_steps=most_steps)
     while True:
-        action = act_in_seats(games, turns, players, seating)
+        action = act_in_seats(games, turns, dict(enumerate(players)), seating)
         yield turns, action
         if not len(turns):
             return

@@ -18,7 +18,7 @@ _KEY = "evaluation.opponent"
 
 
 def make_evaluator(algorithm: BaseAlgorithm, env: EnvConfig, config: EvaluationConfig, seed: int = 0) -> BaseEvaluator:
-    if env.kind != "pettingzoo":
+    if not env.is_game:
         return Evaluator(algorithm, env, config, seed)
     return GameEvaluator(algorithm, env, config, seed, opponent_of(env, config, algorithm.spec))
 
