@@ -8,7 +8,7 @@ CAN_TRAIN := .venv/can-train
 install: $(INSTALLED)
 
 $(CAN_TRAIN): EXTRAS := minatar
-$(INSTALLED): EXTRAS := dev,minari,minatar,minigrid,mujoco,onnx,dashboard,aws,bench
+$(INSTALLED): EXTRAS := dev,minari,minatar,minigrid,mujoco,onnx,pettingzoo,dashboard,aws,bench
 
 $(CAN_TRAIN) $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -40,6 +40,7 @@ evaluation:
   max_episode_steps: 30_000
   max_copies: 32
   stochastic: false
+  opponent: null # under self-play: a function, or another run's folder, in place of a random player
   env: {} # what differs from the training environment
 
 checkpoint:

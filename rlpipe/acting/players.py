@@ -57,11 +57,10 @@ def saved_player(algorithm: BaseAlgorithm, weights: Arrays, stochastic: bool) ->
 
 class RandomPlayer:
     def __init__(self, games: Games, rng: np.random.Generator) -> None:
-        self._spec, self._rng = games.spec, rng
+        self._games, self._rng = games, rng
 
     def act(self, turns: Turns, rows: np.ndarray) -> np.ndarray:
-        mask: Any = self._spec.mask_in(turns.obs_at(rows))
-        return self._spec.actions.random(self._rng, len(rows), None if mask is None else mask | turns.done[rows, None])
+        return self._games.random_actions(turns, rows, self._rng)
 
 
 class RandomOpening:

@@ -158,10 +158,13 @@ def _progress(config: Experiment, row: Row) -> float:
 
 
 def _fields(row: Row) -> dict[str, str]:
+    returns = {"return": f"{_number(row[m.RETURN])} exploring, {_number(row[m.EVAL_RETURN])} evaluated"}
+    if row.get(m.EVAL_ELO) is not None:
+        returns = {"wins": f"{row[m.EVAL_WINS]:.0%}, losses {row[m.EVAL_LOSSES]:.0%}", "Elo": f"{row[m.EVAL_ELO]:,.0f}"}
     return {
         "env steps": f"{row[m.SAMPLED] or 0:,} ({row[m.SAMPLED_RATE] or 0:,.0f}/s)",
         "updates": f"{row[m.UPDATES] or 0:,} ({row[m.UPDATE_RATE] or 0:,.0f}/s)",
-        "return": f"{_number(row[m.RETURN])} exploring, {_number(row[m.EVAL_RETURN])} evaluated",
+        **returns,
         "loss": _number(row[m.LOSS]),
         "waiting": f"runners {row[m.RUNNER_WAIT] or 0:.0%}, learner {row[m.LEARNER_WAIT] or 0:.0%}",
     }

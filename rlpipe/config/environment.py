@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rlpipe.config import machine
+from rlpipe.config import games, machine
 from rlpipe.core.config import EnvConfig, Experiment, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.spec import EnvSpec
@@ -19,6 +19,7 @@ _AUTO_KEYS = (
     "env.image_stacks",
     "env.float64",
     "env.threaded",
+    "env.self_play",
     "network.normalize",
     "algorithm.normalize_rewards",
 )
@@ -63,8 +64,8 @@ def settle_for_code(values: dict[str, Any], auto: list[str], kind: type, first_c
             values[section][name] = True
 
 
-def fit_to_env(values: dict[str, Any], auto: list[str], warn: Warn, resumes: bool, sizes: bool) -> EnvSpec:
-    """Try the environment out, and settle in `values` what depends on it."""
+def fit_to_env(values: dict[str, Any], auto: list[str], warn: Warn, resumes: bool, sizes: bool) -> tuple[EnvSpec, int]:
+    """Try the environment out, and settle in `values` what depends on it. Also returns its number of agents."""
     from rlpipe.algorithms.base import parse_algorithm
     from rlpipe.envs.probe import probe
     from rlpipe.envs.vector import Envs
@@ -74,6 +75,10 @@ def fit_to_env(values: dict[str, Any], auto: list[str], warn: Warn, resumes: boo
         env["action_mask"] = None
     may_widen = "env.float64" in auto and env.pop("float64", False)
     config = parse(Experiment, values)
+    if config.env.is_game:
+        games.check_can_play(config, kind, warn)
+        game = games.fit_to_game(values, auto, warn)
+        return _settle_mask(env, finds_mask, game.spec, kind(settings, game.spec, config.network), warn), len(game.agents)
     spec, found = probe(config.env, config.cluster.timeout_s, warn)
     if found.running_statistics and not resumes:
         raise ConfigError(found.running_statistics)
@@ -89,7 +94,7 @@ def fit_to_env(values: dict[str, Any], auto: list[str], warn: Warn, resumes: boo
         warn(f"{config.env.name} mostly waits, so its copies get threads. If they share state: env.threaded=false")
     if sizes and config.cluster.fit_to_env:
         fit_sizes(values, config, found, warn)
-    return spec
+    return spec, 1
 
 
 def _settle_mask(env: dict[str, Any], is_auto: bool, spec: EnvSpec, algorithm: "BaseAlgorithm", warn: Warn) -> EnvSpec:
@@ -145,10 +150,14 @@ def fit_sizes(values: dict[str, Any], config: Experiment, found: "Probe", warn: 
 
 
 def check_evaluation_env(config: Experiment, spec: EnvSpec) -> None:
+    from rlpipe.envs.games import Games
     from rlpipe.envs.vector import Envs
+    from rlpipe.runs.evaluators import opponent_of
 
+    env = config.evaluation.env_like(config.env)
+    opponent_of(env, config.evaluation, spec)
     if config.evaluation.env:
-        with contextlib.closing(Envs(config.evaluation.env_like(config.env), 1)) as envs:
+        with contextlib.closing(Games(env, 1) if env.is_game else Envs(env, 1)) as envs:
             if difference := spec.difference(envs.spec):
                 raise ConfigError(
                     f"the environment of evaluation.env has other spaces than the training one: {difference}.\n"

@@ -84,7 +84,7 @@ def _plain(value: Any, key: str, lenient: bool) -> Any:
         return value
     if isinstance(value, str):
         return str.__str__(value)  # of an enum, its value
-    if key.endswith("._target_"):
+    if key.endswith("._target_") or (key == "evaluation.opponent" and callable(value)):
         return target_of(re.sub(r"^(env\.wrappers|callbacks)\._target_$", r"\1", key), value)
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)

@@ -13,6 +13,9 @@ def bring_along(values: dict[str, Any]) -> None:
     env = values.get("env")
     if isinstance(env, dict) and isinstance(env.get("wrappers"), list):
         env["wrappers"] = [{"_target_": entry} if _is_in_main(entry) else entry for entry in env["wrappers"]]
+    evaluation = values.get("evaluation")
+    if isinstance(evaluation, dict) and _is_in_main(name := evaluation.get("opponent")):
+        evaluation["opponent"] = Given.of("evaluation.opponent", name, import_target("evaluation.opponent", name))
     for key, holder in holders_in(values):
         if _is_in_main(target := holder["_target_"]):
             holder["_target_"] = Given.of(key, target, import_target(key, target))
@@ -33,9 +36,12 @@ def check_makes_copies(config: EnvConfig) -> None:
     if not isinstance(config.target, Given) or isinstance(config.target.load(), type):
         return
     from rlpipe.envs.gym import single_maker
+    from rlpipe.envs.zoo import make_game
 
-    make = single_maker(config)
-    first, second = make(vector_index=0), make(vector_index=1)
+    first, second = (
+        make_game(config, vector_index=index).env if config.is_game else single_maker(config)(vector_index=index)
+        for index in range(2)
+    )
     first.close()
     if getattr(first, "unwrapped", first) is getattr(second, "unwrapped", second):
         raise ConfigError(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlpipe.config import environment, machine, room
+from rlpipe.config import environment, games, machine, room
 from rlpipe.config.callbacks import check_callbacks
 from rlpipe.config.own_code import bring_along, check_makes_copies, check_travels
 from rlpipe.core.config import EnvConfig, Experiment, parse
@@ -93,7 +93,7 @@ def prepare(
     if on_this_machine:
         room.check_gpus(config.cluster, warn)
     with in_work_dir(config.work_dir), watching(config.cluster.timeout_s):
-        spec = environment.fit_to_env(values, auto, warn, resumes=resumes_in is not None, sizes=on_this_machine)
+        spec, num_agents = environment.fit_to_env(values, auto, warn, resumes=resumes_in is not None, sizes=on_this_machine)
         config = parse(Experiment, values)
         check_makes_copies(config.env)
         environment.check_evaluation_env(config, spec)
@@ -130,6 +130,7 @@ def prepare(
         url=url,
         resumes=resumes_in is not None,
         memory_bytes=memory,
+        num_agents=num_agents,
     )
     if transport_url:
         from rlpipe.distributed.redis import link as redis_link
@@ -158,6 +159,7 @@ def _fill_in(values: dict[str, Any], work_dir: str) -> str | None:
     if values["run_dir"] is None:
         values["run_dir"] = ""  # named when it is created
     values["work_dir"] = work_dir
+    games.locate_opponent(values.get("evaluation"))
     for key in ("run_dir", "init_from"):
         if values.get(key) not in (None, "") and not is_url(values[key]):
             values[key] = str(Path(str(values[key])).expanduser().absolute())
@@ -190,7 +192,7 @@ def _take_password(values: dict[str, Any]) -> str | None:
 
 def _label(env: EnvConfig, choices: dict[str, str]) -> str:
     name = choices.get("env", "gym")
-    if name in ("gym", "minatar", "atari"):
+    if name in ("gym", "minatar", "atari", "pettingzoo"):
         name = (env.id or env.target or f"{name}_{env.game}").rpartition(":")[2].rpartition(f"{LOCAL}.")[2]
         name = name.removeprefix("__main__.")
     return re.sub(r"[^\w.-]", "_", f"{choices.get('algorithm', 'run')}-{name}")

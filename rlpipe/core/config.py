@@ -36,7 +36,7 @@ class AtariProtocol(Section):
 
 
 class EnvConfig(Section):
-    kind: Literal["gym", "minatar", "atari"]
+    kind: Literal["gym", "minatar", "atari", "pettingzoo"]
     id: str | None = None
     target: Target | None = Field(default=None, alias="_target_")
     game: str | None = None
@@ -50,11 +50,20 @@ class EnvConfig(Section):
     image_stacks: bool = False
     float64: bool = False
     protocol: AtariProtocol | None = None
+    self_play: bool = False
+    pool_size: Whole = 8
+    pool_share: Fraction = 0.25
 
     @model_validator(mode="after")
     def _is_named(self) -> Self:
         if self.kind == "gym" and not (self.id or self.target):
             raise ValueError("env=gym needs an id, such as env.id=Acrobot-v1")
+        if self.is_game and not (self.id or self.target):
+            raise ValueError("env=pettingzoo needs an id, such as env.id=classic/connect_four_v3")
+        if self.is_game and self.action_mask == "method":
+            raise ValueError("a PettingZoo agent's mask is in its observation or its info; use env.action_mask=auto")
+        if self.self_play and not self.is_game:
+            raise ValueError("env.self_play is for games of two players; use env=pettingzoo")
         if self.id and self.target:
             raise ValueError("give env.id or env._target_, not both")
         if self.kind == "atari" and self.wrappers:
@@ -72,6 +81,11 @@ class EnvConfig(Section):
     @property
     def name(self) -> str:
         return self.id or self.target or f"{self.kind}/{self.game}"
+
+    @property
+    def is_game(self) -> bool:
+        """Of several agents."""
+        return self.kind == "pettingzoo"
 
     def changed(self, changes: Mapping[str, Any], prefix: str) -> "EnvConfig":
         """With other values for some keys. Mappings, at any depth, keep the entries that are not given."""
@@ -190,7 +204,12 @@ class EvaluationConfig(Section):
     max_episode_steps: Count
     max_copies: Count = 32
     stochastic: bool = False
+    opponent: Target | None = None  # a function's import path, or a run
     env: dict[str, Any] = {}  # what differs from the training environment
+
+    @property
+    def opponent_is_run(self) -> bool:
+        return "/" in (self.opponent or "")
 
     def env_like(self, training: EnvConfig) -> EnvConfig:
         return training.changed(self.env, "evaluation.env")

@@ -8,6 +8,8 @@ import numpy as np
 from rlpipe.core.metrics import Tally
 from rlpipe.core.spec import Observation
 
+from rlpipe.core.rivals import Rival
+
 Arrays = dict[str, np.ndarray]
 
 
@@ -23,6 +25,7 @@ class Weights:
     arrays: Arrays
     env_steps: int = 0  # the run's, for schedules
     calls: str = ""  # to the environments, all so far: see `core.calls`
+    rival: Rival | None = None  # the member of self-play's pool that new games may meet
 
     @property
     def age(self) -> tuple[int, int, int]:

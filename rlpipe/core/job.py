@@ -33,6 +33,7 @@ class Job:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # marks the run folder as held by this job
     restart_count: int = 0  # differs each time the workers are built, so that they do not repeat their episodes
     memory_bytes: int = 0  # with the replay full
+    num_agents: int = 1  # that may take part in an episode
 
     @property
     def storage(self) -> str:

@@ -19,6 +19,7 @@ POLICY_LAG = "env_runners/policy_lag"
 RUNNER_WAIT = "env_runners/wait_fraction"
 INFERENCE_BATCH = "env_runners/inference_batch_size"
 INFO_PREFIX = "env_runners/info/"
+AGENT_RETURN_PREFIX = "env_runners/agent_return_mean/"
 LADDER_PREFIX = "env_runners/ladder/"
 ENV_RESTARTS = "env_runners/num_env_restarts"
 RUNNER_RESTARTS = "env_runners/num_restarts"
@@ -38,6 +39,9 @@ EVAL_LENGTH = "evaluation/episode_len_mean"
 EVAL_SUCCESS = "evaluation/success_rate"
 EVAL_STEPS = "evaluation/env_steps"
 EVAL_BEST = "evaluation/best_return_mean"
+EVAL_AGENT_RETURN_PREFIX = "evaluation/agent_return_mean/"
+EVAL_DUELS = tuple(f"evaluation/{name}" for name in ("win_rate", "draw_rate", "loss_rate", "pool_win_rate", "elo"))
+EVAL_WINS, EVAL_DRAWS, EVAL_LOSSES, EVAL_POOL_WINS, EVAL_ELO = EVAL_DUELS
 REPLAY_SIZE = "replay/size"
 REPLAY_BYTES = "replay/bytes"
 

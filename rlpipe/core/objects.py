@@ -55,7 +55,7 @@ def target_of(key: str, value: Any) -> str:
 
 def _check_kind(key: str, value: Any) -> None:
     argument, kind = _ARGUMENTS.get(key), type(value).__name__
-    takes_functions = key.startswith("env.")
+    takes_functions = key.startswith(("env.", "evaluation."))
     if isinstance(value, type) or (takes_functions and callable(value)):
         return
     due = "a class or a function" if takes_functions else "a class"

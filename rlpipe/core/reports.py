@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.metrics import Tally
+from rlpipe.core.rivals import Pool
 
 SLICE_S = 0.25  # workers answer this often, which bounds the delay of a report or an interrupt
 
@@ -25,6 +26,7 @@ class Snapshot:
     weights: Arrays
     learner: Arrays = field(default_factory=dict)  # target network and optimiser, in a full checkpoint
     parts: list[dict[str, Any]] = field(default_factory=list)  # JSON from each learner: its feed and random state
+    pool: Pool = ()  # of self-play, in a full checkpoint and for an evaluation
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Evaluation:
         success_rate: The share of episodes whose last `info` had a true `is_success`. None if no step had that key.
         num_cut: How many episodes reached `evaluation.max_episode_steps` before their end.
         action_share: The share of the steps that took the commonest action, for discrete actions.
+        agent_returns: With several agents, the mean return of each that the policy played. `returns` are their sums.
+        duels: Under self-play: `win_rate`, `draw_rate`, `loss_rate`, `elo` and, once there is a pool, `pool_win_rate`.
     """
 
     returns: list[float]
@@ -58,6 +62,8 @@ class Evaluation:
     success_rate: float | None = None
     num_cut: int = 0
     action_share: float | None = None
+    agent_returns: dict[str, float] = field(default_factory=dict)
+    duels: dict[str, float] = field(default_factory=dict)
 
     @property
     def mean(self) -> float:
@@ -84,6 +90,9 @@ class Workers(Protocol):
 
     def call_envs(self, calls: str) -> None:
         """Have the training environments get `calls`, all of the run's so far. It may come before `start`."""
+
+    def set_pool(self, pool: Pool) -> None:
+        """Have the runners play against these. It may come before `start`."""
 
     def checkpoint(self, is_last: bool = False) -> Snapshot:
         """The learner's whole state. Unless it `is_last`, its replay may still be on the way to a bucket."""

@@ -12,7 +12,7 @@ _ELO_PER_DECADE = 400  # of the odds of winning
 _WIDEST_GAP = 4000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rival:
     env_steps: int  # of the run when it was the policy, which also names it
     elo: float | None  # above a random player; None if it was rated against another

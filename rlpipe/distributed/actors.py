@@ -10,11 +10,12 @@ from typing import Any
 
 import ray
 
-from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.acting.env_runner import make_runner
 from rlpipe.core.fragment import Arrays, Fragment, Weights
 from rlpipe.core.group import Group
 from rlpipe.core.job import Job
 from rlpipe.core.reports import SLICE_S, Counters, Evaluation, Progress, Snapshot
+from rlpipe.core.rivals import Pool
 from rlpipe.distributed.inference import RemoteExplorer
 from rlpipe.distributed.process import Place, enter
 from rlpipe.distributed.relay import this_node
@@ -40,7 +41,7 @@ class RunnerActor:
 
             self._runner = RedisRunner(job, index, restart_count)
         else:
-            self._runner = EnvRunner(
+            self._runner = make_runner(
                 job, index, restart_count, functools.partial(RemoteExplorer, server) if server else None
             )
         return place
@@ -83,10 +84,10 @@ class LearnerActor:
     def restore(self, state: Snapshot) -> None:
         self._loop.restore(state)
 
-    def advance(self, runners: Handles | None = None, calls: str = "") -> tuple[Progress, list[Fault]]:
+    def advance(self, runners: Handles | None = None, calls: str = "", pool: Pool = ()) -> tuple[Progress, list[Fault]]:
         if runners is not None:
             self._remote.welcome(runners)
-            self._loop.calls = calls
+            self._loop.calls, self._loop.pool = calls, pool
         progress = self._loop.advance(SLICE_S)
         faults, self._remote.faults = self._remote.faults, []
         return progress, faults
@@ -113,17 +114,17 @@ class LearnerActor:
 class EvaluatorActor:
     def setup(self, job: Job) -> Place:
         place = enter(job, threads=1)
-        from rlpipe.acting.evaluator import Evaluator
+        from rlpipe.runs.evaluators import make_evaluator
         from rlpipe.algorithms.base import make_algorithm
 
         config = job.config
         algorithm = make_algorithm(config.algorithm, job.spec, config.network)
-        self._evaluator = Evaluator(algorithm, config.env, config.evaluation, config.seed)
+        self._evaluator = make_evaluator(algorithm, config.env, config.evaluation, config.seed)
         os.nice(_EVALUATOR_NICENESS)  # on shared cores, training comes first
         return place
 
-    def start(self, weights: Arrays, seed: int, counters: Counters) -> Evaluation | None:
-        self._evaluator.start(weights, seed, counters)
+    def start(self, weights: Arrays, seed: int, counters: Counters, pool: Pool) -> Evaluation | None:
+        self._evaluator.start(weights, seed, counters, pool)
         return self.advance()
 
     def advance(self) -> Evaluation | None:

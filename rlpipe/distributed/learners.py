@@ -10,6 +10,7 @@ import ray
 from rlpipe.core.errors import RunError, SaveError
 from rlpipe.core.job import Job
 from rlpipe.core.reports import Progress, Snapshot
+from rlpipe.core.rivals import Pool
 from rlpipe.distributed.actors import LearnerActor
 from rlpipe.distributed.placement import spawn
 from rlpipe.distributed.process import Place
@@ -38,8 +39,9 @@ class Learners:
         self.rendezvous = tempfile.TemporaryDirectory(prefix="rlpipe-learners-")
         self.roster: list[Place] = []
         self.calls = ""  # to the environments, all so far
+        self.pool: Pool = ()  # of self-play
         self.finished: deque[list[Any]] = deque()  # slices that were taken to make way for a checkpoint
-        self._told: tuple[list[Handles], str] = ([], "")
+        self._told: tuple[list[Handles], str, Pool] = ([], "", ())
         self._is_in_step = True
         self._restored_updates, self._is_warm = 0, False
 
@@ -57,11 +59,12 @@ class Learners:
         self._call("restore", _STORAGE_PATIENCE * self._cluster.timeout_s, ray.put(state))
 
     def queue_slice(self, runners: list[Handles]) -> None:
-        """The runners and the calls travel only when they have changed."""
-        is_news, self._told = (runners, self.calls) != self._told, (runners, self.calls)
+        """The runners, the calls and the pool travel only when one has changed."""
+        news = runners, self.calls, self.pool
+        is_news, self._told = news != self._told, news
         patience = self._cluster.timeout_s * (1 if self._is_warm else _WARM_UP_PATIENCE)
         for member, handles in zip(self.members, runners, strict=True):
-            member.ask("advance", *((handles, self.calls) if is_news else ()), patience=patience)
+            member.ask("advance", *((handles, self.calls, self.pool) if is_news else ()), patience=patience)
 
     def take_slice(self) -> tuple[Progress, list[Fault]]:
         """The oldest slice's progress, of all learners as one."""

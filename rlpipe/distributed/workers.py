@@ -8,6 +8,7 @@ from rlpipe.core.errors import RunError
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.metrics import Tally
 from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot
+from rlpipe.core.rivals import Pool
 from rlpipe.distributed.actors import EvaluatorActor
 from rlpipe.distributed.fleet import Fleet
 from rlpipe.distributed.learners import Learners
@@ -73,6 +74,9 @@ class RayWorkers:
     def call_envs(self, calls: str) -> None:
         self._learners.calls = calls
 
+    def set_pool(self, pool: Pool) -> None:
+        self._learners.pool = pool
+
     def checkpoint(self, is_last: bool = False) -> Snapshot:
         return self._learners.checkpoint(is_last)
 
@@ -99,7 +103,8 @@ class _Evaluator(Restartable):
         # All calls but the set-up are of an evaluation that this one replaces.
         while len(self.pending) > (0 if self.place else 1):
             self.pending.pop()
-        self.ask("start", snapshot.weights, derive_seed(self._seed, Stream.EVALUATION, counters.env_steps), counters)
+        seed = derive_seed(self._seed, Stream.EVALUATION, counters.env_steps)
+        self.ask("start", snapshot.weights, seed, counters, snapshot.pool)
 
     def hear(self) -> Evaluation | None:
         answer = self.take()

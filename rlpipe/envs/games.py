@@ -105,6 +105,11 @@ class Games:
                 turns[game] = [] if self._once else self._begin(game, None)
         return self._gather(turns, ended)
 
+    def random_actions(self, turns: Turns, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Legal ones, for these of the turns."""
+        mask: Any = self.spec.mask_in(turns.obs_at(rows))
+        return self.spec.actions.random(rng, len(rows), None if mask is None else mask | turns.done[rows, None])
+
     def call(self, call: Call) -> None:
         """Call a method of every copy, and of those that are rebuilt later."""
         if call.method.startswith("_") or _method(self.first_env, call.method) is None:

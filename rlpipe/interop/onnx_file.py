@@ -13,7 +13,8 @@ import torch
 from rlpipe.core.errors import ConfigError, RunError, describe
 from rlpipe.interop.actor import Actor
 from rlpipe.runs.checkpoints import Checkpoint
-from rlpipe.runs.policy import algorithm_from, load_weights
+from rlpipe.runs.policy import load_weights
+from rlpipe.runs.rebuild import algorithm_from
 
 _EXAMPLE_BATCH = 3  # torch would take a 1 for a constant
 

@@ -16,7 +16,7 @@ from rlpipe.core.reports import Counters
 from rlpipe.core.spec import MASK, EnvSpec, ObsPart
 from rlpipe.interop.actor import Actor
 from rlpipe.runs.checkpoints import Checkpoint
-from rlpipe.runs.policy import algorithm_from
+from rlpipe.runs.rebuild import algorithm_from
 
 
 class PolicyModule(TorchRLModule):

@@ -17,6 +17,7 @@ from rlpipe.core.fragment import Fragment, Weights
 from rlpipe.core.group import Group
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.reports import Counters, Progress, Snapshot
+from rlpipe.core.rivals import Pool, Rival
 from rlpipe.core.stopwatch import Stopwatch
 from rlpipe.core.store import LOCK, Store
 from rlpipe.core.uploads import WriteBehind
@@ -28,6 +29,7 @@ from rlpipe.learning.updates import ThreadedUpdates, Updates
 from rlpipe.replay.feed import Feed
 
 _GROUP_PATIENCE_S = 0.005  # the other learners wait while one looks for a fragment
+_FRAGMENTS_PER_RIVAL = 8  # of each runner, which makes a pass through every rival that it has a game with
 _RECEIVE, _UPDATE, _OTHER = "transport/receive", "learner/update", "learner/other"
 _INSERT, _SAMPLE, _PRIORITIES = "replay/insert", "replay/sample", "replay/priorities"
 
@@ -87,6 +89,7 @@ class LearnerLoop:
         self._large_reward, self._unit_may_fall = 0.0, False  # by what all learners have received
         self._published: Weights | None = None
         self.calls = ""  # to the environments, all so far
+        self.pool: Pool = ()  # of self-play
 
     @property
     def is_out_of_time(self) -> bool:
@@ -286,6 +289,12 @@ class LearnerLoop:
         env_steps = known.env_steps if known and not clock.scheduled else clock.env_steps
         version, fetch = self._updates.for_runners()
         if known is None or known.age != (version, env_steps, len(self.calls)):
-            known = Weights(version, fetch(), clock.env_steps, self.calls)
+            known = Weights(version, fetch(), clock.env_steps, self.calls, self._rival())
         self._published = known
         return known
+
+    def _rival(self) -> Rival | None:
+        """The pool's members take turns."""
+        cluster = self._config.cluster
+        period = _FRAGMENTS_PER_RIVAL * max(1, cluster.num_envs) * cluster.rollout_fragment_length
+        return self.pool[self._algorithm.run_clock.env_steps // period % len(self.pool)] if self.pool else None

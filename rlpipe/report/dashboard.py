@@ -27,6 +27,11 @@ def make_workspace(entity: str, project: str) -> workspaces.Workspace:
             _line("Evaluation success rate", m.EVAL_SUCCESS, x=m.EVAL_STEPS),
             _line("Training success rate", m.SUCCESS),
         ],
+        "Self-play": [
+            _line("Elo rating", m.EVAL_ELO, x=m.EVAL_STEPS),
+            _line("Against the opponent", m.EVAL_WINS, m.EVAL_DRAWS, m.EVAL_LOSSES, x=m.EVAL_STEPS),
+            _line("Win rate against the pool", m.EVAL_POOL_WINS, x=m.EVAL_STEPS),
+        ],
         "Exploration": [
             by_epsilon,
             _line("Return by epsilon (rung 0 explores most)", *(f"{rung}/episode_return_mean" for rung in _RUNGS)),

@@ -19,7 +19,8 @@ from rlpipe.report.study import FEW_RUNS, Ranking, Task, rank_across, rank_task,
 
 _MOST_TIME_BARS = 30
 _LARGEST_CARRIED = 5_000_000  # characters, of a file that the page offers for download
-_CURVES = {EVALUATION: "evaluation", SUCCESS: "success", TRAINING: "training"}  # the end of each file's name
+# The end of each file's name.
+_CURVES = {EVALUATION: "evaluation", SUCCESS: "success", WINS: "wins", ELO: "elo", TRAINING: "training"}
 
 
 @dataclass(frozen=True)

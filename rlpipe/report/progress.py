@@ -15,10 +15,11 @@ from rlpipe.report.statistics import thinned
 from rlpipe.runs.history import Values, rows_backwards
 
 EVALUATION, TRAINING, SUCCESS = "evaluation return", "training return", "evaluation success rate"
+WINS, ELO = "evaluation win rate", "Elo rating"
 
 _READ = {
     *(metrics.SAMPLED, metrics.TIME, metrics.UPDATES, metrics.RETURN),
-    *(metrics.EVAL_RETURN, metrics.EVAL_STEPS, metrics.EVAL_BEST, metrics.EVAL_SUCCESS),
+    *(metrics.EVAL_RETURN, metrics.EVAL_STEPS, metrics.EVAL_BEST, metrics.EVAL_SUCCESS, metrics.EVAL_ELO),
 }
 
 
@@ -38,7 +39,7 @@ def is_share(name: str) -> bool:
 
 def read_progress(folder: Path) -> Progress:
     rows = _Metrics(folder / "metrics.jsonl")
-    returns, successes = _Curve(), _Curve()
+    returns, successes, wins, ratings = _Curve(), _Curve(), _Curve(), _Curve()
     tells_success = metrics.EVAL_SUCCESS in rows.last
     scoring: Values = {}
     best = None
@@ -51,9 +52,12 @@ def read_progress(folder: Path) -> Progress:
         tells_success |= "success_rate" in row
         returns.add(steps, time_s, row["mean"])
         successes.add(steps, time_s, row.get("success_rate", 0))  # an environment may speak only when it succeeds
+        if "elo" in row:
+            wins.add(steps, time_s, row["win_rate"])
+            ratings.add(steps, time_s, row["elo"])
     if not returns:  # the folder has no evaluations.jsonl
         returns, successes, scoring, best = rows.returns, rows.successes, rows.scoring, rows.best
-    curves = {EVALUATION: returns, TRAINING: rows.training, SUCCESS: successes}
+    curves = {EVALUATION: returns, TRAINING: rows.training, SUCCESS: successes, WINS: wins, ELO: ratings}
     by_axis = {(name, axis): points for name, curve in curves.items() for axis, points in curve.by_axis()}
     return Progress(rows.last, rows.shares(), scoring, best, tells_success, by_axis)
 
@@ -117,7 +121,8 @@ class _Metrics:
 
     def _add_evaluation(self, row: Values, later: Values) -> None:
         steps, time_s = row.get(metrics.EVAL_STEPS, row[metrics.SAMPLED]), row.get(metrics.TIME, 0)
-        if row.get(metrics.EVAL_BEST, -math.inf) > later.get(metrics.EVAL_BEST, -math.inf):
+        has_fallen = row.get(metrics.EVAL_BEST, -math.inf) > later.get(metrics.EVAL_BEST, -math.inf)
+        if has_fallen and metrics.EVAL_ELO not in later:  # a higher rating may come with a lower return
             self.disowned_until = max(self.disowned_until, steps)
         if steps == self._evaluated_at:  # the rows repeat each evaluation until the next
             self.returns.redate(time_s)

@@ -20,7 +20,7 @@ from rlpipe.runs.history import settings_of
 _FILES = ("config.yaml", "summary.json", "sweep.json", "metrics.jsonl", "evaluations.jsonl")
 _LARGE_BYTES = 2**23
 # How the agent meets the environment. They are settings to compare, and leave the task as it is.
-_NOT_OF_THE_TASK = ("env.action_mask", "env.factored_actions", "env.image_stacks", "env.float64")
+_NOT_OF_THE_TASK = ("env.action_mask", "env.factored_actions", "env.image_stacks", "env.float64", "env.pool_size", "env.pool_share")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The policy with the highest evaluation, across a run's lives."""
+"""The policy with the highest evaluation, across a run's lives. Under self-play, that is the highest rating."""
 
 import math
 from collections.abc import Callable
@@ -15,6 +15,7 @@ class Best:
     def __init__(self, job: Job, checkpoints: CheckpointWriter) -> None:
         self._config, self._checkpoints = job.config, checkpoints
         self.mean = -math.inf
+        self._elo: float | None = None
         self._snapshot: Snapshot | None = None
         self._is_saved = False
 
@@ -32,16 +33,17 @@ class Best:
             warn(f"the task has changed, so policies are ranked anew. The best one so far is kept as checkpoint {step}")
             return
         self._snapshot, self._is_saved = saved.snapshot, True
+        self._elo = saved.elo
         self.mean = RunFolder(self._config.run_dir).highest_evaluation() if saved.mean is None else saved.mean
 
-    def offer(self, snapshot: Snapshot, mean: float) -> None:
-        if mean >= self.mean:
-            self.mean, self._snapshot, self._is_saved = mean, snapshot, False
+    def offer(self, snapshot: Snapshot, mean: float, elo: float | None = None) -> None:
+        if mean >= self.mean if elo is None or self._elo is None else elo >= self._elo:
+            self.mean, self._elo, self._snapshot, self._is_saved = mean, elo, snapshot, False
 
     def save(self) -> None:
         """If it is new, or its file has gone."""
         if self._snapshot and not (self._is_saved and self._checkpoints.best_path.exists()):
-            self._checkpoints.save_best(self._snapshot, self.mean)
+            self._checkpoints.save_best(self._snapshot, self.mean, self._elo)
             self._is_saved = True
 
 
@@ -49,5 +51,5 @@ def _task(config: dict[str, Any]) -> list[Any]:
     """All that makes one policy's score comparable with another's."""
     evaluation = parse(EvaluationConfig, config["evaluation"])
     env = evaluation.env_like(parse(EnvConfig, config["env"]))
-    played = env.model_dump(mode="json", exclude={"max_restarts", "info_keys", "threaded"})
-    return [played, evaluation.epsilon, evaluation.stochastic, evaluation.max_episode_steps]
+    played = env.model_dump(mode="json", exclude={"max_restarts", "info_keys", "threaded", "pool_size", "pool_share"})
+    return [played, evaluation.epsilon, evaluation.stochastic, evaluation.max_episode_steps, evaluation.opponent]

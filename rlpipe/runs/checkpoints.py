@@ -11,6 +11,7 @@ from typing import Any
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
+from rlpipe.core import rivals
 from rlpipe.core.errors import ConfigError, warn
 from rlpipe.core.fragment import Arrays, under
 from rlpipe.core.job import Job
@@ -35,6 +36,7 @@ class Checkpoint:
     spec: EnvSpec
     snapshot: Snapshot
     mean: float | None = None  # of its evaluation, in the best one
+    elo: float | None = None  # likewise, under self-play
 
 
 class CheckpointWriter:
@@ -52,8 +54,9 @@ class CheckpointWriter:
         for path in list(_numbered(self._folder, "state").values())[:-_STATES_KEPT]:
             path.unlink(missing_ok=True)
 
-    def save_best(self, snapshot: Snapshot, mean: float = -math.inf) -> None:
-        self._save("best", Snapshot(snapshot.counters, snapshot.weights), mean=repr(float(mean)))
+    def save_best(self, snapshot: Snapshot, mean: float = -math.inf, elo: float | None = None) -> None:
+        scores = {name: repr(float(score)) for name, score in (("mean", mean), ("elo", elo)) if score is not None}
+        self._save("best", Snapshot(snapshot.counters, snapshot.weights), **scores)
 
     def retire_best(self, snapshot: Snapshot) -> int:
         """Make it a snapshot, under a step that names no other."""
@@ -75,6 +78,7 @@ class CheckpointWriter:
     def _save(self, name: str, snapshot: Snapshot, **more: str) -> None:
         arrays = {f"policy/{key}": array for key, array in snapshot.weights.items()}
         arrays |= {f"learner/{key}": array for key, array in snapshot.learner.items()}
+        arrays |= {f"pool/{key}": array for key, array in rivals.flattened(snapshot.pool).items()}
         header = {
             "format_version": str(FORMAT_VERSION),
             "config": self._job.config.model_dump_json(),
@@ -131,12 +135,13 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if _checksum(arrays) != header["crc32"]:
             raise ValueError("wrong checksum")
         counters, parts = Counters(**json.loads(header["counters"])), json.loads(header.get("parts", "[]"))
-        snapshot = Snapshot(counters, under("policy/", arrays), under("learner/", arrays), parts)
+        pool = rivals.unflattened(under("pool/", arrays))
+        snapshot = Snapshot(counters, under("policy/", arrays), under("learner/", arrays), parts, pool)
         config = (
             from_plain(json.loads(header["typed_config"])) if "typed_config" in header else json.loads(header["config"])
         )
-        mean = float(header["mean"]) if "mean" in header else None
-        return Checkpoint(config, EnvSpec.model_validate_json(header["spec"]), snapshot, mean)
+        mean, elo = (float(header[name]) if name in header else None for name in ("mean", "elo"))
+        return Checkpoint(config, EnvSpec.model_validate_json(header["spec"]), snapshot, mean, elo)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise DamagedError(f"{path} is damaged ({cause}).\nChoose another checkpoint of the run.") from error

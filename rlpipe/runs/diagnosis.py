@@ -74,7 +74,7 @@ class Diagnosis:
                 ),
             )
             return
-        if len(self._recent) < _FEWEST_EPISODES:
+        if len(self._recent) < _FEWEST_EPISODES or config.env.self_play:  # which trains against other opponents
             return
         training, spread = statistics.fmean(self._recent), statistics.pstdev(self._recent)
         if not (config.evaluation.env or config.evaluation.stochastic) and best < training - max(

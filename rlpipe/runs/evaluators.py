@@ -31,7 +31,7 @@ def opponent_of(env: EnvConfig, config: EvaluationConfig, spec: EnvSpec) -> Make
             f"{_KEY} is for games of two players who compete, and {env.name} is not played as one.\n"
             "Leave it out, or use env=pettingzoo with env.self_play=true."
         )
-    if not ("/" in name or Path(name).is_dir()):
+    if not config.opponent_is_run:
         if not callable(function := import_target(_KEY, name)):
             raise ConfigError(f"{_KEY}={name} is not a function.\nName one that takes an observation, or a run's folder.")
         return functools.partial(FunctionPlayer, name, function)

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlpipe.acting.env_runner import EnvRunner
-from rlpipe.acting.evaluator import Evaluator
+from rlpipe.acting.env_runner import make_runner
+from rlpipe.core.rivals import Pool
+from rlpipe.runs.evaluators import make_evaluator
 from rlpipe.algorithms.base import make_algorithm
 from rlpipe.core.fragment import Fragment, Weights
 from rlpipe.core.job import Job, Stream, derive_seed
@@ -26,7 +27,7 @@ class InlineRunners:
     num_dropped = 0
 
     def __init__(self, job: Job) -> None:
-        self.runners = [EnvRunner(job, index, job.restart_count) for index in range(job.config.cluster.num_env_runners)]
+        self.runners = [make_runner(job, index, job.restart_count) for index in range(job.config.cluster.num_env_runners)]
         self.num_healthy = len(self.runners)
         self._turns = cycle(self.runners)
         self._sync = WeightSync(job.config.cluster, lambda weights: weights)
@@ -46,6 +47,7 @@ class InlineWorkers:
         self._cleanup = contextlib.ExitStack()
         self._training = self._evaluating = False
         self._calls = ""
+        self._pool: Pool = ()
 
     def wait_until_ready(self) -> None:
         config = self._config
@@ -55,7 +57,7 @@ class InlineWorkers:
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         self._loop, self._num_runners = self._build_loop()
         algorithm = make_algorithm(config.algorithm, self._job.spec, config.network)
-        self._evaluator = Evaluator(algorithm, config.env, config.evaluation, config.seed)
+        self._evaluator = make_evaluator(algorithm, config.env, config.evaluation, config.seed)
         self._cleanup.callback(self._evaluator.close)
 
     def start(self, restore: Snapshot | None) -> None:
@@ -70,7 +72,7 @@ class InlineWorkers:
             evaluation = self._evaluator.advance(SLICE_S)
             self._evaluating = evaluation is None
             return evaluation
-        self._loop.calls = self._calls
+        self._loop.calls, self._loop.pool = self._calls, self._pool
         return self._loop.advance(SLICE_S) if self._training else None
 
     def stop_training(self) -> list[Progress]:
@@ -79,11 +81,14 @@ class InlineWorkers:
 
     def evaluate(self, snapshot: Snapshot) -> None:
         seed = derive_seed(self._config.seed, Stream.EVALUATION, snapshot.counters.env_steps)
-        self._evaluator.start(snapshot.weights, seed, snapshot.counters)
+        self._evaluator.start(snapshot.weights, seed, snapshot.counters, snapshot.pool)
         self._evaluating = True
 
     def call_envs(self, calls: str) -> None:
         self._calls = calls
+
+    def set_pool(self, pool: Pool) -> None:
+        self._pool = pool
 
     def checkpoint(self, is_last: bool = False) -> Snapshot:
         return self._loop.checkpoint(is_last)

@@ -1,4 +1,4 @@
-"""A saved policy, to act with or to score."""
+"""A saved policy, to act with."""
 
 import contextlib
 import copy
@@ -27,6 +27,7 @@ from rlpipe.core.spec import MASK, EnvSpec, Observation
 from rlpipe.envs.vector import Envs
 from rlpipe.envs.watchdog import watching
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
+from rlpipe.runs.rebuild import algorithm_from
 from rlpipe.runs.trust import allow_imports_for, distrusted
 
 
@@ -201,36 +202,3 @@ def load_weights(module: nn.Module, weights: Arrays) -> None:
         raise ConfigError(
             f"the checkpoint's weights do not fit the network: {cause}\nUse the classes that the run was trained with."
         ) from error
-
-
-def score(saved: Checkpoint, seed: int, envs_type: type[Envs] = Envs) -> Evaluation:
-    """Play episodes that neither training nor its evaluations have seen."""
-    env, settings = parse(EnvConfig, saved.config["env"], "env"), evaluation_of(saved)
-    algorithm = algorithm_from(saved.config, saved.spec, saved.snapshot.counters)
-    with (
-        in_work_dir(saved.config["work_dir"]),
-        watching(saved.config["cluster"]["timeout_s"]),
-        contextlib.closing(Evaluator(algorithm, env, settings, envs_type=envs_type)) as evaluator,
-    ):
-        if difference := saved.spec.difference(evaluator.spec):
-            raise ConfigError(
-                f"the spaces of {settings.env_like(env).name} are not those that the policy was trained on: "
-                f"{difference}."
-            )
-        evaluator.start(saved.snapshot.weights, derive_seed(seed, Stream.SCORING), saved.snapshot.counters)
-        evaluation = evaluator.advance(math.inf)
-    assert evaluation is not None
-    return evaluation
-
-
-def evaluation_of(saved: Checkpoint) -> EvaluationConfig:
-    return parse(EvaluationConfig, saved.config["evaluation"], "evaluation")
-
-
-def algorithm_from(config: dict[str, Any], spec: EnvSpec, counters: Counters, **network: Any) -> BaseAlgorithm:
-    """The algorithm of a saved config, with its clock at `counters` and with changes to its `network`."""
-    allow_imports_for(config)
-    check_rebuildable(config, ("network", "algorithm"), "pass {} to rlpipe.load_policy or rlpipe.export_onnx")
-    algorithm = make_algorithm(config["algorithm"], spec, parse(NetworkConfig, config["network"] | network, "network"))
-    algorithm.run_clock.set(counters.env_steps, counters.updates)
-    return algorithm

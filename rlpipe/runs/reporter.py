@@ -10,6 +10,11 @@ from rlpipe.core.reports import Counters, Evaluation, Progress
 EVAL_INFO_PREFIX = "evaluation/info/"
 
 
+def is_optional(name: str) -> bool:
+    """Whether it is a metric that only some evaluations have."""
+    return name in metrics.EVAL_DUELS or name.startswith((EVAL_INFO_PREFIX, metrics.EVAL_AGENT_RETURN_PREFIX))
+
+
 class Reporter:
     def __init__(self, num_runners: int) -> None:
         self.row: Row = dict.fromkeys(metrics.IN_EVERY_ROW)  # the last one made
@@ -52,7 +57,9 @@ class Reporter:
         }
         if evaluation.success_rate is not None or self._tells_success or metrics.EVAL_SUCCESS in self._gauges:
             self._gauges[metrics.EVAL_SUCCESS] = evaluation.success_rate or 0.0
-        self._gauges |= {name: None for name in self._gauges if name.startswith(EVAL_INFO_PREFIX)}
+        self._gauges |= {name: None for name in self._gauges if is_optional(name)}
+        self._gauges |= {metrics.EVAL_AGENT_RETURN_PREFIX + name: x for name, x in evaluation.agent_returns.items()}
+        self._gauges |= {f"evaluation/{name}": value for name, value in evaluation.duels.items()}
         self._gauges |= {f"{EVAL_INFO_PREFIX}{key}": mean for key, mean in evaluation.info.items()}
 
     def add_logged(self, values: Row) -> None:

@@ -14,6 +14,7 @@ from rlpipe.core.errors import ConfigError, DivergedError, RunError, SaveError, 
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
 from rlpipe.core.reports import Counters, Evaluation, Progress, Snapshot, Workers
+from rlpipe.core.rivals import Pool, Rival, joined
 from rlpipe.envs.watchdog import Hung, watching
 from rlpipe.runs.callbacks import Callbacks, Printed
 from rlpipe.runs.diagnosis import Diagnosis
@@ -57,6 +58,7 @@ class Trial:
         self._callbacks = Callbacks(job, self._reporter, self._warn, relays=not in_caller)
         self._diagnosis = Diagnosis(job.config, is_new=not job.resumes)
         self._calls_sent = ""
+        self._pool: Pool = ()
         self._restarts = self._losses_since_save = 0
         self._has_opened = self._started = self._stops_early = False
         self._ending: tuple[Status, str] | None = None
@@ -132,6 +134,7 @@ class Trial:
             raise RunError(missing_states(self._job.storage))
         if state:
             self._tell_of_loss(state.counters)
+            self._pool = self._pool or state.pool[max(0, len(state.pool) - self._config.env.pool_size) :]
             # Steps taken since the checkpoint were still taken: the counts go on from there, and never back.
             counts = map(max, dataclasses.astuple(state.counters), dataclasses.astuple(self._reporter.counters))
             state = dataclasses.replace(state, counters=Counters(*counts))
@@ -146,6 +149,7 @@ class Trial:
             self._saver.patiently(self._save_state)
         self._calls_sent = ""
         self._send_calls()
+        self._workers.set_pool(self._pool)
         self._workers.start(state)
         self._started = True
         self._saved_at = self._progressed_at = time.monotonic()
@@ -254,12 +258,15 @@ class Trial:
             self._report(self._callbacks.on_report)
         snapshot, self._evaluating, best = self._evaluating, None, self._saver.best
         assert snapshot is not None
-        best.offer(snapshot, evaluation.mean)
+        best.offer(snapshot, evaluation.mean, evaluation.duels.get("elo"))
+        if evaluation.duels:
+            self._enrol(snapshot, evaluation.duels["elo"])
         self._saver.write("the best policy", best.save)
         self._reporter.add_evaluation(evaluation, snapshot.counters.env_steps, best.mean)
         record = dataclasses.asdict(snapshot.counters) | {"mean": evaluation.mean, "returns": evaluation.returns}
         info = {key: mean if math.isfinite(mean) else None for key, mean in evaluation.info.items()}
         success = {} if evaluation.success_rate is None else {"success_rate": evaluation.success_rate}
+        record |= evaluation.duels | ({"agent_returns": evaluation.agent_returns} if evaluation.agent_returns else {})
         self._saver.append("evaluations", record | success | ({"info": info} if info else {}))
         is_last = self._ending is not None and self._ending[0] == "finished"
         self._warnings += self._diagnosis.warnings(evaluation, best.mean, snapshot.counters, is_last)
@@ -270,12 +277,17 @@ class Trial:
         elif self._waiting:
             self._evaluate(self._waiting)
 
+    def _enrol(self, snapshot: Snapshot, elo: float) -> None:
+        rival = Rival(snapshot.counters.env_steps, None if self._config.evaluation.opponent else elo, snapshot.weights)
+        self._pool = joined(self._pool, rival, self._config.env.pool_size)
+        self._workers.set_pool(self._pool)
+
     def _evaluate(self, snapshot: Snapshot) -> None:
         if self._evaluating:
             self._waiting = snapshot
         else:
             self._evaluating, self._waiting = snapshot, None
-            self._workers.evaluate(snapshot)
+            self._workers.evaluate(dataclasses.replace(snapshot, pool=self._pool))
 
     def _stop(self, status: Status, reason: str, evaluate: bool = True) -> None:
         if self._ending:
@@ -289,7 +301,7 @@ class Trial:
             self._evaluate(Snapshot(state.counters, state.weights))
 
     def _save_state(self, is_last: bool = False) -> Snapshot:
-        state = self._workers.checkpoint(is_last)
+        state = dataclasses.replace(self._workers.checkpoint(is_last), pool=self._pool)
         self._saver.save_state(state)
         self._saver.write("callbacks", self._callbacks.save)
         self._saved_at = time.monotonic()

@@ -24,7 +24,7 @@ def distrusted(saved: Checkpoint, vouched: Collection[str] = (), plays: bool = F
     """With no `work_dir`. `vouched` are the keys that the caller has set; the environment counts if it `plays`."""
     for key, name in _foreign_code(saved.config, plays):
         if key not in vouched:
-            own = f"give your own as {key}=..." if key.startswith("env.") else "pass your own class in Python"
+            own = f"give your own as {key}=..." if key.startswith(("env.", "evaluation.")) else "pass your own class in Python"
             raise ConfigError(
                 f"the checkpoint's {key} is {name!r}, and only rlpipe's own classes and registered ids are trusted.\n"
                 f"If you trust its author, drop --trust-nothing or trust=False. Otherwise {own}."
@@ -50,3 +50,5 @@ def _foreign_code(config: dict[str, Any], plays: bool) -> Iterator[tuple[str, st
         yield from targets_in({"env": env.model_dump()})
         if not _REGISTERED_ID.fullmatch(env.id or ""):
             yield "env.id", env.name
+        if opponent := config["evaluation"].get("opponent"):
+            yield "evaluation.opponent", opponent

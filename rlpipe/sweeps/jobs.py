@@ -122,6 +122,7 @@ class Jobs:
         known = [*metrics.IN_EVERY_ROW, metrics.SUCCESS, metrics.EVAL_SUCCESS]
         known += [metrics.INFO_PREFIX + key for key in config.env.info_keys]
         known += [EVAL_INFO_PREFIX + key for key in config.evaluation.env_like(config.env).info_keys]
+        known += metrics.EVAL_DUELS if config.env.self_play else ()
         if metric not in known:
             endings = [name for name in known if name.endswith(f"/{metric}")]
             hint = f"Did you mean {' or '.join(endings)}?" if endings else None

@@ -42,7 +42,7 @@ def main(argv: list[str]) -> None:
     import torch
 
     from rlpipe.envs.atari_scores import human_normalised, protocol_name
-    from rlpipe.runs.policy import score
+    from rlpipe.runs.scoring import score
 
     torch.set_num_threads(1)  # as in the run's own evaluator
     with contextlib.redirect_stdout(sys.stderr):  # an environment's prints would spoil the JSON
@@ -61,6 +61,10 @@ def main(argv: list[str]) -> None:
         "success_rate": evaluation.success_rate,
         "info": evaluation.info,
     }
+    if env.is_game:
+        result |= {"agent_returns": evaluation.agent_returns} | evaluation.duels
+    if env.self_play:
+        result["opponent"] = saved.config["evaluation"]["opponent"]
     if env.protocol:
         result["human_normalised"] = human_normalised(env.game or "", evaluation.mean)
         result["protocol"] = protocol_name(env.protocol, saved.config["evaluation"]["epsilon"])
@@ -85,6 +89,12 @@ def _describe(result: dict[str, Any]) -> str:
         f"mean return {result['mean']:.2f} over {len(returns)} episodes "
         f"(standard deviation {result['std']:.2f}, from {min(returns):g} to {max(returns):g})",
     ]
+    if "opponent" in result:
+        lines.append(
+            f"against {result['opponent'] or 'a random player'}, from both seats: {result['win_rate']:.1%} won, "
+            f"{result['draw_rate']:.1%} drawn, {result['loss_rate']:.1%} lost (Elo {result['elo']:+,.0f})"
+        )
+    lines += [f"mean return of {agent} {mean:.4g}" for agent, mean in result.get("agent_returns", {}).items()]
     if result["success_rate"] is not None:
         lines.append(f"success rate {result['success_rate']:.1%}")
     lines += [f"mean {key} {mean:.4g}" for key, mean in result["info"].items()]

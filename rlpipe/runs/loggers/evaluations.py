@@ -2,14 +2,14 @@
 
 from rlpipe.core import metrics
 from rlpipe.runs.history import Values
-from rlpipe.runs.reporter import EVAL_INFO_PREFIX
+from rlpipe.runs.reporter import is_optional
 
 # Not all of evaluation/, where a callback may log too.
 _NAMES = (metrics.EVAL_RETURN, metrics.EVAL_LENGTH, metrics.EVAL_SUCCESS, metrics.EVAL_STEPS, metrics.EVAL_BEST)
 
 
 def is_evaluation(name: str) -> bool:
-    return name in _NAMES or name.startswith(EVAL_INFO_PREFIX)
+    return name in _NAMES or is_optional(name)
 
 
 def without_repeat(row: Values, before: Values) -> Values:

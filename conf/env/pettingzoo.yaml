@@ -1,0 +1,18 @@
+# @package _global_
+env:
+  kind: pettingzoo
+  id: null # such as classic/connect_four_v3
+  _target_: null # a class or function that makes the environment, in place of the id
+  kwargs: {}
+  wrappers: []
+  info_keys: []
+  self_play: auto # true for two players who compete
+  pool_size: 8 # earlier policies
+  pool_share: 0.25 # of the games, that are against one of them
+
+cluster:
+  num_envs_per_env_runner: 128 # agents, in all copies of the game
+
+evaluation:
+  episodes: 100
+  max_copies: 100

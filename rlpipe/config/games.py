@@ -1,0 +1,66 @@
+"""Fits a run to a game of several agents, and refuses what cannot play one."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rlpipe.core.config import EnvConfig, Experiment, parse
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.store import is_url
+
+if TYPE_CHECKING:
+    from rlpipe.algorithms.base import BaseAlgorithm
+    from rlpipe.envs.game_probe import GameProbe
+
+Warn = Callable[[str], None]
+
+
+def locate_opponent(evaluation: Any) -> None:
+    """A run's folder becomes an absolute path, which also tells it from a function."""
+    name = evaluation.get("opponent") if isinstance(evaluation, dict) else None
+    if type(name) is str and name and not is_url(name) and ("/" in name or Path(name).is_dir()):
+        evaluation["opponent"] = str(Path(name).expanduser().absolute())
+
+
+def check_can_play(config: Experiment, kind: type["BaseAlgorithm"], warn: Warn) -> None:
+    from rlpipe.algorithms.agent57 import Agent57
+    from rlpipe.algorithms.modules import is_built_in
+
+    if kind.workers or issubclass(kind, Agent57):
+        raise ConfigError(f"{kind.__name__} cannot play several agents.\nUse algorithm=apex_dqn, r2d2 or ppo.")
+    if config.transport.kind == "redis" or config.cluster.inference == "central":
+        raise ConfigError(
+            "env=pettingzoo needs runners that hold the network and answer through Ray.\n"
+            "Use transport=ray and cluster.inference=local."
+        )
+    if config.replay.demonstrations is not None:
+        raise ConfigError("env=pettingzoo cannot learn from demonstrations.\nLeave replay.demonstrations at null.")
+    if not is_built_in(kind, "explore"):
+        warn(f"{kind.__name__}.explore gets the agents whose turn it is, so its rows differ from one call to the next")
+
+
+def fit_to_game(values: dict[str, Any], auto: list[str], warn: Warn) -> "GameProbe":
+    """Play the game, and settle in `values` what depends on it."""
+    from rlpipe.envs.game_probe import probe_game
+
+    env, cluster = values["env"], values["cluster"]
+    found = probe_game(config := parse(EnvConfig, env, "env"))
+    if config.action_mask == "auto" and found.has_mask_in_info and not found.spec.action_mask:
+        env["action_mask"] = "info"
+        found = probe_game(parse(EnvConfig, env, "env"))
+    if "env.self_play" in auto:
+        env["self_play"] = found.competes is not False
+        if found.competes is None:
+            warn(
+                f"random play does not show whether the two agents of {config.name} compete, and this run takes it "
+                "that they do. If they are a team: env.self_play=false"
+            )
+    if env.get("self_play") and len(found.agents) != 2:
+        raise ConfigError(
+            f"env.self_play is for two players, and {config.name} has {len(found.agents)}.\nUse env.self_play=false."
+        )
+    if env.get("self_play") and config.pool_size and not values["evaluation"]["every_env_steps"]:
+        warn("a policy joins self-play's pool when it is evaluated, so without evaluation.every_env_steps none does")
+    # It counts streams: a whole number of games, and at least one.
+    cluster["num_envs_per_env_runner"] = max(1, cluster["num_envs_per_env_runner"] // len(found.agents)) * len(found.agents)
+    return found

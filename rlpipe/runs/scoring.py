@@ -1,0 +1,37 @@
+"""Plays a saved policy on episodes that neither training nor its evaluations have seen."""
+
+import contextlib
+import math
+from collections.abc import Callable
+
+from rlpipe.acting.evaluator import BaseEvaluator
+from rlpipe.algorithms.base import BaseAlgorithm
+from rlpipe.core.config import EnvConfig, EvaluationConfig, parse
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.job import Stream, derive_seed, in_work_dir
+from rlpipe.core.reports import Evaluation
+from rlpipe.envs.watchdog import watching
+from rlpipe.runs.checkpoints import Checkpoint
+from rlpipe.runs.evaluators import make_evaluator
+from rlpipe.runs.rebuild import algorithm_from, evaluation_of
+
+MakeEvaluator = Callable[[BaseAlgorithm, EnvConfig, EvaluationConfig], BaseEvaluator]
+
+
+def score(saved: Checkpoint, seed: int, make: MakeEvaluator = make_evaluator) -> Evaluation:
+    env, settings = parse(EnvConfig, saved.config["env"], "env"), evaluation_of(saved)
+    algorithm = algorithm_from(saved.config, saved.spec, saved.snapshot.counters)
+    with (
+        in_work_dir(saved.config["work_dir"]),
+        watching(saved.config["cluster"]["timeout_s"]),
+        contextlib.closing(make(algorithm, env, settings)) as evaluator,
+    ):
+        if difference := saved.spec.difference(evaluator.spec):
+            raise ConfigError(
+                f"the spaces of {settings.env_like(env).name} are not those that the policy was trained on: "
+                f"{difference}."
+            )
+        evaluator.start(saved.snapshot.weights, derive_seed(seed, Stream.SCORING), saved.snapshot.counters)
+        evaluation = evaluator.advance(math.inf)
+    assert evaluation is not None
+    return evaluation
