@@ -7,7 +7,7 @@ import torch
 
 from rlpipe.config.scoring import for_scoring
 from rlpipe.runs.checkpoints import load_checkpoint
-from rlpipe.runs.policy import score
+from rlpipe.runs.scoring import score
 
 
 def main(episodes: int, run_dirs: list[str]) -> None:

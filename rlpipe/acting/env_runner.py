@@ -1,6 +1,5 @@
 """Steps a batch of environments and cuts their streams into fragments."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -8,14 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from rlpipe.acting.runner import ACT, ENVIRONMENT, RECORD, Runner
-from rlpipe.compat.fallbacks import dropped
 from rlpipe.core import metrics
-from rlpipe.core.calls import read_calls
-from rlpipe.core.fragment import Arrays, Fragment
-from rlpipe.core.job import Job, Stream, derive_seed, seed_global_generators
+from rlpipe.core.fragment import Arrays
+from rlpipe.core.job import Job, seed_global_generators
 from rlpipe.core.spec import Observation
-from rlpipe.core.stopwatch import Stopwatch
-from rlpipe.envs.bounds import far_outside
 from rlpipe.envs.info import successes, tally_info
 from rlpipe.envs.restarts import CAUSE
 from rlpipe.envs.vector import Envs, Step

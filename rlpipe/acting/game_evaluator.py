@@ -38,12 +38,11 @@ class GameEvaluator(BaseEvaluator):
         config: EvaluationConfig,
         seed: int = 0,
         opponent: MakePlayer | None = None,
-        **more: object,
     ) -> None:
-        """Without an `opponent`, a competitive game's is a random player. `more` are the environment's arguments."""
+        """Without an `opponent`, a competitive game's is a random player."""
         super().__init__(algorithm, config, seed)
         env = config.env_like(env)
-        self.games = self._envs = Games(env, self._copies, 0, **more)
+        self.games = self._envs = Games(env, self._copies, 0)
         self.spec = self.games.spec
         self.watch: Watch = lambda turns, action, is_ours: None  # sees the episodes that `returns` are of
         self._is_duel, self._opponent, self._info_keys = env.self_play, opponent, env.info_keys

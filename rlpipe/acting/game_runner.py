@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from rlpipe.acting.agent import Agent
-from rlpipe.acting.runner import ACT, ENVIRONMENT, RECORD, Runner
 from rlpipe.acting.explorer import fields_of
 from rlpipe.acting.players import Player, act_in_seats, saved_player
+from rlpipe.acting.runner import ACT, ENVIRONMENT, Runner
 from rlpipe.acting.streams import Streams
 from rlpipe.algorithms.modules import algorithm_of, device_for, set_weights
 from rlpipe.core import metrics

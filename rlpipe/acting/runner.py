@@ -10,7 +10,7 @@ from rlpipe.compat.fallbacks import dropped
 from rlpipe.core import metrics
 from rlpipe.core.calls import read_calls
 from rlpipe.core.fragment import Arrays, Fragment
-from rlpipe.core.job import Job, Stream, derive_seed, seed_global_generators
+from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.stopwatch import Stopwatch
 from rlpipe.envs.bounds import far_outside
 from rlpipe.envs.games import Games

@@ -16,6 +16,7 @@ from rlpipe.runs.orphans import no_orphans
 from rlpipe.sweeps.folder import SweepFolder
 from rlpipe.sweeps.grammar import amend, read
 from rlpipe.sweeps.jobs import Jobs, at_a_time
+from rlpipe.sweeps.population import Population, hand_over, plan_rounds
 from rlpipe.sweeps.ranking import outcome_of
 from rlpipe.sweeps.record import Sweep
 from rlpipe.sweeps.trials import SweepTrials
@@ -35,12 +36,15 @@ def start(overrides: Sequence[str], config_dir: str | None = None, config_name: 
     if run_dir := jobs.run_dir():
         SweepFolder(run_dir).check_unused()
     samples = jobs.check_new()
+    if sweep.config.search == "pbt":
+        plan_rounds(sweep, samples)
     grace = jobs.grace_env_steps(samples) if sweep.config.early_stopping else None
     concurrency = at_a_time(sweep, samples, sweep.num_trials)
     folder = SweepFolder(run_dir or new_run_dir(replace(samples[0], label="sweep")))
     with folder.held():
         folder.check_unused()  # another may have begun during the checks
-        _run(sweep, folder, SweepTrials(sweep, folder, jobs), samples, grace, concurrency)
+        trials = Population(sweep, folder, jobs, samples[0]) if sweep.rounds else SweepTrials(sweep, folder, jobs)
+        _run(sweep, folder, trials, samples, grace, concurrency)
 
 
 @forgiving_console()
@@ -50,12 +54,19 @@ def resume(folder: str, overrides: list[str]) -> None:
     place = SweepFolder(folder)
     with place.held():
         sweep = place.load()
+        hand_over(sweep, place)
         amend(sweep, overrides)
         for trial in sweep.trials:
             trial.error = None
             # A trial's reason for finishing is the key of the limit that it reached.
-            trial.extend |= outcome_of(place.path, trial, sweep.config.metric).reason in map(key_of, overrides)
+            reason = outcome_of(place.path, trial, sweep.config.metric).reason
+            trial.extend |= reason in map(key_of, overrides) and not (sweep.rounds and reason == "stop.env_steps")
         jobs = Jobs(sweep)
+        if sweep.rounds:
+            plan_rounds(sweep, samples := jobs.check_new())
+            population = Population(sweep, place, jobs, samples[0])
+            population.check_begun()
+            return _run(sweep, place, population, samples, None, at_a_time(sweep, samples, sweep.num_trials))
         trials = SweepTrials(sweep, place, jobs)
         samples = trials.check_begun()
         if overrides or trials.has_new or (trials.num_left and not samples):
@@ -70,7 +81,7 @@ def _run(
     folder.save(sweep)
     with Interrupts(trials.request_stop) as interrupts:
         try:
-            if trials.num_left:
+            if trials.num_left or trials.next_round():
                 _run_on_ray(sweep, trials, samples, grace, concurrency)
         except BaseException as error:
             trials.abandon(str(error) or type(error).__name__)
@@ -106,4 +117,7 @@ def _run_on_ray(sweep: Sweep, trials: SweepTrials, samples: list[Job], grace: in
         if grace:
             trials.stop_early_from(grace)
         trials.console.begin(concurrency, any(cluster.num_gpus_per_learner for cluster in clusters))
-        run_experiment(trials, concurrency, max(clusters, key=lambda cluster: cluster.timeout_s))
+        slowest = max(clusters, key=lambda cluster: cluster.timeout_s)
+        run_experiment(trials, concurrency, slowest)
+        while trials.next_round():
+            run_experiment(trials, concurrency, slowest)

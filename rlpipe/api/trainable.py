@@ -64,7 +64,9 @@ class Trainable(JobTrainable):
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         if Path(checkpoint, _POINTER).read_text(encoding="utf-8") != self._run_dir:
-            raise ConfigError("a trial cannot take over another's state, as PBT asks.\nUse init_from, or ASHA.")
+            raise ConfigError(
+                "a trial cannot take over another's state, as PBT asks.\nUse rlpipe -m sweep=pbt, or ASHA."
+            )
 
     def cleanup(self) -> None:
         with self._claim:

@@ -78,7 +78,9 @@ def fit_to_env(values: dict[str, Any], auto: list[str], warn: Warn, resumes: boo
     if config.env.is_game:
         games.check_can_play(config, kind, warn)
         game = games.fit_to_game(values, auto, warn)
-        return _settle_mask(env, finds_mask, game.spec, kind(settings, game.spec, config.network), warn), len(game.agents)
+        return _settle_mask(env, finds_mask, game.spec, kind(settings, game.spec, config.network), warn), len(
+            game.agents
+        )
     spec, found = probe(config.env, config.cluster.timeout_s, warn)
     if found.running_statistics and not resumes:
         raise ConfigError(found.running_statistics)

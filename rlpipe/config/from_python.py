@@ -1,5 +1,6 @@
 """Composes the config of a Python caller, who may give a dict of overrides, classes and an environment's factory."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -16,7 +17,7 @@ from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError, suggest
 from rlpipe.core.job import allow_imports_from
 from rlpipe.core.objects import KEYS, put
-from rlpipe.core.targets import as_target, import_subclass
+from rlpipe.core.targets import as_target, import_subclass, import_target
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
@@ -58,7 +59,7 @@ def compose_from_python(
     kind = None
     if KEYS["algorithm"] in named and not for_tune:
         kind = _algorithm_class(named[KEYS["algorithm"]])
-    wanted = {"env": "gym"} if KEYS["env"] in named else {}
+    wanted = {"env": _env_group(named[KEYS["env"]])} if KEYS["env"] in named else {}
     wanted |= {"algorithm": _group_of(kind)} if kind else {}
 
     base, choices = compose(choosing, resolve=False, files=files)
@@ -90,6 +91,15 @@ def compose_from_python(
             if not any(f"{key}.".startswith(f"algorithm.{name}.") for key in given):
                 del values["algorithm"][name]
     return values, choices
+
+
+def _env_group(target: Any) -> str:
+    """A class shows whether it is PettingZoo's. A function does not, until it is called."""
+    with contextlib.suppress(ConfigError):  # making the environment reports it
+        bases = getattr(import_target(KEYS["env"], as_target(target)), "__mro__", ())
+        if any(base.__module__.startswith("pettingzoo.") for base in bases):
+            return "pettingzoo"
+    return "gym"
 
 
 def _algorithm_class(target: Any) -> Any:

@@ -62,5 +62,7 @@ def fit_to_game(values: dict[str, Any], auto: list[str], warn: Warn) -> "GamePro
     if env.get("self_play") and config.pool_size and not values["evaluation"]["every_env_steps"]:
         warn("a policy joins self-play's pool when it is evaluated, so without evaluation.every_env_steps none does")
     # It counts streams: a whole number of games, and at least one.
-    cluster["num_envs_per_env_runner"] = max(1, cluster["num_envs_per_env_runner"] // len(found.agents)) * len(found.agents)
+    cluster["num_envs_per_env_runner"] = max(1, cluster["num_envs_per_env_runner"] // len(found.agents)) * len(
+        found.agents
+    )
     return found

@@ -93,7 +93,9 @@ def prepare(
     if on_this_machine:
         room.check_gpus(config.cluster, warn)
     with in_work_dir(config.work_dir), watching(config.cluster.timeout_s):
-        spec, num_agents = environment.fit_to_env(values, auto, warn, resumes=resumes_in is not None, sizes=on_this_machine)
+        spec, num_agents = environment.fit_to_env(
+            values, auto, warn, resumes=resumes_in is not None, sizes=on_this_machine
+        )
         config = parse(Experiment, values)
         check_makes_copies(config.env)
         environment.check_evaluation_env(config, spec)

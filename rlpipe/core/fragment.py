@@ -6,9 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from rlpipe.core.metrics import Tally
-from rlpipe.core.spec import Observation
-
 from rlpipe.core.rivals import Rival
+from rlpipe.core.spec import Observation
 
 Arrays = dict[str, np.ndarray]
 

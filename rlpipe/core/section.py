@@ -37,8 +37,8 @@ class ScheduledSection(Section):
         if not isinstance(values, dict):
             return validate(values)
         schedules = {}
-        for name, field in cls.model_fields.items():
-            if isinstance(values.get(name), list | tuple) and _is_float(field.annotation) and name not in cls._fixed:
+        for name in cls.model_fields:
+            if isinstance(values.get(name), list | tuple) and takes_schedule(cls, name):
                 try:
                     schedules[name] = Schedule.of(values[name])
                 except ValueError as error:
@@ -64,6 +64,11 @@ class ScheduledSection(Section):
     @model_serializer(mode="wrap")
     def _write_schedules(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
         return serialize(self) | {name: schedule.points() for name, schedule in self._schedules.items()}
+
+
+def takes_schedule(schema: type[ScheduledSection], name: str) -> bool:
+    field = schema.model_fields.get(name)
+    return field is not None and _is_float(field.annotation) and name not in schema._fixed
 
 
 class _BadSchedule(ValueError):

@@ -114,8 +114,8 @@ class LearnerActor:
 class EvaluatorActor:
     def setup(self, job: Job) -> Place:
         place = enter(job, threads=1)
-        from rlpipe.runs.evaluators import make_evaluator
         from rlpipe.algorithms.base import make_algorithm
+        from rlpipe.runs.evaluators import make_evaluator
 
         config = job.config
         algorithm = make_algorithm(config.algorithm, job.spec, config.network)

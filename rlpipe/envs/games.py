@@ -214,7 +214,9 @@ class Games:
         with self._blaming_the_mask():
             if spec.action_mask == MASK:
                 options = sum(spec.actions.choices)
-                given = [as_mask(mask, f'info["{MASK}"]', options, last) for mask, last in zip(masks, done, strict=True)]
+                given = [
+                    as_mask(mask, f'info["{MASK}"]', options, last) for mask, last in zip(masks, done, strict=True)
+                ]
                 obs[MASK] = np.array(given, np.uint8).reshape(-1, options)
             mask = spec.mask_in(obs)
             if mask is not None and not (spec.actions.allows_any(mask) | done).all():

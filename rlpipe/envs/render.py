@@ -3,6 +3,7 @@
 import contextlib
 import os
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,36 @@ from rlpipe.envs.spaces import describe_spaces
 from rlpipe.envs.wrappers import frame_stack_of
 
 _ATARI_FPS = 60
-_DEFAULT_FPS = 15
+DEFAULT_FPS = 15
+
+
+@contextlib.contextmanager
+def starting_to_film(name: str, close: Callable[[], None]) -> Iterator[None]:
+    """An error in the block closes the environment, and leaves as a ConfigError."""
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # pygame would look for a screen and a sound card
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Exception as error:
+        close()
+        if isinstance(error, ConfigError):
+            raise
+        cause = str(error).partition(" was raised from the environment creator")[0].partition("\n")[0]
+        raise ConfigError(
+            f"the environment {name} cannot render: {type(error).__name__}: {cause}\n"
+            'A video needs render_mode="rgb_array" to work; MuJoCo with no screen needs MUJOCO_GL=egl or osmesa.'
+        ) from error
+
+
+def as_picture(rendered: Any) -> np.ndarray:  # [H, W, 3] uint8
+    frame = np.asarray(rendered)
+    if frame.ndim != 3 or frame.shape[-1] not in (3, 4):
+        raise ValueError("render() gave no RGB picture")
+    if frame.dtype.kind == "f" and frame.max() <= 1:  # MinAtar's
+        frame = frame * 255
+    return frame[..., :3].astype(np.uint8)
 
 
 class FilmedEnv:
@@ -28,23 +58,10 @@ class FilmedEnv:
     def __init__(self, config: EnvConfig, seed: int) -> None:
         self._envs: list[VectorEnv] = []  # the one that is played comes first, the one that is seen last
         self._atari = config.kind == "atari"
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # pygame would look for a screen and a sound card
-        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                self.fps = self._open(config)
-                self._take([env.reset(seed=seed) for env in self._envs])
-                self.picture()
-        except Exception as error:
-            self.close()
-            if isinstance(error, ConfigError):
-                raise
-            cause = str(error).partition(" was raised from the environment creator")[0].partition("\n")[0]
-            raise ConfigError(
-                f"the environment {config.name} cannot render: {type(error).__name__}: {cause}\n"
-                'A video needs render_mode="rgb_array" to work; MuJoCo with no screen needs MUJOCO_GL=egl or osmesa.'
-            ) from error
+        with starting_to_film(config.name, self.close):
+            self.fps = self._open(config)
+            self._take([env.reset(seed=seed) for env in self._envs])
+            self.picture()
 
     @property
     def observation(self) -> Any:
@@ -60,12 +77,7 @@ class FilmedEnv:
 
     def picture(self) -> np.ndarray:  # [H, W, 3] uint8
         frames: Any = self._batches[-1][0] if self._atari else self._envs[0].render()
-        frame = np.asarray(frames[-1])
-        if frame.ndim != 3 or frame.shape[-1] not in (3, 4):
-            raise ValueError("render() gave no RGB picture")
-        if frame.dtype.kind == "f" and frame.max() <= 1:  # MinAtar's
-            frame = frame * 255
-        return frame[..., :3].astype(np.uint8)
+        return as_picture(frames[-1])
 
     def close(self) -> None:
         for env in self._envs:
@@ -83,7 +95,7 @@ class FilmedEnv:
             unmasked = config.model_copy(update={"action_mask": None})
             spec = describe_spaces(copy.observation_space, copy.action_space, unmasked, frame_stack_of(copy))
             copy.expect_mask(sum(spec.actions.choices))
-            return self._envs[0].metadata.get("render_fps") or _DEFAULT_FPS
+            return self._envs[0].metadata.get("render_fps") or DEFAULT_FPS
         from rlpipe.envs.atari import make_atari
 
         assert config.protocol is not None

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,19 @@ import numpy as np
 import optree
 from gymnasium import Space, spaces
 
+from rlpipe.acting.evaluator import Evaluator
+from rlpipe.acting.game_evaluator import GameEvaluator
+from rlpipe.algorithms.base import BaseAlgorithm
+from rlpipe.core.config import EnvConfig, EvaluationConfig, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.spec import MASK, Observation
 from rlpipe.envs.dataset import require_minari
+from rlpipe.envs.games import Games, Turns
 from rlpipe.envs.spaces import unusable_leaves
 from rlpipe.envs.vector import Envs, Step
 from rlpipe.runs.checkpoints import Checkpoint
-from rlpipe.runs.policy import score
+from rlpipe.runs.evaluators import opponent_of
+from rlpipe.runs.scoring import score
 
 
 def write_minari(saved: Checkpoint, folder: Path, name: str, episodes: int | None, seed: int) -> list[float]:
@@ -26,18 +33,99 @@ def write_minari(saved: Checkpoint, folder: Path, name: str, episodes: int | Non
     changes = {"max_copies": 1} | ({"episodes": episodes} if episodes else {})
     saved = dataclasses.replace(saved, config=saved.config | {"evaluation": saved.config["evaluation"] | changes})
 
-    class Recorded(_RecordedEnvs):
-        data, dataset_id = folder / "data", _as_id(name)
+    dataset = _Dataset(folder / "data", _as_id(name))
 
-    return score(saved, seed, Recorded).returns
+    class Recorded(_RecordedEnvs):
+        _dataset = dataset
+
+    if not parse(EnvConfig, saved.config["env"], "env").is_game:
+        return score(saved, seed, functools.partial(Evaluator, envs_type=Recorded)).returns
+    agents = _RecordedAgents(dataset)
+    returns = score(saved, seed, agents.make_evaluator).returns
+    agents.write_unfinished()
+    return returns
+
+
+class _Dataset:
+    def __init__(self, data: Path, dataset_id: str) -> None:
+        self._data, self._id = data, dataset_id
+        self._storage: Any = None
+
+    def add(self, source: Envs | Games, action_space: Space, first: Any, rows: list[Any]) -> None:
+        """An episode. `first` is an observation and its infos; a row the next ones, an action, a reward and an end."""
+        from minari.data_collector import EpisodeBuffer
+
+        if not rows:
+            return
+        observations, infos = _joined([first, *(row[0] for row in rows)])
+        actions, rewards, terminations = _joined([row[1:] for row in rows])
+        truncations = np.arange(len(rows)) == (-1 if terminations[-1] else len(rows) - 1)
+        self._storage = self._storage or self._new_storage(source, action_space)
+        episode = EpisodeBuffer(
+            observations=observations,
+            actions=actions,
+            rewards=rewards,
+            terminations=terminations,
+            truncations=truncations,  # type: ignore[arg-type, unused-ignore]
+            infos=infos,
+        )
+        self._storage.update_episodes([episode])
+
+    def _new_storage(self, source: Envs | Games, action_space: Space) -> Any:
+        import minari
+        from minari.dataset.minari_storage import MinariStorage
+
+        observations = _readable(source.observation_space)
+        if unusable := unusable_leaves(observations):
+            raise ConfigError(f"{min(unusable)} cannot be left out of its Tuple.\nWrap {source.name} to drop it.")
+        storage = MinariStorage.new(self._data, observations, action_space, jpeg_encoding=False)
+        about = {"dataset_id": self._id, "description": f"Episodes of an rlpipe policy in {source.name}"}
+        storage.update_metadata(about | {"minari_version": minari.__version__})
+        return storage
+
+
+class _RecordedAgents:
+    """In one copy of a game, each agent that the policy plays makes an episode of its own."""
+
+    def __init__(self, dataset: _Dataset) -> None:
+        self._dataset = dataset
+        self._playing: dict[int, tuple[Any, list[Any]]] = {}  # by seat
+        self._actions: dict[int, Any] = {}
+
+    def make_evaluator(self, algorithm: BaseAlgorithm, env: EnvConfig, config: EvaluationConfig) -> GameEvaluator:
+        evaluator = GameEvaluator(algorithm, env, config, opponent=opponent_of(env, config, algorithm.spec))
+        self._games, evaluator.watch = evaluator.games, self._watch
+        return evaluator
+
+    def write_unfinished(self) -> None:
+        for seat in list(self._playing):
+            self._write(seat)
+
+    def _watch(self, turns: Turns, action: np.ndarray, is_ours: np.ndarray) -> None:
+        if any(episode.crash for episode in turns.ended):  # the evaluator plays it again
+            self._playing.clear()
+        if turns.ended:
+            self.write_unfinished()
+        for row in np.flatnonzero(is_ours).tolist():
+            seat, at = int(turns.seat[row]), [row]
+            observation = optree.tree_map(lambda x: np.array([x]), _kept(turns.raw[row], self._games.observation_space))
+            seen = observation, {MASK: turns.obs[MASK][at]} if self._games.spec.action_mask == MASK else {}
+            if turns.first[row]:
+                self._playing[seat] = seen, []
+            else:
+                self._playing[seat][1].append((seen, self._actions[seat], turns.reward[at], turns.terminated[at]))
+            self._actions[seat] = self._games.spec.actions.decode(action[at])
+            if turns.done[row]:
+                self._write(seat)
+
+    def _write(self, seat: int) -> None:
+        self._dataset.add(self._games, self._games.action_space, *self._playing.pop(seat))
 
 
 class _RecordedEnvs(Envs):
     """One copy. An episode is written once the next begins, or when it closes."""
 
-    data: Path
-    dataset_id: str
-    _storage: Any = None
+    _dataset: _Dataset
     _seen: Any = None  # the newest observation as the environment gave it, and the infos that are kept
     _rows: tuple[Any, ...] | list[Any] = ()
 
@@ -67,36 +155,9 @@ class _RecordedEnvs(Envs):
         return obs
 
     def _write_episode(self) -> None:
-        from minari.data_collector import EpisodeBuffer
-
-        rows, self._rows = self._rows, []
-        if not rows:
-            return
-        observations, infos = _joined([self._first, *(row[0] for row in rows)])
-        actions, rewards, terminations = _joined([row[1:] for row in rows])
-        truncations = np.arange(len(rows)) == (-1 if terminations[-1] else len(rows) - 1)
-        self._storage = self._storage or self._new_storage()
-        episode = EpisodeBuffer(
-            observations=observations,
-            actions=actions,
-            rewards=rewards,
-            terminations=terminations,
-            truncations=truncations,  # type: ignore[arg-type, unused-ignore]
-            infos=infos,
-        )
-        self._storage.update_episodes([episode])
-
-    def _new_storage(self) -> Any:
-        import minari
-        from minari.dataset.minari_storage import MinariStorage
-
-        observations = _readable(self.observation_space)
-        if unusable := unusable_leaves(observations):
-            raise ConfigError(f"{min(unusable)} cannot be left out of its Tuple.\nWrap {self.name} to drop it.")
-        storage = MinariStorage.new(self.data, observations, self._env.single_action_space, jpeg_encoding=False)
-        about = {"dataset_id": self.dataset_id, "description": f"Episodes of an rlpipe policy in {self.name}"}
-        storage.update_metadata(about | {"minari_version": minari.__version__})
-        return storage
+        rows, self._rows = list(self._rows), []
+        if rows:
+            self._dataset.add(self, self._env.single_action_space, self._first, rows)
 
 
 def _readable(space: Space) -> Space:

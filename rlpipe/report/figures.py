@@ -11,7 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, PercentFormatter
+from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from rlpipe.core import metrics
 from rlpipe.report.statistics import Band
@@ -96,6 +96,26 @@ def intervals(ranking: Ranking, colours: Mapping[str, str]) -> str:
         axes.vlines(standing.iqm.value, y - 0.3, y + 0.3, color="black")
     axes.use_sticky_edges = False
     axes.set_xlabel(f"{ranking.unit}: runs, IQM and its 95% interval")
+    return _svg(figure)
+
+
+@_styled()
+def histories(key: str, members: Mapping[str, np.ndarray]) -> str:  # [N, 2] each: env steps, and the value from there
+    """A line for each member of a population, with a dot where it took another's weights."""
+    figure = Figure((_WIDTH, 3.1 + 0.1 * min(len(members), len(COLOURS))))
+    axes = figure.subplots()
+    for index, (name, points) in enumerate(members.items()):
+        colour, label = (COLOURS[index], _label(name, 70)) if index < len(COLOURS) else (GREY, None)
+        (line,) = axes.step(*points.T, where="post", color=colour, alpha=0.8, marker="o", markevery=slice(1, -1))
+        line.set_label(label and f" {label}")  # matplotlib hides a label that begins with an underscore
+    values = np.concatenate(list(members.values()))[:, 1]
+    scale = "log" if 0 < 9.99 * values.min() < values.max() else "linear"
+    axes.set(xlabel=AXES["env_steps"], xlim=(0, None), ylabel=_label(key, 40), yscale=scale)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.grid()
+    figure.legend(loc="outside lower center", ncols=2)
     return _svg(figure)
 
 

@@ -3,16 +3,18 @@
 import base64
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
+import numpy as np
 
+from rlpipe.core import metrics
 from rlpipe.core.config import AtariProtocol
 from rlpipe.envs.atari_scores import protocol_name
 from rlpipe.report import figures, tables
-from rlpipe.report.progress import EVALUATION, SUCCESS, TRAINING, is_share
+from rlpipe.report.progress import ELO, EVALUATION, SUCCESS, TRAINING, WINS, is_share
 from rlpipe.report.runs import Run
 from rlpipe.report.statistics import band
 from rlpipe.report.study import FEW_RUNS, Ranking, Task, rank_across, rank_task, show, sort_into_tasks, tells_success
@@ -57,6 +59,9 @@ def make_report(runs: Sequence[Run], problems: Sequence[str] = ()) -> Report:
             if svg := _curves(ranking.title, task or {}, metric, section.colours, points):
                 section.curves.append(f"{stem}-{_CURVES[metric]}.svg")
                 files[section.curves[-1]] = svg
+        for index, svg in enumerate(_histories(task or {}), 1):
+            section.curves.append(f"{stem}-setting-{index}.svg")
+            files[section.curves[-1]] = svg
         sections.append(section)
 
     rankings = [ranking for ranking, _ in parts]
@@ -113,6 +118,18 @@ def _curves(name: str, task: Task, metric: str, colours: Mapping[str, str], poin
     return figures.curves(metric, bands, failed, colours)
 
 
+def _histories(task: Task) -> Iterator[str]:
+    """A figure for each key that a population perturbs."""
+    members = [run for runs in task.values() for run in runs if run.history]
+    for key in dict.fromkeys(key for run in members for key in run.history):
+        lines = {}
+        for run in members:
+            if points := run.history.get(key):
+                end = max(run.last(metrics.SAMPLED) or 0, points[-1][0])
+                lines[run.name] = np.array([*points, (end, points[-1][1])])
+        yield figures.histories(key, lines)
+
+
 def _colours(ranked: list[str], all_settings: list[str]) -> dict[str, str]:
     """A setting keeps its colour through the page, if there are enough. Otherwise the best get one."""
     if len(all_settings) <= len(figures.COLOURS):
@@ -135,6 +152,11 @@ def _notes(ranking: Ranking, task: Task | None, num_here: int, num_settings: int
         )
     runs = [run for seeds in (task or {}).values() for run in seeds]
     protocols = {_protocol(run.settings | run.task) for run in runs}
+    if any(run.history for run in runs):
+        notes.append(
+            "A population's members take each other's weights, so their scores are not independent. "
+            "Each is listed under its last settings; a dot on its line marks a takeover."
+        )
     notes += [f"Protocol: {protocol}." for protocol in sorted(filter(None, protocols))]
     return notes + _evaluation_notes(runs)
 
@@ -147,6 +169,8 @@ def _evaluation_notes(runs: Sequence[Run]) -> list[str]:
             f"Evaluated on a held-out environment, with {', '.join(changes)}: {len(held_out)} of {len(runs)} runs. "
             "Training returns are those of the training environment."
         )
+    if opponents := {run.settings.get("evaluation.opponent") for run in runs if run.task.get("env.self_play")}:
+        notes.append(f"Evaluated against {', '.join(sorted(name or 'a random player' for name in opponents))}.")
     if count := sum(run.is_stochastic for run in runs):
         notes.append(f"Evaluated with actions drawn from the policy: {count} of {len(runs)} runs.")
     return notes

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import yaml
 from rlpipe.core.config import EnvConfig, EvaluationConfig, Section
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.store import Store, is_url
+from rlpipe.report.population import History, read_history
 from rlpipe.report.progress import Progress, read_progress
 from rlpipe.runs import remote
 from rlpipe.runs.history import settings_of
@@ -20,7 +21,14 @@ from rlpipe.runs.history import settings_of
 _FILES = ("config.yaml", "summary.json", "sweep.json", "metrics.jsonl", "evaluations.jsonl")
 _LARGE_BYTES = 2**23
 # How the agent meets the environment. They are settings to compare, and leave the task as it is.
-_NOT_OF_THE_TASK = ("env.action_mask", "env.factored_actions", "env.image_stacks", "env.float64", "env.pool_size", "env.pool_share")
+_NOT_OF_THE_TASK = (
+    "env.action_mask",
+    "env.factored_actions",
+    "env.image_stacks",
+    "env.float64",
+    "env.pool_size",
+    "env.pool_share",
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class Run:
     status: str  # summary.json's, or "unfinished": live or killed
     reason: str
     progress: Progress
+    history: History = field(default_factory=dict)  # of a population's member
 
     @property
     def score(self) -> float | None:
@@ -137,12 +146,12 @@ def _load(folder: Path, name: str, config: dict[str, Any]) -> Run:
         task = _task(env, evaluation["env"])
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError("its config.yaml cannot be read") from error
-    return Run(name, config.get("seed"), settings, task, status, reason, read_progress(folder))
+    return Run(name, config.get("seed"), settings, task, status, reason, read_progress(folder), read_history(folder))
 
 
 def _defaults(section: type[Section]) -> dict[str, Any]:
     fields = section.model_fields.items()
-    return {field.alias or name: field.default for name, field in fields if not field.is_required()}
+    return {each.alias or name: each.default for name, each in fields if not each.is_required()}
 
 
 def _task(env: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

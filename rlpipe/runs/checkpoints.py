@@ -18,7 +18,7 @@ from rlpipe.core.job import Job
 from rlpipe.core.plain import from_plain, to_plain
 from rlpipe.core.reports import Counters, Snapshot
 from rlpipe.core.spec import EnvSpec
-from rlpipe.core.store import write_atomically
+from rlpipe.core.store import Store, write_atomically
 from rlpipe.runs.remote import local_copy
 
 FORMAT_VERSION = 1
@@ -106,6 +106,26 @@ def load_checkpoint(run_dir: str | Path, which: str | int = "best") -> Checkpoin
             raise
         warn(f"{str(error).splitlines()[0]} Using the one before it.")
         return read_checkpoint(earlier[-1])
+
+
+def take_over(run_dir: str, source: str) -> bool:
+    """Give a stopped run's newest state the weights and optimiser of another's. It keeps its counts and its replay.
+
+    False if either has no state.
+    """
+    own, theirs = (state_paths(local_copy(place, "checkpoints/state-")) for place in (run_dir, source))
+    if not (own and theirs):
+        return False
+    read_checkpoint(theirs[-1])  # which raises if it is damaged
+    kept = read_checkpoint(own[-1]).snapshot
+    with safe_open(theirs[-1], "numpy") as file:
+        header = file.metadata() | {"counters": json.dumps(dataclasses.asdict(kept.counters))}
+    header["parts"] = json.dumps(kept.parts)
+    store = Store(run_dir)
+    store.write(f"checkpoints/{own[-1].name}", safetensors.numpy.save(safetensors.numpy.load_file(theirs[-1]), header))
+    for older in own[:-1]:  # or a resume might fall back on the weights that were given up
+        store.delete(f"checkpoints/{older.name}")
+    return True
 
 
 def state_paths(run_dir: Path) -> list[Path]:

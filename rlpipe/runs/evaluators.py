@@ -1,7 +1,6 @@
 """The evaluator for an environment, and the opponent that `evaluation.opponent` names."""
 
 import functools
-from pathlib import Path
 
 from rlpipe.acting.evaluator import BaseEvaluator, Evaluator
 from rlpipe.acting.game_evaluator import GameEvaluator
@@ -33,7 +32,9 @@ def opponent_of(env: EnvConfig, config: EvaluationConfig, spec: EnvSpec) -> Make
         )
     if not config.opponent_is_run:
         if not callable(function := import_target(_KEY, name)):
-            raise ConfigError(f"{_KEY}={name} is not a function.\nName one that takes an observation, or a run's folder.")
+            raise ConfigError(
+                f"{_KEY}={name} is not a function.\nName one that takes an observation, or a run's folder."
+            )
         return functools.partial(FunctionPlayer, name, function)
     try:
         saved = load_checkpoint(name)

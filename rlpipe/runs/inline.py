@@ -12,22 +12,24 @@ import numpy as np
 import torch
 
 from rlpipe.acting.env_runner import make_runner
-from rlpipe.core.rivals import Pool
-from rlpipe.runs.evaluators import make_evaluator
 from rlpipe.algorithms.base import make_algorithm
 from rlpipe.core.fragment import Fragment, Weights
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot
+from rlpipe.core.rivals import Pool
 from rlpipe.learning.loop import LearnerLoop
 from rlpipe.learning.sources import FragmentSource
 from rlpipe.learning.weight_sync import WeightSync
+from rlpipe.runs.evaluators import make_evaluator
 
 
 class InlineRunners:
     num_dropped = 0
 
     def __init__(self, job: Job) -> None:
-        self.runners = [make_runner(job, index, job.restart_count) for index in range(job.config.cluster.num_env_runners)]
+        self.runners = [
+            make_runner(job, index, job.restart_count) for index in range(job.config.cluster.num_env_runners)
+        ]
         self.num_healthy = len(self.runners)
         self._turns = cycle(self.runners)
         self._sync = WeightSync(job.config.cluster, lambda weights: weights)

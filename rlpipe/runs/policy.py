@@ -1,9 +1,7 @@
 """A saved policy, to act with."""
 
-import contextlib
 import copy
 import dataclasses
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,21 +12,15 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from rlpipe.acting.agent import Agent
-from rlpipe.acting.evaluator import Evaluator
-from rlpipe.algorithms.base import BaseAlgorithm, make_algorithm
+from rlpipe.algorithms.base import BaseAlgorithm
 from rlpipe.algorithms.modules import set_weights
-from rlpipe.core.config import EnvConfig, EvaluationConfig, NetworkConfig, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
-from rlpipe.core.job import Stream, derive_seed, in_work_dir
-from rlpipe.core.objects import as_targets, check_rebuildable, put
-from rlpipe.core.reports import Counters, Evaluation
-from rlpipe.core.spec import MASK, EnvSpec, Observation
-from rlpipe.envs.vector import Envs
-from rlpipe.envs.watchdog import watching
+from rlpipe.core.objects import as_targets, put
+from rlpipe.core.spec import MASK, Observation
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.runs.rebuild import algorithm_from
-from rlpipe.runs.trust import allow_imports_for, distrusted
+from rlpipe.runs.trust import distrusted
 
 
 class Policy:

@@ -24,7 +24,11 @@ def distrusted(saved: Checkpoint, vouched: Collection[str] = (), plays: bool = F
     """With no `work_dir`. `vouched` are the keys that the caller has set; the environment counts if it `plays`."""
     for key, name in _foreign_code(saved.config, plays):
         if key not in vouched:
-            own = f"give your own as {key}=..." if key.startswith(("env.", "evaluation.")) else "pass your own class in Python"
+            own = (
+                f"give your own as {key}=..."
+                if key.startswith(("env.", "evaluation."))
+                else "pass your own class in Python"
+            )
             raise ConfigError(
                 f"the checkpoint's {key} is {name!r}, and only rlpipe's own classes and registered ids are trusted.\n"
                 f"If you trust its author, drop --trust-nothing or trust=False. Otherwise {own}."

@@ -15,7 +15,7 @@ CountOrAuto = Annotated[Count | None, BeforeValidator(_auto_is_none)]
 
 
 class SweepConfig(Section):
-    search: Literal["grid", "random", "optuna"]
+    search: Literal["grid", "random", "optuna", "pbt"]
     metric: str
     mode: Literal["max", "min"]
     num_samples: Count
@@ -24,3 +24,4 @@ class SweepConfig(Section):
     early_stopping: bool
     grace_env_steps: CountOrAuto
     reduction_factor: Annotated[float, Field(ge=1.1)]
+    interval_env_steps: CountOrAuto = None

@@ -10,10 +10,12 @@ from typing import TypeVar
 
 from rlpipe.config.compose import is_sweep_setting, key_of
 from rlpipe.core import metrics
+from rlpipe.core.lineage import Takeover
 from rlpipe.core.streams import say
 from rlpipe.runs.trial import Report
 from rlpipe.sweeps import space
-from rlpipe.sweeps.ranking import STOPPED_EARLY, Outcome, Standing, rank
+from rlpipe.sweeps.pbt import as_schedules
+from rlpipe.sweeps.ranking import STOPPED_EARLY, Outcome, Standing, rank, rank_members
 from rlpipe.sweeps.record import Sweep
 
 _PROGRESS_EVERY_S, _CHECKING_EVERY_S = 30, 3
@@ -63,20 +65,7 @@ class SweepConsole:
             self._about(name, f"{ending} with {_number(outcome.score)} at {outcome.env_steps:,} env steps")
 
     def conclude(self) -> None:
-        sweep, ranking = self._sweep, rank(self._sweep, self._outcomes)
-        keys = [axis.key for axis in sweep.axes]
-        rows = [["rank", *(key.lstrip("+") for key in keys), "mean", "std", "seeds", "env steps", ""]]
-        rows += [
-            [str(place), *(one.setting[key] for key in keys), *_cells(one)] for place, one in enumerate(ranking, 1)
-        ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        best_is = "highest" if sweep.config.mode == "max" else "lowest"
-        _say(f"\nthe last {sweep.config.metric}, averaged over seeds, {best_is} first")
-        for row in rows:
-            _say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-        _say("")
-        if ranking and ranking[0].is_complete:
-            _say(f"rerun the best with: {rerun_command(sweep, ranking[0].setting)}")
+        self._rank()
         if any(outcome.env_steps for outcome in self._outcomes.values()):
             _say(f"compare them with: rlpipe report {shlex.quote(self._run_dir)}")
         if any(self._folder.glob("*/wandb/offline-run-*")):
@@ -85,9 +74,72 @@ class SweepConsole:
     def interrupted(self) -> None:
         _say(f"continue it with: rlpipe resume {shlex.quote(self._run_dir)}")
 
+    def _rank(self) -> None:
+        sweep, ranking = self._sweep, rank(self._sweep, self._outcomes)
+        keys = [axis.key for axis in sweep.axes]
+        rows = [["rank", *(key.lstrip("+") for key in keys), "mean", "std", "seeds", "env steps", ""]]
+        rows += [
+            [str(place), *(one.setting[key] for key in keys), *_cells(one)] for place, one in enumerate(ranking, 1)
+        ]
+        self._table(", averaged over seeds", rows)
+        if ranking and ranking[0].is_complete:
+            _say(f"rerun the best with: {rerun_command(sweep, ranking[0].setting)}")
+
+    def _table(self, remark: str, rows: list[list[str]]) -> None:
+        config, widths = self._sweep.config, [max(map(len, column)) for column in zip(*rows, strict=True)]
+        _say(f"\nthe last {config.metric}{remark}, {'highest' if config.mode == 'max' else 'lowest'} first")
+        for row in rows:
+            _say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        _say("")
+
     def _about(self, name: str, text: str) -> None:
         ended = sum(outcome.status in ("finished", "failed") for outcome in self._outcomes.values())
         _say(f"[{ended}/{self._sweep.num_trials}] {name}: {text}")
+
+
+class PopulationConsole(SweepConsole):
+    def begin(self, concurrency: int, on_gpus: bool) -> None:
+        rounds = self._sweep.rounds
+        assert rounds is not None
+        inherited = [axis.key for axis in self._sweep.axes if axis.key not in rounds.perturbed]
+        _say(
+            f"population-based training: {self._sweep.num_trials} members, {concurrency} at a time, in rounds of "
+            f"{rounds.interval_env_steps:,} env steps, learning on {'GPU' if on_gpus else 'CPU'}\n"
+            + (
+                f"inherited as they are, since no schedule could replay a change: {', '.join(inherited)}\n"
+                * bool(inherited)
+            )
+            + f"sweep folder: {self._run_dir}"
+        )
+
+    def started(self, name: str, resumed: bool) -> None:
+        self._next_line[name] = time.monotonic() + _PROGRESS_EVERY_S
+
+    def taken_over(self, name: str, takeover: Takeover) -> None:
+        setting = " ".join(space.overrides_of(takeover.setting))
+        self._about(name, f"takes the weights of {takeover.source}, and goes on with {setting}")
+
+    def ended(self, name: str) -> None:
+        if (outcome := self._outcomes[name]).status == "finished":
+            self._about(name, f"{_number(outcome.score)} at {outcome.env_steps:,} env steps")
+        else:
+            super().ended(name)
+
+    def _rank(self) -> None:
+        sweep, members = self._sweep, rank_members(self._sweep, self._outcomes)
+        keys = [axis.key for axis in sweep.axes]
+        rows = [["rank", "member", *(f"last {key.lstrip('+')}" for key in keys), "score", "env steps", ""]]
+        for place, member in enumerate(members, 1):
+            one = self._outcomes[member.name]
+            cells = [_number(one.score), f"{one.env_steps:,}", "" if one.status == "finished" else one.status]
+            rows.append([str(place), member.name, *(member.current[key] for key in keys), *cells])
+        self._table("", rows)
+        if members and self._outcomes[members[0].name].status == "finished":
+            _say(f"the winner: {self._run_dir}/{members[0].name}")
+            _say(f"rerun its history with: {rerun_command(sweep, as_schedules(sweep, members[0]))}")
+
+    def _about(self, name: str, text: str) -> None:
+        _say(f"{name}: {text}")
 
 
 def checking(samples: Sequence[T], sweep: Sweep) -> Iterator[T]:
@@ -103,9 +155,9 @@ def checking(samples: Sequence[T], sweep: Sweep) -> Iterator[T]:
 
 
 def rerun_command(sweep: Sweep, setting: space.Point) -> str:
-    """A single run of the setting, on its first seed."""
+    """A single run of the setting, on its first seed unless it names one."""
     flags = {"--config-dir": sweep.config_dir, "--config-name": sweep.config_name}
-    overrides = sweep.overrides_at(setting | ({"seed": sweep.seeds[0]} if sweep.seeds else {}))
+    overrides = sweep.overrides_at(setting | ({"seed": setting.get("seed", sweep.seeds[0])} if sweep.seeds else {}))
     words = [word for flag, value in flags.items() if value for word in (flag, value)]
     words += [word for word in overrides if not is_sweep_setting(word) and key_of(word) != "run_dir"]
     return shlex.join(["rlpipe", *words])

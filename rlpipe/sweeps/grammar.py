@@ -59,7 +59,11 @@ def amend(sweep: Sweep, overrides: Sequence[str]) -> None:
         raise ConfigError("a resume cannot add values to a sweep.\nGive each key one value, or start a new sweep.")
     sweep.resume_overrides = [*(old for old in sweep.resume_overrides if key_of(old) not in keys), *overrides]
     if any(map(is_sweep_setting, overrides)):
+        before, size = sweep.config, sweep.num_trials
         sweep.config = _sweep_config(sweep.overrides_at({}), first, sweep.recipes, sweep.config_name)
+        searches = {before.search, sweep.config.search}
+        if "pbt" in searches and (len(searches) > 1 or sweep.num_trials != size):
+            raise ConfigError("a population keeps its members from its start to its end.\nStart a new sweep.")
         _check(sweep)
 
 
@@ -88,11 +92,29 @@ def _check(sweep: Sweep) -> None:
             raise ConfigError(
                 f"{axis.key} is an interval, and a grid needs values.\nList them, or add sweep=random, optuna or asha."
             )
+    if sweep.config.search == "pbt":
+        _check_population(sweep)
     if sweep.num_trials > _MOST_TRIALS:
         raise ConfigError(
             f"this sweep has {sweep.num_trials:,} trials, and the most is {_MOST_TRIALS:,}.\n"
             "Sample some of them: sweep=random sweep.num_samples=100."
         )
+
+
+def _check_population(sweep: Sweep) -> None:
+    if sweep.num_settings < 2:
+        raise ConfigError(
+            "sweep=pbt needs members with at least two different settings, and this population has one.\n"
+            "List values, as in algorithm.lr=1e-4,1e-3, or give an interval and sweep.num_samples of 2 or more."
+        )
+    if sweep.config.early_stopping:
+        raise ConfigError("a population replaces its weak members, and stops none.\nUse sweep.early_stopping=false.")
+    for key in (key_of(axis.key) for axis in sweep.axes):
+        if "." not in key or key.startswith(("stop.", "evaluation.")) or key.endswith(("._target_", ".id", ".game")):
+            raise ConfigError(
+                f"a population's members take each other's weights and are ranked together, so they share {key}.\n"
+                "Give it one value, or use another sweep."
+            )
 
 
 def _split(overrides: Sequence[str], parser: OverridesParser) -> tuple[list[str], list[Axis]]:

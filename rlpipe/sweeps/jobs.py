@@ -52,6 +52,8 @@ class Jobs:
     def new(self, trial: TrialRecord, folder: SweepFolder) -> Job:
         values, choices = self._compose(trial.point)
         values["run_dir"] = f"{folder.run_dir}/{trial.name}"
+        if self._sweep.rounds:
+            values["stop"]["env_steps"] = self._sweep.rounds.until
         logger, transport = values["logger"], values["transport"]
         prefix = logger.get("group") or _short_name(folder.run_dir)
         logger["group"] = space.shorten(f"{prefix}:{space.name_of(trial.setting)}".removesuffix(":"))
@@ -65,6 +67,8 @@ class Jobs:
     def resumed(self, trial: TrialRecord, folder: SweepFolder) -> Job:
         """Raises Unresumable if the trial could not continue whatever the resume said."""
         overrides = [override for override in self._sweep.resume_overrides if not is_sweep_setting(override)]
+        if self._sweep.rounds:
+            overrides += [*space.overrides_of(trial.current), f"stop.env_steps={self._sweep.rounds.until}"]
         run_dir = f"{folder.run_dir}/{trial.name}"
         try:
             with naming(trial.point):

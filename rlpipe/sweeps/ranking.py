@@ -76,3 +76,14 @@ def rank(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[Standing]:
         standings(sweep, outcomes),
         key=lambda one: (not one.is_complete, not one.scores, sign * (one.mean or 0), one.num_stopped, one.env_steps),
     )
+
+
+def rank_members(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[TrialRecord]:
+    """A population's, best first."""
+    sign = -1 if sweep.config.mode == "max" else 1
+
+    def badness(member: TrialRecord) -> tuple[bool, bool, float]:
+        outcome = outcomes[member.name]
+        return outcome.status != "finished", outcome.score is None, sign * (outcome.score or 0)
+
+    return sorted(sweep.trials, key=badness)

@@ -6,10 +6,11 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from rlpipe.core.errors import ConfigError
+from rlpipe.core.lineage import Rounds, Takeover
 from rlpipe.runs.files import write_json
 from rlpipe.sweeps import space
 from rlpipe.sweeps.config import SweepConfig
-from rlpipe.sweeps.space import Axis, Point
+from rlpipe.sweeps.space import Axis, Choices, Point
 
 FILE_NAME = "sweep.json"
 FORMAT_VERSION = 1
@@ -21,6 +22,12 @@ class TrialRecord(BaseModel):
     seed: str | None  # None unless seeds vary
     extend: bool = False  # it finished, and a resume has since moved the limit that ended it
     error: str | None = None  # why it could not start
+    takeovers: list[Takeover] = []
+
+    @property
+    def current(self) -> Point:
+        """The setting that a population's member has come to."""
+        return self.takeovers[-1].setting if self.takeovers else self.setting
 
     @property
     def point(self) -> Point:
@@ -39,6 +46,7 @@ class Sweep(BaseModel):
     seeds: list[str]  # every setting runs on each; empty unless seeds vary
     trials: list[TrialRecord] = []
     auto_grace_env_steps: int | None = None  # settled once, so that the rungs stay when a resume moves the limit
+    rounds: Rounds | None = None  # of a population
 
     @property
     def home(self) -> Path:
@@ -52,7 +60,12 @@ class Sweep(BaseModel):
     @property
     def num_settings(self) -> int:
         whole = space.size(self.axes)
-        return int(whole if self.config.search == "grid" else min(whole, self.config.num_samples))
+        return int(whole if self.tries_all else min(whole, self.config.num_samples))
+
+    @property
+    def tries_all(self) -> bool:
+        is_listed = all(isinstance(axis, Choices) for axis in self.axes)
+        return self.config.search == "grid" or (self.config.search == "pbt" and is_listed)
 
     @property
     def num_trials(self) -> int:

@@ -27,7 +27,7 @@ def next_setting(sweep: Sweep, tried: Sequence[Tried]) -> Point | None:
     if len(tried) >= sweep.num_settings:
         return None
     seen = {tuple(one.setting.values()) for one in tried}
-    if sweep.config.search != "grid" and sweep.axes:
+    if not sweep.tries_all and sweep.axes:
         for attempt in range(_ASKS):
             setting = _ask(sweep, tried, attempt)
             if tuple(setting.values()) not in seen:
@@ -46,7 +46,7 @@ def _ask(sweep: Sweep, tried: Sequence[Tried], attempt: int) -> Point:
     seed = int(np.random.SeedSequence([config.seed, len(tried), attempt]).generate_state(1)[0])
     distributions = {axis.key: _distribution(axis) for axis in sweep.axes}
     with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
-        if config.search == "random" or attempt >= _TPE_ASKS:
+        if config.search != "optuna" or attempt >= _TPE_ASKS:
             study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
         else:
             # The constant liar keeps TPE away from the settings that are still running.

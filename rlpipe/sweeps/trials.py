@@ -64,6 +64,10 @@ class SweepTrials:
     def has_new(self) -> bool:
         return self.num_left > sum(map(self._has_begun, self._waiting))
 
+    def next_round(self) -> bool:
+        """Once no trial is left or running: whether they all go on."""
+        return False
+
     def stop_early_from(self, grace_env_steps: int) -> None:
         self._early_stopping = EarlyStopping(self._sweep.config, grace_env_steps)
         for trial in self._sweep.trials:

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +11,13 @@ import numpy as np
 from rlpipe.core.config import EnvConfig, EvaluationConfig, parse
 from rlpipe.core.errors import ConfigError, RunError, describe
 from rlpipe.core.job import Stream, derive_seed, in_work_dir
-from rlpipe.envs.render import FilmedEnv
 from rlpipe.runs.checkpoints import Checkpoint
+from rlpipe.runs.loggers.films import Episode, film_env, film_game
 from rlpipe.runs.trust import allow_imports_for
 
 _CODECS = {".webm": "VP80", ".mp4": "vp09"}  # OpenCV's wheel has no H.264
 _MOST_GIF_FRAMES = 2000  # Pillow holds them all in memory
 _SMALLEST_SIDE = 320
-
-
-@dataclass
-class Episode:
-    total_reward: float = 0.0
-    steps: int = 0
-    ended: bool = False  # false if the video stops before the episode does
 
 
 def check_video_path(path: Path) -> None:
@@ -38,44 +30,33 @@ def record(saved: Checkpoint, path: Path, seed: int, enough: Callable[[int], boo
     allow_imports_for(saved.config)
     settings = parse(EvaluationConfig, saved.config["evaluation"], "evaluation")
     config, named, path = settings.env_like(parse(EnvConfig, saved.config["env"], "env")), path, path.absolute()
-    episode = Episode()
     partial = path.with_name(f".{path.stem}.partial{path.suffix.lower()}")  # the suffix picks the format
+    make_film = film_game if config.is_game else film_env
     with (
         in_work_dir(saved.config["work_dir"]),
-        contextlib.closing(FilmedEnv(config, derive_seed(seed, Stream.SCORING, 1))) as env,
+        make_film(saved, config, settings, derive_seed(seed, Stream.SCORING, 1)) as film,
     ):
-        import torch  # late, since it is slow to load and there may be nothing to film
-
-        from rlpipe.runs.policy import policy_of
-
-        torch.set_num_threads(1)
-        policy = policy_of(saved)
 
         def frames() -> Iterator[np.ndarray]:
-            reward, most = 0.0, settings.max_episode_steps
             try:
-                yield _enlarged(env.picture())
-                while not (episode.ended or episode.steps >= most or enough(episode.steps)):
-                    reward, episode.ended = env.step(
-                        policy.act(env.observation, reward, env.action_mask, settings.stochastic)
-                    )
-                    episode.total_reward += reward
-                    episode.steps += 1
-                    yield _enlarged(env.picture())
+                for picture in film.pictures:
+                    yield _enlarged(picture)
+                    if enough(film.episode.steps):
+                        return
             except Exception as error:
                 raise RunError(f"recording {config.name} failed with {describe(error)}") from error
 
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             partial.touch()  # OpenCV does not say why it cannot write
-            (_write_gif if partial.suffix == ".gif" else _write_video)(partial, frames(), env.fps)
+            (_write_gif if partial.suffix == ".gif" else _write_video)(partial, frames(), film.fps)
             partial.replace(path)
         except OSError as error:
             raise ConfigError(f"cannot write {named}: {error.strerror or error}.\nChoose another file.") from error
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
-    return episode
+    return film.episode
 
 
 def _enlarged(frame: np.ndarray) -> np.ndarray:  # [H, W, 3]

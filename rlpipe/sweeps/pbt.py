@@ -1,0 +1,63 @@
+"""Population-based training (Jaderberg et al., 2017): who takes over from whom, and with what settings."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from rlpipe.core.lineage import Takeover
+from rlpipe.sweeps.record import Sweep, TrialRecord
+from rlpipe.sweeps.space import Axis, Interval, Point
+
+_WEAK_SHARE = 0.25
+_FACTOR = 2.0  # for a setting whose values span a decade
+_STEP = 0.2  # of the width, for any other
+
+
+def exploit(scores: Mapping[str, float | None], rng: np.random.Generator) -> Iterator[tuple[str, str]]:
+    """Each weak member, and a strong one that beats it. Higher is better, and one with no score is always weak."""
+    scored = {name: score for name, score in scores.items() if score is not None}
+    ranked, count = sorted(scored, key=scored.__getitem__, reverse=True), max(1, int(_WEAK_SHARE * len(scores)))
+    strong = ranked[:count]
+    for name in [name for name in [*ranked[::-1][:count], *sorted(scores.keys() - scored)] if name not in strong]:
+        if better := [other for other in strong if scored[other] > scored.get(name, -math.inf)]:
+            yield name, better[rng.integers(len(better))]
+
+
+def explore(axis: Axis, value: str, is_allowed: Callable[[float], bool], rng: np.random.Generator) -> str:
+    """A step up or down. An interval's bounds hold; listed values are only where the members start."""
+    if isinstance(axis, Interval):
+        low, high, is_log = axis.low, axis.high, axis.log
+    else:
+        low, high = min(map(float, axis.values)), max(map(float, axis.values))
+        is_log = 0 < 9.99 * low < high
+    for sign in rng.permutation([-1, 1]).tolist():
+        moved = float(value) * _FACTOR**sign if is_log else float(value) + sign * _STEP * (high - low)
+        moved = float(f"{moved:.6g}")
+        moved = min(max(moved, low), high) if isinstance(axis, Interval) else moved
+        if moved != float(value) and is_allowed(moved):
+            return repr(moved)
+    return value
+
+
+def lineage(sweep: Sweep, member: TrialRecord) -> tuple[TrialRecord, list[Takeover]]:
+    """The member that these weights began in, and the takeovers that they have come through, oldest first."""
+    members, steps, before = {trial.name: trial for trial in sweep.trials}, list[Takeover](), math.inf
+    while earlier := [takeover for takeover in member.takeovers if takeover.env_steps < before]:
+        steps.insert(0, earlier[-1])
+        member, before = members[earlier[-1].source], earlier[-1].env_steps
+    return member, steps
+
+
+def as_schedules(sweep: Sweep, member: TrialRecord) -> Point:
+    """The settings under which one run goes the way that this member's weights have gone, its seed among them."""
+    founder, takeovers = lineage(sweep, member)
+    point = dict(founder.point)
+    for key in sweep.rounds.perturbed if sweep.rounds else ():
+        points = [(0, float(point[key]))]
+        for takeover in takeovers:
+            if (value := float(takeover.setting[key])) != points[-1][1]:
+                points += [(takeover.env_steps, points[-1][1]), (takeover.env_steps + 1, value)]
+        point[key] = json.dumps(points, separators=(",", ":"))
+    return point

@@ -1,0 +1,159 @@
+"""Runs a population in rounds. Its members are plain runs, which each round resumes from their folders."""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from rlpipe.config.compose import key_of
+from rlpipe.config.preflight import first_difference
+from rlpipe.core.errors import ConfigError, RunError
+from rlpipe.core.job import Job
+from rlpipe.core.lineage import Rounds, Takeover
+from rlpipe.core.section import parse, takes_schedule
+from rlpipe.runs.checkpoints import take_over
+from rlpipe.sweeps import pbt
+from rlpipe.sweeps.console import PopulationConsole
+from rlpipe.sweeps.folder import SweepFolder
+from rlpipe.sweeps.jobs import Jobs
+from rlpipe.sweeps.record import Sweep, TrialRecord
+from rlpipe.sweeps.space import Axis, Interval, Point
+from rlpipe.sweeps.trials import SweepTrials
+
+_AUTO_ROUNDS, _MOST_ROUNDS = 10, 1000
+
+
+def plan_rounds(sweep: Sweep, samples: list[Job]) -> None:
+    """Set `sweep.rounds`, or raise ConfigError. `samples` are those of `Jobs.check_new`."""
+    if not (total := samples[0].config.stop.env_steps):
+        raise ConfigError("a population's rounds count env steps.\nSet stop.env_steps.")
+    if samples[0].workers:
+        raise ConfigError("an RLlib baseline cannot take another's state.\nUse one of rlpipe's algorithms.")
+    kept = sweep.rounds.interval_env_steps if sweep.rounds else math.ceil(total / _AUTO_ROUNDS)
+    interval = sweep.config.interval_env_steps or kept
+    if not 1 < total / interval <= _MOST_ROUNDS:
+        raise ConfigError(
+            f"sweep.interval_env_steps={interval} makes {math.ceil(total / interval):,} of the 2 to {_MOST_ROUNDS:,} "
+            "rounds that a population can have.\nChange it, or stop.env_steps."
+        )
+    if sweep.rounds:
+        sweep.rounds.interval_env_steps = interval
+        return
+    _check_shapes(sweep, samples)
+    perturbed = [axis.key for axis in sweep.axes if _can_perturb(axis, samples[0])]
+    sweep.rounds = Rounds(interval_env_steps=interval, until=interval, perturbed=perturbed)
+
+
+def hand_over(sweep: Sweep, folder: SweepFolder) -> None:
+    """Carry out the newest takeovers. No member trains until that is on record, so it can be done twice."""
+    if not (sweep.rounds and sweep.rounds.is_handing_over):
+        return
+    newest = max(takeover.env_steps for trial in sweep.trials for takeover in trial.takeovers)
+    for trial in sweep.trials:
+        if trial.takeovers and trial.takeovers[-1].env_steps == newest:
+            try:
+                is_done = take_over(f"{folder.run_dir}/{trial.name}", f"{folder.run_dir}/{trial.takeovers[-1].source}")
+            except OSError as error:
+                raise RunError(f"{trial.name} could not take over: {error}.\nGo on with rlpipe resume.") from error
+            if not is_done:  # it has never started
+                trial.takeovers.pop()
+    sweep.rounds.is_handing_over = False
+    folder.save(sweep)
+
+
+class Population(SweepTrials):
+    console: PopulationConsole
+
+    def __init__(self, sweep: Sweep, folder: SweepFolder, jobs: Jobs, sample: Job) -> None:
+        super().__init__(sweep, folder, jobs)
+        assert sweep.rounds and sample.config.stop.env_steps
+        self._rounds, self._sample, self._total = sweep.rounds, sample, sample.config.stop.env_steps
+        self.console = PopulationConsole(sweep, folder.run_dir, folder.path, self.outcomes)
+
+    def next_round(self) -> bool:
+        """A member that has met another limit than the round's ends them all."""
+        sweep, rounds = self._sweep, self._rounds
+        reasons = {outcome.reason for outcome in self.outcomes.values() if outcome.status == "finished"}
+        is_cut_short = self.num_left or any(
+            outcome.status not in ("finished", "failed") for outcome in self.outcomes.values()
+        )
+        if self._interrupted or is_cut_short or reasons != {"stop.env_steps"} or rounds.until >= self._total:
+            return False
+        members, rng = (
+            {trial.name: trial for trial in sweep.trials},
+            np.random.default_rng([sweep.config.seed, rounds.until]),
+        )
+        for weak, strong in pbt.exploit({name: self._score(name) for name in members}, rng):
+            takeover = Takeover(env_steps=rounds.until, source=strong, setting=self._perturbed(members[strong], rng))
+            members[weak].takeovers.append(takeover)
+            rounds.is_handing_over = True
+            self.console.taken_over(weak, takeover)
+        rounds.until = min(self._total, rounds.until + rounds.interval_env_steps)
+        for trial in sweep.trials:
+            trial.extend, trial.error = True, None
+        self._folder.save(sweep)
+        hand_over(sweep, self._folder)
+        for trial in sweep.trials:
+            self._read_outcome(trial)
+        self._waiting.extend(sweep.trials)
+        return True
+
+    def _score(self, name: str) -> float | None:
+        outcome = self.outcomes[name]
+        if outcome.status != "finished" or outcome.score is None:
+            return None
+        return outcome.score if self._sweep.config.mode == "max" else -outcome.score
+
+    def _perturbed(self, source: TrialRecord, rng: np.random.Generator) -> Point:
+        setting = dict(source.current)
+        for axis in self._sweep.axes:
+            if axis.key in self._rounds.perturbed:
+                is_allowed = functools.partial(_is_allowed, self._sample, axis.key)
+                setting[axis.key] = pbt.explore(axis, setting[axis.key], is_allowed, rng)
+        return setting
+
+
+def _section_of(job: Job, key: str) -> tuple[Any, dict[str, Any], str]:
+    """The schema of the section that a key is in, or None if that takes no schedules; its values; and the name."""
+    from rlpipe.algorithms.base import parse_algorithm
+
+    section, _, name = key_of(key).partition(".")
+    sections = {"algorithm": parse_algorithm(job.config.algorithm)[1], "replay": job.config.replay}
+    return (type(sections[section]), sections[section].model_dump(), name) if section in sections else (None, {}, name)
+
+
+def _can_perturb(axis: Axis, job: Job) -> bool:
+    """What a schedule can replay."""
+    schema, _, name = _section_of(job, axis.key)
+    try:
+        is_number = isinstance(axis, Interval) or all(math.isfinite(float(value)) for value in axis.values)
+    except ValueError:
+        return False
+    return is_number and schema is not None and takes_schedule(schema, name)
+
+
+def _is_allowed(job: Job, key: str, value: float) -> bool:
+    schema, values, name = _section_of(job, key)
+    try:
+        parse(schema, values | {name: value})
+    except ConfigError:
+        return False
+    return True
+
+
+def _check_shapes(sweep: Sweep, samples: list[Job]) -> None:
+    from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
+
+    points = sweep.points()[:: max(1, len(sweep.seeds))]
+    weights = [get_weights(make_module(algorithm_of(job))) for job in samples[: len(points)]]
+    for one, other in itertools.combinations(range(len(points)), 2):
+        keys = [key for key in points[one] if points[one][key] != points[other][key]]
+        if len(keys) == 1 and (
+            first_difference(weights[one], weights[other]) or samples[one].spec != samples[other].spec
+        ):
+            raise ConfigError(
+                f"{key_of(keys[0])} changes the network's shape, and a population's members take each other's weights."
+                "\nGive it one value, or use another sweep."
+            )
