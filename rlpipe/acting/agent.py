@@ -65,7 +65,7 @@ class Agent:
         self.state = self.state[self._tensor(kept)]
 
     def arrive(self, places: np.ndarray, reward: np.ndarray, first: np.ndarray) -> None:  # [N] each
-        """For agents that act at different times: it is the turn of these, who have earned `reward` since their last."""
+        """Of agents that take turns, these are next. They have earned `reward` since their last one."""
         self._prev_reward[places] = self.algorithm.learning_reward(reward)
         if first.any():
             self.forget(np.isin(np.arange(len(self._prev_reward)), places[first]))

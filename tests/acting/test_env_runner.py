@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from builders import constant_q, counter_env, every_item, gym_env, make_job
 
-from rlpipe.acting.env_runner import EnvRunner, ladder_ranks
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.acting.runner import ladder_ranks
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.core import metrics
 from rlpipe.core.errors import DivergedError, RunError

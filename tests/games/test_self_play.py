@@ -1,0 +1,158 @@
+"""The pool, ratings and the choice of the best policy, and whole runs on games."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny_games
+from builders import make_job
+from running import COMMAND, rows_of, train
+
+import rlpipe
+from rlpipe.core.reports import Counters, Snapshot
+from rlpipe.core.rivals import Rival, joined, performance_rating
+from rlpipe.report.page import make_report
+from rlpipe.report.runs import load_runs
+from rlpipe.runs.best import Best
+from rlpipe.runs.checkpoints import CheckpointWriter, load_checkpoint
+
+NIM = ["env=pettingzoo", "env._target_=nim.Nim", "evaluation.every_env_steps=300", "evaluation.episodes=8"]
+
+
+@pytest.fixture(autouse=True)
+def _users_modules():
+    shutil.copy(Path(__file__).parents[2] / "examples" / "nim.py", ".")
+    shutil.copy(tiny_games.__file__, ".")
+
+
+def command(*arguments):
+    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_ratings():
+    # With the one more draw: 7.5 of 10 points, which is odds of 3 to 1.
+    assert performance_rating([0] * 9, [1] * 7 + [0] * 2) == pytest.approx(190.85, abs=0.01)
+    assert performance_rating([100] * 4, [0.5] * 4) == pytest.approx(100, abs=0.01)
+
+
+def test_the_pool_is_bounded_and_spans_the_run():
+    pool = ()
+    for env_steps in range(1, 17):
+        pool = joined(pool, Rival(env_steps, 0.0, {}), 4)
+    steps = [rival.env_steps for rival in pool]
+    assert len(steps) == 4 and steps[-1] == 16 and max(np.diff([0, *steps])) <= 6
+    assert joined((), Rival(1, 0.0, {}), 0) == ()
+
+
+def test_the_rating_and_not_the_return_chooses_the_best_policy_after_a_resume_too(tmp_path):
+    job = make_job(run_dir=str(tmp_path))
+    for env_steps, mean, elo in [(1, 0.9, 100), (2, 0.5, 300), (3, 1.0, 200)]:
+        best = Best(job, CheckpointWriter(job))
+        best.take_over(pytest.fail)
+        best.offer(Snapshot(Counters(env_steps=env_steps), {"w": np.zeros(1)}), mean, elo)
+        best.save()
+    saved = load_checkpoint(tmp_path)
+    assert (saved.snapshot.counters.env_steps, saved.mean, saved.elo) == (2, 0.5, 300)
+
+
+@pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2", "ppo"])
+def test_self_play_learns_nim(algorithm):
+    settings = {
+        "algorithm": algorithm,
+        "cluster": "inline",
+        "logger": "none",
+        "env": "pettingzoo",
+        "env._target_": "nim.Nim",
+    }
+    settings |= {
+        "stop.env_steps": 30_000,
+        "evaluation.every_env_steps": 6000,
+        "network.hidden": [32],
+        "algorithm.lr": 3e-3,
+    }
+    settings |= {"cluster.num_envs_per_env_runner": 32, "cluster.rollout_fragment_length": 16}
+    policy = rlpipe.load_policy(rlpipe.train(settings, quiet=True).run_dir)
+    moves = []
+    for stones in (13, 14, 15) if algorithm == "r2d2" else (2, 3, 5, 6, 7, 9, 10, 11):
+        policy.reset()
+        moves.append((stones - policy.act({"stones": stones, "action_mask": np.arange(3) < stones})) % 4)
+    assert not any(moves)
+
+
+def test_a_run_keeps_its_pool_and_is_scored_filmed_exported_and_drawn():
+    run_dir = str(train(*NIM, "env.pool_size=3").run_dir)
+    evaluations, saved = rows_of(run_dir, "evaluations"), load_checkpoint(run_dir, "latest")
+    assert saved.config["env"]["self_play"] is True
+    assert all(
+        row["win_rate"] + row["loss_rate"] == 1 and row["mean"] == 2 * row["win_rate"] - 1 for row in evaluations
+    )
+    assert ["pool_win_rate" in row for row in evaluations[:2]] == [False, True]
+    assert load_checkpoint(run_dir).elo == max(row["elo"] for row in evaluations)
+    ratings = {row["env_steps"]: row["elo"] for row in reversed(evaluations)}
+    assert len(saved.snapshot.pool) == 3 and all(r.elo == ratings[r.env_steps] for r in saved.snapshot.pool)
+
+    rlpipe.resume(run_dir, ["stop.env_steps=1700"], quiet=True)
+    assert "pool_win_rate" in rows_of(run_dir, "evaluations")[len(evaluations)]
+
+    scored = json.loads(command("eval", run_dir, "evaluation.opponent=nim.perfect", "--json", "--video=game.gif"))
+    assert scored["agent_returns"].keys() == {"first", "second"} and scored["loss_rate"] > 0
+    assert scored["video"]["whole"] and abs(scored["video"]["return"]) == 1 and 4 <= scored["video"]["length"] <= 15
+    assert {"elo.svg", "wins.svg"} <= {name.rpartition("-")[2] for name in make_report(load_runs([run_dir])[0]).files}
+
+    import minari
+
+    command("export", run_dir, "--format=minari", "--out=games", "--episodes=4")
+    episodes = list(minari.MinariDataset(Path("games/data")))
+    assert len(episodes) == 4 and all(abs(e.rewards.sum()) == 1 and e.terminations[-1] for e in episodes)
+    assert all(e.observations["stones"][-1] == 0 for e in episodes)
+
+    rival = train(*NIM, f"evaluation.opponent={run_dir}", "stop.env_steps=400").run_dir
+    assert not any("pool_win_rate" in row for row in rows_of(rival, "evaluations"))
+
+
+def test_a_team_obeys_the_masks_in_its_infos_and_is_scored_as_a_whole_and_by_agent():
+    result = rlpipe.train(
+        {"cluster": "inline", "logger": "none", "stop.env_steps": 500}, env=tiny_games.Gates, quiet=True
+    )
+    row = rows_of(result.run_dir)[-1]
+    assert [row[f"evaluation/{name}"] for name in ("episode_return_mean", "agent_return_mean/1")] == [2, 1]
+    assert "evaluation/elo" not in row and "env_runners/num_env_restarts" not in row
+
+
+def test_self_play_on_ray_with_a_function_as_the_opponent():
+    settings = {"logger": "none", "env": "pettingzoo", "env._target_": "nim.Nim", "algorithm": "ppo"}
+    settings |= {"stop.env_steps": 30_000, "evaluation.every_env_steps": 3000, "evaluation.opponent": lambda obs: 1}
+    run_dir = rlpipe.train(settings, quiet=True).run_dir
+    assert rows_of(run_dir, "evaluations")[-1]["win_rate"] > 0.5 and load_checkpoint(run_dir, "latest").snapshot.pool
+    # Only a game against the pool gives the policy's seats a sum other than 0.
+    assert any(row["env_runners/episode_return_mean"] for row in rows_of(run_dir))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["env._target_=tiny_games.Relay", "+env.kwargs.odd_one=late"], r"action spaces differ.*Unlike stays: late"),
+        (["env._target_=tiny_games.Relay", "env.self_play=true"], "is for two players"),
+        (["env._target_=tiny_games.Relay", "evaluation.opponent=nim.perfect"], "two players who compete"),
+        (["env._target_=nim.Nim", "evaluation.opponent=nim.prefect"], "does not import"),
+        (["env._target_=nim.Nim", "algorithm=agent57"], "cannot play several agents"),
+        (["env.id=classic/connect_for_v3"], "unknown PettingZoo environment"),
+        ([], "needs an id"),
+    ],
+)
+def test_bad_input_is_refused(overrides, message):
+    with pytest.raises(rlpipe.ConfigError, match=message):
+        train("env=pettingzoo", *overrides)
+
+
+def test_an_opponent_of_other_spaces_or_with_illegal_moves_is_named():
+    cartpole = train("stop.env_steps=100").run_dir
+    with pytest.raises(rlpipe.ConfigError, match="trained on other spaces"):
+        train(*NIM, f"evaluation.opponent={cartpole}")
+    with pytest.raises(rlpipe.RunError, match=r"tiny_games\.cheat gave 7"):
+        train(*NIM, "evaluation.opponent=tiny_games.cheat")
