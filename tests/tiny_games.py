@@ -51,7 +51,7 @@ class Script(_Spaces, AECEnv):
 
 
 class Relay(_Spaces, ParallelEnv):
-    """Four steps. `stays` plays them all, `early` leaves after two, and `late` then joins. Seat s earns s + 1 a step."""
+    """Four steps. `stays` plays them all, `early` leaves after two, and `late` joins. Seat s earns s + 1 a step."""
 
     def __init__(self, odd_one=None):
         self.possible_agents, self.odd_one = ["stays", "early", "late"], odd_one

@@ -100,7 +100,7 @@ class FunctionPlayer:
             raise RunError(f"evaluation.opponent={self._name} raised {describe(error)}") from error
         if not space.contains(move):
             raise RunError(f"evaluation.opponent={self._name} gave {move!r}.\nReturn an action of {space}.")
-        action = actions.encode(optree.tree_map(lambda x: np.asarray(x)[None], move, lambda x: isinstance(x, list)))
+        action = actions.encode(optree.tree_map(lambda x: np.asarray(x)[None], move, is_leaf=lambda x: isinstance(x, list)))
         if mask is not None and not actions.allowed(action, mask[None]).all():
             raise RunError(f"evaluation.opponent={self._name} gave {move!r}, which the mask rules out.\nObey the mask.")
         return action[0]

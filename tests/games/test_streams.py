@@ -64,7 +64,7 @@ def test_an_agent_that_leaves_stops_acting_and_its_successor_has_a_stream_of_its
 def test_ppos_returns_follow_each_agents_own_turns():
     fragment = runner_of("Script", algorithm=PPO | {"gae_lambda": 1.0}).sample()
     at_start = (fragment.obs["obs"][:5] == 0).all(-1) & ~fragment.final[:5]
-    returns = (fragment.notes["advantage"] + fragment.notes["value"])[:5]
+    returns = fragment.notes["return"][:5]
     assert at_start.any() and returns[at_start] == pytest.approx(-19 + 0.5 * 3)
 
 
