@@ -45,6 +45,7 @@ class Nim(AECEnv):
             self._was_dead_step(action)
             return
         other = "second" if mover == "first" else "first"
+        self._cumulative_rewards[mover] = 0  # it has been shown what it earned so far
         self.stones -= action
         if self.stones == 0:
             self.rewards, self.terminations = {mover: 1, other: -1}, dict.fromkeys(self.agents, True)

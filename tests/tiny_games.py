@@ -94,3 +94,13 @@ class Gates(_Spaces, ParallelEnv):
 
 def cheat(observation):
     return 7
+
+
+class Errand(Script):
+    """`a` moves once, and then `b` from 5 to 20 times."""
+
+    def step(self, action):
+        if self.terminations[self.agent_selection]:
+            return self._was_dead_step(action)
+        self.moves, self.agent_selection = self.moves + 1, "b"
+        self.terminations = dict.fromkeys("ab", self.moves == 6 + self.episode * 7 % 16)

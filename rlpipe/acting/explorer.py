@@ -9,7 +9,7 @@ from torch import nn
 
 from rlpipe.acting.agent import Agent, decide_together
 from rlpipe.acting.tracing import Tracer
-from rlpipe.algorithms.base import Decision, Postprocessor
+from rlpipe.algorithms.base import Algorithm, Decision, Postprocessor
 from rlpipe.algorithms.modules import algorithm_of, can_record, set_weights, speed_up_on_cpu
 from rlpipe.core.fragment import Arrays, Weights
 from rlpipe.core.job import Job, Stream, derive_seed
@@ -56,7 +56,14 @@ class LocalExplorer:
     def postprocess(self, rows: Arrays, obs: Observation, tally: Tally) -> dict[str, Any]:
         rows = {name: np.stack(column) for name, column in self._columns.items()} | rows
         self._columns.clear()
-        fields = fields_of(self.agent, self._postprocessor, self._rank, rows, lambda: self.agent.peek(obs).value)
+        fields = fields_of(
+            self._algorithm,
+            self.agent.module,
+            self._postprocessor,
+            self._rank,
+            rows,
+            lambda: self.agent.peek(obs).value,
+        )
         for message in self.agent.tracer.warnings if self.agent.tracer else []:
             tally.warn(message)
         return fields
@@ -73,12 +80,16 @@ class LocalExplorer:
 
 
 def fields_of(
-    agent: Agent, postprocessor: Postprocessor, rank: np.ndarray, rows: Arrays, next_value: Callable[[], np.ndarray]
+    algorithm: Algorithm,
+    module: nn.Module,
+    postprocessor: Postprocessor,
+    rank: np.ndarray,
+    rows: Arrays,
+    next_value: Callable[[], np.ndarray],
 ) -> dict[str, Any]:
     """What `Explorer.postprocess` returns. `next_value` [B] is of the observations that follow `rows` [T, B]."""
-    algorithm = agent.algorithm
     reward = algorithm.learning_reward(rows["reward"])
-    fields = postprocessor.postprocess(agent.module, rows | {"reward": reward}, next_value)
+    fields = postprocessor.postprocess(module, rows | {"reward": reward}, next_value)
     declared = {name: rows[name].astype(kind.dtype, copy=False) for name, kind in algorithm.extra_columns().items()}
     notes = declared | fields.get("notes", {})
     return fields | {"reward": reward, "notes": notes, "epsilons": algorithm.epsilons(rank)}

@@ -1,5 +1,6 @@
 """Scores a policy in a game with several agents: as a team, or from both seats against an opponent."""
 
+import functools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -11,7 +12,6 @@ from rlpipe.acting.players import (
     MakePlayer,
     NetworkPlayer,
     Player,
-    RandomOpening,
     RandomPlayer,
     play_once,
     saved_player,
@@ -48,7 +48,7 @@ class GameEvaluator(BaseEvaluator):
         self._is_duel, self._opponent, self._info_keys = env.self_play, opponent, env.info_keys
 
     def _play(self, rng: np.random.Generator, env_steps: int, pool: Pool) -> Generator[None, None, Evaluation]:
-        policy = NetworkPlayer(self._algorithm, self._module, self.games, lambda *seen: self._choose(*seen, rng))
+        policy = NetworkPlayer(self._algorithm, self._module, self.games, functools.partial(self._choose, rng=rng))
         opponents = [(self._opponent or RandomPlayer)(self.games, rng)] if self._is_duel else []
         info = Tally()
         played = yield from self._play_all([policy, *opponents], rng, info)
@@ -71,7 +71,7 @@ class GameEvaluator(BaseEvaluator):
         )
 
     def _rate(
-        self, policy: Player, played: _Played, pool: Pool, rng: np.random.Generator
+        self, policy: NetworkPlayer, played: _Played, pool: Pool, rng: np.random.Generator
     ) -> Generator[None, None, dict[str, float]]:
         """The opponent's rating is 0. Unless the user has named it, the pool's members are played as well."""
         scores, ratings = _scores(played), [0.0] * len(played)
@@ -80,7 +80,9 @@ class GameEvaluator(BaseEvaluator):
         if rated := [(r.elo, r.weights) for r in reversed(pool) if r.elo is not None and not self._opponent]:
             makers = [saved_player(self._algorithm, weights, self._config.stochastic) for _, weights in rated]
             players = [policy, *(make(self.games, rng) for make in makers)]
-            played = yield from self._play_all([RandomOpening(p, self.games, rng) for p in players], rng, None)
+            for player in players:  # two greedy ones would play the same game each time
+                player.opener = RandomPlayer(self.games, rng)
+            played = yield from self._play_all(players, rng, None)
             results["pool_win_rate"] = _scores(played).count(1.0) / len(played)
             scores, ratings = scores + _scores(played), ratings + [rated[max(seats) - 1][0] for _, seats in played]
         return results | {"elo": performance_rating(ratings, scores)}

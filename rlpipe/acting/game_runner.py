@@ -59,6 +59,10 @@ class GameRunner(Runner):
 
     def _make_rows(self, tally: metrics.Tally) -> tuple[Arrays, Arrays, dict[str, Any]]:
         while not self._streams.has_fragment:
+            if not len(self._turns):
+                self._turns = self._games.reset(int(self._rng.integers(2**30)))
+            elif self._streams.has_backlog:
+                self._games.wind_down()  # so that the streams that are ahead can drain
             action = self._act(self._turns, tally)
             self._watch.lap(ACT)
             self._turns = self._games.step(action)
@@ -67,10 +71,17 @@ class GameRunner(Runner):
                 self._end(episode, tally)
         rows, following = self._streams.take()
         obs, rows = under("obs:", rows), {name: column for name, column in rows.items() if ":" not in name}
-        return obs, rows, fields_of(self._agent, self._postprocessor, self._rank, rows, lambda: following[":value"])
+        self._newest = {name: part[-1] for name, part in obs.items()}
+        return (
+            obs,
+            rows,
+            fields_of(
+                self._algorithm, self._agent.module, self._postprocessor, self._rank, rows, lambda: following[":value"]
+            ),
+        )
 
     def _newest_obs(self) -> Arrays:
-        return self._turns.obs
+        return self._newest
 
     def _act(self, turns: Turns, tally: metrics.Tally) -> np.ndarray:
         for game in turns.begun:

@@ -31,6 +31,7 @@ class NetworkPlayer:
     """Each seat of each game has its own recurrent state."""
 
     def __init__(self, algorithm: BaseAlgorithm, module: nn.Module, games: Games, choose: Choose) -> None:
+        self.opener: Player | None = None  # makes the first move of each episode in its place
         self._seats, self._choose = len(games.agents), choose
         self._agent = Agent(algorithm, games.count * self._seats, module=module)
 
@@ -38,15 +39,19 @@ class NetworkPlayer:
         places, obs = turns.game[rows] * self._seats + turns.seat[rows], turns.obs_at(rows)
         self._agent.arrive(places, turns.reward[rows], turns.first[rows])
         action = self._choose(self._agent.decide_at(places, obs), self._agent.algorithm.spec.mask_in(obs))
+        if self.opener and (opens := turns.first[rows]).any():
+            action[opens] = self.opener.act(turns, rows[opens])
         self._agent.act_at(places, action)
         return action
 
 
-def saved_player(algorithm: BaseAlgorithm, weights: Arrays, stochastic: bool) -> MakePlayer:
+def saved_player(
+    algorithm: BaseAlgorithm, weights: Arrays, stochastic: bool
+) -> Callable[[Games, np.random.Generator], NetworkPlayer]:
     module = make_module(algorithm)
     set_weights(module, weights)
 
-    def make(games: Games, rng: np.random.Generator) -> Player:
+    def make(games: Games, rng: np.random.Generator) -> NetworkPlayer:
         def choose(decision: Decision[np.ndarray], mask: np.ndarray | None) -> np.ndarray:
             return algorithm.sample(decision, rng) if stochastic else decision.action
 
@@ -61,19 +66,6 @@ class RandomPlayer:
 
     def act(self, turns: Turns, rows: np.ndarray) -> np.ndarray:
         return self._games.random_actions(turns, rows, self._rng)
-
-
-class RandomOpening:
-    """Another player, but for its first move. Two greedy players would otherwise play the same game each time."""
-
-    def __init__(self, player: Player, games: Games, rng: np.random.Generator) -> None:
-        self._player, self._random = player, RandomPlayer(games, rng)
-
-    def act(self, turns: Turns, rows: np.ndarray) -> np.ndarray:
-        action, opens = self._player.act(turns, rows), turns.first[rows]
-        if opens.any():
-            action[opens] = self._random.act(turns, rows[opens])
-        return action
 
 
 class FunctionPlayer:
@@ -100,7 +92,9 @@ class FunctionPlayer:
             raise RunError(f"evaluation.opponent={self._name} raised {describe(error)}") from error
         if not space.contains(move):
             raise RunError(f"evaluation.opponent={self._name} gave {move!r}.\nReturn an action of {space}.")
-        action = actions.encode(optree.tree_map(lambda x: np.asarray(x)[None], move, is_leaf=lambda x: isinstance(x, list)))
+        action = actions.encode(
+            optree.tree_map(lambda x: np.asarray(x)[None], move, is_leaf=lambda x: isinstance(x, list))
+        )
         if mask is not None and not actions.allowed(action, mask[None]).all():
             raise RunError(f"evaluation.opponent={self._name} gave {move!r}, which the mask rules out.\nObey the mask.")
         return action[0]

@@ -5,6 +5,7 @@ import numpy as np
 from rlpipe.core.errors import RunError
 from rlpipe.core.fragment import Arrays
 
+_BACKLOG = 4  # fragments that wait in one stream
 _LONGEST_LEAD = 50_000  # rows by which one agent may get ahead of another
 
 
@@ -26,6 +27,10 @@ class Streams:
         """Whether each agent has a fragment's rows, and some stream has."""
         is_long = self._count - self._is_held >= self._length
         return bool(is_long.any() and is_long[self._is_held].all())
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._count.max() > _BACKLOG * self._length)
 
     def hold(self, count: int) -> np.ndarray:  # [count]
         """The shortest of the free streams."""

@@ -126,8 +126,8 @@ class Agent57(R2D2):
             "embedding": embedding,
             "surprise": surprise,
             "lifelong": (1 + module.surprise(surprise)).clamp(1, _MOST_LIFELONG),
-            "chances": module.bandit.chances(self.settings.bandit_epsilon).expand(len(q), -1),
-            "first": (inputs.prev_action < 0).reshape(len(q), -1)[:, 0],
+            "chances": module.bandit.chances(self.settings.bandit_epsilon).expand(q.shape[0], -1),
+            "first": (inputs.prev_action < 0).reshape(q.shape[0], -1)[:, 0],
             "reward": inputs.prev_reward,
         }
         return Decision(greedy[:, 0], self._plain(self._values.best(q[:, 0])) * module.reward_unit, state, extras)

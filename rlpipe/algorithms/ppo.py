@@ -110,7 +110,7 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
         # The bias takes up the mean error at once. Learnt by the weights, a falling mean would sink the values of
         # rare states most, and the policy would shun them.
         error = Moments().to(steps.action.device)
-        error.update(_some_value_errors(module, batch), group)
+        error.update(self._some_value_errors(module, batch), group)
         module.value.bias.add_(error.mean)
         # Until a reward tells actions apart, advantages are the critic's noise. Scaled up, it would end exploration.
         module.advantages.std.clamp_(min=_SMALLEST_ADVANTAGE_SCALE * returns.std)
@@ -143,6 +143,17 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
         """The critic's targets and the actions' advantages, in units of reward."""
         return batch.notes["return"], batch.notes["advantage"]
 
+    def _some_value_errors(self, module: ActorCritic, batch: Steps | Rollouts) -> Tensor:  # [N], standardised
+        stride = -(-batch.env_steps // _ROWS_FOR_MEAN_ERROR)
+        if isinstance(batch, Steps):
+            value = module({name: x[::stride] for name, x in batch.obs.items()})[1]
+            return module.returns(batch.notes["return"][::stride]) - value
+        (few,) = batch.split(np.flatnonzero((~batch.final).any(0).cpu())[::stride], 1)
+        output, value = module.unroll(few)
+        policy = policy_over(self.spec.actions, forbid(output, mask_of(self.spec, few.obs)), module.log_std)
+        target, _ = self._targets(module, few, value, policy.log_prob(few.action) - few.notes["log_prob"])
+        return (module.returns(target) - value)[~few.final]
+
 
 class A2C(PPO):
     """PPO with other defaults: one pass over each round, with no clipping."""
@@ -156,12 +167,3 @@ def _mean_over_steps(batch: Steps | Rollouts) -> tuple[Callable[[Tensor], Tensor
         return torch.mean, None
     count = (~batch.final).sum().clamp(min=1)
     return lambda x: x.masked_fill(batch.final, 0).sum() / count, count
-
-
-def _some_value_errors(module: ActorCritic, batch: Steps | Rollouts) -> Tensor:  # [N], standardised
-    if isinstance(batch, Rollouts):
-        envs = np.flatnonzero((~batch.final).any(0).cpu())
-        (few,) = batch.split(envs[:: -(-batch.env_steps // _ROWS_FOR_MEAN_ERROR)], 1)
-        return (module.returns(few.notes["return"]) - module.unroll(few)[1])[~few.final]
-    some = slice(None, None, -(-batch.env_steps // _ROWS_FOR_MEAN_ERROR))
-    return module.returns(batch.notes["return"][some]) - module({name: x[some] for name, x in batch.obs.items()})[1]

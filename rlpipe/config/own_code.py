@@ -14,7 +14,7 @@ def bring_along(values: dict[str, Any]) -> None:
     if isinstance(env, dict) and isinstance(env.get("wrappers"), list):
         env["wrappers"] = [{"_target_": entry} if _is_in_main(entry) else entry for entry in env["wrappers"]]
     evaluation = values.get("evaluation")
-    if isinstance(evaluation, dict) and _is_in_main(name := evaluation.get("opponent")):
+    if isinstance(evaluation, dict) and _is_in_main(name := evaluation.get("opponent", "")):
         evaluation["opponent"] = Given.of("evaluation.opponent", name, import_target("evaluation.opponent", name))
     for key, holder in holders_in(values):
         if _is_in_main(target := holder["_target_"]):

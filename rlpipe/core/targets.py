@@ -75,7 +75,10 @@ def as_target(value: Any) -> str:
 
 def targets_in(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """The key and the `_target_` of each class or function that a config names, whether it is checked yet or not."""
-    return ((key, holder["_target_"]) for key, holder in holders_in(config))
+    yield from ((key, holder["_target_"]) for key, holder in holders_in(config))
+    opponent = config["evaluation"].get("opponent") if isinstance(config.get("evaluation"), dict) else None
+    if isinstance(opponent, str) and "/" not in opponent:  # a run's folder has one
+        yield "evaluation.opponent", opponent
 
 
 def holders_in(config: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError, describe
@@ -68,7 +69,8 @@ def _open(config: Experiment) -> Any:
 
 def _check_spaces(dataset: Any, config: Experiment, spec: EnvSpec) -> None:
     env = config.env.model_copy(update={"action_mask": None})
-    found = describe_spaces(dataset.observation_space, dataset.action_space, env)
+    paths = [leaf.path for leaf in getattr(spec.actions, "leaves", ())]
+    found = describe_spaces(dataset.observation_space, _in_order(dataset.action_space, paths), env)
     theirs, ours = ({part.name: part.describe() for part in each.observed_parts} for each in (found, spec))
     for name in sorted(theirs.keys() | ours.keys()):
         if theirs.get(name) != ours.get(name):
@@ -78,6 +80,20 @@ def _check_spaces(dataset: Any, config: Experiment, spec: EnvSpec) -> None:
             )
     if found.actions != spec.actions:
         raise ConfigError(f"has other actions: {found.actions}, and the environment's have {spec.actions}.\n{_CURE}")
+
+
+def _in_order(space: spaces.Space, paths: list[tuple[int | str, ...]]) -> spaces.Space:
+    """With each Dict's keys as `paths` have them, since Minari sorts them."""
+
+    def member(key: int | str, inner: spaces.Space) -> spaces.Space:
+        return _in_order(inner, [path[1:] for path in paths if path[:1] == (key,)])
+
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([member(index, inner) for index, inner in enumerate(space)])
+    if not isinstance(space, spaces.Dict):
+        return space
+    keys = dict.fromkeys([*(str(path[0]) for path in paths if path and path[0] in space.keys()), *space.keys()])  # noqa: SIM118
+    return spaces.Dict([(key, member(key, space[key])) for key in keys])
 
 
 def _encoded(recorded: Any, spec: EnvSpec) -> Episode:

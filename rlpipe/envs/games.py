@@ -89,13 +89,14 @@ class Games:
 
     def step(self, action: np.ndarray) -> Turns:  # [N] or [N, D], for the last turns
         """Games that are played `once` are all over when there are no turns."""
-        last, decoded = self._last, self.spec.actions.decode(action)
+        last = self._last
+        decoded = None if last.done.all() else self.spec.actions.decode(action[~last.done])
         if (mask := self.spec.mask_in(last.obs)) is not None:
             self.had_illegal_action |= not (self.spec.actions.allowed(action, mask) | last.done).all()
         moves: dict[int, dict[Hashable, Any]] = {game: {} for game in self._episodes}
         agents, games, seats = list(self._seats), last.game.tolist(), last.seat.tolist()
-        for row in np.flatnonzero(~last.done).tolist():
-            moves[games[row]][agents[seats[row]]] = row_of(decoded, row)
+        for index, row in enumerate(np.flatnonzero(~last.done).tolist()):
+            moves[games[row]][agents[seats[row]]] = row_of(decoded, index)
         turns, ended = {}, []
         for game, actions in moves.items():
             turns[game] = self._play(game, actions)
@@ -104,6 +105,10 @@ class Games:
                 self._present -= {(game, seat) for seat in ended[-1].returns}
                 turns[game] = [] if self._once else self._begin(game, None)
         return self._gather(turns, ended)
+
+    def wind_down(self) -> None:
+        """Begin no more episodes until the next `reset`."""
+        self._once = True
 
     def random_actions(self, turns: Turns, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Legal ones, for these of the turns."""
@@ -177,7 +182,7 @@ class Games:
         begun = [game for game, turns in by_game.items() if turns and not self._episodes[game].returns]
         rows = [self._enter(game, turn) for game, turns in by_game.items() for turn in turns]
         game, seat, reward, first, terminated, done, raw, info, masks = list(zip(*rows, strict=True)) or [()] * 9
-        flags = [np.array(column, bool) for column in (first, terminated, done)]
+        flags = np.array(first, bool), np.array(terminated, bool), np.array(done, bool)
         obs = self._encode(raw, masks, done=flags[-1])
         where = np.array(game, int), np.array(seat, int)
         self._last = Turns(*where, obs, np.array(reward, float), *flags, list(raw), list(info), ended, begun)

@@ -12,7 +12,7 @@ from types import FrameType
 from rlpipe.core.errors import RunError, print_error
 
 _SIGNAL = signal.SIGVTALRM  # simulators use SIGALRM for limits of their own
-_CALLS = ("step", "reset", "close", "_restart")
+_CALLS = ("step", "reset", "close", "_restart", "_step_out")
 _LONGEST_TICK_S = 1.0
 _DEAF_S = 10.0  # for native code to return to Python, where the signal is handled
 

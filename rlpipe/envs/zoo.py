@@ -72,14 +72,14 @@ class _TurnBased(Game):
     def step(self, actions: dict[Hashable, Any]) -> list[Turn]:
         for action in actions.values():
             self.env.step(action)
-        if ends := self._ends():
+        if ends := self._step_out():
             return ends
         if not self.env.agents:
             return []
         turn = self._playing[self.env.agent_selection] = Turn(self.env.agent_selection, *self.env.last())
         return [turn]
 
-    def _ends(self) -> list[Turn]:
+    def _step_out(self) -> list[Turn]:
         """The last turns of those that leave now, the loser's among them."""
         env, ends = self.env, {}
         while (agents := env.agents) and (agent := env.agent_selection) in agents:

@@ -17,6 +17,7 @@ from pathlib import Path
 from rlpipe.core.errors import ConfigError
 from rlpipe.launch.plan import PLAN_FILE, Plan
 
+_ENVIRONMENT_EXTRAS = ("minari", "minatar", "minigrid", "mujoco", "pettingzoo")  # travel if they are installed
 CONFIG_DIR = "rlpipe-conf"  # where the cluster finds --config-dir
 _NEVER = (".*", "__pycache__", "*.egg-info", "*.pem", "*.tfstate*", "*.gif", "*.webm", "*.mp4")
 # A checkout's rlpipe/ would hide the installed package, and lacks conf/.
@@ -106,7 +107,7 @@ def write_package(to: Path, wanted: Sequence[str]) -> None:
     lines = []
     for requirement in ours.requires or []:
         name, _, marker = re.sub(r"[<>=!~][^;]*(?=;|$)", "", requirement, count=1).partition(";")
-        brings_environments = any(f'"{extra}"' in marker for extra in ("minatar", "minigrid", "mujoco"))
+        brings_environments = any(f'"{extra}"' in marker for extra in _ENVIRONMENT_EXTRAS)
         if not marker or (brings_environments and _pinned(name) != name):
             lines.append(_pinned(name))
     (to / "requirements.txt").write_text("\n".join([*lines, *map(_pinned, wanted)]) + "\n", encoding="utf-8")

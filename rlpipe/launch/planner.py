@@ -10,6 +10,7 @@ from urllib.parse import urlparse
 from rlpipe.config import preflight
 from rlpipe.config.compose import compose, key_of
 from rlpipe.config.environment import take_auto_keys
+from rlpipe.config.games import locate_opponent
 from rlpipe.core.config import Experiment, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.store import is_url
@@ -28,7 +29,7 @@ _PLACEHOLDERS = {
 }
 _SCHEMES = {"aws": ("s3",), "gcp": ("gs",), "kubernetes": ("s3", "gs")}
 _NODE_LOCAL = ("/tmp", "/var/tmp", "/dev/shm")
-_MOST_AT_ONCE = {"grid": 16, "random": 16, "optuna": 4}  # a search learns only from trials that have ended
+_MOST_AT_ONCE = {"grid": 16, "random": 16, "pbt": 16, "optuna": 4}  # TPE learns only from trials that have ended
 
 Values = dict[str, Any]
 
@@ -87,7 +88,7 @@ def make_plan(
         work_dir=str(Path.cwd()),
         config_dir=config_dir,
         address=address,
-        reads=tuple(sorted({trial.init_from for trial in trials if trial.init_from and is_url(trial.init_from)})),
+        reads=tuple(sorted({run for values in configs for run in _runs_read(values).values() if is_url(run)})),
         keep=keep,
         wandb=any(trial.logger.wandb and trial.logger.mode in ("auto", "online") for trial in trials),
         placement_timeout_s=max(trial.cluster.placement_timeout_s for trial in trials),
@@ -164,26 +165,38 @@ def _experiment(values: Values, target: str) -> Experiment:
         envs = int(values["cluster"]["num_env_runners"]) * int(values["cluster"]["num_envs_per_env_runner"])
         capacity = max(preflight.auto_capacity(envs), 2 * int(values["replay"]["learning_starts"]))
         values["replay"] = values["replay"] | {"capacity": capacity}
-    if target in _SCHEMES and values.get("init_from") and not is_url(values["init_from"]):
-        raise ConfigError(
-            "init_from is a folder on this machine, which the cluster cannot read.\nCopy it to the bucket."
-        )
-    scheme = str(values.get("init_from")).partition("://")[0]
-    if target in _SCHEMES and values.get("init_from") and scheme not in _SCHEMES[target]:
-        raise ConfigError(
-            f"cluster={target} has no credentials for init_from's {scheme}://.\nCopy the run to the bucket."
-        )
+    for key, run in _runs_read(values).items() if target in _SCHEMES else ():
+        if not is_url(run):
+            raise ConfigError(
+                f"{key} is a folder on this machine, which the cluster cannot read.\nCopy it to the bucket."
+            )
+        if (scheme := run.partition("://")[0]) not in _SCHEMES[target]:
+            raise ConfigError(
+                f"cluster={target} has no credentials for {key}'s {scheme}://.\nCopy the run to the bucket."
+            )
     values |= {section: dict(values[section]) for section in ("env", "network", "algorithm")}
     # The rehearsal must not refuse a space that the cluster, which settles `auto` for itself, would take.
     is_ours = str(values["algorithm"].get("_target_")).startswith("rlpipe.algorithms.")
-    for key in {"env.factored_actions", "env.image_stacks"}.intersection(take_auto_keys(values)):
+    auto = take_auto_keys(values)
+    for key in {"env.factored_actions", "env.image_stacks"}.intersection(auto):
         values["env"][key.removeprefix("env.")] = is_ours
+    if "env.self_play" in auto:
+        values["env"]["self_play"] = values["evaluation"].get("opponent") is not None
     config = parse(Experiment, values | {"run_dir": "", "work_dir": str(Path.cwd())})
     if target != "existing" and config.cluster.address != "auto":
         raise ConfigError(f"cluster={target} makes its own cluster.\nLeave cluster.address at auto.")
     if urlparse(config.transport.url or "").password:
         raise ConfigError("the launcher writes its overrides into files.\nTake the password out of transport.url.")
     return config
+
+
+def _runs_read(values: Values) -> dict[str, str]:
+    """The other runs that a config names, by their keys."""
+    evaluation = dict(values["evaluation"])
+    locate_opponent(evaluation)
+    opponent = evaluation.get("opponent")
+    named = {"init_from": values.get("init_from"), "evaluation.opponent": "/" in str(opponent) and opponent}
+    return {key: str(run) for key, run in named.items() if run}
 
 
 def _rehearse(config: Experiment, dry_run: bool, warn: Callable[[str], None]) -> int:
@@ -193,6 +206,8 @@ def _rehearse(config: Experiment, dry_run: bool, warn: Callable[[str], None]) ->
     values = config.model_dump(mode="json")
     if dry_run and is_url(config.init_from):  # reading it would take credentials
         values["init_from"] = None
+    if dry_run and is_url(config.evaluation.opponent):
+        values["evaluation"]["opponent"] = None
     if config.transport.kind == "redis":  # the server may be within the cluster's reach only
         values["transport"] = {"kind": "ray"}
         values["cluster"]["num_env_runners"] = max(config.cluster.num_env_runners, config.cluster.num_learners)

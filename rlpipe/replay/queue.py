@@ -43,7 +43,9 @@ class RolloutQueue:
 
     @property
     def room(self) -> int | None:
-        return None if self._max_lag is None else (self._max_lag + 1) * self._round_size - len(self._waiting)
+        if self._max_lag is None:  # only a learner that waits for the others fills up
+            return 0 if len(self._waiting) >= 2 * self._round_size else None
+        return (self._max_lag + 1) * self._round_size - len(self._waiting)
 
     def status(self) -> list[float]:
         return [bool(self._turns or self._epochs_left) or len(self._waiting) >= self._round_size]

@@ -1,5 +1,7 @@
 """The wandb workspace for rlpipe's metrics. It needs the `dashboard` extra."""
 
+from typing import Any
+
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
@@ -15,7 +17,7 @@ def make_workspace(entity: str, project: str) -> workspaces.Workspace:
         f"{BY_EPSILON}_table", {"x": "epsilon", "y": "return"}, {"title": "Return against epsilon"}
     )
     by_epsilon.chart_name = "wandb/line/v0"
-    sections = {
+    sections: dict[str, list[Any]] = {
         "Return": [
             _line("Evaluation return against env steps", m.EVAL_RETURN, x=m.EVAL_STEPS),
             _line("Evaluation return against wall time", m.EVAL_RETURN, x=m.TIME),

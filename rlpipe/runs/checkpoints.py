@@ -108,23 +108,26 @@ def load_checkpoint(run_dir: str | Path, which: str | int = "best") -> Checkpoin
         return read_checkpoint(earlier[-1])
 
 
-def take_over(run_dir: str, source: str) -> bool:
-    """Give a stopped run's newest state the weights and optimiser of another's. It keeps its counts and its replay.
+def take_over(run_dir: str, source: str, env_steps: int) -> bool:
+    """Give a stopped run's newest state the weights and optimiser of another's. False if either has no state.
 
-    False if either has no state.
+    It keeps its replay and its counts, but for env steps below `env_steps`, which schedules would go through again.
     """
     own, theirs = (state_paths(local_copy(place, "checkpoints/state-")) for place in (run_dir, source))
     if not (own and theirs):
         return False
     read_checkpoint(theirs[-1])  # which raises if it is damaged
     kept = read_checkpoint(own[-1]).snapshot
+    counters = dataclasses.replace(kept.counters, env_steps=max(kept.counters.env_steps, env_steps))
     with safe_open(theirs[-1], "numpy") as file:
-        header = file.metadata() | {"counters": json.dumps(dataclasses.asdict(kept.counters))}
-    header["parts"] = json.dumps(kept.parts)
-    store = Store(run_dir)
-    store.write(f"checkpoints/{own[-1].name}", safetensors.numpy.save(safetensors.numpy.load_file(theirs[-1]), header))
-    for older in own[:-1]:  # or a resume might fall back on the weights that were given up
-        store.delete(f"checkpoints/{older.name}")
+        header = file.metadata() | {
+            "counters": json.dumps(dataclasses.asdict(counters)),
+            "parts": json.dumps(kept.parts),
+        }
+    store, name = Store(run_dir), f"state-{counters.env_steps}{_SUFFIX}"
+    store.write(f"checkpoints/{name}", safetensors.numpy.save(safetensors.numpy.load_file(theirs[-1]), header))
+    for older in {path.name for path in own} - {name}:  # or a resume might fall back on the weights that were given up
+        store.delete(f"checkpoints/{older}")
     return True
 
 

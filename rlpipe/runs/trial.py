@@ -59,6 +59,7 @@ class Trial:
         self._diagnosis = Diagnosis(job.config, is_new=not job.resumes)
         self._calls_sent = ""
         self._pool: Pool = ()
+        self._last_state: Snapshot | None = None  # of a run that has stopped training
         self._restarts = self._losses_since_save = 0
         self._has_opened = self._started = self._stops_early = False
         self._ending: tuple[Status, str] | None = None
@@ -134,7 +135,8 @@ class Trial:
             raise RunError(missing_states(self._job.storage))
         if state:
             self._tell_of_loss(state.counters)
-            self._pool = self._pool or state.pool[max(0, len(state.pool) - self._config.env.pool_size) :]
+            room = self._config.env.pool_size * self._config.env.self_play
+            self._pool = self._pool or state.pool[max(0, len(state.pool) - room) :]
             # Steps taken since the checkpoint were still taken: the counts go on from there, and never back.
             counts = map(max, dataclasses.astuple(state.counters), dataclasses.astuple(self._reporter.counters))
             state = dataclasses.replace(state, counters=Counters(*counts))
@@ -281,6 +283,9 @@ class Trial:
         rival = Rival(snapshot.counters.env_steps, None if self._config.evaluation.opponent else elo, snapshot.weights)
         self._pool = joined(self._pool, rival, self._config.env.pool_size)
         self._workers.set_pool(self._pool)
+        if self._ending and self._last_state:  # it was saved before this evaluation
+            with contextlib.suppress(SaveError):
+                self._saver.save_state(dataclasses.replace(self._last_state, pool=self._pool))
 
     def _evaluate(self, snapshot: Snapshot) -> None:
         if self._evaluating:
@@ -295,7 +300,7 @@ class Trial:
         self._ending = (status, reason)
         for progress in self._workers.stop_training():
             self._record(progress)
-        state = self._saver.patiently(functools.partial(self._save_state, is_last=True))
+        state = self._last_state = self._saver.patiently(functools.partial(self._save_state, is_last=True))
         self._evaluating = self._waiting = None
         if evaluate:
             self._evaluate(Snapshot(state.counters, state.weights))

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rlpipe.config.compose import is_sweep_setting, key_of
 from rlpipe.core import metrics
@@ -98,6 +98,8 @@ class SweepConsole:
 
 
 class PopulationConsole(SweepConsole):
+    lr_factor: Any = 1  # the members' own, if they share one
+
     def begin(self, concurrency: int, on_gpus: bool) -> None:
         rounds = self._sweep.rounds
         assert rounds is not None
@@ -136,7 +138,7 @@ class PopulationConsole(SweepConsole):
         self._table("", rows)
         if members and self._outcomes[members[0].name].status == "finished":
             _say(f"the winner: {self._run_dir}/{members[0].name}")
-            _say(f"rerun its history with: {rerun_command(sweep, as_schedules(sweep, members[0]))}")
+            _say(f"rerun its history with: {rerun_command(sweep, as_schedules(sweep, members[0], self.lr_factor))}")
 
     def _about(self, name: str, text: str) -> None:
         _say(f"{name}: {text}")

@@ -3,10 +3,13 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
+import yaml
 
 from rlpipe.core.lineage import Takeover
+from rlpipe.core.schedule import Schedule
 from rlpipe.sweeps.record import Sweep, TrialRecord
 from rlpipe.sweeps.space import Axis, Interval, Point
 
@@ -50,7 +53,7 @@ def lineage(sweep: Sweep, member: TrialRecord) -> tuple[TrialRecord, list[Takeov
     return member, steps
 
 
-def as_schedules(sweep: Sweep, member: TrialRecord) -> Point:
+def as_schedules(sweep: Sweep, member: TrialRecord, lr_factor: Any = 1) -> Point:
     """The settings under which one run goes the way that this member's weights have gone, its seed among them."""
     founder, takeovers = lineage(sweep, member)
     point = dict(founder.point)
@@ -60,4 +63,12 @@ def as_schedules(sweep: Sweep, member: TrialRecord) -> Point:
             if (value := float(takeover.setting[key])) != points[-1][1]:
                 points += [(takeover.env_steps, points[-1][1]), (takeover.env_steps + 1, value)]
         point[key] = json.dumps(points, separators=(",", ":"))
+    keys = {key.lstrip("+"): key for key in point}
+    if sweep.rounds and (key := keys.get("algorithm.lr", "")) in sweep.rounds.perturbed:
+        # A schedule of `lr` stands in the place of `lr_factor`.
+        factor = yaml.safe_load(point[keys["algorithm.lr_factor"]]) if "algorithm.lr_factor" in keys else lr_factor
+        both = Schedule.of(json.loads(point[key])), Schedule.of(factor if isinstance(factor, list) else [[0, factor]])
+        steps = sorted({int(step) for schedule in both for step in schedule.steps})
+        product = [(step, float(f"{both[0].at(step) * both[1].at(step):.9g}")) for step in steps]
+        point[key] = json.dumps(product, separators=(",", ":"))
     return point

@@ -19,6 +19,7 @@ from rlpipe.sweeps.console import PopulationConsole
 from rlpipe.sweeps.folder import SweepFolder
 from rlpipe.sweeps.jobs import Jobs
 from rlpipe.sweeps.record import Sweep, TrialRecord
+from rlpipe.sweeps.rows import last_value
 from rlpipe.sweeps.space import Axis, Interval, Point
 from rlpipe.sweeps.trials import SweepTrials
 
@@ -54,7 +55,9 @@ def hand_over(sweep: Sweep, folder: SweepFolder) -> None:
     for trial in sweep.trials:
         if trial.takeovers and trial.takeovers[-1].env_steps == newest:
             try:
-                is_done = take_over(f"{folder.run_dir}/{trial.name}", f"{folder.run_dir}/{trial.takeovers[-1].source}")
+                is_done = take_over(
+                    f"{folder.run_dir}/{trial.name}", f"{folder.run_dir}/{trial.takeovers[-1].source}", newest
+                )
             except OSError as error:
                 raise RunError(f"{trial.name} could not take over: {error}.\nGo on with rlpipe resume.") from error
             if not is_done:  # it has never started
@@ -71,6 +74,7 @@ class Population(SweepTrials):
         assert sweep.rounds and sample.config.stop.env_steps
         self._rounds, self._sample, self._total = sweep.rounds, sample, sample.config.stop.env_steps
         self.console = PopulationConsole(sweep, folder.run_dir, folder.path, self.outcomes)
+        self.console.lr_factor = sample.config.algorithm.get("lr_factor", 1)
 
     def next_round(self) -> bool:
         """A member that has met another limit than the round's ends them all."""
@@ -80,6 +84,8 @@ class Population(SweepTrials):
             outcome.status not in ("finished", "failed") for outcome in self.outcomes.values()
         )
         if self._interrupted or is_cut_short or reasons != {"stop.env_steps"} or rounds.until >= self._total:
+            return False
+        if self._has_met_goal():
             return False
         members, rng = (
             {trial.name: trial for trial in sweep.trials},
@@ -99,6 +105,13 @@ class Population(SweepTrials):
             self._read_outcome(trial)
         self._waiting.extend(sweep.trials)
         return True
+
+    def _has_met_goal(self) -> bool:
+        """In the evaluation that follows a round's end, which the member's reason for finishing does not tell."""
+        goal, files = self._sample.config.stop.eval_return, self._folder.path.glob("*/evaluations.jsonl")
+        return goal is not None and any(
+            (mean := last_value(file, "mean")) is not None and mean >= goal for file in files
+        )
 
     def _score(self, name: str) -> float | None:
         outcome = self.outcomes[name]

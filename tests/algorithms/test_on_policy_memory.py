@@ -106,6 +106,7 @@ def test_impala_trains_on_one_runners_fragment_however_old_while_the_others_are_
     feed = algorithm_of(job).make_feed(job.config, Group(), 0)
     assert feed.add(EnvRunner(job, 0).sample(), lag=1000)
     assert feed.room is None and feed.may_train([feed.status()])
+    assert feed.add(EnvRunner(job, 0).sample(), lag=1000) and feed.room == 0  # as while other learners have none
 
 
 def test_a_subclass_keeps_a_core_setting_of_its_own():

@@ -136,7 +136,7 @@ def test_a_users_own_recipe_comes_from_config_dir(command):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("--help", "algorithm: a2c, apex_dpg, apex_dqn, impala, ppo, r2d2"),
+        ("--help", "algorithm: a2c, agent57, apex_dpg, apex_dqn, impala, ppo, r2d2"),
         ("--cfg job algorithm=r2d2", "burn_in:"),
         ("-sc install=bash", "complete "),
     ],

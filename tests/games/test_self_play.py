@@ -60,7 +60,7 @@ def test_the_rating_and_not_the_return_chooses_the_best_policy_after_a_resume_to
     assert (saved.snapshot.counters.env_steps, saved.mean, saved.elo) == (2, 0.5, 300)
 
 
-@pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2", "ppo"])
+@pytest.mark.parametrize("algorithm", ["apex_dqn", pytest.param("r2d2", marks=pytest.mark.slow), "ppo"])
 def test_self_play_learns_nim(algorithm):
     settings = {
         "algorithm": algorithm,
@@ -95,6 +95,8 @@ def test_a_run_keeps_its_pool_and_is_scored_filmed_exported_and_drawn():
     assert load_checkpoint(run_dir).elo == max(row["elo"] for row in evaluations)
     ratings = {row["env_steps"]: row["elo"] for row in reversed(evaluations)}
     assert len(saved.snapshot.pool) == 3 and all(r.elo == ratings[r.env_steps] for r in saved.snapshot.pool)
+
+    assert saved.snapshot.pool[-1].env_steps == evaluations[-1]["env_steps"]
 
     rlpipe.resume(run_dir, ["stop.env_steps=1700"], quiet=True)
     assert "pool_win_rate" in rows_of(run_dir, "evaluations")[len(evaluations)]

@@ -68,6 +68,13 @@ def test_ppos_returns_follow_each_agents_own_turns():
     assert at_start.any() and returns[at_start] == pytest.approx(-19 + 0.5 * 3)
 
 
+def test_an_agent_with_more_turns_does_not_fall_ever_further_behind():
+    runner = runner_of("Errand")
+    fragments = [runner.sample() for _ in range(200)]
+    played = sum(fragment.tally.episodes for fragment in fragments)
+    assert played > 50 and len(episodes_in(fragments)) >= 2 * (played - 8)
+
+
 def test_a_game_that_raises_is_cut_where_each_agent_last_was():
     runner = runner_of("Script", {"crash_in": 2})
     fragments = [runner.sample() for _ in range(6)]

@@ -40,6 +40,7 @@ CASES = {
     "gru": (VECTOR, CHOICE, ["algorithm=r2d2", "algorithm.core=gru"]),
     "ppo": (VECTOR, UNBOUNDED, ["algorithm=ppo"]),
     "impala": (VECTOR, FORCES, ["algorithm=impala", "algorithm.core=lru"]),
+    "agent57": (VECTOR, CHOICE, ["algorithm=agent57"]),
     "a2c": (NESTED, CHOICE, ["algorithm=a2c"]),
     "rllib_dqn": (IMAGE, CHOICES, ["algorithm=rllib_dqn"]),
     "rllib_ppo": (NESTED, FORCES, ["algorithm=rllib_ppo"]),
@@ -100,7 +101,7 @@ def test_rllib_loads_a_module_that_acts_as_load_policy_does(case, monkeypatch):
     assert tree.map_structure(np.shape, module.observation_space.sample()) == tree.map_structure(
         np.shape, observations.sample()
     )
-    assert module.is_stateful() == ("algorithm=r2d2" in overrides)
+    assert module.is_stateful() == any(word in " ".join(overrides) for word in ("r2d2", "agent57", "core="))
     if module.is_stateful():
         state, halves = stack([module.get_initial_state()] * EPISODES), []
         for half in (slice(0, 1), slice(1, None)):

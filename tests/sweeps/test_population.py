@@ -53,15 +53,18 @@ def test_the_schedules_follow_the_weights_and_not_the_member():
     for member, env_steps, source, lr in [(a, 10, c, "6"), (b, 20, a, "12"), (a, 30, c, "1.5")]:
         member.takeovers.append(Takeover(env_steps=env_steps, source=source.name, setting={"algorithm.lr": lr}))
     assert json.loads(pbt.as_schedules(described, b)["algorithm.lr"]) == [[0, 3], [10, 3], [11, 6], [20, 6], [21, 12]]
+    falling = json.loads(pbt.as_schedules(described, b, lr_factor=[[0, 1], [40, 0]])["algorithm.lr"])
+    assert falling == [[0, 3], [10, 2.25], [11, 4.35], [20, 3], [21, 5.7], [40, 0]]
 
 
 def test_a_takeover_brings_weights_and_optimiser_and_leaves_the_replay_and_counts():
     weak, strong = (str(train(f"seed={seed}", f"stop.env_steps={500 + 300 * seed}").run_dir) for seed in range(2))
     before, theirs = (load_checkpoint(run_dir, "latest").snapshot for run_dir in (weak, strong))
-    assert take_over(weak, strong) and take_over(weak, strong)
+    assert take_over(weak, strong, 500) and take_over(weak, strong, 500)
     after = load_checkpoint(weak, "latest").snapshot
     np.testing.assert_equal((after.weights, after.learner), (theirs.weights, theirs.learner))
     assert (after.counters, after.parts) == (before.counters, before.parts) and before.counters != theirs.counters
+    assert take_over(weak, strong, 800) and load_checkpoint(weak, "latest").snapshot.counters.env_steps == 800
 
 
 @pytest.mark.parametrize(

@@ -56,12 +56,12 @@ def film_game(saved: Checkpoint, config: EnvConfig, settings: EvaluationConfig, 
             games.reset(seed)
             as_picture(games.first_env.render())
         _use_one_thread()
-        from rlpipe.acting.players import RandomPlayer, play_once, saved_player
+        from rlpipe.acting.players import MakePlayer, RandomPlayer, play_once, saved_player
         from rlpipe.runs.evaluators import opponent_of
         from rlpipe.runs.rebuild import algorithm_from
 
         algorithm = algorithm_from(saved.config, saved.spec, saved.snapshot.counters)
-        makers = [saved_player(algorithm, saved.snapshot.weights, settings.stochastic)]
+        makers: list[MakePlayer] = [saved_player(algorithm, saved.snapshot.weights, settings.stochastic)]
         makers += [opponent_of(config, settings, saved.spec) or RandomPlayer] * config.self_play
         rng, episode = np.random.default_rng(seed), Episode()
         seating = np.arange(len(games.agents))[None] * config.self_play

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from rlpipe.core.errors import ConfigError, is_disk_full
+from rlpipe.core.targets import is_local
 from rlpipe.runs.folder import RunFolder
 
 # In seconds of training. A video costs several seconds of one core, most of them to import torch.
@@ -119,6 +120,8 @@ def _film(run_dir: Path) -> int:
     from rlpipe.runs.loggers.video import record
 
     saved = load_checkpoint(run_dir, "best")
+    if is_local(saved.config["evaluation"].get("opponent") or ""):  # only the trial's process has it
+        saved.config["evaluation"]["opponent"] = None
     path = run_dir / _UNFINISHED / f"{saved.snapshot.counters.env_steps}.webm"
     try:
         record(saved, path, seed=0, enough=lambda steps: steps >= (_FEWEST_STEPS if wrap_up.is_set() else _MOST_STEPS))
