@@ -190,3 +190,11 @@ def test_frame_stacks_are_rebuilt_as_they_were_recorded():
     (episode,), feed = demonstrations(job.config, job.spec), algorithm_of(job).make_feed(job.config, Group(), 0)
     batch = feed.buffer.view.gather(feed.demonstrations.storage, np.arange(6), None)
     np.testing.assert_array_equal(batch.obs["obs"], episode.obs["obs"][:6])
+
+
+def test_a_dict_of_actions_fits_whatever_the_order_of_its_keys():
+    actions = spaces.Dict([("move", spaces.Discrete(3)), ("fire", spaces.Discrete(2))])
+    record(shown(True, actions={"move": np.array([2, 0, 1]), "fire": np.array([0, 1, 0])}), actions=actions)
+    env = gym_env("builders:AnySpaces-v0", observation_space=COUNTER[0], action_space=actions)
+    job = make_job(env=env | {"factored_actions": True}, replay={"demonstrations": "shown-v0"})
+    assert next(iter(demonstrations(job.config, job.spec))).action.tolist() == [[2, 0], [0, 1], [1, 0]]
