@@ -24,18 +24,20 @@ GROUPS = {
     "Acting": "load_policy Policy export_onnx Collector",
     "Callbacks": "Callback Run Evaluation",
     "Networks": "Network make_network Core EnvSpec",
-    "Algorithms": "OffPolicy OnPolicy ApexDQN R2D2 ApexDPG SAC PPO A2C IMPALA Inputs Decision Loss Column",
+    "Algorithms": "OffPolicy OnPolicy ApexDQN R2D2 Agent57 ApexDPG SAC PPO A2C IMPALA Inputs Decision Loss Column",
     "Batches": "Transitions Sequences Steps Rollouts",
 }
 # A class that is not here shows all of its own public methods. The others of these are for the plumbing.
 METHODS = {
-    "Algorithm": "make_module decide explore loss extra_columns learning_reward "
+    "Algorithm": "make_module decide explore loss extra_columns learning_reward take_in "
     "make_optimizer make_optimizers make_scheduler update_target",
     "OffPolicy": "first_priorities",
     "OnPolicy": "annotate",
     "R2D2": "unroll q_values td_loss",
     "Core": "forward",
-    **dict.fromkeys(f"ApexDQN ApexDPG SAC PPO A2C IMPALA Column EnvSpec Trainable {GROUPS['Batches']}".split(), ""),
+    **dict.fromkeys(
+        f"ApexDQN Agent57 ApexDPG SAC PPO A2C IMPALA Column EnvSpec Trainable {GROUPS['Batches']}".split(), ""
+    ),
 }
 ALIASES = {
     "A": "Tensor | np.ndarray",
