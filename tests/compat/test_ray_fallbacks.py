@@ -38,6 +38,7 @@ def assert_trains_without(names, loss):
     assert summary_of("run")["metrics"]["num_updates_lifetime"] > 0
 
 
+@pytest.mark.slow
 def test_a_run_trains_and_warns_without_the_fork_server_and_the_other_extras():
     others = [loss for name, loss in LOSSES.items() if name != FORKS]
     assert_trains_without(LOSSES, "\n".join([*others, "forks._WORKER += '_renamed'"]))

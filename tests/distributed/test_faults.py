@@ -150,7 +150,8 @@ def test_a_killed_trial_or_fork_server_costs_one_restart(name):
         finish(process, family)
 
 
-@pytest.mark.parametrize("moment", ["any", pytest.param("saving", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["any", "saving"])
 def test_a_killed_driver_leaves_no_process_and_resumes_with_two_learners(moment):
     with started(*RUN) as (process, family):
         wait_for_learning(process)

@@ -71,6 +71,7 @@ def test_masks_and_scales_reach_runners_through_the_server(server):
     assert result.metrics["env_runners/episode_return_mean"] > 8
 
 
+@pytest.mark.slow
 def test_ray_runners_of_two_learners_hold_the_ratio(server):
     with run(server, "cluster.num_env_runners=2", "cluster.num_learners=2") as (process, _):
         finish(process)

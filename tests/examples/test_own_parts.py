@@ -30,6 +30,7 @@ class Unfinished(rlpipe.OffPolicy): pass
 """
 
 
+@pytest.mark.slow
 def test_all_three_reach_every_ray_worker_from_a_users_yaml_and_load_again_elsewhere():
     shutil.copytree(EXAMPLES, "mine")
     command = [*COMMAND, "--config-dir", "conf", "experiment=mine", "logger=none", "run_dir=../run"]

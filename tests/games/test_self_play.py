@@ -93,7 +93,7 @@ def test_a_run_keeps_its_pool_and_is_scored_filmed_exported_and_drawn():
     )
     assert ["pool_win_rate" in row for row in evaluations[:2]] == [False, True]
     assert load_checkpoint(run_dir).elo == max(row["elo"] for row in evaluations)
-    ratings = {row["env_steps"]: row["elo"] for row in reversed(evaluations)}
+    ratings = {row["env_steps"]: row["elo"] for row in evaluations}
     assert len(saved.snapshot.pool) == 3 and all(r.elo == ratings[r.env_steps] for r in saved.snapshot.pool)
 
     assert saved.snapshot.pool[-1].env_steps == evaluations[-1]["env_steps"]

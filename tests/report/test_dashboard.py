@@ -27,7 +27,9 @@ def test_a_dry_run_prints_panels_whose_metrics_a_run_logs(capsys):
     panels = panels_of(view["spec"])
     lines = [panel["config"] for panel in panels if "metrics" in panel["config"]]
     drawn = {name for line in lines for name in line["metrics"]}
-    assert drawn - set(train().metrics) == {"env_runners/success_rate", "evaluation/success_rate"}
+    logged = {*train().metrics, *train("algorithm=agent57", "replay.samples_per_insert=0.5").metrics}
+    logged |= {*train("env=pettingzoo", "env.id=classic/tictactoe_v3", "evaluation.every_env_steps=500").metrics}
+    assert drawn - logged == {"env_runners/success_rate", "evaluation/success_rate"}
     assert "evaluation/video" in json.dumps(panels) and "return_by_epsilon_table" in json.dumps(panels)
 
 
@@ -37,7 +39,7 @@ def test_evaluations_are_drawn_at_their_own_steps_for_the_entity_that_runs_log_t
     view = json.loads(capsys.readouterr().out)
     assert view["entity"] == "lab"
     lines = [panel["config"] for panel in panels_of(view["spec"]) if "metrics" in panel["config"]]
-    assert len(lines) + 2 == 24
+    assert len(lines) + 2 == 30
     assert {
         (name.startswith("evaluation/"), line["xAxis"], line["xAxisTitle"])
         for line in lines
