@@ -1,3 +1,7 @@
 # @package _global_
 defaults:
   - r2d2_minatar
+  - _self_
+
+algorithm:
+  gamma: 0.99

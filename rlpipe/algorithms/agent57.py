@@ -20,13 +20,9 @@ from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.layers import Dense, ValueHead
-from rlpipe.networks.moments import Moments
-from rlpipe.networks.novelty import EpisodicMemory, RandomDistillation
+from rlpipe.networks.novelty import Cells, EpisodicNovelty, LifelongNovelty
 from rlpipe.ops.losses import sequence_priority
 from rlpipe.replay.sequences import Sequences
-
-_MOST_LIFELONG = 5
-_SURPRISE_MEMORY = 100  # fragments
 
 
 class Agent57Settings(R2D2Settings):
@@ -46,6 +42,8 @@ class FamilyHead(ValueHead):
         self.shape, self.dueling, self.is_extrinsic = (shape[0], shape[1] + dueling), dueling, is_extrinsic
         self.hidden = Dense(sizes := [size, *net.head_hidden], net.layer_norm)
         self.output = nn.Linear(sizes[-1], self.shape[0] * self.shape[1])
+        for parameter in self.output.parameters():  # until a reward comes, no noise competes with the bonus
+            nn.init.zeros_(parameter)
 
     def outputs(self) -> list[nn.Linear]:
         """The bonus does not count in the reward's unit."""
@@ -68,7 +66,7 @@ class FamilyQ(RecurrentQ):
         super().__init__(settings, spec, net)
         shape = settings.num_policies, self.num_actions
         self.head, self.intrinsic_head = (FamilyHead(self.size, shape, net, settings.dueling, e) for e in (True, False))
-        self.distillation, self.surprise = RandomDistillation(spec, net), Moments()
+        self.cells, self.lifelong = Cells(spec, net), LifelongNovelty()
         self.bandit = Bandit(settings.num_policies, settings.bandit_window)
         self.register_buffer("place", torch.linspace(0, 1, settings.num_policies), persistent=False)
 
@@ -81,7 +79,7 @@ class _Episodes:
 
     def __init__(self, num_envs: int) -> None:
         self.policy, self.returns = np.zeros(num_envs, np.int64), np.zeros(num_envs)
-        self.memory = EpisodicMemory(num_envs)
+        self.novelty = EpisodicNovelty(num_envs)
 
 
 class Agent57(R2D2):
@@ -99,11 +97,11 @@ class Agent57(R2D2):
         return FamilyQ(self.settings, self.spec, self.network)
 
     def extra_columns(self) -> dict[str, Column]:
-        return {"policy": Column((), "int8"), "return": Column(), "surprise": Column(), "bonus": Column()}
+        return {"policy": Column((), "int8"), "return": Column(), "cell": Column((), "int32"), "episodic": Column()}
 
     def mix(self, module: FamilyQ) -> Tensor:  # [2, J]
         """Each policy's weights on its extrinsic and its intrinsic value."""
-        curiosity = self.settings.curiosity * module.place**3
+        curiosity = self.settings.curiosity * module.place
         return torch.stack([1 - curiosity, curiosity])
 
     def discounts(self, module: FamilyQ) -> Tensor:  # [J]
@@ -111,53 +109,63 @@ class Agent57(R2D2):
         return 1 - (1 - self.settings.gamma) ** (1 - module.place) * (1 - self.settings.curious_gamma) ** module.place
 
     def mixed(self, module: FamilyQ, values: Tensor, mask: Tensor | None) -> Tensor:  # [..., 2, J, A] -> [..., J, A]
-        return forbid((self.mix(module).unsqueeze(-1) * values).sum(-3), None if mask is None else mask.unsqueeze(-2))
+        """A reward below 1 counts as small beside the bonus, or a slight step cost would outweigh all curiosity."""
+        extrinsic, intrinsic = (self.mix(module).unsqueeze(-1) * values).unbind(-3)
+        q = extrinsic * module.reward_unit.clamp(max=1) + intrinsic
+        return forbid(q, None if mask is None else mask.unsqueeze(-2))
+
+    def bonus(self, module: FamilyQ, cell: Tensor, episodic: Tensor) -> Tensor:  # [...] each
+        """For the step that has led to a row. The counts are today's, so an old step's bonus does not go stale."""
+        return episodic * module.lifelong(cell)
 
     def decide(self, module: FamilyQ, inputs: Inputs) -> Decision[Tensor]:  # type: ignore[override]
         features, state = self._step(module, inputs)
         values = module.values(features, inputs.action_mask)
         q = self.mixed(module, values, inputs.action_mask)  # [B, J, A]
-        greedy, (embedding, surprise) = self._values.greedy(q), module.distillation(inputs.obs)
+        greedy = self._values.greedy(q)
         extras = {
-            "q": q[:, 0],
+            "q": forbid(values[:, 0, 0], inputs.action_mask),
             "family_q": q,
             "family_greedy": greedy,
             "values": values,
-            "embedding": embedding,
-            "surprise": surprise,
-            "lifelong": (1 + module.surprise(surprise)).clamp(1, _MOST_LIFELONG),
+            "cell": module.cells(inputs.obs),
             "chances": module.bandit.chances(self.settings.bandit_epsilon).expand(q.shape[0], -1),
             "first": (inputs.prev_action < 0).reshape(q.shape[0], -1)[:, 0],
             "reward": inputs.prev_reward,
         }
-        return Decision(greedy[:, 0], self._plain(self._values.best(q[:, 0])) * module.reward_unit, state, extras)
+        return Decision(greedy[:, 0], self._plain(self._values.best(extras["q"])) * module.reward_unit, state, extras)
 
     def explore(
         self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, Arrays]:
-        """The bandit picks a policy for each episode. A row's bonus is for the step that has led to it."""
+        """The bandit picks a policy for each episode."""
         seen, first = decision.extras, decision.extras["first"]
         episodes = self._episodes.get(len(rank)) or self._episodes.setdefault(len(rank), _Episodes(len(rank)))
         if first.any():
             chances = seen["chances"][0].astype(float)
             episodes.policy[first] = rng.choice(len(chances), first.sum(), p=chances / chances.sum())
         episodes.returns = (episodes.returns + seen["reward"]) * ~first
-        bonus = episodes.memory.visit(seen["embedding"], first) * seen["lifelong"]
+        episodic = episodes.novelty.visit(seen["cell"], first).astype("float32")
         greedy, q = (seen[name][np.arange(len(rank)), episodes.policy] for name in ("family_greedy", "family_q"))
         action, _ = super().explore(Decision(greedy, decision.value, decision.state, {"q": q}), rank, rng)
-        notes = {name: seen[name] for name in ("values", "family_greedy", "surprise")}
-        return action, notes | {"policy": episodes.policy, "return": episodes.returns, "bonus": bonus.astype("float32")}
+        notes = {"values": seen["values"], "family_greedy": seen["family_greedy"], "cell": seen["cell"].astype("int32")}
+        return action, notes | {"policy": episodes.policy, "return": episodes.returns, "episodic": episodic}
 
     def take_in(self, module: FamilyQ, rows: Arrays) -> Arrays:  # type: ignore[override]
-        surprise = torch.tensor(rows["surprise"].ravel(), device=module.place.device)
-        module.surprise.update(surprise, Group(), _SURPRISE_MEMORY)
+        cell, episodic = (torch.tensor(rows[name].ravel(), device=module.place.device) for name in ("cell", "episodic"))
+        module.lifelong.record(cell)
         policy, returns = rows["policy"][rows["final"]], rows["return"][rows["final"]]  # of the episodes that ended
         if len(policy):
             module.bandit.record(torch.from_numpy(policy), torch.from_numpy(returns))
-        logged = {"bonus": rows["bonus"], "surprise": rows["surprise"]}
+        novelty = {"bonus": self.bonus(module, cell, episodic), "cells": module.lifelong.visits.count_nonzero()[None]}
+        logged = {name: x.cpu().numpy() for name, x in novelty.items()}
         for j in range(self.settings.num_policies):
             logged |= {f"policy/{j}/share": policy == j, f"policy/{j}/episode_return_mean": returns[policy == j]}
         return logged
+
+    def calibrate(self, module: FamilyQ, batch: Sequences, group: Group) -> bool:  # type: ignore[override]
+        obs = {name: x[self.settings.burn_in :].flatten(0, 1) for name, x in batch.obs.items()}
+        return module.cells.fit(obs, group) & super().calibrate(module, batch, group)
 
     def loss(self, module: FamilyQ, target: FamilyQ, batch: Sequences, weights: Tensor) -> Loss:  # type: ignore[override]
         length, mask = self.settings.sequence_length, mask_of(self.spec, batch.obs)
@@ -172,7 +180,7 @@ class Agent57(R2D2):
         steps = is_step.sum()
         count = steps.new_full((), len(weights)) if self.settings.sum_over_time else steps
         shares = (weights * is_step / count)[..., None, None] * self.mix(module)
-        total = self.penalty(error.flatten(), shares.flatten()) + self.distillation_loss(module, batch, weights)
+        total = self.penalty(error.flatten(), shares.flatten())
         q = self._plain(self._values.of(values[:length, :, 0, 0].detach(), batch.action[:length]))
         size = self._error_size(module, error.detach())
         metrics = {
@@ -191,7 +199,7 @@ class Agent57(R2D2):
             values: `[T, B, 2, J, A]`, its own.
             next_values: The same from the target.
             greedy: `[T, B, J]`, each policy's action.
-            rows: `action`, `reward`, `bonus`, `terminated` and `final`, `[T, B]` each.
+            rows: `action`, `reward`, `cell`, `episodic`, `terminated` and `final`, `[T, B]` each.
         """
 
         def of(q: Tensor, action: Tensor) -> Tensor:  # [T, B, 2, J, A], [T, B, J or 1, ...] -> [T, B, 2, J]
@@ -199,21 +207,14 @@ class Agent57(R2D2):
 
         q = of(values, rows["action"].unsqueeze(2))[:-1]
         with torch.no_grad():
-            bonus = self.settings.bonus_scale * rows["bonus"].roll(-1, 0)
+            bonus = self.settings.bonus_scale * self.bonus(module, rows["cell"], rows["episodic"]).roll(-1, 0)
             reward = torch.stack([rows["reward"] / module.reward_unit, bonus], -1).unsqueeze(-1)
-            terminated, final = rows["terminated"][..., None, None], rows["final"][..., None, None]
+            # The intrinsic value outlives an episode, or curious policies would shun every goal that ends one.
+            terminated = torch.stack([rows["terminated"], torch.zeros_like(rows["terminated"])], -1).unsqueeze(-1)
+            final = rows["final"][..., None, None]
             target = self._target(reward, terminated, final, of(next_values, greedy), self.discounts(module))
             target = self.widen_gap(target, q, of(values, greedy)[:-1])
         return target - q
-
-    def distillation_loss(self, module: FamilyQ, batch: Sequences, weights: Tensor) -> Tensor:
-        """On the rows up to the next sequence's first, so that each observation counts about once."""
-        start, count = self.settings.burn_in, self.settings.stride + 1
-        _, surprise = module.distillation(
-            {name: x[start : start + count].flatten(0, 1) for name, x in batch.obs.items()}
-        )
-        shares = weights * (batch.final[:count].cumsum(0) <= 1)  # an episode's last observation too
-        return torch.dot(surprise, shares.flatten()) / shares.numel()
 
     def _first_errors(self, module: FamilyQ, rows: Mapping[str, Tensor]) -> Tensor:  # type: ignore[override]
         rows = {name: x.to(module.place.device) for name, x in rows.items()}

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+_LEAST_DEVIATION = 0.1  # or slight step costs would settle the choice before any prize is found
+
 
 class Bandit(nn.Module):
     """Its window is buffers, so it reaches the runners and the checkpoints with the weights."""
@@ -27,11 +29,11 @@ class Bandit(nn.Module):
         self.best.copy_(is_best / is_best.sum())
 
     def upper_bounds(self) -> Tensor:  # [arms]
-        """Mean return + deviation / sqrt(count). The deviation is the whole window's, so returns may have any unit."""
+        """Mean return + deviation / sqrt(count). The deviation is the whole window's, so returns may be of any size."""
         played = self.arms == torch.arange(len(self.best), device=self.arms.device)[:, None]  # [arms, window]
         count, is_filled = played.sum(1), self.arms >= 0
         returns = self.returns.double()
         centred = (returns - (returns * is_filled).sum() / count.sum()) * is_filled
-        deviation = (centred.square().sum() / count.sum()).sqrt()
+        deviation = (centred.square().sum() / count.sum()).sqrt().clamp(min=_LEAST_DEVIATION)
         bounds = (played * returns).sum(1) / count + deviation / count.sqrt()
         return bounds.masked_fill(count == 0, torch.inf)

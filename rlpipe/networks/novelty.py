@@ -1,53 +1,87 @@
-"""How new an observation is: to the whole run, and to its own episode."""
+"""How new an observation is, to its episode and to the whole run, by counts of its hash (Tang et al., 2017)."""
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlpipe.core.config import NetworkConfig
+from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
-from rlpipe.networks.custom import make_network
+from rlpipe.networks.encoder import Encoder
+from rlpipe.networks.moments import Moments
 
-EMBEDDING_SIZE = 32
-_REMEMBERED = 256  # distinct observations of an episode
-_SAME = 1e-3  # of the mean squared distance; nearer embeddings count as one
+_BITS = 16
+NUM_CELLS = 2**_BITS
+_MOST_LIFELONG = 10
+_USUAL_OVER = 20  # fragments
 
 
-class RandomDistillation(nn.Module):
-    """RND (Burda et al., 2018): a predictor of a fixed random network errs most where it has trained least."""
+class Cells(nn.Module):
+    """A locality-sensitive hash (Datar et al., 2004). Each bit tells odd from even slabs along a random direction."""
+
+    directions: Tensor
+    offsets: Tensor
+    scale: Tensor
+    bit_values: Tensor
 
     def __init__(self, spec: EnvSpec, config: NetworkConfig) -> None:
         super().__init__()
-        self.random, self.predictor = (
-            nn.Sequential(encoder := make_network(spec, config), nn.Linear(encoder.size, EMBEDDING_SIZE))
-            for _ in range(2)
-        )
-        self.random.requires_grad_(False)
+        # Nothing in it may follow the data, or old counts would belong to other observations.
+        only_flattens = {"encoder": "mlp", "hidden": [], "normalize": False, "precision": "float32"}
+        self.flat = Encoder(spec, config.model_copy(update=only_flattens))
+        self.register_buffer("directions", torch.randn(self.flat.size, _BITS))
+        self.register_buffer("offsets", torch.rand(_BITS))
+        self.register_buffer("scale", torch.zeros(self.flat.size))  # until `fit`, all observations share a cell
+        self.register_buffer("bit_values", 2 ** torch.arange(_BITS), persistent=False)
 
-    def forward(self, obs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:  # [N, ...] -> [N, D], [N]
-        """The random embedding, and the predictor's mean squared error."""
-        with torch.no_grad():
-            embedding = self.random(obs)
-        return embedding, (self.predictor(obs) - embedding).square().mean(-1)
+    def forward(self, obs: dict[str, Tensor]) -> Tensor:  # name -> [N, ...] -> [N]
+        slabs = ((self.flat(obs) * self.scale) @ self.directions + self.offsets).floor().long()
+        return (slabs % 2 * self.bit_values).sum(-1)
+
+    def fit(self, obs: dict[str, Tensor], group: Group) -> bool:  # name -> [N, ...]
+        """Once: each entry counts in its own range, and a slab is as wide as these observations' deviation."""
+        if not self.scale.any():
+            x = self.flat(obs)
+            spans = x.amax(0) - x.amin(0)
+            if spans.any():
+                scale = 1 / spans.where(spans > 0, spans[spans > 0].median())
+                self.scale.copy_(scale / (x * scale).var(0).sum().sqrt() / group.size)
+            group.all_reduce(self.scale)
+        return bool(self.scale.any())
 
 
-class EpisodicMemory:
-    """The embeddings that each of B environments has met in its episode (after Badia et al., 2020)."""
+class LifelongNovelty(nn.Module):
+    """1 / sqrt(visits), in units of its mean over the latest steps, so that it does not fade as the run goes on."""
 
-    def __init__(self, num_envs: int, size: int = EMBEDDING_SIZE, capacity: int = _REMEMBERED) -> None:
-        self._seen = np.zeros((num_envs, capacity, size), np.float32)
-        self._count = np.zeros(num_envs, np.int64)
+    visits: Tensor
 
-    def visit(self, embedding: np.ndarray, first: np.ndarray) -> np.ndarray:  # [B, D], [B] bool -> [B]
-        """The novelty: 0 for one that the episode has seen, and near 1 for one that is far from all those."""
-        self._count[first] = 0
-        offsets = self._seen[:, : max(1, self._count.max())] - embedding[:, None]
-        distance = np.einsum("bmd,bmd->bm", offsets, offsets)  # squared
-        is_used = np.arange(distance.shape[1]) < self._count[:, None]
-        nearest = distance.min(1, initial=np.inf, where=is_used)
-        radius = _SAME * distance.sum(1, where=is_used) / np.maximum(1, is_used.sum(1)) + np.finfo(np.float32).tiny
-        novelty = 1 - radius / (nearest + radius)
-        (new,) = np.nonzero(novelty > 0.5)
-        self._seen[new, self._count[new] % self._seen.shape[1]] = embedding[new]
-        self._count[new] += 1
-        return novelty
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("visits", torch.zeros(NUM_CELLS, dtype=torch.int32))
+        self.usual = Moments()
+        self.usual.mean.fill_(1)
+
+    def forward(self, cells: Tensor) -> Tensor:  # [...]
+        return (self._rarity(cells) / self.usual.mean).clamp(max=_MOST_LIFELONG)
+
+    def record(self, cells: Tensor) -> None:  # [N]
+        self.visits.index_add_(0, cells, self.visits.new_ones(len(cells)))
+        self.usual.update(self._rarity(cells), Group(), _USUAL_OVER)
+
+    def _rarity(self, cells: Tensor) -> Tensor:
+        return self.visits[cells].clamp(min=1).float().rsqrt()
+
+
+class EpisodicNovelty:
+    """The cells that each of B environments has met in its episode."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._is_met = np.zeros((num_envs, NUM_CELLS), bool)
+
+    def visit(self, cells: np.ndarray, first: np.ndarray) -> np.ndarray:  # [B], [B] bool -> [B] bool
+        """True where it is the episode's first visit."""
+        self._is_met[first] = False
+        places = np.arange(len(cells)), cells
+        is_new = ~self._is_met[places]
+        self._is_met[places] = True
+        return is_new

@@ -15,7 +15,8 @@ from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
 from rlpipe.algorithms.reward_unit import change_unit
 from rlpipe.core.fragment import NO_ITEM, Weights
 from rlpipe.core.group import Group
-from rlpipe.networks.novelty import EpisodicMemory
+from rlpipe.core.spec import ObsPart
+from rlpipe.networks.novelty import Cells, EpisodicNovelty, LifelongNovelty
 from rlpipe.runs.checkpoints import load_checkpoint
 
 SETTINGS = R2D2_SETTINGS | {
@@ -32,7 +33,11 @@ SETTINGS = R2D2_SETTINGS | {
 def built(length=7, **settings):
     job = make_job(algorithm=SETTINGS | settings, env=counter_env(length=length))
     algorithm = algorithm_of(job)
-    return job, algorithm, make_module(algorithm, seed=1)
+    module = make_module(algorithm, seed=1)
+    torch.manual_seed(0)
+    for head in (module.head, module.intrinsic_head):  # which start at 0
+        torch.nn.init.normal_(head.output.weight, std=0.3)
+    return job, algorithm, module
 
 
 def recorded(bandit, arms, returns):
@@ -45,7 +50,7 @@ def test_the_bandit_tries_each_arm_first():
     assert recorded(Bandit(4, 8), [0, 2], [9, 9]).chances(0.5).tolist() == [0.125, 0.375, 0.125, 0.375]
 
 
-@pytest.mark.parametrize("unit", [1, 1e-6, 1e6])
+@pytest.mark.parametrize("unit", [1, 0.1, 1e6])
 def test_the_bandits_bounds_count_in_the_deviation_of_its_window(unit):
     # The window keeps 2, 4, 4, 4, 5, 5, 7, 9, whose deviation is 2.
     returns = [unit * value for value in (100, 2, 4, 4, 4, 5, 5, 7, 9)]
@@ -54,49 +59,92 @@ def test_the_bandits_bounds_count_in_the_deviation_of_its_window(unit):
     assert bandit.chances(0.3).tolist() == pytest.approx([0.1, 0.1, 0.8])
 
 
-def test_where_all_returns_are_equal_the_bandit_has_no_favourite():
-    assert recorded(Bandit(2, 3), [0, 0, 0, 1, 0], [0.1] * 5).chances(0).tolist() == [0.5, 0.5]
+def test_slight_differences_in_return_do_not_settle_the_bandits_choice():
+    bandit = recorded(Bandit(2, 5), [0, 0, 0, 0, 1], [0, 0, 0, 0, -0.01])
+    assert bandit.upper_bounds().tolist() == pytest.approx([0.1 / 2, 0.1 - 0.01])
 
 
-def test_episodic_novelty_by_hand():
-    memory = EpisodicMemory(1, size=1)
-    visits = [(0, True), (10, False), (10, False), (0.1, False), (0, True)]
-    found = [memory.visit(np.float32([[x]]), np.array([first]))[0] for x, first in visits]
-    # 0.1 lies 0.01 from the nearest, squared, and 49.01 from the two on average.
-    assert found == pytest.approx([1, 100 / 100.1, 0, 0.01 / (0.01 + 0.04901), 1], abs=1e-5)
+def test_where_all_returns_are_equal_the_bandit_picks_the_least_played():
+    assert recorded(Bandit(3, 4), [1, 0, 0, 1, 2], [0.1] * 5).chances(0).tolist() == [0, 0.5, 0.5]
+
+
+def fitted_cells(x):
+    part = ObsPart(name="obs", kind="vector", source_shape=x.shape[1:], dtype="float32")
+    job, _, _ = built()
+    torch.manual_seed(0)
+    cells = Cells(job.spec.model_copy(update={"parts": (part,)}), job.config.network)
+    return cells, cells.fit({"obs": x}, Group())
+
+
+def test_a_cell_is_the_parity_of_each_slab():
+    cells, _ = fitted_cells(torch.tensor([[0.0, 0], [4, 100]]))  # 0 to 1 in their ranges, with a deviation of 1 in all
+    assert cells.scale.tolist() == pytest.approx([1 / 4, 1 / 100])
+    cells.offsets.fill_(0.25)
+    cells.directions.zero_()[:, :3] = torch.tensor([[1.0, 0, -1], [0, 1, 0]])
+    assert cells({"obs": torch.tensor([[0.0, 0], [2, 100], [4, 200]])}).tolist() == [0b000, 0b110, 0b101]
+
+
+def test_cells_tell_apart_states_that_the_fit_never_saw_and_join_those_that_hardly_differ():
+    cells, _ = fitted_cells(torch.eye(100)[:5])
+    found, nudged = (cells({"obs": torch.eye(100) + nudge}) for nudge in (0, 1e-5))
+    assert len(found.unique()) >= 99 and (found == nudged).sum() >= 98
+
+
+def test_cells_wait_for_observations_that_differ_and_then_stay():
+    cells, is_fitted = fitted_cells(torch.ones(4, 1))
+    assert not is_fitted
+    for far in (2.0, 50.0):
+        assert cells.fit({"obs": torch.tensor([[0], [far]])}, Group())
+        assert cells.scale.item() == pytest.approx(0.5**0.5)
+
+
+def test_lifelong_novelty_by_hand():
+    novelty = LifelongNovelty()
+    novelty.record(torch.tensor([7, 7, 7, 7, 9]))  # 1 / sqrt(visits) is 0.6 on average
+    assert novelty(torch.tensor([7, 9, 0])).tolist() == pytest.approx([0.5 / 0.6, 1 / 0.6, 1 / 0.6])
+    novelty.record(torch.full((10**4,), 3))
+    assert novelty(torch.tensor([3, 0])).tolist() == pytest.approx([0.01 / (103 / 10005), 10])
 
 
 @given(st.lists(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 9)), min_size=2, max_size=2), max_size=30))
-def test_episodic_novelty_is_that_of_a_list_of_the_latest_first_visits(steps):
-    memory, seen = EpisodicMemory(2, size=5, capacity=3), [[], []]
+def test_episodic_novelty_is_that_of_a_set_for_each_episode(steps):
+    novelty, seen = EpisodicNovelty(2), [set(), set()]
     for step in steps:
-        places, first = np.array(step)[:, 0], np.array(step)[:, 1] == 0
-        novelty = memory.visit(np.eye(5, dtype=np.float32)[places], first)
-        for b, place in enumerate(places):
-            seen[b] = [] if first[b] else seen[b][-3:]
-            assert novelty[b] == pytest.approx(float(place not in seen[b]), abs=2e-3)
-            seen[b] += [place] * (place not in seen[b])
+        cells, first = np.array(step)[:, 0], np.array(step)[:, 1] == 0
+        seen = [set() if begins else met for met, begins in zip(seen, first, strict=True)]
+        assert novelty.visit(cells, first).tolist() == [cell not in met for cell, met in zip(cells, seen, strict=True)]
+        seen = [met | {cell} for cell, met in zip(cells, seen, strict=True)]
 
 
 def test_the_family_runs_from_no_curiosity_to_the_most():
     _, algorithm, module = built()
-    np.testing.assert_allclose(algorithm.mix(module), [[1, 0.9, 0.2], [0, 0.1, 0.8]], atol=1e-6)
+    np.testing.assert_allclose(algorithm.mix(module), [[1, 0.6, 0.2], [0, 0.4, 0.8]], atol=1e-6)
     assert algorithm.discounts(module).tolist() == pytest.approx([0.5, 0.75, 0.875])
 
 
 def test_both_values_follow_the_action_of_their_mixture_and_a_step_gets_the_next_rows_bonus():
     _, algorithm, module = built(n_step=1, value_rescaling=False)
     module.reward_unit.fill_(2)
+    module.lifelong.visits[:3] = torch.tensor([1, 16, 4])
+    module.lifelong.usual.mean.fill_(1 / 8)  # so the bonuses are 8, 2 and 4
     values = torch.tensor([[4.0, 0], [0, 8]])[:, None].expand(3, 1, 2, 3, 2)  # action 0 pays, and 1 is novel
     greedy = algorithm.mixed(module, values, None).argmax(-1)
-    assert greedy[0, 0].tolist() == [0, 0, 1]
-    rows = {"action": [0, 1, 0], "reward": [2.0, 6, 0], "bonus": [100.0, 2, 4]}
+    assert greedy[0, 0].tolist() == [0, 1, 1]
+    rows = {"action": [0, 1, 0], "reward": [2.0, 6, 0], "cell": [0, 1, 2], "episodic": [1.0, 1, 1]}
     rows |= {"terminated": [False, True, False], "final": [False, False, True]}
     errors = algorithm.td_errors(
         module, values, 2 * values, greedy, {k: torch.tensor(v)[:, None] for k, v in rows.items()}
     )
-    assert errors[0, 0].tolist() == [[1 + 0.5 * 8 - 4, 1 + 0.75 * 8 - 4, 1 - 4], [1, 1, 1 + 0.875 * 16]]
-    assert errors[1, 0].tolist() == [[3, 3, 3], [2 - 8] * 3]
+    assert errors[0, 0].tolist() == [[1 + 0.5 * 8 - 4, 1 - 4, 1 - 4], [1, 1 + 0.75 * 16, 1 + 0.875 * 16]]
+    # The episode's end stops the extrinsic value alone.
+    assert errors[1, 0].tolist() == [[3, 3, 3], [2 - 8, 2 + 0.75 * 16 - 8, 2 + 0.875 * 16 - 8]]
+
+
+def test_a_slight_reward_unit_counts_as_slight_beside_the_bonus_and_leaves_the_first_policy_its_order():
+    _, algorithm, module = built()
+    module.reward_unit.fill_(1e-3)
+    values = torch.tensor([[40.0, 0], [0, 1]])[:, None].expand(2, 3, 2)
+    assert algorithm.mixed(module, values, None).argmax(-1).tolist() == [0, 1, 1]
 
 
 def test_a_new_reward_unit_leaves_the_intrinsic_values():
@@ -111,6 +159,8 @@ def test_with_equal_weights_the_learner_finds_the_runners_priorities(core):
     job, algorithm, module = built(core=core, advantage_learning=0.5)
     runner, feed = EnvRunner(job, 0), algorithm.make_feed(job.config, Group(), 0)
     first = []
+    module.cells.scale.fill_(1)
+    module.lifelong.visits.random_(1, 9)
     for _ in range(4):
         feed.buffer.add(fragment := runner.sample(Weights(0, get_weights(module))))
         first += fragment.priority[fragment.priority != NO_ITEM].tolist()
@@ -138,8 +188,11 @@ def test_a_run_logs_its_exploration_and_a_resume_keeps_it():
     result = train(*brief, "env=gym", "env.id=Taxi-v3", "env.action_mask=info", "+env.kwargs.max_episode_steps=10")
     assert result.metrics["exploration/bonus"] > 0
     assert sum(result.metrics[f"exploration/policy/{j}/share"] for j in range(4)) == pytest.approx(1)
-    before = load_checkpoint(result.run_dir, "latest").snapshot.weights["bandit.arms"]
+    assert 100 < result.metrics["exploration/cells"] <= 501  # Taxi's states, and the cell of the steps before the fit
+    before = load_checkpoint(result.run_dir, "latest").snapshot.weights
     rlpipe.resume(result.run_dir, ["stop.env_steps=4000"])
-    after = load_checkpoint(result.run_dir, "latest").snapshot.weights["bandit.arms"]
-    before, after = before[before >= 0].tolist(), after[after >= 0].tolist()
+    after = load_checkpoint(result.run_dir, "latest").snapshot.weights
+    assert (after["cells.scale"] == before["cells.scale"]).all()
+    assert (after["lifelong.visits"] >= before["lifelong.visits"]).all() and after["lifelong.visits"].sum() >= 4000
+    before, after = ([arm for arm in weights["bandit.arms"].tolist() if arm >= 0] for weights in (before, after))
     assert 50 < len(before) < len(after) and after[: len(before)] == before

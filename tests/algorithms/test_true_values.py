@@ -16,9 +16,18 @@ PPO = ["algorithm=ppo", "algorithm.lr=3e-3", "algorithm.batch_size=128", "stop.e
 A2C = ["algorithm=a2c", "algorithm.lr=1e-2", "algorithm.batch_size=128", "stop.env_steps=16000"]
 IMPALA = ["algorithm=impala", *A2C[1:]]
 DPG = ["algorithm=apex_dpg", "network.hidden=[32,32]", "algorithm.lr=3e-3", "replay.samples_per_insert=8"]
+AGENT57 = ["algorithm=agent57", *R2D2[1:], "algorithm.curious_gamma=0.5"]
 APEX, R2D2 = ([*settings, "algorithm.target_update_every=20"] for settings in (APEX, R2D2))
-CASES = [(APEX, 1), (R2D2, 0.02), (R2D2, 100), (PPO, 100), (A2C, 0.02), (IMPALA, 100)]
-IDS = ["apex", "r2d2-small-rewards", "r2d2-large-rewards", "ppo-large-rewards", "a2c-small-rewards", "impala"]
+CASES = [(APEX, 1), (R2D2, 0.02), (R2D2, 100), (AGENT57, 0.02), (PPO, 100), (A2C, 0.02), (IMPALA, 100)]
+IDS = [
+    "apex",
+    "r2d2-small-rewards",
+    "r2d2-large-rewards",
+    "agent57",
+    "ppo-large-rewards",
+    "a2c-small-rewards",
+    "impala",
+]
 
 
 def learn(algorithm, env_id, reward, *overrides):

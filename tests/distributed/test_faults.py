@@ -213,6 +213,7 @@ def test_an_environment_that_always_kills_its_process_fails_the_run():
     [
         "algorithm=apex_dqn cluster.num_learners=2",
         "algorithm=r2d2 cluster.num_learners=2 algorithm.sequence_length=4",
+        "algorithm=agent57 cluster.num_learners=2 algorithm.gamma=0.99",
         "algorithm=ppo cluster.num_learners=2",
         "algorithm=ppo cluster.inference=central cluster.num_env_runners=2",
         "algorithm=ppo cluster.num_learners=4 cluster.num_envs_per_env_runner=50",
