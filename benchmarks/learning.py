@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from common import ROOT, load, machine, read_rows, save, train
+from door_key import DEMONSTRATIONS, write_demonstrations
 from tasks import TASKS, Task
 
 _CURVE_POINTS = 100
 
 
 def run_seed(name: str, task: Task, seed: int) -> dict[str, Any]:
+    if DEMONSTRATIONS in task.overrides and not (ROOT / DEMONSTRATIONS).exists():
+        write_demonstrations(ROOT / DEMONSTRATIONS)
     limits = {"time_s": task.seconds, "env_steps": task.env_steps, "eval_return": task.enough}
     stop = [f"stop.{key}={json.dumps(limit)}" for key, limit in limits.items()]
     # CartPole's row is the bare command, which must end by itself.

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from door_key import DEMONSTRATIONS, DOOR_KEY
+
 
 @dataclass(frozen=True)
 class Task:
@@ -22,6 +24,7 @@ _CUE = (
     "cluster=inline algorithm=r2d2 env=gym env.id=benchmarks.memory_task:HeldCue-v0 evaluation.episodes=64 "
     "algorithm.sequence_length=8 algorithm.core_size=32 network.hidden=[32] algorithm.lr=3e-3"
 )
+_SHOWN = f"algorithm=r2d2 env=gym env.id={DOOR_KEY} replay.demonstrations={DEMONSTRATIONS}"
 _NO_STATE, _NO_BURN_IN = "algorithm.stored_state=false", "algorithm.burn_in=0"
 
 
@@ -44,6 +47,34 @@ def _pong(algorithm: str, seconds: int, sticky: bool = False) -> Task:
 def _atari(game: str, target: float, enough: float) -> Task:
     overrides = f"experiment=atari_cpu env.game={game}"
     return Task(f"{game.title()}, sticky", "Ape-X", overrides, 900, target, 10, seeds=1, enough=enough)
+
+
+def _long_memory(env: str, target: float, enough: float) -> Task:
+    overrides = f"experiment=long_memory env=gym env.id=popgym-{env}-v0"
+    return Task(f"POPGym {env}", "R2D2, LRU", overrides, 600, target, 100, seeds=2, enough=enough)
+
+
+def _no_velocity(algorithm: str) -> Task:
+    overrides = f"algorithm={algorithm.lower()} algorithm.core=lru env=cartpole_no_velocity"
+    return Task("CartPole without velocities", f"{algorithm}, LRU", overrides, 120, 475, 100, seeds=2, enough=495)
+
+
+def _sparse(name: str, title: str, env: str, seconds: int, target: float, enough: float) -> dict[str, Task]:
+    """With its control."""
+    env = f"env=gym env.id={env}"
+    return {
+        name: Task(title, "Agent57", f"algorithm=agent57 {env}", seconds, target, 100, seeds=2, enough=enough),
+        f"{name}_control": Task(title, "R2D2", f"algorithm=r2d2 {env}", seconds, None, 100, seeds=1, enough=enough),
+    }
+
+
+def _dense(algorithm: str, breakout_steps: int) -> dict[str, Task]:
+    name, chosen = algorithm.lower(), f"algorithm={algorithm.lower()}"
+    breakout = f"{chosen} env=minatar env.game=breakout"
+    return {
+        f"cartpole_{name}": Task("CartPole-v1", algorithm, chosen, 120, 475, 100, seeds=2, enough=495),
+        f"breakout_{name}": Task("MinAtar Breakout", algorithm, breakout, None, None, 50, 2, env_steps=breakout_steps),
+    }
 
 
 def _mujoco(env: str, algorithm: str, target: float, enough: float) -> Task:
@@ -75,6 +106,17 @@ TASKS = {
     ),
     "no_velocity_control": Task("CartPole without velocities", "Ape-X", "env=cartpole_no_velocity", 120, None, 100, 1),
     "repeat_previous_control": Task("POPGym RepeatPreviousEasy", "Ape-X", _POPGYM, 120, None, 100, 1),
+    "long_previous": _long_memory("RepeatPreviousMedium", 0.8, 0.95),
+    "long_first": _long_memory("RepeatFirstMedium", 0.95, 0.99),
+    "long_count": _long_memory("CountRecallEasy", 0.5, 0.65),
+    "no_velocity_ppo": _no_velocity("PPO"),
+    "no_velocity_impala": _no_velocity("IMPALA"),
+    **_sparse("deep_sea", "DeepSea 30", "benchmarks.deep_sea:DeepSea-v0", 300, 0.99, 0.98),
+    **_sparse("door_key", "DoorKey-8x8", DOOR_KEY, 300, 0.9, 0.965),
+    **_sparse("key_corridor", "KeyCorridorS3R3", "MiniGrid-KeyCorridorS3R3-v0", 1200, 0.8, 0.89),
+    "door_key_shown": Task("DoorKey-8x8", "R2D2, 20 demonstrations", _SHOWN, 180, 0.9, 100, seeds=2, enough=0.965),
+    **_dense("R2D2", 300_000),
+    **_dense("Agent57", 600_000),
     "dpg_pendulum": Task("Pendulum-v1", "Ape-X DPG", "algorithm=apex_dpg env=pendulum", 90, -200, 100, enough=-165),
     "dpg_half_cheetah": _mujoco("HalfCheetah-v5", "apex_dpg", 7000, 7500),
     "dpg_hopper": _mujoco("Hopper-v5", "apex_dpg", 2500, 3000),
