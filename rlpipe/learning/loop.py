@@ -265,8 +265,12 @@ class LearnerLoop:
         self._watch.lap(_INSERT)
 
     def _show_algorithm(self, fragment: Fragment) -> None:
+        if type(self._algorithm).take_in is Algorithm.take_in:  # so that it need not wait for the lock
+            return
         rows = {name: getattr(fragment, name) for name in ("action", "reward", "first", "terminated", "final")}
-        for name, values in self._algorithm.take_in(self.learner.module, rows | fragment.notes).items():
+        with self._updates.lock:
+            logged = self._algorithm.take_in(self.learner.module, rows | fragment.notes)
+        for name, values in logged.items():
             self._tally.add(metrics.EXPLORATION_PREFIX + name, float(np.sum(values)), np.size(values))
 
     def _follow_schedules(self, env_steps: int) -> None:

@@ -1,5 +1,6 @@
 """Where a learner's updates are launched: in its loop, or on a thread that does nothing else."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -22,10 +23,12 @@ class Updates:
 
     Attributes:
         algorithm: The one whose clock the loop sets, and whose settings the feed follows.
+        lock: Held while an update is launched, which may check a recorded graph against the module's buffers.
     """
 
     def __init__(self, learner: Learner) -> None:
         self._learner, self.algorithm = learner, learner.algorithm
+        self.lock = threading.Lock()
 
     @property
     def count(self) -> int:
@@ -91,7 +94,8 @@ class ThreadedUpdates(Updates):
 
     def _launch(self, launch: Launch, env_steps: int) -> tuple[list[Priorities], Tally, _Copy | None]:
         self._learner.algorithm.run_clock.set(env_steps, self._learner.updates)
-        finished = launch(tally := Tally())
+        with self.lock:
+            finished = launch(tally := Tally())
         return finished, tally, None if self._learner.updates % _COPY_EVERY else self._copy_weights()
 
     def _copy_weights(self) -> _Copy:
