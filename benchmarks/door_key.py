@@ -1,5 +1,6 @@
 """Demonstrations of MiniGrid's DoorKey, by a planner that sees the whole grid."""
 
+import shutil
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,6 +45,7 @@ def write_demonstrations(folder: Path, episodes: int = 20) -> None:
     from minari.dataset.minari_storage import MinariStorage
 
     env = gymnasium.wrappers.FilterObservation(gymnasium.make(DOOR_KEY), ["direction", "image"])
+    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     storage = MinariStorage.new(folder / "data", env.observation_space, env.action_space, jpeg_encoding=False)
     storage.update_metadata({"dataset_id": "door_key-v0", "minari_version": minari.__version__})

@@ -15,7 +15,7 @@ _CURVE_POINTS = 100
 
 
 def run_seed(name: str, task: Task, seed: int) -> dict[str, Any]:
-    if DEMONSTRATIONS in task.overrides and not (ROOT / DEMONSTRATIONS).exists():
+    if DEMONSTRATIONS in task.overrides:
         write_demonstrations(ROOT / DEMONSTRATIONS)
     limits = {"time_s": task.seconds, "env_steps": task.env_steps, "eval_return": task.enough}
     stop = [f"stop.{key}={json.dumps(limit)}" for key, limit in limits.items()]

@@ -13,7 +13,7 @@ gamma: 0.97 # under a sparse reward, 0.99 leaves too little between a good actio
 epsilon_alpha: 5
 num_policies: 4
 curiosity: 1.0 # the last policy's weight on the bonus
-curious_gamma: 0.95
+curious_gamma: 0.9
 bonus_scale: 0.3
 bandit_window: 90 # episodes
 bandit_epsilon: 0.5

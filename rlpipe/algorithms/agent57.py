@@ -157,14 +157,15 @@ class Agent57(R2D2):
         policy, returns = rows["policy"][rows["final"]], rows["return"][rows["final"]]  # of the episodes that ended
         if len(policy):
             module.bandit.record(torch.from_numpy(policy), torch.from_numpy(returns))
-        novelty = {"bonus": self.bonus(module, cell, episodic), "cells": module.lifelong.visits.count_nonzero()[None]}
-        logged = {name: x.cpu().numpy() for name, x in novelty.items()}
+        bonus = self.bonus(module, cell, episodic).cpu().numpy()[~rows["first"].ravel()]  # no step leads to a first row
+        logged = {"bonus": bonus, "cells": module.lifelong.visits.count_nonzero()[None].cpu().numpy()}
         for j in range(self.settings.num_policies):
             logged |= {f"policy/{j}/share": policy == j, f"policy/{j}/episode_return_mean": returns[policy == j]}
         return logged
 
     def calibrate(self, module: FamilyQ, batch: Sequences, group: Group) -> bool:  # type: ignore[override]
-        obs = {name: x[self.settings.burn_in :].flatten(0, 1) for name, x in batch.obs.items()}
+        is_seen = batch.final.cumsum(0) <= 1  # the rows past an episode's last are blank
+        obs = {name: x[self.settings.burn_in :][is_seen] for name, x in batch.obs.items()}
         return module.cells.fit(obs, group) & super().calibrate(module, batch, group)
 
     def loss(self, module: FamilyQ, target: FamilyQ, batch: Sequences, weights: Tensor) -> Loss:  # type: ignore[override]
@@ -181,10 +182,13 @@ class Agent57(R2D2):
         count = steps.new_full((), len(weights)) if self.settings.sum_over_time else steps
         shares = (weights * is_step / count)[..., None, None] * self.mix(module)
         total = self.penalty(error.flatten(), shares.flatten())
-        q = self._plain(self._values.of(values[:length, :, 0, 0].detach(), batch.action[:length]))
+        q, intrinsic_q = (  # the first policy's and the last one's
+            self._plain(self._values.of(values[:length, :, i, -i].detach(), batch.action[:length])) for i in (0, 1)
+        )
         size = self._error_size(module, error.detach())
         metrics = {
             "q_mean": (q * is_step).sum() * module.reward_unit / steps,
+            "intrinsic_q_mean": (intrinsic_q * is_step).sum() / steps,
             "td_error": (size * is_step).sum() / steps,
         }
         return Loss(total, sequence_priority(size, is_step, self.settings.priority_eta), metrics, count)

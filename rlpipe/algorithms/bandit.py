@@ -29,7 +29,7 @@ class Bandit(nn.Module):
         self.best.copy_(is_best / is_best.sum())
 
     def upper_bounds(self) -> Tensor:  # [arms]
-        """Mean return + deviation / sqrt(count). The deviation is the whole window's, so returns may be of any size."""
+        """Mean return + deviation / sqrt(count). The deviation is the whole window's, so returns may be large."""
         played = self.arms == torch.arange(len(self.best), device=self.arms.device)[:, None]  # [arms, window]
         count, is_filled = played.sum(1), self.arms >= 0
         returns = self.returns.double()

@@ -28,26 +28,36 @@ class Cells(nn.Module):
         super().__init__()
         # Nothing in it may follow the data, or old counts would belong to other observations.
         only_flattens = {"encoder": "mlp", "hidden": [], "normalize": False, "precision": "float32"}
-        self.flat = Encoder(spec, config.model_copy(update=only_flattens))
+        parts = tuple(p.model_copy(update={"shift": (0.0,)}) if p.dtype == "float64" else p for p in spec.parts)
+        self.flat = Encoder(spec.model_copy(update={"parts": parts}), config.model_copy(update=only_flattens))
         self.register_buffer("directions", torch.randn(self.flat.size, _BITS))
         self.register_buffer("offsets", torch.rand(_BITS))
         self.register_buffer("scale", torch.zeros(self.flat.size))  # until `fit`, all observations share a cell
+        # A part that is kept in float64 lies too far from 0 to be narrowed as it is.
+        wide = [part for part in spec.parts if part.dtype == "float64"]
+        self._origins = {part.name: Moments(part.shape).double() for part in wide}
+        self.origins = nn.ModuleList(self._origins.values())
         self.register_buffer("bit_values", 2 ** torch.arange(_BITS), persistent=False)
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:  # name -> [N, ...] -> [N]
-        slabs = ((self.flat(obs) * self.scale) @ self.directions + self.offsets).floor().long()
+        slabs = ((self._numbers(obs) * self.scale) @ self.directions + self.offsets).floor().long()
         return (slabs % 2 * self.bit_values).sum(-1)
 
     def fit(self, obs: dict[str, Tensor], group: Group) -> bool:  # name -> [N, ...]
         """Once: each entry counts in its own range, and a slab is as wide as these observations' deviation."""
         if not self.scale.any():
-            x = self.flat(obs)
+            for name, origin in self._origins.items():
+                origin.update(obs[name], group)
+            x = self._numbers(obs)
             spans = x.amax(0) - x.amin(0)
             if spans.any():
-                scale = 1 / spans.where(spans > 0, spans[spans > 0].median())
+                scale = 1 / spans.where(spans > 0, spans[spans > 0].median().clamp(max=1))  # a flag may vary later
                 self.scale.copy_(scale / (x * scale).var(0).sum().sqrt() / group.size)
             group.all_reduce(self.scale)
         return bool(self.scale.any())
+
+    def _numbers(self, obs: dict[str, Tensor]) -> Tensor:  # name -> [N, ...] -> [N, D]
+        return self.flat(obs | {name: obs[name] - origin.mean for name, origin in self._origins.items()})
 
 
 class LifelongNovelty(nn.Module):
@@ -65,11 +75,11 @@ class LifelongNovelty(nn.Module):
         return (self._rarity(cells) / self.usual.mean).clamp(max=_MOST_LIFELONG)
 
     def record(self, cells: Tensor) -> None:  # [N]
-        self.visits.index_add_(0, cells, self.visits.new_ones(len(cells)))
+        self.visits.index_add_(0, cells % NUM_CELLS, self.visits.new_ones(len(cells)))
         self.usual.update(self._rarity(cells), Group(), _USUAL_OVER)
 
     def _rarity(self, cells: Tensor) -> Tensor:
-        return self.visits[cells].clamp(min=1).float().rsqrt()
+        return self.visits[cells % NUM_CELLS].clamp(min=1).float().rsqrt()  # a remote runner may send any number
 
 
 class EpisodicNovelty:

@@ -1,5 +1,8 @@
 """Agent57's bandit, novelty and targets, and their way from the runner to the learner and back."""
 
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -68,12 +71,12 @@ def test_where_all_returns_are_equal_the_bandit_picks_the_least_played():
     assert recorded(Bandit(3, 4), [1, 0, 0, 1, 2], [0.1] * 5).chances(0).tolist() == [0, 0.5, 0.5]
 
 
-def fitted_cells(x):
-    part = ObsPart(name="obs", kind="vector", source_shape=x.shape[1:], dtype="float32")
+def fitted_cells(x, group=None):
+    part = ObsPart(name="obs", kind="vector", source_shape=x.shape[1:], dtype=x.numpy().dtype.name)
     job, _, _ = built()
     torch.manual_seed(0)
     cells = Cells(job.spec.model_copy(update={"parts": (part,)}), job.config.network)
-    return cells, cells.fit({"obs": x}, Group())
+    return cells, cells.fit({"obs": x}, group or Group())
 
 
 def test_a_cell_is_the_parity_of_each_slab():
@@ -96,6 +99,43 @@ def test_cells_wait_for_observations_that_differ_and_then_stay():
     for far in (2.0, 50.0):
         assert cells.fit({"obs": torch.tensor([[0], [far]])}, Group())
         assert cells.scale.item() == pytest.approx(0.5**0.5)
+
+
+def test_a_flag_that_the_fit_never_saw_set_counts_beside_wide_entries():
+    cells, _ = fitted_cells(torch.tensor([[0.0, 0, 0], [500, 500, 0]]))
+    assert cells.scale.tolist() == pytest.approx([1 / 500, 1 / 500, 1])
+
+
+def test_cells_tell_apart_float64_observations_far_from_0():
+    cells, _ = fitted_cells(far := 1e12 + torch.arange(8, dtype=torch.float64)[:, None])
+    assert len(cells({"obs": far}).unique()) == 8
+
+
+def test_a_learner_whose_observations_are_all_alike_takes_its_cells_from_the_others():
+    class Pair(Group):
+        size = 2
+
+        def all_reduce(self, tensor):
+            tensor += 3  # the other's share
+
+    cells, is_fitted = fitted_cells(torch.ones(4, 1), Pair())
+    assert is_fitted and cells.scale.tolist() == [3]
+
+
+def test_the_fit_leaves_out_the_blank_rows_after_an_episode():
+    _, algorithm, module = built(burn_in=1, normalize_rewards=False)
+    name, width = algorithm.spec.parts[0].name, module.cells.flat.size
+    obs = torch.tensor([0.0, 1000, 1002, 0]).view(4, 1, 1).expand(4, 1, width)
+    batch = SimpleNamespace(obs={name: obs}, final=torch.tensor([[False], [True], [True]]))
+    assert algorithm.calibrate(module, batch, Group())
+    x = module.cells.flat({name: obs[1:3, 0]}) * module.cells.scale
+    assert (x[1] - x[0]).norm().item() == pytest.approx(2**0.5, rel=1e-3)
+
+
+def test_a_runner_notes_each_episodes_first_visits():
+    job, _, module = built(length=4)  # until the fit, all observations share a cell
+    fragment = EnvRunner(job, 0).sample(Weights(0, get_weights(module)))
+    assert fragment.notes["episodic"][:, 0].tolist() == [1, 0, 0, 0, 0, 1, 0, 0]
 
 
 def test_lifelong_novelty_by_hand():
@@ -175,12 +215,22 @@ def test_a_runner_keeps_the_bandits_choice_for_an_episode_and_reports_its_return
     for arm in (2, 1):
         module.bandit.best.copy_(torch.eye(3)[arm])
         fragment = runner.sample(Weights(arm, get_weights(module)))
-        rows.append(fragment.notes | {"final": fragment.final})
+        rows.append(fragment.notes | {"first": fragment.first, "final": fragment.final})
     rows = {name: np.concatenate([each[name] for each in rows]) for name in rows[0]}
     assert rows["policy"][:, 0].tolist() == [2] * 10 + [1] * 6
     logged = algorithm.take_in(module, rows)
     assert (module.bandit.arms[-4:].tolist(), module.bandit.returns[-3:].tolist()) == ([-1, 2, 2, 1], [10] * 3)
     assert [logged[f"policy/{j}/share"].mean() for j in range(3)] == pytest.approx([0, 1 / 3, 2 / 3])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("curiosity", "found"), [(1, True), (0, False)])
+def test_curiosity_finds_a_treasure_that_random_actions_do_not(curiosity, found, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    sea = ["env=gym", "env.id=deep_sea:DeepSea-v0", "+env.kwargs.size=16", "evaluation.every_env_steps=5000"]
+    limits = ["stop.env_steps=100_000", "stop.eval_return=0.9", "evaluation.episodes=1"]
+    result = train("algorithm=agent57", f"algorithm.curiosity={curiosity}", *sea, *limits)
+    assert (result.metrics["evaluation/best_return_mean"] > 0.9) == found
 
 
 def test_a_run_logs_its_exploration_and_a_resume_keeps_it():
