@@ -9,4 +9,3 @@ algorithm:
   gamma: 0.99
   num_epochs: 1
   max_policy_lag: null
-  clip_param: null
