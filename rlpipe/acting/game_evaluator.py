@@ -99,7 +99,8 @@ class GameEvaluator(BaseEvaluator):
                 ended += [episode for episode in turns.ended if episode.game < count]
                 if info is not None:
                     is_ours = (seating[turns.game, turns.seat] == _POLICY) & (turns.game < count)
-                    self._note_info(turns, is_ours, info)
+                    for key, value in turns.info_at(np.flatnonzero(is_ours), self._info_keys):
+                        info.add(key, value)
                     self.watch(turns, action, is_ours)
                 yield
             ended.sort(key=lambda episode: episode.game)
@@ -118,11 +119,6 @@ class GameEvaluator(BaseEvaluator):
             if opponents:
                 seats[1 - index % 2] = 1 + index // 2 % opponents
             yield seats
-
-    def _note_info(self, turns: Turns, counted: np.ndarray, info: Tally) -> None:
-        for row in np.flatnonzero(counted).tolist() if self._info_keys else ():
-            for key in turns.info[row].keys() & self._info_keys:
-                info.add(key, turns.info[row][key])
 
 
 def _scores(played: _Played) -> list[float]:

@@ -93,9 +93,8 @@ class GameRunner(Runner):
         is_ours = (self._rival_of[turns.game, turns.seat] == _POLICY) & ~(turns.first & turns.done)
         if len(rows := np.flatnonzero(is_ours)):
             action[rows] = self._explore(turns, rows)
-        for row in rows.tolist() if self._config.info_keys else ():
-            for key in turns.info[row].keys() & self._config.info_keys:
-                tally.add(metrics.INFO_PREFIX + key, turns.info[row][key])
+        for key, value in turns.info_at(rows, self._config.info_keys):
+            tally.add(metrics.INFO_PREFIX + key, value)
         return action
 
     def _explore(self, turns: Turns, rows: np.ndarray) -> np.ndarray:  # [N] -> [N] or [N, D]

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,9 @@ class Turns:
 
     def obs_at(self, rows: np.ndarray) -> Observation:
         return {name: part[rows] for name, part in self.obs.items()}
+
+    def info_at(self, rows: np.ndarray, keys: Sequence[str]) -> list[tuple[str, float]]:
+        return [(key, self.info[row][key]) for key in keys for row in rows.tolist() if key in self.info[row]]
 
 
 class Games:

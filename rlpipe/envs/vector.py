@@ -170,7 +170,7 @@ class Envs:
         return obs
 
     def _make(self, config: EnvConfig, worker_index: int, may_rest: bool) -> gymnasium.vector.VectorEnv:
-        if config.kind == "pettingzoo":
+        if config.is_game:
             raise ConfigError(f"{self.name} has several agents, and this takes an environment with one.\nUse env=gym.")
         with creating(self.name):
             if config.kind == "atari":

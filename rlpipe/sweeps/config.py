@@ -25,3 +25,8 @@ class SweepConfig(Section):
     grace_env_steps: CountOrAuto
     reduction_factor: Annotated[float, Field(ge=1.1)]
     interval_env_steps: CountOrAuto = None
+
+    @property
+    def sign(self) -> int:
+        """Times the metric, higher is better."""
+        return 1 if self.mode == "max" else -1

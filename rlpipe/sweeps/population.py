@@ -117,7 +117,7 @@ class Population(SweepTrials):
         outcome = self.outcomes[name]
         if outcome.status != "finished" or outcome.score is None:
             return None
-        return outcome.score if self._sweep.config.mode == "max" else -outcome.score
+        return self._sweep.config.sign * outcome.score
 
     def _perturbed(self, source: TrialRecord, rng: np.random.Generator) -> Point:
         setting = dict(source.current)

@@ -71,7 +71,7 @@ def standings(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[Standing]:
 
 def rank(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[Standing]:
     """Best first. A setting that lacks a seed's score comes last, since its mean leaves out the worst case."""
-    sign = -1 if sweep.config.mode == "max" else 1
+    sign = -sweep.config.sign
     return sorted(
         standings(sweep, outcomes),
         key=lambda one: (not one.is_complete, not one.scores, sign * (one.mean or 0), one.num_stopped, one.env_steps),
@@ -80,7 +80,7 @@ def rank(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[Standing]:
 
 def rank_members(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[TrialRecord]:
     """A population's, best first."""
-    sign = -1 if sweep.config.mode == "max" else 1
+    sign = -sweep.config.sign
 
     def badness(member: TrialRecord) -> tuple[bool, bool, float]:
         outcome = outcomes[member.name]

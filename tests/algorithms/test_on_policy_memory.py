@@ -13,6 +13,8 @@ import rlpipe
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.actor_critic import PPOSettings
 from rlpipe.algorithms.modules import algorithm_of
+from rlpipe.config.compose import compose
+from rlpipe.config.preflight import prepare
 from rlpipe.core.group import Group
 from rlpipe.networks.choices import FORBIDDEN
 from rlpipe.networks.distributions import policy_over
@@ -107,6 +109,18 @@ def test_impala_trains_on_one_runners_fragment_however_old_while_the_others_are_
     assert feed.add(EnvRunner(job, 0).sample(), lag=1000)
     assert feed.room is None and feed.may_train([feed.status()])
     assert feed.add(EnvRunner(job, 0).sample(), lag=1000) and feed.room == 0  # as while other learners have none
+
+
+@pytest.mark.parametrize(("runners_chance", "moves"), [(0.5, True), (0.25, False)])
+def test_by_default_an_old_fragment_pushes_impalas_policy_no_further_than_the_clip(runners_chance, moves):
+    job = prepare(*compose(["algorithm=impala", "algorithm.entropy_coeff=0"]), print, on_this_machine=False)
+    runner, module = runner_and_module(job)
+    for parameter in (*module.value.parameters(), *module.policy.parameters()):
+        parameter.zero_().requires_grad_()  # so each action has a chance of a half, and an advantage
+    batch = Rollouts.of([runner.sample()])
+    batch.notes["log_prob"].fill_(math.log(runners_chance))
+    algorithm_of(job).loss(module, module, batch, torch.ones(1)).total.backward()
+    assert module.policy.weight.grad.any() == moves
 
 
 def test_a_subclass_keeps_a_core_setting_of_its_own():
