@@ -14,5 +14,6 @@ cluster:
   num_envs_per_env_runner: 128 # agents, in all copies of the game
 
 evaluation:
+  every_env_steps: 50_000
   episodes: 100
   max_copies: 100

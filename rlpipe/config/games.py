@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlpipe.core.config import EnvConfig, Experiment, parse
 from rlpipe.core.errors import ConfigError
+from rlpipe.core.spec import EnvSpec
 from rlpipe.core.store import is_url
 
 if TYPE_CHECKING:
@@ -61,8 +62,18 @@ def fit_to_game(values: dict[str, Any], auto: list[str], warn: Warn) -> "GamePro
         )
     if env.get("self_play") and config.pool_size and not values["evaluation"]["every_env_steps"]:
         warn("a policy joins self-play's pool when it is evaluated, so without evaluation.every_env_steps none does")
+    if values["network"]["encoder"] == "auto" and values["network"]["conv_filters"] is None and _is_board(found.spec):
+        values["network"]["encoder"] = "mlp"
     # It counts streams: a whole number of games, and at least one.
     cluster["num_envs_per_env_runner"] = max(1, cluster["num_envs_per_env_runner"] // len(found.agents)) * len(
         found.agents
     )
     return found
+
+
+def _is_board(spec: EnvSpec) -> bool:
+    """The few filters of `small_cnn` would squeeze a board of 3x3 into 16 numbers."""
+    from rlpipe.networks.convolutions import LARGEST_GRID
+
+    sides = [side for part in spec.parts if part.kind == "image" for side in part.shape[:2]]
+    return bool(sides) and max(sides) <= LARGEST_GRID
