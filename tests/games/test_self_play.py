@@ -12,6 +12,8 @@ from builders import make_job
 from running import COMMAND, rows_of, train
 
 import rlpipe
+from rlpipe.config.compose import compose
+from rlpipe.config.preflight import prepare
 from rlpipe.core.reports import Counters, Snapshot
 from rlpipe.core.rivals import Rival, joined, performance_rating
 from rlpipe.report.page import make_report
@@ -115,6 +117,15 @@ def test_a_run_keeps_its_pool_and_is_scored_filmed_exported_and_drawn():
 
     rival = train(*NIM, f"evaluation.opponent={run_dir}", "stop.env_steps=400").run_dir
     assert not any("pool_win_rate" in row for row in rows_of(rival, "evaluations"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "encoder"),
+    [([], "mlp"), (["network=small_cnn"], "small_cnn"), (["network.conv_filters=[[8,2,1]]"], "auto")],
+)
+def test_a_board_gets_an_mlp_unless_convolutions_are_asked_for(overrides, encoder):
+    job = prepare(*compose(["env=pettingzoo", "env.id=classic/tictactoe_v3", *overrides]), print, on_this_machine=False)
+    assert job.config.network.encoder == encoder
 
 
 def test_a_team_obeys_the_masks_in_its_infos_and_is_scored_as_a_whole_and_by_agent():
