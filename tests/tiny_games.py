@@ -104,3 +104,15 @@ class Errand(Script):
             return self._was_dead_step(action)
         self.moves, self.agent_selection = self.moves + 1, "b"
         self.terminations = dict.fromkeys("ab", self.moves == 6 + self.episode * 7 % 16)
+
+
+class Marathon(Script):
+    """Each moves 50 times, and then `a` wins."""
+
+    def step(self, action):
+        if self.terminations[self.agent_selection]:
+            return self._was_dead_step(action)
+        self.moves, self.agent_selection = self.moves + 1, "ab".replace(self.agent_selection, "")
+        if self.moves == 100:
+            self.terminations, self.rewards = dict.fromkeys("ab", True), {"a": 1, "b": -1}
+            self._accumulate_rewards()

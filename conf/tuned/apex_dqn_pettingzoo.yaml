@@ -12,8 +12,5 @@ algorithm:
   lr_factor: [[0, 1], [3_000_000, 0.2]]
   average_over_updates: 1_000
 
-network:
-  hidden: [256, 256]
-
 replay:
   samples_per_insert: 8

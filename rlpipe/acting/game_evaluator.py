@@ -50,6 +50,8 @@ class GameEvaluator(BaseEvaluator):
     def _play(self, rng: np.random.Generator, env_steps: int, pool: Pool) -> Generator[None, None, Evaluation]:
         policy = NetworkPlayer(self._algorithm, self._module, self.games, functools.partial(self._choose, rng=rng))
         opponents = [(self._opponent or RandomPlayer)(self.games, rng)] if self._is_duel else []
+        if opponents and isinstance(opponents[0], NetworkPlayer):
+            self._open_at_random([policy, opponents[0]], rng)
         info = Tally()
         played = yield from self._play_all([policy, *opponents], rng, info)
         own = [{seat: x for seat, x in e.returns.items() if seats[seat] == _POLICY} for e, seats in played]
@@ -80,12 +82,16 @@ class GameEvaluator(BaseEvaluator):
         if rated := [(r.elo, r.weights) for r in reversed(pool) if r.elo is not None and not self._opponent]:
             makers = [saved_player(self._algorithm, weights, self._config.stochastic) for _, weights in rated]
             players = [policy, *(make(self.games, rng) for make in makers)]
-            for player in players:  # two greedy ones would play the same game each time
-                player.opener = RandomPlayer(self.games, rng)
+            self._open_at_random(players, rng)
             played = yield from self._play_all(players, rng, None)
             results["pool_win_rate"] = _scores(played).count(1.0) / len(played)
             scores, ratings = scores + _scores(played), ratings + [rated[max(seats) - 1][0] for _, seats in played]
         return results | {"elo": performance_rating(ratings, scores)}
+
+    def _open_at_random(self, players: Sequence[NetworkPlayer], rng: np.random.Generator) -> None:
+        """Two greedy ones would play the same game each time."""
+        for player in players:
+            player.opener = RandomPlayer(self.games, rng)
 
     def _play_all(
         self, players: Sequence[Player], rng: np.random.Generator, info: Tally | None

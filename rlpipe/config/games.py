@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 
 Warn = Callable[[str], None]
 
+_SHAPING = "conv_filters", "halve_images", "subtract_background", "_target_"
+_BOARD_KERNEL = 4
+_FAINTEST = 0.02  # the discount of a reward at an episode's first move
+
 
 def locate_opponent(evaluation: Any) -> None:
     """A run's folder becomes an absolute path, which also tells it from a function."""
@@ -62,8 +66,8 @@ def fit_to_game(values: dict[str, Any], auto: list[str], warn: Warn) -> "GamePro
         )
     if env.get("self_play") and config.pool_size and not values["evaluation"]["every_env_steps"]:
         warn("a policy joins self-play's pool when it is evaluated, so without evaluation.every_env_steps none does")
-    if values["network"]["encoder"] == "auto" and values["network"]["conv_filters"] is None and _is_board(found.spec):
-        values["network"]["encoder"] = "mlp"
+    _warn_of_returns(values, found, config.name, warn)
+    _fit_network(values["network"], found.spec)
     # It counts streams: a whole number of games, and at least one.
     cluster["num_envs_per_env_runner"] = max(1, cluster["num_envs_per_env_runner"] // len(found.agents)) * len(
         found.agents
@@ -71,9 +75,30 @@ def fit_to_game(values: dict[str, Any], auto: list[str], warn: Warn) -> "GamePro
     return found
 
 
-def _is_board(spec: EnvSpec) -> bool:
-    """The few filters of `small_cnn` would squeeze a board of 3x3 into 16 numbers."""
+def _warn_of_returns(values: dict[str, Any], found: "GameProbe", name: str, warn: Warn) -> None:
+    if found.sums_to_zero and not values["env"].get("self_play"):
+        warn(
+            f"the returns of {name} sum to 0, so the team's return will show no progress, and the best policy is "
+            "just the latest. Only two players, under env.self_play, are rated"
+        )
+    gamma, turns = values["algorithm"].get("gamma"), found.turns_to_reward
+    if isinstance(gamma, float) and gamma**turns < _FAINTEST:
+        warn(
+            f"in random play, {name} pays an agent only after {turns:.0f} turns, which algorithm.gamma={gamma} hardly "
+            f"sees. Try algorithm.gamma={1 - 1 / turns:.4f}, and with Ape-X algorithm.n_step=5"
+        )
+
+
+def _fit_network(network: dict[str, Any], spec: EnvSpec) -> None:
+    """`small_cnn` has too few filters for a board's patterns: it would squeeze one of 3x3 into 16 numbers."""
     from rlpipe.networks.convolutions import LARGEST_GRID
 
     sides = [side for part in spec.parts if part.kind == "image" for side in part.shape[:2]]
-    return bool(sides) and max(sides) <= LARGEST_GRID
+    if network["encoder"] != "auto" or any(map(network.get, _SHAPING)) or max(sides, default=0) > LARGEST_GRID:
+        return
+    if min(sides, default=0) > _BOARD_KERNEL:
+        network["conv_filters"], hidden = [[128, _BOARD_KERNEL, 1]], [64]
+    else:
+        network["encoder"], hidden = "mlp", [256, 256]
+    if network["hidden"] is None:
+        network["hidden"] = hidden

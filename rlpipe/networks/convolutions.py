@@ -25,6 +25,8 @@ def convolutions(config: NetworkConfig, shape: tuple[int, ...]) -> tuple[nn.Sequ
                     "Use smaller kernels or strides."
                 )
             side = (side - kernel) // stride + 1
+        if max(shape[:2]) <= LARGEST_GRID and [stride for *_, stride in config.conv_filters] == [1]:
+            return nn.Sequential(_GridConv(shape, *config.conv_filters[0][:2])), 256
         return _plain(channels, config.conv_filters), 256
     if name == "impala_cnn":
         return _impala(channels), 256

@@ -37,7 +37,9 @@ class Best:
         self.mean = RunFolder(self._config.run_dir).highest_evaluation() if saved.mean is None else saved.mean
 
     def offer(self, snapshot: Snapshot, mean: float, elo: float | None = None) -> None:
-        if mean >= self.mean if elo is None or self._elo is None else elo >= self._elo:
+        """The first to reach `stop.eval_return` is kept whatever its rating, since the run ends on its word."""
+        is_higher = mean >= self.mean if elo is None or self._elo is None else elo >= self._elo
+        if is_higher or ((goal := self._config.stop.eval_return) is not None and self.mean < goal <= mean):
             self.mean, self._elo, self._snapshot, self._is_saved = mean, elo, snapshot, False
 
     def save(self) -> None:

@@ -116,19 +116,29 @@ def take_over(run_dir: str, source: str, env_steps: int) -> bool:
     own, theirs = (state_paths(local_copy(place, "checkpoints/state-")) for place in (run_dir, source))
     if not (own and theirs):
         return False
-    read_checkpoint(theirs[-1])  # which raises if it is damaged
-    kept = read_checkpoint(own[-1]).snapshot
+    given, kept = _newest_whole(theirs)[0], _newest_whole(own)[1].snapshot
     counters = dataclasses.replace(kept.counters, env_steps=max(kept.counters.env_steps, env_steps))
-    with safe_open(theirs[-1], "numpy") as file:
+    with safe_open(given, "numpy") as file:
         header = file.metadata() | {
             "counters": json.dumps(dataclasses.asdict(counters)),
             "parts": json.dumps(kept.parts),
         }
     store, name = Store(run_dir), f"state-{counters.env_steps}{_SUFFIX}"
-    store.write(f"checkpoints/{name}", safetensors.numpy.save(safetensors.numpy.load_file(theirs[-1]), header))
+    store.write(f"checkpoints/{name}", safetensors.numpy.save(safetensors.numpy.load_file(given), header))
     for older in {path.name for path in own} - {name}:  # or a resume might fall back on the weights that were given up
         store.delete(f"checkpoints/{older}")
     return True
+
+
+def _newest_whole(states: list[Path]) -> tuple[Path, Checkpoint]:
+    """A damaged one is reported, and the one before it stands in."""
+    try:
+        return states[-1], read_checkpoint(states[-1])
+    except DamagedError as error:
+        if len(states) == 1:
+            raise
+        warn(f"{str(error).splitlines()[0]} Using the one before it.")
+        return states[-2], read_checkpoint(states[-2])
 
 
 def state_paths(run_dir: Path) -> list[Path]:

@@ -66,6 +66,8 @@ class Diagnosis:
                 ),
             )
         if len(self._returns) == 1 and self._recent:
+            if not evaluation.mean and any(evaluation.agent_returns.values()):  # a zero-sum game
+                return
             yield (
                 "no reward",
                 (

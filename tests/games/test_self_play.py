@@ -62,6 +62,14 @@ def test_the_rating_and_not_the_return_chooses_the_best_policy_after_a_resume_to
     assert (saved.snapshot.counters.env_steps, saved.mean, saved.elo) == (2, 0.5, 300)
 
 
+def test_the_policy_that_reaches_the_goal_is_the_best_whatever_its_rating(tmp_path):
+    job = make_job(run_dir=str(tmp_path), stop={"eval_return": 0.95})
+    best = Best(job, CheckpointWriter(job))
+    for mean, elo, kept in [(0.5, 300, 0.5), (0.9, 200, 0.5), (0.95, 200, 0.95)]:
+        best.offer(Snapshot(Counters(), {}), mean, elo)
+        assert best.mean == kept
+
+
 @pytest.mark.parametrize("algorithm", ["apex_dqn", pytest.param("r2d2", marks=pytest.mark.slow), "ppo"])
 def test_self_play_learns_nim(algorithm):
     settings = {
@@ -119,13 +127,40 @@ def test_a_run_keeps_its_pool_and_is_scored_filmed_exported_and_drawn():
     assert not any("pool_win_rate" in row for row in rows_of(rival, "evaluations"))
 
 
+def test_two_greedy_runs_play_more_than_one_game_from_each_seat():
+    run_dir = train("env=pettingzoo", "env.id=classic/tictactoe_v3", "stop.env_steps=300").run_dir
+    scored = json.loads(command("eval", run_dir, f"evaluation.opponent={run_dir}", "--json", "--episodes=60"))
+    assert len(set(scored["returns"][::2])) > 1
+
+
 @pytest.mark.parametrize(
-    ("overrides", "encoder"),
-    [([], "mlp"), (["network=small_cnn"], "small_cnn"), (["network.conv_filters=[[8,2,1]]"], "auto")],
+    ("game", "overrides", "expected"),
+    [
+        ("tictactoe_v3", [], ("mlp", None, [256, 256])),
+        ("tictactoe_v3", ["network=small_cnn"], ("small_cnn", None, None)),
+        ("connect_four_v3", ["network.hidden=[]"], ("auto", [(128, 4, 1)], [])),
+        ("connect_four_v3", ["network.conv_filters=[[8,2,1]]"], ("auto", [(8, 2, 1)], None)),
+    ],
 )
-def test_a_board_gets_an_mlp_unless_convolutions_are_asked_for(overrides, encoder):
-    job = prepare(*compose(["env=pettingzoo", "env.id=classic/tictactoe_v3", *overrides]), print, on_this_machine=False)
-    assert job.config.network.encoder == encoder
+def test_the_network_suits_the_board_and_keeps_what_was_asked_for(game, overrides, expected):
+    job = prepare(*compose(["env=pettingzoo", f"env.id=classic/{game}", *overrides]), print, on_this_machine=False)
+    assert (job.config.network.encoder, job.config.network.conv_filters, job.config.network.hidden) == expected
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warning"),
+    [
+        ([], "only after 50 turns, which algorithm.gamma=0.9 hardly sees. Try algorithm.gamma=0.98"),
+        (["algorithm.gamma=0.98", "env.self_play=false"], "sum to 0"),
+        (["algorithm.gamma=0.98"], None),
+    ],
+)
+def test_a_reward_beyond_the_horizon_and_a_team_whose_returns_cancel_are_warned_of(overrides, warning):
+    said = []
+    prepare(
+        *compose(["env=pettingzoo", "env._target_=tiny_games.Marathon", *overrides]), said.append, on_this_machine=False
+    )
+    assert [warning in text for text in said] == [True] * bool(warning)
 
 
 def test_a_team_obeys_the_masks_in_its_infos_and_is_scored_as_a_whole_and_by_agent():

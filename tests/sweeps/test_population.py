@@ -65,6 +65,9 @@ def test_a_takeover_brings_weights_and_optimiser_and_leaves_the_replay_and_count
     np.testing.assert_equal((after.weights, after.learner), (theirs.weights, theirs.learner))
     assert (after.counters, after.parts) == (before.counters, before.parts) and before.counters != theirs.counters
     assert take_over(weak, strong, 800) and load_checkpoint(weak, "latest").snapshot.counters.env_steps == 800
+    for run_dir in (weak, strong):
+        Path(run_dir, "checkpoints", "state-9000.safetensors").write_bytes(b"damaged")
+    assert take_over(weak, strong, 900) and load_checkpoint(weak, "latest").snapshot.counters.env_steps == 900
 
 
 @pytest.mark.parametrize(
