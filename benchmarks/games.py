@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from common import ROOT, load, machine, replace_table, save, train
+from common import ROOT, in_process, load, machine, replace_table, save, train
 
 _PLAYERS = {
     "a perfect player": "benchmarks.opponents.perfect_tictactoe",
@@ -30,8 +32,13 @@ def run_seed(name: str, seed: int) -> dict[str, Any]:
     run: dict[str, Any] = {"machine": machine()}
     if opponents:
         return run | {who: _score(run_dir, f"evaluation.opponent={_PLAYERS[who]}") for who in opponents}
-    peer = [sys.executable, str(Path(__file__).with_name("games_peer.py")), str(seed), str(seconds), str(_EPISODES)]
-    return run | {"team": _score(run_dir), "sb3": json.loads(subprocess.check_output(peer).splitlines()[-1])}
+    return run | {"team": _score(run_dir)}
+
+
+def run_peers(name: str, seeds: list[int]) -> list[float]:
+    """Side by side, since each counts its own thread's time."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda seed: in_process("games_peer.py", seed, ROWS[name][1], _EPISODES), seeds))
 
 
 def _score(run_dir: Path, *overrides: str) -> dict[str, float]:
@@ -62,8 +69,10 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     args = parser.parse_args()
     results = {name: runs for name, runs in (load("games") or {}).items() if name in ROWS}
-    for seed in args.seeds:
-        run = results.setdefault(args.row, {})[str(seed)] = run_seed(args.row, seed)
+    peers = [] if ROWS[args.row][2] else run_peers(args.row, args.seeds)
+    for index, seed in enumerate(args.seeds):
+        run = run_seed(args.row, seed) | ({"sb3": peers[index]} if peers else {})
+        results.setdefault(args.row, {})[str(seed)] = run
         print(f"{args.row}, seed {seed}: best {run}", flush=True)
         save("games", results)
     redraw(results)
