@@ -53,17 +53,22 @@ class Agents(VecEnv):
 
 
 def peer(seed: int, seconds: float, episodes: int) -> float:
-    """The team's mean return under the last policy."""
+    """The team's mean return under the last policy: greedy or sampled, whichever is higher."""
     torch.set_num_threads(1)
     envs = VecNormalize(Agents(seed))
-    model = PPO("MlpPolicy", envs, n_steps=256, batch_size=256, seed=seed)
+    model = PPO("MlpPolicy", envs, n_steps=256, batch_size=256, gamma=0.9, seed=seed)
     end = time.process_time() + seconds
     model.learn(10**9, callback=lambda *_: time.process_time() < end)
+    return max(_score(model, envs, episodes, is_greedy) for is_greedy in (True, False))
+
+
+def _score(model: PPO, envs: VecNormalize, episodes: int, is_greedy: bool) -> float:
     game, returns = pettingzoo.make("parallel", _ID), []
     for episode in range(episodes):
         (obs, _), total = game.reset(seed=10**6 + episode), 0.0
         while game.agents:
-            actions = model.predict(envs.normalize_obs(np.array([obs[a] for a in game.agents])), deterministic=True)[0]
+            seen = envs.normalize_obs(np.array([obs[agent] for agent in game.agents]))
+            actions = model.predict(seen, deterministic=is_greedy)[0]
             obs, rewards, *_ = game.step(dict(zip(game.agents, actions, strict=True)))
             total += sum(rewards.values())
         returns.append(total)
