@@ -155,7 +155,7 @@ def _notes(ranking: Ranking, task: Task | None, num_here: int, num_settings: int
     if any(run.history for run in runs):
         notes.append(
             "A population's members take each other's weights, so their scores are not independent. "
-            "Each is listed under its last settings; a dot on its line marks a takeover."
+            "Each is listed under its first settings; a dot on its line marks a takeover."
         )
     notes += [f"Protocol: {protocol}." for protocol in sorted(filter(None, protocols))]
     return notes + _evaluation_notes(runs)

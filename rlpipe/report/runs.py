@@ -13,7 +13,7 @@ import yaml
 from rlpipe.core.config import EnvConfig, EvaluationConfig, Section
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.store import Store, is_url
-from rlpipe.report.population import History, read_history
+from rlpipe.report.population import History, read_member
 from rlpipe.report.progress import Progress, read_progress
 from rlpipe.runs import remote
 from rlpipe.runs.history import settings_of
@@ -146,7 +146,9 @@ def _load(folder: Path, name: str, config: dict[str, Any]) -> Run:
         task = _task(env, evaluation["env"])
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError("its config.yaml cannot be read") from error
-    return Run(name, config.get("seed"), settings, task, status, reason, read_progress(folder), read_history(folder))
+    first, history = read_member(folder)
+    settings |= {key: value for key, value in first.items() if key in settings}
+    return Run(name, config.get("seed"), settings, task, status, reason, read_progress(folder), history)
 
 
 def _defaults(section: type[Section]) -> dict[str, Any]:

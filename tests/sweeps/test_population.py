@@ -108,5 +108,7 @@ def test_a_killed_population_resumes_and_prints_the_winners_history():
     rerun = shlex.split(done.stdout.partition("rerun its history with: ")[2].splitlines()[0])
     assert rerun[-1].startswith("algorithm.lr=[[0,0.001]")
     assert "schedules/lr" in rows_of(train(*rerun[1:]).run_dir)[-1]
-    figure = next(svg for name, svg in make_report(load_runs(["sweep"])[0]).files.items() if "setting-1" in name)
+    runs = load_runs(["sweep"])[0]
+    assert sorted(run.settings["algorithm.lr"] for run in runs) == [1e-3, 1e30]
+    figure = next(svg for name, svg in make_report(runs).files.items() if "setting-1" in name)
     assert sound.name in figure and diverged.name in figure
