@@ -229,7 +229,8 @@ def test_curiosity_finds_a_treasure_that_random_actions_do_not(curiosity, found,
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     sea = ["env=gym", "env.id=deep_sea:DeepSea-v0", "+env.kwargs.size=16", "evaluation.every_env_steps=5000"]
     limits = ["stop.env_steps=100_000", "stop.eval_return=0.9", "evaluation.episodes=1"]
-    result = train("algorithm=agent57", f"algorithm.curiosity={curiosity}", *sea, *limits)
+    agent = ["algorithm=agent57", f"algorithm.curiosity={curiosity}", "cluster=inline", "logger=none"]
+    result = rlpipe.train([*agent, *sea, *limits], quiet=True)
     assert (result.metrics["evaluation/best_return_mean"] > 0.9) == found
 
 
