@@ -75,6 +75,6 @@ def test_the_workspace_is_saved_for_the_keys_entity_and_a_dead_server_is_named()
     assert saved.returncode == 0, saved.stderr
     assert "/team/rlpipe?nw=" in saved.stdout
     (view,) = server.views
-    assert (view["entityName"], len(panels_of(json.loads(view["spec"])))) == ("team", 24)
+    assert (view["entityName"], len(panels_of(json.loads(view["spec"])))) == ("team", 30)
     assert failed.returncode == 1
     assert "did not save the workspace" in failed.stderr and "Traceback" not in failed.stderr
