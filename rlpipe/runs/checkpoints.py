@@ -98,14 +98,8 @@ def load_checkpoint(run_dir: str | Path, which: str | int = "best") -> Checkpoin
     """A damaged "latest" is reported, and the one before it stands in."""
     folder = local_copy(run_dir, "checkpoints/")
     path = _find(folder, str(which))
-    try:
-        return read_checkpoint(path)
-    except DamagedError as error:
-        earlier = [state for state in state_paths(folder) if state != path]
-        if which != "latest" or not earlier:
-            raise
-        warn(f"{str(error).splitlines()[0]} Using the one before it.")
-        return read_checkpoint(earlier[-1])
+    earlier = [state for state in state_paths(folder) if state != path] if which == "latest" else []
+    return _newest_whole([*earlier, path])[1]
 
 
 def take_over(run_dir: str, source: str, env_steps: int) -> bool:
