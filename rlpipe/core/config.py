@@ -44,6 +44,7 @@ class EnvConfig(Section):
     wrappers: list[str | dict[str, Any]] = []
     max_restarts: Whole = 10
     info_keys: list[str] = []
+    final_info_keys: list[str] = []
     action_mask: Literal["auto", "info", "method"] | None = None
     factored_actions: bool = False
     threaded: bool = False
@@ -204,6 +205,8 @@ class EvaluationConfig(Section):
     max_episode_steps: Count
     max_copies: Count = 32
     stochastic: bool = False
+    metric: Annotated[str, Field(pattern=r"^(return|success_rate|info/.+)$")] = "return"  # what chooses `best`
+    mode: Literal["max", "min"] = "max"
     opponent: Target | None = None  # a function's import path, or a run
     env: dict[str, Any] = {}  # what differs from the training environment
 
