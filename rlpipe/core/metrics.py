@@ -42,6 +42,8 @@ EVAL_BEST = "evaluation/best_return_mean"
 EVAL_AGENT_RETURN_PREFIX = "evaluation/agent_return_mean/"
 EVAL_DUELS = tuple(f"evaluation/{name}" for name in ("win_rate", "draw_rate", "loss_rate", "pool_win_rate", "elo"))
 EVAL_WINS, EVAL_DRAWS, EVAL_LOSSES, EVAL_POOL_WINS, EVAL_ELO = EVAL_DUELS
+SCORE_PREFIX = "score/"  # in a run's last row
+SCORE_MEAN, SCORE_LOW, SCORE_HIGH, SCORE_EPISODES = (SCORE_PREFIX + key for key in ("mean", "low", "high", "episodes"))
 REPLAY_SIZE = "replay/size"
 REPLAY_BYTES = "replay/bytes"
 

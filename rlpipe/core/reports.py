@@ -1,5 +1,6 @@
 """What the learner and the evaluator tell the trial."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -69,6 +70,36 @@ class Evaluation:
     def mean(self) -> float:
         """Of `returns`."""
         return sum(self.returns) / len(self.returns)
+
+
+@dataclass(frozen=True)
+class Score:
+    """The return of a run's `best` policy, on fresh episodes that played no part in choosing it.
+
+    Attributes:
+        mean: The mean return of those episodes.
+        low: The lower end of a 95% confidence interval for the policy's expected return.
+        high: The upper end of that interval.
+        episodes: How many episodes were played.
+    """
+
+    mean: float
+    low: float
+    high: float
+    episodes: int
+
+    @classmethod
+    def from_summary(cls, summary: Mapping[str, Any] | None) -> "Score | None":
+        """Read the score from the contents of a run's summary.json.
+
+        Args:
+            summary: The parsed file, or None for a run that has not ended.
+
+        Returns:
+            The score, or None if the run has none, as after a failure.
+        """
+        score = (summary or {}).get("score")
+        return cls(score["mean"], score["low"], score["high"], score["episodes"]) if score else None
 
 
 class Workers(Protocol):
