@@ -1,0 +1,75 @@
+"""Run folders that release 1cd2425 wrote open, act as they did, and resume with their replay.
+
+That release also recorded the expected actions and values. The folders were then changed in one way: the paths in their
+configs were made relative. Never write them, or the expected values, again.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rlpipe
+from rlpipe.runs.checkpoints import load_checkpoint
+
+DATA = Path(__file__).parents[1] / "data"
+EXPECTED = json.loads((DATA / "format-1" / "expected-1cd2425.json").read_text())
+SAMPLED, UPDATES = "num_env_steps_sampled_lifetime", "num_updates_lifetime"
+
+
+def as_arrays(observation):
+    if isinstance(observation, dict):
+        return {key: np.array(part) for key, part in observation.items()}
+    return np.array(observation)
+
+
+def play(run_dir, checkpoint, name):
+    """The policy's actions and values on the fixed observations and rewards of the run `name`."""
+    policy, actions, values = rlpipe.load_policy(run_dir, checkpoint), [], []
+    for step in EXPECTED["inputs"][EXPECTED["runs"][name]["inputs"]]:
+        actions.append(policy.act(as_arrays(step["observation"]), step["reward"]))
+        values.append(policy.last_value)
+    return actions, values
+
+
+def assert_acts_as_recorded(run_dir, checkpoint, name):
+    actions, values = play(run_dir, checkpoint, name)
+    expected = EXPECTED["runs"][name]["checkpoints"][checkpoint]
+    np.testing.assert_allclose(actions, expected["actions"], atol=1e-4)
+    np.testing.assert_allclose(values, expected["values"], atol=1e-4 * np.abs(expected["values"]).max())
+
+
+@pytest.mark.parametrize("name", EXPECTED["runs"])
+def test_each_checkpoint_acts_as_it_did_when_it_was_saved(name):
+    for checkpoint in EXPECTED["runs"][name]["checkpoints"]:
+        assert_acts_as_recorded(DATA / name, checkpoint, name)
+
+
+@pytest.mark.parametrize("name", EXPECTED["runs"])
+def test_a_run_resumes_with_its_replay_and_its_pool(name):
+    before = load_checkpoint(shutil.copytree(DATA / name, "run"), "latest")
+    counters = before.snapshot.counters
+    last = rlpipe.resume("run", [f"stop.env_steps={counters.env_steps + 70}"], quiet=True).metrics
+    assert counters.env_steps + 70 <= last[SAMPLED] < 2 * counters.env_steps
+    assert last[UPDATES] > counters.updates
+    if before.config["replay"]["enabled"]:
+        assert last["replay/size"] == last[SAMPLED]
+    if name.endswith("self_play"):
+        pools = before.snapshot.pool, load_checkpoint("run", "latest").snapshot.pool
+        assert {rival.env_steps for rival in pools[0]} & {rival.env_steps for rival in pools[1]}
+    assert np.isfinite(play("run", "latest", name)[1]).all()
+    if "500" in EXPECTED["runs"][name]["checkpoints"]:
+        assert_acts_as_recorded("run", "500", name)
+
+
+@pytest.mark.slow
+def test_a_population_resumes_for_another_round(capsys):
+    from rlpipe.api import sweep
+
+    shutil.copytree(DATA / "population-format-1", "population")
+    sweep.resume("population", ["stop.env_steps=900"])
+    members = sorted(Path("population").glob("*/summary.json"))
+    assert [json.loads(path.read_text())["metrics"][SAMPLED] >= 900 for path in members] == [True, True]
+    assert "the winner" in capsys.readouterr().out
