@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import socket
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,10 @@ from rlpipe.core import resources
 from rlpipe.core.environ import undone_by
 from rlpipe.core.errors import ConfigError, describe, warn
 from rlpipe.core.job import Job
+from rlpipe.distributed import shipping
 
 _PRELOAD = "rlpipe.distributed.preload"
 _ANSWER_S = 5
-_LARGEST_SHIPPED_BYTES = 10_000_000
-_NOT_SHIPPED = ("outputs", "wandb", "node_modules", "__pycache__")
 # What workers need to reach the same bucket. Keys are the nodes' own business.
 _FORWARDED = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
 
@@ -83,8 +83,9 @@ def _join(address: str, job: Job) -> None:
     import ray
 
     try:
-        with keeping_sigterm():
-            ray.init(address, runtime_env=_runtime_env(job), log_to_driver=False, logging_level=logging.CRITICAL)
+        with tempfile.TemporaryDirectory(prefix="rlpipe-code-") as scratch, keeping_sigterm():
+            runtime_env = _runtime_env(job, Path(scratch))
+            ray.init(address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.CRITICAL)
     except Exception as error:
         raise ConfigError(
             f"cannot join the Ray cluster at {address}: {describe(error).splitlines()[0]}\n"
@@ -92,25 +93,17 @@ def _join(address: str, job: Job) -> None:
         ) from error
 
 
-def _runtime_env(job: Job) -> dict[str, Any]:
+def _runtime_env(job: Job, scratch: Path) -> dict[str, Any]:
+    """Ray uploads the copy of the working directory that this makes in `scratch`."""
     submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {})
     given = submitted.get("env_vars", {})
     # The trial logs to wandb, so it needs the caller's settings. It shares the caller's home, and finds the key there.
     names = [*_FORWARDED, *(name for name in os.environ if name.startswith("WANDB_") and name != "WANDB_API_KEY")]
     env: dict[str, Any] = {"env_vars": {n: os.environ[n] for n in names if n in os.environ and n not in given}}
     if "working_dir" not in submitted:  # or the Jobs API has shipped the code already
-        env |= {"working_dir": job.config.work_dir, "excludes": _left_behind(Path(job.config.work_dir))}
+        shipment = shipping.select(Path(job.config.work_dir), skip=Path(job.config.run_dir))
+        if left_out := shipment.describe_left_out():
+            warn(f"{left_out}\nIf the workers need one, put this folder on storage that all nodes share.")
+        shipment.copy_to(scratch)
+        env["working_dir"] = str(scratch)
     return env
-
-
-def _left_behind(root: Path) -> list[str]:
-    """Hidden and large files, runs and virtual environments, as gitignore patterns."""
-    patterns = [".?*"]  # ".*" would match the root itself
-    for folder, folders, files in os.walk(root):
-        here = Path(folder)
-        marks = ("pyvenv.cfg", "metrics.jsonl", "sweep.json")
-        skipped = [d for d in folders if d in _NOT_SHIPPED or any((here / d / mark).exists() for mark in marks)]
-        folders[:] = [name for name in folders if name not in skipped and not name.startswith(".")]
-        large = [name for name in files if (here / name).lstat().st_size > _LARGEST_SHIPPED_BYTES]
-        patterns += [f"/{(here / name).relative_to(root)}" for name in skipped + large]
-    return patterns

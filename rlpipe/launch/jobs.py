@@ -30,7 +30,7 @@ class RayJobs(Target):
         self._tail = Tail(self._stream, self.log)
 
     def render(self) -> None:
-        payload.copy_code(self.plan, self.folder / "code", self.settings.exclude, self.folder)
+        self.left_out = payload.copy_code(self.plan, self.folder / "code", self.settings.exclude, self.folder)
         self.write_job(self.folder / "code")
 
     def check(self) -> None:

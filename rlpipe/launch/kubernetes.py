@@ -33,7 +33,7 @@ class Kubernetes(Target):
         self.write_job(self.folder)
         with tempfile.TemporaryDirectory(prefix="rlpipe-") as scratch:
             code = Path(scratch, "code")
-            payload.copy_code(self.plan, code, self.settings.exclude, self.folder)
+            self.left_out = payload.copy_code(self.plan, code, self.settings.exclude, self.folder)
             archive = Path(shutil.make_archive(str(code), "zip", code)).read_bytes()
             if len(archive) > _MOST_ZIP_BYTES:
                 files = [path.relative_to(code) for path in code.rglob("*") if path.is_file()]

@@ -2,45 +2,34 @@
 
 import base64
 import contextlib
-import fnmatch
 import hashlib
 import importlib
-import os
 import re
-import shutil
-import subprocess
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
 from rlpipe.core.errors import ConfigError
-from rlpipe.launch.plan import PLAN_FILE, Plan
+from rlpipe.distributed import shipping
+from rlpipe.launch.plan import Plan
 
 _ENVIRONMENT_EXTRAS = ("minari", "minatar", "minigrid", "mujoco", "pettingzoo")  # travel if they are installed
 CONFIG_DIR = "rlpipe-conf"  # where the cluster finds --config-dir
-_NEVER = (".*", "__pycache__", "*.egg-info", "*.pem", "*.tfstate*", "*.gif", "*.webm", "*.mp4")
-# A checkout's rlpipe/ would hide the installed package, and lacks conf/.
-_NOT_AT_THE_TOP = ("outputs", "wandb", "rlpipe")
-_MARKS = ("pyvenv.cfg", "conda-meta", "metrics.jsonl", "sweep.json", PLAN_FILE)  # of folders that hold no code
-_MOST_BYTES = 100_000_000
 
 
-def copy_code(plan: Plan, to: Path, exclude: Sequence[str], launch_folder: Path) -> None:
-    """A snapshot, so that a restart days later runs the code that started the run."""
-    work_dir, total = Path(plan.work_dir), 0
-    sources: dict[Path, Path] = {}
-    for path in _code_files(work_dir, exclude, launch_folder):
-        sources[path] = work_dir / path
-        if (total := total + sources[path].stat().st_size) > _MOST_BYTES:
-            raise too_large(work_dir, list(sources), f"{_MOST_BYTES // 10**6} MB")
-    if plan.config_dir:
-        configs = _code_files(Path(plan.config_dir), (), launch_folder, git=False)
-        sources |= {CONFIG_DIR / path: plan.config_dir / path for path in configs if path.suffix == ".yaml"}
+def copy_code(plan: Plan, to: Path, exclude: Sequence[str], launch_folder: Path) -> str:
+    """A snapshot, so that a restart days later runs the code that started the run. Says what it leaves out."""
+    code = shipping.select(Path(plan.work_dir), exclude, launch_folder)
+    if large := code.left_out.get(shipping.TOO_LARGE):  # a new cluster has no other way to these files
+        raise too_large(code.root, [*code.sizes, *large], f"{shipping.MOST_BYTES // 10**6} MB")
     to.mkdir()
-    for path, source in sources.items():
-        (to / path).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, to / path)
+    code.copy_to(to)
+    if plan.config_dir:
+        configs = shipping.select(Path(plan.config_dir), skip=launch_folder, reads_ignores=False)
+        configs.sizes = {path: size for path, size in configs.sizes.items() if path.suffix == ".yaml"}
+        configs.copy_to(to / CONFIG_DIR)
+    return code.describe_left_out()
 
 
 def too_large(root: Path, files: Sequence[Path], limit: str) -> ConfigError:
@@ -54,37 +43,6 @@ def too_large(root: Path, files: Sequence[Path], limit: str) -> ConfigError:
     )
 
 
-def _code_files(root: Path, exclude: Sequence[str], out: Path, git: bool = True) -> Iterator[Path]:
-    ignored = _ignored_by_git(root) if git else set()
-
-    def stays(path: Path) -> bool:
-        named = any(
-            fnmatch.fnmatch(path.name, glob) or fnmatch.fnmatch(str(path), glob) for glob in (*_NEVER, *exclude)
-        )
-        return named or path in ignored or str(path) in _NOT_AT_THE_TOP or root / path == out
-
-    def holds_code(folder: Path) -> bool:
-        return not any(os.path.lexists(folder / mark) for mark in _MARKS)
-
-    for folder, folders, names in os.walk(root, followlinks=True):
-        here = Path(folder).relative_to(root)
-        above = {path.resolve() for path in (Path(folder), *Path(folder).parents)}  # a link may lead back up
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not stays(here / name) and holds_code(Path(folder, name)) and Path(folder, name).resolve() not in above
-        )
-        yield from (here / name for name in sorted(names) if not stays(here / name) and Path(folder, name).is_file())
-
-
-def _ignored_by_git(root: Path) -> set[Path]:
-    command = ["git", "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
-    with contextlib.suppress(OSError):
-        listed = subprocess.run(command, cwd=root, capture_output=True, check=False).stdout
-        return {Path(os.fsdecode(name)) for name in listed.split(b"\0") if name}
-    return set()
-
-
 def write_package(to: Path, wanted: Sequence[str]) -> None:
     """rlpipe as a wheel, and a requirements.txt with the versions that are installed here."""
     to.mkdir()
@@ -96,7 +54,7 @@ def write_package(to: Path, wanted: Sequence[str]) -> None:
     files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: rlpipe\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     for package in ("rlpipe", "rlpipe.conf", "rlpipe.launchers"):  # apart, in an editable install
         root = Path(importlib.import_module(package).__path__[0])
-        for path in _code_files(root, (), to, git=False):
+        for path in shipping.select(root, skip=to, reads_ignores=False).sizes:
             files[f"{package.replace('.', '/')}/{path.as_posix()}"] = (root / path).read_bytes()
     record = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items()]
     files[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()

@@ -52,6 +52,7 @@ class Target(ABC):
         self.settings: Settings = parse_settings(plan.settings)
         self.env = {name: value for name, value in os.environ.items() if name not in _FOREIGN}
         self.shell = Shell(folder / "launch.log", self.env)
+        self.left_out = ""  # what `render` has to say of the files that stay behind
 
     @property
     def restarts(self) -> int:
@@ -135,11 +136,12 @@ class Target(ABC):
         (self.folder / name).write_text(text, encoding="utf-8")
 
     def describe(self) -> str:
-        """The plan, and where wandb will log."""
-        if not (self.plan.wandb and self.sends_wandb_login):
-            return self.plan.describe()
-        lack = "offline unless the cluster has an API key, since this machine has none to send"
-        return f"{self.plan.describe()}\nwandb: {self.wandb_login.base_url if self.wandb_login else lack}"
+        """The plan, where wandb will log, and what does not travel."""
+        lines = [self.plan.describe()]
+        if self.plan.wandb and self.sends_wandb_login:
+            lack = "offline unless the cluster has an API key, since this machine has none to send"
+            lines.append(f"wandb: {self.wandb_login.base_url if self.wandb_login else lack}")
+        return "\n".join(filter(None, [*lines, self.left_out]))
 
     @functools.cached_property
     def wandb_login(self) -> Login | None:

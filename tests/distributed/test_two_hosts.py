@@ -2,14 +2,10 @@ import os
 import subprocess
 import sys
 import tempfile
-import zipfile
 from pathlib import Path
 
 import pytest
-from ray._private.runtime_env.packaging import create_package
 from running import PATIENCE_S
-
-from rlpipe.distributed.connect import _left_behind
 
 NAMESPACE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
 
@@ -35,12 +31,3 @@ def in_a_namespace(name, *arguments):
         env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if name == "many_nodes.py" else {}  # all on loopback
         done = subprocess.run([*NAMESPACE, sys.executable, script, *arguments], env=env, timeout=4 * PATIENCE_S)
     assert done.returncode == 0
-
-
-def test_code_travels_and_runs_environments_and_large_files_do_not():
-    names = ["maze.py", "pkg/levels.json", ".env", "pkg/.git/HEAD", "env/pyvenv.cfg", "a/metrics.jsonl", "pkg/big"]
-    for path in map(Path, names):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(bytes(11_000_000 if path.name == "big" else 1))
-    create_package(".", Path("../shipped.zip").absolute(), include_gitignore=True, excludes=_left_behind(Path.cwd()))
-    assert sorted(zipfile.ZipFile("../shipped.zip").namelist()) == ["maze.py", "pkg/levels.json"]
