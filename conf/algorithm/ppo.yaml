@@ -16,6 +16,7 @@ algorithm:
   initial_std: 0.6
   core: null # lstm, gru or lru, for a policy with memory
   core_size: 64
+  feed_reward: true # a core gets the previous reward, so a deployed policy needs it too
   normalize_observations: true
   clip_rewards: false
   max_grad_norm: 0.5

@@ -11,6 +11,7 @@ overlap: null # half the sequence
 stored_state: true
 core: lstm
 core_size: 64
+feed_reward: true # the core gets the previous reward, so a deployed policy needs it too
 skip_connection: true
 value_rescaling: true
 normalize_rewards: true

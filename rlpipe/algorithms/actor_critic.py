@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Inputs
 from rlpipe.algorithms.on_policy import OnPolicySettings
-from rlpipe.algorithms.reward_unit import add_reward_unit
+from rlpipe.algorithms.reward_unit import add_reward_unit, as_input
 from rlpipe.core.actions import DiscreteActions
 from rlpipe.core.config import Count, Fraction, NetworkConfig, NonNegative, Positive
 from rlpipe.core.spec import EnvSpec
@@ -16,7 +16,6 @@ from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.moments import Moments, ObsNormalizer
 from rlpipe.networks.recurrent import CoreChoice, make_core
-from rlpipe.ops import rescale
 from rlpipe.replay.rollouts import Rollouts
 
 
@@ -32,6 +31,7 @@ class PPOSettings(OnPolicySettings):
     clip_rewards: bool
     core: CoreChoice | None = None
     core_size: Count = 64
+    feed_reward: bool = True
 
 
 class ActorCritic(nn.Module):
@@ -84,6 +84,7 @@ class RecurrentActorCritic(ActorCritic):
         assert settings.core is not None
         super().__init__(settings, spec, net, memory=settings.core_size)
         self.core = make_core(settings.core, self.encoder.size + spec.actions.n + 1, settings.core_size)
+        self.feeds_reward = settings.feed_reward
         add_reward_unit(self)
 
     def forward(self, obs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -108,7 +109,7 @@ class RecurrentActorCritic(ActorCritic):
         choices = self.spec.actions.choices
         action = prev_action[..., None] if isinstance(self.spec.actions, DiscreteActions) else prev_action
         chosen = [action[..., k, None] == torch.arange(n, device=action.device) for k, n in enumerate(choices)]
-        parts = [*chosen, action[..., len(choices) :], rescale(prev_reward / self.reward_unit)[..., None]]
+        parts = [*chosen, action[..., len(choices) :], as_input(prev_reward, self.reward_unit, self.feeds_reward)]
         return torch.cat([features, *(part.float() for part in parts)], -1)
 
 

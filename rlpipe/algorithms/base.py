@@ -125,6 +125,7 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
         network: The `network` config, for `make_network`.
         run_clock: The run's `env_steps` and `updates`.
         state_size: The floats of recurrent state for each environment.
+        reads_reward: True if `decide` reads `inputs.prev_reward`. A loaded policy then insists on being given it.
         traceable: True if `loss` and `decide` decide nothing in Python, so that they may be recorded.
             No subclass inherits it.
         sliceable: True if the loss and its metrics are plain means over the batch's first axis, so that threads
@@ -135,6 +136,7 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
     settings_type: ClassVar[type[Settings]] = Settings
     workers: ClassVar[str | None] = None  # the dotted name of `Workers` that train it, in place of rlpipe's
     state_size = 0
+    reads_reward = False
 
     def __init__(self, settings: S, spec: EnvSpec, network: NetworkConfig) -> None:
         self.settings = settings

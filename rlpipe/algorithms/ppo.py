@@ -42,6 +42,7 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
     def __init__(self, settings: PPOSettings, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)
         if self._has_core():
+            self.reads_reward = settings.feed_reward
             with torch.random.fork_rng(devices=[]):  # only a built core knows its state
                 self.state_size, self.time_major = RecurrentActorCritic(settings, spec, network).core.state_size, True
 

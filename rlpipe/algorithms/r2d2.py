@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.q_learning import QLearning, QSettings
-from rlpipe.algorithms.reward_unit import add_reward_unit, settle_reward_unit
+from rlpipe.algorithms.reward_unit import add_reward_unit, as_input, settle_reward_unit
 from rlpipe.core.config import Count, Fraction, NetworkConfig, ReplayConfig, Whole
 from rlpipe.core.fragment import NO_ITEM
 from rlpipe.core.group import Group
@@ -32,6 +32,7 @@ class R2D2Settings(QSettings):
     stored_state: bool
     core: CoreChoice
     core_size: Count
+    feed_reward: bool = True
     skip_connection: bool
     value_rescaling: bool
     priority_eta: Fraction
@@ -62,6 +63,7 @@ class RecurrentQ(nn.Module):
     def __init__(self, settings: R2D2Settings, spec: EnvSpec, net: NetworkConfig) -> None:
         super().__init__()
         self.num_actions, self.skip = spec.actions.n, settings.skip_connection
+        self.feeds_reward = settings.feed_reward
         # For each option, the choice that it belongs to and its number there.
         choices = torch.tensor(spec.actions.choices)
         self.register_buffer("choice", torch.arange(len(choices)).repeat_interleave(choices), persistent=False)
@@ -76,7 +78,7 @@ class RecurrentQ(nn.Module):
         features = self.encoder({name: x.flatten(0, 1) for name, x in obs.items()}).unflatten(0, prev_reward.shape)
         chosen = prev_action.unsqueeze(-1) if prev_action.ndim == 2 else prev_action[..., self.choice]
         action = chosen == self.option  # none for -1
-        return torch.cat([features, action.float(), rescale(prev_reward / self.reward_unit).unsqueeze(-1)], -1)
+        return torch.cat([features, action.float(), as_input(prev_reward, self.reward_unit, self.feeds_reward)], -1)
 
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:  # [T, B, F], [B, S] -> [T, B, size], [B, S]
         output, state = self.core(x, state)
@@ -95,6 +97,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
 
     def __init__(self, settings: R2D2Settings, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)
+        self.reads_reward = settings.feed_reward
         with torch.random.fork_rng(devices=[]):  # only a built core knows its state, which may depend on its inputs
             core = make_core(settings.core, 1, settings.core_size) if isinstance(settings.core, str) else None
             self.state_size = (core or RecurrentQ(settings, spec, network).core).state_size

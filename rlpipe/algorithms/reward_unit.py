@@ -5,13 +5,21 @@ from torch import Tensor, nn
 
 from rlpipe.core.group import Group
 from rlpipe.networks.layers import ValueHead
+from rlpipe.ops.rescaling import rescale
 
+_LARGEST_INPUT = 1e4  # units
 _MOST_UNITS, _UNITS_AFTER_GROWTH = 100, 10  # of a large reward
 
 
 def add_reward_unit(module: nn.Module) -> None:
     module.register_buffer("reward_unit", torch.tensor(1.0))
     module.register_buffer("has_unit", torch.tensor(False))
+
+
+def as_input(reward: Tensor, unit: Tensor, is_fed: bool) -> Tensor:  # [...] -> [..., 1]
+    """The previous reward as a recurrent core reads it, or zeros if the core is not fed rewards."""
+    reward = reward.unsqueeze(-1)
+    return rescale((reward / unit).clamp(-_LARGEST_INPUT, _LARGEST_INPUT)) if is_fed else torch.zeros_like(reward)
 
 
 def settle_reward_unit(module: nn.Module, size: Tensor, group: Group) -> bool:  # size []
