@@ -1,8 +1,11 @@
 """A local Minari dataset, read as the episodes of one environment."""
 
+import contextlib
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,10 @@ from rlpipe.core.spec import MASK, EnvSpec, Observation
 from rlpipe.envs.spaces import describe_spaces
 
 _CURE = "Record it in this environment, with the same wrappers."
+_LOSSLESS = "Record it with jpeg_encoding=False, or with `rlpipe export --format minari`."
+_LEAST_JPEG_SPAN = 32  # in levels of a byte. JPEG's errors drown a fainter image, such as a grid of object codes.
+
+_Path = tuple[int | str, ...]  # of a leaf in a nested space
 
 
 @dataclass(frozen=True)
@@ -32,21 +39,78 @@ def require_minari() -> None:
 
 def demonstrations(config: Experiment, spec: EnvSpec) -> Iterator[Episode]:
     """Those of `replay.demonstrations` that have a step. Raises ConfigError unless there is one, and all fit."""
+    with _opened(config) as dataset:
+        for recorded in _recordings(dataset, config, spec):
+            yield _encoded(recorded, spec)
+
+
+def count_rows(config: Experiment, final_rows: int) -> int:
+    """The dataset's steps, and `final_rows` for each episode. It reads no observation."""
+    with _opened(config) as dataset:
+        return int(dataset.total_steps + final_rows * dataset.total_episodes)
+
+
+def check_demonstrations(config: Experiment, spec: EnvSpec, warn: Callable[[str], None]) -> None:
+    """Read them all. Refuse a dataset that cannot teach this environment, and warn of one that differs from it."""
+    with _opened(config) as dataset:
+        spans = dict.fromkeys(_jpeg_paths(dataset.observation_space, ()) if dataset.storage.jpeg_encoding else (), 0)
+        for recorded in _recordings(dataset, config, spec):
+            _encoded(recorded, spec)
+            for path in spans:
+                spans[path] = max(spans[path], int(np.ptp(reduce(getitem, path, recorded.observations))))
+        for path, span in spans.items():
+            if span < _LEAST_JPEG_SPAN:
+                raise ConfigError(
+                    f"stores {_name(path)} as JPEG, which has destroyed it: its values span only {span} of 255 levels, "
+                    f"and JPEG changes each by several.\n{_LOSSLESS}"
+                )
+        recorded_in = dataset.env_spec.id if dataset.env_spec else None
+    name = f"replay.demonstrations={config.replay.demonstrations}"
+    if spans:
+        warn(
+            f"{name} stores {' and '.join(map(_name, spans))} as JPEG, Minari's default. Those images differ from the "
+            f"environment's, most in small details, so what they teach may not carry over. {_LOSSLESS}"
+        )
+    if recorded_in and config.env.id and recorded_in != config.env.id.rpartition(":")[2]:
+        warn(f"{name} was recorded in {recorded_in}, and this run trains in {config.env.id}. {_CURE}")
+
+
+@contextlib.contextmanager
+def _opened(config: Experiment) -> Iterator[Any]:
+    """The dataset. Any error in reading it becomes a ConfigError that names it."""
     require_minari()
-    name, count = f"replay.demonstrations={config.replay.demonstrations}", 0
+    name = f"replay.demonstrations={config.replay.demonstrations}"
     try:
-        dataset = _open(config)
-        _check_spaces(dataset, config, spec)
-        for recorded in dataset.iterate_episodes():
-            if len(recorded):
-                count += 1
-                yield _encoded(recorded, spec)
+        yield _open(config)
     except ConfigError as error:
         raise ConfigError(f"{name} {error}") from error
     except Exception as error:  # Minari and its formats raise all kinds
         raise ConfigError(f"{name} cannot be read: {describe(error)}.\nCopy or record it again.") from error
-    if not count:
-        raise ConfigError(f"{name} is empty.\nRecord at least one episode.")
+
+
+def _recordings(dataset: Any, config: Experiment, spec: EnvSpec) -> Iterator[Any]:
+    _check_spaces(dataset, config, spec)
+    is_empty = True
+    for recorded in filter(len, dataset.iterate_episodes()):
+        is_empty = False
+        yield recorded
+    if is_empty:
+        raise ConfigError("is empty.\nRecord at least one episode.")
+
+
+def _jpeg_paths(space: spaces.Space, path: _Path) -> Iterator[_Path]:
+    """The leaves that Minari takes for pictures."""
+    from minari.dataset.minari_storage import is_image_space
+
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _jpeg_paths(inner, (*path, key))
+    elif is_image_space(space):
+        yield path
+
+
+def _name(path: _Path) -> str:
+    return "obs" + "".join(f"[{key!r}]" for key in path)
 
 
 def _open(config: Experiment) -> Any:
@@ -82,7 +146,7 @@ def _check_spaces(dataset: Any, config: Experiment, spec: EnvSpec) -> None:
         raise ConfigError(f"has other actions: {found.actions}, and the environment's have {spec.actions}.\n{_CURE}")
 
 
-def _in_order(space: spaces.Space, paths: list[tuple[int | str, ...]]) -> spaces.Space:
+def _in_order(space: spaces.Space, paths: list[_Path]) -> spaces.Space:
     """With each Dict's keys as `paths` have them, since Minari sorts them."""
 
     def member(key: int | str, inner: spaces.Space) -> spaces.Space:

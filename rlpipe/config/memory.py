@@ -1,0 +1,181 @@
+"""Estimates the memory that a run needs, and refuses a run that this machine cannot hold before it takes any."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from rlpipe.algorithms.base import Algorithm, BaseAlgorithm, Settings
+from rlpipe.algorithms.modules import make_module
+from rlpipe.algorithms.off_policy import OffPolicy
+from rlpipe.config import machine
+from rlpipe.core.config import Experiment
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.resources import process_bytes
+from rlpipe.core.spec import EnvSpec
+from rlpipe.envs.dataset import count_rows
+from rlpipe.replay.sizes import bytes_per_row, state_bytes
+
+_COPIES_FOR_CHECKS = 3  # that the driver makes, wherever the run trains
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+
+A = TypeVar("A", bound=BaseAlgorithm)
+
+
+@dataclass(frozen=True)
+class _Need:
+    nbytes: int
+    what: str  # the subject of "needs"
+    cure: Callable[[float], str]  # given the bytes that the other needs leave
+
+
+def algorithm_that_fits(kind: type[A], settings: Settings, spec: EnvSpec, config: Experiment) -> A:
+    """A recurrent algorithm builds its core to learn the size of its state, so it is checked as a module is."""
+    make = functools.partial(kind, settings, spec, config.network)
+    with _refusing_too_large(make, _COPIES_FOR_CHECKS, config):
+        return make()
+
+
+def module_that_fits(algorithm: BaseAlgorithm, config: Experiment, on_this_machine: bool) -> nn.Module:
+    """A new module. Building it stops with a ConfigError as soon as it is too large to train here."""
+    is_local = on_this_machine and not config.cluster.address
+    with _refusing_too_large(lambda: algorithm, _copies(algorithm, config) if is_local else _COPIES_FOR_CHECKS, config):
+        return make_module(algorithm)
+
+
+@contextlib.contextmanager
+def _refusing_too_large(make: Callable[[], BaseAlgorithm], copies: int, config: Experiment) -> Iterator[None]:
+    try:
+        with _Budget(machine.memory_bytes() // copies):
+            yield
+    except _OverBudget as over:
+        nbytes = over.nbytes
+        # The meta device gives the whole size. It is not tried first, since a user's code may fail there, or keep
+        # tensors that it made there.
+        with contextlib.suppress(Exception), torch.device("meta"):
+            nbytes = max(nbytes, _bytes_of(make().make_module()))
+        raise _refusal([_network(nbytes, copies, config)], 0) from None
+
+
+def check_memory(config: Experiment, algorithm: BaseAlgorithm, module: nn.Module) -> int:
+    """The bytes that the run will need on this machine."""
+    cluster = config.cluster
+    if cluster.address:
+        return 0
+    processes, memory = process_bytes(cluster), machine.memory_bytes()
+    if processes > memory:
+        raise ConfigError(
+            f"{cluster.num_env_runners} env runners need more than this machine's {_size(memory)} of memory.\n"
+            "Lower cluster.num_env_runners, or use cluster=inline."
+        )
+    needs = [_replay(algorithm, config), _network(_bytes_of(module), _copies(algorithm, config), config)]
+    if config.replay.demonstrations is not None and isinstance(algorithm, OffPolicy):
+        needs.append(_demonstrations(algorithm, config))
+    if (total := processes + sum(need.nbytes for need in needs)) > memory:
+        raise _refusal(needs, processes)
+    return int(total)
+
+
+def _refusal(needs: Sequence[_Need], processes: float) -> ConfigError:
+    """It names the largest need."""
+    largest, memory = max(needs, key=lambda need: need.nbytes), machine.memory_bytes()
+    rest = processes + sum(need.nbytes for need in needs) - largest.nbytes
+    others = f", of which the rest of the run needs {_size(rest)}" if largest.nbytes < memory and rest else ""
+    return ConfigError(
+        f"{largest.what} needs {_size(largest.nbytes)} of memory, and this machine has {_size(memory)}{others}.\n"
+        f"{largest.cure(max(0, memory - rest))}"
+    )
+
+
+def _replay(algorithm: BaseAlgorithm, config: Experiment) -> _Need:
+    capacity, row = config.replay.capacity, algorithm.replay_bytes_per_step(config.replay)
+
+    def cure(left: float) -> str:
+        most = int(left // row)
+        return f"Lower replay.capacity to at most {most}." if most else "Lower replay.capacity, and shrink the rest."
+
+    return _Need(capacity * row, f"replay.capacity={capacity}", cure)
+
+
+def _network(nbytes: int, copies: int, config: Experiment) -> _Need:
+    network = config.network
+    sizes = {f"network.{name}": getattr(network, name) for name in ("hidden", "head_hidden", "conv_filters")}
+    sizes["algorithm.core_size"] = config.algorithm.get("core") and config.algorithm.get("core_size")
+    named = [f"{key}={value}".replace(" ", "") for key, value in sizes.items() if value]
+    named = [f"network._target_={network.target}"] * bool(network.target) + named
+    return _Need(
+        nbytes * copies,
+        f"the network, with {_size(nbytes)} of weights and {copies - 1} copies of them (gradients, optimiser state, "
+        "workers and checkpoints),",
+        lambda left: f"Make it smaller. Its size comes from {', '.join(named or ['network.hidden'])} and the spaces.",
+    )
+
+
+def _copies(algorithm: BaseAlgorithm, config: Experiment) -> int:
+    """How many arrays of the weights' size the host's memory holds while a checkpoint is written."""
+    cluster = config.cluster
+    has_target = isinstance(algorithm, Algorithm) and algorithm.has_target
+    saved = 3 + has_target + bool(algorithm.settings.average_over_updates)  # the 3: weights, and Adam's two moments
+    learning = 0 if cluster.num_gpus_per_learner else cluster.num_learners * (saved + 1)  # with the gradients
+    runners = 1 if cluster.runtime == "inline" else cluster.num_inference_servers or cluster.num_env_runners
+    acting = 2 * (runners + 1) + 1  # runners and the evaluator hold a module and its next weights; the 1 is `best`
+    pool = config.env.pool_size if config.env.self_play else 0
+    return learning + 2 * saved + acting + pool  # a checkpoint is copied out of the learner, and then serialised
+
+
+def _demonstrations(algorithm: OffPolicy, config: Experiment) -> _Need:
+    """A learner reads them all, uncompressed, before it stores them."""
+    rows = count_rows(config, algorithm.view().window(algorithm.spec).after)
+    row = max(bytes_per_row(algorithm.spec, algorithm.extra_columns()), algorithm.replay_bytes_per_step(config.replay))
+    row += 0 if algorithm.state_lag() is None else state_bytes(algorithm.state_size)
+    learners = config.cluster.num_learners
+    each = f" in each of {learners} learners" * (learners > 1)
+    return _Need(
+        rows * row * learners,
+        f"replay.demonstrations={config.replay.demonstrations}, with {rows:,} rows{each},",
+        lambda left: (
+            f"Use a dataset of at most {int(left // (row * learners)):,} steps, or a machine with more memory."
+        ),
+    )
+
+
+def _bytes_of(module: nn.Module) -> int:
+    tensors = [*module.parameters(), *module.buffers()]
+    return sum(tensor.nbytes for tensor in tensors if not nn.parameter.is_lazy(tensor))
+
+
+def _size(nbytes: float) -> str:
+    return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:,.1f} MB"
+
+
+class _OverBudget(BaseException):
+    """No Exception, so that it passes the handlers that reword errors in a user's network."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+
+class _Budget(TorchFunctionMode):
+    """Adds up the new tensors, and raises before it allocates the one that passes the limit."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self._limit, self._nbytes = limit, 0
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES:
+            shape = kwargs.get("size", args[0] if args and isinstance(args[0], Sequence) else args)
+            dtype = kwargs.get("dtype") or torch.get_default_dtype()
+            self._nbytes += math.prod(map(int, shape)) * dtype.itemsize
+            if self._nbytes > self._limit:
+                raise _OverBudget(self._nbytes)
+        return func(*args, **kwargs)
