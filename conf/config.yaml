@@ -19,6 +19,7 @@ profile: false
 callbacks: [] # such as [{_target_: my_module.Promote, goal: 0.9}]
 
 env:
+  final_info_keys: [] # entries of `info` to read at each episode's end
   action_mask: auto # a Dict observation's action_mask; or info, method, null
   factored_actions: auto # an output for each entry of an action, if the algorithm takes that
   image_stacks: auto # a stack of frames is an image, unless the network or the algorithm is your own
@@ -40,6 +41,8 @@ evaluation:
   max_episode_steps: 30_000
   max_copies: 32
   stochastic: false
+  metric: return # what chooses the best policy; or success_rate, info/KEY
+  mode: max # or min
   opponent: null # under self-play: a function, or another run's folder, in place of a random player
   env: {} # what differs from the training environment
 

@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Generator
-from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -12,31 +12,49 @@ from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.base import BaseAlgorithm, Decision
 from rlpipe.algorithms.modules import make_module, set_weights, speed_up_on_cpu
 from rlpipe.core.config import EnvConfig, EvaluationConfig
-from rlpipe.core.errors import RunError
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Stream, derive_seed, seed_global_generators
-from rlpipe.core.metrics import Tally
 from rlpipe.core.reports import Counters, Evaluation
 from rlpipe.core.rivals import Pool
 from rlpipe.core.spec import EnvSpec
 from rlpipe.envs.games import Games
-from rlpipe.envs.info import successes, tally_info
+from rlpipe.envs.info import successes, values_in
 from rlpipe.envs.restarts import CAUSE
 from rlpipe.envs.vector import Envs
 
-MOST_CRASHED_EPISODES = 24  # in rounds that follow each other and finish none
 
+class Played:
+    """The episodes of an evaluation so far, from which `evaluation` makes its result."""
 
-@dataclass
-class _Episodes:
-    returns: list[float] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
-    cut: list[bool] = field(default_factory=list)
-    succeeded: list[bool] = field(default_factory=list)
-    tells_success: bool = False
-    info: Tally = field(default_factory=Tally)
-    actions: Counter[int] = field(default_factory=Counter)
-    crash: str = ""  # the cause of the last one
+    def __init__(self, env: EnvConfig, episodes: int) -> None:
+        self.returns, self.lengths = np.zeros(episodes), np.zeros(episodes, int)
+        self.cut, self.succeeded = np.zeros(episodes, bool), np.zeros(episodes, bool)
+        self.tells_success = False
+        self.failures: dict[int, str] = {}
+        # For each key of `info`: the sum of each episode's values, and their number.
+        self._info = {key: np.zeros((2, episodes)) for key in (*env.info_keys, *env.final_info_keys)}
+
+    def add_info(self, key: str, episodes: np.ndarray | int, values: np.ndarray | float) -> None:
+        """`episodes` holds no index twice."""
+        self._info[key][0, episodes] += values
+        self._info[key][1, episodes] += 1
+
+    def evaluation(self, env_steps: int, **more: Any) -> Evaluation:
+        """The return of an episode in which the environment raised is what it had earned until then."""
+        info = {key: table for key, table in self._info.items() if table[1].any()}
+        with np.errstate(invalid="ignore"):
+            by_episode = {f"info/{key}": (sums / counts).tolist() for key, (sums, counts) in info.items()}
+        return Evaluation(
+            self.returns.tolist(),
+            self.lengths.tolist(),
+            env_steps,
+            {key: float(sums.sum() / counts.sum()) for key, (sums, counts) in info.items()},
+            success_rate=float(self.succeeded.mean()) if self.tells_success else None,
+            num_cut=int(self.cut.sum()),
+            failures=self.failures,
+            by_episode=by_episode | {"success_rate": self.succeeded.astype(float).tolist()},
+            **more,
+        )
 
 
 class BaseEvaluator(ABC):
@@ -52,12 +70,17 @@ class BaseEvaluator(ABC):
         self._steps: Generator[None, None, Evaluation] | None = None
         seed_global_generators(derive_seed(seed, Stream.EVALUATION))
 
-    def start(self, weights: Arrays, seed: int, counters: Counters = Counters(), pool: Pool = ()) -> None:  # noqa: B008
-        """`counters` are the run's when the weights were taken."""
+    def start(
+        self, weights: Arrays, seed: int, counters: Counters | None = None, pool: Pool = (), episodes: int | None = None
+    ) -> None:
+        """`counters` are the run's when the weights were taken. `episodes` replaces `evaluation.episodes`."""
+        counters = counters or Counters()
         set_weights(self._module, weights)
-        self._algorithm.run_clock.set(counters.env_steps, counters.updates)
+        self._algorithm.run_clock.set(counters.kept_steps, counters.updates)
         seed_global_generators(seed)
-        self._steps = self._play(np.random.default_rng(seed), counters.env_steps, pool)
+        self._steps = self._play(
+            np.random.default_rng(seed), episodes or self._config.episodes, counters.env_steps, pool
+        )
 
     def advance(self, seconds: float) -> Evaluation | None:
         """Play for about `seconds`, and return the result if that finishes it."""
@@ -74,7 +97,9 @@ class BaseEvaluator(ABC):
         self._envs.close()
 
     @abstractmethod
-    def _play(self, rng: np.random.Generator, env_steps: int, pool: Pool) -> Generator[None, None, Evaluation]:
+    def _play(
+        self, rng: np.random.Generator, episodes: int, env_steps: int, pool: Pool
+    ) -> Generator[None, None, Evaluation]:
         """Yields wherever it may be paused."""
 
     def _choose(self, decision: Decision[np.ndarray], mask: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
@@ -104,47 +129,45 @@ class Evaluator(BaseEvaluator):
         super().__init__(algorithm, config, seed)
         env = config.env_like(env)
         self._envs = envs_type(env, self._copies, may_rest=True)
-        self.spec, self._info_keys = self._envs.spec, env.info_keys
+        self.spec, self._env_config = self._envs.spec, env
 
-    def _play(self, rng: np.random.Generator, env_steps: int, pool: Pool) -> Generator[None, None, Evaluation]:
-        played, count, crashed_rounds = _Episodes(), self._config.episodes, 0
-        while (before := len(played.returns)) < count:
-            yield from self._play_round(rng, played)
-            crashed_rounds = 0 if len(played.returns) > before else crashed_rounds + 1
-            if crashed_rounds * self._envs.num_envs > MOST_CRASHED_EPISODES:
-                raise RunError(f"the environment {self._envs.name} finishes no episode: each raised {played.crash}")
-        return Evaluation(
-            played.returns[:count],
-            played.lengths[:count],
-            env_steps,
-            played.info.means(),
-            success_rate=sum(played.succeeded[:count]) / count if played.tells_success else None,
-            num_cut=sum(played.cut[:count]),
-            action_share=max(played.actions.values()) / played.actions.total() if played.actions else None,
-        )
+    def _play(
+        self, rng: np.random.Generator, episodes: int, env_steps: int, pool: Pool
+    ) -> Generator[None, None, Evaluation]:
+        played, actions = Played(self._env_config, episodes), Counter[int]()
+        for first in range(0, episodes, self._envs.num_envs):
+            yield from self._play_round(rng, played, first, actions)
+        return played.evaluation(env_steps, action_share=max(actions.values()) / actions.total() if actions else None)
 
-    def _play_round(self, rng: np.random.Generator, played: _Episodes) -> Generator[None, None, None]:
-        width = self._envs.num_envs
+    def _play_round(
+        self, rng: np.random.Generator, played: Played, first: int, actions: Counter[int]
+    ) -> Generator[None, None, None]:
+        """Play the episodes from the index `first` on, one in each copy."""
+        width, env, most_steps = self._envs.num_envs, self._env_config, self._config.max_episode_steps
         obs = self._envs.reset(int(rng.integers(2**30)))
         agent, action = Agent(self._algorithm, width, module=self._module), self.spec.actions.blank(width)
-        playing, whole, succeeded = np.ones(width, bool), np.ones(width, bool), np.zeros(width, bool)
-        total, length = np.zeros(width), np.zeros(width, int)
-        wanted = np.arange(width) < self._config.episodes - len(played.returns)  # the last round may have some to spare
-        acting = playing.copy()  # a copy that rests costs neither a step nor a decision
-        for _ in range(self._config.max_episode_steps):
+        episode = first + np.arange(width)
+        wanted = episode < len(played.returns)  # the last round may have copies to spare
+        playing, total, length = wanted.copy(), np.zeros(width), np.zeros(width, int)
+        acting = np.ones(width, bool)  # a copy that rests costs neither a step nor a decision
+        for steps in range(1, most_steps + 1):
             seen = {name: part[acting] for name, part in obs.items()}
             action[acting] = self._choose(agent.decide(seen), self.spec.mask_in(seen), rng)
             step = self._envs.step(action)
             agent.observe(action[acting], step.reward[acting])
-            if step.crashed is not None:  # such an episode is played again
-                played.crash = next(filter(None, step.info[CAUSE]))
-                whole &= ~(playing & step.crashed)
-                playing &= whole
-            tally_info(played.info, step.info, self._info_keys, playing & wanted)
+            if step.crashed is not None:
+                for copy in np.flatnonzero(playing & step.crashed).tolist():
+                    played.failures[first + copy] = step.info[CAUSE][copy]
+                playing &= ~step.crashed
+            ending = playing & (step.done | (steps == most_steps))
+            for keys, counted in ((env.info_keys, playing), (env.final_info_keys, ending)):
+                for key, copies, values in values_in(step.info, keys, counted):
+                    played.add_info(key, episode[copies], values)
             if (told := successes(step.info)) is not None:
-                played.tells_success, succeeded = True, succeeded | (told & playing & step.done)
+                played.tells_success = True
+                played.succeeded[episode[told & playing & step.done]] = True
             if action.ndim == 1:
-                played.actions.update(action[playing].tolist())
+                actions.update(action[playing].tolist())
             total += step.reward * playing
             length += playing
             playing &= ~step.done
@@ -155,7 +178,6 @@ class Evaluator(BaseEvaluator):
                 agent.keep(playing[acting])
                 acting = playing.copy()
             yield
-        played.returns += total[whole].tolist()
-        played.lengths += length[whole].tolist()
-        played.cut += playing[whole].tolist()
-        played.succeeded += succeeded[whole].tolist()
+        for column, values in ((played.returns, total), (played.lengths, length), (played.cut, playing)):
+            column[episode[wanted]] = values[wanted]
+        yield  # a round of one-step episodes has had no pause

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
 
-from rlpipe.acting.evaluator import MOST_CRASHED_EPISODES, BaseEvaluator
+from rlpipe.acting.evaluator import BaseEvaluator, Played
 from rlpipe.acting.players import (
     MakePlayer,
     NetworkPlayer,
@@ -18,8 +18,6 @@ from rlpipe.acting.players import (
 )
 from rlpipe.algorithms.base import BaseAlgorithm
 from rlpipe.core.config import EnvConfig, EvaluationConfig
-from rlpipe.core.errors import RunError
-from rlpipe.core.metrics import Tally
 from rlpipe.core.reports import Evaluation
 from rlpipe.core.rivals import Pool, performance_rating
 from rlpipe.envs.games import Episode, Games, Turns
@@ -45,29 +43,30 @@ class GameEvaluator(BaseEvaluator):
         self.games = self._envs = Games(env, self._copies, 0)
         self.spec = self.games.spec
         self.watch: Watch = lambda turns, action, is_ours: None  # sees the episodes that `returns` are of
-        self._is_duel, self._opponent, self._info_keys = env.self_play, opponent, env.info_keys
+        self._is_duel, self._opponent, self._env_config = env.self_play, opponent, env
 
-    def _play(self, rng: np.random.Generator, env_steps: int, pool: Pool) -> Generator[None, None, Evaluation]:
+    def _play(
+        self, rng: np.random.Generator, episodes: int, env_steps: int, pool: Pool
+    ) -> Generator[None, None, Evaluation]:
         policy = NetworkPlayer(self._algorithm, self._module, self.games, functools.partial(self._choose, rng=rng))
         opponents = [(self._opponent or RandomPlayer)(self.games, rng)] if self._is_duel else []
         if opponents and isinstance(opponents[0], NetworkPlayer):
             self._open_at_random([policy, opponents[0]], rng)
-        info = Tally()
-        played = yield from self._play_all([policy, *opponents], rng, info)
+        record = Played(self._env_config, episodes)
+        played = yield from self._play_all([policy, *opponents], rng, episodes, record)
         own = [{seat: x for seat, x in e.returns.items() if seats[seat] == _POLICY} for e, seats in played]
         by_agent = defaultdict(list)
         for returns in own:
             for seat, earned in returns.items():
                 by_agent[self.games.agents[seat]].append(earned)
-        episodes = [episode for episode, _ in played]
-        tells_success = any(episode.succeeded is not None for episode in episodes)
-        return Evaluation(
-            [sum(returns.values()) for returns in own],
-            [episode.length for episode in episodes],
+        for index, (episode, _) in enumerate(played):
+            record.returns[index], record.lengths[index] = sum(own[index].values()), episode.length
+            record.cut[index], record.succeeded[index] = episode.was_cut, bool(episode.succeeded and not episode.crash)
+            record.tells_success |= episode.succeeded is not None
+            if episode.crash:
+                record.failures[index] = episode.crash
+        return record.evaluation(
             env_steps,
-            info.means(),
-            success_rate=statistics.fmean(bool(e.succeeded) for e in episodes) if tells_success else None,
-            num_cut=sum(episode.was_cut for episode in episodes),
             agent_returns={agent: statistics.fmean(returns) for agent, returns in by_agent.items()},
             duels=(yield from self._rate(policy, played, pool, rng)) if self._is_duel else {},
         )
@@ -83,7 +82,7 @@ class GameEvaluator(BaseEvaluator):
             makers = [saved_player(self._algorithm, weights, self._config.stochastic) for _, weights in rated]
             players = [policy, *(make(self.games, rng) for make in makers)]
             self._open_at_random(players, rng)
-            played = yield from self._play_all(players, rng, None)
+            played = yield from self._play_all(players, rng, len(played), None)
             results["pool_win_rate"] = _scores(played).count(1.0) / len(played)
             scores, ratings = scores + _scores(played), ratings + [rated[max(seats) - 1][0] for _, seats in played]
         return results | {"elo": performance_rating(ratings, scores)}
@@ -94,40 +93,47 @@ class GameEvaluator(BaseEvaluator):
             player.opener = RandomPlayer(self.games, rng)
 
     def _play_all(
-        self, players: Sequence[Player], rng: np.random.Generator, info: Tally | None
+        self, players: Sequence[Player], rng: np.random.Generator, episodes: int, record: Played | None
     ) -> Generator[None, None, _Played]:
-        """`evaluation.episodes` of them. One in which the environment has raised is played again."""
-        waiting, played, crashes = list(self._seatings(len(players) - 1)), _Played(), 0
+        """`record` gets what the policy's agents are told in `info`."""
+        waiting, played, env = list(self._seatings(len(players) - 1, episodes)), _Played(), self._env_config
         while count := min(len(waiting), self.games.count):
             seating, ended = np.resize(waiting[:count], (self.games.count, len(self.games.agents))), list[Episode]()
             seed, most = int(rng.integers(2**30)), self._config.max_episode_steps
+            newest: dict[tuple[int, int], dict[str, float]] = {}  # the info of each game and seat
             for turns, action in play_once(self.games, players, seating, seed, most):
                 ended += [episode for episode in turns.ended if episode.game < count]
-                if info is not None:
+                if record is not None:
                     is_ours = (seating[turns.game, turns.seat] == _POLICY) & (turns.game < count)
-                    for key, value in turns.info_at(np.flatnonzero(is_ours), self._info_keys):
-                        info.add(key, value)
+                    for row in np.flatnonzero(is_ours).tolist() if env.info_keys or env.final_info_keys else []:
+                        newest[turns.game[row], turns.seat[row]] = turns.info[row]
+                        _add_info(record, len(played) + turns.game[row], turns.info[row], env.info_keys)
                     self.watch(turns, action, is_ours)
                 yield
             ended.sort(key=lambda episode: episode.game)
-            played += [(episode, seating[episode.game]) for episode in ended if not episode.crash]
-            crashed = [episode for episode in ended if episode.crash]
-            waiting = [seating[episode.game] for episode in crashed] + waiting[count:]
-            crashes = crashes + count if len(crashed) == count else 0
-            if crashes > MOST_CRASHED_EPISODES:
-                raise RunError(f"the environment {self.games.name} finishes no episode: each raised {crashed[0].crash}")
+            for (game, _), info in newest.items():
+                if record is not None and not ended[game].crash:
+                    _add_info(record, len(played) + game, info, env.final_info_keys)
+            played += [(episode, seating[episode.game]) for episode in ended]
+            waiting = waiting[count:]
         return played
 
-    def _seatings(self, opponents: int) -> Iterator[np.ndarray]:  # [seats]
+    def _seatings(self, opponents: int, episodes: int) -> Iterator[np.ndarray]:  # [seats]
         """The policy meets each opponent in turn, from one seat and then from the other."""
-        for index in range(self._config.episodes):
+        for index in range(episodes):
             seats = np.full(len(self.games.agents), _POLICY)
             if opponents:
                 seats[1 - index % 2] = 1 + index // 2 % opponents
             yield seats
 
 
+def _add_info(record: Played, episode: int, info: dict[str, float], keys: Sequence[str]) -> None:
+    for key in keys:
+        if key in info:
+            record.add_info(key, episode, info[key])
+
+
 def _scores(played: _Played) -> list[float]:
-    """The higher return wins."""
+    """The higher return wins. A game in which the environment raised is lost."""
     leads = [sum(x if seats[seat] == _POLICY else -x for seat, x in e.returns.items()) for e, seats in played]
-    return [float(np.sign(lead) + 1) / 2 for lead in leads]
+    return [0.0 if e.crash else float(np.sign(lead) + 1) / 2 for lead, (e, _) in zip(leads, played, strict=True)]

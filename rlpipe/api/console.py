@@ -1,6 +1,7 @@
 """What a run shows: a live panel in a terminal, plain lines in a pipe."""
 
 import datetime
+import math
 import shlex
 import sys
 from typing import Any, Self
@@ -17,6 +18,7 @@ from rlpipe.core.config import Experiment
 from rlpipe.core.errors import warn
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
+from rlpipe.core.reports import Score
 from rlpipe.core.streams import say
 from rlpipe.core.targets import is_local, targets_in
 from rlpipe.runs.callbacks import Printed
@@ -89,9 +91,18 @@ class Console:
             ending += f" at {summary['reason']}"
         if summary["status"] != "failed":
             self._say(
-                f"{ending}: {row[m.SAMPLED]:,} env steps in {_clock(row[m.TIME])}, best evaluation "
-                f"{_number(row[m.EVAL_BEST])}\n{self._next_step()}"
+                f"{self._next_step()}\n"
+                f"{ending}: {row[m.SAMPLED]:,} env steps in {_clock(row[m.TIME])}, {self._score(summary)}"
             )
+
+    def _score(self, summary: dict[str, Any]) -> str:
+        metric = self._config.evaluation.metric
+        if not (score := Score.from_summary(summary)):
+            is_cut_short = summary["status"] == "interrupted"
+            return "no time was left for a score" if is_cut_short else f"no score, since no episode gave {metric}"
+        mean, low, high = _told_apart(score.mean, score.low, score.high)
+        measure = "" if metric == "return" else f" in {metric}"
+        return f"score {mean}{measure} (95% interval {low} to {high}, {score.episodes:,} fresh episodes)"
 
     def _next_step(self) -> str:
         """The command cannot import what a script or a notebook defines."""
@@ -130,30 +141,24 @@ def pass_on(printed: Printed) -> None:
 
 
 def advice(config: Experiment, row: Row) -> str | None:
-    """Which side waits for the other, and the setting that would help."""
+    """Which side waits for the other, if a setting would help that leaves the amount of training as it is."""
     learner, runners = row[m.LEARNER_WAIT] or 0, row[m.RUNNER_WAIT] or 0
     if config.cluster.runtime == "inline" or not row[m.UPDATES] or max(learner, runners) < _WAITS_A_LOT:
         return None
-    if not config.replay.enabled:
-        more = (
-            "raise cluster.num_env_runners" if learner > runners else "lower algorithm.num_epochs, or use cluster=gpu"
-        )
-        return f"The {'learner waits' if learner > runners else 'env runners wait'} for the other side: {more}."
     if learner > runners:
         return (
-            "The learner waits for the env runners: raise cluster.num_env_runners or "
-            "cluster.num_envs_per_env_runner, or train more with a higher replay.samples_per_insert."
+            "The learner waits for the env runners: raise cluster.num_env_runners or cluster.num_envs_per_env_runner."
         )
-    if config.replay.samples_per_insert is None:
+    if config.replay.enabled and config.replay.samples_per_insert is None:
         return "The env runners wait to hand over their fragments: raise cluster.rollout_fragment_length."
-    return (
-        "The env runners wait for the learner: lower replay.samples_per_insert, or speed it up with "
-        "cluster=gpu or a larger algorithm.batch_size."
-    )
+    return None  # the runners are meant to wait for the learner, and training less on each step would cost results
 
 
 def _progress(config: Experiment, row: Row) -> float:
-    limits = [(row[m.SAMPLED], config.stop.env_steps), (row[m.TIME], config.stop.time_s)]
+    limits = [
+        ((row[m.SAMPLED] or 0) - (row.get(m.LOST) or 0), config.stop.env_steps),
+        (row[m.TIME], config.stop.time_s),
+    ]
     return min(1.0, max((value or 0) / limit if limit else 0 for value, limit in limits))
 
 
@@ -172,6 +177,13 @@ def _fields(row: Row) -> dict[str, str]:
 
 def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
+def _told_apart(mean: float, low: float, high: float) -> list[str]:
+    """The three, with enough digits to show the interval's width."""
+    size = max(abs(low), abs(high))
+    digits = max(3, 1 + math.ceil(math.log10(size / (high - low)))) if high - low > 1e-6 * size else 4
+    return [f"{value:,.{max(digits, len(f'{size:.0f}'))}g}" for value in (mean, low, high)]
 
 
 def _clock(seconds: float) -> str:

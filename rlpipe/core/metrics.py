@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 TIMESTAMP = "timestamp"
 TIME = "time_total_s"
 SAMPLED = "num_env_steps_sampled_lifetime"
+LOST = "num_env_steps_lost_lifetime"
 TRAINED = "num_env_steps_trained_lifetime"
 UPDATES = "num_updates_lifetime"
 EPISODES = "num_episodes_lifetime"
@@ -37,13 +38,15 @@ DROPPED = "transport/num_dropped"
 EVAL_RETURN = "evaluation/episode_return_mean"
 EVAL_LENGTH = "evaluation/episode_len_mean"
 EVAL_SUCCESS = "evaluation/success_rate"
+EVAL_FAILED = "evaluation/num_failed_episodes"
 EVAL_STEPS = "evaluation/env_steps"
 EVAL_BEST = "evaluation/best_return_mean"
 EVAL_AGENT_RETURN_PREFIX = "evaluation/agent_return_mean/"
 EVAL_DUELS = tuple(f"evaluation/{name}" for name in ("win_rate", "draw_rate", "loss_rate", "pool_win_rate", "elo"))
 EVAL_WINS, EVAL_DRAWS, EVAL_LOSSES, EVAL_POOL_WINS, EVAL_ELO = EVAL_DUELS
 SCORE_PREFIX = "score/"  # in a run's last row
-SCORE_MEAN, SCORE_LOW, SCORE_HIGH, SCORE_EPISODES = (SCORE_PREFIX + key for key in ("mean", "low", "high", "episodes"))
+SCORES = tuple(SCORE_PREFIX + key for key in ("mean", "low", "high", "episodes"))
+SCORE_MEAN, SCORE_LOW, SCORE_HIGH, SCORE_EPISODES = SCORES
 REPLAY_SIZE = "replay/size"
 REPLAY_BYTES = "replay/bytes"
 

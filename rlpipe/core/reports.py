@@ -17,6 +17,26 @@ class Counters:
     env_steps: int = 0
     trained_steps: int = 0
     updates: int = 0
+    # Of `env_steps` and `time_s`, those whose learning was lost when the run went back to a checkpoint.
+    lost_steps: int = 0
+    lost_s: float = 0.0
+
+    @property
+    def kept_steps(self) -> int:
+        """The env steps that `stop.env_steps` and the schedules count."""
+        return self.env_steps - self.lost_steps
+
+    def continued_to(self, reached: "Counters") -> "Counters":
+        """The counters with which a run goes on from a checkpoint that has these. No count goes back."""
+        steps, seconds = max(0, reached.env_steps - self.env_steps), max(0.0, reached.time_s - self.time_s)
+        return Counters(
+            self.time_s + seconds,
+            self.env_steps + steps,
+            max(self.trained_steps, reached.trained_steps),
+            max(self.updates, reached.updates),
+            self.lost_steps + steps,
+            self.lost_s + seconds,
+        )
 
 
 @dataclass(frozen=True)
@@ -41,19 +61,31 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class EvaluationRequest:
+    snapshot: Snapshot
+    seed: int
+    episodes: int
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """The episodes that one policy played apart from training.
 
     Attributes:
-        returns: Each episode's sum of the environment's rewards.
+        returns: Each episode's sum of the environment's rewards. One in which the environment raised counts as 0, or as
+            twice the lowest return of the run's evaluations if that is negative.
         lengths: Each episode's steps.
         env_steps: Those of the run when the policy was taken.
-        info: The mean of each of `env.info_keys`, over the steps that gave it.
-        success_rate: The share of episodes whose last `info` had a true `is_success`. None if no step had that key.
+        info: The mean of each of `env.info_keys`, over the steps that gave it, and of each of `env.final_info_keys`,
+            over the episodes that ended with it.
+        success_rate: The share of episodes whose last `info` had a true `is_success` or `success`. None if no step
+            had either key.
         num_cut: How many episodes reached `evaluation.max_episode_steps` before their end.
         action_share: The share of the steps that took the commonest action, for discrete actions.
         agent_returns: With several agents, the mean return of each that the policy played. `returns` are their sums.
         duels: Under self-play: `win_rate`, `draw_rate`, `loss_rate`, `elo` and, once there is a pool, `pool_win_rate`.
+        failures: What the environment raised, by the index of each episode in which it did.
+        by_episode: Each episode's own `success_rate` (0 or 1) and `info/KEY`, which is NaN where it gave no such key.
     """
 
     returns: list[float]
@@ -65,20 +97,29 @@ class Evaluation:
     action_share: float | None = None
     agent_returns: dict[str, float] = field(default_factory=dict)
     duels: dict[str, float] = field(default_factory=dict)
+    failures: dict[int, str] = field(default_factory=dict)
+    by_episode: dict[str, list[float]] = field(default_factory=dict, compare=False)
 
     @property
     def mean(self) -> float:
         """Of `returns`."""
         return sum(self.returns) / len(self.returns)
 
+    @property
+    def first_failure(self) -> str | None:
+        """The first of `failures`, if there is any."""
+        return next(iter(self.failures.values()), None)
+
 
 @dataclass(frozen=True)
 class Score:
-    """The return of a run's `best` policy, on fresh episodes that played no part in choosing it.
+    """How a run's `best` policy does on fresh episodes that played no part in choosing it.
+
+    It measures `evaluation.metric`, which by default is the return.
 
     Attributes:
-        mean: The mean return of those episodes.
-        low: The lower end of a 95% confidence interval for the policy's expected return.
+        mean: The mean over those episodes.
+        low: The lower end of a 95% confidence interval for the policy's true mean.
         high: The upper end of that interval.
         episodes: How many episodes were played.
     """
@@ -116,7 +157,7 @@ class Workers(Protocol):
     def stop_training(self) -> list[Progress]:
         """Stop the learner, and return the progress that `poll` has not. Evaluation goes on."""
 
-    def evaluate(self, snapshot: Snapshot) -> None:
+    def evaluate(self, request: EvaluationRequest) -> None:
         """Start an evaluation, in place of any that is under way."""
 
     def call_envs(self, calls: str) -> None:

@@ -5,16 +5,15 @@ trial's process does not pay for it.
 """
 
 import functools
-import os
 from typing import Any
 
 import ray
 
 from rlpipe.acting.env_runner import make_runner
-from rlpipe.core.fragment import Arrays, Fragment, Weights
+from rlpipe.core.fragment import Fragment, Weights
 from rlpipe.core.group import Group
 from rlpipe.core.job import Job
-from rlpipe.core.reports import SLICE_S, Counters, Evaluation, Progress, Snapshot
+from rlpipe.core.reports import SLICE_S, Evaluation, EvaluationRequest, Progress, Snapshot
 from rlpipe.core.rivals import Pool
 from rlpipe.distributed.inference import RemoteExplorer
 from rlpipe.distributed.process import Place, enter
@@ -23,7 +22,6 @@ from rlpipe.distributed.sources import Fault, Handles, Parcel, RemoteRunners
 from rlpipe.learning.sources import FragmentSource
 
 _PUSH_S = 0.5
-_EVALUATOR_NICENESS = 10
 
 
 class RunnerActor:
@@ -120,11 +118,11 @@ class EvaluatorActor:
         config = job.config
         algorithm = make_algorithm(config.algorithm, job.spec, config.network)
         self._evaluator = make_evaluator(algorithm, config.env, config.evaluation, config.seed)
-        os.nice(_EVALUATOR_NICENESS)  # on shared cores, training comes first
         return place
 
-    def start(self, weights: Arrays, seed: int, counters: Counters, pool: Pool) -> Evaluation | None:
-        self._evaluator.start(weights, seed, counters, pool)
+    def start(self, request: EvaluationRequest) -> Evaluation | None:
+        snapshot = request.snapshot
+        self._evaluator.start(snapshot.weights, request.seed, snapshot.counters, snapshot.pool, request.episodes)
         return self.advance()
 
     def advance(self) -> Evaluation | None:

@@ -5,9 +5,9 @@ from typing import Any
 import ray
 
 from rlpipe.core.errors import RunError
-from rlpipe.core.job import Job, Stream, derive_seed
+from rlpipe.core.job import Job
 from rlpipe.core.metrics import Tally
-from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot
+from rlpipe.core.reports import SLICE_S, Evaluation, EvaluationRequest, Progress, Snapshot
 from rlpipe.core.rivals import Pool
 from rlpipe.distributed.actors import EvaluatorActor
 from rlpipe.distributed.fleet import Fleet
@@ -68,8 +68,8 @@ class RayWorkers:
     def stop_training(self) -> list[Progress]:
         return self._learners.stop()
 
-    def evaluate(self, snapshot: Snapshot) -> None:
-        self._evaluator.start(snapshot)
+    def evaluate(self, request: EvaluationRequest) -> None:
+        self._evaluator.start(request)
 
     def call_envs(self, calls: str) -> None:
         self._learners.calls = calls
@@ -94,17 +94,16 @@ class _Evaluator(Restartable):
     no_work = "finished no evaluation"
 
     def __init__(self, job: Job, shared: ray.ObjectRef) -> None:
-        self._seed, self._shared, cluster = job.config.seed, shared, job.config.cluster
-        self._snapshot: Snapshot | None = None  # until it is evaluated
+        self._shared, cluster = shared, job.config.cluster
+        self._request: EvaluationRequest | None = None  # until it is answered
         super().__init__("the evaluator", cluster, lambda: spawn(EvaluatorActor, 1 + cluster.num_learners))
 
-    def start(self, snapshot: Snapshot) -> None:
-        self._snapshot, counters = snapshot, snapshot.counters
+    def start(self, request: EvaluationRequest) -> None:
+        self._request = request
         # All calls but the set-up are of an evaluation that this one replaces.
         while len(self.pending) > (0 if self.place else 1):
             self.pending.pop()
-        seed = derive_seed(self._seed, Stream.EVALUATION, counters.env_steps)
-        self.ask("start", snapshot.weights, seed, counters, snapshot.pool)
+        self.ask("start", request)
 
     def hear(self) -> Evaluation | None:
         answer = self.take()
@@ -113,11 +112,11 @@ class _Evaluator(Restartable):
         elif answer is None:
             self.ask("advance")
         else:
-            self._snapshot, self.has_worked = None, True
+            self._request, self.has_worked = None, True
             return answer
         return None
 
     def _set_up(self) -> None:
         self.ask("setup", self._shared, patience=start_up_s(self._cluster))
-        if self._snapshot:
-            self.start(self._snapshot)
+        if self._request:
+            self.start(self._request)

@@ -1,6 +1,6 @@
-"""What a run reads of `info`: the numbers that `env.info_keys` asks for, an episode's success, and a mask."""
+"""What a run reads of `info`: the numbers that the config asks for, an episode's success, and a mask."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -13,6 +13,7 @@ from rlpipe.core.spec import MASK
 from rlpipe.envs.restarts import CAUSE, CRASHED, Restarting
 
 SUCCESS = "is_success"
+_OTHER_SUCCESS = "success"  # as Meta-World and ManiSkill call it
 
 
 class Tidy(gymnasium.Wrapper):
@@ -25,7 +26,7 @@ class Tidy(gymnasium.Wrapper):
 
     def __init__(self, env: Restarting, config: EnvConfig) -> None:
         super().__init__(env)
-        self._keys = [*dict.fromkeys([*config.info_keys, SUCCESS])]
+        self._keys = keys_to_read(config)
         self._mask_source = config.action_mask if config.action_mask in ("info", "method") else None
         self._options = 0
         self.has_mask_in_info = False
@@ -101,10 +102,14 @@ def as_mask(given: Any, source: str, options: int, done: bool) -> np.ndarray:  #
     return (mask != 0).astype(np.uint8)
 
 
+def keys_to_read(config: EnvConfig) -> list[str]:
+    return [*dict.fromkeys([*config.info_keys, *config.final_info_keys, SUCCESS])]
+
+
 def numbers_in(info: Mapping[str, Any], keys: Iterable[str]) -> dict[str, float]:
     numbers = {}
     for key in keys:
-        if (value := _look_up(info, key)) is not None:
+        if (value := info.get(_success_key(info)) if key == SUCCESS else _look_up(info, key)) is not None:
             try:
                 numbers[key] = float(np.asarray(value, float).mean())
             except (TypeError, ValueError) as error:
@@ -122,20 +127,34 @@ def _look_up(info: Any, key: str) -> Any:
 
 
 def _not_a_number(key: str) -> RunError:
-    return RunError(f"info[{key!r}] is not a number.\nTake it out of env.info_keys.")
+    return RunError(f"info[{key!r}] is not a number.\nTake it out of env.info_keys or env.final_info_keys.")
+
+
+def values_in(
+    info: dict[str, Any], keys: Iterable[str], counted: np.ndarray
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Each key that a vector step gave, with those of the `counted` copies [B] that gave it, and a value for each."""
+    for key in keys:
+        if (given := _look_up(info, key)) is not None:
+            copies = np.flatnonzero(counted & info.get(f"_{key}", True))
+            try:
+                values = np.asarray(given[copies], float)
+            except (TypeError, ValueError, KeyError) as error:
+                raise _not_a_number(key) from error
+            yield key, copies, values.mean(axis=tuple(range(1, values.ndim)))
 
 
 def tally_info(tally: Tally, info: dict[str, Any], keys: Iterable[str], counted: np.ndarray, prefix: str = "") -> None:
     """Add the values that a vector step's `counted` copies [B] gave."""
-    for key in keys:
-        if (given := _look_up(info, key)) is not None:
-            try:
-                values = np.asarray(given[counted & info.get(f"_{key}", True)], float)
-            except (TypeError, ValueError, KeyError) as error:
-                raise _not_a_number(key) from error
-            tally.add(prefix + key, float(values.sum()), values.size)
+    for key, _, values in values_in(info, keys, counted):
+        tally.add(prefix + key, float(values.sum()), values.size)
 
 
 def successes(info: dict[str, Any]) -> np.ndarray | None:
     """[B], if any copy spoke of success at this vector step. One that says nothing has not succeeded."""
-    return np.asarray(info[SUCCESS], bool) & info.get(f"_{SUCCESS}", True) if SUCCESS in info else None
+    key = _success_key(info)
+    return np.asarray(info[key], bool) & info.get(f"_{key}", True) if key in info else None
+
+
+def _success_key(info: Mapping[str, Any]) -> str:
+    return SUCCESS if SUCCESS in info else _OTHER_SUCCESS

@@ -27,8 +27,8 @@ Printed = tuple[str, str]  # to stdout, and to stderr
 _FILE = "callbacks.json"
 _MANY_CALLS_BYTES = 1_000_000
 _BUILT_IN = {value for name, value in vars(metrics).items() if name.isupper() and isinstance(value, str)}
-# wandb keeps the names with a leading underscore for itself.
-_BUILT_IN_PREFIXES = ("_", EVAL_INFO_PREFIX, *(name for name in _BUILT_IN if name.endswith("/")))
+# wandb keeps the names with a leading underscore for itself. Under score/, only the run's own four names are taken.
+_BUILT_IN_PREFIXES = ("_", EVAL_INFO_PREFIX, *(n for n in _BUILT_IN - {metrics.SCORE_PREFIX} if n.endswith("/")))
 
 
 def class_name(entry: Mapping[str, Any]) -> str:

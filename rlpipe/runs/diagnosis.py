@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from rlpipe.core import metrics
 from rlpipe.core.config import Experiment
 from rlpipe.core.reports import Counters, Evaluation, Progress
+from rlpipe.runs.results import failure_warning
 
 _FEWEST_STEPS = 10_000  # a shorter run is a trial of the set-up, and is not meant to learn
 _EVALUATIONS_IN_A_ROW = 10  # before a sign is told while the run goes on
@@ -23,9 +24,13 @@ class Diagnosis:
         self._first: list[float] = []  # the returns of the untrained policy
         self._recent: deque[float] = deque(maxlen=metrics.RECENT_EPISODES)
         self._returns: set[float] = set()  # two different ones, at most
-        self._unseen_keys = set(config.env.info_keys)
+        self._unseen_keys = {*config.env.info_keys, *config.env.final_info_keys}
         self._streaks: Counter[str] = Counter()
         self._told: set[str] = set()
+
+    def recall(self, returns: list[float]) -> None:
+        """Take in returns from before a resume, when the policy may not yet have solved the task."""
+        self._note_returns(returns)
 
     def add_progress(self, progress: Progress) -> None:
         returns = progress.tally.returns
@@ -40,11 +45,19 @@ class Diagnosis:
         self._unseen_keys -= evaluation.info.keys()
         signs = dict(self._signs(evaluation, best)) if counters.env_steps >= _FEWEST_STEPS else {}
         for key in sorted(self._unseen_keys) if self._recent else []:
-            signs[f"info {key}"] = f"no step has had info[{key!r}], which env.info_keys asks for. Check its spelling"
+            is_final = key in self._config.env.final_info_keys
+            cause, setting = (
+                ("episode has ended with", "final_info_keys") if is_final else ("step has had", "info_keys")
+            )
+            signs[f"info {key}"] = f"no {cause} info[{key!r}], which env.{setting} asks for. Check its spelling"
         self._streaks = Counter({name: self._streaks[name] + 1 for name in signs})
         due = [n for n in signs if n not in self._told and (is_last or self._streaks[n] >= _EVALUATIONS_IN_A_ROW)]
         self._told.update(due)
-        return [signs[name] for name in due]
+        lines = [signs[name] for name in due]
+        if evaluation.failures and "failures" not in self._told:
+            self._told.add("failures")
+            lines.append(f"{failure_warning(evaluation)}; see {metrics.EVAL_FAILED}")
+        return lines
 
     def _note_returns(self, returns: list[float]) -> None:
         for value in returns:
@@ -66,7 +79,8 @@ class Diagnosis:
                 ),
             )
         if len(self._returns) == 1 and self._recent:
-            if not evaluation.mean and any(evaluation.agent_returns.values()):  # a zero-sum game
+            is_zero_sum = not evaluation.mean and any(evaluation.agent_returns.values())
+            if is_zero_sum or config.init_from:  # a policy that was taken over may have solved the task already
                 return
             yield (
                 "no reward",

@@ -1,13 +1,15 @@
 """A run's folder: its config, metrics, workers and summary."""
 
 import contextlib
+import functools
+import itertools
 import json
 import math
 import os
 import platform
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -17,7 +19,7 @@ import yaml
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.job import Job
-from rlpipe.core.metrics import Row
+from rlpipe.core.metrics import SCORE_PREFIX, SCORES, Row
 from rlpipe.core.store import drop_partial_files, write_atomically
 from rlpipe.runs import remote
 from rlpipe.runs.files import write_json
@@ -27,6 +29,7 @@ Status = Literal["finished", "interrupted", "failed"]
 History = Literal["metrics", "evaluations"]
 
 FORMAT_VERSION = 1
+_LONGEST_ROW_BYTES = 1 << 20
 _PACKAGES = ("rlpipe", "torch", "ray", "numpy", "gymnasium", "ale-py", "hydra-core", "wandb")
 
 
@@ -54,12 +57,19 @@ class RunFolder:
             drop_partial_files(folder)
 
     def last_row(self, name: History) -> dict[str, Any] | None:
+        return next(iter(self.last_rows(name, 1)), None)
+
+    def last_rows(self, name: History, most: int) -> list[dict[str, Any]]:
+        """Newest first."""
         with contextlib.suppress(FileNotFoundError), (self.path / f"{name}.jsonl").open("rb") as file:
-            for line in lines_backwards(file):
-                with contextlib.suppress(ValueError):
-                    if line.endswith(b"\n") and isinstance(row := json.loads(line), dict):
-                        return row
-        return None
+            return list(itertools.islice(_whole_rows(lines_backwards(file)), most))
+        return []
+
+    def first_rows(self, name: History, most: int) -> list[dict[str, Any]]:
+        with contextlib.suppress(FileNotFoundError), (self.path / f"{name}.jsonl").open("rb") as file:
+            lines = iter(functools.partial(file.readline, _LONGEST_ROW_BYTES), b"")
+            return list(_whole_rows(itertools.islice(lines, most)))
+        return []
 
     def highest_evaluation(self) -> float:
         highest = -math.inf
@@ -99,10 +109,13 @@ class RunFolder:
         return self._stop_request.exists()
 
     def finish(self, job: Job, status: Status, reason: str, metrics: Row) -> None:
+        """`metrics` is the run's last row, which holds its score."""
+        score = {name.removeprefix(SCORE_PREFIX): metrics[name] for name in SCORES if metrics.get(name) is not None}
         summary = {
             "format_version": FORMAT_VERSION,
             "status": status,
             "reason": reason,
+            "score": score if score and status != "failed" else None,
             "num_parameters": job.num_parameters,
             "metrics": metrics,
             "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},
@@ -114,6 +127,13 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any] | None:
         return json.loads(self._summary.read_bytes()) if self._summary.exists() else None
+
+
+def _whole_rows(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            if line.endswith(b"\n") and isinstance(row := json.loads(line), dict):
+                yield row
 
 
 def _in_use(place: object) -> ConfigError:

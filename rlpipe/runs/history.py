@@ -23,7 +23,15 @@ _JSON: TypeAdapter[Any] = TypeAdapter(Any)
 _NOT_SETTINGS = (
     *("seed", "run_dir", "work_dir", "logger", "checkpoint", "sweep", "profile"),
     *("cluster.address", "cluster.timeout_s", "cluster.placement_timeout_s", "cluster.max_restarts"),
-    *("env.info_keys", "env.threaded", "cluster.fit_to_env", "env.max_restarts", "transport.url", "transport.name"),
+    *(
+        "env.info_keys",
+        "env.final_info_keys",
+        "env.threaded",
+        "cluster.fit_to_env",
+        "env.max_restarts",
+        "transport.url",
+        "transport.name",
+    ),
 )
 
 

@@ -14,8 +14,8 @@ import torch
 from rlpipe.acting.env_runner import make_runner
 from rlpipe.algorithms.base import make_algorithm
 from rlpipe.core.fragment import Fragment, Weights
-from rlpipe.core.job import Job, Stream, derive_seed
-from rlpipe.core.reports import SLICE_S, Evaluation, Progress, Snapshot
+from rlpipe.core.job import Job
+from rlpipe.core.reports import SLICE_S, Evaluation, EvaluationRequest, Progress, Snapshot
 from rlpipe.core.rivals import Pool
 from rlpipe.learning.loop import LearnerLoop
 from rlpipe.learning.sources import FragmentSource
@@ -81,9 +81,9 @@ class InlineWorkers:
         self._training = False
         return []
 
-    def evaluate(self, snapshot: Snapshot) -> None:
-        seed = derive_seed(self._config.seed, Stream.EVALUATION, snapshot.counters.env_steps)
-        self._evaluator.start(snapshot.weights, seed, snapshot.counters, snapshot.pool)
+    def evaluate(self, request: EvaluationRequest) -> None:
+        snapshot = request.snapshot
+        self._evaluator.start(snapshot.weights, request.seed, snapshot.counters, snapshot.pool, request.episodes)
         self._evaluating = True
 
     def call_envs(self, calls: str) -> None:

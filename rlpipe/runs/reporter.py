@@ -1,11 +1,12 @@
 """Turns the workers' progress into the rows of metrics.jsonl."""
 
+import dataclasses
 import math
 import time
 
 from rlpipe.core import metrics
 from rlpipe.core.metrics import Row, Tally
-from rlpipe.core.reports import Counters, Evaluation, Progress
+from rlpipe.core.reports import Counters, Evaluation, Progress, Score
 
 EVAL_INFO_PREFIX = "evaluation/info/"
 
@@ -52,6 +53,7 @@ class Reporter:
         self._gauges |= {
             metrics.EVAL_RETURN: evaluation.mean,
             metrics.EVAL_LENGTH: sum(evaluation.lengths) / len(evaluation.lengths),
+            metrics.EVAL_FAILED: len(evaluation.failures),
             metrics.EVAL_STEPS: env_steps,
             metrics.EVAL_BEST: best,
         }
@@ -61,6 +63,9 @@ class Reporter:
         self._gauges |= {metrics.EVAL_AGENT_RETURN_PREFIX + name: x for name, x in evaluation.agent_returns.items()}
         self._gauges |= {f"evaluation/{name}": value for name, value in evaluation.duels.items()}
         self._gauges |= {f"{EVAL_INFO_PREFIX}{key}": mean for key, mean in evaluation.info.items()}
+
+    def add_score(self, score: Score) -> None:
+        self._gauges |= {metrics.SCORE_PREFIX + name: value for name, value in dataclasses.asdict(score).items()}
 
     def add_logged(self, values: Row) -> None:
         """A callback's metrics join the last row, which may not be written yet, and all later ones."""
@@ -90,6 +95,8 @@ class Reporter:
             metrics.UPDATES: now.updates,
             metrics.EPISODES: self._tally.episodes,
         }
+        if now.lost_steps:
+            row[metrics.LOST] = now.lost_steps
         self.row = {name: None if value is None or not math.isfinite(value) else value for name, value in row.items()}
         self._reported, self._tally.sums, self.has_new_evaluation = now, {}, False
         return self.row

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from rlpipe.acting.evaluator import BaseEvaluator
 from rlpipe.algorithms.base import BaseAlgorithm
 from rlpipe.core.config import EnvConfig, EvaluationConfig, parse
-from rlpipe.core.errors import ConfigError
+from rlpipe.core.errors import ConfigError, RunError, warn
 from rlpipe.core.job import Stream, derive_seed, in_work_dir
 from rlpipe.core.reports import Evaluation
 from rlpipe.envs.watchdog import watching
 from rlpipe.runs.checkpoints import Checkpoint
 from rlpipe.runs.evaluators import make_evaluator
 from rlpipe.runs.rebuild import algorithm_from, evaluation_of
+from rlpipe.runs.results import Penalty, charge_failures, failure_warning, no_episode_finishes
 
 MakeEvaluator = Callable[[BaseAlgorithm, EnvConfig, EvaluationConfig], BaseEvaluator]
 
@@ -34,4 +35,8 @@ def score(saved: Checkpoint, seed: int, make: MakeEvaluator = make_evaluator) ->
         evaluator.start(saved.snapshot.weights, derive_seed(seed, Stream.SCORING), saved.snapshot.counters)
         evaluation = evaluator.advance(math.inf)
     assert evaluation is not None
-    return evaluation
+    if len(evaluation.failures) == len(evaluation.returns):
+        raise RunError(no_episode_finishes(settings.env_like(env).name, evaluation))
+    if evaluation.failures:
+        warn(failure_warning(evaluation))
+    return charge_failures(evaluation, Penalty())

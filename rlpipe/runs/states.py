@@ -10,7 +10,8 @@ from typing import Any
 from rlpipe.core.job import Job
 from rlpipe.core.reports import Snapshot
 from rlpipe.core.store import REPLAY_FOLDER, Store
-from rlpipe.runs.checkpoints import DamagedError, read_checkpoint, read_parts, state_paths
+from rlpipe.runs.best import is_same_task
+from rlpipe.runs.checkpoints import Checkpoint, DamagedError, read_checkpoint, read_parts, state_paths
 
 
 def newest_state(job: Job, warn: Callable[[str], None]) -> Snapshot | None:
@@ -20,7 +21,7 @@ def newest_state(job: Job, warn: Callable[[str], None]) -> Snapshot | None:
     passed_over: list[Path] = []
     for path in reversed(state_paths(Path(job.config.run_dir))):
         try:
-            state = read_checkpoint(path).snapshot
+            state = _for_this_task(read_checkpoint(path), job)
         except DamagedError as error:
             warn(f"{str(error).splitlines()[0]} Using the one before it.")
             path.replace(path.with_suffix(".damaged"))
@@ -37,6 +38,14 @@ def newest_state(job: Job, warn: Callable[[str], None]) -> Snapshot | None:
             warn(f"the replay of {path.name} is damaged or missing ({lost}).")
         fallback = fallback or dataclasses.replace(state, parts=without_replay(state.parts))
     return fallback
+
+
+def _for_this_task(saved: Checkpoint, job: Job) -> Snapshot:
+    """The pool of self-play keeps its members when the game changes, but their ratings were earned in the old game."""
+    state = saved.snapshot
+    if not state.pool or is_same_task(saved.config, job.config):
+        return state
+    return dataclasses.replace(state, pool=tuple(dataclasses.replace(rival, elo=None) for rival in state.pool))
 
 
 def without_replay(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:

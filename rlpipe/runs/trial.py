@@ -19,6 +19,7 @@ from rlpipe.envs.watchdog import Hung, watching
 from rlpipe.runs.callbacks import Callbacks, Printed
 from rlpipe.runs.diagnosis import Diagnosis
 from rlpipe.runs.folder import RunFolder, Status
+from rlpipe.runs.judge import Decision, Judge, Verdict
 from rlpipe.runs.locks import TRIAL_EXIT_S, TRIAL_LOCK, locked
 from rlpipe.runs.loggers.threads import Loggers
 from rlpipe.runs.reporter import Reporter
@@ -29,6 +30,8 @@ REPORT_EVERY_S = 2.0
 _RESTARTS_IN_ALL = 10  # times cluster.max_restarts, which bounds those with no checkpoint between them
 _EVALUATION_AFTER_INTERRUPT_S = 5.0
 _MOST_WARNINGS = 100
+_RECALLED_ROWS = 50  # of the history, on resume
+_FIRST_SAVE_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Trial:
         self._make_workers = make_workers
         self._folder = RunFolder(job.config.run_dir)
         self._saver = Saver(job, self._warn)
+        self._judge = Judge(job.config, self._saver.best)
         self._reporter = Reporter(job.config.cluster.num_env_runners)
         self._workers: Workers
         self._loggers: Loggers | None = None
@@ -65,8 +69,10 @@ class Trial:
         self._ending: tuple[Status, str] | None = None
         self._give_up_at = math.inf
         self._saved_at = self._progressed_at = 0.0
-        self._evaluating: Snapshot | None = None
+        self._deciding: Decision[None] | None = None  # what waits for the evaluator's next result
         self._waiting: Snapshot | None = None  # only the newest waits, so a slow evaluator never falls behind
+        self._evaluated: tuple[int, int] | None = None  # the env steps and updates of the last policy that was
+        self._has_reached_goal = False
 
     def step(self) -> Report:
         """Work until the next report."""
@@ -101,7 +107,7 @@ class Trial:
 
     @property
     def _done(self) -> bool:
-        return self._ending is not None and self._evaluating is None
+        return self._ending is not None and self._deciding is None
 
     def _work(self) -> None:
         if not self._has_opened:
@@ -122,11 +128,28 @@ class Trial:
         finally:  # a failure writes a row too
             if row := self._folder.last_row("metrics"):
                 self._reporter.continue_from(row, self._saver.best.mean)
+        self._recall()
         self._callbacks.open()
         self._saver.open_mirror()
         if summary := self._folder.summary():  # the process before this one died after the run's end
             self._ending, self._reporter.row = (summary["status"], summary["reason"]), summary["metrics"]
         self._has_opened = True
+
+    def _recall(self) -> None:
+        """On resume, learn from the history how noisy the task is, and whether its rewards have ever differed."""
+        best = self._saver.best
+        if not best.results:
+            return
+        records = self._folder.last_rows("evaluations", _RECALLED_ROWS)
+        for record in records:
+            self._judge.scorecard.recall(record)
+            self._diagnosis.recall(record.get("returns", []))
+            if record.get("ranked_anew"):
+                break
+        first_rows = self._folder.first_rows("metrics", _RECALLED_ROWS)
+        self._diagnosis.recall([row[metrics.RETURN] for row in first_rows if row.get(metrics.RETURN) is not None])
+        if records and best.has_same_metric:
+            self._evaluated = records[0].get("env_steps", -1), records[0].get("updates", -1)
 
     def _start(self) -> None:
         """Build the workers, and continue from the newest state if there is one."""
@@ -137,9 +160,8 @@ class Trial:
             self._tell_of_loss(state.counters)
             room = self._config.env.pool_size * self._config.env.self_play
             self._pool = self._pool or state.pool[max(0, len(state.pool) - room) :]
-            # Steps taken since the checkpoint were still taken: the counts go on from there, and never back.
-            counts = map(max, dataclasses.astuple(state.counters), dataclasses.astuple(self._reporter.counters))
-            state = dataclasses.replace(state, counters=Counters(*counts))
+            state = dataclasses.replace(state, counters=state.counters.continued_to(self._reporter.counters))
+            self._judge.start_at(state.counters.env_steps)
             self._reporter.counters = state.counters
             self._saver.continue_from(state.counters.env_steps)
         restart_count = self._reporter.counters.env_steps + self._restarts
@@ -163,7 +185,7 @@ class Trial:
         if reached.time_s - saved.time_s > 2 * (self._config.checkpoint.every_s or 0) + REPORT_EVERY_S:
             self._warn(
                 f"the run goes on from its checkpoint at {saved.env_steps:,} env steps. "
-                f"What it learnt from there to {reached.env_steps:,} is lost"
+                f"What it learnt from there to {reached.env_steps:,} is lost, and it takes those steps again"
             )
 
     def _recover(self, loss: WorkerLost) -> None:
@@ -179,7 +201,7 @@ class Trial:
         self._warn(f"{cause}; going back to the last checkpoint (restart {self._restarts})")
         self._reporter.add_event(metrics.LEARNER_RESTARTS)
         self._started, self._ending, self._give_up_at = False, None, math.inf
-        self._evaluating = self._waiting = None
+        self._deciding, self._waiting, self._has_reached_goal = None, None, False
         self._cleanup.close()
         self._note_roster([])
 
@@ -204,32 +226,30 @@ class Trial:
             self._send_calls()
         event = self._workers.poll()
         if isinstance(event, Evaluation):
-            self._on_evaluation(event)
+            self._go_on(event)
         elif event:
             self._on_progress(event)
+        if self._has_reached_goal:
+            self._stop("finished", "stop.eval_return", evaluate=False)
         if self._give_up_at == math.inf and self._folder.stop_requested:
+            self._judge.is_hurried = True
             self._stop("interrupted", "interrupted")
             self._ending = ("interrupted", "interrupted")
             self._give_up_at = time.monotonic() + _EVALUATION_AFTER_INTERRUPT_S
         if time.monotonic() > self._give_up_at:
-            self._evaluating = None
+            self._cut_short()
         if self._stops_early:
             self._stop("finished", "stopped early")
         if not self._ending:
             self._note_roster(self._workers.roster())
+            self._evaluate_next()
             self._keep_up()
 
     def _keep_up(self) -> None:
         now, patience = time.monotonic(), self._config.cluster.placement_timeout_s
-        try:
-            if now > self._saved_at + (self._config.checkpoint.every_s or math.inf):
-                self._saved_at = now
-                self._save_state()
-                self._losses_since_save = 0
-        except SaveError as error:
-            self._warn(f"{error}; training goes on, and the last checkpoint stands")
+        self._save_if_due(now)
         self._saver.keep_up()
-        if self._evaluating and self._config.cluster.runtime == "inline":  # the runners wait for it
+        if self._deciding and self._config.cluster.runtime == "inline":  # the runners wait for it
             self._progressed_at = now
         if now - self._progressed_at > patience + self._config.cluster.timeout_s:
             raise RunError(
@@ -237,12 +257,27 @@ class Trial:
                 "Bring runners back and resume, or raise cluster.placement_timeout_s."
             )
 
+    def _save_if_due(self, now: float) -> None:
+        """A young run saves more often than `checkpoint.every_s`, so that a kill costs a third of its work at most."""
+        if (every_s := self._config.checkpoint.every_s) is None:
+            return
+        counters = self._reporter.counters
+        interval = min(every_s, max(_FIRST_SAVE_S, (counters.time_s - counters.lost_s) / 3))
+        if now > self._saved_at + interval:
+            self._saved_at = now
+            try:
+                self._save_state()
+                self._losses_since_save = 0
+            except SaveError as error:
+                if interval == every_s:  # a bucket need not keep up with the early ones
+                    self._warn(f"{error}; training goes on, and the last checkpoint stands")
+
     def _on_progress(self, progress: Progress) -> None:
         self._record(progress)
         if progress.stop_reason:
             self._stop("finished", f"stop.{progress.stop_reason}")
-        elif progress.to_evaluate:
-            self._evaluate(progress.to_evaluate)
+        elif progress.to_evaluate and progress.counters.kept_steps < (self._config.stop.env_steps or math.inf):
+            self._waiting = progress.to_evaluate  # at the budget's end, the last evaluation is about to follow
 
     def _record(self, progress: Progress) -> None:
         before, now = self._reporter.counters, progress.counters
@@ -255,29 +290,56 @@ class Trial:
         if progress.to_keep:
             self._saver.save_snapshot(progress.to_keep)
 
-    def _on_evaluation(self, evaluation: Evaluation) -> None:
+    def _evaluate_next(self) -> None:
+        if self._waiting and not self._deciding:
+            snapshot, self._waiting = self._waiting, None
+            self._begin(self._evaluate(snapshot))
+        self._judge.is_behind = self._waiting is not None
+
+    def _begin(self, decision: Decision[None]) -> None:
+        self._deciding = decision
+        self._go_on(None)
+
+    def _go_on(self, evaluation: Evaluation | None) -> None:
+        """Hand the decision under way its episodes, and ask the evaluator for those that it wants next."""
+        assert self._deciding is not None
+        try:
+            self._workers.evaluate(self._deciding.send(evaluation))
+        except StopIteration:
+            self._deciding = None
+
+    def _cut_short(self) -> None:
+        """End the decision under way with the episodes that it has."""
+        decision, self._deciding = self._deciding, None
+        with contextlib.suppress(StopIteration):
+            while decision:
+                decision.send(None)
+
+    def _conclude(self, last: Snapshot | None) -> Decision[None]:
+        if last:
+            yield from self._evaluate(last)
+        if score := (yield from self._judge.score(self._reporter.counters.env_steps)):
+            self._reporter.add_score(score)
+
+    def _evaluate(self, snapshot: Snapshot) -> Decision[None]:
+        if verdict := (yield from self._judge.assess(dataclasses.replace(snapshot, pool=self._pool))):
+            self._on_verdict(verdict)
+
+    def _on_verdict(self, verdict: Verdict) -> None:
         if self._reporter.has_new_evaluation:  # each gets a row
             self._report(self._callbacks.on_report)
-        snapshot, self._evaluating, best = self._evaluating, None, self._saver.best
-        assert snapshot is not None
-        best.offer(snapshot, evaluation.mean, evaluation.duels.get("elo"))
+        evaluation, snapshot, best = verdict.evaluation, verdict.results.snapshot, self._saver.best
+        counters = snapshot.counters
+        self._evaluated, self._has_reached_goal = (counters.env_steps, counters.updates), verdict.has_reached_goal
         if evaluation.duels:
             self._enrol(snapshot, evaluation.duels["elo"])
         self._saver.write("the best policy", best.save)
-        self._reporter.add_evaluation(evaluation, snapshot.counters.env_steps, best.mean)
-        record = dataclasses.asdict(snapshot.counters) | {"mean": evaluation.mean, "returns": evaluation.returns}
-        info = {key: mean if math.isfinite(mean) else None for key, mean in evaluation.info.items()}
-        success = {} if evaluation.success_rate is None else {"success_rate": evaluation.success_rate}
-        record |= evaluation.duels | ({"agent_returns": evaluation.agent_returns} if evaluation.agent_returns else {})
-        self._saver.append("evaluations", record | success | ({"info": info} if info else {}))
+        self._reporter.add_evaluation(evaluation, counters.env_steps, best.mean)
+        self._saver.append("evaluations", verdict.record() | ({"ranked_anew": 1} if best.is_ranked_anew else {}))
+        best.is_ranked_anew = False
         is_last = self._ending is not None and self._ending[0] == "finished"
-        self._warnings += self._diagnosis.warnings(evaluation, best.mean, snapshot.counters, is_last)
-        self._callbacks.on_evaluation(dataclasses.replace(evaluation, env_steps=snapshot.counters.env_steps))
-        goal = self._config.stop.eval_return
-        if goal is not None and evaluation.mean >= goal:
-            self._stop("finished", "stop.eval_return", evaluate=False)
-        elif self._waiting:
-            self._evaluate(self._waiting)
+        self._warnings += self._diagnosis.warnings(evaluation, best.mean, counters, is_last)
+        self._callbacks.on_evaluation(evaluation)
 
     def _enrol(self, snapshot: Snapshot, elo: float) -> None:
         rival = Rival(snapshot.counters.env_steps, None if self._config.evaluation.opponent else elo, snapshot.weights)
@@ -287,23 +349,17 @@ class Trial:
             with contextlib.suppress(SaveError):
                 self._saver.save_state(dataclasses.replace(self._last_state, pool=self._pool))
 
-    def _evaluate(self, snapshot: Snapshot) -> None:
-        if self._evaluating:
-            self._waiting = snapshot
-        else:
-            self._evaluating, self._waiting = snapshot, None
-            self._workers.evaluate(dataclasses.replace(snapshot, pool=self._pool))
-
     def _stop(self, status: Status, reason: str, evaluate: bool = True) -> None:
         if self._ending:
             return
+        self._cut_short()
         self._ending = (status, reason)
         for progress in self._workers.stop_training():
             self._record(progress)
         state = self._last_state = self._saver.patiently(functools.partial(self._save_state, is_last=True))
-        self._evaluating = self._waiting = None
-        if evaluate:
-            self._evaluate(Snapshot(state.counters, state.weights))
+        self._waiting, self._judge.is_behind = None, False
+        is_new = (state.counters.env_steps, state.counters.updates) != self._evaluated
+        self._begin(self._conclude(Snapshot(state.counters, state.weights) if evaluate and is_new else None))
 
     def _save_state(self, is_last: bool = False) -> Snapshot:
         state = dataclasses.replace(self._workers.checkpoint(is_last), pool=self._pool)
@@ -323,7 +379,7 @@ class Trial:
         was_training = self._started and not self._ending
         reason = str(error) if isinstance(error, RunError | ConfigError | Hung) else describe(error)
         self._ending = ("failed", self._callbacks.with_cure(reason))
-        self._evaluating = None
+        self._deciding = None
         # The first error is the one to tell. What broke may break these steps too.
         with contextlib.suppress(OSError):
             self._folder.error_file.write_text("".join(traceback.format_exception(error)), encoding="utf-8")

@@ -10,6 +10,7 @@ from running import PATIENCE_S, wait_until
 
 from rlpipe.compat.ray_local import local_ray
 from rlpipe.core.calls import Call
+from rlpipe.core.reports import EvaluationRequest
 from rlpipe.distributed.workers import RayWorkers
 
 
@@ -37,6 +38,6 @@ def test_calls_reach_the_environments_before_the_first_step_and_later_and_a_save
         workers.call_envs(free + fined)
         wait_until(lambda: min(poll()) < 0)
         workers.stop_training()
-        workers.evaluate(state)
+        workers.evaluate(EvaluationRequest(state, seed=0, episodes=2))
         evaluation = next(filter(None, iter(workers.poll, False)))
     assert evaluation.env_steps == state.counters.env_steps > 0

@@ -35,8 +35,10 @@ def test_crashes_with_whole_episodes_between_them_go_on_for_ever_and_others_fail
         broken.sample()
 
 
-def test_an_evaluation_plays_a_crashed_episode_again():
+def test_an_evaluation_counts_a_crashed_episode_and_does_not_replace_it():
     job = make_job(env=FLAKY, evaluation={"episodes": 40})
     evaluator = Evaluator(algorithm_of(job), job.config.env, job.config.evaluation)
     evaluator.start(get_weights(make_module(algorithm_of(job))), seed=0)
-    assert evaluator.advance(np.inf).lengths == [3] * 40
+    evaluation = evaluator.advance(np.inf)
+    assert (evaluation.lengths, list(evaluation.failures)) == ([3] * 20 + [1] * 20, list(range(20, 40)))
+    assert "RuntimeError: the simulator broke" in evaluation.first_failure

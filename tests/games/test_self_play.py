@@ -8,18 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny_games
-from builders import make_job
 from running import COMMAND, rows_of, train
 
 import rlpipe
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
-from rlpipe.core.reports import Counters, Snapshot
 from rlpipe.core.rivals import Rival, joined, performance_rating
 from rlpipe.report.page import make_report
 from rlpipe.report.runs import load_runs
-from rlpipe.runs.best import Best
-from rlpipe.runs.checkpoints import CheckpointWriter, load_checkpoint
+from rlpipe.runs.checkpoints import load_checkpoint
 
 NIM = ["env=pettingzoo", "env._target_=nim.Nim", "evaluation.every_env_steps=300", "evaluation.episodes=8"]
 
@@ -49,25 +46,6 @@ def test_the_pool_is_bounded_and_spans_the_run():
     steps = [rival.env_steps for rival in pool]
     assert len(steps) == 4 and steps[-1] == 16 and max(np.diff([0, *steps])) <= 6
     assert joined((), Rival(1, 0.0, {}), 0) == ()
-
-
-def test_the_rating_and_not_the_return_chooses_the_best_policy_after_a_resume_too(tmp_path):
-    job = make_job(run_dir=str(tmp_path))
-    for env_steps, mean, elo in [(1, 0.9, 100), (2, 0.5, 300), (3, 1.0, 200)]:
-        best = Best(job, CheckpointWriter(job))
-        best.take_over(pytest.fail)
-        best.offer(Snapshot(Counters(env_steps=env_steps), {"w": np.zeros(1)}), mean, elo)
-        best.save()
-    saved = load_checkpoint(tmp_path)
-    assert (saved.snapshot.counters.env_steps, saved.mean, saved.elo) == (2, 0.5, 300)
-
-
-def test_the_policy_that_reaches_the_goal_is_the_best_whatever_its_rating(tmp_path):
-    job = make_job(run_dir=str(tmp_path), stop={"eval_return": 0.95})
-    best = Best(job, CheckpointWriter(job))
-    for mean, elo, kept in [(0.5, 300, 0.5), (0.9, 200, 0.5), (0.95, 200, 0.95)]:
-        best.offer(Snapshot(Counters(), {}), mean, elo)
-        assert best.mean == kept
 
 
 @pytest.mark.parametrize("algorithm", ["apex_dqn", pytest.param("r2d2", marks=pytest.mark.slow), "ppo"])

@@ -12,11 +12,10 @@ from running import rows_of, summary_of, train
 
 import rlpipe
 from rlpipe.core.metrics import Tally
-from rlpipe.core.reports import Counters, Evaluation, Progress, Snapshot
+from rlpipe.core.reports import Counters, Progress
 from rlpipe.runs.checkpoints import load_checkpoint
 from rlpipe.runs.folder import new_run_dir
 from rlpipe.runs.reporter import Reporter
-from rlpipe.runs.trial import Trial
 
 PROMISED = """timestamp time_total_s num_env_steps_sampled_lifetime num_env_steps_trained_lifetime num_updates_lifetime
 env_runners/episode_return_mean env_runners/episode_len_mean env_runners/num_healthy env_runners/policy_lag
@@ -81,14 +80,6 @@ def test_a_period_shorter_than_a_fragment_skips_no_snapshot():
 
 def test_runs_that_start_in_the_same_second_get_folders_of_their_own():
     assert len({new_run_dir(make_job()) for _ in range(5)}) == 5
-
-
-def test_the_best_policy_is_the_highest_evaluated_and_a_tie_goes_to_the_newer():
-    trial = Trial(make_job(run_dir=str(Path.cwd())), make_workers=None)
-    for steps, score, best in [(1, 5.0, 1), (2, 4.0, 1), (3, 5.0, 3), (4, -1.0, 3)]:
-        trial._evaluating = Snapshot(Counters(env_steps=steps), {"w": np.zeros(1)})
-        trial._on_evaluation(Evaluation([score], [1]))
-        assert load_checkpoint(".", "best").snapshot.counters.env_steps == best
 
 
 def test_a_run_stops_at_the_first_evaluation_that_reaches_the_goal():

@@ -5,7 +5,14 @@ from rlpipe.runs.history import Values
 from rlpipe.runs.reporter import is_optional
 
 # Not all of evaluation/, where a callback may log too.
-_NAMES = (metrics.EVAL_RETURN, metrics.EVAL_LENGTH, metrics.EVAL_SUCCESS, metrics.EVAL_STEPS, metrics.EVAL_BEST)
+_NAMES = (
+    metrics.EVAL_RETURN,
+    metrics.EVAL_LENGTH,
+    metrics.EVAL_SUCCESS,
+    metrics.EVAL_STEPS,
+    metrics.EVAL_BEST,
+    metrics.EVAL_FAILED,
+)
 
 
 def is_evaluation(name: str) -> bool:
