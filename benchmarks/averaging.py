@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from rlpipe.config.scoring import for_scoring
+from rlpipe.config.playing import for_playing
 from rlpipe.runs.checkpoints import load_checkpoint
 from rlpipe.runs.scoring import score
 
@@ -16,9 +16,8 @@ def main(episodes: int, run_dirs: list[str]) -> None:
         averaged = load_checkpoint(run_dir, "latest")
         weights = {name: averaged.snapshot.learner[f"online/{name}"] for name in averaged.snapshot.weights}
         raw = replace(averaged, snapshot=replace(averaged.snapshot, weights=weights))
-        means = [
-            score(for_scoring(saved, [f"evaluation.episodes={episodes}"]), seed=0).mean for saved in (raw, averaged)
-        ]
+        played = [for_playing(saved, run_dir, [f"evaluation.episodes={episodes}"]) for saved in (raw, averaged)]
+        means = [score(saved, seed=0).mean for saved in played]
         print(f"{run_dir}: raw {means[0]:.2f}, averaged {means[1]:.2f}", flush=True)
 
 

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from rlpipe.core.errors import RunError as RunError
     from rlpipe.core.fragment import Column as Column
     from rlpipe.core.reports import Evaluation as Evaluation
+    from rlpipe.core.reports import Score as Score
     from rlpipe.core.spec import EnvSpec as EnvSpec
     from rlpipe.networks.custom import Network as Network
     from rlpipe.networks.custom import make_network as make_network
@@ -74,6 +75,7 @@ _HOMES = {
     "Rollouts": "replay.rollouts",
     "Run": "core.callback",
     "RunError": "core.errors",
+    "Score": "core.reports",
     "Sequences": "replay.sequences",
     "Steps": "replay.rollouts",
     "Trainable": "api.trainable",

@@ -5,8 +5,7 @@ from pathlib import Path
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.objects import as_targets
 from rlpipe.interop.onnx_file import write_onnx
-from rlpipe.runs.checkpoints import load_checkpoint
-from rlpipe.runs.policy import with_targets
+from rlpipe.runs.policy import for_acting
 
 
 def export_onnx(
@@ -17,7 +16,8 @@ def export_onnx(
     network: type | None = None,
     algorithm: type | None = None,
     core: type | None = None,
-    trust: bool = True,
+    trust: bool | None = None,
+    stochastic: bool | None = None,
 ) -> None:
     """Write a run's policy as `rlpipe export --format onnx` does, also one whose classes only a script has.
 
@@ -28,20 +28,18 @@ def export_onnx(
         network: The run's `Network` class, if it cannot be imported.
         algorithm: The run's algorithm class, likewise.
         core: The class of the run's recurrent core, likewise.
-        trust: False for a stranger's run: only rlpipe's own classes and those passed here are used, and no folder
-            joins the import path.
+        trust: As for `load_policy`.
+        stochastic: As for `Policy.act`. By default the file acts as the run's evaluations did.
 
     Raises:
         ConfigError: There is no such checkpoint, a class is missing, is not trusted or does not fit, or `path` cannot
             be written.
         RunError: torch cannot export the network.
     """
-    saved = with_targets(
-        load_checkpoint(run_dir, checkpoint), as_targets(network=network, algorithm=algorithm, core=core), trust
-    )
+    saved = for_acting(run_dir, checkpoint, as_targets(network=network, algorithm=algorithm, core=core), trust)
     out = Path(path).expanduser()
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_onnx(saved, out)
+        write_onnx(saved, out, stochastic)
     except OSError as error:
         raise ConfigError(f"cannot write to {out}: {error.strerror}.\nChoose another file.") from error

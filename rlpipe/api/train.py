@@ -17,6 +17,7 @@ from rlpipe.core.errors import ConfigError, RunError, warn
 from rlpipe.core.job import Job, in_work_dir
 from rlpipe.core.metrics import Row
 from rlpipe.core.objects import as_targets
+from rlpipe.core.reports import Score
 from rlpipe.core.resources import num_gpus, num_processes
 from rlpipe.core.streams import forgiving_console
 from rlpipe.distributed.connect import connect, head_start
@@ -26,6 +27,7 @@ from rlpipe.runs.claims import claimed
 from rlpipe.runs.folder import RunFolder, Status, new_run_dir
 from rlpipe.runs.orphans import no_orphans
 from rlpipe.runs.trial import Trial
+from rlpipe.runs.trust import Trust
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,13 @@ class Result:
     Attributes:
         run_dir: Its folder, which `load_policy` and `resume` take.
         metrics: The last row of its metrics.jsonl.
+        score: The return of its `best` policy on fresh episodes, with a 95% interval, as in its summary.json. It is
+            None if the run ended before any policy was scored.
     """
 
     run_dir: Path
     metrics: Row
+    score: Score | None = None
 
 
 def train(
@@ -50,6 +55,7 @@ def train(
     core: type | None = None,
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
+    trust: bool | None = None,
 ) -> Result:
     """Train as `rlpipe OVERRIDES` does. The classes and functions may come from a script or a notebook.
 
@@ -61,9 +67,10 @@ def train(
         core: The class of a recurrent core, for an algorithm that has `algorithm.core`.
         callbacks: Instances of `Callback`. They are called after those of the config, in order.
         quiet: Print only warnings, and what the callbacks print.
+        trust: As for `load_policy`, for the run that `evaluation.opponent` names.
 
     Returns:
-        The run's folder and last metrics.
+        The run's folder, last metrics and score.
 
     Raises:
         ConfigError: A setting or an argument is wrong. Nothing has been trained.
@@ -73,7 +80,7 @@ def train(
     targets = as_targets(env=env, network=network, algorithm=algorithm, core=core)
     values, choices = compose_from_python(overrides, targets)
     add_objects(values, callbacks)
-    return prepare_and_run(values, choices, quiet)
+    return prepare_and_run(values, choices, quiet, trust)
 
 
 def resume(
@@ -86,6 +93,7 @@ def resume(
     core: type | None = None,
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
+    trust: bool | None = None,
 ) -> Result:
     """Continue a killed, interrupted or finished run from its last checkpoint, as `rlpipe resume` does.
 
@@ -99,24 +107,28 @@ def resume(
         callbacks: Each gets the state that the run's callback of the same class has saved. The run goes on without
             those that `train` was given and that are not here, with a warning.
         quiet: Print only warnings, and what the callbacks print.
+        trust: As for `load_policy`.
 
     Returns:
-        The run's folder and last metrics.
+        The run's folder, last metrics and score.
 
     Raises:
-        ConfigError: There is no such run, a class is missing, or an override does not fit the checkpoint.
+        ConfigError: There is no such run, a class or an environment variable is missing, the run names code that is
+            not trusted, or an override does not fit the checkpoint.
         RunError: The run started and failed.
         KeyboardInterrupt: The run was interrupted, and has saved.
     """
     targets = as_targets(env=env, network=network, algorithm=algorithm, core=core)
     words, entries = read_overrides(overrides, targets)
     with forgiving_console(), no_orphans():
-        return run(resumed_job(str(run_dir), words, entries, callbacks), quiet)
+        return run(resumed_job(str(run_dir), words, entries, callbacks, trust), quiet)
 
 
-def prepare_and_run(values: dict[str, Any], choices: dict[str, str], quiet: bool = False) -> Result:
+def prepare_and_run(
+    values: dict[str, Any], choices: dict[str, str], quiet: bool = False, trust: Trust = None
+) -> Result:
     with forgiving_console(), no_orphans(), head_start(values):
-        return run(prepare(values, choices, warn), quiet)
+        return run(prepare(values, choices, warn, trust=trust), quiet)
 
 
 def run(job: Job, quiet: bool = False) -> Result:
@@ -139,7 +151,7 @@ def run(job: Job, quiet: bool = False) -> Result:
         raise RunError(f"{summary['reason']}\nThe traceback is in {folder.error_file}")
     if summary["status"] == "interrupted" and interrupts.signum is not None:
         raise Interrupted(interrupts.signum)
-    return Result(folder.path, summary["metrics"])
+    return Result(folder.path, summary["metrics"], Score.from_summary(summary))
 
 
 def _give_up(job: Job, folder: RunFolder, error: BaseException, signum: int | None) -> NoReturn:

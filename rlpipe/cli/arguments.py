@@ -5,7 +5,21 @@ from typing import NoReturn
 
 from rlpipe.core.errors import ConfigError
 
+TRUST_HELP = "let the run call whatever code it names, and read the environment variables that it names"
+
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}.\nSee {self.prog} --help.")
+
+    def add_trust_flags(self) -> None:
+        """They set `trust` to True or False. Without either it is None."""
+        flags = self.add_mutually_exclusive_group()
+        flags.add_argument("--trust", action="store_const", const=True, help=TRUST_HELP)
+        flags.add_argument(
+            "--trust-nothing",
+            dest="trust",
+            action="store_const",
+            const=False,
+            help="use only rlpipe's own classes and registered ids, and read no environment variable for the run",
+        )

@@ -32,6 +32,8 @@ def _hydra_app() -> None:
     from rlpipe.compat.hydra_names import get_args_parser, lenient_headers
     from rlpipe.config.compose import CONFIG_PATH, compose, is_sweep_setting, quote
 
+    trust = "--trust" in sys.argv or None  # for a run that plays the opponent
+    sys.argv[1:] = [word for word in sys.argv[1:] if word != "--trust"]
     args, unknown = get_args_parser().parse_known_intermixed_args()
     if unknown:
         raise ConfigError(f"unknown option {unknown[0]}.\nSettings are written KEY=VALUE; see rlpipe --help.")
@@ -58,7 +60,7 @@ def _hydra_app() -> None:
 
     from rlpipe.api.train import prepare_and_run
 
-    prepare_and_run(values, choices)
+    prepare_and_run(values, choices, trust=trust)
 
 
 def _exit(status: int, error: Exception) -> NoReturn:

@@ -9,7 +9,6 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from unittest import mock
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
@@ -53,5 +52,8 @@ def lenient_headers() -> Iterator[None]:
         opening = itertools.takewhile(lambda line: line in ("", "---") or line.startswith("#"), lines)
         return read("\n".join(line for line in opening if re.match(r"#\s*@package\b", line)))
 
-    with mock.patch.object(ConfigSource, "_get_header_dict", staticmethod(read_leniently)):
+    ConfigSource._get_header_dict = staticmethod(read_leniently)  # type: ignore[method-assign, assignment]
+    try:
         yield
+    finally:
+        ConfigSource._get_header_dict = staticmethod(read)  # type: ignore[method-assign]

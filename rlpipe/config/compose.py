@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
-from unittest import mock
 
 import yaml
 from hydra.core.config_loader import ConfigLoader
@@ -21,6 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel
 
 from rlpipe.compat.hydra_names import Read, own_loader
+from rlpipe.config.references import with_references
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError, suggest
 
@@ -37,15 +37,29 @@ def compose(
     resolve: bool = True,
     files: dict[str, Any] | None = None,
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The resolved config, and the choice made in each group. Calls that share `files` read each YAML file once."""
+    """The config, and the choice made in each group. Calls that share `files` read each YAML file once.
+
+    Interpolations are resolved, but references to environment variables stay: `core.variables.resolved` reads them.
+    """
     with _loading(overrides, make_loader(config_dir, files), config_name) as config:
         choices = {str(group): str(choice) for group, choice in config.hydra.runtime.choices.items()}
-        with mock.patch.object(HydraConfig.instance(), "cfg"):  # for ${hydra:...}; the caller may have its own
-            HydraConfig.instance().set_config(config)
+        with _as_hydras(config):
             with open_dict(config):
                 del config["hydra"]
-            values: Any = OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
+            values: Any = with_references(config) if resolve else OmegaConf.to_container(config)
     return values, choices
+
+
+@contextlib.contextmanager
+def _as_hydras(config: DictConfig) -> Iterator[None]:
+    """Let ${hydra:...} read this config. A caller that is a Hydra app gets its own back afterwards."""
+    hydra = HydraConfig.instance()
+    callers = hydra.cfg
+    hydra.set_config(config)
+    try:
+        yield
+    finally:
+        hydra.cfg = callers
 
 
 def sweeper_params(overrides: Sequence[str], config_dir: str | None, config_name: str | None) -> list[str]:

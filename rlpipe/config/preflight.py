@@ -1,5 +1,6 @@
 """Turns a composed config into a job, refusing what cannot work before anything starts."""
 
+import dataclasses
 import os
 import re
 import sys
@@ -10,17 +11,20 @@ from typing import TYPE_CHECKING, Any
 from rlpipe.config import environment, games, machine, room
 from rlpipe.config.callbacks import check_callbacks
 from rlpipe.config.own_code import bring_along, check_makes_copies, check_travels
-from rlpipe.core.config import EnvConfig, Experiment, parse
+from rlpipe.core.config import Experiment, parse
 from rlpipe.core.errors import ConfigError, describe
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Job, allow_imports_from, in_work_dir
+from rlpipe.core.secrets import without_password
 from rlpipe.core.store import is_url
 from rlpipe.core.targets import LOCAL
+from rlpipe.core.variables import REFERENCE, hidden, hiding, references_in, resolved, values_of
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.loggers.wandb_login import find_login
 from rlpipe.runs.remote import staging
+from rlpipe.runs.trust import Trust, admit_opponent
 
 if TYPE_CHECKING:
     from rlpipe.algorithms.base import BaseAlgorithm
@@ -41,15 +45,38 @@ def prepare(
     resumes_in: str | None = None,
     on_this_machine: bool = True,
     alone: bool = True,
+    trust: Trust = None,
 ) -> Job:
     """`resumes_in` is the working directory of a job that continues a run.
 
     Without `on_this_machine`, the job need not fit the cores, memory and GPUs that are here. One that is not
-    `alone` leaves the runners' idle time to other trials.
+    `alone` leaves the runners' idle time to other trials. `trust` is for the run that `evaluation.opponent` names.
     """
     values.pop("sweep", None)  # a sweep's trials are plain runs
     if values.pop("launch", None):
         raise ConfigError(f"cluster={choices.get('cluster')} is started by the launcher.\nPut `launch` after `rlpipe`.")
+    references = references_in(values)
+    if url := references.get(("transport", "url")):
+        references["transport", "url"] = without_password(url)
+    variables = values_of(references.values())
+    with hiding(variables):
+        job = _checked(
+            resolved(values), lambda text: warn(hidden(text, variables)), resumes_in, on_this_machine, alone, trust
+        )
+    config = job.config.referring(references)
+    if config.cluster.address and "WANDB_API_KEY" in os.environ:
+        variables["WANDB_API_KEY"] = os.environ["WANDB_API_KEY"]
+    job = dataclasses.replace(job, config=config, label=_label(config.plain()["env"], choices), secrets=variables)
+    if job.transport_url:
+        from rlpipe.distributed.redis import link as redis_link
+
+        redis_link.check(job)
+    return job
+
+
+def _checked(
+    values: dict[str, Any], warn: Warn, resumes_in: str | None, on_this_machine: bool, alone: bool, trust: Trust
+) -> Job:
     fit_capacity = isinstance(values.get("replay"), dict) and values["replay"].get("capacity") == "auto"
     if fit_capacity:
         values["replay"]["capacity"] = _AUTO_CAPACITY
@@ -66,6 +93,7 @@ def prepare(
     if config.run_dir and not resumes_in:
         RunFolder(config.run_dir).check_unused(url)
     allow_imports_from(config.work_dir)
+    admit_opponent(config.evaluation.opponent, trust)
     evaluation_env = config.evaluation.env_like(config.env)
     adopt(config.env)
     adopt(evaluation_env)
@@ -116,29 +144,20 @@ def prepare(
     check_training(algorithm, module)
     weights = _initial_weights(config, first, get_weights(module)) if first else None
     size = sum(parameter.numel() for parameter in module.parameters())
-    registration, label = export_registration(config.env, evaluation_env), _label(config.env, choices)
-    key = {name: os.environ[name] for name in ["WANDB_API_KEY"] if name in os.environ and config.cluster.address}
-    job = Job(
+    return Job(
         config,
         spec,
         size,
         weights,
-        registration,
+        export_registration(config.env, evaluation_env),
         tuple(sys.path),
-        label,
-        kind.workers,
+        workers=kind.workers,
         transport_url=transport_url,
-        secrets=key,
         url=url,
         resumes=resumes_in is not None,
         memory_bytes=memory,
         num_agents=num_agents,
     )
-    if transport_url:
-        from rlpipe.distributed.redis import link as redis_link
-
-        redis_link.check(job)
-    return job
 
 
 def auto_capacity(num_envs: int) -> int:
@@ -192,11 +211,11 @@ def _take_password(values: dict[str, Any]) -> str | None:
     return whole
 
 
-def _label(env: EnvConfig, choices: dict[str, str]) -> str:
+def _label(env: dict[str, Any], choices: dict[str, str]) -> str:
     name = choices.get("env", "gym")
     if name in ("gym", "minatar", "atari", "pettingzoo"):
-        name = (env.id or env.target or f"{name}_{env.game}").rpartition(":")[2].rpartition(f"{LOCAL}.")[2]
-        name = name.removeprefix("__main__.")
+        name = REFERENCE.sub(r"\g<name>", env["id"] or env["_target_"] or f"{name}_{env['game']}")
+        name = name.rpartition(":")[2].rpartition(f"{LOCAL}.")[2].removeprefix("__main__.")
     return re.sub(r"[^\w.-]", "_", f"{choices.get('algorithm', 'run')}-{name}")
 
 

@@ -7,21 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.config.callbacks import add_objects
-from rlpipe.config.compose import compose, read_override
+from rlpipe.config.compose import compose, key_of, read_override
 from rlpipe.config.mapping import Entry
 from rlpipe.config.preflight import first_difference, prepare
 from rlpipe.config.saved import read_config
 from rlpipe.core import metrics
 from rlpipe.core.callback import Callback
 from rlpipe.core.errors import ConfigError, warn
-from rlpipe.core.job import Job, allow_imports_from
+from rlpipe.core.job import Job
 from rlpipe.core.objects import KEYS, check_rebuildable, put
+from rlpipe.core.variables import resolved
 from rlpipe.runs.checkpoints import Checkpoint, DamagedError, read_checkpoint, state_paths
 from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.remote import local_copy
 from rlpipe.runs.states import missing_states
+from rlpipe.runs.trust import Trust, admit
 
 _SWAPPABLE_GROUPS = ("cluster", "logger", "transport")
+_CODE = ("env", "network", "algorithm")
 _FIXED = ("algorithm", "env", "network", "replay", "experiment", "run_dir", "init_from", "work_dir")
 # An algorithm's tuning sets these, so they outlast a change of cluster.
 _TUNED = ("num_envs_per_env_runner", "rollout_fragment_length", "weight_sync_steps")
@@ -32,7 +35,11 @@ class Unresumable(ConfigError):
 
 
 def resumed_job(
-    run_dir: str, overrides: Sequence[str], entries: Sequence[Entry] = (), callbacks: Sequence[Callback] = ()
+    run_dir: str,
+    overrides: Sequence[str],
+    entries: Sequence[Entry] = (),
+    callbacks: Sequence[Callback] = (),
+    trust: Trust = None,
 ) -> Job:
     """`entries` and `callbacks` are what a Python caller gives beside overrides in the command line's grammar."""
     folder = local_copy(run_dir, "config.yaml", "checkpoints/state-")
@@ -41,7 +48,6 @@ def resumed_job(
         values = read_config(folder, run_dir, saved.config if saved else {})
     except ConfigError as error:
         raise Unresumable(str(error)) from error
-    work_dir = str(values["work_dir"])
     if not saved and _has_trained(RunFolder(local_copy(run_dir, "metrics.jsonl", "evaluations.jsonl"))):
         raise Unresumable(missing_states(run_dir))
     for override in sorted(overrides, key=lambda override: "." in override.partition("=")[0]):  # groups first
@@ -54,11 +60,11 @@ def resumed_job(
         values["cluster"]["num_env_runners"] = learners  # each needs one
     init_from = values["init_from"]
     values |= {"run_dir": run_dir, "init_from": None if saved else init_from}  # that run may be gone by now
-    work_dir = work_dir if Path(work_dir).is_dir() else str(Path.cwd())
-    allow_imports_from(str(Path.cwd()), work_dir)
-    check_rebuildable(values, ("env", "network", "algorithm"), "call rlpipe.resume(run_dir, {})")
+    values = admit(values, run_dir, trust, vouched=[*map(key_of, overrides), *(entry.key for entry in entries)])
+    work_dir = values["work_dir"] if values["work_dir"] and Path(values["work_dir"]).is_dir() else str(Path.cwd())
+    check_rebuildable(resolved(values, _CODE), _CODE, "call rlpipe.resume(run_dir, {})")
     add_objects(values, callbacks, resumes=True)
-    job = prepare(values, {}, warn, resumes_in=work_dir)
+    job = prepare(values, {}, warn, resumes_in=work_dir, trust=trust)
     if saved:
         _check_fit(job, saved)
     return dataclasses.replace(job, config=job.config.model_copy(update={"init_from": init_from}))
@@ -128,7 +134,7 @@ def _check_fit(job: Job, saved: Checkpoint) -> None:
         raise ConfigError(f"the overrides change the network's shape. In the checkpoint, {difference}.\n{cure}")
     if isinstance(algorithm, Algorithm):
         try:
-            if job.config.algorithm.get("optimizer") != saved.config["algorithm"].get("optimizer"):
+            if job.config.plain()["algorithm"].get("optimizer") != saved.config["algorithm"].get("optimizer"):
                 raise ValueError("it is of another kind")
             Learner(algorithm, 0).set_state(saved.snapshot, is_blank=False)
         except (KeyError, ValueError, RuntimeError) as error:

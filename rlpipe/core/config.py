@@ -1,14 +1,15 @@
 """The typed schema of an experiment. Defaults live in conf/, meanings in docs/configuration.md."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, WrapValidator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, WrapValidator, model_serializer, model_validator
 
 from rlpipe.core.section import ScheduledSection
 from rlpipe.core.section import Section as Section
 from rlpipe.core.section import parse as parse
 from rlpipe.core.targets import Given
+from rlpipe.core.variables import Path
 
 
 def _not_bool(value: Any) -> Any:
@@ -89,12 +90,15 @@ class EnvConfig(Section):
         return self.kind == "pettingzoo"
 
     def changed(self, changes: Mapping[str, Any], prefix: str) -> "EnvConfig":
-        """With other values for some keys. Mappings, at any depth, keep the entries that are not given."""
         values = {field.alias or name: getattr(self, name) for name, field in EnvConfig.model_fields.items()}
         values["protocol"] = self.protocol and self.protocol.model_dump()
-        if changes.keys() & {"id", "_target_", "game"}:
-            values |= {"id": None, "_target_": None}
-        return parse(EnvConfig, _merged(values, changes), prefix)
+        return parse(EnvConfig, changed_env(values, changes), prefix)
+
+
+def changed_env(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """An environment's settings with other values for some keys. Mappings keep the entries that are not given."""
+    is_another = changes.keys() & {"id", "_target_", "game"}
+    return _merged({**values, "id": None, "_target_": None} if is_another else values, changes)
 
 
 def _merged(old: Any, new: Any) -> Any:
@@ -225,6 +229,10 @@ class CheckpointConfig(Section):
 
 
 class Experiment(Section):
+    """Its attributes hold the values of environment variables. Its JSON form, which is saved, holds the references."""
+
+    _references: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)
+
     seed: Whole
     run_dir: str
     work_dir: str
@@ -242,9 +250,29 @@ class Experiment(Section):
     evaluation: EvaluationConfig
     checkpoint: CheckpointConfig
 
+    def referring(self, references: Mapping[Path, str]) -> Self:
+        """A copy whose JSON form has these texts in the place of the values that they gave."""
+        copy = self.model_copy()
+        copy._references = {tuple(map(str, path)): text for path, text in references.items()}
+        return copy
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _write_references(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        return _with_references(serialize(self), self._references, ())
+
     def plain(self) -> dict[str, Any]:
         """As JSON would hold it, but a key that is a number stays one."""
         return _with_keys(self.model_dump(mode="json"), self.model_dump())
+
+
+def _with_references(value: Any, references: Mapping[tuple[str, ...], str], path: tuple[str, ...]) -> Any:
+    if path in references:
+        return references[path]
+    if isinstance(value, dict):
+        return {key: _with_references(item, references, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_references(item, references, (*path, str(index))) for index, item in enumerate(value)]
+    return value
 
 
 def _with_keys(dumped: Any, original: Any) -> Any:

@@ -27,7 +27,8 @@ class Job:
     label: str = "run"  # the algorithm and environment, for a folder's name
     workers: str | None = None  # the algorithm's own `Workers`, if it has any
     transport_url: str | None = field(default=None, repr=False)  # with its password
-    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # variables for a trial on an existing cluster
+    # The environment variables that the config refers to, and wandb's key for a trial on an existing cluster.
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
     url: str | None = None  # where the run folder is mirrored to
     resumes: bool = False
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # marks the run folder as held by this job

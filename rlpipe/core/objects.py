@@ -12,7 +12,7 @@ import numpy as np
 
 from rlpipe.core.errors import ConfigError, describe
 from rlpipe.core.pickling import is_findable
-from rlpipe.core.targets import LOCAL, Given, StandardLibraryError, import_target, is_local, targets_in
+from rlpipe.core.targets import LOCAL, Given, import_target, is_local, targets_in
 
 # The keyword arguments of the Python interface, and the keys that they set.
 KEYS = {
@@ -120,8 +120,6 @@ def check_rebuildable(config: Mapping[str, Any], sections: Collection[str], call
             continue
         try:
             import_target(key, target)
-        except StandardLibraryError:
-            raise
         except ConfigError as error:
             cause = describe(error.__cause__ or error)
             is_script &= is_local(target)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, model_
 
 from rlpipe.core.errors import ConfigError, suggest
 from rlpipe.core.schedule import FORM, Schedule
+from rlpipe.core.variables import resolved
 
 
 class Section(BaseModel):
@@ -87,7 +88,11 @@ S = TypeVar("S", bound=Section)
 
 
 def parse(schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
-    """Validate `values`, and word the first fault in the dotted keys that the user typed."""
+    """Validate `values`, and word the first fault in the dotted keys that the user typed.
+
+    References to environment variables get their values here, so check a stranger's config with `admit` first.
+    """
+    values = resolved(values, path=(prefix,) if prefix else ())
     try:
         return schema.model_validate(values)
     except ValidationError as error:

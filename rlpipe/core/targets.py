@@ -1,23 +1,15 @@
 """Finds the user's own classes and functions by their `_target_`."""
 
-import contextlib
-import functools
-import importlib.util
-import os
+import importlib
 import pickle
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 from rlpipe.core.errors import ConfigError, describe
+from rlpipe.core.inspection import home_of
 from rlpipe.core.pickling import dumps
 
 LOCAL = "<local>"  # stands in the name of an object that no import can rebuild
-_STANDARD_LIBRARY = Path(os.__file__).parent
-
-
-class StandardLibraryError(ConfigError):
-    """A config names code that no run needs, and that would let its arguments do anything."""
 
 
 class Given(str):
@@ -97,50 +89,22 @@ def holders_in(config: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]
 
 def import_target(key: str, target: str) -> Any:
     module, _, name = target.rpartition(".")
-    if not isinstance(target, Given) and LOCAL not in target:
-        refuse_standard_module(f"{key}={target}", module)
     try:
         if isinstance(target, Given):
             return target.load()
         if LOCAL in target:
             raise ImportError("only the process that made it had it")
-        found = getattr(importlib.import_module(module), name)
+        return getattr(importlib.import_module(module), name)
     except Exception as error:
         raise ConfigError(
             f"{key}={target} does not import: {describe(error)}.\n"
             "Write it as module.Class, with the module in the working directory or installed."
         ) from error
-    refuse_standard_module(f"{key}={target}", _home_of(found))  # any module may have imported it
-    return found
 
 
 def refuse_standard_module(setting: str, module: str) -> None:
-    """Imports nothing, since importing runs code too."""
-    if _is_standard(module):
-        raise StandardLibraryError(
-            f"{setting} names code of Python's standard library ({module}), which rlpipe never runs for a config.\n"
-            "Name code of your own, in a module whose name the standard library does not have."
-        )
-
-
-def _is_standard(module: str) -> bool:
-    """By where it lies, since a user's module beside their script may hide one of the same name."""
-    top = module.partition(".")[0]
-    with contextlib.suppress(ValueError):  # it lies elsewhere, has no name, or was made by hand
-        if top != "__main__" and (spec := importlib.util.find_spec(top)) and spec.origin:
-            if spec.origin in ("built-in", "frozen"):
-                return True
-            return not Path(spec.origin).relative_to(_STANDARD_LIBRARY).parts[0].endswith("-packages")
-    return False
-
-
-def _home_of(code: Any) -> str:
-    """The module that defines it. A class made by calling `type` may claim `abc`, so its bases count too."""
-    while isinstance(code, functools.partial):
-        code = code.func
-    owners = code.__mro__ if isinstance(code, type) else [code]
-    homes = [str(getattr(owner, "__module__", None) or type(owner).__module__) for owner in owners]
-    return next((home for home in homes if not _is_standard(home)), homes[0])
+    if home_of(module) == "standard":
+        raise ConfigError(f"{setting} names a module of Python's standard library, which registers no environment.")
 
 
 def import_subclass(key: str, target: str, base: type, public_name: str) -> Any:

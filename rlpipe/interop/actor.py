@@ -7,10 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.algorithms.base import BaseAlgorithm, Inputs
+from rlpipe.acting.agent import Agent
+from rlpipe.algorithms.base import BaseAlgorithm, Decision, Inputs
 from rlpipe.algorithms.modules import make_module
 from rlpipe.core.actions import BoxActions, DiscreteActions, FactoredActions, MixedActions, split_leaves
+from rlpipe.core.fragment import Arrays
+from rlpipe.interop.drawing import check_draws_alike, draw, draw_uniformly
 from rlpipe.networks.choices import mask_of
+from rlpipe.runs.policy import load_weights
+from rlpipe.runs.rebuild import Randomness
 
 
 class Actor(nn.Module):
@@ -19,9 +24,9 @@ class Actor(nn.Module):
     The vector is the algorithm's state, a 1 once the episode has begun, and the previous action less a blank one.
     """
 
-    def __init__(self, algorithm: BaseAlgorithm) -> None:
+    def __init__(self, algorithm: BaseAlgorithm, randomness: Randomness) -> None:
         super().__init__()
-        self.algorithm, self.spec = algorithm, algorithm.spec
+        self.algorithm, self.spec, self.randomness = algorithm, algorithm.spec, randomness
         self.module = make_module(algorithm).requires_grad_(False).eval()
         actions = self.spec.actions
         self._constant("blank", actions.blank(1))
@@ -35,6 +40,15 @@ class Actor(nn.Module):
         if isinstance(actions, BoxActions | MixedActions):
             box = actions.box if isinstance(actions, MixedActions) else actions
             self._constant("box", np.array(box.ranges, box.dtype))
+
+    def load(self, weights: Arrays) -> None:
+        """Take a checkpoint's weights, and check that draws from them are those that the algorithm makes."""
+        load_weights(self.module, weights)
+        if self.randomness.stochastic:
+            made = Agent(self.algorithm, 1, module=self.module).decide({p.name: p.blank(1) for p in self.spec.parts})
+            action, value = torch.from_numpy(made.action), torch.from_numpy(made.value)
+            extras = {name: torch.from_numpy(extra) for name, extra in made.extras.items()}
+            check_draws_alike(self.algorithm, Decision(action, value, made.state, extras))
 
     def forward(
         self, obs: list[Tensor], state: Tensor | None = None, reward: Tensor | None = None
@@ -53,11 +67,20 @@ class Actor(nn.Module):
             learning_reward: Any = self.algorithm.learning_reward
             inputs = Inputs(parts, prev_action, learning_reward(reward) * state[:, size], state[:, :size])
         inputs = dataclasses.replace(inputs, action_mask=mask_of(self.spec, parts))
-        action, value, core = self.algorithm.greedy(self.module, inputs)
+        decision = self.algorithm.decide(self.module, inputs)
+        action, value, core = self._choose(decision, inputs.action_mask), decision.value, decision.state
         if state is None:
             return *self._decode(action), value
         memory = [core, torch.ones_like(core[:, :1]), (action - blank).reshape(count, -1).float()]
         return *self._decode(action), value, torch.cat(memory, 1)
+
+    def _choose(self, decision: Decision[Tensor], mask: Tensor | None) -> Tensor:  # [B] or [B, D]
+        action = draw(self.algorithm, decision) if self.randomness.stochastic else decision.action
+        if not self.randomness.epsilon:
+            return action
+        at_random = torch.rand_like(decision.value) < self.randomness.epsilon  # [B]
+        random = draw_uniformly(self.spec.actions, action, mask)
+        return torch.where(at_random if action.ndim == 1 else at_random[:, None], random, action)
 
     def _decode(self, action: Tensor) -> list[Tensor]:  # [B] or [B, D] -> [B, *shape] for each leaf
         actions = self.spec.actions

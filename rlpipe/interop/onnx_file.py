@@ -13,18 +13,18 @@ import torch
 from rlpipe.core.errors import ConfigError, RunError, describe
 from rlpipe.interop.actor import Actor
 from rlpipe.runs.checkpoints import Checkpoint
-from rlpipe.runs.policy import load_weights
-from rlpipe.runs.rebuild import algorithm_from
+from rlpipe.runs.rebuild import Randomness, algorithm_from
 
 _EXAMPLE_BATCH = 3  # torch would take a 1 for a constant
 
 
-def write_onnx(saved: Checkpoint, path: Path) -> None:
+def write_onnx(saved: Checkpoint, path: Path, stochastic: bool | None = None) -> None:
     if not all(map(importlib.util.find_spec, ["onnx", "onnxscript"])):
         raise ConfigError("an ONNX export needs rlpipe's `onnx` extra.\nRun: pip install onnx onnxscript onnxruntime")
     # onnxruntime has few bfloat16 kernels for the CPU.
-    actor = Actor(algorithm_from(saved.config, saved.spec, saved.snapshot.counters, precision="float32")).eval()
-    load_weights(actor.module, saved.snapshot.weights)
+    algorithm = algorithm_from(saved.config, saved.spec, saved.snapshot.counters, precision="float32")
+    actor = Actor(algorithm, Randomness.of(saved.config).chosen(stochastic)).eval()
+    actor.load(saved.snapshot.weights)
     parts, count, batch = saved.spec.parts, _EXAMPLE_BATCH, {0: torch.export.Dim("batch")}
     obs = [torch.from_numpy(part.blank(count)).reshape(count, *part.source_shape) for part in parts]
     memory = {"state": torch.zeros(count, actor.state_size), "reward": torch.zeros(count)} if actor.state_size else {}

@@ -12,20 +12,26 @@ from ray.rllib.policy.sample_batch import SampleBatch
 
 from rlpipe.algorithms.modules import get_weights, set_weights
 from rlpipe.core.actions import BoxActions, DiscreteActions, FactoredActions, nest, split_leaves
+from rlpipe.core.errors import warn
 from rlpipe.core.reports import Counters
+from rlpipe.core.secrets import PLACEHOLDER, redacted
 from rlpipe.core.spec import MASK, EnvSpec, ObsPart
 from rlpipe.interop.actor import Actor
 from rlpipe.runs.checkpoints import Checkpoint
-from rlpipe.runs.rebuild import algorithm_from
+from rlpipe.runs.policy import MISSING_REWARD
+from rlpipe.runs.rebuild import GREEDY, Randomness, algorithm_from
+from rlpipe.runs.trust import POLICY, allow_imports_for
 
 
 class PolicyModule(TorchRLModule):
-    """Acts greedily, for inference only. Its `model_config` is the run's config, spaces and counters."""
+    """For inference only. Its `model_config` holds the policy's settings, spaces, counters and randomness."""
 
     def setup(self) -> None:
         saved: Any = self.model_config
         spec, counters = EnvSpec.model_validate_json(saved["spec"]), Counters(**saved.get("counters", {}))
-        self.actor = Actor(algorithm_from(saved["config"], spec, counters))
+        allow_imports_for(saved["config"])  # RLlib has unpickled the export, so its reader trusts it
+        randomness = Randomness(**saved["randomness"]) if "randomness" in saved else GREEDY
+        self.actor = Actor(algorithm_from(saved["config"], spec, counters), randomness)
 
     def get_initial_state(self) -> dict[str, np.ndarray]:
         return {"state": np.zeros(self.actor.state_size, np.float32)} if self.actor.state_size else {}
@@ -46,6 +52,9 @@ class PolicyModule(TorchRLModule):
             raise ValueError(f"this recurrent module takes [batch, time, ...], and got {tuple(obs[0].shape)}")
         count, steps = obs[0].shape[:2]
         state = torch.as_tensor(batch[Columns.STATE_IN]["state"])
+        has_begun = steps > 1 or state[:, self.actor.algorithm.state_size].any()
+        if SampleBatch.PREV_REWARDS not in batch and self.actor.algorithm.reads_reward and has_begun:
+            raise ValueError(MISSING_REWARD.format(argument="the batch's prev_rewards", start="give the initial state"))
         rewards = torch.as_tensor(batch.get(SampleBatch.PREV_REWARDS, state.new_zeros(count, steps)))
         rows = []
         for t, reward in enumerate(rewards.reshape(count, steps).float().T):
@@ -60,18 +69,26 @@ class PolicyModule(TorchRLModule):
         return {Columns.ACTIONS: nest(leaves, actions) if leaves else actions[0], Columns.VF_PREDS: values}
 
 
-def write_rl_module(saved: Checkpoint, path: Path) -> None:
+def write_rl_module(saved: Checkpoint, path: Path, stochastic: bool | None = None) -> None:
+    config = {key: saved.config[key] for key in (*POLICY, "work_dir")}
     module = PolicyModule(
         observation_space=_observation_space(list(saved.spec.observed_parts), 0),
         action_space=_action_space(saved.spec),
         inference_only=True,
         model_config={
-            "config": saved.config,
+            "config": config,
             "spec": saved.spec.model_dump_json(),
             "counters": vars(saved.snapshot.counters),
+            "randomness": Randomness.of(saved.config).chosen(stochastic).model_dump(),
         },
     )
-    module.set_state(saved.snapshot.weights)
+    module.actor.load(saved.snapshot.weights)
+    if (shared := redacted(config)) != config:
+        warn(
+            f"the export has {PLACEHOLDER} for a credential that is written out in the settings of the network or the "
+            "algorithm. If the policy needs it, train with ${oc.env:NAME} in its place"
+        )
+        config.update(shared)
     module.save_to_path(path.absolute())
 
 

@@ -8,6 +8,7 @@ from rlpipe.core.store import LOCK, Store
 from rlpipe.runs import remote
 from rlpipe.runs.folder import RunFolder, unwritable
 from rlpipe.runs.locks import TRIAL_EXIT_S, TRIAL_LOCK, leased, locked
+from rlpipe.runs.trust import mark_as_own
 
 _NOT_READ = ("checkpoints/snapshot-", "tensorboard/", "videos/")  # by a resume, and they pile up
 
@@ -34,6 +35,7 @@ def claimed(job: Job) -> Iterator[RunFolder]:
                             remote.download(job.url, folder.path, but=_NOT_READ)
                             Store(job.url).delete("summary.json")
                 folder.open(job.config)
+                mark_as_own(job.config.plain(), folder.path)
         except OSError as error:
             raise unwritable(folder.path, error) from error
         yield folder

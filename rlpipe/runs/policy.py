@@ -12,15 +12,21 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from rlpipe.acting.agent import Agent
-from rlpipe.algorithms.base import BaseAlgorithm
+from rlpipe.algorithms.base import BaseAlgorithm, Decision
 from rlpipe.algorithms.modules import set_weights
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.objects import as_targets, put
 from rlpipe.core.spec import MASK, Observation
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
-from rlpipe.runs.rebuild import algorithm_from
-from rlpipe.runs.trust import distrusted
+from rlpipe.runs.rebuild import GREEDY, Randomness, algorithm_from
+from rlpipe.runs.trust import ACTING, Trust, admit
+
+MISSING_REWARD = (
+    "this policy reads the previous step's reward, and got none in the middle of an episode.\n"
+    "Pass it as {argument}, and {start} when an episode starts. "
+    "If the reward is unknown where the policy acts, train with algorithm.feed_reward=false."
+)
 
 
 class Policy:
@@ -31,8 +37,8 @@ class Policy:
             before the first.
     """
 
-    def __init__(self, algorithm: BaseAlgorithm, weights: Arrays) -> None:
-        self._spec = algorithm.spec
+    def __init__(self, algorithm: BaseAlgorithm, weights: Arrays, as_evaluated: Randomness = GREEDY) -> None:
+        self._spec, self._as_evaluated = algorithm.spec, as_evaluated
         self._agent = Agent(algorithm, num_envs=1)
         load_weights(self._agent.module, weights)
         self._rng = np.random.default_rng()
@@ -63,23 +69,31 @@ class Policy:
             self._starting |= mask
 
     def act(
-        self, observation: Any, reward: ArrayLike = 0.0, action_mask: ArrayLike | None = None, stochastic: bool = False
+        self,
+        observation: Any,
+        reward: ArrayLike | None = None,
+        action_mask: ArrayLike | None = None,
+        stochastic: bool | None = None,
     ) -> Any:
         """Choose an action, for one observation or for a batch.
 
         Args:
             observation: As the environment gives it. A batch has a leading axis B in each of its arrays, as
                 Gymnasium's vector environments give it.
-            reward: The previous step's: a number, or [B] for a batch. A recurrent policy reads it.
+            reward: The previous step's: a number, or [B] for a batch. A recurrent policy reads it, and needs it
+                from an episode's second step on, unless it was trained with `algorithm.feed_reward=false`.
             action_mask: True or 1 for each allowed option, or [B, options] for a batch. A run with `env.action_mask`
                 `info` or `method` needs it. A mask in the observation is obeyed without it.
-            stochastic: Draw the action from the policy. A deterministic one, as Q-learning's, stays greedy.
+            stochastic: By default the policy acts as the run's evaluations did, under `evaluation.stochastic` and
+                `evaluation.epsilon`. False takes the greedy action. True draws from the policy; a deterministic
+                one, as Q-learning's, has nothing to draw.
 
         Returns:
             An action in the environment's own type, or a batch of them as a vector environment takes it.
 
         Raises:
-            ValueError: A shape is wrong, or a recurrent policy's batch has changed its size without `reset()`.
+            ValueError: A shape is wrong, the reward is missing, or a recurrent policy's batch has changed its size
+                without `reset()`.
         """
         batch = self._batch_size(observation)
         if batch and np.shape(reward) not in ((), (batch,)):
@@ -89,16 +103,29 @@ class Policy:
         mask = self._mask(action_mask, obs, batch)
         self._resize(batch or 1)
         if self._last_action is not None:
-            rewards = np.broadcast_to(np.asarray(reward, np.float32).reshape(-1), self._starting.shape)
-            self._agent.observe(self._last_action, rewards.copy())
+            self._agent.observe(self._last_action, self._rewards(reward))
         if self._starting.any():
             self._agent.forget(self._starting)
             self._starting = np.zeros_like(self._starting)
         decision = self._agent.decide(obs, mask)
-        self._last_action = self._agent.algorithm.sample(decision, self._rng) if stochastic else decision.action
+        allowed = self._spec.mask_in(obs) if mask is None else mask
+        self._last_action = self._choose(decision, allowed, self._as_evaluated.chosen(stochastic))
         actions: Any = self._spec.actions.decode(self._last_action)
         self.last_value = decision.value.copy() if batch else float(decision.value[0])
         return actions if batch else optree.tree_map(lambda x: x[0] if x.ndim > 1 else x[0].item(), actions)
+
+    def _rewards(self, given: ArrayLike | None) -> np.ndarray:  # [B]
+        if given is None and self._agent.algorithm.reads_reward and not self._starting.all():
+            raise ValueError(MISSING_REWARD.format(argument="act(observation, reward=...)", start="call reset()"))
+        rewards = np.asarray(0.0 if given is None else given, np.float32).reshape(-1)
+        return np.broadcast_to(rewards, self._starting.shape).copy()
+
+    def _choose(self, decision: Decision[np.ndarray], mask: np.ndarray | None, randomness: Randomness) -> np.ndarray:
+        action = self._agent.algorithm.sample(decision, self._rng) if randomness.stochastic else decision.action
+        if randomness.epsilon:
+            at_random = self._rng.random(len(action)) < randomness.epsilon
+            action[at_random] = self._spec.actions.random(self._rng, len(action), mask)[at_random]  # type: ignore[arg-type]
+        return action
 
     def _mask(self, given: Any, obs: Observation, batch: int | None) -> np.ndarray | None:
         """[B, options], with the observation's own. One that comes apart from the observation joins `obs`."""
@@ -150,7 +177,7 @@ def load_policy(
     network: type | None = None,
     algorithm: type | None = None,
     core: type | None = None,
-    trust: bool = True,
+    trust: bool | None = None,
 ) -> Policy:
     """Load a run's policy. It needs neither Ray nor the environment.
 
@@ -160,8 +187,9 @@ def load_policy(
         network: The run's `Network` class, if it cannot be imported, as one from another script or a notebook.
         algorithm: The run's algorithm class, likewise.
         core: The class of the run's recurrent core, likewise.
-        trust: False for a stranger's run: only rlpipe's own classes and those passed here are used, and no folder
-            joins the import path.
+        trust: True lets the run call whatever code it names. By default, a run that you did not start here may name
+            only rlpipe's code, classes of the expected base and your own modules. False allows only rlpipe's own
+            classes and those passed here.
 
     Returns:
         The policy, on the CPU.
@@ -170,20 +198,21 @@ def load_policy(
         ConfigError: There is no such checkpoint, or a class is missing, is not trusted or does not fit its weights.
     """
     targets = as_targets(network=network, algorithm=algorithm, core=core)
-    return policy_of(with_targets(load_checkpoint(run_dir, checkpoint), targets, trust))
+    return policy_of(for_acting(run_dir, checkpoint, targets, trust))
 
 
 def policy_of(saved: Checkpoint) -> Policy:
-    return Policy(algorithm_from(saved.config, saved.spec, saved.snapshot.counters), saved.snapshot.weights)
+    algorithm = algorithm_from(saved.config, saved.spec, saved.snapshot.counters)
+    return Policy(algorithm, saved.snapshot.weights, Randomness.of(saved.config))
 
 
-def with_targets(saved: Checkpoint, targets: Mapping[str, str], trust: bool) -> Checkpoint:
-    """With the caller's classes in the place of those that it names."""
+def for_acting(run_dir: str | Path, checkpoint: str | int, targets: Mapping[str, str], trust: Trust) -> Checkpoint:
+    """A checkpoint whose policy may be built, with the caller's classes in the place of those that it names."""
+    saved = load_checkpoint(run_dir, checkpoint)
     config = copy.deepcopy(saved.config)
     for key, target in targets.items():
         put(config, key, target)
-    saved = dataclasses.replace(saved, config=config)
-    return saved if trust else distrusted(saved, vouched=targets)
+    return dataclasses.replace(saved, config=admit(config, run_dir, trust, ACTING, vouched=targets))
 
 
 def load_weights(module: nn.Module, weights: Arrays) -> None:

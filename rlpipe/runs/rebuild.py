@@ -3,12 +3,34 @@
 from typing import Any
 
 from rlpipe.algorithms.base import BaseAlgorithm, make_algorithm
-from rlpipe.core.config import EvaluationConfig, NetworkConfig, parse
+from rlpipe.core.config import EvaluationConfig, Fraction, NetworkConfig, Section, parse
 from rlpipe.core.objects import check_rebuildable
 from rlpipe.core.reports import Counters
 from rlpipe.core.spec import EnvSpec
+from rlpipe.core.variables import resolved
 from rlpipe.runs.checkpoints import Checkpoint
-from rlpipe.runs.trust import allow_imports_for
+from rlpipe.runs.trust import POLICY
+
+
+class Randomness(Section):
+    """How a policy departs from its greedy action. The fields are those of `evaluation`."""
+
+    stochastic: bool
+    epsilon: Fraction
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "Randomness":
+        """As in a run's evaluations."""
+        return parse(cls, {name: config["evaluation"].get(name, False) for name in cls.model_fields}, "evaluation")
+
+    def chosen(self, stochastic: bool | None) -> "Randomness":
+        """With a caller's `stochastic=`, which may be None to change nothing."""
+        if stochastic is None:
+            return self
+        return Randomness(stochastic=True, epsilon=self.epsilon) if stochastic else GREEDY
+
+
+GREEDY = Randomness(stochastic=False, epsilon=0)
 
 
 def evaluation_of(saved: Checkpoint) -> EvaluationConfig:
@@ -16,9 +38,12 @@ def evaluation_of(saved: Checkpoint) -> EvaluationConfig:
 
 
 def algorithm_from(config: dict[str, Any], spec: EnvSpec, counters: Counters, **network: Any) -> BaseAlgorithm:
-    """The algorithm of a saved config, with its clock at `counters` and with changes to its `network`."""
-    allow_imports_for(config)
-    check_rebuildable(config, ("network", "algorithm"), "pass {} to rlpipe.load_policy or rlpipe.export_onnx")
+    """The algorithm of a saved config, with its clock at `counters` and with changes to its `network`.
+
+    It imports and calls what the config names, so a run from elsewhere must have passed `trust.admit`.
+    """
+    config = resolved(config, POLICY)
+    check_rebuildable(config, POLICY, "pass {} to rlpipe.load_policy or rlpipe.export_onnx")
     algorithm = make_algorithm(config["algorithm"], spec, parse(NetworkConfig, config["network"] | network, "network"))
     algorithm.run_clock.set(counters.env_steps, counters.updates)
     return algorithm

@@ -28,7 +28,7 @@ from rlpipe.config.from_python import compose_from_python
 from rlpipe.config.preflight import prepare
 from rlpipe.core.objects import as_targets
 from rlpipe.distributed.redis import wire
-from rlpipe.distributed.redis.imports import check_imports
+from rlpipe.distributed.redis.imports import for_actor
 from rlpipe.runs.history import settings_of
 
 SMALL = {
@@ -260,10 +260,10 @@ def test_objects_reach_workers_and_only_their_names_reach_redis():
     job = job_of({}, env=lambda: Corridor(7), network=local_network(), algorithm=subclass(R2D2))
     arrived = pickle.loads(pickle.dumps(job)).config
     assert arrived.env.target.load()().reward == 7
-    announced = wire.read_announcement(wire.announce(job)).config
+    announced = wire.read_announcement(wire.announce(job), dict).config
     assert announced.env == job.config.env and type(announced.env.target) is str
     with pytest.raises(rlpipe.ConfigError, match="only the script or notebook that started the run has"):
-        check_imports(announced, allowed=["tests"])
+        for_actor(announced.plain(), "rlpipe", ["tests"])
 
 
 def test_code_from_a_cell_or_a_loaded_file_travels_with_its_source():
@@ -289,9 +289,9 @@ sys.stdout.buffer.write(pickle.dumps([as_targets(env=each) for each in (make, sy
 def test_an_outside_actor_imports_no_core_that_is_not_allowed():
     config = job_of({"algorithm": "r2d2"}).config
     config.algorithm["core"] = {"_target_": "torch.nn.GRU"}
-    with pytest.raises(rlpipe.ConfigError, match="algorithm.core._target_ names the module 'torch.nn'"):
-        check_imports(config, allowed=[])
-    check_imports(config, allowed=["torch"])
+    with pytest.raises(rlpipe.ConfigError, match=r"algorithm.core._target_ is 'torch.nn.GRU'(?s:.*)--allow"):
+        for_actor(config.plain(), "rlpipe")
+    for_actor(config.plain(), "rlpipe", ["torch"])
 
 
 def test_the_version_is_the_packages():

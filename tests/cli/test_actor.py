@@ -15,7 +15,7 @@ from rlpipe.cli.commands import actor
 from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.distributed.redis import wire
 from rlpipe.distributed.redis.guest import Guest
-from rlpipe.distributed.redis.imports import check_imports
+from rlpipe.distributed.redis.imports import for_actor
 
 CARTPOLE = {"kind": "gym", "id": "CartPole-v1"}
 
@@ -133,7 +133,7 @@ def test_an_actor_refuses_a_run_that_it_cannot_serve(server):
     job = make_job(env=CARTPOLE)
     assert "--num-envs 125 or fewer" in refusal(wire.announce(job), num_envs=126)
     assert "other spaces here" in refusal(wire.announce(replace(job, spec=make_job().spec)))
-    assert "module 'this'" in refusal(wire.announce(replace(job, config=make_experiment(env={"id": "this:Env"}))))
+    assert "'this:Env'" in refusal(wire.announce(replace(job, config=make_experiment(env={"id": "this:Env"}))))
     assert "this" not in sys.modules
     for data in (b"\xff", b"[]", wire.announce(job).replace(b'"format": 2', b'"format": 1')):
         assert "version of rlpipe" in refusal(data)
@@ -150,25 +150,26 @@ def test_an_actor_refuses_a_run_that_it_cannot_serve(server):
         ({"network": {"_target_": "torch.nn.Linear"}}, "torch.nn"),
     ],
 )
-def test_a_fetched_config_may_name_an_installed_module_only_if_it_is_allowed(changes, module):
+def test_a_fetched_config_may_name_an_installed_module_only_if_it_is_allowed(changes, module, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
     Path("json.py").touch()
-    config = make_experiment(**changes | {"env": CARTPOLE | changes.get("env", {})})
-    with pytest.raises(ConfigError, match=f"module '{module}'"):
-        check_imports(config, ["other"])
-    check_imports(config, [module.partition(".")[0]])
+    config = make_experiment(**changes | {"env": CARTPOLE | changes.get("env", {})}).plain()
+    with pytest.raises(ConfigError, match=f"is '{module}(?s:.*)--trust, or --allow"):
+        for_actor(config, "rlpipe", ["other"])
+    for_actor(config, "rlpipe", [module.partition(".")[0]])
+    for_actor(config, "rlpipe", trust=True)
 
 
 def test_a_fetched_config_may_name_built_in_code_and_the_users_own(monkeypatch, tmp_path):
     Path("my_networks.py").touch()
     Path("lib/my_package").mkdir(parents=True)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "lib"))
+    monkeypatch.syspath_prepend(tmp_path / "lib")
     wrappers = ["gymnasium.wrappers.ClipReward", {"_target_": "my_package.wrappers.Mine"}]
     env = {"id": "rlpipe.envs.cartpole:CartPoleNoVelocity-v1", "wrappers": wrappers}
     config = make_experiment(env=env, network={"_target_": "my_networks.Net"})
-    check_imports(config, [])
-    monkeypatch.delenv("PYTHONPATH")
-    with pytest.raises(ConfigError, match="my_package"):
-        check_imports(config, [])
+    assert for_actor(config.plain(), "rlpipe")["env"]["wrappers"] == wrappers
+    with pytest.raises(ConfigError, match="my_networks"):
+        for_actor(config.plain(), "rlpipe", trust=False)
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_each_algorithms_fragments_arrive_as_they_were_made(make_rig, overrides)
         np.testing.assert_equal(fragment.arrays(), expected.arrays())
         assert (fragment.offset, fragment.tally.returns) == (expected.offset, expected.tally.returns)
     assert source.num_dropped == 0
-    fetched = wire.read_announcement(wire.announce(rig.job))
+    fetched = wire.read_announcement(wire.announce(rig.job), dict)
     assert (fetched.spec, fetched.config.algorithm) == (rig.job.spec, rig.job.config.algorithm)
 
 

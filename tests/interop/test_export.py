@@ -205,3 +205,76 @@ def test_an_export_obeys_the_mask_and_gives_each_leaf_of_the_action(actions, alg
         assert (expected["arm"][1].tolist(), expected["gear"][:3].tolist()) == ([4, 5, 5, 4], [2, 0, 1])
     elif actions is CHOICE:
         assert masks[range(4), expected + 2].all()
+
+
+def exported_actions(form, obs, *flags):
+    """The leaves of the action."""
+    export(["run", "--format", form, "--out", form, *flags])
+    if form == "rllib":
+        out = RLModule.from_checkpoint(Path(form).absolute()).forward_inference({"obs": obs})
+        return [leaf.numpy() for leaf in tree.flatten(out["actions"])]
+    session = pytest.importorskip("onnxruntime").InferenceSession(form)
+    return session.run(None, {f"obs/{key}": x for key, x in obs.items()} if isinstance(obs, dict) else {"obs": obs})[
+        :-1
+    ]
+
+
+DRAWING = {
+    "ppo": (MASKED, MIXED, ["algorithm=ppo", "evaluation.stochastic=true"]),
+    "a2c": (VECTOR, CHOICE, ["algorithm=a2c", "evaluation.stochastic=true"]),
+    "sac": (VECTOR, FORCES, ["algorithm=sac", "evaluation.stochastic=true"]),
+    "apex_dqn": (MASKED, CHOICE, ["evaluation.epsilon=0.4"]),
+    "apex_dpg": (VECTOR, FORCES, ["algorithm=apex_dpg", "evaluation.epsilon=0.4"]),
+}
+
+
+@pytest.mark.parametrize("form", ["rllib", pytest.param("onnx", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("case", DRAWING)
+def test_a_policy_and_its_exports_act_as_the_run_was_evaluated(case, form, monkeypatch):
+    monkeypatch.setattr(MASKED["action_mask"], "sample", lambda: np.ones(5, np.int8))
+    saved_run(monkeypatch, *DRAWING[case])
+    obs = np.ones((20_000, 4), np.float32)
+    if DRAWING[case][0] is MASKED:
+        obs = {"action_mask": np.tile(np.uint8([1, 1, 0, 1, 1]), (len(obs), 1)), "at": obs}
+    policy = rlpipe.load_policy("run")
+    drawn, greedy = tree.flatten(policy.act(obs)), tree.flatten(policy.act(obs, stochastic=False))
+    assert max(leaf.std(0).max() for leaf in drawn) > 0.1 and max(np.ptp(leaf, 0).max() for leaf in greedy) < 1e-4
+    for ours, theirs in zip(drawn, exported_actions(form, obs), strict=True):
+        np.testing.assert_allclose([theirs.mean(0), theirs.std(0)], [ours.mean(0), ours.std(0)], atol=0.08)
+        assert ours.dtype.kind == "f" or set(np.unique(theirs)) == set(np.unique(ours))
+    for ours, theirs in zip(greedy, exported_actions(form, obs, "--no-stochastic"), strict=True):
+        np.testing.assert_allclose(theirs, ours, atol=1e-4)
+
+
+def test_a_draw_that_no_export_can_hold_is_refused(monkeypatch):
+    saved_run(monkeypatch, *DRAWING["a2c"])
+
+    class Uniform(rlpipe.A2C):
+        def sample(self, decision, rng):
+            return rng.integers(2, size=len(decision.action))
+
+    with pytest.raises(rlpipe.ConfigError, match="--no-stochastic"):
+        rlpipe.export_onnx("run", "policy.onnx", algorithm=Uniform)
+
+
+@pytest.mark.parametrize("algorithm", [["algorithm=r2d2"], ["algorithm=ppo", "algorithm.core=gru"]])
+def test_a_policy_that_reads_the_reward_refuses_to_go_on_without_it(algorithm, monkeypatch):
+    saved_run(monkeypatch, VECTOR, CHOICE, algorithm)
+    policy, obs = rlpipe.load_policy("run"), np.ones((2, 4), np.float32)
+    first = policy.act(obs), policy.last_value
+    policy.reset(np.array([True, False]))
+    with pytest.raises(ValueError, match=r"reward=(?s:.*)algorithm.feed_reward=false"):
+        policy.act(obs)
+    policy.reset(np.array([False, True]))
+    np.testing.assert_array_equal((policy.act(obs), policy.last_value), first)
+
+    export(["run", "--format", "rllib", "--out", "out"])
+    module = RLModule.from_checkpoint(Path("out").absolute())
+    batch = {"obs": obs[:, None], "state_in": stack([module.get_initial_state()] * 2)}
+    with pytest.raises(ValueError, match=r"prev_rewards(?s:.*)algorithm.feed_reward=false"):
+        module.forward_inference(batch | {"state_in": module.forward_inference(batch)["state_out"]})
+
+    shutil.rmtree("run")
+    saved_run(monkeypatch, VECTOR, CHOICE, [*algorithm, "algorithm.feed_reward=false"])
+    policy = rlpipe.load_policy("run")
+    assert [policy.act(obs).shape for _ in range(2)] == [(2,), (2,)]

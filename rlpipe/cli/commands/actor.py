@@ -25,6 +25,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--allow", action="append", default=[], metavar="MODULE", help="an installed module that the run may import"
     )
+    parser.add_trust_flags()
     args = parser.parse_args(argv)
     if args.num_envs is not None and args.num_envs < 1:
         parser.error("--num-envs must be at least 1")
@@ -36,7 +37,7 @@ def main(argv: list[str]) -> None:
     from rlpipe.distributed.redis.guest import Guest
     from rlpipe.distributed.redis.link import resolve
 
-    Guest(resolve(args.url)[1], args.name, args.num_envs, args.allow, args.wait, _say).serve()
+    Guest(resolve(args.url)[1], args.name, args.num_envs, args.allow, args.wait, _say, args.trust).serve()
 
 
 def _leave(signum: int, frame: object) -> NoReturn:

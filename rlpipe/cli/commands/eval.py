@@ -1,5 +1,6 @@
 """`rlpipe eval`: score a saved policy on fresh episodes."""
 
+import argparse
 import contextlib
 import json
 import statistics
@@ -8,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.cli.arguments import Parser
-from rlpipe.config.scoring import for_scoring, ready_to_play
+from rlpipe.config.playing import acting_overrides, for_playing, ready_to_play, variables_of
 from rlpipe.core.config import EnvConfig, parse
+from rlpipe.core.variables import hidden, hiding
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.runs.orphans import no_orphans
 
@@ -19,24 +21,34 @@ def main(argv: list[str]) -> None:
     parser = Parser(prog="rlpipe eval", description="Score a run's policy on fresh episodes.")
     parser.add_argument("run_dir")
     parser.add_argument("overrides", nargs="*", help="under env. and evaluation., such as env.kwargs.level=3")
-    parser.add_argument("--stochastic", action="store_true", help="draw actions from the policy")
+    parser.add_argument(
+        "--stochastic",
+        action=argparse.BooleanOptionalAction,
+        help="draw actions from the policy, or take the greedy ones; default: as in the run's evaluations",
+    )
     parser.add_argument("--checkpoint", default="best", help="best (the default), latest, or a snapshot's step")
     parser.add_argument("--episodes", type=int, help="default: the run's evaluation.episodes")
     parser.add_argument("--seed", type=int, default=0, help="picks the episodes (default 0)")
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     parser.add_argument("--video", metavar="FILE", help="also record one episode, as .webm, .mp4 or .gif")
-    parser.add_argument("--trust-nothing", action="store_true", help="use no code that a stranger's run names")
+    parser.add_trust_flags()
     args = parser.parse_intermixed_args(argv)
     if args.episodes is not None and args.episodes < 1:
         parser.error("--episodes must be at least 1")
     if args.seed < 0:
         parser.error("--seed must not be negative")
-    overrides = args.overrides + [f"evaluation.episodes={args.episodes}"] * bool(args.episodes)
-    overrides += ["evaluation.stochastic=true"] * args.stochastic
-    saved = for_scoring(load_checkpoint(args.run_dir, args.checkpoint), overrides, trust=not args.trust_nothing)
+    overrides = [*acting_overrides(args.stochastic), *args.overrides]
+    overrides += [f"evaluation.episodes={args.episodes}"] * bool(args.episodes)
+    with contextlib.redirect_stdout(sys.stderr):  # the prints of the user's code would spoil the JSON
+        saved = for_playing(load_checkpoint(args.run_dir, args.checkpoint), args.run_dir, overrides, args.trust)
+        with hiding(variables := variables_of(saved)):
+            result = _play(ready_to_play(saved, args.trust), args)
+    result["env"] = hidden(result["env"], variables)
+    print(json.dumps(result) if args.json else _describe(result))
+
+
+def _play(saved: Checkpoint, args: argparse.Namespace) -> dict[str, Any]:
     env = parse(EnvConfig, saved.config["env"], "env")
-    with contextlib.redirect_stdout(sys.stderr):  # the prints of a user's module would spoil the JSON
-        ready_to_play(saved)
     video = None if args.video is None else _record(saved, Path(args.video).expanduser(), args.seed)
 
     import torch
@@ -45,8 +57,7 @@ def main(argv: list[str]) -> None:
     from rlpipe.runs.scoring import score
 
     torch.set_num_threads(1)  # as in the run's own evaluator
-    with contextlib.redirect_stdout(sys.stderr):  # an environment's prints would spoil the JSON
-        evaluation = score(saved, args.seed)
+    evaluation = score(saved, args.seed)
     returns = evaluation.returns
     result: dict[str, Any] = {
         "returns": returns,
@@ -67,18 +78,17 @@ def main(argv: list[str]) -> None:
         result["opponent"] = saved.config["evaluation"]["opponent"]
     if env.protocol:
         result["human_normalised"] = human_normalised(env.game or "", evaluation.mean)
-        result["protocol"] = protocol_name(env.protocol, saved.config["evaluation"]["epsilon"])
+        result["protocol"] = protocol_name(env.protocol, float(saved.config["evaluation"]["epsilon"]))
     if video:
         result["video"] = video
-    print(json.dumps(result) if args.json else _describe(result))
+    return result
 
 
 def _record(saved: Checkpoint, path: Path, seed: int) -> dict[str, Any]:
     from rlpipe.runs.loggers.video import check_video_path, record
 
     check_video_path(path)
-    with contextlib.redirect_stdout(sys.stderr):
-        episode = record(saved, path, seed)
+    episode = record(saved, path, seed)
     return {"path": str(path), "return": episode.total_reward, "length": episode.steps, "whole": episode.ended}
 
 

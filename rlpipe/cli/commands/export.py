@@ -1,14 +1,17 @@
 """`rlpipe export`: write a run's policy in a form that other programs load."""
 
+import argparse
+import dataclasses
 import tempfile
 from pathlib import Path
 
 from rlpipe.cli.arguments import Parser
-from rlpipe.config.scoring import for_scoring, ready_to_play
+from rlpipe.config.playing import acting_overrides, for_playing, ready_to_play, variables_of
 from rlpipe.core.errors import ConfigError
+from rlpipe.core.variables import hiding
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.runs.orphans import no_orphans
-from rlpipe.runs.trust import distrusted
+from rlpipe.runs.trust import ACTING, admit
 
 _FILES_OF_AN_RL_MODULE = {"class_and_ctor_args.pkl", "metadata.json", "module_state.pkl"}
 
@@ -22,7 +25,12 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--episodes", type=int, help="for minari; default: the run's evaluation.episodes")
     parser.add_argument("--seed", type=int, default=0, help="picks those episodes (default 0)")
     parser.add_argument("--checkpoint", default="best", help="best (the default), latest, or a snapshot's step")
-    parser.add_argument("--trust-nothing", action="store_true", help="use no code that a stranger's run names")
+    parser.add_argument(
+        "--stochastic",
+        action=argparse.BooleanOptionalAction,
+        help="draw actions from the policy, or take the greedy ones; default: as in the run's evaluations",
+    )
+    parser.add_trust_flags()
     args = parser.parse_args(argv)
     if args.episodes is not None and (args.episodes < 1 or args.format != "minari"):
         parser.error("--episodes goes with --format minari, and must be at least 1")
@@ -30,18 +38,18 @@ def main(argv: list[str]) -> None:
         parser.error("--seed must be at least 0")
     saved, out = load_checkpoint(args.run_dir, args.checkpoint), Path(args.out).expanduser().absolute()
     if args.format == "minari":
-        saved = for_scoring(saved, [], trust=not args.trust_nothing)
-    elif args.trust_nothing:
-        saved = distrusted(saved)
+        saved = for_playing(saved, args.run_dir, acting_overrides(args.stochastic), args.trust)
+    else:
+        saved = dataclasses.replace(saved, config=admit(saved.config, args.run_dir, args.trust, ACTING))
     try:
         _check_place(args.format, out)
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as staging:  # a failure leaves nothing
             made = Path(staging, "policy")
             if args.format == "minari":
-                _write_episodes(saved, made, out.name, args.episodes, args.seed)
+                _write_episodes(saved, made, out.name, args)
             else:
-                _write(args.format, saved, made)
+                _write(args.format, saved, made, args.stochastic)
             if out.is_dir():
                 for file in made.iterdir():
                     file.replace(out / file.name)
@@ -61,23 +69,23 @@ def _check_place(kind: str, out: Path) -> None:
         raise ConfigError(f"--out {out} holds something else.\nName a new folder, or an earlier export.")
 
 
-def _write_episodes(saved: Checkpoint, path: Path, name: str, episodes: int | None, seed: int) -> None:
+def _write_episodes(saved: Checkpoint, path: Path, name: str, args: argparse.Namespace) -> None:
     from rlpipe.interop.minari_folder import write_minari
 
-    ready_to_play(saved)
-    returns = write_minari(saved, path, name, episodes, seed)
+    with hiding(variables_of(saved)):
+        returns = write_minari(ready_to_play(saved, args.trust), path, name, args.episodes, args.seed)
     print(f"{len(returns)} episodes, with a mean return of {sum(returns) / len(returns):.2f}")
 
 
-def _write(kind: str, saved: Checkpoint, path: Path) -> None:
+def _write(kind: str, saved: Checkpoint, path: Path, stochastic: bool | None) -> None:
     if kind == "onnx":
         from rlpipe.interop.onnx_file import write_onnx
 
-        write_onnx(saved, path)
+        write_onnx(saved, path, stochastic)
         return
     from rlpipe.interop.baselines import quiet_rllib
 
     with quiet_rllib():
         from rlpipe.interop.rl_module import write_rl_module
 
-        write_rl_module(saved, path)
+        write_rl_module(saved, path, stochastic)

@@ -6,13 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from rlpipe.core.errors import ConfigError, RunError
-from rlpipe.core.job import Job, allow_imports_from
+from rlpipe.core.job import Job
 from rlpipe.distributed.redis import wire
-from rlpipe.distributed.redis.imports import check_imports
+from rlpipe.distributed.redis.imports import for_actor
 from rlpipe.distributed.redis.link import BEAT_S, OUTAGE, Courier, connect, explain, is_refusal, resolve
 
 _FIRST_CONTACT_S = 10.0  # a server that starts beside the actor may need a moment
@@ -28,6 +27,7 @@ class Guest:
     allowed: Sequence[str]  # installed modules that the run may name
     wait_s: float
     say: Callable[[str], None]
+    trust: bool | None = None
 
     def serve(self) -> None:
         """Return when a run that this actor has joined ends."""
@@ -48,7 +48,7 @@ class Guest:
                     run_id = (client.get(wire.Keys(self.name).run) or b"").decode(errors="replace")
                     patience = self.wait_s
                     if data := client.get(wire.Keys(self.name, run_id).announcement):
-                        return run_id, wire.read_announcement(data)
+                        return run_id, wire.read_announcement(data, self._admitted)
                 except OUTAGE as error:
                     if is_refusal(error) or time.monotonic() - start > patience:
                         raise ConfigError(explain(error, self.url)) from None
@@ -60,11 +60,12 @@ class Guest:
                         )
                 time.sleep(_POLL_S)
 
+    def _admitted(self, config: dict[str, Any]) -> dict[str, Any]:
+        return for_actor(config, self.name, self.allowed, self.trust)
+
     def _adapted(self, job: Job) -> Job:
         """The run's job as it is done on this machine."""
         config = job.config
-        check_imports(config, self.allowed)
-        allow_imports_from(str(Path.cwd()))
 
         import torch
 

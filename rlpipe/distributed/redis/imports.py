@@ -1,60 +1,34 @@
-"""Limits the code that a fetched config can make an outside actor import and call."""
+"""Limits what a fetched config can make an outside actor import, call and read."""
 
-import importlib.machinery
-import importlib.util
-import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any
 
-from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.targets import is_local, targets_in
+from rlpipe.runs.trust import Trust, admit
+
+# Only the trial and the learners read these, so an actor needs neither their code nor their variables.
+_UNUSED: dict[str, Any] = {"run_dir": "", "init_from": None, "callbacks": []}
+_UNUSED_IN_SECTIONS: dict[str, dict[str, Any]] = {
+    "logger": {"project": "", "entity": None, "name": None, "group": None, "tags": [], "mode": "disabled"},
+    "evaluation": {"env": {}, "opponent": None},
+    "replay": {"demonstrations": None},
+    "cluster": {"address": None},
+    "transport": {"url": None},
+}
 
 
-def check_imports(config: Experiment, allowed: Sequence[str]) -> None:
-    """Raise ConfigError for a module that is neither built in, `allowed` nor the user's own. Imports none of them."""
-    for key, target in targets_in(config.model_dump()):
-        if key != "callbacks" and is_local(target):  # callbacks run in the trial alone
+def for_actor(config: dict[str, Any], name: str, allowed: Sequence[str] = (), trust: Trust = None) -> dict[str, Any]:
+    """The config of the run `name`, if this machine may use it. `allowed` are installed modules that it may name."""
+    config = config | _UNUSED | {key: config[key] | blank for key, blank in _UNUSED_IN_SECTIONS.items()}
+    config["transport"]["name"] = name
+    for key, target in targets_in(config):
+        if is_local(target):
             raise ConfigError(
                 f"the run's {key} is {target}, which only the script or notebook that started the run has.\n"
                 "Move it into a module that this machine has too, and start the run with that."
             )
-    for key, module, built_in in _named_modules(config):
-        if not _may_import(module, [*built_in, *allowed]):
-            raise ConfigError(
-                f"the run's {key} names the module {module!r}, which is not in this folder or on PYTHONPATH.\n"
-                "Start the actor beside that file, or pass --allow MODULE for an installed one that you trust."
-            )
-
-
-def _named_modules(config: Experiment) -> Iterator[tuple[str, str, list[str]]]:
-    """Each key that names code, its module, and the packages that are safe under that key."""
-    env, core = config.env, config.algorithm.get("core")
-    if env.id and ":" in env.id:
-        yield "env.id", env.id.rpartition(":")[0], ["rlpipe.envs", "ale_py"]
-    targets = [
-        ("algorithm._target_", config.algorithm.get("_target_"), ["rlpipe.algorithms"]),
-        ("network._target_", config.network.target, []),
-        ("algorithm.core._target_", core.get("_target_") if isinstance(core, dict) else None, []),
-        # These two are called with arguments from the config, so any function in their module could be.
-        ("env._target_", env.target, []),
-        *(("env.wrappers", w if isinstance(w, str) else w.get("_target_"), []) for w in env.wrappers),
-    ]
-    for key, target, built_in in targets:
-        module = str(target).rpartition(".")[0]
-        if target is not None and (key, module) != ("env.wrappers", "gymnasium.wrappers"):
-            yield key, module, built_in
-
-
-def _may_import(module: str, packages: list[str]) -> bool:
-    if not all(part.isidentifier() and part != "__main__" for part in module.split(".")):
-        return False
-    if any(f"{module}.".startswith(f"{package}.") for package in packages):
-        return True
-    top = module.partition(".")[0]
-    folders = [str(Path(folder).absolute()) for folder in ["", *os.environ.get("PYTHONPATH", "").split(os.pathsep)]]
-    own = importlib.machinery.PathFinder.find_spec(top, folders)
-    if own is None or top == "rlpipe":  # in a clone, rlpipe lies in the working directory too
-        return False
-    installed = importlib.util.find_spec(top)  # which would be imported in its place
-    return installed is None or installed.origin == own.origin
+    try:
+        return admit(config | {"work_dir": ""}, None, trust, packages=allowed)
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("or trust=True in Python", "or --allow MODULE for one module")) from error

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -17,6 +17,7 @@ from rlpipe.core.job import Job
 from rlpipe.core.metrics import Tally
 from rlpipe.core.plain import from_plain, to_plain
 from rlpipe.core.spec import EnvSpec
+from rlpipe.core.variables import resolved
 
 FORMAT = 2
 _LONGEST_HEAD = 1 << 20
@@ -162,15 +163,16 @@ def run_id(job: Job) -> str:
     return hashlib.sha256(announce(job)).hexdigest()[:16]
 
 
-def read_announcement(data: bytes) -> Job:
+def read_announcement(data: bytes, admit: Callable[[dict[str, Any]], dict[str, Any]]) -> Job:
+    """`admit` checks the config before its environment variables are read."""
     try:
         run = json.loads(data)
         if run["format"] != FORMAT:
             raise ValueError("another format")
-        return Job(
-            parse(Experiment, from_plain(run["config"])),
-            EnvSpec.model_validate(run["spec"]),
-            int(run["num_parameters"]),
-        )
-    except (ValueError, TypeError, KeyError, RecursionError, ConfigError) as error:
+        config = resolved(admit(from_plain(run["config"])))
+        try:
+            return Job(parse(Experiment, config), EnvSpec.model_validate(run["spec"]), int(run["num_parameters"]))
+        except ConfigError as error:
+            raise ValueError("other settings") from error
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise ConfigError("the run's config cannot be read.\nInstall the version of rlpipe that it uses.") from error

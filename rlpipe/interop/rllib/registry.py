@@ -11,7 +11,6 @@ from gymnasium.envs.registration import EnvSpec as Registration
 
 from rlpipe.compat.ray_names import env_creator
 from rlpipe.core.config import EnvConfig
-from rlpipe.core.targets import refuse_standard_module
 from rlpipe.envs.gym import adopted_id
 
 
@@ -26,7 +25,6 @@ def adopt(config: EnvConfig) -> None:
     """If `env.id` is such a name, register it with Gymnasium, from where it travels like any other id."""
     module, _, name = (config.id or "").rpartition(":")
     if module:
-        refuse_standard_module(f"env.id={config.id}", module)
         with contextlib.suppress(Exception):  # making the environment reports it
             importlib.import_module(module)
     if creator := env_creator(name):

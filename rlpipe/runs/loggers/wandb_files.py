@@ -7,9 +7,14 @@ import secrets
 import shutil
 from pathlib import Path
 
+import safetensors.numpy
+from safetensors import safe_open
+
 from rlpipe.compat.wandb_names import last_logged
 from rlpipe.core import metrics
 from rlpipe.core.config import Experiment
+from rlpipe.core.plain import from_plain, to_plain
+from rlpipe.core.secrets import redacted
 from rlpipe.runs.files import write_json
 from rlpipe.runs.history import settings_of
 
@@ -20,7 +25,7 @@ class WandbFiles:
     def __init__(self, config: Experiment) -> None:
         self._path, self._lives = Path(config.run_dir, "wandb.json"), Path(config.run_dir, "wandb")
         if not self._path.exists():
-            settings = settings_of(config.model_dump(mode="json"))
+            settings = settings_of(redacted(config.model_dump(mode="json")))
             group = f"{settings['algorithm']}-{settings['env']}-{_digest(json.dumps(settings, sort_keys=True))}"
             write_json(self._path, {"id": secrets.token_hex(6), "group": group})
         self._kept = json.loads(self._path.read_bytes())
@@ -49,6 +54,16 @@ class WandbFiles:
     def remember(self, logged_until: float) -> None:
         """For when `wandb clean` has removed the folders."""
         write_json(self._path, self._kept | {"logged_until": logged_until})
+
+
+def copy_for_sharing(checkpoint: Path, copy: Path) -> None:
+    """Copy a checkpoint without the credentials that are written out in its config."""
+    with safe_open(checkpoint, "numpy") as file:
+        header, arrays = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    header["config"] = json.dumps(redacted(json.loads(header["config"])))
+    if "typed_config" in header:
+        header["typed_config"] = json.dumps(to_plain(redacted(from_plain(json.loads(header["typed_config"])))))
+    copy.write_bytes(safetensors.numpy.save(arrays, header))
 
 
 def _digest(text: str) -> str:

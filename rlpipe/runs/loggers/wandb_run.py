@@ -13,7 +13,7 @@ from rlpipe.core.config import Experiment
 from rlpipe.runs.history import Values, rows_since
 from rlpipe.runs.loggers.evaluations import is_evaluation, without_repeat
 from rlpipe.runs.loggers.recorder import Recorder, saved_videos
-from rlpipe.runs.loggers.wandb_files import WandbFiles
+from rlpipe.runs.loggers.wandb_files import WandbFiles, copy_for_sharing
 from rlpipe.runs.loggers.wandb_start import brief, start, start_offline
 
 VIDEO = "evaluation/video"
@@ -123,7 +123,8 @@ class WandbRun:
         name = "checkpoints/best.safetensors"  # so that `load_policy` opens the downloaded artifact
         if (self._folder / name).exists():
             # A copy that no resume changes, kept with the run instead of in the user's home.
-            copy = shutil.copyfile(self._folder / name, Path(self._run.dir).parent / "best.safetensors")
+            copy = Path(self._run.dir).parent / "best.safetensors"
+            copy_for_sharing(self._folder / name, copy)
             about = {"evaluation_return": self._last.get(metrics.EVAL_BEST)}
             artifact = wandb.Artifact(f"policy-{self._run.id}", "model", metadata=about)
             artifact.add_file(str(copy), name, skip_cache=True, policy="immutable")

@@ -12,6 +12,7 @@ from typing import Any
 from rlpipe.compat.wandb_names import release_id, stored_settings
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import is_disk_full
+from rlpipe.core.secrets import redacted
 from rlpipe.runs.history import settings_of
 from rlpipe.runs.loggers.wandb_files import WandbFiles
 from rlpipe.runs.loggers.wandb_login import find_login
@@ -83,7 +84,7 @@ def _start_online(config: Experiment, files: WandbFiles, note: Callable[[str], N
 def _init(config: Experiment, files: WandbFiles, online: bool) -> Any:
     import wandb
 
-    values = config.model_dump(mode="json")
+    values = redacted(config.model_dump(mode="json"))
     settings = settings_of(values)
     for section in ("algorithm", "env"):
         values[section] = {"name": settings[section]} | values[section]
@@ -104,6 +105,9 @@ def _init(config: Experiment, files: WandbFiles, online: bool) -> Any:
         settings=wandb.Settings(
             silent=True,
             console="off",
+            # The command line and the script may hold credentials, which only the config is cleared of.
+            x_disable_meta=True,
+            save_code=False,
             root_dir=config.run_dir,
             init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT") or _CONNECT_S),
             finish_timeout=_UPLOAD_S if online else 0,

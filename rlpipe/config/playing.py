@@ -1,0 +1,60 @@
+"""The config under which a command plays a saved policy."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+
+from rlpipe.config.compose import key_of, read_override
+from rlpipe.config.games import locate_opponent
+from rlpipe.core.config import EnvConfig, EvaluationConfig, changed_env, parse
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.objects import check_rebuildable, put
+from rlpipe.core.variables import references_in, resolved, values_of
+from rlpipe.interop.rllib.registry import adopt
+from rlpipe.runs.checkpoints import Checkpoint
+from rlpipe.runs.trust import PLAYING, Trust, admit, admit_opponent
+
+_WITHOUT_THE_ENV = (
+    "play with rlpipe.load_policy(run_dir) in your environment, or train on with rlpipe.resume(run_dir, {})"
+)
+
+
+def for_playing(saved: Checkpoint, run_dir: str, overrides: Sequence[str], trust: Trust = None) -> Checkpoint:
+    """Its `env` is the one to play: the training one, then `evaluation.env`, then the overrides of either."""
+    evaluation = copy.deepcopy(saved.config["evaluation"])
+    for text in overrides:
+        key, override = key_of(text), read_override(text)
+        if not key.startswith(("env.", "evaluation.")) or override.is_delete():
+            raise ConfigError(f"{text} has no effect on a saved policy.\nSet a key under env. or evaluation.")
+        put(evaluation, key.removeprefix("evaluation."), override.value())
+    locate_opponent(evaluation)
+    config = saved.config | {
+        "env": changed_env(saved.config["env"], evaluation.get("env") or {}),
+        "evaluation": evaluation | {"env": {}},
+    }
+    vouched = [key.removeprefix("evaluation.") if ".env." in key else key for key in map(key_of, overrides)]
+    return dataclasses.replace(saved, config=admit(config, run_dir, trust, PLAYING, vouched))
+
+
+def acting_overrides(stochastic: bool | None) -> list[str]:
+    """What `--stochastic` and `--no-stochastic` stand for."""
+    if stochastic is None:
+        return []
+    return ["evaluation.stochastic=true"] if stochastic else ["evaluation.stochastic=false", "evaluation.epsilon=0"]
+
+
+def variables_of(saved: Checkpoint) -> dict[str, str]:
+    """The environment variables that its config refers to."""
+    return values_of(references_in(saved.config).values())
+
+
+def ready_to_play(saved: Checkpoint, trust: Trust = None) -> Checkpoint:
+    """Read the variables and find the code that `for_playing`'s config names, or raise ConfigError."""
+    config = resolved(saved.config, PLAYING)
+    config["cluster"]["timeout_s"] = float(config["cluster"]["timeout_s"])  # a variable's value is text
+    env = parse(EnvConfig, config["env"], "env")
+    admit_opponent(parse(EvaluationConfig, config["evaluation"], "evaluation").opponent, trust)
+    check_rebuildable(config, ("network", "algorithm"), "play with rlpipe.load_policy(run_dir, {})")
+    check_rebuildable(config, ("env",), _WITHOUT_THE_ENV)
+    adopt(env)
+    return dataclasses.replace(saved, config=config)

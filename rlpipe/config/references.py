@@ -1,0 +1,70 @@
+"""Resolves a Hydra config, except for its references to environment variables, which stay for `core.variables`."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.variables import REFERENCE, hidden, not_set, reference, references_in, resolved, values_of
+
+_UNKNOWN = object()
+
+
+def _decode_later(text: Any) -> Any:
+    if isinstance(text, str) and REFERENCE.search(text):
+        return f"${{oc.decode:{text}}}"
+    return OmegaConf.create({"text": text, "decoded": "${oc.decode:${text}}"}).decoded
+
+
+# Stand-ins for `oc.env` and `oc.decode`. Replacing those themselves would change the caller's own configs too.
+OmegaConf.register_new_resolver("rlpipe.keep.env", reference, replace=True)
+OmegaConf.register_new_resolver("rlpipe.keep.decode", _decode_later, replace=True)
+
+
+def with_references(config: DictConfig) -> dict[str, Any]:
+    """The config's values. One that came from a variable, by whatever interpolations, refers to the variable itself."""
+    try:
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        if unset := re.search(r"Environment variable '([^']+)' not found", str(error)):
+            raise not_set(unset[1], str(error.full_key)) from error
+        raise
+    written = OmegaConf.to_container(config)
+    if "oc.env:" not in str(written):
+        return values
+    keeping = OmegaConf.create(_with_stand_ins(written))
+    OmegaConf.copy_cache(config, keeping)  # so that ${now:...} is the same in both
+    return _kept(values, keeping, values_of([str(written)]))
+
+
+def _with_stand_ins(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_stand_ins(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_stand_ins, value))
+    return re.sub(r"\$\{\s*oc\.(env|decode)\s*:", r"${rlpipe.keep.\1:", value) if isinstance(value, str) else value
+
+
+def _kept(value: Any, kept: Any, variables: Mapping[str, str]) -> Any:
+    """`kept` is what the stand-ins give in the place of `value`."""
+    if isinstance(kept, str) and references_in(kept):
+        with contextlib.suppress(ConfigError):
+            if resolved(kept) == value:
+                return kept
+    if isinstance(value, dict):
+        return {key: _kept(item, _below(kept, key), variables) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_kept(item, _below(kept, index), variables) for index, item in enumerate(value)]
+    # Another resolver has computed it from a variable. The result stands, but may still quote the variable's value.
+    return hidden(value, variables) if isinstance(value, str) and kept != value else value
+
+
+def _below(node: Any, key: Any) -> Any:
+    try:
+        return node[key] if OmegaConf.is_config(node) else _UNKNOWN
+    except OmegaConfBaseException:  # a resolver that cannot work on a reference
+        return _UNKNOWN

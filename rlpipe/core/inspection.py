@@ -1,0 +1,134 @@
+"""Tells where a module lies and what it defines without importing it, since importing runs its code."""
+
+import ast
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Collection, Iterator
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from typing import Any, Literal
+
+Home = Literal["standard", "installed", "own", "missing"]
+
+_STANDARD_LIBRARY = Path(os.__file__).parent
+_OUR_STACK = re.compile(r"(rlpipe|gymnasium|pettingzoo)(\.[a-z]\w*)*", re.ASCII)  # safe to import
+_MOST_STEPS = 16  # through imports and base classes
+
+
+def home_of(module: str) -> Home:
+    """By where it lies, since a user's module beside their script may hide one of the same name."""
+    top = module.partition(".")[0]
+    if top in ("__main__", "rlpipe"):
+        return "own" if top == "__main__" else "installed"
+    if (spec := _find(top)) is None:
+        return "missing"
+    places = places_of(top)
+    if any(part.endswith("-packages") for place in places for part in place.parts):
+        return "installed"
+    is_standard = spec.origin in ("built-in", "frozen") or any(_STANDARD_LIBRARY in place.parents for place in places)
+    return "standard" if is_standard else "own"
+
+
+def places_of(module: str) -> list[Path]:
+    """The file or the folders of its top-level package."""
+    spec = _find(module.partition(".")[0])
+    places = spec and (spec.submodule_search_locations or [spec.origin] * spec.has_location)
+    return [Path(str(place)).absolute() for place in places or ()]
+
+
+def defining_module(code: Any) -> str:
+    """A class made by calling `type` may claim `abc`, so its bases count too."""
+    while isinstance(code, functools.partial):
+        code = code.func
+    owners = code.__mro__ if isinstance(code, type) else [code]
+    modules = [str(getattr(owner, "__module__", None) or type(owner).__module__) for owner in owners]
+    return next((module for module in modules if home_of(module) != "standard"), modules[0])
+
+
+def is_subclass(name: str, bases: Collection[str], steps: int = _MOST_STEPS) -> bool:
+    """Whether a dotted name is a class that extends one of `bases`. A module that is not loaded is only read."""
+    module, _, attribute = name.rpartition(".")
+    if not (steps and bases) or "__main__" in module.split("."):
+        return False
+    if _OUR_STACK.fullmatch(module) or module in sys.modules:
+        found, kinds = _loaded(name), tuple(filter(None, map(_loaded, bases)))
+        return isinstance(found, type) and issubclass(found, kinds)
+    return any(is_subclass(each, bases, steps - 1) for each in _leads(module, attribute))
+
+
+def registers_environments(module: str) -> bool:
+    """Whether its source reads like that of a package of Gymnasium or PettingZoo environments."""
+    source = "" if "__main__" in module.split(".") else _source(module)
+    return "regist" in source and bool(re.search(r"\b(gym|gymnasium|pettingzoo|envs)\b", source))
+
+
+def _loaded(name: str) -> Any:
+    module, _, attribute = name.rpartition(".")
+    if not _OUR_STACK.fullmatch(module):
+        return vars(sys.modules[module]).get(attribute)  # a lazy attribute would import more
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except Exception:  # it is no class of ours, or needs an extra that is not installed
+        return None
+
+
+def _leads(module: str, name: str) -> Iterator[str]:
+    """The dotted names of what a module imports under `name`, or of the bases of its class of that name."""
+    try:
+        body = ast.parse(_source(module)).body
+    except (SyntaxError, ValueError):
+        return
+    package = spec.parent if (spec := _find(module)) else ""
+    imported, starred, bases = {}, [], None
+    for node in (inner for statement in body for inner in _top_level(statement)):
+        if isinstance(node, ast.Import):
+            imported |= {alias.asname: alias.name for alias in node.names if alias.asname}
+            imported |= {(top := alias.name.partition(".")[0]): top for alias in node.names if not alias.asname}
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            with contextlib.suppress(ImportError):
+                source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                imported |= {alias.asname or alias.name: f"{source}.{alias.name}" for alias in node.names}
+                starred += [source] * (node.names[0].name == "*")
+        elif isinstance(node, ast.ClassDef) and node.name == name:
+            bases = [ast.unparse(base.value if isinstance(base, ast.Subscript) else base) for base in node.bases]
+        elif isinstance(node, ast.FunctionDef) and node.name == name:
+            return
+    if bases is None:
+        yield from [imported[name]] if name in imported else [f"{source}.{name}" for source in starred]
+    for first, dot, rest in (base.partition(".") for base in bases or ()):
+        yield imported.get(first, f"{module}.{first}") + dot + rest
+
+
+def _top_level(node: ast.AST) -> Iterator[ast.AST]:
+    yield node
+    if isinstance(node, ast.If | ast.Try):
+        for child in (*node.body, *node.orelse):
+            yield from _top_level(child)
+
+
+def _source(module: str) -> str:
+    spec = _find(module)
+    with contextlib.suppress(OSError, ValueError, SyntaxError):
+        if spec and spec.origin and spec.origin.endswith(".py"):
+            return importlib.util.decode_source(Path(spec.origin).read_bytes())
+    return ""
+
+
+def _find(module: str) -> ModuleSpec | None:
+    """`importlib.util.find_spec` would import the packages above it."""
+    above, _, name = module.rpartition(".")
+    if above:
+        folders = (parent := _find(above)) and parent.submodule_search_locations
+        spec = PathFinder.find_spec(name, list(folders)) if folders else None  # by its own name, which needs no parent
+        if spec:
+            spec.name = module
+        return spec
+    try:
+        return importlib.util.find_spec(name) if name else None
+    except ValueError:  # it was made by hand, and not imported
+        return ModuleSpec(name, None)
