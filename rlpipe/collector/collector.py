@@ -20,7 +20,8 @@ from rlpipe.compat.ray_local import local_ray
 from rlpipe.core.config import Count, NonNegative, Positive, Section, Whole, parse
 from rlpipe.core.errors import ConfigError, RunError, describe
 from rlpipe.core.resources import MOST_WORKERS_PER_CORE
-from rlpipe.distributed.supervision import START_UP_S_PER_PROCESS, Supervised, due, end, take_all
+from rlpipe.distributed.supervision import START_UP_S_PER_PROCESS, Supervised, due, end, no_answer, take_all
+from rlpipe.envs.hangs import Hung
 
 _START_UP_S = 60
 
@@ -40,6 +41,7 @@ class _Settings(Section):
 
 class _Worker(Supervised):
     version: int | None = None  # of the weights that it was last sent; None until it is set up
+    timeout_setting = "timeout_s"
 
     def _read(self, ref: ray.ObjectRef) -> Any:
         try:
@@ -54,12 +56,13 @@ class _Worker(Supervised):
             raise cause from error
 
     def _silence(self, patience: float) -> RunError:
-        if self.version is None:
+        silence = no_answer(self.who, patience, call := self.env_call(), self.timeout_setting)
+        if self.version is None and not call:
             return RunError(
                 f"{self.who} did not start within {patience:g} s.\n"
                 "Check that the Ray instance has resources free; if make_env is only slow, raise timeout_s."
             )
-        return RunError(f"{self.who} gave no answer for {patience:g} s.\nIf it is only slow, raise timeout_s.")
+        return RunError(str(silence))
 
 
 class Collector:
@@ -198,7 +201,8 @@ class Collector:
         try:
             yield
         except BaseException:
-            self.close()
+            with contextlib.suppress(RunError):  # the first error is the one to tell
+                self.close()
             raise
 
 
@@ -261,6 +265,10 @@ def _recipe(make_env: Any, policy: Any, settings: _Settings) -> Recipe:
 
 
 def _end(workers: list[_Worker]) -> None:
-    if workers and ray.is_initialized():
-        end(workers)
-    workers.clear()
+    try:
+        if workers and ray.is_initialized():
+            end(workers)
+    except Hung as error:
+        raise RunError(str(error)) from None
+    finally:
+        workers.clear()

@@ -81,6 +81,24 @@ class Recipe:
     import_paths: tuple[str, ...]
 
 
+class _Copies:
+    """The worker's only way into the environments, so that its stack shows which call hangs."""
+
+    def __init__(self, make_env: Callable[[], Any], num_envs: int) -> None:
+        self.num_envs = num_envs
+        # Resets are ours to make, so that every row is a real step and has its true next observation.
+        self._env = SyncVectorEnv([make_env] * num_envs, autoreset_mode=AutoresetMode.DISABLED)
+
+    def reset(self, **arguments: Any) -> Any:
+        return self._env.reset(**arguments)
+
+    def step(self, action: Any) -> Any:
+        return self._env.step(action)
+
+    def close(self) -> None:
+        self._env.close()
+
+
 class CollectorWorker:
     def setup(self, recipe: Recipe, index: int) -> None:
         with contextlib.suppress(OSError):  # another node may lack the folder
@@ -91,8 +109,7 @@ class CollectorWorker:
         if _is_module(self._policy):
             self._policy.to(self._device)
         _seed_everything(derive_seed(recipe.seed, Stream.EXPLORATION, index))
-        # Resets are ours to make, so that every row is a real step and has its true next observation.
-        self._envs = SyncVectorEnv([make_env] * recipe.num_envs, autoreset_mode=AutoresetMode.DISABLED)
+        self._envs = _Copies(make_env, recipe.num_envs)
         self._obs: Any = self._envs.reset(seed=derive_seed(recipe.seed, Stream.ENV, index))[0]
         self._returns = np.zeros(recipe.num_envs)
 

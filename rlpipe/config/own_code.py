@@ -35,15 +35,20 @@ def check_makes_copies(config: EnvConfig) -> None:
     """With `env=lambda: maze`, all of a runner's copies would step one environment, and train on nonsense."""
     if not isinstance(config.target, Given) or isinstance(config.target.load(), type):
         return
+    from rlpipe.envs.faults import creating
     from rlpipe.envs.gym import single_maker
-    from rlpipe.envs.zoo import make_game
+    from rlpipe.envs.restarts import Restarting
+    from rlpipe.envs.zoo import Game, make_game
 
-    first, second = (
-        make_game(config, vector_index=index).env if config.is_game else single_maker(config)(vector_index=index)
-        for index in range(2)
-    )
+    def make(index: int) -> Game | Restarting:
+        if config.is_game:
+            return make_game(config, vector_index=index)
+        return Restarting(lambda: single_maker(config)(vector_index=index), limit=0)
+
+    with creating(config.name):
+        first, second = make(0), make(1)
     first.close()
-    if getattr(first, "unwrapped", first) is getattr(second, "unwrapped", second):
+    if first.env.unwrapped is second.env.unwrapped:
         raise ConfigError(
             f"the factory {config.target} returns the same environment each time, and a run needs many.\n"
             "Make a new one inside it, as in env=lambda: Maze()."

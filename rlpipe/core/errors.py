@@ -2,12 +2,17 @@
 
 import difflib
 import errno
+import os
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rlpipe.core.streams import say
+
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+_STANDARD_LIBRARY = f"{Path(os.__file__).parent}{os.sep}"
+_GYMNASIUMS_MAKERS = ("gymnasium/envs/registration.py", "gymnasium/vector/sync_vector_env.py")
 
 
 class ConfigError(Exception):
@@ -49,12 +54,34 @@ def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> 
 
 
 def describe(error: BaseException) -> str:
-    """An exception's type and message, and the line that raised it."""
+    """An exception's type and message, and the line that raised it or that called the standard library."""
     frames = traceback.extract_tb(error.__traceback__)
-    place = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+    place = f" ({place_in(frames)})" if frames else ""
     if isinstance(error, SystemExit):
         return f"SystemExit, by calling sys.exit({'' if error.code is None else repr(error.code)}){place}"
     return f"{type(error).__name__}: {error}{place}"
+
+
+def place_in(frames: Sequence[traceback.FrameSummary]) -> str:
+    """The file and line of the innermost frame outside the standard library, as in `maze.py:12`."""
+    frame = next((frame for frame in reversed(frames) if not _is_standard(frame.filename)), frames[-1])
+    return f"{Path(frame.filename).name}:{frame.lineno}"
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback from where rlpipe called other code, with the error's causes. Empty if no such code was running."""
+    summary = traceback.TracebackException.from_exception(error)
+    while summary.stack and _only_passes_on(summary.stack[0].filename):
+        del summary.stack[0]
+    return "".join(summary.format()).rstrip() if summary.stack or isinstance(error, SyntaxError) else ""
+
+
+def _only_passes_on(path: str) -> bool:
+    return path.startswith(_PACKAGE) or _is_standard(path) or path.endswith(_GYMNASIUMS_MAKERS)
+
+
+def _is_standard(path: str) -> bool:
+    return path.startswith(("<frozen ", _STANDARD_LIBRARY)) and "-packages" not in path
 
 
 def is_disk_full(error: BaseException | None) -> bool:

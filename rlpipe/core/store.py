@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +14,15 @@ REPLAY_FOLDER = "checkpoints/replay"
 _SCHEMES = ("s3", "gs", "file")
 _CONNECT_S, _REQUEST_S = 5, 60
 _COPY_BYTES = 2**23
+_mounts: dict[str, Callable[..., Any]] = {}
+
+
+def mount(root: str, forward: Callable[..., Any]) -> None:
+    """For a `root` that only another machine can reach.
+
+    This process's later stores at `root` hand their `read`, `write` and `exists` to `forward(method, *arguments)`.
+    """
+    _mounts[root] = forward
 
 
 def is_url(place: object) -> bool:
@@ -54,17 +63,20 @@ class Store:
                 f"{root} is not a URL that rlpipe can write to.\nUse s3://BUCKET/PATH or gs://BUCKET/PATH."
             )
         self._root = path.rstrip("/")
-        self._bucket = None if scheme == "file" else _file_system(scheme, path.partition("/")[0])
-
-    @property
-    def is_bucket(self) -> bool:
-        return self._bucket is not None
+        self.is_bucket = scheme != "file"
+        self._forward = _mounts.get(str(root))
+        self._bucket = None if self._forward or not self.is_bucket else _file_system(scheme, path.partition("/")[0])
 
     def read(self, name: str) -> bytes:
+        if self._forward:
+            return self._forward("read", name)
         with self._reading(name) as file:
             return file.read()
 
     def write(self, name: str, data: bytes) -> None:
+        if self._forward:
+            self._forward("write", name, data)
+            return
         with self._writing(name) as file:
             file.write(data)
 
@@ -83,6 +95,8 @@ class Store:
             self._bucket.delete_file(f"{self._root}/{name}")
 
     def exists(self, name: str) -> bool:
+        if self._forward:
+            return self._forward("exists", name)
         if self._bucket is None:
             return Path(self._root, name).is_file()
         return self._bucket.get_file_info(f"{self._root}/{name}").is_file

@@ -14,7 +14,7 @@ from rlpipe.distributed.inference import SERVER, ServerActor
 from rlpipe.distributed.placement import spawn
 from rlpipe.distributed.process import Place
 from rlpipe.distributed.sources import Fault, Handles
-from rlpipe.distributed.supervision import Restartable, due, start_up_s
+from rlpipe.distributed.supervision import Restartable, Silence, due, no_answer, start_up_s
 
 _PING_EVERY_S = 0.5
 
@@ -120,4 +120,7 @@ class Fleet:
         runner = self.runners[fault.index]
         if runner.restart_count == fault.restart_count:
             runner.has_worked = fault.delivered
-            runner.restart(fault.error, tally)
+            error = fault.error
+            if isinstance(error, Silence):  # its learner has no time to ask where it is
+                error = no_answer(runner.who, runner.timeout_s, runner.env_call())
+            runner.restart(error, tally)

@@ -12,8 +12,10 @@ from rlpipe.core.job import Job
 from rlpipe.core.reports import Progress, Snapshot
 from rlpipe.core.rivals import Pool
 from rlpipe.distributed.actors import LearnerActor
+from rlpipe.distributed.nodes import reach_folder
 from rlpipe.distributed.placement import spawn
 from rlpipe.distributed.process import Place
+from rlpipe.distributed.relay import this_node
 from rlpipe.distributed.sources import Fault, Handles
 from rlpipe.distributed.supervision import Supervised, start_up_s, take_all
 
@@ -30,6 +32,7 @@ class Learners:
     slices_ahead = 2  # with a second one queued, they never wait for the trial
 
     def __init__(self, job: Job, shared: ray.ObjectRef) -> None:
+        self._job = job
         cluster = self._cluster = job.config.cluster
         share = 0.5 if cluster.num_inference_servers else 1
         actors = [spawn(self.kind, 1 + rank, gpu_share=share) for rank in range(cluster.num_learners)]
@@ -48,6 +51,7 @@ class Learners:
     def wait_until_ready(self) -> None:
         places, first = take_all(self.members), self.members[0]
         self.roster = [{"role": "learner", "index": rank, **place} for rank, place in enumerate(places)]
+        self._reach_run_folder()
         rendezvous: Any = f"{self.rendezvous.name}/store"
         if self._cluster.address and len(self.members) > 1:
             first.ask("host_rendezvous")
@@ -91,6 +95,13 @@ class Learners:
             self._is_in_step = len(self.members) == 1 or isinstance(error, SaveError)
             raise
         return dataclasses.replace(states[0], parts=[part for state in states for part in state.parts])
+
+    def _reach_run_folder(self) -> None:
+        """A learner that does not see the run folder saves and loads its replay through the trial's node."""
+        job, patience = self._job, _STORAGE_PATIENCE * self._cluster.timeout_s
+        if self._cluster.address and job.config.replay.enabled:
+            # Each file gets half of the patience, so that the learner reports a fault before it counts as frozen.
+            self._call("__ray_call__", patience, reach_folder, job.storage, job.token, this_node(), patience / 2)
 
     def _call(self, method: str, patience: float, *arguments: Any) -> list[Any]:
         for member in self.members:

@@ -13,15 +13,26 @@ from rlpipe.core import resources
 from rlpipe.core.config import ClusterConfig
 from rlpipe.core.errors import ConfigError, RunError, WorkerLost
 from rlpipe.core.metrics import Tally
+from rlpipe.distributed.nodes import Address
+from rlpipe.envs.hangs import CALL, CLOSE, EnvCall, Hung, call_among
 
 START_UP_S_PER_PROCESS = 10  # processes that share a core import torch in turn
+
+
+class Silence(WorkerLost):
+    """A worker gave no answer in time."""
+
+    call: EnvCall | None = None  # the call into an environment that it was in, if that is known
 
 
 class Supervised:
     """An actor whose answers are taken in the order of the calls. A call's time runs once it is the oldest."""
 
+    timeout_setting = "cluster.timeout_s"
+
     def __init__(self, who: str, actor: Any, timeout_s: float) -> None:
-        self.who, self.actor, self._timeout_s = who, actor, timeout_s
+        self.who, self.timeout_s = who, timeout_s
+        self._take_on(actor)
         self.pending: deque[tuple[ray.ObjectRef, float]] = deque()  # each with the seconds that it may take
         self.waiting_since = 0.0
 
@@ -32,7 +43,7 @@ class Supervised:
     def ask(self, method: str, *arguments: Any, patience: float | None = None) -> None:
         if not self.pending:
             self.waiting_since = time.monotonic()
-        self.pending.append((getattr(self.actor, method).remote(*arguments), patience or self._timeout_s))
+        self.pending.append((getattr(self.actor, method).remote(*arguments), patience or self.timeout_s))
 
     def take(self) -> Any:
         """Wait for the oldest call's answer. WorkerLost if the actor died or froze, RunError if it raised."""
@@ -43,11 +54,22 @@ class Supervised:
         self.waiting_since = time.monotonic()
         return self._read(ref)
 
+    def env_call(self) -> EnvCall | None:
+        """The call into an environment that the actor is in right now."""
+        try:
+            address = ray.get(self._address, timeout=0)
+        except RayError:  # it has not started
+            return None
+        return call_among(address.stacks())
+
+    def _take_on(self, actor: Any) -> None:
+        self.actor, self._address = actor, Address.ask(actor)
+
     def _read(self, ref: ray.ObjectRef) -> Any:
-        return result(ref, self.who, self._timeout_s)
+        return result(ref, self.who, self.timeout_s)
 
     def _silence(self, patience: float) -> RunError:
-        return no_answer(self.who, patience)
+        return no_answer(self.who, patience, self.env_call(), self.timeout_setting)
 
 
 class Restartable(Supervised):
@@ -61,11 +83,16 @@ class Restartable(Supervised):
         self.place: dict[str, int | str] | None = None  # once it is set up
         self.has_worked = False
         self._idle_losses = 0
+        self._is_first = True
         self._set_up()
 
     def restart(self, error: RunError, tally: Tally) -> None:
         if not isinstance(error, WorkerLost):  # the user's code raised, and would again
             raise error
+        call = error.call if isinstance(error, Silence) else None
+        # A replacement would hang again in the same `call_envs`, or in a set-up that has never succeeded.
+        if call and (call.kind == CALL or (self._is_first and not self.place)):
+            raise RunError(str(error)) from error
         self._idle_losses = 0 if self.has_worked else self._idle_losses + 1
         if self._idle_losses > self._cluster.max_restarts:
             raise RunError(
@@ -75,7 +102,8 @@ class Restartable(Supervised):
         tally.warn(f"{str(error).splitlines()[0].rstrip('.')}; replacing it")
         ray.kill(self.actor)
         self.pending.clear()
-        self.actor, self.place, self.has_worked = self._spawn(), None, False
+        self._take_on(self._spawn())
+        self.place, self.has_worked, self._is_first = None, False, False
         self._set_up()
 
     def roster(self, role: str, index: int = 0) -> list[dict[str, int | str]]:
@@ -116,10 +144,25 @@ def take_all(workers: Sequence[Supervised]) -> list[Any]:
 
 
 def end(closing: Sequence[Supervised], others: Sequence[Supervised] = (), timeout: float = 2) -> None:
-    """Kill them all, once those that are `closing` have had a moment to."""
-    ray.wait([worker.actor.close.remote() for worker in closing], num_returns=len(closing), timeout=timeout)
-    for worker in (*closing, *others):
-        ray.kill(worker.actor)
+    """Kill them all, once those that are `closing` have had `timeout` to.
+
+    A worker that is by then in an environment's `close` gets its whole time limit. Raises `Hung` if that runs out.
+    """
+    start, asked = time.monotonic(), {worker.actor.close.remote(): worker for worker in closing}
+    try:
+        for ref in ray.wait(list(asked), num_returns=len(asked), timeout=timeout)[1]:
+            worker = asked[ref]
+            if _has_answered(ref, 0) or not (call := worker.env_call()) or call.kind != CLOSE:
+                continue
+            if not _has_answered(ref, start + worker.timeout_s):
+                raise Hung(str(no_answer(worker.who, worker.timeout_s, call, worker.timeout_setting)))
+    finally:
+        for worker in (*closing, *others):
+            ray.kill(worker.actor)
+
+
+def _has_answered(ref: ray.ObjectRef, deadline: float) -> bool:
+    return bool(ray.wait([ref], timeout=_seconds_until(deadline))[0])
 
 
 def result(ref: ray.ObjectRef, who: str, timeout: float) -> Any:
@@ -139,8 +182,11 @@ def result(ref: ray.ObjectRef, who: str, timeout: float) -> Any:
         raise WorkerLost(f"{who} died: it crashed, was killed, or ran out of memory") from error
 
 
-def no_answer(who: str, timeout: float) -> WorkerLost:
-    return WorkerLost(f"{who} gave no answer for {timeout:g} s.\nIf it is only slow, raise cluster.timeout_s.")
+def no_answer(who: str, timeout: float, call: EnvCall | None = None, setting: str = "cluster.timeout_s") -> Silence:
+    where, stack = (f", in the environment's {call.name} ({call.place})", f"\n{call.traceback}") if call else ("", "")
+    silence = Silence(f"{who} gave no answer for {timeout:g} s{where}.\nIf it is only slow, raise {setting}.{stack}")
+    silence.call = call
+    return silence
 
 
 def start_up_s(cluster: ClusterConfig) -> float:

@@ -1,12 +1,14 @@
 """Words an environment's faults for the user, whether it has one agent or several."""
 
 import contextlib
+import traceback
 from collections.abc import Iterator
+from types import TracebackType
 
 import gymnasium
 import numpy as np
 
-from rlpipe.core.errors import ConfigError, RunError, describe
+from rlpipe.core.errors import ConfigError, RunError, describe, users_traceback
 from rlpipe.core.spec import EnvSpec, Observation
 
 _BAD_ARGUMENTS = (TypeError, ValueError, KeyError, AssertionError, ImportError, gymnasium.error.Error)
@@ -14,18 +16,36 @@ _BAD_ARGUMENTS = (TypeError, ValueError, KeyError, AssertionError, ImportError, 
 
 @contextlib.contextmanager
 def creating(name: str) -> Iterator[None]:
+    """Words an exception from an environment's module, constructor or wrappers, with its place and its traceback."""
     try:
         yield
-    except ConfigError:
-        raise
-    except _BAD_ARGUMENTS as error:
-        cause = str(error).partition(" was raised from the environment creator")[0]
-        raise ConfigError(
-            f"the environment {name} could not be created: {type(error).__name__}: {cause}\n"
-            "Check env.kwargs and the packages that it needs."
-        ) from error
+    except ConfigError as error:
+        if error.__cause__ is None:
+            raise
+        raise type(error)(with_traceback(str(error), error.__cause__)) from error.__cause__  # an import has failed
     except (Exception, SystemExit) as error:
-        raise RunError(f"the environment {name} could not be created: {describe(error)}") from error
+        cause = as_first_raised(error)
+        message = f"the environment {name} could not be created: {describe(cause)}"
+        if isinstance(cause, _BAD_ARGUMENTS):
+            cure = "Check env.kwargs and the packages that it needs."
+            raise ConfigError(with_traceback(f"{message}\n{cure}", cause)) from cause
+        raise RunError(with_traceback(message, cause)) from cause
+
+
+def as_first_raised(error: BaseException) -> BaseException:
+    """Gymnasium replaces a constructor's TypeError by one that lacks its traceback and quotes every argument."""
+    if " was raised from the environment creator" not in str(error) or error.__context__ is None:
+        return error
+    first = as_first_raised(error.__context__)
+    joined = first.__traceback__
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))[:-1]):  # both have the last frame
+        joined = TracebackType(joined, frame, -1, line)
+    return first.with_traceback(joined)
+
+
+def with_traceback(message: str, error: BaseException) -> str:
+    """Before a run there is no folder to hold an error.txt, so the message itself shows the traceback."""
+    return f"{message}\n{users_traceback(error)}".rstrip()
 
 
 class ObservationCheck:

@@ -129,10 +129,14 @@ class Games:
         except (Exception, SystemExit) as error:
             raise RunError(f"call_envs: {call.method} of {self.name} raised {describe(error)}") from error
 
+    def render(self) -> Any:
+        """A picture of the first copy."""
+        return self.first_env.render()
+
     def close(self) -> None:
         for game in self._games:
             with contextlib.suppress(SystemExit):  # as scripts made with pygame do when they close
-                game.env.close()
+                game.close()
 
     def _make(self, index: int) -> Game:
         game = make_game(self._config, self._worker_index, index, **self._more)
@@ -155,7 +159,7 @@ class Games:
 
     def _restart(self, game: int) -> None:
         with contextlib.suppress(Exception):
-            self._games[game].env.close()
+            self._games[game].close()
         self._games[game] = self._make(game)
 
     def _play(self, game: int, actions: dict[Hashable, Any]) -> list[Turn]:

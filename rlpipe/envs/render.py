@@ -11,8 +11,9 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from rlpipe.core.config import AtariProtocol, EnvConfig
-from rlpipe.core.errors import ConfigError
+from rlpipe.core.errors import ConfigError, describe
 from rlpipe.core.spec import MASK
+from rlpipe.envs.faults import as_first_raised, with_traceback
 from rlpipe.envs.gym import single_maker
 from rlpipe.envs.info import Tidy
 from rlpipe.envs.restarts import Restarting
@@ -36,11 +37,12 @@ def starting_to_film(name: str, close: Callable[[], None]) -> Iterator[None]:
         close()
         if isinstance(error, ConfigError):
             raise
-        cause = str(error).partition(" was raised from the environment creator")[0].partition("\n")[0]
-        raise ConfigError(
-            f"the environment {name} cannot render: {type(error).__name__}: {cause}\n"
+        cause = as_first_raised(error)
+        message = (
+            f"the environment {name} cannot render: {describe(cause).splitlines()[0]}\n"
             'A video needs render_mode="rgb_array" to work; MuJoCo with no screen needs MUJOCO_GL=egl or osmesa.'
-        ) from error
+        )
+        raise ConfigError(with_traceback(message, cause)) from cause
 
 
 def as_picture(rendered: Any) -> np.ndarray:  # [H, W, 3] uint8
@@ -81,8 +83,11 @@ class FilmedEnv:
 
     def close(self) -> None:
         for env in self._envs:
-            with contextlib.suppress(Exception):  # a renderer that failed to start may fail to stop
-                env.close()
+            try:
+                with contextlib.suppress(Exception):  # a renderer that failed to start may fail to stop
+                    env.close()
+            finally:
+                env.closed = True  # or garbage collection would try again, with no limit on its time
 
     def _take(self, outcomes: list[Any]) -> None:
         self._batches, info = [outcome[0] for outcome in outcomes], outcomes[0][-1]

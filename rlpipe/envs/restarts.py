@@ -50,11 +50,15 @@ class Restarting(gymnasium.Wrapper):
                 self._crashes = 0
         return outcome
 
+    def close(self) -> None:
+        """Spelt out, so that the watchdog sees each copy's `close` as a call of its own."""
+        self.env.close()
+
     def _restart(self, error: Exception) -> tuple[Any, dict[str, Any]]:
         while self._crashes < self._limit:
             self._crashes, self._steps = self._crashes + 1, 0
             with contextlib.suppress(Exception):
-                self.env.close()
+                self.close()
             try:
                 self.env = self._make()
                 for call in self._calls:

@@ -36,6 +36,9 @@ class _OnAThread(gymnasium.Wrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         return self._future.result()
 
+    def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        return self.begin(method, *arguments).result()
+
     def close(self) -> None:
         closing = self.begin(self.env.close)
         self._calls.put(None)

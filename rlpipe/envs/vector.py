@@ -136,7 +136,7 @@ class Envs:
         try:
             for index, copy in enumerate(copies):
                 if isinstance(self._env, ThreadedVectorEnv):
-                    self._env.envs[index].begin(copy.env.call_and_remember, call).result()
+                    self._env.envs[index].call(copy.env.call_and_remember, call)
                 else:
                     copy.env.call_and_remember(call)
             if not copies:

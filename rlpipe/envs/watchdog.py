@@ -1,87 +1,119 @@
-"""A time limit for environments that run in the caller's own process, where no supervisor could replace them."""
+"""A time limit for environments that run in the caller's own process, where no supervisor could replace them.
+
+A thread looks at the main thread's stack now and then, so a step pays nothing. It tells the sentinel, a small process,
+whether the same call is still under way. The sentinel keeps the time, since native code that holds the GIL stops
+every thread here.
+"""
 
 import contextlib
+import faulthandler
 import os
+import pickle
 import signal
+import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from types import FrameType
+from typing import IO
 
-from rlpipe.core.errors import RunError, print_error
+from rlpipe.compat.exit_switch import exit_switch
+from rlpipe.core.errors import RunError
+from rlpipe.core.stacks import SIGNAL, as_stack, frames_to, new_dump_file, offer_stacks
+from rlpipe.envs import sentinel
+from rlpipe.envs.hangs import IMPORT, call_among, call_in
+from rlpipe.envs.hangs import Hung as Hung
 
-_SIGNAL = signal.SIGVTALRM  # simulators use SIGALRM for limits of their own
-_CALLS = ("step", "reset", "close", "_restart", "_step_out")
-_LONGEST_TICK_S = 1.0
-_DEAF_S = 10.0  # for native code to return to Python, where the signal is handled
-
-
-class Hung(BaseException):
-    """No Exception, so that neither the environment nor its restarts swallow it."""
+_CLEAN_UP_S = 3.0  # for each call after a hang, since an environment that has hung often cannot close either
 
 
 @contextlib.contextmanager
-def watching(timeout_s: float, last_words: Callable[[str], None] = lambda reason: None) -> Iterator[None]:
-    """An environment's call that takes longer raises `Hung`, which leaves the block as a RunError.
+def watching(timeout_s: float, last_words: sentinel.LastWords | None = None) -> Iterator[None]:
+    """A call into an environment that takes longer raises `Hung`, which leaves the block as a RunError.
 
-    If the call cannot be interrupted, `last_words` gets the reason, and the process exits. The main thread's stack is
-    sampled, so a step pays nothing. Another thread takes no signals, and has no limit.
+    If the call cannot be interrupted, the sentinel calls a pickled copy of `last_words` with the reason, and makes this
+    process exit with status 1. Only the main thread takes signals, so another thread has no limit.
     """
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            dog = _Watchdog(timeout_s, last_words)
-            stack.callback(signal.signal, _SIGNAL, signal.signal(_SIGNAL, dog.bite) or signal.SIG_DFL)
-            dog.start()
-            stack.callback(dog.join)
-            stack.callback(dog.released.set)
-        try:
+    dog = None
+    try:
+        with contextlib.ExitStack() as stack:
+            is_watched = isinstance(getattr(signal.getsignal(SIGNAL), "__self__", None), _Watchdog)
+            if threading.current_thread() is threading.main_thread() and not is_watched:
+                dog = _Watchdog(timeout_s)
+                stack.enter_context(dog.on_duty(last_words))
             yield
-        except Hung as error:
-            raise RunError(str(error)) from error
+    except Hung as error:
+        raise RunError(dog.first_reason if dog and dog.first_reason else str(error)) from error
 
 
-class _Watchdog(threading.Thread):
-    def __init__(self, timeout_s: float, last_words: Callable[[str], None]) -> None:
-        super().__init__(name="watchdog", daemon=True)
-        self.released = threading.Event()
-        self._timeout_s, self._last_words = timeout_s, last_words
+class _Watchdog:
+    def __init__(self, timeout_s: float) -> None:
+        self.first_reason = ""
+        self._timeout_s = timeout_s
         self._main = threading.get_ident()
-        self._call: FrameType | None = None
+        self._released = threading.Event()
+        self._call: tuple[FrameType, str] | None = None  # at the last look: its frame and kind
 
-    def run(self) -> None:
-        tick, waited = min(_LONGEST_TICK_S, self._timeout_s / 4), 0.0  # ticks leave out the time of a suspension
-        while not self.released.wait(tick):
-            frame = sys._current_frames()[self._main]
-            call = _call_in(frame)
-            self._call, waited = call, waited + tick if call and call is self._call else 0.0
-            if waited > self._timeout_s + _DEAF_S:
-                with contextlib.suppress(Exception):
-                    print_error(self._reason(frame))
-                    self._last_words(self._reason(frame))
-                os._exit(1)
-            if waited >= self._timeout_s:
-                signal.pthread_kill(self._main, _SIGNAL)
+    @contextlib.contextmanager
+    def on_duty(self, last_words: sentinel.LastWords | None) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            dumps = stack.enter_context(new_dump_file())
+            with contextlib.suppress(TypeError, AttributeError, pickle.PicklingError):
+                dumps.write(pickle.dumps(last_words))
+            stack.callback(signal.signal, SIGNAL, signal.signal(SIGNAL, self._bite) or signal.SIG_DFL)
+            offer_stacks(dumps, then_handle=True)
+            stack.callback(faulthandler.unregister, SIGNAL)
+            self._sentinel = stack.enter_context(self._start_sentinel(dumps))
+            stack.callback(self._sentinel.kill)
+            thread = threading.Thread(target=self._look, name="watchdog", daemon=True)
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(self._released.set)
+            yield
 
-    def bite(self, signum: int, frame: FrameType | None) -> None:
-        if frame and self._call and _call_in(frame) is self._call:
-            raise Hung(self._reason(frame))
-
-    def _reason(self, frame: FrameType) -> str:
-        assert self._call is not None
-        return (
-            f"the environment's {self._call.f_code.co_name.lstrip('_')} has not returned for {self._timeout_s:g} s "
-            f"({Path(frame.f_code.co_filename).name}:{frame.f_lineno}).\nIf it is only slow, raise cluster.timeout_s."
+    def _start_sentinel(self, dumps: IO[bytes]) -> subprocess.Popen[bytes]:
+        shared = [dumps.fileno(), *filter(None, [exit_switch()])]
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", sentinel.__name__, *map(str, [self._timeout_s, os.getpid(), *shared])],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            pass_fds=shared,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            start_new_session=True,  # a Ctrl-C is not meant for it
         )
 
+    def _look(self) -> None:
+        while not self._released.wait(sentinel.tick_s(self._timeout_s)):
+            frames = frames_to(sys._current_frames()[self._main])
+            call, before = call_in(as_stack(frames)), self._call
+            self._call = (frames[call.depth], call.kind) if call else None
+            del frames  # they would keep their variables alive
+            if self._call and self._call == before:
+                self._tell(None)
+            else:
+                self._tell(call.limit_s(self._limit_s) if call else self._limit_s)
 
-def _call_in(frame: FrameType | None) -> FrameType | None:
-    """The innermost call by which rlpipe has entered an environment, unless a debugger holds it."""
-    while frame:
-        module = str(frame.f_globals.get("__name__"))
-        if module == "bdb" or "pydevd" in module:
-            return None
-        if module.startswith("rlpipe.envs.") and module != __name__:
-            return frame if frame.f_code.co_name in _CALLS else None
-        frame = frame.f_back
-    return None
+    @property
+    def _limit_s(self) -> float:
+        return min(self._timeout_s, _CLEAN_UP_S) if self.first_reason else self._timeout_s
+
+    def _tell(self, limit_s: float | None) -> None:
+        """Start the sentinel's count anew with this limit, or with None, say that the same call goes on."""
+        assert self._sentinel.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._sentinel.stdin.write(f"{limit_s or ''}\n".encode())
+
+    def _bite(self, signum: int, frame: FrameType | None) -> None:
+        """Handles the sentinel's signal, in the main thread."""
+        frames = frames_to(frame)
+        others = [frames_to(each) for thread, each in sys._current_frames().items() if thread != self._main]
+        if (call := call_among([*map(as_stack, others), as_stack(frames)])) is None:
+            return
+        if call.kind == IMPORT and not (self._call and self._call[0] in frames and self._call[1] == IMPORT):
+            return  # it has held the GIL from its start, so the sentinel has not heard of its longer limit yet
+        reason = call.overdue(self._limit_s)
+        if not self.first_reason:
+            self.first_reason = reason
+            self._tell(self._limit_s)
+        raise Hung(reason)

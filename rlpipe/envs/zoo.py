@@ -41,6 +41,9 @@ class Game(ABC):
     def step(self, actions: dict[Hashable, Any]) -> list[Turn]:
         """Takes an action for each of the last turns that was not `done`."""
 
+    def close(self) -> None:
+        self.env.close()
+
 
 class _Parallel(Game):
     def reset(self, seed: int | None) -> list[Turn]:

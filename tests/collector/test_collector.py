@@ -154,7 +154,7 @@ def test_other_faults_are_named_and_hang_nothing():
     with pytest.raises(RunError, match="worker 0 died"):
         next(Collector(counting(), lambda obs: os._exit(1), frames_per_batch=1))
     Path("gate").touch()
-    with pytest.raises(RunError, match=r"gave no answer for 0\.5 s"):
+    with pytest.raises(RunError, match=r"gave no answer for 0\.5 s, in the environment's step \(test_collector"):
         next(Collector(counting(Path("gate").absolute()), constant(), frames_per_batch=2, num_workers=2, timeout_s=0.5))
 
 
@@ -214,3 +214,16 @@ print(next(left_open := start()).frames)
 """)
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=PATIENCE_S)
     assert (done.returncode, done.stdout, done.stderr) == (0, "4\nFalse\n4\n", "")
+
+
+@on_ray
+@pytest.mark.slow
+def test_a_close_that_hangs_in_native_code_is_reported_after_the_last_batch():
+    class Unclosable(gymnasium.Wrapper):
+        def close(self):
+            sum(range(10**15))
+
+    batches, make = [], counting()
+    with pytest.raises(RunError, match=r"in the environment's close \(test_collector.py:\d+\)"):
+        batches += Collector(lambda: Unclosable(make()), constant(), frames_per_batch=1, total_frames=2, timeout_s=4)
+    assert len(batches) == 2

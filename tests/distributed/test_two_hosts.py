@@ -11,7 +11,15 @@ NAMESPACE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", ["runners_come_and_go", "learners_survive_a_cut_link_and_a_lost_host"])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "runners_come_and_go",
+        "learners_survive_a_cut_link_and_a_lost_host",
+        "a_replay_is_saved_from_the_other_host_and_loaded_on_both",
+        "a_hang_on_the_other_host_is_located",
+    ],
+)
 def test_on_two_hosts(scenario):
     in_a_namespace("two_hosts.py", scenario)
 

@@ -10,8 +10,9 @@ import sys
 import time
 from pathlib import Path
 
+import stuck
 import tiny_envs
-from running import PATIENCE_S, SMALL, rows_of, started, wait_until
+from running import COMMAND, PATIENCE_S, SMALL, rows_of, started, wait_until
 
 import rlpipe
 
@@ -115,7 +116,36 @@ def learners_survive_a_cut_link_and_a_lost_host():
             with other_host(4, 2):
                 run.wait_for(lambda: last("learners/num_restarts") > 0)
                 err = run.finish()
-    assert "checkpoints leave out the replay" in err and "waits for it to refill" in err
+    assert "leave out the replay" not in err and "refill" not in err
+
+
+def a_replay_is_saved_from_the_other_host_and_loaded_on_both():
+    """Only the other host has room for a learner of four threads, and only the head has the run folder."""
+
+    def ended(*words):
+        done = subprocess.run([*COMMAND, *words], capture_output=True, text=True, timeout=PATIENCE_S)
+        assert done.returncode == 0 and "replay" not in done.stderr, done.stderr
+        return last("replay/size"), last("num_env_steps_sampled_lifetime")
+
+    with other_host(4, 1):
+        with started(*RUN, "cluster.num_threads_per_learner=4", "cluster.num_env_runners=1") as (process, _):
+            run = Run(process)
+            run.wait_for(lambda: last("num_env_steps_sampled_lifetime") > 300)
+            assert hosts_of("learner") == [True]
+            process.terminate()
+            assert "replay" not in process.communicate(timeout=PATIENCE_S)[1]
+        size, steps = last("replay/size"), last("num_env_steps_sampled_lifetime")
+        assert ended("resume", "run", f"stop.env_steps={steps + 1}")[0] >= size > 300
+    assert ended("resume", "run", "cluster=inline", f"stop.env_steps={steps + 100}")[0] >= size
+
+
+def a_hang_on_the_other_host_is_located():
+    """The learner fills the head, so the runner lives on the other host."""
+    shutil.copy(stuck.__file__, "stuck.py")
+    hang = ["env.id=null", "env._target_=stuck.Stuck", "~env.kwargs.delay", "cluster.timeout_s=8"]
+    hang += ["+env.kwargs={where:step,how:spin,worker:1}", "cluster.num_threads_per_learner=2"]
+    with other_host(2, 1), started(*RUN, *hang) as (process, _):
+        assert any("in the environment's step (stuck.py:" in str(line) for line in process.stderr)
 
 
 if __name__ == "__main__":

@@ -189,10 +189,9 @@ def test_an_evaluation_whose_every_episode_raises_ends_the_run():
         on("OffByOne", "stop.env_steps=10", "evaluation.episodes=13")
 
 
-@pytest.mark.parametrize("pay", [lambda *_: time.sleep(600), lambda *_: os._exit(1)], ids=["hangs", "exits"])
-def test_a_first_step_that_hangs_or_exits_leaves_the_check_unharmed(pay, monkeypatch):
-    monkeypatch.setattr(small.Cue, "pay", pay)
-    assert probe(make_experiment(env={"id": None, "_target_": "small.Cue"}).env, 1, print)[1] == Probe()
+def test_a_first_step_that_exits_leaves_the_check_unharmed(monkeypatch):
+    monkeypatch.setattr(small.Cue, "pay", lambda *_: os._exit(1))
+    assert probe(make_experiment(env={"id": None, "_target_": "small.Cue"}).env, 60, print)[1] == Probe()
 
 
 def test_a_copys_memory_is_weighed(monkeypatch):

@@ -51,7 +51,7 @@ def test_a_call_that_hangs_fails_an_inline_run_which_has_saved(call, threaded):
 
 
 def test_a_copy_that_crashes_and_then_hangs_as_it_is_closed_fails_the_run():
-    with pytest.raises(rlpipe.RunError, match="restart has not returned"):
+    with pytest.raises(rlpipe.RunError, match="close has not returned"):
         on("Hangs", "+env.kwargs={call:close,raises:true}", "cluster.timeout_s=0.5")
 
 
