@@ -103,7 +103,8 @@ def _checked(
 
     # These load torch, which the mistakes above need not wait for.
     from rlpipe.algorithms.base import algorithm_class, parse_algorithm
-    from rlpipe.algorithms.modules import get_weights, make_module
+    from rlpipe.algorithms.modules import get_weights
+    from rlpipe.config.memory import algorithm_that_fits, check_memory, module_that_fits
     from rlpipe.envs.gym import export_registration
     from rlpipe.envs.watchdog import watching
     from rlpipe.learning.checks import check_training
@@ -127,19 +128,19 @@ def _checked(
         config = parse(Experiment, values)
         check_makes_copies(config.env)
         environment.check_evaluation_env(config, spec)
-    algorithm = kind(settings, spec, config.network)
+    algorithm = algorithm_that_fits(kind, settings, spec, config)
     row_bytes = algorithm.replay_bytes_per_step(config.replay)
     if fit_capacity:
         fitting = min(auto_capacity(config.cluster.num_envs), machine.memory_bytes() // 4 // max(1, row_bytes))
         values["replay"]["capacity"] = max(fitting, 2 * config.replay.learning_starts)
-    module = make_module(algorithm)
+    module = module_that_fits(algorithm, config, on_this_machine)
     if fit_threads and alone and _shares_cores_well(algorithm, module, config):
         values["cluster"]["num_threads_per_learner"] = _threads(machine.num_cores(), config.cluster.num_learners)
     config = parse(Experiment, values)
-    memory = room.check_memory(config, row_bytes) if on_this_machine else 0
+    memory = check_memory(config, algorithm, module) if on_this_machine else 0
     algorithm.check(config)
     if config.replay.demonstrations is not None:
-        _check_demonstrations(algorithm, config)
+        _check_demonstrations(algorithm, config, warn)
     _check_decisions(algorithm)
     check_training(algorithm, module)
     weights = _initial_weights(config, first, get_weights(module)) if first else None
@@ -251,17 +252,16 @@ def _check_workers(config: Experiment) -> None:
         raise ConfigError("cluster.min_env_runners is above cluster.num_env_runners.\nLower it.")
 
 
-def _check_demonstrations(algorithm: "BaseAlgorithm", config: Experiment) -> None:
+def _check_demonstrations(algorithm: "BaseAlgorithm", config: Experiment, warn: Warn) -> None:
     from rlpipe.algorithms.off_policy import OffPolicy
-    from rlpipe.envs.dataset import demonstrations
+    from rlpipe.envs.dataset import check_demonstrations
 
     if not isinstance(algorithm, OffPolicy):
         raise ConfigError(
             f"{type(algorithm).__name__} cannot learn from demonstrations.\n"
             "Use an off-policy algorithm of rlpipe's, such as algorithm=r2d2 or algorithm=sac."
         )
-    for _ in demonstrations(config, algorithm.spec):  # each is checked as it is read
-        pass
+    check_demonstrations(config, algorithm.spec, warn)
 
 
 def _check_decisions(algorithm: "BaseAlgorithm") -> None:

@@ -1,12 +1,12 @@
-"""Refuses a run that this machine's cores, GPUs or memory cannot hold, or whose cluster does not answer."""
+"""Refuses a run that this machine's cores or GPUs cannot hold, or whose cluster does not answer."""
 
 import resource
 from collections.abc import Callable
 
 from rlpipe.config import machine
-from rlpipe.core.config import ClusterConfig, Experiment
+from rlpipe.core.config import ClusterConfig
 from rlpipe.core.errors import ConfigError
-from rlpipe.core.resources import MOST_WORKERS_PER_CORE, num_gpus, process_bytes
+from rlpipe.core.resources import MOST_WORKERS_PER_CORE, num_gpus
 from rlpipe.distributed.connect import check_reachable
 
 _FILES, _FILES_PER_WORKER = 192, 16
@@ -54,23 +54,3 @@ def check_gpus(cluster: ClusterConfig, warn: Callable[[str], None]) -> None:
             f"{cluster.num_gpus_per_env_runner:g}) and torch finds {found}.\n"
             "Use cluster=local, or lower cluster.num_gpus_per_learner or cluster.num_gpus_per_env_runner."
         )
-
-
-def check_memory(config: Experiment, bytes_per_row: int) -> int:
-    """The bytes that the run will need on this machine."""
-    cluster, capacity = config.cluster, config.replay.capacity
-    if cluster.address:
-        return 0
-    needed, memory = capacity * bytes_per_row, machine.memory_bytes()
-    room = memory - process_bytes(cluster)
-    if room < 0:
-        raise ConfigError(
-            f"{cluster.num_env_runners} env runners need more than this machine's {memory / 1e9:.1f} GB of memory.\n"
-            "Lower cluster.num_env_runners, or use cluster=inline."
-        )
-    if needed > room:
-        raise ConfigError(
-            f"replay.capacity={capacity} needs {needed / 1e9:,.1f} GB of memory, and this machine has "
-            f"{memory / 1e9:.1f} GB.\nLower replay.capacity to at most {int(room // bytes_per_row)}."
-        )
-    return int(needed + memory - room)
