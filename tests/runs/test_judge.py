@@ -136,7 +136,7 @@ def test_a_policy_that_is_at_the_goal_stops_the_run_at_once(goal, length, policy
 
 
 def test_the_better_of_close_policies_is_chosen_more_often_than_by_one_evaluation():
-    """By its first 20 episodes, the policy that is better by 0.15 would win 31% of these runs."""
+    """By its first 20 episodes, the policy that is better by 0.15 would win 35% of these runs."""
     wins = 0
     for seed in range(30):
         run = Run(seed=seed)
