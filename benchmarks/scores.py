@@ -1,4 +1,4 @@
-"""Checks that a run's score is honest, and that a kill costs a run nothing but time. It rewrites docs/scores.md's table.
+"""Checks that a run's score is honest, and that a kill costs a run nothing but time. It rewrites a table of the docs.
 
 `blackjack` holds each run's interval against its policy's exact value. `kills` kills PPO on Pendulum, and resumes it.
 """
@@ -117,7 +117,7 @@ def redraw() -> None:
             f"Ape-X on Blackjack-v1, inline, with `stop.eval_return={_UNREACHABLE}`, which no policy can reach",
             result,
             f"The interval holds the policy's exact value in {held} of {len(runs)} seeds, and the goal ends {stopped}. "
-            f"On average the exact value is {true:.3f}, the score {score:.3f}, and the highest evaluation {highest:.3f}",
+            f"On average the value is {true:.3f}, the score {score:.3f}, and the highest evaluation {highest:.3f}",
         )
     if result := load("scores_kills"):
         scores = [run["score"]["mean"] for run in result["runs"]]

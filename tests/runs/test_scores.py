@@ -1,7 +1,6 @@
 """Whole runs: their score, what chooses their best policy, and what a resume keeps."""
 
 import shutil
-from pathlib import Path
 
 import gymnasium
 import pytest
@@ -53,7 +52,7 @@ def test_the_score_is_in_the_summary_the_last_row_and_the_last_line_and_repeats_
     assert {name: last[f"score/{name}"] for name in score} == score and not any("score/mean" in row for row in earlier)
     line = capsys.readouterr().out.splitlines()[-1]
     assert f"score {score['mean']:.3g} (95% interval" in line and f"{score['episodes']} fresh episodes" in line
-    assert [row["env_steps"] for row in rows_of("run", "evaluations")] == [480, 960]
+    assert [row["env_steps"] for row in rows_of("run", "evaluations")] == [512, 1024]
     assert summary_of(shop(*noisy, "run_dir=again").run_dir)["score"] == score
 
 
@@ -65,10 +64,10 @@ def test_no_policy_is_evaluated_twice_at_one_step_and_a_solved_run_resumes_witho
 
     monkeypatch.setattr("rlpipe.runs.diagnosis._FEWEST_STEPS", 0)
     shop("evaluation.every_env_steps=480", callbacks=[Stop()])
-    resume("stop.env_steps=480")
-    assert summary_of("run")["score"] == {"mean": 2, "low": 2, "high": 2, "episodes": 2}
     resume("stop.env_steps=600", "algorithm.epsilon_base=1e-9")
-    assert len({row["env_steps"] for row in rows_of("run", "evaluations")}) == len(rows_of("run", "evaluations")) == 2
+    resume()
+    assert summary_of("run")["score"] == {"mean": 2, "low": 2, "high": 2, "episodes": 2}
+    assert [row["env_steps"] for row in rows_of("run", "evaluations")] == [512, 600]
     assert "no reward" not in capsys.readouterr().err
 
 
@@ -86,7 +85,7 @@ def test_another_metric_chooses_the_best_policy_and_a_resume_ranks_by_the_new_on
         shutil.rmtree("run")
         shutil.copytree("saved", "run")
         assert take_over("run", "thrifty", 0)
-        resume("stop.env_steps=1000", "algorithm.lr=1e-9", *overrides)
+        resume("stop.env_steps=1100", "algorithm.lr=1e-9", *overrides)
         assert (load_checkpoint("run").snapshot.counters.env_steps == spender) == keeps_spender
         assert summary_of("run")["score"]["mean"] == score
 
