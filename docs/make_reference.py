@@ -20,7 +20,7 @@ These are the public classes and functions, all under `rlpipe`. The [tutorial](t
 [Extending](extending.md) show them in use. In shapes, B or N counts environments or items, T rows in time, A discrete
 actions, D the numbers of a continuous action, and S the floats of a recurrent state."""
 GROUPS = {
-    "Training": "train resume Result Trainable ConfigError RunError",
+    "Training": "train resume Result Score Trainable ConfigError RunError",
     "Acting": "load_policy Policy export_onnx Collector",
     "Callbacks": "Callback Run Evaluation",
     "Networks": "Network make_network Core EnvSpec",

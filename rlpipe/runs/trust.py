@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -73,7 +74,8 @@ def admit(
         allow_imports_from(str(Path.cwd()), *([work_dir] if keeps_folder and work_dir else []))
     if not trust:
         folder = Path(run_dir).expanduser().resolve() if run_dir and not (keeps_folder or is_url(run_dir)) else None
-        _Check(config, trust is False, origin, folder, vouched, packages).run(keys)
+        misses_work_dir = trust is None and not keeps_folder and os.path.realpath(work_dir) != str(Path.cwd())
+        _Check(config, trust is False, origin, folder, vouched, packages, misses_work_dir).run(keys)
     return {**config, "work_dir": work_dir if keeps_folder else ""}
 
 
@@ -106,6 +108,7 @@ class _Check:
     folder: Path | None  # of a run from elsewhere, which may have brought modules along
     vouched: Collection[str]
     packages: Collection[str]
+    misses_work_dir: bool  # the run was started in another directory, which it may not enter
 
     def run(self, keys: Collection[str] | None) -> None:
         texts = [(place, text) for place, text in _texts(self.config) if keys is None or is_under(place, keys)]
@@ -120,6 +123,8 @@ class _Check:
                 self._check_code(place, text)
             elif text not in _ACTIVATIONS:
                 raise self._refusal(place, text, "RLlib may take for a class to import")
+        if self.misses_work_dir:
+            self._check_paths(keys)
         for place, text in texts:  # last, since only these import anything
             if _is_code(place, text) and _key(place) != "env.id" and not self._is_allowed(_module(place, text)):
                 self._check_not_borrowed(place, text)
@@ -182,6 +187,15 @@ class _Check:
         return (
             isinstance(name, Given) or is_under(place, self.vouched) or self._is_allowed(module) or self._is_own(module)
         )
+
+    def _check_paths(self, keys: Collection[str] | None) -> None:
+        """Outside the run's `work_dir`, a relative path would mean another file, and so another task."""
+        work_dir = str(self.config["work_dir"])
+        for place, text in _texts(self.config):
+            is_argument = set(place) & {*_ARGUMENTS, "demonstrations"} and not _is_code(place, text)
+            is_used = (keys is None or is_under(place, keys)) and not is_under(place, self.vouched)
+            if is_argument and is_used and not Path(text).is_absolute() and os.path.lexists(Path(work_dir, text)):
+                raise self._refusal(place, text, f"is a path in {work_dir}, and not in your working directory")
 
     def _check_server(self, place: _Place, address: str) -> None:
         is_used = place[0] == "cluster" or self.config["transport"].get("kind") == "redis"

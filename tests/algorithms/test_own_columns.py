@@ -80,7 +80,7 @@ def test_a_core_of_the_users_own_trains_recorded_and_acts_with_its_memory(capsys
     policy, values = rlpipe.load_policy(result.run_dir), []
     for fresh in (False, False, True):
         fresh and policy.reset()
-        policy.act(np.ones(4))
+        policy.act(np.ones(4), reward=0.0)
         values.append(policy.last_value)
     assert values[0] == values[2] != values[1]
     assert result.metrics["num_updates_lifetime"] > 3 and "warning" not in capsys.readouterr().err

@@ -168,7 +168,7 @@ def test_a_fetched_config_may_name_built_in_code_and_the_users_own(monkeypatch, 
     env = {"id": "rlpipe.envs.cartpole:CartPoleNoVelocity-v1", "wrappers": wrappers}
     config = make_experiment(env=env, network={"_target_": "my_networks.Net"})
     assert for_actor(config.plain(), "rlpipe")["env"]["wrappers"] == wrappers
-    with pytest.raises(ConfigError, match="my_networks"):
+    with pytest.raises(ConfigError, match="only rlpipe.s own classes"):
         for_actor(config.plain(), "rlpipe", trust=False)
 
 

@@ -133,6 +133,15 @@ def test_a_policy_that_must_be_stochastic_is_pointed_out_and_scored_as_one(capsy
     assert drawn.mean() == pytest.approx(0.55, abs=0.15)
 
 
+def test_eval_plays_as_the_run_was_evaluated_and_gives_an_interval(capsys):
+    run_dir = on("Switchback", "algorithm=ppo", "evaluation.stochastic=true", "stop.env_steps=100").run_dir
+    drawn = scored(capsys, run_dir, "--episodes=200")
+    assert -18 < drawn["low"] < drawn["mean"] < drawn["high"] < -8 and drawn["episodes"] == 200
+    greedy = scored(capsys, run_dir, "--no-stochastic", "--episodes=2")
+    assert (greedy["low"], greedy["mean"], greedy["high"]) == (-200,) * 3
+    assert scored(capsys, run_dir, "--episodes=1")["low"] is None
+
+
 def test_the_global_generators_are_seeded(capsys):
     first, again, other = (on("GlobalRandom", f"seed={seed}", "stop.env_steps=400") for seed in (3, 3, 4))
     assert weights_of(first) == weights_of(again) != weights_of(other)

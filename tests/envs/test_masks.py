@@ -135,9 +135,9 @@ def test_a_run_learns_with_no_illegal_action_and_its_policy_obeys(algorithm, env
     result = train(*own, *quick, "+env.max_restarts=0", "stop.env_steps=3000")
     assert result.metrics["evaluation/episode_return_mean"] == 10 and not capsys.readouterr().err
     policy, played = rlpipe.load_policy(result.run_dir, "latest"), getattr(small, env)()
-    obs, total = played.reset(seed=0)[0], 0
+    obs, reward, total = played.reset(seed=0)[0], 0, 0
     for _ in range(10):
-        obs, reward, *_ = played.step(policy.act(obs, action_mask=None if source == "auto" else played.action_masks()))
+        obs, reward, *_ = played.step(policy.act(obs, reward, None if source == "auto" else played.action_masks()))
         total += reward
     assert total == 10
     if source != "auto":

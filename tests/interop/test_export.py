@@ -214,9 +214,8 @@ def exported_actions(form, obs, *flags):
         out = RLModule.from_checkpoint(Path(form).absolute()).forward_inference({"obs": obs})
         return [leaf.numpy() for leaf in tree.flatten(out["actions"])]
     session = pytest.importorskip("onnxruntime").InferenceSession(form)
-    return session.run(None, {f"obs/{key}": x for key, x in obs.items()} if isinstance(obs, dict) else {"obs": obs})[
-        :-1
-    ]
+    names = sorted(output.name for output in session.get_outputs() if output.name != "value")
+    return session.run(names, {f"obs/{key}": x for key, x in obs.items()} if isinstance(obs, dict) else {"obs": obs})
 
 
 DRAWING = {

@@ -157,6 +157,7 @@ def test_what_a_users_module_has_only_imported_is_not_their_own(name):
         ({"env.id": None, "env._target_": "library.Other"}, [evaluate, resume]),
         ({"env.id": None, "env._target_": "theirs.make"}, [evaluate, resume]),
         ({"env.id": None, "env._target_": "run.brought.make"}, [evaluate, resume]),
+        ({"env.kwargs": {"file": "theirs.py"}}, [evaluate, resume]),
         ({"env.id": "library:CartPole-v1"}, [evaluate, resume]),
         ({"env.id": "library:<local>"}, [evaluate, resume]),
         ({"env.wrappers": ["borrower.Own", "library.function"]}, [evaluate, resume]),

@@ -3,16 +3,20 @@
 import argparse
 import contextlib
 import json
+import math
 import statistics
 import sys
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from rlpipe.cli.arguments import Parser
 from rlpipe.config.playing import acting_overrides, for_playing, ready_to_play, variables_of
 from rlpipe.core.config import EnvConfig, parse
 from rlpipe.core.variables import hidden, hiding
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
+from rlpipe.runs.intervals import interval
 from rlpipe.runs.orphans import no_orphans
 
 
@@ -59,9 +63,13 @@ def _play(saved: Checkpoint, args: argparse.Namespace) -> dict[str, Any]:
     torch.set_num_threads(1)  # as in the run's own evaluator
     evaluation = score(saved, args.seed)
     returns = evaluation.returns
+    low, high = interval(np.array(returns), np.array(returns)) if len(returns) > 1 else (None, None)
     result: dict[str, Any] = {
         "returns": returns,
         "mean": evaluation.mean,
+        "low": low,
+        "high": high,
+        "episodes": len(returns),
         "std": statistics.pstdev(returns),
         "lengths": evaluation.lengths,
         "env": env.name,
@@ -69,6 +77,7 @@ def _play(saved: Checkpoint, args: argparse.Namespace) -> dict[str, Any]:
         "env_steps": saved.snapshot.counters.env_steps,
         "time_s": saved.snapshot.counters.time_s,
         "num_cut": evaluation.num_cut,
+        "num_failed_episodes": len(evaluation.failures),
         "success_rate": evaluation.success_rate,
         "info": evaluation.info,
     }
@@ -94,11 +103,15 @@ def _record(saved: Checkpoint, path: Path, seed: int) -> dict[str, Any]:
 
 def _describe(result: dict[str, Any]) -> str:
     returns = result["returns"]
+    spread = (result["high"] - result["low"] if len(returns) > 1 else 0) or abs(result["mean"]) or 1
+    number = f".{min(12, max(2, 1 - math.floor(math.log10(spread))))}f"  # small rewards need more decimals
     lines = [
         f"{result['env']}, checkpoint {result['checkpoint']} ({result['env_steps']:,} env steps)",
-        f"mean return {result['mean']:.2f} over {len(returns)} episodes "
-        f"(standard deviation {result['std']:.2f}, from {min(returns):g} to {max(returns):g})",
+        f"mean return {result['mean']:{number}} over {len(returns)} episodes "
+        f"(standard deviation {result['std']:{number}}, from {min(returns):g} to {max(returns):g})",
     ]
+    if result["low"] is not None:
+        lines.append(f"95% interval of the mean: {result['low']:{number}} to {result['high']:{number}}")
     if "opponent" in result:
         lines.append(
             f"against {result['opponent'] or 'a random player'}, from both seats: {result['win_rate']:.1%} won, "
@@ -110,6 +123,8 @@ def _describe(result: dict[str, Any]) -> str:
     lines += [f"mean {key} {mean:.4g}" for key, mean in result["info"].items()]
     if result["num_cut"]:
         lines.append(f"{result['num_cut']} of the episodes were cut at evaluation.max_episode_steps")
+    if result["num_failed_episodes"]:
+        lines.append(f"the environment raised in {result['num_failed_episodes']} of the episodes")
     if result.get("human_normalised") is not None:
         lines.append(f"human-normalised score {result['human_normalised']:.1%}")
     if "protocol" in result:
