@@ -32,6 +32,59 @@ def make(note):
 gymnasium.register("Mine-v0", make, max_episode_steps=50)
 """
 
+# Stands in for ssh and rsync. It leads a forwarded port to the local head, and runs no command but the warden.
+_SSH = """
+import asyncio, json, os, shutil, subprocess, sys
+from pathlib import Path
+
+home, tool, words = Path.home(), Path(sys.argv[0]).name, sys.argv[1:]
+with (home / "calls.jsonl").open("a") as calls:
+    print(json.dumps([tool, *words]), file=calls)
+if (home / "moved").exists() or ("ray start" in words[-1] and (home / "refuse").exists()):
+    sys.exit(1)
+if tool == "rsync" and os.path.isfile(words[-2]):
+    shutil.copy(words[-2], home / f"sent-{Path(words[-1]).name}")
+    if words[-1].endswith(":~/.netrc"):
+        shutil.copy(words[-2], home / "head/.netrc")
+if tool == "rsync" and words[-1].endswith("/orders/"):
+    shutil.copytree(words[-2], home / "head/rlpipe/orders", dirs_exist_ok=True)
+if "launch.warden" in words[-1] and "HEAD_PORT" in os.environ:
+    # This machine's Ray is not the warden's to stop.
+    command = words[-1].replace("ray stop", "true").replace(":8265", ":" + os.environ["HEAD_PORT"])
+    env = os.environ | {"HOME": str(home / "head"), "RAY_AUTH_TOKEN": (home / "sent-auth_token").read_text()}
+    subprocess.run(["sh", "-c", f"bash -c {command}"], env=env, check=True)
+
+async def pipe(reader, writer):
+    while data := await reader.read(65536):
+        writer.write(data)
+        await writer.drain()
+    writer.close()
+
+async def forward(reader, writer):
+    theirs = await asyncio.open_connection("127.0.0.1", int(os.environ["HEAD_PORT"]))
+    await asyncio.gather(pipe(reader, theirs[1]), pipe(theirs[0], writer))
+
+async def serve(port):
+    await asyncio.start_server(forward, "127.0.0.1", port)
+    while not (home / "moved").exists():
+        await asyncio.sleep(0.2)
+    os._exit(255)
+
+if "-L" in words:
+    asyncio.run(serve(int(words[words.index("-L") + 1].partition(":")[0])))
+"""
+
+
+def stand_in_for_ssh(monkeypatch):
+    """The head's home is ~/head. The file ~/moved stands for an address that the firewall does not admit."""
+    (tools := Path.home() / "bin").mkdir()
+    (Path.home() / "head").mkdir()
+    (Path.home() / "head/.bashrc").touch()
+    for name in ("ssh", "rsync"):
+        (tools / name).write_text(f"#!{sys.executable}\n{_SSH}")
+        (tools / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
+
 
 def write_own_env():
     """An environment that only the working directory knows, and that refuses a changed override."""

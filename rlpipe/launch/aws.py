@@ -11,6 +11,7 @@ from rlpipe.launch.settings import AwsSettings
 from rlpipe.launch.shell import Step
 
 _POLLING = {"Delay": 5, "MaxAttempts": 240}
+_NOT_ENDED = ["pending", "running", "stopping", "stopped", "shutting-down"]
 _OWNER = "aws-account"  # a file in the launch folder
 
 
@@ -19,10 +20,9 @@ class Aws(RayCloud):
     settings: AwsSettings
     client_library = ("boto3", "boto3")
 
-    def render(self) -> None:
-        super().render()
+    def render_cluster(self) -> None:
         self.write_template("ray/aws-stack.yaml.j2", "stack.yaml", bucket=self.bucket, prefix=self.prefix)
-        self.render_cluster()
+        self.write_cluster_file()
 
     def check(self) -> None:
         super().check()
@@ -51,17 +51,26 @@ class Aws(RayCloud):
     def up(self) -> list[Step]:
         words = self._cli("cloudformation", "deploy", "--stack-name", self.plan.name)
         words += ["--template-file", str(self.folder / "stack.yaml"), "--capabilities", "CAPABILITY_NAMED_IAM"]
-        return [
-            Step([*words, "--parameter-overrides", f"Vpc={self.settings.vpc or 'DEFAULT'}"], self._deploy),
-            *super().up(),
-        ]
+        words += ["--parameter-overrides", f"Vpc={self.settings.vpc or 'DEFAULT'}", f"Ssh={self.settings.ssh_cidr}"]
+        return [Step(words, self._deploy), *super().up()]
 
     def down(self) -> list[Step]:
         return [
-            self.ray_down(),
-            Step(self._cli("ec2", "terminate-instances", "--instance-ids", "ANY-THAT-REMAIN"), self._terminate),
+            Step(self._cli("ec2", "terminate-instances", "--instance-ids", "ITS-MACHINES"), self._terminate),
             Step(self._cli("cloudformation", "delete-stack", "--stack-name", self.plan.name), self._delete_stack),
+            *super().down(),
         ]
+
+    def head_is_up(self) -> bool:
+        return bool(self._machines(["pending", "running"], "head"))
+
+    def end_from_within(self) -> None:
+        self._terminate("worker")
+        heads = self._machines(_NOT_ENDED, "head")
+        with self._aws("ec2") as ec2, self._aws("iam") as iam:
+            ec2.terminate_instances(InstanceIds=heads)
+            for role in ("worker", "head"):
+                iam.delete_role_policy(RoleName=f"{self.plan.name}-{role}", PolicyName="rlpipe")
 
     def _account(self, kind: type[Exception] = RunError) -> str:
         with self._aws("sts", kind, "Set up credentials, such as with `aws configure` or AWS_PROFILE.") as sts:
@@ -74,7 +83,10 @@ class Aws(RayCloud):
                 stacks.create_stack(
                     StackName=self.plan.name,
                     TemplateBody=(self.folder / "stack.yaml").read_text(encoding="utf-8"),
-                    Parameters=[{"ParameterKey": "Vpc", "ParameterValue": self._vpc()}],
+                    Parameters=[
+                        {"ParameterKey": "Vpc", "ParameterValue": self._vpc()},
+                        {"ParameterKey": "Ssh", "ParameterValue": self.settings.ssh_cidr},
+                    ],
                     Capabilities=["CAPABILITY_NAMED_IAM"],
                 )
             with contextlib.suppress(_waiter_error()):
@@ -90,19 +102,19 @@ class Aws(RayCloud):
         text = re.sub(r"(ImageId: )resolve:.*", rf"\1{self._image()}", text)
         self.cluster_file.write_text(text, encoding="utf-8")
 
-    def _terminate(self) -> None:
-        states = ["pending", "running", "stopping", "stopped", "shutting-down"]
+    def _machines(self, states: list[str], kind: str | None = None) -> list[str]:
         filters = [
             {"Name": "tag:ray-cluster-name", "Values": [self.plan.name]},
             {"Name": "instance-state-name", "Values": states},
+            *([{"Name": "tag:ray-node-type", "Values": [kind]}] if kind else []),
         ]
         with self._aws("ec2") as ec2:
-            # Again and again, since the head may start a worker as it dies.
-            while ids := list(
-                ec2.get_paginator("describe_instances")
-                .paginate(Filters=filters)
-                .search("Reservations[].Instances[].InstanceId")
-            ):
+            pages = ec2.get_paginator("describe_instances").paginate(Filters=filters)
+            return list(pages.search("Reservations[].Instances[].InstanceId"))
+
+    def _terminate(self, kind: str | None = None) -> None:
+        with self._aws("ec2") as ec2:
+            while ids := self._machines(_NOT_ENDED, kind):  # again, since the head may start a worker as it dies
                 ec2.terminate_instances(InstanceIds=ids)
                 ec2.get_waiter("instance_terminated").wait(InstanceIds=ids, WaiterConfig=_POLLING)
 

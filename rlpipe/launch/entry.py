@@ -11,6 +11,15 @@ from pathlib import Path
 from rlpipe.core.errors import ConfigError
 from rlpipe.runs import remote
 
+VARIABLES_FILE = ".rlpipe-variables.json"
+OUTPUTS = "RLPIPE_OUTPUTS"  # a variable: the folder that outputs/ is to lead to
+
+
+def load_variables() -> None:
+    """Those that came with the code. Ray's workers call this too, as they start in its folder."""
+    if (path := Path(VARIABLES_FILE)).exists():
+        os.environ.update(json.loads(path.read_text(encoding="utf-8")))
+
 
 def holds_a_run(run_dir: str) -> bool:
     return any(remote.exists(f"{run_dir.rstrip('/')}/{name}") for name in ("config.yaml", "sweep.json"))
@@ -24,6 +33,10 @@ def main(job_file: str, code: str | None = None) -> None:
     if code:
         shutil.unpack_archive(code, folder := tempfile.mkdtemp(prefix="rlpipe-code-"))
         os.chdir(folder)
+    load_variables()
+    if (outputs := os.environ.get(OUTPUTS)) and not os.path.lexists("outputs"):
+        (lasting := Path(outputs).expanduser()).mkdir(parents=True, exist_ok=True)
+        Path("outputs").symlink_to(lasting)
     try:
         arguments = ["resume", job["run_dir"]] if holds_a_run(job["run_dir"]) else job["arguments"]
     except ConfigError as error:

@@ -1,7 +1,9 @@
 """Compute Engine. The cluster gets a network of its own, since a project's default one opens SSH to the world."""
 
 import functools
+import importlib
 import json
+import time
 
 from rlpipe.core.errors import ConfigError
 from rlpipe.launch import shell
@@ -11,7 +13,9 @@ from rlpipe.launch.settings import GcpSettings
 from rlpipe.launch.shell import Step
 
 _SUBNET = "10.80.0.0/16"
-_ROLE = "rlpipeHead"  # shared by all launches and never deleted: a deleted role's name stays taken for weeks
+# Shared by all launches and never deleted: a deleted role's name stays taken for weeks. Unbound, they grant nothing.
+_ROLE, _DISABLER = "rlpipeHead", "rlpipeDisabler"
+_DELETE_S = 30
 _ACCOUNTS = "iam service-accounts"
 _ROLES = ("head", "work")  # an account's name holds 30 characters
 _PERMISSIONS = (
@@ -36,9 +40,8 @@ class Gcp(RayCloud):
     def _account(self, role: str) -> str:
         return f"{self.plan.name}-{role}@{self.settings.project}.iam.gserviceaccount.com"
 
-    def render(self) -> None:
-        super().render()
-        self.render_cluster(
+    def render_cluster(self) -> None:
+        self.write_cluster_file(
             region=self._region,
             head_account=self._account("head"),
             worker_account=self._account("work"),
@@ -52,7 +55,6 @@ class Gcp(RayCloud):
         require(
             self._gcloud("auth application-default print-access-token"), "Run gcloud auth application-default login."
         )
-        # Ray would create a project that it does not find.
         require(
             self._gcloud(f"projects describe {self.settings.project}"),
             "Run gcloud auth login, and check launch.project.",
@@ -84,6 +86,7 @@ class Gcp(RayCloud):
             ),
             ("compute firewall-rules", f"{name}-inside"): f"--network={name} --allow=tcp,udp --source-ranges={_SUBNET}",
             ("iam roles", _ROLE): f"--permissions={','.join(_PERMISSIONS)}",
+            ("iam roles", _DISABLER): "--permissions=iam.serviceAccounts.disable",
         }
         steps = [
             Step(self._on(kind, "create", item, more), unless=self._on(kind, "describe", item))
@@ -98,7 +101,7 @@ class Gcp(RayCloud):
     def down(self) -> list[Step]:
         name = self.plan.name
         # Deleting a machine that has just gone by itself is an error.
-        steps = [self.ray_down(), Step(self._instances("ANY-THAT-REMAIN"), self._delete_instances, tries=3)]
+        steps = [Step(self._instances("ITS-MACHINES"), self._delete_instances, tries=3)]
         # A binding is absent if `up` failed early, and is void once its account is gone.
         steps += [Step(words, functools.partial(self.shell.succeeds, words)) for words in self._bindings("remove")]
         for account in map(self._account, _ROLES):
@@ -111,7 +114,32 @@ class Gcp(RayCloud):
             ("compute networks", name),  # last, since `exists` looks for it
         ):
             steps.append(Step(self._on(kind, "delete", item), only_if=self._find(kind, item)))
-        return steps
+        return [*steps, *super().down()]
+
+    def head_is_up(self) -> bool:
+        wanted = f"labels.ray-cluster-name~^{self.plan.name}$ AND labels.ray-node-type=head AND status=RUNNING"
+        question = [*self._gcloud("compute instances list --format=value(name)"), f"--filter={wanted}"]
+        return bool(self.shell.ask(question).strip())
+
+    def end_from_within(self) -> None:
+        """Through the client that Ray's autoscaler uses, since an image need not have gcloud."""
+        discovery = importlib.import_module("googleapiclient.discovery")
+        instances = discovery.build("compute", "v1", cache_discovery=False).instances()
+        accounts = discovery.build("iam", "v1", cache_discovery=False).projects().serviceAccounts()
+        place = {"project": self.settings.project, "zone": self.settings.zone}
+
+        def machines(kind: str) -> list[str]:
+            wanted = f"(labels.ray-cluster-name = {self.plan.name}) AND (labels.ray-node-type = {kind})"
+            return [found["name"] for found in instances.list(**place, filter=wanted).execute().get("items", [])]
+
+        while workers := machines("worker"):  # the head goes last, since nothing else would try again
+            for name in workers:
+                instances.delete(**place, instance=name).execute()
+            time.sleep(_DELETE_S)
+        for name in machines("head"):
+            instances.delete(**place, instance=name).execute()
+        for role in reversed(_ROLES):
+            accounts.disable(name=f"projects/{self.settings.project}/serviceAccounts/{self._account(role)}").execute()
 
     def _delete_instances(self) -> None:
         question = f"compute instances list --filter=labels.ray-cluster-name~^{self.plan.name}$ --format=value(name)"
@@ -126,6 +154,7 @@ class Gcp(RayCloud):
         grants = [
             ("head", "projects", project, f"projects/{project}/roles/{_ROLE}"),
             ("head", _ACCOUNTS, self._account("work"), "roles/iam.serviceAccountUser"),  # to start the workers
+            *(("head", _ACCOUNTS, self._account(role), f"projects/{project}/roles/{_DISABLER}") for role in _ROLES),
             *((role, "storage buckets", bucket, "roles/storage.objectUser") for role in _ROLES),
             *(
                 ("head", "storage buckets", f"gs://{url.split('/')[2]}", "roles/storage.objectViewer")

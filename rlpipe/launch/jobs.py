@@ -6,19 +6,22 @@ import logging
 import os
 import secrets
 import shlex
+import shutil
+import tempfile
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from rlpipe.core.errors import ConfigError, RunError
-from rlpipe.launch import payload
+from rlpipe.launch import entry, payload
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.shell import Step
 from rlpipe.launch.tail import Tail
 from rlpipe.launch.target import ENTRY, JOB_FILE, State, Target
 
 _TIMEOUT_S = (10, 300)  # to connect, and to answer or take the code
+FORGOTTEN = State("lost", "the cluster no longer knows the job")
 
 
 class RayJobs(Target):
@@ -28,6 +31,11 @@ class RayJobs(Target):
         super().__init__(plan, folder)
         self._id_file = folder / "job-id"
         self._tail = Tail(self._stream, self.log)
+
+    @property
+    def job_id(self) -> str:
+        """Empty until a job has been submitted."""
+        return self._id_file.read_text() if self._id_file.exists() else ""
 
     def render(self) -> None:
         self.left_out = payload.copy_code(self.plan, self.folder / "code", self.settings.exclude, self.folder)
@@ -56,15 +64,15 @@ class RayJobs(Target):
         return []  # the cluster is not ours
 
     def state(self) -> State:
-        if not self._id_file.exists():
+        if not self.job_id:
             return State("absent")
         try:
             with self._client() as client:
-                job = _find(client, self._id_file.read_text())
+                job = _find(client, self.job_id)
         except RunError as error:
             return State("unknown", str(error))
         if job is None:
-            return State("lost", "the cluster no longer knows the job")
+            return FORGOTTEN
         status, code = str(job.status.value).lower(), job.driver_exit_code
         if status != "failed":
             return State({"succeeded": "finished"}.get(status, status), exit_status=code)  # type: ignore[arg-type]
@@ -75,7 +83,7 @@ class RayJobs(Target):
 
     def log(self) -> str:
         with self._client() as client:
-            return client.get_job_logs(self._id_file.read_text()) if self._id_file.exists() else ""
+            return client.get_job_logs(self.job_id) if self.job_id else ""
 
     def new_output(self, ended: bool) -> str:
         return self._tail.read(ended)
@@ -85,7 +93,7 @@ class RayJobs(Target):
 
     def stop(self) -> None:
         with self._client() as client:
-            client.stop_job(self._id_file.read_text())
+            client.stop_job(self.job_id)
 
     def connect(self) -> tuple[str, dict[str, str]]:
         """The address of the Jobs API, and any headers beyond the token that Ray finds by itself."""
@@ -94,19 +102,24 @@ class RayJobs(Target):
 
     def _stream(self) -> AsyncIterator[str]:
         with self._client() as client:
-            return client.tail_job_logs(self._id_file.read_text())
+            return client.tail_job_logs(self.job_id)
+
+    def _next_id(self) -> str:
+        return f"{self.plan.name}-{secrets.token_hex(2)}"
 
     def _submit(self) -> None:
         self._tail.close()
         self._tail = Tail(self._stream, self.log)
-        job_id = f"{self.plan.name}-{secrets.token_hex(2)}"
-        self._id_file.write_text(job_id)  # first, so that an interrupt finds the job
-        with self._client() as client:
-            client.submit_job(
-                submission_id=job_id,
-                entrypoint=shlex.join(["exec", "python", *ENTRY, JOB_FILE]),
-                runtime_env={"working_dir": str(self.folder / "code"), "env_vars": self.job_env()},
-            )
+        self._id_file.write_text(self._next_id())  # first, so that an interrupt finds the job
+        with tempfile.TemporaryDirectory(prefix="rlpipe-") as scratch, self._client() as client:
+            runtime_env = {"working_dir": str(self.folder / "code"), "env_vars": self.job_env()}
+            if values := self.private_values():  # with the code, since Ray's dashboard and logs show `env_vars`
+                code = shutil.copytree(self.folder / "code", Path(scratch, "code"))
+                (code / entry.VARIABLES_FILE).write_text(json.dumps(values), encoding="utf-8")
+                hook = f"{entry.__name__}.{entry.load_variables.__name__}"
+                runtime_env |= {"working_dir": str(code), "worker_process_setup_hook": hook}
+            entrypoint = shlex.join(["exec", "python", *ENTRY, JOB_FILE])
+            client.submit_job(submission_id=self.job_id, entrypoint=entrypoint, runtime_env=runtime_env)
 
     @contextlib.contextmanager
     def _client(self) -> Iterator[Any]:

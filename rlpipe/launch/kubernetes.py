@@ -22,7 +22,7 @@ _MOUNT = "/rlpipe"
 class Kubernetes(Target):
     files = ("rayjob.yaml", "code.yaml", JOB_FILE, "image")
     settings: KubernetesSettings
-    keeps_ended_jobs = True
+    starts_afresh = True  # KubeRay would leave a RayJob that has ended as it is
     sends_wandb_login = True
 
     def __init__(self, plan: Plan, folder: Path) -> None:
@@ -46,6 +46,7 @@ class Kubernetes(Target):
             "rayjob.yaml",
             entrypoint=" ".join(["python", *ENTRY, f"{_MOUNT}/{JOB_FILE}", f"{_MOUNT}/code.zip"]),
             mount=_MOUNT,
+            secrets=[*filter(None, [self.settings.env_secret]), *[f"{self.plan.name}-env"] * bool(self.private_env)],
             # Kubernetes reads $(NAME) in a value as a reference, and $$ as $.
             env={name: value.replace("$", "$$") for name, value in self.job_env().items()},
         )
@@ -78,6 +79,8 @@ class Kubernetes(Target):
         steps.append(Step(self._apply("code.yaml")))
         if self.wandb_login:
             steps.append(Step(self._apply("-"), self._send_wandb_key))
+        if self.private_env:
+            steps.append(Step(self._apply("-"), lambda: self._send_secret("env", self.private_values())))
         return [*steps, Step(self._apply("rayjob.yaml"))]
 
     def down(self) -> list[Step]:
@@ -128,16 +131,15 @@ class Kubernetes(Target):
         return json.loads(found).get("status", {}) if found.strip() else None
 
     def _send_wandb_key(self) -> None:
-        labels = {"app.kubernetes.io/name": "rlpipe", "app.kubernetes.io/instance": self.plan.name}
-        secret = {
-            "apiVersion": "v1",
-            "kind": "Secret",
-            "metadata": {"name": f"{self.plan.name}-wandb", "labels": labels},
-        }
         assert self.wandb_login
         # The URL goes with its key, since the login may have changed since the RayJob was written.
-        values = {"key": self.wandb_login.key, "url": self.wandb_login.base_url}
-        self.shell.ask(self._apply("-"), json.dumps(secret | {"stringData": values}))
+        self._send_secret("wandb", {"key": self.wandb_login.key, "url": self.wandb_login.base_url})
+
+    def _send_secret(self, suffix: str, values: dict[str, Any]) -> None:
+        labels = {"app.kubernetes.io/name": "rlpipe", "app.kubernetes.io/instance": self.plan.name}
+        metadata = {"name": f"{self.plan.name}-{suffix}", "labels": labels}
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": values}
+        self.shell.ask(self._apply("-"), json.dumps(secret))
 
     def _apply(self, *names: str) -> list[str]:
         # On the server, since the client would copy each object, secret or large, into an annotation.

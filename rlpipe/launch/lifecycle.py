@@ -26,7 +26,7 @@ _TARGETS: dict[str, type[Target]] = {
 }
 _POLL_S = 3
 _LONGEST_POLL_S = 30  # a long job is asked after less often, for the sake of a shared scheduler
-_SILENCE_S = 600  # how long a cluster may not answer before it counts as lost
+_SILENCE_S = 600  # how long a cluster may not answer before the command stops following it
 _SEEN = "followed.log"  # a copy of the job's output, which outlives the cluster
 _LAST = "last-state"
 _STARTED = "started"  # a file: this folder is the only handle on something that may cost money
@@ -62,33 +62,44 @@ def check_unused(target: Target) -> None:
 def run(target: Target, keep: bool, detach: bool) -> None:
     (target.folder / _STARTED).touch()
     (target.folder / _ENDED).unlink(missing_ok=True)
-    submitted = False
+    target.plan = target.plan.model_copy(update={"keep": keep})
+    if target.starts_afresh:
+        _down(target)
+    submitted, hurried, leaves_it = False, False, False
     try:
-        if target.keeps_ended_jobs:
-            _down(target)
         _up(target)
         submitted = True
         say(f"submitted; to end it from another terminal: {command(target, 'down')}")
-        if detach:
+        if leaves_it := detach:
             say(f"to follow it: {command(target, 'logs')} --follow")
             return
         state = _see_through(target)
+        # The silence may well be this machine's, so it is no reason to end anything.
+        if leaves_it := state.phase == "unknown" and not (target.folder / _ENDED).exists():
+            raise RunError(
+                f"the cluster has not answered for {_SILENCE_S // 60} minutes, and the job may well be running: "
+                f"{state.detail}\nTo follow it again: {command(target, 'logs')} --follow. "
+                f"At its end, use fetch and down."
+            )
     except KeyboardInterrupt:
         say("saving and stopping; interrupt again to skip the save")
+        hurried = True
         stop(target)
+        hurried = False
         raise
     finally:
-        if not (detach and submitted):
-            _conclude(target, keep, submitted)
+        if not leaves_it:
+            _conclude(target, keep, submitted, hurried)
     if state.phase != "finished":
         kind = ConfigError if state.exit_status == 2 else RunError
         raise kind(f"the job ended as {state}.\nTo continue it from its last checkpoint: {command(target, 'up')}")
 
 
 def follow(target: Target) -> State:
-    """Print the job's output until it ends."""
+    """Print the job's output until it ends, or until the cluster has been silent for long."""
     began_at = heard_at = time.monotonic()
-    last, noted = None, 0
+    last: State | str | None = None
+    noted = 0
     while True:
         state = target.state()
         if state.phase == "unknown":
@@ -99,13 +110,13 @@ def follow(target: Target) -> State:
                 if state.phase != "absent" and (text := target.new_output(ended=not state.live)):
                     say(text, end="")
                     noted = _note(target.folder / _SEEN, text, noted)
-        if state.phase != last:
+        if (news := state if state.phase == "running" else state.phase) != last:
             say(f"job: {state}")
             _note(target.folder / _LAST, str(state))
-            last = state.phase
+            last = news
         if state.phase == "unknown" and not (target.folder / _ENDED).exists():
             if time.monotonic() > heard_at + _SILENCE_S:
-                return State("lost", state.detail)
+                return state
         elif not state.live:
             return state
         time.sleep(min(_POLL_S + (time.monotonic() - began_at) / 100, _LONGEST_POLL_S))
@@ -128,7 +139,7 @@ def log_of(target: Target) -> str:
 
 
 def stop(target: Target) -> None:
-    """Let the job save. A cluster that does not answer is taken down all the same."""
+    """Let the job save, if it can be reached."""
     with contextlib.suppress(RunError, OSError):
         if target.state().live:
             target.stop()
@@ -137,10 +148,11 @@ def stop(target: Target) -> None:
                 time.sleep(1)
 
 
-def end(target: Target) -> None:
+def end(target: Target, force: bool = False) -> None:
     (target.folder / _ENDED).touch()
-    stop(target)
-    _down(target)
+    if not force:
+        stop(target)
+    _down(target, force)
 
 
 def fetch(target: Target, to: Path | None = None) -> Path:
@@ -173,13 +185,18 @@ def _up(target: Target) -> None:
         target.shell.take(step)
 
 
-def _down(target: Target) -> None:
+def _down(target: Target, force: bool = False) -> None:
     try:
         if target.exists():
+            if not force:
+                target.await_results()
             for step in target.down():
                 target.shell.take(step)
     except RunError as error:
-        raise RunError(f"{error}\nThe cluster may still be running. Try again: {command(target, 'down')}") from error
+        raise RunError(
+            f"{error}\nThe cluster may still be running. Try again: {command(target, 'down')}"
+            + " (--force gives up what is not saved)" * (not force)
+        ) from error
     except KeyboardInterrupt:
         say(f"the cluster may still be running; to end it: {command(target, 'down')}")
         raise
@@ -196,11 +213,11 @@ def _see_through(target: Target) -> State:
     return state
 
 
-def _conclude(target: Target, keep: bool, submitted: bool) -> None:
+def _conclude(target: Target, keep: bool, submitted: bool, hurried: bool) -> None:
     if keep:
         say(f"the cluster is kept, and costs money until: {command(target, 'down')}")
     else:
-        _down(target)
+        _down(target, hurried)
     if submitted:
         try:
             say(f"results: {fetch(target)}")

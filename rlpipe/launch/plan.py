@@ -24,6 +24,7 @@ class Plan(Section):
     address: str | None = None  # of the Jobs API, where the cluster is already up
     reads: tuple[str, ...] = ()  # the URLs of runs that `init_from` names
     keep: bool = False  # for a cluster that would otherwise end by itself
+    variables: tuple[str, ...] = ()  # those that the job's config refers to; their values are never saved
     wandb: bool = False
     placement_timeout_s: float = 600
     placeholders: tuple[str, ...] = ()  # keys that a dry run had to make up

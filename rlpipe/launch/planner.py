@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 from rlpipe.config import preflight
 from rlpipe.config.compose import compose, key_of
@@ -13,7 +12,10 @@ from rlpipe.config.environment import take_auto_keys
 from rlpipe.config.games import locate_opponent
 from rlpipe.core.config import Experiment, parse
 from rlpipe.core.errors import ConfigError
+from rlpipe.core.secrets import without_password
 from rlpipe.core.store import is_url
+from rlpipe.core.variables import hidden, hiding, references_in, resolved, values_of
+from rlpipe.launch import variables
 from rlpipe.launch.payload import CONFIG_DIR
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.settings import Pools, parse_settings
@@ -51,8 +53,11 @@ def make_plan(
     points = sweep.points()[:: max(1, len(sweep.seeds))] if sweep else []
     each = [sweep.overrides_at(point) for point in points] if sweep else [list(overrides)]
     composed = [compose(these, config_dir) for these in each]
-    configs = [values for values, _ in composed]
+    written = [values for values, _ in composed]  # with references to variables, where `configs` has their values
+    configs = [resolved(values) for values in written]
+    private = values_of(references_in(written).values())
     launch = _launch_section(configs, composed[0][1].get("cluster"), address)
+    launch |= {key: written[0]["launch"][key] for key in variables.KEPT_SETTINGS if key in launch}
     parse_settings(launch)
     launch["name"] = launch.get("name") or time.strftime("rlpipe-%Y%m%d-%H%M%S")
     folder = (out or Path("outputs", "launch", launch["name"])).absolute()
@@ -62,7 +67,10 @@ def make_plan(
     settings = parse_settings(launch)
     run_dir = _run_dir(launch, given and str(given), folder, warn)
 
-    trials = [_experiment(values, settings.target) for values in configs]
+    with hiding(private):
+        trials = [_experiment(values, settings.target) for values in configs]
+    for values in written:
+        _check_password(values["transport"].get("url") or "")
     at_once = min(sweep.num_trials, sweep.config.max_concurrent or _MOST_AT_ONCE[sweep.config.search]) if sweep else 1
     copies = min(at_once, max(1, len(sweep.seeds))) if sweep else 1
     lay_out(settings, [Demand.of(trial.cluster) for trial in trials], 1)  # before torch loads
@@ -70,12 +78,14 @@ def make_plan(
         why = _PLACEHOLDERS[missing[0]][1]
         cure = " ".join(f"launch.{key}={_PLACEHOLDERS[key][2]}" for key in missing)
         raise ConfigError(f"launch.{missing[0]} is not set, and {why}.\nAdd {cure}.")
-    demands = [Demand.of(trial.cluster, _rehearse(trial, dry_run, warn)) for trial in trials]
+    with hiding(private):
+        replays = [_rehearse(trial, dry_run, lambda text: warn(hidden(text, private))) for trial in trials]
+    demands = [Demand.of(trial.cluster, size) for trial, size in zip(trials, replays, strict=True)]
     groups, at_once = lay_out(settings, demands * copies, at_once)
     for key in missing:
         warn(f"launch.{key} is not set, so the files hold the placeholder {launch[key]}.")
 
-    arguments = _remote_overrides(overrides, each, configs, config_dir)
+    arguments = _remote_overrides(overrides, each, written, config_dir)
     arguments += [f"run_dir={run_dir}", *([f"sweep.max_concurrent={at_once}"] if sweep else [])]
     config_dir = config_dir and str(Path(config_dir).resolve())
     options = ["--config-dir", config_dir if settings.target == "slurm" else CONFIG_DIR] if config_dir else []
@@ -90,6 +100,7 @@ def make_plan(
         address=address,
         reads=tuple(sorted({run for values in configs for run in _runs_read(values).values() if is_url(run)})),
         keep=keep,
+        variables=tuple(sorted(set().union(*map(variables.needed_by_the_job, written)) - set(settings.env))),
         wandb=any(trial.logger.wandb and trial.logger.mode in ("auto", "online") for trial in trials),
         placement_timeout_s=max(trial.cluster.placement_timeout_s for trial in trials),
         placeholders=tuple(missing),
@@ -185,9 +196,15 @@ def _experiment(values: Values, target: str) -> Experiment:
     config = parse(Experiment, values | {"run_dir": "", "work_dir": str(Path.cwd())})
     if target != "existing" and config.cluster.address != "auto":
         raise ConfigError(f"cluster={target} makes its own cluster.\nLeave cluster.address at auto.")
-    if urlparse(config.transport.url or "").password:
-        raise ConfigError("the launcher writes its overrides into files.\nTake the password out of transport.url.")
     return config
+
+
+def _check_password(url: str) -> None:
+    if without_password(url) != url:
+        raise ConfigError(
+            "transport.url holds a password, and the launcher writes its overrides into files.\n"
+            "Give the password as ${oc.env:NAME}."
+        )
 
 
 def _runs_read(values: Values) -> dict[str, str]:

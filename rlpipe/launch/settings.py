@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 
 from rlpipe.core.config import Count, Positive, Section, Whole, parse
 from rlpipe.core.errors import ConfigError, suggest
+from rlpipe.launch.variables import KEPT_SETTINGS, has_reference, without_references
 
 _WIDEST_PREFIX = 8
 _SECRETS = ("WANDB_API_KEY", "RAY_AUTH_TOKEN", "RLPIPE_REDIS_PASSWORD", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -23,16 +24,10 @@ def _narrow_range(cidr: str) -> str:
     return str(network)
 
 
-def _not_secret(name: str) -> str:
-    if name in _SECRETS:
-        raise ValueError("launch.env is written into files, so it takes no secret")
-    return name
-
-
 # The strictest of the rules for a RayJob, a GCP service account and a CloudFormation stack.
 Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{1,23}[a-z0-9]$")]
 Word = Annotated[str, Field(pattern=r"^[\w.,:/@+=-]+$")]  # safe in every file format and shell
-Variable = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$"), AfterValidator(_not_secret)]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
 
 
 class Nodes(Section):
@@ -115,13 +110,26 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     target = str(values.get("target"))
     if target not in _SCHEMAS:
         raise ConfigError(f"unknown launch.target {target}.\n{suggest(target, _SCHEMAS)}")
-    settings = parse(_SCHEMAS[target], values, "launch")
+    # `parse` would read the variables, which only a start needs.
+    kept = {key: values[key] for key in KEPT_SETTINGS if key in values}
+    settings = parse(_SCHEMAS[target], {**values, **without_references(kept)}, "launch").model_copy(update=kept)
     for key, nodes in settings:
         if isinstance(nodes, Nodes) and nodes.max_nodes is not None and nodes.min_nodes > nodes.max_nodes:
             raise ConfigError(
                 f"launch.{key}.min_nodes={nodes.min_nodes} is above launch.{key}.max_nodes={nodes.max_nodes}.\n"
                 "Lower the first or raise the second."
             )
+    for name in _SECRETS:
+        if name in settings.env and not has_reference(settings.env[name]):
+            raise ConfigError(
+                f"launch.env.{name} is written into files, so it takes no secret.\n"
+                f"Refer to a variable instead: '+launch.env.{name}=${{oc.env:{name}}}'."
+            )
+    if isinstance(settings, KubernetesSettings) and any(map(has_reference, settings.pip)):
+        raise ConfigError(
+            "launch.pip refers to a variable, whose value would be built into the image.\n"
+            "Install that package in a Dockerfile of your own."
+        )
     if settings.pip and not isinstance(settings, Pools):
         raise ConfigError(f"cluster={target} installs nothing.\nInstall the packages of launch.pip there yourself.")
     if isinstance(settings, SlurmSettings) and 2 * settings.save_s > 60 * settings.time_limit_min:

@@ -5,7 +5,7 @@ import sysconfig
 from pathlib import Path
 
 from rlpipe.core.errors import RunError
-from rlpipe.launch import shell
+from rlpipe.launch import shell, variables
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.settings import SlurmSettings
 from rlpipe.launch.shell import Step
@@ -42,7 +42,9 @@ class Slurm(Target):
             ray=str(Path(sysconfig.get_path("scripts"), "ray")),
             entry=[*ENTRY, str(self.folder / JOB_FILE)],
             log=str(self._log_file).replace("%", "%%").replace('"', '\\"'),
-            env={"PYTHONUNBUFFERED": "1"} | self.settings.env,
+            env={"PYTHONUNBUFFERED": "1"} | self.public_env,
+            private=list(self.private_env),
+            setup=self.setup_commands()[0],
             status_file=str(self._status_file),
         )
 
@@ -62,7 +64,11 @@ class Slurm(Target):
 
         def submit() -> None:
             self._status_file.unlink(missing_ok=True)
-            self._id_file.write_text(self.shell.ask(words).strip().partition(";")[0])
+            # sbatch hands its own variables to the job.
+            values = {name: variables.expand(text) for name, text in self.setup_commands()[1].items()}
+            values |= {f"RLPIPE_ENV_{name}": value for name, value in self.private_values().items()}
+            answer = shell.Shell(self.shell.log, self.env | values).ask(words)
+            self._id_file.write_text(answer.strip().partition(";")[0])
 
         return [Step(words, submit)]
 

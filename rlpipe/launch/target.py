@@ -15,6 +15,8 @@ from typing import Any, ClassVar, Literal
 import jinja2
 
 from rlpipe.core.errors import ConfigError
+from rlpipe.core.variables import reference
+from rlpipe.launch import variables
 from rlpipe.launch.plan import PLAN_FILE, Plan
 from rlpipe.launch.settings import Settings, parse_settings
 from rlpipe.launch.shell import Shell, Step
@@ -44,7 +46,7 @@ class State:
 
 class Target(ABC):
     files: tuple[str, ...]  # all that `render` writes into the folder
-    keeps_ended_jobs: ClassVar[bool] = False  # and would leave one as it is, if it were submitted again
+    starts_afresh: ClassVar[bool] = False  # what an earlier start has left must be taken down before the next
     sends_wandb_login: ClassVar[bool] = False
 
     def __init__(self, plan: Plan, folder: Path) -> None:
@@ -97,6 +99,13 @@ class Target(ABC):
     def stop(self) -> None:
         """Tell the job to save and end."""
 
+    def await_results(self) -> None:  # noqa: B027
+        """Raise RunError unless `down` can now destroy no result."""
+
+    def describe_cluster(self) -> str:
+        """What is there, for a launch that `exists`."""
+        return "up"
+
     def close(self) -> None:  # noqa: B027
         """Drop any connection."""
 
@@ -141,6 +150,8 @@ class Target(ABC):
         if self.plan.wandb and self.sends_wandb_login:
             lack = "offline unless the cluster has an API key, since this machine has none to send"
             lines.append(f"wandb: {self.wandb_login.base_url if self.wandb_login else lack}")
+        if self.private_env:
+            lines.append(f"variables that the job gets from here: {', '.join(self.private_env)}")
         return "\n".join(filter(None, [*lines, self.left_out]))
 
     @functools.cached_property
@@ -149,11 +160,39 @@ class Target(ABC):
         login = find_login() if self.plan.wandb and self.sends_wandb_login else None
         if not (login and login.key):
             return None
-        return replace(login, base_url=self.settings.env.get("WANDB_BASE_URL", login.base_url))
+        return replace(login, base_url=variables.expand(self.settings.env.get("WANDB_BASE_URL", login.base_url)))
 
     def job_env(self) -> dict[str, str]:
-        passed = {name: os.environ[name] for name in _PASSED if name in os.environ}
-        return passed | self.settings.env | {"PYTHONUNBUFFERED": "1", "RAY_JOB_STOP_WAIT_TIME_S": str(SAVE_S)}
+        """The job's variables that files and commands may show."""
+        passed = {name: os.environ[name] for name in _PASSED if name in os.environ and name not in self.private_env}
+        return passed | self.public_env | {"PYTHONUNBUFFERED": "1", "RAY_JOB_STOP_WAIT_TIME_S": str(SAVE_S)}
+
+    @property
+    def public_env(self) -> dict[str, str]:
+        return {name: text for name, text in self.settings.env.items() if not variables.has_reference(text)}
+
+    @property
+    def private_env(self) -> dict[str, str]:
+        """The job's variables that nothing may show, as references."""
+        given = {name: text for name, text in self.settings.env.items() if variables.has_reference(text)}
+        return {name: reference(name) for name in self.plan.variables} | given
+
+    def private_values(self) -> dict[str, str]:
+        return {name: variables.expand(text) for name, text in self.private_env.items()}
+
+    def setup_commands(self) -> tuple[list[str], dict[str, str]]:
+        """A command that refers to a variable travels as a variable itself. Returns those too, as references."""
+        commands, private = [], {}
+        for index, command in enumerate(getattr(self.settings, "setup", [])):
+            if variables.has_reference(command):
+                private[f"RLPIPE_SETUP_{index}"] = command
+            commands.append(f'eval "${{RLPIPE_SETUP_{index}:?}}"' if variables.has_reference(command) else command)
+        return commands, private
+
+    def check_variables(self) -> None:
+        """Raise ConfigError, with its name, if one that the launch will send is not set."""
+        for text in (*self.private_env.values(), *self.setup_commands()[1].values(), *self.settings.pip):
+            variables.expand(text)
 
 
 def read_template(path: str) -> str:

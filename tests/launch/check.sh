@@ -5,6 +5,7 @@
 #
 # Needs, besides `make install`:
 #   apt-get install iproute2 redis-server shellcheck slurm-client slurmctld slurmd
+#   .venv/bin/pip install google-api-python-client
 #   micromamba create -p "$TOOLS" -c conda-forge docker-compose etcd kubernetes-client kubernetes-server \
 #     terraform terraform-provider-aws terraform-provider-helm
 #   KUBERAY_CRDS: the folder ray-operator/config/crd/bases of a clone of KubeRay

@@ -73,6 +73,40 @@ def test_ray_accepts_the_cluster_file(target, capsys):
     assert "198.51.100.7/32" in everything
 
 
+def test_ray_sets_up_no_key_or_account_in_a_gcp_project():
+    from ray.autoscaler.sdk import bootstrap_config
+
+    dry_run("cluster=gcp")
+    config = bootstrap_config(load("cluster.yaml"), no_config_cache=True)  # with no credentials, and no client
+    assert (config["provider"]["type"], config["auth"]["ssh_private_key"]) == (
+        "gcp",
+        str(Path("out/ssh-key").absolute()),
+    )
+
+
+@pytest.mark.parametrize(("target", "running"), [("aws", "raylet"), ("gcp", "python -m rlpipe.launch.warden watch")])
+def test_a_machine_powers_off_once_neither_ray_nor_the_warden_runs(target, running):
+    dry_run(f"cluster={target}")
+    node = load("cluster.yaml")["available_node_types"]["runners"]["node_config"]
+    if target == "aws":
+        (script,) = yaml.safe_load(node["UserData"])["bootcmd"]
+        assert node["InstanceInitiatedShutdownBehavior"] == "terminate"
+    else:
+        (script,) = (item["value"] for item in node["metadata"]["items"] if item["key"] == "startup-script")
+    tools = {
+        "systemd-run": 'shift; shift; echo "$@" >>processes; exec /bin/sh "$@"',
+        "sleep": 'echo sleep >>events; [ "$1" = 5400 ] || /bin/sed -i 1d processes',
+        "pgrep": 'if [ "$1" = -x ]; then /bin/grep -x "$2" processes; else /bin/grep "$2" processes; fi',
+        "poweroff": "echo off >>events",
+    }
+    for name, text in tools.items():
+        (Path.home() / name).write_text(f"#!/bin/sh\n{text}\n")
+        (Path.home() / name).chmod(0o755)
+    Path("processes").write_text(f"{running}\n" * 2)
+    subprocess.run(["/bin/sh", "-c", script], env={"PATH": str(Path.home())}, check=True, timeout=10)
+    assert Path("events").read_text().split() == ["sleep", "sleep", "sleep", "off"]
+
+
 def test_a_worker_installs_once_and_can_install_again():
     from ray.autoscaler._private.util import prepare_config
     from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig

@@ -74,7 +74,8 @@ def _no_waiting(monkeypatch):
         ([], {"detach": True}, None, "up"),
         ([State("failed", "", 1)], {}, RunError, "up down"),
         ([State("failed", "", 2)], {}, ConfigError, "up down"),
-        ([LOST, State("unknown"), FINISHED], {}, None, "up down up down up down"),
+        ([LOST, LOST, FINISHED], {}, None, "up down up down up down"),
+        ([RUNNING, State("unknown"), FINISHED], {}, RunError, "up"),  # it may be this machine that is offline
         ([LOST, LOST, LOST, FINISHED], {}, RunError, "up down up down up down"),
         ([taken_down_from_elsewhere, FINISHED], {}, RunError, "up down"),
         ([interrupt, RUNNING], {}, KeyboardInterrupt, "up stop down"),
@@ -105,6 +106,30 @@ def test_a_failed_start_is_taken_down_even_when_detached():
 def test_a_failed_teardown_says_how_to_stop_paying():
     with pytest.raises(RunError, match="may still be running. Try again: rlpipe launch down"):
         lifecycle.run(Scripted(FINISHED, down=["false"]), keep=False, detach=False)
+
+
+@pytest.mark.parametrize("states", [[FINISHED], [LOST], [interrupt, RUNNING]])
+def test_only_force_takes_down_a_cluster_whose_results_are_not_stored(states):
+    def refuse():
+        raise RunError("not stored.")
+
+    target = Scripted(*states)
+    target.await_results = refuse
+    with pytest.raises(RunError, match="not stored.\n.*--force"):
+        lifecycle.run(target, keep=False, detach=False)
+    with pytest.raises(RunError, match="not stored"):
+        lifecycle.end(target)
+    assert "down" not in target.events
+    lifecycle.end(target, force=True)
+    assert target.events[-1] == "down"
+
+
+def test_a_second_interrupt_does_not_wait_for_the_results():
+    target = Scripted(interrupt, RUNNING, interrupt)
+    target.await_results = lambda: target.events.append("wait")
+    with pytest.raises(KeyboardInterrupt):
+        lifecycle.run(target, keep=False, detach=False)
+    assert target.events == ["up", "stop", "down"]
 
 
 def test_a_cluster_comes_down_although_its_folder_was_deleted():

@@ -1,5 +1,7 @@
 """The Jobs API of a real Ray head, alone and behind moto."""
 
+import base64
+import contextlib
 import json
 import os
 import signal
@@ -10,7 +12,19 @@ from pathlib import Path
 import psutil
 import pytest
 import yaml
-from launching import OWN_ENV, TINY, assert_online, isolate, launch, log_in, moto, ray_head, text_below, write_own_env
+from launching import (
+    OWN_ENV,
+    TINY,
+    assert_online,
+    isolate,
+    launch,
+    log_in,
+    moto,
+    ray_head,
+    stand_in_for_ssh,
+    text_below,
+    write_own_env,
+)
 from running import PATIENCE_S, rows_of, started, summary_of, wait_until
 from wandb_server import KEY, wandb_server
 
@@ -19,38 +33,6 @@ from rlpipe.launch.plan import Plan
 
 pytestmark = pytest.mark.slow
 TOKEN = "f00d" * 16
-
-# Stands in for ssh and rsync. It runs nothing, and leads a forwarded port to the local head.
-RECORDER = """
-import asyncio, json, os, shutil, sys
-from pathlib import Path
-
-home, tool, words = Path.home(), Path(sys.argv[0]).name, sys.argv[1:]
-with (home / "calls.jsonl").open("a") as calls:
-    print(json.dumps([tool, *words]), file=calls)
-if "ray start" in words[-1] and (home / "refuse").exists():
-    sys.exit(1)
-if tool == "rsync" and os.path.isfile(words[-2]):
-    shutil.copy(words[-2], home / f"sent-{Path(words[-1]).name}")
-    if words[-1].endswith(":~/.netrc"):
-        shutil.copy(words[-2], home / "head/.netrc")
-
-async def pipe(reader, writer):
-    while data := await reader.read(65536):
-        writer.write(data)
-        await writer.drain()
-    writer.close()
-
-async def forward(reader, writer):
-    theirs = await asyncio.open_connection("127.0.0.1", int(os.environ["HEAD_PORT"]))
-    await asyncio.gather(pipe(reader, theirs[1]), pipe(theirs[0], writer))
-
-async def serve(port):
-    await (await asyncio.start_server(forward, "127.0.0.1", port)).serve_forever()
-
-if "-L" in words:
-    asyncio.run(serve(int(words[words.index("-L") + 1].partition(":")[0])))
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -61,15 +43,25 @@ def _isolated(monkeypatch):
 
 @pytest.fixture
 def aws(monkeypatch):
-    (tools := Path.home() / "bin").mkdir()
-    for name in ("ssh", "rsync"):
-        (tools / name).write_text(f"#!{sys.executable}\n{RECORDER}")
-        (tools / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
+    stand_in_for_ssh(monkeypatch)
     with moto(monkeypatch) as session:
         image = session.client("ec2").describe_images(Owners=["amazon"])["Images"][0]["ImageId"]
         overrides = ["cluster=aws", "launch.bucket=results", "launch.ssh_cidr=198.51.100.7/32", "launch.name=trial-1"]
         yield session, ["--out=out", *overrides, f"launch.image={image}"]
+        for process in psutil.process_iter(["cmdline", "environ"]):
+            is_on_the_head = (process.info["environ"] or {}).get("HOME") == str(Path.home() / "head")
+            if is_on_the_head and "rlpipe.launch.warden" in " ".join(process.info["cmdline"]):
+                process.kill()
+
+
+@contextlib.contextmanager
+def cloud_head(monkeypatch, env=None):
+    """The Ray that the tunnel and the warden reach."""
+    Path("out").mkdir()
+    Path("out/token").write_text(TOKEN)  # the local head has to know it beforehand
+    with ray_head(TOKEN, env=(env or {}) | {"HOME": str(Path.home() / "head")}) as port:
+        monkeypatch.setenv("HEAD_PORT", str(port))
+        yield
 
 
 def instances(session):
@@ -82,15 +74,13 @@ def assert_nothing_is_left(session):
         "default"
     }
     assert session.client("iam").list_roles()["Roles"] == []
+    assert session.client("ec2").describe_key_pairs()["KeyPairs"] == []
+    assert not [*Path("out").glob("ssh-key*"), *Path("out").glob("token"), *Path.home().glob(".ssh/*")]
 
 
 def test_aws_from_ray_up_to_fetched_results(aws, monkeypatch):
     session, arguments = aws
-    Path("out").mkdir()
-    Path("out/token").write_text(TOKEN)  # the local head has to know it beforehand
-    (Path.home() / "head").mkdir()
-    with wandb_server() as wandb, ray_head(TOKEN, env=wandb.proxy | {"HOME": str(Path.home() / "head")}) as port:
-        monkeypatch.setenv("HEAD_PORT", str(port))
+    with wandb_server() as wandb, cloud_head(monkeypatch, wandb.proxy):
         log_in(wandb, "self-hosted", monkeypatch)
         printed = launch(*arguments, *OWN_ENV, *TINY, "logger.videos=false", "--keep", stdin="y\n")
         assert_online(wandb, "self-hosted", "out/results")
@@ -107,6 +97,9 @@ def test_aws_from_ray_up_to_fetched_results(aws, monkeypatch):
         (firewall,) = session.client("ec2").describe_security_groups(GroupIds=ids)["SecurityGroups"]
         ranges = [(rule["ToPort"], ip["CidrIp"]) for rule in firewall["IpPermissions"] for ip in rule["IpRanges"]]
         assert ranges == [(22, "198.51.100.7/32")]
+        boot = session.client("ec2").describe_instance_attribute(InstanceId=head["InstanceId"], Attribute="userData")
+        boot = yaml.safe_load(base64.b64decode(boot["UserData"]["Value"]))
+        assert boot["ssh_authorized_keys"] == [Path("out/ssh-key.pub").read_text().strip()]
         calls = (Path.home() / "calls.jsonl").read_text()
         assert "RAY_AUTH_MODE=token" in calls
         assert (Path.home() / "sent-auth_token").read_text() == TOKEN
@@ -115,12 +108,71 @@ def test_aws_from_ray_up_to_fetched_results(aws, monkeypatch):
         assert "exists there already" in launch(*arguments, "--out=other", "--yes", status=2)
 
         launch("down", "out")
-    assert "No nodes remaining" in Path("out/launch.log").read_text()  # `ray down` itself succeeded
     assert_nothing_is_left(session)
     assert "cluster: none" in launch("status", "out")
     launch("fetch", "out", "--out=again")
     assert summary_of("again")["status"] == "finished"
     assert "already holds a run" in launch(*arguments, "--out=other", "--yes", status=2)
+
+
+# The env runners fail unless both kinds of variable reach them.
+NEEDS_VARIABLES = """
+import os, gymnasium
+
+def make(token):
+    assert token == "s3cr3t-value" and ("AT_HOME" in os.environ or os.environ["HEADER"] == f"Bearer {token}")
+    return gymnasium.make("CartPole-v1")
+"""
+
+
+def test_aws_ends_itself_when_nobody_follows(aws, monkeypatch):
+    session, arguments = aws
+    Path("needs.py").write_text(NEEDS_VARIABLES)
+    own = ["env=gym", "env._target_=needs.make", "+env.kwargs.token=${oc.env:SIM}"]
+    with cloud_head(monkeypatch):
+        monkeypatch.setenv("SIM", "s3cr3t-value")  # which the head, started before, does not have
+        monkeypatch.setenv("AT_HOME", "1")
+        own.append("+launch.env.HEADER='Bearer ${oc.env:SIM}'")
+        printed = launch(*arguments, *own, *TINY, "logger=none", "--yes", "--detach")
+        tags = [{"Key": "ray-cluster-name", "Value": "trial-1"}, {"Key": "ray-node-type", "Value": "worker"}]
+        session.client("ec2").run_instances(
+            ImageId=instances(session)[0]["ImageId"],
+            MinCount=1,
+            MaxCount=1,
+            TagSpecifications=[{"ResourceType": "instance", "Tags": tags}],
+        )
+        iam = session.client("iam")
+        wait_until(lambda: "has ended" in (Path.home() / "head/rlpipe/warden.log").read_text())
+        wait_until(lambda: not iam.list_role_policies(RoleName="trial-1-head")["PolicyNames"])
+        assert [one["State"]["Name"] for one in instances(session)] == ["terminated"] * 2
+        assert iam.list_role_policies(RoleName="trial-1-worker")["PolicyNames"] == []
+        (job_log,) = Path("/tmp/ray").glob(f"session_2*/logs/job-driver-{Path('out/job-id').read_text()}.log")
+        rays_own = text_below(job_log.parent)
+    assert "job: finished\ncluster: its head has ended" in launch("status", "out")
+    assert "run folder" in (output := launch("logs", "out"))
+    launch("fetch", "out")
+    assert summary_of("out/results")["status"] == "finished"
+    assert "s3cr3t-value" not in printed + output + rays_own + text_below("out")
+    launch("down", "out")
+    assert_nothing_is_left(session)
+
+
+def test_aws_follows_and_saves_a_job_from_another_address(aws, monkeypatch):
+    session, arguments = aws
+    arguments += [*OWN_ENV, *TINY, "logger=none", "stop.env_steps=1e9", "checkpoint.every_s=null", "--yes"]
+    on_the_head = Path.home() / "head/rlpipe/outputs/remote/results/trial-1"
+    with cloud_head(monkeypatch), started("launch", *arguments) as (process, _):
+        wait_until(lambda: process.poll() is not None or rows_of(on_the_head))
+        (Path.home() / "moved").touch()
+        wait_until(lambda: process.poll() is not None or "through the bucket" in Path("out/last-state").read_text())
+        before = len(rows_of(on_the_head))
+        wait_until(lambda: len(rows_of(on_the_head)) > before)
+        os.killpg(process.pid, signal.SIGINT)
+        printed = "".join(process.communicate(timeout=2 * PATIENCE_S))
+    assert process.returncode == 130, printed
+    assert summary_of("out/results")["status"] == "interrupted"
+    assert len(rows_of("out/results")) > before
+    assert_nothing_is_left(session)
 
 
 def test_aws_creates_nothing_unasked_and_removes_a_cluster_that_failed_to_start(aws):

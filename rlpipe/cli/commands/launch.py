@@ -13,6 +13,7 @@ from pathlib import Path
 from rlpipe.api.interrupts import Interrupted
 from rlpipe.cli.arguments import Parser
 from rlpipe.core.errors import ConfigError, RunError
+from rlpipe.core.secrets import redacted
 from rlpipe.launch import lifecycle
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.shell import say
@@ -62,7 +63,7 @@ def _launch(argv: list[str]) -> None:
         )
     if args.dry_run:
         target.write()
-        say(f"{target.describe()}\nthe job: {shlex.join(['rlpipe', *target.plan.arguments])}")
+        say(f"{target.describe()}\nthe job: {shlex.join(['rlpipe', *map(_shown, target.plan.arguments)])}")
         say("files:\n" + "\n".join(f"  {target.folder / name}" for name in target.files))
         for title, steps in (("to start", target.up()), ("at the end", target.down())):
             if steps:
@@ -81,20 +82,27 @@ def _manage(verb: str, argv: list[str]) -> None:
         parser.add_argument("-f", "--follow", action="store_true", help="until the job ends; Ctrl-C leaves it running")
     elif verb == "fetch":
         parser.add_argument("--out", type=Path, metavar="DIR", help="default FOLDER/results")
+    elif verb == "down":
+        parser.add_argument("--force", action="store_true", help="at once; what is not yet in the bucket is lost")
     elif verb == "up":
+        parser.add_argument("--ssh-cidr", metavar="RANGE", help="a new launch.ssh_cidr, if your address has changed")
         _add_start_options(parser)
     args = parser.parse_args(argv)
-    target = lifecycle.open_target(Plan.load(args.folder), args.folder)
+    plan = Plan.load(args.folder)
+    if verb == "up" and args.ssh_cidr:
+        plan = plan.model_copy(update={"settings": plan.settings | {"ssh_cidr": args.ssh_cidr}})
+    target = lifecycle.open_target(plan, args.folder)
     if verb == "up":
         if unset := target.plan.placeholders:
             raise ConfigError(f"this dry run made up launch.{unset[0]}.\nSet it, and launch again.")
+        target.check_variables()
         target.check()
         if not lifecycle.was_started(target.folder):
             lifecycle.check_unused(target)
-            target.plan.save(target.folder)  # with what `check` has settled, such as kubectl's context
         with contextlib.closing(target):
             if (state := target.state()).live or state.phase == "unknown":
                 raise ConfigError(f"the job is {state}.\nEnd it first: {lifecycle.command(target, 'down')}")
+        target.plan.save(target.folder)  # with what `check` has settled, such as kubectl's context
         _start(target, args)
         return
     if not lifecycle.was_started(target.folder):
@@ -102,20 +110,21 @@ def _manage(verb: str, argv: list[str]) -> None:
     with contextlib.closing(target), _signals(target):
         if verb == "status":
             say(f"{target.plan.describe()}\njob: {lifecycle.status_of(target)}")
-            say(f"cluster: up, until {lifecycle.command(target, 'down')}" if target.exists() else "cluster: none")
+            left = target.exists() and f"{target.describe_cluster()}, until {lifecycle.command(target, 'down')}"
+            say(f"cluster: {left or 'none'}")
         elif verb == "logs":
             lifecycle.follow(target) if args.follow else say(lifecycle.log_of(target), end="")
         elif verb == "fetch":
             say(f"results: {lifecycle.fetch(target, args.out)}")
         else:
-            lifecycle.end(target)
+            lifecycle.end(target, args.force)
             say(f"{target.plan.name} is down; the results stay in {target.plan.run_dir}")
 
 
 def _add_start_options(parser: Parser) -> None:
     parser.add_argument("-y", "--yes", action="store_true", help="start without asking")
     parser.add_argument("--keep", action="store_true", help="leave the cluster up when the job ends")
-    parser.add_argument("--detach", action="store_true", help="return once the job is submitted; the cluster stays up")
+    parser.add_argument("--detach", action="store_true", help="return once the job is submitted")
 
 
 def _start(target: Target, args: argparse.Namespace) -> None:
@@ -157,6 +166,11 @@ def _signals(target: Target) -> Iterator[None]:
     finally:
         for signum, handler in before.items():
             signal.signal(signum, handler)
+
+
+def _shown(argument: str) -> str:
+    key, equals, value = argument.partition("=")
+    return f"{key}{equals}{redacted({key: value})[key]}"
 
 
 def _warn(message: str) -> None:

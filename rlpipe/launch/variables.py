@@ -1,0 +1,39 @@
+"""Values that the user gives as `${oc.env:NAME}`. A plan holds the reference, and the value is read when it is sent."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rlpipe.core.variables import REFERENCE, references_in, resolved, values_of
+
+# The settings that are free text. The others name the cluster's parts, which `down` must find without any variable.
+KEPT_SETTINGS = ("env", "setup", "pip")
+# These describe a machine, so the job reads its own.
+_OF_A_MACHINE = re.compile(
+    r"HOME|USER|LOGNAME|HOSTNAME|SHELL|PWD|TMPDIR|(LD_LIBRARY_|PYTHON)?PATH|VIRTUAL_ENV|CONDA_PREFIX"
+    r"|CUDA_VISIBLE_DEVICES|RAY_(ADDRESS|AUTH_\w+)|(SLURM|XDG)_\w+"
+)
+
+
+def needed_by_the_job(config: Mapping[str, Any]) -> set[str]:
+    """One that is unset here has a default in the config, or the config would not have been composed."""
+    texts = [text for path, text in references_in(config).items() if path[0] not in ("launch", "run_dir")]
+    return {name for name in values_of(texts) if not _OF_A_MACHINE.fullmatch(name)}
+
+
+def has_reference(text: str) -> bool:
+    return bool(REFERENCE.search(text))
+
+
+def without_references(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: without_references(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_references, value))
+    return REFERENCE.sub("", value) if isinstance(value, str) else value
+
+
+def expand(text: str) -> str:
+    """Raises ConfigError for a variable that is not set."""
+    value = resolved(text, path=("this launch",))
+    return "" if value is None else str(value)
