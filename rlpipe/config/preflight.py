@@ -105,6 +105,7 @@ def _checked(
     from rlpipe.algorithms.base import algorithm_class, parse_algorithm
     from rlpipe.algorithms.modules import get_weights
     from rlpipe.config.memory import algorithm_that_fits, check_memory, module_that_fits
+    from rlpipe.config.metric import check_metric
     from rlpipe.envs.gym import export_registration
     from rlpipe.envs.watchdog import watching
     from rlpipe.learning.checks import check_training
@@ -128,6 +129,7 @@ def _checked(
         config = parse(Experiment, values)
         check_makes_copies(config.env)
         environment.check_evaluation_env(config, spec)
+        check_metric(config)
     algorithm = algorithm_that_fits(kind, settings, spec, config)
     row_bytes = algorithm.replay_bytes_per_step(config.replay)
     if fit_capacity:

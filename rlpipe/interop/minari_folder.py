@@ -16,6 +16,7 @@ from rlpipe.acting.game_evaluator import GameEvaluator
 from rlpipe.algorithms.base import BaseAlgorithm
 from rlpipe.core.config import EnvConfig, EvaluationConfig, parse
 from rlpipe.core.errors import ConfigError
+from rlpipe.core.reports import Evaluation
 from rlpipe.core.spec import MASK, Observation
 from rlpipe.envs.dataset import require_minari
 from rlpipe.envs.games import Games, Turns
@@ -39,11 +40,15 @@ def write_minari(saved: Checkpoint, folder: Path, name: str, episodes: int | Non
         _dataset = dataset
 
     if not parse(EnvConfig, saved.config["env"], "env").is_game:
-        return score(saved, seed, functools.partial(Evaluator, envs_type=Recorded)).returns
+        return _finished(score(saved, seed, functools.partial(Evaluator, envs_type=Recorded)))
     agents = _RecordedAgents(dataset)
-    returns = score(saved, seed, agents.make_evaluator).returns
+    returns = _finished(score(saved, seed, agents.make_evaluator))
     agents.write_unfinished()
     return returns
+
+
+def _finished(evaluation: Evaluation) -> list[float]:
+    return [value for index, value in enumerate(evaluation.returns) if index not in evaluation.failures]
 
 
 class _Dataset:
@@ -102,7 +107,7 @@ class _RecordedAgents:
             self._write(seat)
 
     def _watch(self, turns: Turns, action: np.ndarray, is_ours: np.ndarray) -> None:
-        if any(episode.crash for episode in turns.ended):  # the evaluator plays it again
+        if any(episode.crash for episode in turns.ended):  # such an episode is left out
             self._playing.clear()
         if turns.ended:
             self.write_unfinished()
@@ -139,7 +144,7 @@ class _RecordedEnvs(Envs):
         step = super().step(action)
         assert isinstance(self._rows, list)
         self._rows.append((self._seen, self.spec.actions.decode(action), step.reward.copy(), step.terminated.copy()))
-        if step.crashed is not None:  # the evaluator plays that episode again
+        if step.crashed is not None:  # such an episode is left out
             self._rows = []
         return step
 

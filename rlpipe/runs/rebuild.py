@@ -45,5 +45,5 @@ def algorithm_from(config: dict[str, Any], spec: EnvSpec, counters: Counters, **
     config = resolved(config, POLICY)
     check_rebuildable(config, POLICY, "pass {} to rlpipe.load_policy or rlpipe.export_onnx")
     algorithm = make_algorithm(config["algorithm"], spec, parse(NetworkConfig, config["network"] | network, "network"))
-    algorithm.run_clock.set(counters.env_steps, counters.updates)
+    algorithm.run_clock.set(counters.kept_steps, counters.updates)
     return algorithm
