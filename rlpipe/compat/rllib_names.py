@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 from ray.rllib.algorithms import algorithm
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
@@ -19,11 +18,16 @@ def build_algorithm(config: Any, runner_options: Callable[[int], dict[str, Any]]
             self._remote_args |= runner_options(worker_index - 1)
             return super()._make_worker(worker_index=worker_index, **kwargs)
 
-    with (
-        mock.patch.object(algorithm, "EnvRunnerGroup", PlacedRunners),
-        mock.patch.object(trainable, "DEFAULT_STORAGE_PATH", logs),  # or it leaves a folder in the user's home
-    ):
+    before = vars(algorithm)["EnvRunnerGroup"], vars(trainable)["DEFAULT_STORAGE_PATH"]
+    _replace(PlacedRunners, logs)  # with its own path, it leaves a folder in the user's home
+    try:
         return config.build_algo()
+    finally:
+        _replace(*before)
+
+
+def _replace(runners: type, storage: str) -> None:
+    vars(algorithm)["EnvRunnerGroup"], vars(trainable)["DEFAULT_STORAGE_PATH"] = runners, storage
 
 
 def local_learner(built: Any) -> Any:
