@@ -10,6 +10,7 @@ from rlpipe.core.config import EnvConfig, EvaluationConfig, changed_env, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.objects import check_rebuildable, put
 from rlpipe.core.variables import references_in, resolved, values_of
+from rlpipe.envs.watchdog import watching
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runs.checkpoints import Checkpoint
 from rlpipe.runs.trust import PLAYING, Trust, admit, admit_opponent
@@ -56,5 +57,6 @@ def ready_to_play(saved: Checkpoint, trust: Trust = None) -> Checkpoint:
     admit_opponent(parse(EvaluationConfig, config["evaluation"], "evaluation").opponent, trust)
     check_rebuildable(config, ("network", "algorithm"), "play with rlpipe.load_policy(run_dir, {})")
     check_rebuildable(config, ("env",), _WITHOUT_THE_ENV)
-    adopt(env)
+    with watching(config["cluster"]["timeout_s"]):  # this imports the environment's module
+        adopt(env)
     return dataclasses.replace(saved, config=config)

@@ -19,6 +19,7 @@ from rlpipe.core.secrets import without_password
 from rlpipe.core.store import is_url
 from rlpipe.core.targets import LOCAL
 from rlpipe.core.variables import REFERENCE, hidden, hiding, references_in, resolved, values_of
+from rlpipe.envs.watchdog import watching
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.runs.folder import RunFolder
@@ -95,8 +96,9 @@ def _checked(
     allow_imports_from(config.work_dir)
     admit_opponent(config.evaluation.opponent, trust)
     evaluation_env = config.evaluation.env_like(config.env)
-    adopt(config.env)
-    adopt(evaluation_env)
+    with watching(config.cluster.timeout_s):  # these import the environment's module
+        adopt(config.env)
+        adopt(evaluation_env)
     if config.cluster.runtime == "ray":
         check_travels(values)
     check_callbacks(config.callbacks, warn)
@@ -107,7 +109,6 @@ def _checked(
     from rlpipe.config.memory import algorithm_that_fits, check_memory, module_that_fits
     from rlpipe.config.metric import check_metric
     from rlpipe.envs.gym import export_registration
-    from rlpipe.envs.watchdog import watching
     from rlpipe.learning.checks import check_training
 
     first = _first_policy(config.init_from) if config.init_from else None

@@ -13,6 +13,7 @@ from rlpipe.core.job import Job
 from rlpipe.distributed.redis import wire
 from rlpipe.distributed.redis.imports import for_actor
 from rlpipe.distributed.redis.link import BEAT_S, OUTAGE, Courier, connect, explain, is_refusal, resolve
+from rlpipe.envs.watchdog import watching
 
 _FIRST_CONTACT_S = 10.0  # a server that starts beside the actor may need a moment
 _SEAT_TTL_S = 30
@@ -35,7 +36,9 @@ class Guest:
         self.say(f"waiting for the run {self.name} at {resolve(self.url)[0]}")
         while True:
             run_id, job = self._find_run(patience)
-            if self._work(run_id, self._adapted(job)):
+            with watching(job.config.cluster.timeout_s):
+                has_ended = self._work(run_id, self._adapted(job))
+            if has_ended:
                 self.say("the run has ended")
                 return
             patience = self.wait_s

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 
 from rlpipe.compat.ray_names import env_creator
 from rlpipe.core.config import EnvConfig
-from rlpipe.envs.gym import adopted_id
+from rlpipe.envs.gym import adopted_id, import_registering
 
 
 class _Context(dict[str, Any]):
@@ -26,7 +25,7 @@ def adopt(config: EnvConfig) -> None:
     module, _, name = (config.id or "").rpartition(":")
     if module:
         with contextlib.suppress(Exception):  # making the environment reports it
-            importlib.import_module(module)
+            import_registering(config.id or "")
     if creator := env_creator(name):
         gymnasium.registry[adopted_id(name)] = Registration(adopted_id(name), functools.partial(_create, creator))
 
