@@ -59,7 +59,7 @@ def resume(folder: str, overrides: list[str]) -> None:
         for trial in sweep.trials:
             trial.error = None
             # A trial's reason for finishing is the key of the limit that it reached.
-            reason = outcome_of(place.path, trial, sweep.config.metric).reason
+            reason = outcome_of(place.path, trial, sweep).reason
             trial.extend |= reason in map(key_of, overrides) and not (sweep.rounds and reason == "stop.env_steps")
         jobs = Jobs(sweep)
         if sweep.rounds:

@@ -9,6 +9,7 @@ class Takeover(BaseModel):
     env_steps: int
     source: str  # that member's name
     setting: dict[str, str]
+    own_env_steps: int = 0  # how far it had trained the weights that it gave up, which is a little past the round's end
 
 
 class Rounds(BaseModel):

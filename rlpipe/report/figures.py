@@ -2,26 +2,28 @@
 
 import contextlib
 import io
+import math
 import textwrap
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from rlpipe.core import metrics
 from rlpipe.report.statistics import Band
-from rlpipe.report.study import Ranking
+from rlpipe.report.study import Ranking, show
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255", "#999933", "#444444")
 GREY = "#999999"
 AXES = {"env_steps": "env steps", "time_s": "seconds of training"}
 
 _WIDTH = 10  # inches
+_PANELS_IN_A_ROW, _MOST_NAMED_VALUES = 3, 4
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "rlpipe",  # the same runs give the same bytes
@@ -100,6 +102,59 @@ def intervals(ranking: Ranking, colours: Mapping[str, str]) -> str:
 
 
 @_styled()
+def scores_by_key(ranking: Ranking, keys: Sequence[str]) -> str:
+    """A panel for each key, with each run's score and interval against its value of that key."""
+    columns = min(len(keys), _PANELS_IN_A_ROW)
+    rows = -(-len(keys) // columns)
+    figure = Figure((_WIDTH, 0.4 + 2.6 * rows))
+    panels = figure.subplots(rows, columns, sharey=True, squeeze=False)
+    others = [run for standing in ranking.standings[1:] for run in standing.runs]
+    kinds = [
+        (others, COLOURS[0], "o", "a run"),
+        (ranking.standings[0].runs, COLOURS[1], "D", "a run of the first setting"),
+    ]
+    for axes, key in zip(panels.flat, keys, strict=False):
+        place = _scale_x(axes, [run.settings[key] for runs, *_ in kinds for run in runs if key in run.settings])
+        for runs, colour, marker, _ in kinds:
+            points = [(place(run.settings[key]), run.score, run.interval) for run in runs if key in run.settings]
+            axes.plot(
+                [x for x, *_ in points], [y for _, y, _ in points], marker, color=colour, markersize=4.5, alpha=0.8
+            )
+            if bars := [(x, *interval) for x, _, interval in points if interval]:
+                axes.vlines(*zip(*bars, strict=True), color=colour, alpha=0.4)
+        axes.set_xlabel(_label(key, 40))
+        axes.grid()
+    for axes in panels.flat[len(keys) :]:
+        axes.remove()
+    for axes in panels[:, 0]:
+        axes.set_ylabel(_label(ranking.unit, 30))
+    handles = [
+        Line2D([], [], color=colour, marker=marker, linestyle="", label=label) for _, colour, marker, label in kinds
+    ]
+    figure.legend(handles=handles, loc="outside lower center", ncols=2)
+    return _svg(figure)
+
+
+def _scale_x(axes: Any, values: Sequence[Any]) -> Callable[[Any], float]:
+    """Suit the x axis to a key's values, and return what places a value on it."""
+    if all(type(value) in (int, float) and math.isfinite(value) for value in values):
+        if values and 0 < 9.99 * min(values) < max(values):
+            axes.set_xscale("log")
+        if len(set(values)) <= _MOST_NAMED_VALUES:
+            axes.set_xticks(sorted(set(values)))
+        elif all(type(value) is int for value in values) and axes.get_xscale() == "linear":
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        return float
+    names = sorted(set(map(show, values)), key=lambda name: (len(name), name))
+    is_crowded = sum(map(len, names)) > 30
+    axes.set_xticks(range(len(names)), [_label(name, 20) for name in names], rotation=90 * is_crowded)
+    axes.set_xlim(-0.5, len(names) - 0.5)
+    return lambda value: names.index(show(value))
+
+
+@_styled()
 def histories(key: str, members: Mapping[str, np.ndarray]) -> str:  # [N, 2] each: env steps, and the value from there
     """A line for each member of a population, with a dot where it took another's weights."""
     figure = Figure((_WIDTH, 3.1 + 0.1 * min(len(members), len(COLOURS))))
@@ -149,7 +204,7 @@ def _rows(names: Sequence[str], panels: int) -> tuple[Figure, Any]:
 
 def _label(name: str, width: int) -> str:
     printable = "".join(character if character.isprintable() else " " for character in name)  # XML refuses the rest
-    return textwrap.fill(printable, width, max_lines=4, placeholder=" ...", break_on_hyphens=False)
+    return textwrap.fill(printable, width, max_lines=6, placeholder=" ...", break_on_hyphens=False)
 
 
 def _svg(figure: Figure) -> str:

@@ -12,14 +12,25 @@ import numpy as np
 
 from rlpipe.core import metrics
 from rlpipe.core.config import AtariProtocol
+from rlpipe.core.secrets import names_credential
 from rlpipe.envs.atari_scores import protocol_name
 from rlpipe.report import figures, tables
 from rlpipe.report.progress import ELO, EVALUATION, SUCCESS, TRAINING, WINS, is_share
 from rlpipe.report.runs import Run
 from rlpipe.report.statistics import band
-from rlpipe.report.study import FEW_RUNS, Ranking, Task, rank_across, rank_task, show, sort_into_tasks, tells_success
+from rlpipe.report.study import (
+    FEW_RUNS,
+    Ranking,
+    Task,
+    rank_across,
+    rank_task,
+    searched_keys,
+    show,
+    sort_into_tasks,
+    tells_success,
+)
 
-_MOST_TIME_BARS = 30
+_MOST_TIME_BARS, _MOST_KEYS = 30, 24
 _LARGEST_CARRIED = 5_000_000  # characters, of a file that the page offers for download
 # The end of each file's name.
 _CURVES = {EVALUATION: "evaluation", SUCCESS: "success", WINS: "wins", ELO: "elo", TRAINING: "training"}
@@ -55,6 +66,12 @@ def make_report(runs: Sequence[Run], problems: Sequence[str] = ()) -> Report:
         if ranking.standings:
             section.scores = f"{stem}-scores.svg"
             files[section.scores] = figures.intervals(ranking, section.colours)
+        scored = [run for standing in ranking.standings for run in standing.runs]
+        if task and (keys := searched_keys(scored)):
+            section.curves.append(f"{stem}-keys.svg")
+            files[section.curves[-1]] = figures.scores_by_key(ranking, keys[:_MOST_KEYS])
+            if len(keys) > _MOST_KEYS:
+                section.notes.append(f"The scores are drawn against the first {_MOST_KEYS} of {len(keys)} keys.")
         for metric in _CURVES if task else ():
             if svg := _curves(ranking.title, task or {}, metric, section.colours, points):
                 section.curves.append(f"{stem}-{_CURVES[metric]}.svg")
@@ -144,8 +161,12 @@ def _notes(ranking: Ranking, task: Task | None, num_here: int, num_settings: int
     if num_here > len(figures.COLOURS):
         notes.append(f"The figures show the best {len(figures.COLOURS)} of {num_here} settings.")
     if task and any(len(standing.scores) < FEW_RUNS for standing in ranking.standings):
-        notes.append(f"With fewer than {FEW_RUNS} runs an interval is too narrow, and one run has none: add seeds.")
-    steps = [run.progress.evaluation["env_steps"] for standing in ranking.standings for run in standing.runs]
+        notes.append(
+            f"With fewer than {FEW_RUNS} runs an interval is too narrow, and one run's shows only the noise "
+            "of its episodes: add seeds."
+        )
+    lasts = [run.progress.evaluation for standing in ranking.standings for run in standing.runs]
+    steps = [last["env_steps"] for last in lasts if last]
     if task and steps and max(steps) > 1.1 * min(steps):
         notes.append(
             f"These runs were scored after different amounts of training: {min(steps):,} to {max(steps):,} env steps."
@@ -190,12 +211,23 @@ def _warnings(tasks: Mapping[str, Task]) -> list[str]:
     counts = {
         "Failed, and left out of the statistics": sum(run.status == "failed" for run in runs),
         "Not evaluated yet": sum(run.status != "failed" and run.score is None for run in runs),
-        "Not finished, and scored by the latest evaluation": sum(r.counts and r.status != "finished" for r in runs),
+        "Not finished": sum(run.counts and run.status != "finished" for run in runs),
+        "Without a score on fresh episodes, and ranked by the last evaluation": sum(
+            run.counts and not run.fresh for run in runs
+        ),
         "Repeating another run's setting and seed, and counted as independent": sum(
             len(seeds := [repr(run.seed) for run in group if run.counts]) - len(set(seeds)) for group in groups
         ),
     }
-    return [f"{what}: {count} of {len(runs)} runs" for what, count in counts.items() if count]
+    warnings = [f"{what}: {count} of {len(runs)} runs" for what, count in counts.items() if count]
+    pooled = [run.settings for group in groups if len(group) > 1 for run in group]
+    unknown = {key for each in pooled for key, value in each.items() if "${oc.env:" in show(value)}
+    if keys := sorted(key for key in unknown if not any(map(names_credential, key.split(".")))):
+        warnings.append(
+            f"{', '.join(keys)} came from environment variables, whose values are not saved. "
+            "Runs that differ only in those count as seeds of one setting"
+        )
+    return warnings
 
 
 def number(value: Any) -> str:

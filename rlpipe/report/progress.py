@@ -19,7 +19,7 @@ WINS, ELO = "evaluation win rate", "Elo rating"
 
 _READ = {
     *(metrics.SAMPLED, metrics.TIME, metrics.UPDATES, metrics.RETURN),
-    *(metrics.EVAL_RETURN, metrics.EVAL_STEPS, metrics.EVAL_BEST, metrics.EVAL_SUCCESS, metrics.EVAL_ELO),
+    *(metrics.EVAL_RETURN, metrics.EVAL_STEPS, metrics.EVAL_BEST, metrics.EVAL_SUCCESS),
 }
 
 
@@ -27,28 +27,35 @@ _READ = {
 class Progress:
     last: Values  # of the newest row
     shares: Values  # of training time, by metric
-    evaluation: Values  # the one that scores the run, if any: env_steps, mean and perhaps success_rate
+    evaluation: Values  # the last one of its present task, if any: env_steps, mean and perhaps success_rate
     best: float | None
     tells_success: bool
     curves: dict[tuple[str, str], np.ndarray]  # metric and axis -> [N, 2], thinned
+
+
+def column_of(evaluation_metric: str) -> str:
+    """The logged metric that holds each evaluation's value of `evaluation.metric`."""
+    return metrics.EVAL_RETURN if evaluation_metric == "return" else f"evaluation/{evaluation_metric}"
 
 
 def is_share(name: str) -> bool:
     return name in (metrics.RUNNER_WAIT, metrics.LEARNER_WAIT) or name.startswith(metrics.PROFILE_PREFIX)
 
 
-def read_progress(folder: Path) -> Progress:
-    rows = _Metrics(folder / "metrics.jsonl")
+def read_progress(folder: Path, evaluation_metric: str = "return") -> Progress:
+    rows = _Metrics(folder / "metrics.jsonl", _READ | {column_of(evaluation_metric)})
     returns, successes, wins, ratings = _Curve(), _Curve(), _Curve(), _Curve()
     tells_success = metrics.EVAL_SUCCESS in rows.last
     scoring: Values = {}
-    best = None
+    best, disowned_until = None, rows.disowned_until
     for row in rows_backwards(folder / "evaluations.jsonl", "env_steps"):
         if "mean" not in row:
             continue
         steps, time_s = row["env_steps"], row.get("time_s", math.nan)
-        if steps > rows.disowned_until or (not scoring and metrics.EVAL_RETURN in rows.last):
+        if steps > disowned_until or (not scoring and metrics.EVAL_RETURN in rows.last):
             scoring, best = scoring or row, row["mean"] if best is None else max(best, row["mean"])
+        if row.get("ranked_anew"):  # the evaluations before it were of another task
+            disowned_until = math.inf
         tells_success |= "success_rate" in row
         returns.add(steps, time_s, row["mean"])
         successes.add(steps, time_s, row.get("success_rate", 0))  # an environment may speak only when it succeeds
@@ -88,7 +95,7 @@ class _Curve:
 class _Metrics:
     """A pass over metrics.jsonl, newest row first."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, names: set[str]) -> None:
         self.last: Values = {}
         self.training, self.returns, self.successes = _Curve(), _Curve(), _Curve()
         self.scoring: Values = {}
@@ -98,7 +105,7 @@ class _Metrics:
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])  # share times seconds, and seconds
         self._evaluated_at: float | None = None
         later: Values = {}
-        for row in rows_backwards(path, wanted=functools.cache(lambda name: name in _READ or is_share(name))):
+        for row in rows_backwards(path, wanted=functools.cache(lambda name: name in names or is_share(name))):
             self.last = self.last or row
             self._add_shares(later, row.get(metrics.TIME, 0))
             if metrics.RETURN in row:
@@ -114,15 +121,14 @@ class _Metrics:
     def _add_shares(self, row: Values, since_s: float) -> None:
         """Each row counts for the training time since the row before."""
         if (seconds := row.get(metrics.TIME, 0) - since_s) > 0:
-            for name in row.keys() - _READ:
+            for name in filter(is_share, row):
                 sums = self._sums[name]
                 sums[0] += row[name] * seconds
                 sums[1] += seconds
 
     def _add_evaluation(self, row: Values, later: Values) -> None:
         steps, time_s = row.get(metrics.EVAL_STEPS, row[metrics.SAMPLED]), row.get(metrics.TIME, 0)
-        has_fallen = row.get(metrics.EVAL_BEST, -math.inf) > later.get(metrics.EVAL_BEST, -math.inf)
-        if has_fallen and metrics.EVAL_ELO not in later:  # a higher rating may come with a lower return
+        if metrics.EVAL_BEST in row and metrics.EVAL_BEST not in later:  # a resume has given up that best policy
             self.disowned_until = max(self.disowned_until, steps)
         if steps == self._evaluated_at:  # the rows repeat each evaluation until the next
             self.returns.redate(time_s)

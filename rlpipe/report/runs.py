@@ -2,9 +2,10 @@
 
 import itertools
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,12 @@ import yaml
 
 from rlpipe.core.config import EnvConfig, EvaluationConfig, Section
 from rlpipe.core.errors import ConfigError
+from rlpipe.core.reports import Score
 from rlpipe.core.store import Store, is_url
+from rlpipe.report.credentials import Credentials
 from rlpipe.report.population import History, read_member
-from rlpipe.report.progress import Progress, read_progress
+from rlpipe.report.progress import Progress, column_of, read_progress
+from rlpipe.report.statistics import Interval
 from rlpipe.runs import remote
 from rlpipe.runs.history import settings_of
 
@@ -36,16 +40,33 @@ class Run:
     name: str
     seed: Any
     settings: dict[str, Any]
-    task: dict[str, Any]  # `env` and its keys, of the environment that it is evaluated on
+    task: dict[str, Any]  # the environment that it is evaluated on, and what is measured there
     status: str  # summary.json's, or "unfinished": live or killed
     reason: str
     progress: Progress
     history: History = field(default_factory=dict)  # of a population's member
+    fresh: Score | None = None  # summary.json's score. Unfinished runs and those of earlier releases have none.
+
+    @property
+    def metric(self) -> str:
+        """What its score is of."""
+        return str(self.task["evaluation.metric"])
+
+    @property
+    def sign(self) -> int:
+        """Times its score, higher is better."""
+        return -1 if self.task["evaluation.mode"] == "min" else 1
 
     @property
     def score(self) -> float | None:
-        """The last evaluation. The best of many is a lucky one."""
-        return self.progress.evaluation.get("mean")
+        """Its best policy's on fresh episodes, or else its last evaluation. The best of many is a lucky one."""
+        if self.fresh:
+            return self.fresh.mean
+        return self.progress.evaluation.get("mean") if self.metric == "return" else self.last(column_of(self.metric))
+
+    @property
+    def interval(self) -> Interval | None:
+        return (self.fresh.low, self.fresh.high) if self.fresh else None
 
     @property
     def counts(self) -> bool:
@@ -77,14 +98,17 @@ def load_runs(places: Sequence[str | Path]) -> tuple[list[Run], list[str]]:
             raise ConfigError(f"{place} holds no run with a readable config.yaml.\nName a run's or a sweep's folder.")
         for path, config in below.items():
             found.setdefault(url + str(path).removeprefix(str(folder)) if url else str(path), (path, config))
-    runs, problems = [], []
+    runs, problems, credentials = [], [], Credentials()
     for name, (path, config) in zip(_short_names(list(found)), found.values(), strict=True):
         try:
             if config is None:
                 raise ValueError("its config.yaml cannot be read")
-            runs.append(_load(path, name, config))
+            runs.append(_load(path, name, config, credentials))
         except (OSError, ValueError) as error:
             problems.append(f"{name} is left out: {error}")
+    hide = credentials.hide_in_text
+    runs = [replace(run, name=hide(run.name), reason=hide(run.reason)) for run in runs]
+    problems = list(map(hide, problems))
     if not runs:
         raise ConfigError(f"{problems[0]}.")
     return runs, problems
@@ -132,23 +156,34 @@ def _read_config(folder: Path) -> dict[str, Any] | None:
         return None
 
 
-def _load(folder: Path, name: str, config: dict[str, Any]) -> Run:
+def _load(folder: Path, name: str, config: dict[str, Any], credentials: Credentials) -> Run:
     try:
         summary = dict(json.loads((folder / "summary.json").read_bytes()))
     except (FileNotFoundError, TypeError, ValueError):
         summary = {}
     status, reason = str(summary.get("status", "unfinished")), str(summary.get("reason", ""))
+    first, history = read_member(folder)
+    config = credentials.hide_in_config(config)
     try:
         # A run from before a key existed is on the same task as one that has its default.
         env = _defaults(EnvConfig) | config["env"]
         evaluation = _defaults(EvaluationConfig) | config.get("evaluation", {})
         settings = settings_of(config | {"env": env, "evaluation": evaluation}) | _moved_limits(folder.parent)
-        task = _task(env, evaluation["env"])
+        task = _task(env, evaluation["env"]) | {f"evaluation.{key}": evaluation[key] for key in ("metric", "mode")}
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError("its config.yaml cannot be read") from error
-    first, history = read_member(folder)
-    settings |= {key: value for key, value in first.items() if key in settings}
-    return Run(name, config.get("seed"), settings, task, status, reason, read_progress(folder), history)
+    for key in first.keys() & settings.keys():
+        settings[key] = credentials.hide_in_setting(key, first[key])
+    progress = read_progress(folder, evaluation["metric"])
+    return Run(name, config.get("seed"), settings, task, status, reason, progress, history, _score(summary))
+
+
+def _score(summary: dict[str, Any]) -> Score | None:
+    try:
+        score = Score.from_summary(summary)
+        return score if score and all(map(math.isfinite, (score.mean, score.low, score.high))) else None
+    except (KeyError, TypeError) as error:
+        raise ValueError("the score in its summary.json cannot be read") from error
 
 
 def _defaults(section: type[Section]) -> dict[str, Any]:

@@ -1,11 +1,13 @@
-"""The interquartile mean with stratified bootstrap intervals (Agarwal et al., 2021), and bands over seeds."""
+"""Statistics over seeds: the mean, the interquartile mean (Agarwal et al., 2021), their intervals, and bands."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 Scores = Sequence[Sequence[float]]  # for each task, one score a run
+Interval = tuple[float, float]  # 95%
 
 _RESAMPLES = 10_000
 _POINTS = 200
@@ -15,7 +17,22 @@ _KEPT_PLACES = 5 * (_POINTS - 1) + 1  # these include the band's places for a si
 @dataclass(frozen=True)
 class Estimate:
     value: float
-    interval: tuple[float, float] | None  # 95%; None if a task has a single run, which shows no spread
+    interval: Interval | None  # None if nothing shows a spread, as with one run's last evaluation
+
+    def overlaps(self, other: "Estimate") -> bool:
+        """An estimate without an interval counts as its value."""
+        (low, high), (other_low, other_high) = (one.interval or (one.value, one.value) for one in (self, other))
+        return low <= other_high and other_low <= high
+
+    def widened(self, runs: Sequence["Estimate"]) -> "Estimate":
+        """No narrower than the noise of the runs' own episodes, since a few seeds may agree by chance."""
+        if not (
+            margins := [(run.value - run.interval[0], run.interval[1] - run.value) for run in runs if run.interval]
+        ):
+            return self
+        below, above = (math.hypot(*side) / len(runs) for side in zip(*margins, strict=True))
+        low, high = self.interval or (self.value, self.value)
+        return Estimate(self.value, (min(low, self.value - below), max(high, self.value + above)))
 
 
 @dataclass(frozen=True)
@@ -26,6 +43,20 @@ class Band:
     high: np.ndarray
     runs: np.ndarray  # how many have got as far as x; the others count with their last value
     num_curves: int
+
+
+def mean_of(runs: Sequence[Estimate]) -> Estimate:
+    """The mean over seeds, with Student's interval. A single run keeps its own."""
+    if len(runs) == 1:
+        return runs[0]
+    from scipy.special import stdtrit  # late, since it takes a while to load
+
+    values = np.array([run.value for run in runs])
+    mean, margin = (
+        float(values.mean()),
+        float(stdtrit(len(runs) - 1, 0.975) * values.std(ddof=1)) / math.sqrt(len(runs)),
+    )
+    return Estimate(mean, (mean - margin, mean + margin)).widened(runs)
 
 
 def iqm(scores: np.ndarray) -> np.ndarray:  # [..., N] -> [...]
@@ -57,7 +88,7 @@ def _resampled(scores: Scores, seed: int) -> np.ndarray:  # [_RESAMPLES]
     return np.concatenate([iqm(part) for part in parts])
 
 
-def _interval(resampled: np.ndarray, scores: Scores) -> tuple[float, float] | None:
+def _interval(resampled: np.ndarray, scores: Scores) -> Interval | None:
     low, high = np.percentile(resampled, [2.5, 97.5])
     return (float(low), float(high)) if min(map(len, scores)) > 1 else None
 

@@ -22,7 +22,8 @@ class Standing:
     scores: list[float]
     fewest_runs: int  # of it and the leader
     iqm: Estimate
-    behind: Estimate | None  # the leader's IQM minus this one; None for the leader
+    behind: Estimate | None  # how far the leader's IQM is ahead of this one; None for the leader
+    overlaps_leader: bool
     success_rate: float | None  # the mean over its runs, on a single task
 
     @property
@@ -30,10 +31,10 @@ class Standing:
         """Whether the leader is clearly ahead of it."""
         if not self.behind:
             return ""
+        if self.overlaps_leader or (self.behind.interval and self.behind.interval[0] <= 0):
+            return "no"
         if not self.behind.interval:
             return "unknown with one run"
-        if self.behind.interval[0] <= 0:
-            return "no"
         return "yes" if self.fewest_runs >= FEW_RUNS else "perhaps: too few runs"
 
 
@@ -42,24 +43,34 @@ class Ranking:
     title: str
     unit: str
     standings: list[Standing]  # best first
+    sign: int = 1  # -1 if a lower score is better
+
+    @property
+    def conclusion(self) -> str | None:
+        verdicts = [standing.verdict for standing in self.standings[1:]]
+        if not verdicts:
+            return None
+        if close := verdicts.count("no"):
+            return f"No clear winner: the first setting is within the noise of {close} other{'s' * (close > 1)}."
+        if set(verdicts) == {"yes"}:
+            return "The first setting is clearly ahead of all others."
+        return "The first setting leads, but there are too few seeds to call it the winner."
 
 
 def sort_into_tasks(runs: Sequence[Run]) -> dict[str, Task]:
-    """Names use as few keys as tell the runs apart.
+    """A name has every key in which its runs differ from their peers, since any of those may explain a score.
 
     Only differences within a task name a setting. So one algorithm stays one setting across tasks, whose tuned
     defaults differ.
     """
     scored_on = [run.task for run in runs]
-    task_keys = _telling(scored_on, ["env"], _keys(scored_on))
-    names = [_name(task, task_keys) for task in scored_on]
+    task_names = _names(scored_on, ["env"], _keys(scored_on))
     # evaluation.env has had its say in the task.
     candidates = [key for key in _keys(run.settings for run in runs) if not key.startswith("evaluation.env.")]
-    with_task = [run.settings | {"task": name} for run, name in zip(runs, names, strict=True)]
-    _, *setting_keys = _telling(with_task, ["task", "algorithm"], candidates)
+    with_task = [run.settings | {"task": name} for run, name in zip(runs, task_names, strict=True)]
     tasks: dict[str, Task] = {}
-    for run, name in zip(runs, names, strict=True):
-        tasks.setdefault(name, {}).setdefault(_name(run.settings, setting_keys), []).append(run)
+    for run, task, setting in zip(runs, task_names, _names(with_task, ["task", "algorithm"], candidates), strict=True):
+        tasks.setdefault(task, {}).setdefault(setting, []).append(run)
     return tasks
 
 
@@ -70,13 +81,20 @@ def differing_keys(runs: Sequence[Run]) -> list[str]:
     return [key for key in values if len(values[key]) > 1 or _is_optional(key, runs)]
 
 
+def searched_keys(runs: Sequence[Run]) -> list[str]:
+    """Of one task's runs: `algorithm` if there are several, and each key that differs within an algorithm."""
+    groups = _grouped([run.settings for run in runs], ["algorithm"]).values()
+    keys = [key for key in _keys(run.settings for run in runs) if not key.startswith("evaluation.env.")]
+    return ["algorithm"] * (len(groups) > 1) + [key for key in keys if any(_varies(key, group) for group in groups)]
+
+
 def show(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def normalised(run: Run) -> float | None:
     """The human-normalised score, on the Atari games that have reference scores."""
-    if run.task.get("env.kind") != "atari" or run.score is None:
+    if run.task.get("env.kind") != "atari" or (run.metric, run.sign) != ("return", 1) or run.score is None:
         return None
     return human_normalised(run.task.get("env.game") or "", run.score)
 
@@ -87,12 +105,14 @@ def tells_success(runs: Iterable[Run]) -> bool:
 
 
 def success_rate(run: Run, seeds: Iterable[Run]) -> float | None:
-    """In the evaluation that gave its score."""
+    """In its last evaluation."""
     return run.progress.evaluation.get("success_rate", 0.0) if run.score is not None and tells_success(seeds) else None
 
 
 def rank_task(name: str, task: Task) -> Ranking:
-    return _rank(name, "return", [_scores(task)], [task])
+    run = _any_run(task)
+    unit = run.metric.replace("success_rate", "success rate") + " (lower is better)" * (run.sign < 0)
+    return _rank(name, unit, [_scores(task)], [task], run)
 
 
 def rank_across(tasks: Mapping[str, Task]) -> list[Ranking]:
@@ -106,30 +126,42 @@ def rank_across(tasks: Mapping[str, Task]) -> list[Ranking]:
         rankings.append(_rank(title, "human-normalised score", scores_by_game, games))
     if len(scored) > max(1, len(human)):
         unit = "score from each task's worst run (0) to its best (1)"
-        rankings.append(_rank(f"All {len(scored)} tasks", unit, [_rescaled(_scores(task)) for task in scored], scored))
+        rankings.append(_rank(f"All {len(scored)} tasks", unit, [_rescaled(task) for task in scored], scored))
     return rankings
 
 
-def _rank(title: str, unit: str, scores: Sequence[Mapping[str, list[float]]], tasks: Sequence[Task]) -> Ranking:
-    """Only a setting with scores on every task takes part."""
+def _rank(
+    title: str, unit: str, scores: Sequence[Mapping[str, list[float]]], tasks: Sequence[Task], like: Run | None = None
+) -> Ranking:
+    """Only a setting with scores on every task takes part. With `like`, they are raw scores such as that run's."""
     by_setting: dict[str, Scores] = {
         setting: [task[setting] for task in scores] for setting in scores[0] if all(setting in task for task in scores)
     }
-    estimates = {setting: estimate(values) for setting, values in by_setting.items()}
-    order = sorted(estimates, key=lambda setting: -estimates[setting].value)
+    runs = {setting: [run for task in tasks for run in task[setting] if run.counts] for setting in by_setting}
+    estimates = {
+        setting: estimate(values).widened([Estimate(run.score or 0, run.interval) for run in runs[setting] if like])
+        for setting, values in by_setting.items()
+    }
+    sign = like.sign if like else 1
+    order = sorted(estimates, key=lambda setting: -sign * estimates[setting].value)
     standings = [
         Standing(
             setting,
-            [run for task in tasks for run in task[setting] if run.counts],
+            runs[setting],
             [score for task_scores in by_setting[setting] for score in task_scores],
             min(sum(map(len, by_setting[name])) for name in (setting, order[0])),
             estimates[setting],
-            difference(by_setting[order[0]], by_setting[setting]) if setting != order[0] else None,
+            difference(*[by_setting[order[0]], by_setting[setting]][::sign]) if setting != order[0] else None,
+            estimates[setting].overlaps(estimates[order[0]]),
             _mean_success(tasks[0][setting]) if len(tasks) == 1 else None,
         )
         for setting in order
     ]
-    return Ranking(title, unit, standings)
+    return Ranking(title, unit, standings, sign)
+
+
+def _any_run(task: Task) -> Run:
+    return next(iter(task.values()))[0]
 
 
 def _mean_success(runs: list[Run]) -> float | None:
@@ -150,7 +182,8 @@ def _known(scores: Mapping[str, list[float | None]]) -> dict[str, list[float]]:
     return {setting: values for setting, values in known.items() if values}
 
 
-def _rescaled(scores: Mapping[str, list[float]]) -> dict[str, list[float]]:
+def _rescaled(task: Task) -> dict[str, list[float]]:
+    scores = {name: [_any_run(task).sign * value for value in values] for name, values in _scores(task).items()}
     low, high = min(map(min, scores.values())), max(map(max, scores.values()))
     return {name: [(v - low) / (high - low) if high > low else 1.0 for v in values] for name, values in scores.items()}
 
@@ -163,6 +196,34 @@ def _is_optional(key: str, runs: Sequence[Run]) -> bool:
     """Whether runs of one algorithm and environment differ in having the key, as with env.kwargs."""
     cases = {(run.settings["algorithm"], run.settings["env"], key in run.settings) for run in runs}
     return len(cases) > len({case[:2] for case in cases})
+
+
+def _names(configs: Sequence[Mapping[str, Any]], given: list[str], candidates: list[str]) -> list[str]:
+    """Each config's name: its value of the last `given` key, and the keys that differ among its peers.
+
+    Peers agree in the `given` keys. The keys that suffice to tell them apart come first, as a figure may cut a label.
+    """
+    keys = _telling(configs, given, candidates)[len(given) - 1 :]
+    peers, alike = _grouped(configs, given), _grouped(configs, keys)
+    varied: dict[str, set[str]] = {}
+    for group in peers.values():
+        varied.setdefault(group[0][keys[0]], set()).update(key for key in candidates if _varies(key, group))
+    names = {}
+    for name, group in alike.items():  # a key that is tuned for each task would split a setting across tasks
+        further = [key for key in candidates if key in varied[group[0][keys[0]]] and not _varies(key, group)]
+        names[name] = _name(group[0], list(dict.fromkeys([*keys, *further])))
+    return [names[_name(config, keys)] for config in configs]
+
+
+def _grouped(configs: Sequence[Mapping[str, Any]], keys: list[str]) -> dict[str, list[Mapping[str, Any]]]:
+    groups: dict[str, list[Mapping[str, Any]]] = {}
+    for config in configs:
+        groups.setdefault(_name(config, keys), []).append(config)
+    return groups
+
+
+def _varies(key: str, configs: Sequence[Mapping[str, Any]]) -> bool:
+    return len({show(config[key]) if key in config else None for config in configs}) > 1
 
 
 def _telling(configs: Sequence[Mapping[str, Any]], given: list[str], candidates: list[str]) -> list[str]:

@@ -6,6 +6,8 @@ from pydantic import BeforeValidator, Field
 
 from rlpipe.core.config import Count, Section, Whole
 
+SCORE = "score"  # as `sweep.metric`: the score in each trial's summary.json
+
 
 def _auto_is_none(value: Any) -> Any:
     return None if value == "auto" else value

@@ -1,5 +1,6 @@
 """What a sweep shows: a line as each trial starts and ends, and the ranking."""
 
+import contextlib
 import shlex
 import statistics
 import sys
@@ -10,16 +11,23 @@ from typing import Any, TypeVar
 
 from rlpipe.config.compose import is_sweep_setting, key_of
 from rlpipe.core import metrics
+from rlpipe.core.errors import ConfigError
 from rlpipe.core.lineage import Takeover
 from rlpipe.core.streams import say
+from rlpipe.report.statistics import Estimate
+from rlpipe.runs.checkpoints import DamagedError, read_checkpoint
+from rlpipe.runs.remote import local_copy
 from rlpipe.runs.trial import Report
 from rlpipe.sweeps import space
-from rlpipe.sweeps.pbt import as_schedules
-from rlpipe.sweeps.ranking import STOPPED_EARLY, Outcome, Standing, rank, rank_members
-from rlpipe.sweeps.record import Sweep
+from rlpipe.sweeps.config import SCORE
+from rlpipe.sweeps.pbt import as_of, as_schedules
+from rlpipe.sweeps.ranking import STOPPED_EARLY, Outcome, Standing, rank, rank_members, rivals
+from rlpipe.sweeps.record import Sweep, TrialRecord
 
 _PROGRESS_EVERY_S, _CHECKING_EVERY_S = 30, 3
 _OFFLINE_NOTE = "wandb: offline;"  # not shown, since one command at the end uploads all trials
+_BEST = "checkpoints/best.safetensors"
+_INTERVAL, _UNSCORED = "95% interval", "by the last evaluation, for lack of a score"
 
 T = TypeVar("T")
 
@@ -53,7 +61,7 @@ class SweepConsole:
                 self._about(name, note)
         if time.monotonic() > self._next_line[name] and not report.done:
             self._next_line[name] = time.monotonic() + _PROGRESS_EVERY_S
-            score = _number(report.row.get(self._sweep.config.metric))
+            score = _number(report.row.get(self._sweep.logged_metric))
             self._about(name, f"{score} at {report.row[metrics.SAMPLED] or 0:,} env steps")
 
     def ended(self, name: str) -> None:
@@ -62,7 +70,7 @@ class SweepConsole:
             self._about(name, f"failed: {' '.join(outcome.reason.splitlines())}")
         else:
             ending = STOPPED_EARLY if outcome.reason == STOPPED_EARLY else outcome.status
-            self._about(name, f"{ending} with {_number(outcome.score)} at {outcome.env_steps:,} env steps")
+            self._about(name, f"{ending} with {_with_interval(outcome)} at {outcome.env_steps:,} env steps")
 
     def conclude(self) -> None:
         self._rank()
@@ -77,17 +85,43 @@ class SweepConsole:
     def _rank(self) -> None:
         sweep, ranking = self._sweep, rank(self._sweep, self._outcomes)
         keys = [axis.key for axis in sweep.axes]
-        rows = [["rank", *(key.lstrip("+") for key in keys), "mean", "std", "seeds", "env steps", ""]]
-        rows += [
-            [str(place), *(one.setting[key] for key in keys), *_cells(one)] for place, one in enumerate(ranking, 1)
-        ]
+        rows = [["rank", *(key.lstrip("+") for key in keys), "mean", _INTERVAL, "std", "seeds", "env steps", ""]]
+        for place, one in enumerate(ranking, 1):
+            rows.append([str(place), *map(sweep.shown(one.setting).__getitem__, keys), *self._cells(one)])
         self._table(", averaged over seeds", rows)
         if ranking and ranking[0].is_complete:
             _say(f"rerun the best with: {rerun_command(sweep, ranking[0].setting)}")
+            if len(ranking) > 1:
+                _say(_verdict([one.estimate for one in ranking], len(ranking[0].scores)))
+
+    def _cells(self, standing: Standing) -> list[str]:
+        scores, outcomes = standing.scores, standing.outcomes
+        remarks = {
+            STOPPED_EARLY: standing.num_stopped,
+            "failed": sum(one.status == "failed" for one in outcomes),
+            "unfinished": sum(one.status not in ("finished", "failed") for one in outcomes),
+            "without a score": sum(one.status == "finished" and one.score is None for one in outcomes),
+            _UNSCORED: sum(map(self._is_unscored, outcomes)),
+        }
+        return [
+            _number(standing.mean),
+            _interval(standing.estimate),
+            _number(statistics.stdev(scores) if len(scores) > 1 else None),
+            f"{len(scores)}/{len(outcomes)}",
+            f"{standing.env_steps:,}",
+            ", ".join(f"{count} {remark}" for remark, count in remarks.items() if count),
+        ]
+
+    def _is_unscored(self, outcome: Outcome) -> bool:
+        return self._sweep.config.metric == SCORE and outcome.estimate is not None and outcome.interval is None
 
     def _table(self, remark: str, rows: list[list[str]]) -> None:
-        config, widths = self._sweep.config, [max(map(len, column)) for column in zip(*rows, strict=True)]
-        _say(f"\nthe last {config.metric}{remark}, {'highest' if config.mode == 'max' else 'lowest'} first")
+        config, title = self._sweep.config, f"the {self._sweep.evaluation_metric} of each best policy on fresh episodes"
+        if config.metric != SCORE:  # a last value says nothing of its own noise
+            title, dropped = f"the last {config.metric}", rows[0].index(_INTERVAL)
+            rows = [row[:dropped] + row[dropped + 1 :] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        _say(f"\n{title}{remark}, {'highest' if config.mode == 'max' else 'lowest'} first")
         for row in rows:
             _say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
         _say("")
@@ -118,27 +152,38 @@ class PopulationConsole(SweepConsole):
         self._next_line[name] = time.monotonic() + _PROGRESS_EVERY_S
 
     def taken_over(self, name: str, takeover: Takeover) -> None:
-        setting = " ".join(space.overrides_of(takeover.setting))
+        setting = " ".join(space.overrides_of(self._sweep.shown(takeover.setting)))
         self._about(name, f"takes the weights of {takeover.source}, and goes on with {setting}")
 
     def ended(self, name: str) -> None:
         if (outcome := self._outcomes[name]).status == "finished":
-            self._about(name, f"{_number(outcome.score)} at {outcome.env_steps:,} env steps")
+            self._about(name, f"{_with_interval(outcome)} at {outcome.env_steps:,} env steps")
         else:
             super().ended(name)
 
     def _rank(self) -> None:
         sweep, members = self._sweep, rank_members(self._sweep, self._outcomes)
         keys = [axis.key for axis in sweep.axes]
-        rows = [["rank", "member", *(f"last {key.lstrip('+')}" for key in keys), "score", "env steps", ""]]
-        for place, member in enumerate(members, 1):
-            one = self._outcomes[member.name]
-            cells = [_number(one.score), f"{one.env_steps:,}", "" if one.status == "finished" else one.status]
-            rows.append([str(place), member.name, *(member.current[key] for key in keys), *cells])
+        rows = [["rank", "member", *(f"last {key.lstrip('+')}" for key in keys), "score", _INTERVAL, "env steps", ""]]
+        outcomes = [self._outcomes[member.name] for member in members]
+        for place, (member, one) in enumerate(zip(members, outcomes, strict=True), 1):
+            remark = _UNSCORED * self._is_unscored(one) if one.status == "finished" else one.status
+            cells = [_number(one.score), _interval(one.estimate), f"{one.env_steps:,}", remark]
+            rows.append([str(place), member.name, *map(sweep.shown(member.current).__getitem__, keys), *cells])
         self._table("", rows)
-        if members and self._outcomes[members[0].name].status == "finished":
+        if members and outcomes[0].status == "finished":
+            schedules = as_schedules(sweep, self._as_ranked(members[0]), self.lr_factor)
             _say(f"the winner: {self._run_dir}/{members[0].name}")
-            _say(f"rerun its history with: {rerun_command(sweep, as_schedules(sweep, members[0], self.lr_factor))}")
+            _say(f"rerun its history with: {rerun_command(sweep, schedules)}")
+            _say(_verdict([one.estimate for one in outcomes], num_seeds=None))
+
+    def _as_ranked(self, member: TrialRecord) -> TrialRecord:
+        """A score is of the member's best policy, which may be older than its last takeovers."""
+        if member.takeovers and self._outcomes[member.name].interval:
+            with contextlib.suppress(ConfigError, DamagedError, OSError):  # the user may have deleted its checkpoints
+                best = read_checkpoint(local_copy(f"{self._run_dir}/{member.name}", _BEST) / _BEST)
+                return as_of(member, best.snapshot.counters.env_steps)
+        return member
 
     def _about(self, name: str, text: str) -> None:
         _say(f"{name}: {text}")
@@ -161,25 +206,34 @@ def rerun_command(sweep: Sweep, setting: space.Point) -> str:
     flags = {"--config-dir": sweep.config_dir, "--config-name": sweep.config_name}
     overrides = sweep.overrides_at(setting | ({"seed": setting.get("seed", sweep.seeds[0])} if sweep.seeds else {}))
     words = [word for flag, value in flags.items() if value for word in (flag, value)]
-    words += [word for word in overrides if not is_sweep_setting(word) and key_of(word) != "run_dir"]
+    words += [
+        space.shown_override(word) for word in overrides if not is_sweep_setting(word) and key_of(word) != "run_dir"
+    ]
     return shlex.join(["rlpipe", *words])
 
 
-def _cells(standing: Standing) -> list[str]:
-    scores, outcomes = standing.scores, standing.outcomes
-    remarks = {
-        STOPPED_EARLY: standing.num_stopped,
-        "failed": sum(one.status == "failed" for one in outcomes),
-        "unfinished": sum(one.status not in ("finished", "failed") for one in outcomes),
-        "without a score": sum(one.status == "finished" and one.score is None for one in outcomes),
-    }
-    return [
-        _number(standing.mean),
-        _number(statistics.stdev(scores) if len(scores) > 1 else None),
-        f"{len(scores)}/{len(outcomes)}",
-        f"{standing.env_steps:,}",
-        ", ".join(f"{count} {remark}" for remark, count in remarks.items() if count),
-    ]
+def _verdict(ranked: Sequence[Estimate | None], num_seeds: int | None) -> str:
+    """Whether the first is clearly ahead. A population's members are policies, not settings, so they have no seeds."""
+    scored, close = [one for one in ranked if one], rivals(ranked)
+    if len(scored) < 2:
+        return "no other has a result to compare it with."
+    if not all(one.interval for one in scored) and not close:
+        return "its lead may be chance: a single evaluation or logged value has no interval."
+    if close:
+        places = f"rank {close[0]}" if len(close) == 1 else f"{len(close)} others, down to rank {close[-1]}"
+        cure = " More seeds may tell them apart." if num_seeds else ""
+        return f"no clear winner: the first's 95% interval overlaps with {places}.{cure}"
+    if num_seeds == 1:
+        return "its policy is clearly ahead, but another seed may rank the settings otherwise. Add seed=0,1,2."
+    return "it is clearly ahead: its 95% interval overlaps with no other."
+
+
+def _with_interval(outcome: Outcome) -> str:
+    return f"{_number(outcome.score)} {_interval(outcome.estimate)}".removesuffix(" -")
+
+
+def _interval(estimate: Estimate | None) -> str:
+    return f"[{', '.join(map(_number, estimate.interval))}]" if estimate and estimate.interval else "-"
 
 
 def _number(value: float | None) -> str:

@@ -12,10 +12,10 @@ from hydra.core.override_parser.types import IntervalSweep, Override, Quote, Quo
 from hydra.errors import HydraException
 
 from rlpipe.config.compose import compose, is_sweep_setting, key_of, make_loader, sweeper_params
-from rlpipe.core.config import parse
+from rlpipe.core.config import EvaluationConfig, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.sweeps import space
-from rlpipe.sweeps.config import SweepConfig
+from rlpipe.sweeps.config import SCORE, SweepConfig
 from rlpipe.sweeps.record import Sweep
 from rlpipe.sweeps.space import Axis, Choices, Interval, Point
 
@@ -36,8 +36,10 @@ def read(overrides: Sequence[str], config_dir: str | None = None, config_name: s
     seeds = next((axis for axis in axes if key_of(axis.key) == "seed"), None)
     if isinstance(seeds, Interval):
         raise ConfigError("seeds are averaged over, and not searched.\nList them: seed=0,1,2.")
+    config, evaluation_metric = _sweep_config(fixed, space.probes(axes)[0], config_dir, config_name)
     sweep = Sweep(
-        config=_sweep_config(fixed, space.probes(axes)[0], config_dir, config_name),
+        config=config,
+        evaluation_metric=evaluation_metric,
         work_dir=str(Path.cwd()),
         config_dir=config_dir,
         config_name=config_name,
@@ -60,7 +62,7 @@ def amend(sweep: Sweep, overrides: Sequence[str]) -> None:
     sweep.resume_overrides = [*(old for old in sweep.resume_overrides if key_of(old) not in keys), *overrides]
     if any(map(is_sweep_setting, overrides)):
         before, size = sweep.config, sweep.num_trials
-        sweep.config = _sweep_config(sweep.overrides_at({}), first, sweep.recipes, sweep.config_name)
+        sweep.config, _ = _sweep_config(sweep.overrides_at({}), first, sweep.recipes, sweep.config_name)
         searches = {before.search, sweep.config.search}
         if "pbt" in searches and (len(searches) > 1 or sweep.num_trials != size):
             raise ConfigError("a population keeps its members from its start to its end.\nStart a new sweep.")
@@ -75,19 +77,27 @@ def naming(point: Point) -> Iterator[None]:
     except ConfigError as error:
         if not point:
             raise
-        raise ConfigError(f"at {space.without_passwords(' '.join(space.overrides_of(point)))}: {error}") from error
+        raise ConfigError(f"at {' '.join(map(space.shown_override, space.overrides_of(point)))}: {error}") from error
 
 
-def _sweep_config(fixed: list[str], point: Point, config_dir: str | None, config_name: str | None) -> SweepConfig:
+def _sweep_config(
+    fixed: list[str], point: Point, config_dir: str | None, config_name: str | None
+) -> tuple[SweepConfig, str]:
+    """The sweep's own settings, and the trials' `evaluation.metric`."""
     with naming(point):
         values, _ = compose([*fixed, *space.overrides_of(point)], config_dir, config_name)
-    if not isinstance(values.get("sweep"), dict):
+        evaluation = parse(EvaluationConfig, values.get("evaluation"), "evaluation")
+    if not isinstance(settings := values.get("sweep"), dict):
         raise ConfigError("the config has no sweep group.\nAdd `- sweep: grid` to its defaults.")
-    return parse(SweepConfig, values["sweep"], "sweep")
+    if settings.get("mode") == "auto":
+        settings["mode"] = evaluation.mode if settings.get("metric") == SCORE else "max"
+    return parse(SweepConfig, settings, "sweep"), evaluation.metric
 
 
 def _check(sweep: Sweep) -> None:
     for axis in sweep.axes:
+        if key_of(axis.key) == "evaluation.mode" and sweep.config.metric == SCORE:
+            raise ConfigError("evaluation.mode says which scores are good, so it cannot vary.\nGive it one value.")
         if isinstance(axis, Interval) and sweep.config.search == "grid":
             raise ConfigError(
                 f"{axis.key} is an interval, and a grid needs values.\nList them, or add sweep=random, optuna or asha."
@@ -140,7 +150,7 @@ def _axis(override: str, parser: OverridesParser) -> Axis | None:
     key, _, value = override.partition("=")
     if not value or key == "run_dir" or (key == "init_from" and Path(value).exists()):
         return None  # a folder's name may hold commas
-    shown = space.without_passwords(override)
+    shown = space.shown_override(override)
     try:
         parsed = parser.parse_overrides([override])[0]
         if not parsed.is_sweep_override():
@@ -189,9 +199,10 @@ def _as_written(value: Any, parser: OverridesParser) -> str:
     text = Transformer.str(value)
     if not isinstance(value, str):
         return text
-    with contextlib.suppress(HydraException):
-        if parser.parse_overrides([f"key={text}"])[0].value() == value:
-            return text
+    for form in [value] * ("${" in value) + [text]:  # Hydra would escape an interpolation's braces
+        with contextlib.suppress(HydraException):
+            if parser.parse_overrides([f"key={form}"])[0].value() == value:
+                return form
     return QuotedString(value, Quote.single).with_quotes()
 
 

@@ -15,6 +15,7 @@ from rlpipe.core.errors import ConfigError, suggest, warn
 from rlpipe.core.job import Job
 from rlpipe.runs.reporter import EVAL_INFO_PREFIX
 from rlpipe.sweeps import space
+from rlpipe.sweeps.config import SCORE
 from rlpipe.sweeps.console import checking
 from rlpipe.sweeps.folder import SweepFolder
 from rlpipe.sweeps.grammar import naming
@@ -56,7 +57,7 @@ class Jobs:
             values["stop"]["env_steps"] = self._sweep.rounds.until
         logger, transport = values["logger"], values["transport"]
         prefix = logger.get("group") or _short_name(folder.run_dir)
-        logger["group"] = space.shorten(f"{prefix}:{space.name_of(trial.setting)}".removesuffix(":"))
+        logger["group"] = space.shorten(f"{prefix}:{space.name_of(self._sweep.shown(trial.setting))}".removesuffix(":"))
         logger["name"] = f"{logger['name']}:{trial.name}" if logger.get("name") else trial.name
         if transport.get("kind") == "redis":  # the trials share the server
             transport["name"] = f"{transport['name']}-{self._sweep.trials.index(trial)}"
@@ -90,7 +91,7 @@ class Jobs:
                 raise ConfigError("early stopping counts env steps.\nSet stop.env_steps, or sweep.grace_env_steps.")
             grace = self._sweep.auto_grace_env_steps = math.ceil(min(first_limits) * _AUTO_GRACE)
         first = grace
-        if self._sweep.config.metric.startswith("evaluation/"):
+        if self._sweep.logged_metric.startswith("evaluation/"):
             first = max(grace, min(job.config.evaluation.every_env_steps or 0 for job in jobs))
         if len(limits) == len(jobs) and first >= max(limits):
             self._warn(
@@ -122,22 +123,28 @@ class Jobs:
             warn(message)
 
     def _check_measured(self, config: Experiment) -> None:
-        metric = self._sweep.config.metric
-        known = [*metrics.IN_EVERY_ROW, metrics.SUCCESS, metrics.EVAL_SUCCESS]
-        known += [metrics.INFO_PREFIX + key for key in config.env.info_keys]
-        known += [EVAL_INFO_PREFIX + key for key in config.evaluation.env_like(config.env).info_keys]
+        metric, scored = self._sweep.config.metric, config.evaluation.env_like(config.env)
+        if metric == SCORE and config.evaluation.metric != self._sweep.evaluation_metric:
+            raise ConfigError(
+                f"scores of evaluation.metric={config.evaluation.metric} cannot be ranked among this sweep's, which "
+                f"are of {self._sweep.evaluation_metric}.\nGive it one value, or rank by a logged metric: sweep.metric."
+            )
+        known = [SCORE, *metrics.IN_EVERY_ROW, metrics.SUCCESS, metrics.EVAL_SUCCESS]
+        known += [metrics.INFO_PREFIX + key for key in (*config.env.info_keys, *config.env.final_info_keys)]
+        known += [EVAL_INFO_PREFIX + key for key in (*scored.info_keys, *scored.final_info_keys)]
         known += metrics.EVAL_DUELS if config.env.self_play else ()
         if metric not in known:
             endings = [name for name in known if name.endswith(f"/{metric}")]
             hint = f"Did you mean {' or '.join(endings)}?" if endings else None
             hint = hint or suggest(metric, known, "docs/metrics.md lists them.")
             raise ConfigError(f"unknown metric sweep.metric={metric}.\n{hint}")
+        logged = self._sweep.logged_metric
         if (
             self._sweep.config.early_stopping
-            and metric.startswith("evaluation/")
+            and logged.startswith("evaluation/")
             and not config.evaluation.every_env_steps
         ):
-            raise ConfigError(f"early stopping needs {metric} during the run.\nSet evaluation.every_env_steps.")
+            raise ConfigError(f"early stopping needs {logged} during the run.\nSet evaluation.every_env_steps.")
 
 
 def at_a_time(sweep: Sweep, samples: list[Job], num_left: int) -> int:

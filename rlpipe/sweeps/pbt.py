@@ -53,6 +53,12 @@ def lineage(sweep: Sweep, member: TrialRecord) -> tuple[TrialRecord, list[Takeov
     return member, steps
 
 
+def as_of(member: TrialRecord, env_steps: int) -> TrialRecord:
+    """The member as it was when it saved a policy at these env steps, without the takeovers that came later."""
+    before = [one for one in member.takeovers if max(one.env_steps, one.own_env_steps) < env_steps]
+    return member.model_copy(update={"takeovers": before})
+
+
 def as_schedules(sweep: Sweep, member: TrialRecord, lr_factor: Any = 1) -> Point:
     """The settings under which one run goes the way that this member's weights have gone, its seed among them."""
     founder, takeovers = lineage(sweep, member)

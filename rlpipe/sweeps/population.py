@@ -14,12 +14,12 @@ from rlpipe.core.job import Job
 from rlpipe.core.lineage import Rounds, Takeover
 from rlpipe.core.section import parse, takes_schedule
 from rlpipe.runs.checkpoints import take_over
+from rlpipe.runs.folder import RunFolder
 from rlpipe.sweeps import pbt
 from rlpipe.sweeps.console import PopulationConsole
 from rlpipe.sweeps.folder import SweepFolder
 from rlpipe.sweeps.jobs import Jobs
 from rlpipe.sweeps.record import Sweep, TrialRecord
-from rlpipe.sweeps.rows import last_value
 from rlpipe.sweeps.space import Axis, Interval, Point
 from rlpipe.sweeps.trials import SweepTrials
 
@@ -91,8 +91,9 @@ class Population(SweepTrials):
             {trial.name: trial for trial in sweep.trials},
             np.random.default_rng([sweep.config.seed, rounds.until]),
         )
-        for weak, strong in pbt.exploit({name: self._score(name) for name in members}, rng):
-            takeover = Takeover(env_steps=rounds.until, source=strong, setting=self._perturbed(members[strong], rng))
+        for weak, strong in pbt.exploit({name: self._fitness(name) for name in members}, rng):
+            setting, own = self._perturbed(members[strong], rng), self.outcomes[weak].env_steps
+            takeover = Takeover(env_steps=rounds.until, source=strong, setting=setting, own_env_steps=own)
             members[weak].takeovers.append(takeover)
             rounds.is_handing_over = True
             self.console.taken_over(weak, takeover)
@@ -108,16 +109,15 @@ class Population(SweepTrials):
 
     def _has_met_goal(self) -> bool:
         """In the evaluation that follows a round's end, which the member's reason for finishing does not tell."""
-        goal, files = self._sample.config.stop.eval_return, self._folder.path.glob("*/evaluations.jsonl")
-        return goal is not None and any(
-            (mean := last_value(file, "mean")) is not None and mean >= goal for file in files
-        )
+        rows = (RunFolder(self._folder.path / trial.name).last_row("evaluations") for trial in self._sweep.trials)
+        return any(row and row.get("reached_goal") for row in rows)
 
-    def _score(self, name: str) -> float | None:
+    def _fitness(self, name: str) -> float | None:
+        """Of its latest weights, which a takeover copies. Its score is of its best ones, which may be long gone."""
         outcome = self.outcomes[name]
-        if outcome.status != "finished" or outcome.score is None:
+        if outcome.status != "finished" or outcome.last is None:
             return None
-        return self._sweep.config.sign * outcome.score
+        return self._sweep.config.sign * outcome.last
 
     def _perturbed(self, source: TrialRecord, rng: np.random.Generator) -> Point:
         setting = dict(source.current)

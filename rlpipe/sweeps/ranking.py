@@ -1,12 +1,15 @@
 """How each trial ended, and the settings in order of their mean over seeds."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlpipe.core import metrics
+from rlpipe.core.reports import Score
+from rlpipe.report.statistics import Estimate, Interval, mean_of
 from rlpipe.runs.folder import RunFolder
+from rlpipe.sweeps.config import SCORE
 from rlpipe.sweeps.record import Sweep, TrialRecord
 from rlpipe.sweeps.rows import last_value
 from rlpipe.sweeps.space import Point
@@ -18,8 +21,15 @@ STOPPED_EARLY = "stopped early"
 class Outcome:
     status: str  # as in summary.json, or `unfinished` without one
     reason: str = ""
-    score: float | None = None  # the metric's last value
+    score: float | None = None  # what ranks it: its score on fresh episodes, or else `last`
     env_steps: int = 0
+    interval: Interval | None = None  # only a score on fresh episodes has one
+    last: float | None = None  # the logged metric's last value
+
+    @property
+    def estimate(self) -> Estimate | None:
+        """None unless it has finished."""
+        return Estimate(self.score, self.interval) if self.status == "finished" and self.score is not None else None
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,11 @@ class Standing:
 
     @property
     def scores(self) -> list[float]:
-        return [one.score for one in self.outcomes if one.status == "finished" and one.score is not None]
+        return [one.estimate.value for one in self.outcomes if one.estimate]
+
+    @property
+    def estimate(self) -> Estimate | None:
+        return mean_of([one.estimate for one in self.outcomes if one.estimate]) if self.scores else None
 
     @property
     def mean(self) -> float | None:
@@ -48,20 +62,23 @@ class Standing:
         return sum(one.reason == STOPPED_EARLY for one in self.outcomes)
 
 
-def outcome_of(folder: Path, trial: TrialRecord, metric: str) -> Outcome:
+def outcome_of(folder: Path, trial: TrialRecord, sweep: Sweep) -> Outcome:
     if trial.error:
         return Outcome("failed", trial.error)
     try:
         summary = RunFolder(folder / trial.name).summary() or {}
         status, reason, row = summary["status"], summary["reason"], summary["metrics"]
+        score = Score.from_summary(summary) if sweep.config.metric == SCORE else None
     except (KeyError, TypeError, ValueError):  # it has none, or a damaged one, which a resume writes again
         return Outcome("unfinished")
     if trial.extend and status == "finished":
         return Outcome("unfinished")
-    score = row.get(metric)
-    if score is None:  # a row's means are since the row before, and the last one may span no episode or update
-        score = last_value(folder / trial.name / "metrics.jsonl", metric)
-    return Outcome(status, reason, score, row.get(metrics.SAMPLED) or 0)
+    last, env_steps = row.get(sweep.logged_metric), row.get(metrics.SAMPLED) or 0
+    if last is None:  # a row's means are since the row before, and the last one may span no episode or update
+        last = last_value(folder / trial.name / "metrics.jsonl", sweep.logged_metric)
+    if score:
+        return Outcome(status, reason, score.mean, env_steps, (score.low, score.high), last)
+    return Outcome(status, reason, last, env_steps, None, last)
 
 
 def standings(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[Standing]:
@@ -87,3 +104,9 @@ def rank_members(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[TrialRec
         return outcome.status != "finished", outcome.score is None, sign * (outcome.score or 0)
 
     return sorted(sweep.trials, key=badness)
+
+
+def rivals(ranked: Sequence[Estimate | None]) -> list[int]:
+    """The places, counted from 1, that the first is not clearly ahead of, since their intervals overlap its own."""
+    first, *others = ranked
+    return [place for place, other in enumerate(others, 2) if first and other and first.overlaps(other)]

@@ -7,9 +7,12 @@ from pydantic import BaseModel, Field
 
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.lineage import Rounds, Takeover
+from rlpipe.core.secrets import PLACEHOLDER
+from rlpipe.report.credentials import numbered_placeholder
+from rlpipe.report.progress import column_of
 from rlpipe.runs.files import write_json
 from rlpipe.sweeps import space
-from rlpipe.sweeps.config import SweepConfig
+from rlpipe.sweeps.config import SCORE, SweepConfig
 from rlpipe.sweeps.space import Axis, Choices, Point
 
 FILE_NAME = "sweep.json"
@@ -45,6 +48,7 @@ class Sweep(BaseModel):
     axes: list[Axis]
     seeds: list[str]  # every setting runs on each; empty unless seeds vary
     trials: list[TrialRecord] = []
+    evaluation_metric: str = "return"  # what the trials' scores are of
     auto_grace_env_steps: int | None = None  # settled once, so that the rungs stay when a resume moves the limit
     rounds: Rounds | None = None  # of a population
 
@@ -56,6 +60,11 @@ class Sweep(BaseModel):
     @property
     def recipes(self) -> str | None:
         return self.config_dir and str(self.home / self.config_dir)
+
+    @property
+    def logged_metric(self) -> str:
+        """What compares trials while they train, since a score comes only at a trial's end."""
+        return column_of(self.evaluation_metric) if self.config.metric == SCORE else self.config.metric
 
     @property
     def num_settings(self) -> int:
@@ -85,6 +94,15 @@ class Sweep(BaseModel):
     def overrides_at(self, point: Point) -> list[str]:
         return [*self.overrides, *self.resume_overrides, *space.overrides_of(point)]
 
+    def shown(self, point: Point) -> Point:
+        """The point without its credentials, for names and the console. A number tells an axis's values apart."""
+        listed = {axis.key: axis.values for axis in self.axes if isinstance(axis, Choices)}
+        shown = {key: space.shown_value(key, value) for key, value in point.items()}
+        for key, value in point.items():
+            if shown[key] != value and value in listed.get(key, ()):
+                shown[key] = shown[key].replace(PLACEHOLDER, numbered_placeholder(listed[key].index(value)))
+        return shown
+
     def by_setting(self) -> list[list[TrialRecord]]:
         groups: dict[tuple[str, ...], list[TrialRecord]] = {}
         for trial in self.trials:
@@ -97,7 +115,7 @@ class Sweep(BaseModel):
         seeds: list[str | None] = [*self.seeds] or [None]
         for seed in seeds:
             trial = TrialRecord(name="trial", setting=setting, seed=seed)
-            trial.name = space.name_of(trial.point) or trial.name
+            trial.name = space.name_of(self.shown(trial.point)) or trial.name
             if trial.name.lower() in taken:
                 trial.name += f"-{len(self.trials)}"
             self.trials.append(trial)

@@ -1,17 +1,26 @@
 """What a sweep varies. Values stay text in the override grammar, so that a point is a command line."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import math
+import operator
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import yaml
+
+from rlpipe.config.compose import read_override
 from rlpipe.core.config import Section
+from rlpipe.core.errors import ConfigError
+from rlpipe.core.secrets import redacted
 
 Point = dict[str, str]  # a value for each key
 
 _LONGEST_NAME = 120  # in bytes; wandb cuts groups at 128
+_REFERS = re.compile(r"[:/]\$\{oc\.env:\w+\}@$")  # the whole of a URL's password is a reference
 MOST_CHECKED = 24  # settings, or numbers of one key, that are all checked before a sweep starts
 
 
@@ -85,9 +94,28 @@ def overrides_of(point: Point) -> list[str]:
     return [f"{key}={value}" for key, value in point.items()]
 
 
+def shown_value(key: str, text: str) -> str:
+    """An override's value, with a placeholder for each credential that is written out in it."""
+    try:
+        plain = read_override(f"{key}={text}").value()
+    except ConfigError:  # several values, or a mistake
+        plain = text
+    for name in reversed(path := key.lstrip("+~").split(".")):
+        plain = {name: plain}
+    if (hidden := redacted(plain)) == plain:
+        return text
+    value: Any = functools.reduce(operator.getitem, path, hidden)
+    return value if isinstance(value, str) else yaml.safe_dump(value, default_flow_style=True, width=math.inf).strip()
+
+
+def shown_override(override: str) -> str:
+    key, equals, text = override.partition("=")
+    return without_passwords(key + equals + shown_value(key, text))
+
+
 def name_of(point: Point) -> str:
     """Such as `algorithm=r2d2,seed=1`, in characters that any file system and object store takes."""
-    pairs = (key.lstrip("+") + "=" + value.strip("'\"[]") for key, value in point.items())
+    pairs = (key.lstrip("+") + "=" + value.strip("'\"[]<>") for key, value in point.items())
     return shorten(",".join(re.sub(r"[^\w.=+-]+", "_", without_passwords(pair)) for pair in pairs))
 
 
@@ -99,8 +127,13 @@ def shorten(name: str) -> str:
 
 
 def without_passwords(text: str) -> str:
-    """Overrides are saved and printed, and Redis's URL may hold one, before the host or as an option."""
-    text = re.sub(
-        r"\b(rediss?|unix)://([^\s:@]+:)?\S*@", lambda url: f"{url[1]}://{url[2] + '@' if url[2] else ''}", text
-    )
-    return re.sub(r"""(?<=[?&]password=)[^\s&'"]+""", "", text)
+    """Overrides are saved and printed, and Redis's URL may hold one, before the host or as an option.
+
+    A reference to an environment variable stays.
+    """
+
+    def bare(url: re.Match[str]) -> str:
+        return url[0] if _REFERS.search(url[0]) else f"{url[1]}://{url[2] + '@' if url[2] else ''}"
+
+    text = re.sub(r"\b(rediss?|unix)://([^\s:@]+:)?\S*@", bare, text)
+    return re.sub(r"""(?<=[?&]password=)(?!\$\{oc\.env:)[^\s&'"]+""", "", text)

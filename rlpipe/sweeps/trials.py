@@ -35,7 +35,7 @@ class _Live:
 class SweepTrials:
     def __init__(self, sweep: Sweep, folder: SweepFolder, jobs: Jobs) -> None:
         self._sweep, self._folder, self._jobs = sweep, folder, jobs
-        self.outcomes = {trial.name: outcome_of(folder.path, trial, sweep.config.metric) for trial in sweep.trials}
+        self.outcomes = {trial.name: outcome_of(folder.path, trial, sweep) for trial in sweep.trials}
         self.console = SweepConsole(sweep, folder.run_dir, folder.path, self.outcomes)
         self._waiting = deque(trial for trial in sweep.trials if self.outcomes[trial.name].status != "finished")
         self._live: dict[str, _Live] = {}
@@ -69,7 +69,8 @@ class SweepTrials:
         return False
 
     def stop_early_from(self, grace_env_steps: int) -> None:
-        self._early_stopping = EarlyStopping(self._sweep.config, grace_env_steps)
+        config = self._sweep.config.model_copy(update={"metric": self._sweep.logged_metric})
+        self._early_stopping = EarlyStopping(config, grace_env_steps)
         for trial in self._sweep.trials:
             self._early_stopping.recall(self._folder.path / trial.name)
 
@@ -169,7 +170,7 @@ class SweepTrials:
             warn(f"{str(error).splitlines()[0]} The trials go on, and sweep.json is tried again with the next one.")
 
     def _read_outcome(self, trial: TrialRecord) -> None:
-        self.outcomes[trial.name] = outcome_of(self._folder.path, trial, self._sweep.config.metric)
+        self.outcomes[trial.name] = outcome_of(self._folder.path, trial, self._sweep)
 
     def _has_begun(self, trial: TrialRecord) -> bool:
         return (self._folder.path / trial.name / "config.yaml").exists()

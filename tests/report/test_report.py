@@ -21,7 +21,7 @@ from rlpipe.core.store import Store
 from rlpipe.report import figures
 from rlpipe.report.runs import load_runs
 from rlpipe.report.statistics import band
-from rlpipe.report.study import normalised, rank_across, sort_into_tasks
+from rlpipe.report.study import normalised, rank_across, rank_task, sort_into_tasks
 
 REAL = Path(__file__).parent.parent / "data" / "format-1" / "apex_dqn"
 STEPS = "num_env_steps_sampled_lifetime"
@@ -31,14 +31,17 @@ def write_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def make_run(name, score, seed=0, status="finished", **sections):
+def make_run(name, score, seed=0, status="finished", fresh=None, **sections):
     folder = Path(shutil.copytree(REAL, Path("sweep", name), ignore=shutil.ignore_patterns("checkpoints")))
     config = yaml.safe_load((folder / "config.yaml").read_text()) | {"seed": seed, "run_dir": str(folder)}
     config |= {section: config[section] | values for section, values in sections.items()}
     (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     points = [{"env_steps": 400, "time_s": 1, "mean": 999}, {"env_steps": 900, "time_s": 2, "mean": score}]
     write_lines(folder / "evaluations.jsonl", points)
-    (folder / "summary.json").write_text(json.dumps({"status": status, "reason": "the reason"}))
+    summary = {"status": status, "reason": "the reason"}
+    if fresh:  # the mean on fresh episodes, and half the interval's width
+        summary["score"] = {"mean": fresh[0], "low": fresh[0] - fresh[1], "high": fresh[0] + fresh[1], "episodes": 50}
+    (folder / "summary.json").write_text(json.dumps(summary))
     return folder
 
 
@@ -226,9 +229,10 @@ def test_runs_are_compared_on_the_environment_that_scored_them():
     make_run("a", 1, env={"kwargs": {"size": 3}}, evaluation=test_on)
     make_run("b", 2, env={"kwargs": {"size": 5}}, evaluation=test_on | {"stochastic": True})
     make_run("c", 90, env={"kwargs": {"size": 3}})
+    small = "ApexDQN, env.kwargs.size=3, evaluation.stochastic="
     assert {name: list(task) for name, task in tasks().items()} == {
-        "CartPole-v1, env.kwargs.size=7": ["ApexDQN, env.kwargs.size=3", "ApexDQN, env.kwargs.size=5"],
-        "CartPole-v1, env.kwargs.size=3": ["ApexDQN, env.kwargs.size=3"],
+        "CartPole-v1, env.kwargs.size=7": [f"{small}false", "ApexDQN, env.kwargs.size=5, evaluation.stochastic=true"],
+        "CartPole-v1, env.kwargs.size=3": [f"{small}false"],
     }
     main(["sweep"])
     assert [run["evaluated"] for run in table("runs")] == ["held-out", "held-out, stochastic", ""]
@@ -284,7 +288,98 @@ def test_evaluations_from_before_a_resume_changed_the_task_do_not_score_the_run(
     folder, old = make_run("run", 1), [(10, 90, 90), (20, 80, 90), (20, 80, 90)]
     assert scores(*old) == (80, 90)
     assert scores(*old, ()) == (None, None)
+    assert scores(*old, (30, 70, 85)) == (70, 90)  # more episodes have shown the best policy to be a lucky one
     assert scores(*old, (), (50, 7, 7), (60, 5, 7)) == (5, 7)
+
+
+def test_evaluations_before_the_one_that_ranks_anew_are_not_the_runs_best():
+    rows = [{"env_steps": 1, "mean": 90}, {"env_steps": 2, "mean": 7, "ranked_anew": 1}, {"env_steps": 3, "mean": 5}]
+    write_lines(make_run("run", 1) / "evaluations.jsonl", rows)
+    (run,), _ = load_runs(["sweep"])
+    assert (run.score, run.progress.best) == (5, 7)
+
+
+def texts_in(name):
+    return [text.strip() for text in ElementTree.parse(f"report-files/{name}.svg").getroot().itertext() if text.strip()]
+
+
+def test_a_search_over_three_keys_names_each_and_draws_the_score_against_each():
+    # The learning rate alone tells these runs apart, and n_step alone makes their scores.
+    for lr, n_step, hidden in [(0.1, 1, [8]), (0.001, 5, [8]), (0.01, 3, [4, 4])]:
+        make_run(f"run{lr}", 0, fresh=(n_step, 0.5), algorithm={"lr": lr, "n_step": n_step}, network={"hidden": hidden})
+    main(["sweep"])
+    assert table("scores")[0]["setting"] == "ApexDQN, algorithm.lr=0.001, algorithm.n_step=5, network.hidden=[8]"
+    assert {"algorithm.lr", "algorithm.n_step", "network.hidden", "[4, 4]"} < set(texts_in("1-CartPole-v1-keys"))
+    svg = Path("report-files/1-CartPole-v1-keys.svg").read_text()
+    panel = svg.partition('id="axes_2"')[2].partition('id="axes_3"')[0]
+    points = sorted(
+        (float(x), float(y)) for x, y in re.findall(r'x="(\S+)" y="(\S+)" style="fill: #\w+; fill-op', panel)
+    )
+    assert len(points) == 3 and np.corrcoef(np.transpose(points))[0, 1] == pytest.approx(-1)  # SVG's y points down
+
+
+def test_a_key_that_is_tuned_for_each_task_does_not_split_a_setting_across_tasks():
+    for size, beta in [(3, 0.4), (5, 0.6)]:
+        make_run(f"p{size}", 2, env={"kwargs": {"size": size}}, replay={"prioritized": True, "beta": beta})
+        make_run(f"u{size}", 1, env={"kwargs": {"size": size}}, replay={"prioritized": False, "beta": 0.0})
+    assert [standing.setting for standing in rank_across(tasks())[0].standings] == [
+        "ApexDQN, replay.prioritized=true",
+        "ApexDQN, replay.prioritized=false, replay.beta=0.0",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("seeds", "margin", "conclusion"),
+    [(1, 0.1, "too few seeds"), (1, 0.6, "No clear winner"), (5, 0.6, "clearly ahead"), (5, 2, "No clear winner")],
+)
+def test_the_score_on_fresh_episodes_ranks_and_overlapping_intervals_crown_nobody(seeds, margin, conclusion):
+    for seed in range(seeds):
+        make_run(f"lucky{seed}", 100, seed, fresh=(1, margin), algorithm={"lr": 0.1})
+        make_run(f"good{seed}", 0, seed, fresh=(2, margin), algorithm={"lr": 0.2})
+    ranking = rank_task(*tasks().popitem())
+    first, half = ranking.standings[0], margin / seeds**0.5
+    assert (first.setting, first.iqm.interval) == ("ApexDQN, algorithm.lr=0.2", pytest.approx((2 - half, 2 + half)))
+    assert conclusion in ranking.conclusion
+
+
+def test_a_cost_ranks_lowest_first_and_a_run_without_a_score_is_marked():
+    cost = {"metric": "info/cost", "mode": "min"}
+    make_run("dear", 0, fresh=(9, 1), algorithm={"lr": 0.1}, evaluation=cost)
+    make_run("cheap", 0, fresh=(2, 1), algorithm={"lr": 0.2}, evaluation=cost)
+    live = make_run("live", 0, status="interrupted", algorithm={"lr": 0.3}, evaluation=cost)
+    write_lines(live / "metrics.jsonl", [{STEPS: 900, "time_total_s": 2, "evaluation/info/cost": 5}])
+    make_run("of the return", 500)
+    main(["sweep"])
+    pooled = [row for row in table("scores") if row["unit"] == "info/cost (lower is better)"]
+    assert [(row["iqm"], row["behind_first"]) for row in pooled] == [("2.0", ""), ("5.0", "3.0"), ("9.0", "7.0")]
+    assert [(run["run"], run["score"], run["score high"], run["ranked by"]) for run in table("runs")][:3] == [
+        ("cheap", "2", "3", ""),
+        ("dear", "9", "10", ""),
+        ("live", "", "", "last evaluation"),
+    ]
+    assert "ranked by the last evaluation: 2 of 4 runs" in Path("report.html").read_text()
+
+
+def test_credentials_reach_no_page_table_or_file_name_and_references_stay():
+    for token in ("hunter2/one", "hunter2/two"):
+        kwargs = {"api_token": token, "db": "postgres://me:hunter2pw@host", "user": "${oc.env:WHO}"}
+        folder = make_run(f"env.kwargs.api_token={token.replace('/', '_')},seed=0", 1, env={"kwargs": kwargs})
+    (folder / "summary.json").write_text(
+        json.dumps({"status": "failed", "reason": f"401 for {token} in {kwargs['db']}"})
+    )
+    make_run("env.kwargs.api_token=hunter2-cut-short", 1, env={"kwargs": kwargs | {"user": "me"}})
+    main(["sweep"])
+    files = [Path("report.html"), *Path("report-files").iterdir()]
+    assert not [path for path in files if "hunter2" in path.name + path.read_text()]
+    assert len({run["task"] for run in table("runs")}) == 3
+    assert {row["env.kwargs.user"] for row in table("settings")} == {"${oc.env:WHO}", "me"}
+
+
+def test_runs_that_may_differ_in_an_environment_variable_get_a_warning():
+    for seed in range(2):
+        make_run(f"run{seed}", 1, seed, algorithm={"lr": "${oc.env:LR}"}, env={"kwargs": {"token": "${oc.env:T}"}})
+    main(["sweep"])
+    assert '"warning">algorithm.lr came from environment variables' in Path("report.html").read_text()
 
 
 def test_a_projects_own_config_hides_no_runs_and_a_malformed_one_is_left_out():

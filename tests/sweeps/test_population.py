@@ -57,6 +57,12 @@ def test_the_schedules_follow_the_weights_and_not_the_member():
     assert falling == [[0, 3], [10, 2.25], [11, 4.35], [20, 3], [21, 5.7], [40, 0]]
 
 
+def test_the_history_of_a_best_policy_ends_where_it_was_saved():
+    member = read(["sweep=pbt", "algorithm.lr=1,2"]).add({"algorithm.lr": "1"})[0]
+    member.takeovers = [Takeover(env_steps=end, own_env_steps=end + 7, source="x", setting={}) for end in (300, 600)]
+    assert [len(pbt.as_of(member, env_steps).takeovers) for env_steps in (307, 400, 607, 900)] == [0, 1, 1, 2]
+
+
 def test_a_takeover_brings_weights_and_optimiser_and_leaves_the_replay_and_counts():
     weak, strong = (str(train(f"seed={seed}", f"stop.env_steps={500 + 300 * seed}").run_dir) for seed in range(2))
     before, theirs = (load_checkpoint(run_dir, "latest").snapshot for run_dir in (weak, strong))

@@ -128,7 +128,7 @@ def test_a_metric_that_the_last_row_lacks_counts_with_its_last_value():
     Path("trial").mkdir()
     Path("trial/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     Path("trial/summary.json").write_text(json.dumps({"status": "finished", "reason": "", "metrics": rows[-1]}))
-    assert outcome_of(Path(), trial, "learners/loss") == Outcome("finished", "", 0, 2)
+    assert outcome_of(Path(), trial, sweep_over(metric="learners/loss")) == Outcome("finished", "", 0, 2, last=0)
 
 
 def test_each_note_of_a_trial_is_shown_once_wherever_it_joins_the_list(capsys):
@@ -174,7 +174,7 @@ def test_a_damaged_summary_leaves_its_trial_unfinished():
     Path("trial").mkdir()
     for text in ('{"status": "fini', "[1]", "{}"):
         Path("trial/summary.json").write_text(text)
-        assert outcome_of(Path(), trial, "learners/loss") == Outcome("unfinished")
+        assert outcome_of(Path(), trial, sweep_over()) == Outcome("unfinished")
 
 
 def test_asha_recalls_its_rungs_after_a_resume_and_can_minimise_any_metric():

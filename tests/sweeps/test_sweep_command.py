@@ -120,6 +120,8 @@ def test_a_grid_expands_to_plain_command_lines_and_a_search_to_its_bounds():
         ("-m sweep=grid,asha", "cannot vary", "one value"),
         ("-m hydra.sweep.dir=x", "has no effect", "run_dir"),
         ("-m sweep.metric=episode_return_mean", "unknown metric", "evaluation/episode_return_mean"),
+        ("-m +evaluation.metric=return,success_rate", "cannot be ranked among", "sweep.metric"),
+        ("-m +evaluation.mode=max,min", "cannot vary", "one value"),
         ("-m sweep.num_samples=0", "sweep.num_samples=0", "greater than or equal to 1"),
         ("-m algorithm=r2d2,apex_dqn algorithm.burn_in=2", "at algorithm=apex_dqn:", "unknown key algorithm.burn_in"),
         ("-m algorithm.gamma=0.9,1.5 seed=0,1", "at algorithm.gamma=1.5 seed=0:", "less than or equal to 1"),

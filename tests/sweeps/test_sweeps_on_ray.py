@@ -52,7 +52,7 @@ def test_a_failing_trial_leaves_the_other_to_finish_and_the_exit_status_is_1():
     assert "1 of 2 trials failed" in done.stderr and "the simulator broke" in done.stderr
     table = [line.split() for line in done.stdout.splitlines() if line[:2] in ("1 ", "2 ")]
     assert [row[1] for row in table] == ["none", "raise"]
-    assert float(table[0][2]) == summary_of(finished)["metrics"][SCORE]
+    assert float(table[0][2]) == pytest.approx(summary_of(finished)["score"]["mean"], rel=1e-3)
 
 
 @pytest.mark.slow
