@@ -102,16 +102,16 @@ def intervals(ranking: Ranking, colours: Mapping[str, str]) -> str:
 
 
 @_styled()
-def scores_by_key(ranking: Ranking, keys: Sequence[str]) -> str:
+def scores_by_key(ranking: Ranking, keys: Sequence[str], colours: Mapping[str, str]) -> str:
     """A panel for each key, with each run's score and interval against its value of that key."""
     columns = min(len(keys), _PANELS_IN_A_ROW)
     rows = -(-len(keys) // columns)
     figure = Figure((_WIDTH, 0.4 + 2.6 * rows))
     panels = figure.subplots(rows, columns, sharey=True, squeeze=False)
-    others = [run for standing in ranking.standings[1:] for run in standing.runs]
+    first, *rest = ranking.standings
     kinds = [
-        (others, COLOURS[0], "o", "a run"),
-        (ranking.standings[0].runs, COLOURS[1], "D", "a run of the first setting"),
+        ([run for standing in rest for run in standing.runs], GREY, "o", "a run"),
+        (first.runs, colours[first.setting], "D", "a run of the first setting"),
     ]
     for axes, key in zip(panels.flat, keys, strict=False):
         place = _scale_x(axes, [run.settings[key] for runs, *_ in kinds for run in runs if key in run.settings])

@@ -13,6 +13,7 @@ import numpy as np
 from rlpipe.core import metrics
 from rlpipe.core.config import AtariProtocol
 from rlpipe.core.secrets import names_credential
+from rlpipe.core.variables import references_in
 from rlpipe.envs.atari_scores import protocol_name
 from rlpipe.report import figures, tables
 from rlpipe.report.progress import ELO, EVALUATION, SUCCESS, TRAINING, WINS, is_share
@@ -69,7 +70,7 @@ def make_report(runs: Sequence[Run], problems: Sequence[str] = ()) -> Report:
         scored = [run for standing in ranking.standings for run in standing.runs]
         if task and (keys := searched_keys(scored)):
             section.curves.append(f"{stem}-keys.svg")
-            files[section.curves[-1]] = figures.scores_by_key(ranking, keys[:_MOST_KEYS])
+            files[section.curves[-1]] = figures.scores_by_key(ranking, keys[:_MOST_KEYS], section.colours)
             if len(keys) > _MOST_KEYS:
                 section.notes.append(f"The scores are drawn against the first {_MOST_KEYS} of {len(keys)} keys.")
         for metric in _CURVES if task else ():
@@ -159,7 +160,9 @@ def _notes(ranking: Ranking, task: Task | None, num_here: int, num_settings: int
     if task is None and num_here < num_settings:
         notes.append(f"{num_here} of the {num_settings} settings have a score on each of these tasks, and take part.")
     if num_here > len(figures.COLOURS):
-        notes.append(f"The figures show the best {len(figures.COLOURS)} of {num_here} settings.")
+        notes.append(
+            f"The figures of intervals and curves show the best {len(figures.COLOURS)} of {num_here} settings."
+        )
     if task and any(len(standing.scores) < FEW_RUNS for standing in ranking.standings):
         notes.append(
             f"With fewer than {FEW_RUNS} runs an interval is too narrow, and one run's shows only the noise "
@@ -221,7 +224,7 @@ def _warnings(tasks: Mapping[str, Task]) -> list[str]:
     }
     warnings = [f"{what}: {count} of {len(runs)} runs" for what, count in counts.items() if count]
     pooled = [run.settings for group in groups if len(group) > 1 for run in group]
-    unknown = {key for each in pooled for key, value in each.items() if "${oc.env:" in show(value)}
+    unknown = {key for each in pooled for key, value in each.items() if references_in(value)}
     if keys := sorted(key for key in unknown if not any(map(names_credential, key.split(".")))):
         warnings.append(
             f"{', '.join(keys)} came from environment variables, whose values are not saved. "

@@ -4,14 +4,14 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from rlpipe.core.config import EnvConfig, EvaluationConfig, Section
+from rlpipe.core.config import EnvConfig, EvaluationConfig, Section, changed_env
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.reports import Score
 from rlpipe.core.store import Store, is_url
@@ -192,17 +192,8 @@ def _defaults(section: type[Section]) -> dict[str, Any]:
 
 
 def _task(env: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """As `EnvConfig.changed`, which would refuse the config of a release with other keys."""
-    if changes.keys() & {"id", "_target_", "game"}:
-        env = env | {"id": None, "_target_": None}
-    settings = settings_of({"algorithm": {}, "env": _merged(env, changes)})
+    settings = settings_of({"algorithm": {}, "env": changed_env(env, changes)})
     return {key: value for key, value in settings.items() if key not in ("algorithm", *_NOT_OF_THE_TASK)}
-
-
-def _merged(old: Any, new: Any) -> Any:
-    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
-        return new
-    return {**old, **{key: _merged(old.get(key), value) for key, value in new.items()}}
 
 
 def _moved_limits(sweep_dir: Path) -> dict[str, float | None]:

@@ -14,6 +14,7 @@ from hydra.errors import HydraException
 from rlpipe.config.compose import compose, is_sweep_setting, key_of, make_loader, sweeper_params
 from rlpipe.core.config import EvaluationConfig, parse
 from rlpipe.core.errors import ConfigError
+from rlpipe.core.variables import resolved
 from rlpipe.sweeps import space
 from rlpipe.sweeps.config import SCORE, SweepConfig
 from rlpipe.sweeps.record import Sweep
@@ -86,6 +87,7 @@ def _sweep_config(
     """The sweep's own settings, and the trials' `evaluation.metric`."""
     with naming(point):
         values, _ = compose([*fixed, *space.overrides_of(point)], config_dir, config_name)
+        values = resolved(values, only=["sweep", "evaluation"])
         evaluation = parse(EvaluationConfig, values.get("evaluation"), "evaluation")
     if not isinstance(settings := values.get("sweep"), dict):
         raise ConfigError("the config has no sweep group.\nAdd `- sweep: grid` to its defaults.")

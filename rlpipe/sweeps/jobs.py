@@ -13,6 +13,7 @@ from rlpipe.core import metrics, resources
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError, suggest, warn
 from rlpipe.core.job import Job
+from rlpipe.core.variables import resolved
 from rlpipe.runs.reporter import EVAL_INFO_PREFIX
 from rlpipe.sweeps import space
 from rlpipe.sweeps.config import SCORE
@@ -33,7 +34,7 @@ class Jobs:
 
     def run_dir(self) -> str | None:
         """The sweep's folder, as the user named it."""
-        run_dir = self._compose(self._sweep.points()[0])[0].get("run_dir")
+        run_dir = resolved(self._compose(self._sweep.points()[0])[0], only=["run_dir"]).get("run_dir")
         return None if run_dir in (None, "") else str(run_dir)
 
     def check_new(self) -> list[Job]:
@@ -59,7 +60,7 @@ class Jobs:
         prefix = logger.get("group") or _short_name(folder.run_dir)
         logger["group"] = space.shorten(f"{prefix}:{space.name_of(self._sweep.shown(trial.setting))}".removesuffix(":"))
         logger["name"] = f"{logger['name']}:{trial.name}" if logger.get("name") else trial.name
-        if transport.get("kind") == "redis":  # the trials share the server
+        if resolved(transport.get("kind")) == "redis":  # the trials share the server
             transport["name"] = f"{transport['name']}-{self._sweep.trials.index(trial)}"
         job = self._prepare(values, choices)
         # A URL's local folder depends on the working directory, which was the sweep's first one just now.
@@ -106,7 +107,8 @@ class Jobs:
             return []
         original = Jobs(self._sweep.model_copy(update={"resume_overrides": []}))
         points = self._sweep.points()[:: max(1, len(self._sweep.seeds))]
-        return [int(limit) for point in points if (limit := original._compose(point)[0]["stop"]["env_steps"])]
+        limits = (resolved(original._compose(point)[0], only=["stop"])["stop"]["env_steps"] for point in points)
+        return [int(float(limit)) for limit in limits if limit]
 
     def _compose(self, point: Point) -> tuple[dict[str, Any], dict[str, str]]:
         sweep = self._sweep
@@ -129,7 +131,14 @@ class Jobs:
                 f"scores of evaluation.metric={config.evaluation.metric} cannot be ranked among this sweep's, which "
                 f"are of {self._sweep.evaluation_metric}.\nGive it one value, or rank by a logged metric: sweep.metric."
             )
-        known = [SCORE, *metrics.IN_EVERY_ROW, metrics.SUCCESS, metrics.EVAL_SUCCESS]
+        known = [
+            SCORE,
+            *metrics.SCORES,
+            *metrics.IN_EVERY_ROW,
+            metrics.SUCCESS,
+            metrics.EVAL_SUCCESS,
+            metrics.EVAL_FAILED,
+        ]
         known += [metrics.INFO_PREFIX + key for key in (*config.env.info_keys, *config.env.final_info_keys)]
         known += [EVAL_INFO_PREFIX + key for key in (*scored.info_keys, *scored.final_info_keys)]
         known += metrics.EVAL_DUELS if config.env.self_play else ()
@@ -139,6 +148,8 @@ class Jobs:
             hint = hint or suggest(metric, known, "docs/metrics.md lists them.")
             raise ConfigError(f"unknown metric sweep.metric={metric}.\n{hint}")
         logged = self._sweep.logged_metric
+        if self._sweep.config.early_stopping and logged in metrics.SCORES:
+            raise ConfigError(f"early stopping needs {logged} during the run.\nUse sweep.metric={SCORE}.")
         if (
             self._sweep.config.early_stopping
             and logged.startswith("evaluation/")

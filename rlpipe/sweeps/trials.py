@@ -10,6 +10,7 @@ from rlpipe.config.resume import Unresumable
 from rlpipe.core.errors import ConfigError, RunError, describe, is_disk_full, warn
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
+from rlpipe.core.variables import hidden
 from rlpipe.runs.claims import claimed
 from rlpipe.runs.folder import RunFolder, Status
 from rlpipe.runs.saver import PATIENCE_S
@@ -149,6 +150,7 @@ class SweepTrials:
 
     def _end(self, name: str, status: Status, reason: str) -> None:
         live, folder = self._live.pop(name), RunFolder(self._folder.path / name)
+        reason = hidden(reason, live.job.secrets)
         with live.claim:
             try:
                 if folder.summary() is None:  # the trial could not write it

@@ -59,7 +59,7 @@ def test_settings_rank_by_their_scores_and_only_a_clear_lead_is_called_one(print
 
 
 def test_the_ranking_follows_the_evaluations_metric_and_mode(printed):
-    cost = ["algorithm.lr=0.1,0.2", "+evaluation.metric=info/cost", "+evaluation.mode=min"]
+    cost = ["algorithm.lr=0.1,0.2", "evaluation.metric=info/cost", "evaluation.mode=min"]
     lines = printed(cost, [10, 20])
     assert lines[0].startswith("the info/cost of each best policy") and lines[0].endswith("lowest first")
     assert lines[2].startswith("1 0.1 10 ")
@@ -103,3 +103,9 @@ def test_references_stay_references_in_the_record_the_names_and_wandbs_group(mon
     assert (saved["overrides"][-1], saved["trials"][0]["setting"]) == (url, {"logger.project": "${oc.env:B}"})
     config = Jobs(sweep).new(trial, SweepFolder("sweep")).config
     assert config.logger.group == f"sweep:{Path(config.run_dir).name}" == "sweep:logger.project=_oc.env_B_"
+
+
+def test_the_sweeps_own_settings_and_its_folder_may_come_from_variables(monkeypatch):
+    monkeypatch.setenv("N", "3")
+    sweep = read(["sweep=random", "sweep.num_samples=${oc.decode:${oc.env:N}}", "run_dir=runs/${oc.env:N}"])
+    assert (sweep.config.num_samples, Jobs(sweep).run_dir()) == (3, "runs/3")
