@@ -52,6 +52,7 @@ class EnvRunner(Runner):
         super().__init__(job, index, restart_count)
         width = len(self._rank)
         self._info_keys, self._parts = job.config.env.info_keys, job.spec.parts
+        self._final_info_keys = job.config.env.final_info_keys
         self._explorer = (make_explorer or _own_explorer)(job, index, restart_count, self._rank)
         seed_global_generators(self._seed)
         self._envs = Envs(job.config.env, width, 1 + index)
@@ -111,6 +112,7 @@ class EnvRunner(Runner):
             tally.add(metrics.SUCCESS, 0 if succeeded is None else int((succeeded & step.done).sum()), ended)
             tally.add_episodes(self._episode_return[step.done].tolist(), self._episode_step[step.done].tolist())
             self._ladder.add(step.done, self._episode_return[step.done])
+            tally_info(tally, step.info, self._final_info_keys, step.done, metrics.INFO_PREFIX)
         for cause in filter(None, step.info.get(CAUSE, ())):
             self._count_restart(cause, tally)
         tally_info(tally, step.info, self._info_keys, real, metrics.INFO_PREFIX)

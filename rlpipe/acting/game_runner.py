@@ -93,7 +93,8 @@ class GameRunner(Runner):
         is_ours = (self._rival_of[turns.game, turns.seat] == _POLICY) & ~(turns.first & turns.done)
         if len(rows := np.flatnonzero(is_ours)):
             action[rows] = self._explore(turns, rows)
-        for key, value in turns.info_at(rows, self._config.info_keys):
+        final_info = turns.info_at(rows[turns.done[rows]], self._config.final_info_keys)
+        for key, value in turns.info_at(rows, self._config.info_keys) + final_info:
             tally.add(metrics.INFO_PREFIX + key, value)
         return action
 

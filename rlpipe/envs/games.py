@@ -14,7 +14,7 @@ from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import ConfigError, RunError, describe
 from rlpipe.core.spec import MASK, Observation
 from rlpipe.envs.faults import ObservationCheck, creating
-from rlpipe.envs.info import SUCCESS, InterfaceError, MaskError, as_mask, as_reward, numbers_in
+from rlpipe.envs.info import SUCCESS, InterfaceError, MaskError, as_mask, as_reward, keys_to_read, numbers_in
 from rlpipe.envs.spaces import describe_spaces
 from rlpipe.envs.zoo import Game, Turn, make_game
 
@@ -41,7 +41,7 @@ class Turns:
     terminated: np.ndarray  # [N]
     done: np.ndarray  # [N], the agent leaves: `obs` is its last, and its action is ignored
     raw: list[Any]  # the observations as the environment gave them
-    info: list[dict[str, float]]  # what each has of `env.info_keys`
+    info: list[dict[str, float]]  # what each has of `env.info_keys` and `env.final_info_keys`
     ended: list[Episode]  # before these turns
     begun: list[int]  # the games whose episodes these turns open
 
@@ -76,7 +76,7 @@ class Games:
         self.agents = [str(agent) for agent in self._seats]
         self.had_illegal_action = self.has_mask_in_info = False
         self._check = ObservationCheck(self.name, self.spec)
-        self._info_keys = [*dict.fromkeys([*config.info_keys, SUCCESS])]
+        self._info_keys = keys_to_read(config)
         self._crashes = [0] * count  # with no whole episode between them
 
     @property
@@ -87,6 +87,9 @@ class Games:
         """With `once`, each copy plays one episode, of at most `most_steps`. Otherwise one follows another."""
         self._once, self._most_steps, self._seeds = once, most_steps, np.random.default_rng(seed)
         self._episodes: dict[int, Episode] = {}
+        # An evaluation counts its failed episodes itself. A copy that has crashed is still rebuilt.
+        self._is_broken = [bool(crashes) for crashes in self._crashes]
+        self._crashes = [0] * self.count
         self._present: set[tuple[int, int]] = set()
         return self._gather({game: self._begin(game, seed + game) for game in range(self.count)}, [])
 
@@ -148,7 +151,8 @@ class Games:
         self._episodes[game] = Episode(game)
         while True:
             try:
-                if self._crashes[game]:
+                if self._crashes[game] or self._is_broken[game]:
+                    self._is_broken[game] = False
                     self._restart(game)
                     seed = int(self._seeds.integers(2**30))
                 if turns := self._games[game].reset(seed):

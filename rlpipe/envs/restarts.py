@@ -33,6 +33,7 @@ class Restarting(gymnasium.Wrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             self._seeds = np.random.default_rng(seed)
+            self._crashes = 0  # an evaluation seeds each episode, and counts the failed ones itself
         try:
             return self.env.reset(seed=seed, options=options)
         except Exception as error:

@@ -1,13 +1,17 @@
 import numpy as np
 import pytest
-from builders import counter_env, every_item, gym_env, make_job
+from builders import counter_env, every_item, gym_env, make_experiment, make_job
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.acting.evaluator import Evaluator
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
 from rlpipe.core import metrics
 from rlpipe.core.errors import RunError
+from rlpipe.core.job import Job
+from rlpipe.envs.games import Games
+from rlpipe.envs.vector import Envs
 from rlpipe.replay.buffer import ReplayBuffer
+from rlpipe.runs.evaluators import make_evaluator
 
 FLAKY = gym_env("tiny_envs:Troubled-v0", fault="raise", steps=4)
 
@@ -42,3 +46,19 @@ def test_an_evaluation_counts_a_crashed_episode_and_does_not_replace_it():
     evaluation = evaluator.advance(np.inf)
     assert (evaluation.lengths, list(evaluation.failures)) == ([3] * 20 + [1] * 20, list(range(20, 40)))
     assert "RuntimeError: the simulator broke" in evaluation.first_failure
+
+
+@pytest.mark.parametrize("game", [False, True])
+def test_an_evaluation_may_fail_more_episodes_in_a_row_than_max_restarts(game):
+    script = {"kind": "pettingzoo", "id": None, "_target_": "tiny_games.Script", "kwargs": {"crash_in": 1}}
+    env = script if game else counter_env(crash_at=3)
+    config = make_experiment(env=env | {"max_restarts": 1}, evaluation={"episodes": 5, "max_copies": 1})
+    job = Job(config, (Games if game else Envs)(config.env, 1).spec, 0)
+    evaluator = make_evaluator(algorithm_of(job), job.config.env, job.config.evaluation)
+    evaluator.start(get_weights(make_module(algorithm_of(job))), seed=0)
+    assert list(evaluator.advance(np.inf).failures) == [0, 1, 2, 3, 4]
+
+
+def test_a_runner_reads_final_info_keys_at_each_episodes_end():
+    job = make_job(env=gym_env("tiny_envs:Corridor-v0") | {"final_info_keys": ["room"]})
+    assert EnvRunner(job, 0).sample().tally.means()["env_runners/info/room"] == 13
