@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from rlpipe.core.errors import ConfigError, describe
-from rlpipe.core.inspection import home_of
 from rlpipe.core.pickling import dumps
 
 LOCAL = "<local>"  # stands in the name of an object that no import can rebuild
@@ -100,11 +99,6 @@ def import_target(key: str, target: str) -> Any:
             f"{key}={target} does not import: {describe(error)}.\n"
             "Write it as module.Class, with the module in the working directory or installed."
         ) from error
-
-
-def refuse_standard_module(setting: str, module: str) -> None:
-    if home_of(module) == "standard":
-        raise ConfigError(f"{setting} names a module of Python's standard library, which registers no environment.")
 
 
 def import_subclass(key: str, target: str, base: type, public_name: str) -> Any:

@@ -18,7 +18,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import ConfigError, describe, suggest
-from rlpipe.core.targets import as_target, import_target, refuse_standard_module
+from rlpipe.core.targets import as_target, import_target
 from rlpipe.envs.info import Tidy
 from rlpipe.envs.restarts import Restarting
 from rlpipe.envs.spaces import check_sizes
@@ -136,7 +136,6 @@ def import_registering(full_id: str) -> str:
     """Import the module of `module:Id`, and return the id."""
     module, _, env_id = full_id.rpartition(":")
     if module:
-        refuse_standard_module(f"env.id={full_id}", module)
         try:
             importlib.import_module(module)
         except Exception as error:
