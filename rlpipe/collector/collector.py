@@ -15,7 +15,8 @@ import gymnasium
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from rlpipe.collector.worker import Batch, CollectorWorker, Recipe, join, pack_policy, pack_weights
+from rlpipe.collector.policies import pack_policy, pack_update
+from rlpipe.collector.worker import Batch, CollectorWorker, Recipe, join
 from rlpipe.compat.ray_local import local_ray
 from rlpipe.core.config import Count, NonNegative, Positive, Section, Whole, parse
 from rlpipe.core.errors import ConfigError, RunError, describe
@@ -121,7 +122,7 @@ class Collector:
     def update_weights(self) -> None:
         """Send the policy as it is now. Each worker takes it up when it starts its next part of a batch."""
         if self._finalizer.alive:
-            self._version, self._weights = self._version + 1, ray.put(pack_weights(self._policy))
+            self._version, self._weights = self._version + 1, ray.put(pack_update(self._policy))
 
     def close(self) -> None:
         """End the workers, and Ray if the collector started it. Later calls do nothing."""

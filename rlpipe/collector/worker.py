@@ -1,7 +1,6 @@
 """One worker of a `Collector`: some environments, and a copy of the user's policy. It loads torch only for them."""
 
 import contextlib
-import copy
 import functools
 import os
 import pickle
@@ -11,11 +10,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import optree
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+from rlpipe.collector.policies import PolicyCopy, is_module
 from rlpipe.core.job import Stream, allow_imports_from, derive_seed
 
 _PER_STEP = ("obs", "action", "reward", "terminated", "truncated", "next_obs", "extras")
@@ -55,21 +54,6 @@ def join(batches: list[Batch]) -> Batch:
     return Batch(**{name: joined(name) for name in vars(batches[0])})
 
 
-def pack_policy(policy: Any) -> bytes:
-    if _is_module(policy) and any(not tensor.is_cpu for tensor in [*policy.parameters(), *policy.buffers()]):
-        policy = copy.deepcopy(policy).cpu()
-    return cloudpickle.dumps(policy)
-
-
-def pack_weights(policy: Any) -> bytes:
-    """A module's state. Of any other callable, all of it."""
-    if not _is_module(policy):
-        return cloudpickle.dumps(policy)
-    state = policy.state_dict()
-    state.update({name: value.cpu() for name, value in state.items() if hasattr(value, "cpu")})
-    return cloudpickle.dumps(state)
-
-
 @dataclass(frozen=True)
 class Recipe:
     make_env: bytes  # these two are unpickled only once the caller's modules can be found
@@ -104,11 +88,12 @@ class CollectorWorker:
         with contextlib.suppress(OSError):  # another node may lack the folder
             os.chdir(recipe.work_dir)
         allow_imports_from(*recipe.import_paths)
-        make_env, self._policy = pickle.loads(recipe.make_env), pickle.loads(recipe.policy)
+        seed = derive_seed(recipe.seed, Stream.EXPLORATION, index)
+        make_env, self._copy = pickle.loads(recipe.make_env), PolicyCopy(recipe.policy, seed)
         self._index, self._device, self._version = index, recipe.device, 0
-        if _is_module(self._policy):
-            self._policy.to(self._device)
-        _seed_everything(derive_seed(recipe.seed, Stream.EXPLORATION, index))
+        if is_module(self._copy.policy):
+            self._copy.policy.to(self._device)
+        _seed_everything(seed)
         self._envs = _Copies(make_env, recipe.num_envs)
         self._obs: Any = self._envs.reset(seed=derive_seed(recipe.seed, Stream.ENV, index))[0]
         self._returns = np.zeros(recipe.num_envs)
@@ -116,10 +101,7 @@ class CollectorWorker:
     def collect(self, steps: int, version: int, weights: bytes | None) -> Batch:
         if weights is not None:
             self._version = version
-            if _is_module(self._policy):
-                self._policy.load_state_dict(pickle.loads(weights))
-            else:
-                self._policy = pickle.loads(weights)
+            self._copy.update(weights)
         rows, returns = [], []
         for _ in range(steps):
             action, extras = self._act()
@@ -144,10 +126,10 @@ class CollectorWorker:
         self._envs.close()
 
     def _act(self) -> tuple[Any, dict[str, Any]]:
-        obs = _map(self._tensor if _is_module(self._policy) else np.copy, self._obs)
+        obs = _map(self._tensor if is_module(self._copy.policy) else np.copy, self._obs)
         torch = sys.modules.get("torch")
         with torch.no_grad() if torch else contextlib.nullcontext():
-            output = self._policy(obs)
+            output = self._copy.policy(obs)
         has_extras = isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], Mapping)
         return _map(self._array, (output[0], dict(output[1])) if has_extras else (output, {}))
 
@@ -172,7 +154,3 @@ def _seed_everything(seed: int) -> None:
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
         torch.set_num_threads(1)
-
-
-def _is_module(policy: Any) -> bool:
-    return "torch" in sys.modules and isinstance(policy, sys.modules["torch"].nn.Module)
