@@ -99,7 +99,7 @@ class Learners:
     def _reach_run_folder(self) -> None:
         """A learner that does not see the run folder saves and loads its replay through the trial's node."""
         job, patience = self._job, _STORAGE_PATIENCE * self._cluster.timeout_s
-        if self._cluster.address and job.config.replay.enabled:
+        if job.config.replay.enabled:
             # Each file gets half of the patience, so that the learner reports a fault before it counts as frozen.
             self._call("__ray_call__", patience, reach_folder, job.storage, job.token, this_node(), patience / 2)
 
