@@ -25,6 +25,7 @@ class Diagnosis:
         self._recent: deque[float] = deque(maxlen=metrics.RECENT_EPISODES)
         self._returns: set[float] = set()  # two different ones, at most
         self._unseen_keys = {*config.env.info_keys, *config.env.final_info_keys}
+        self._lacks_success = config.evaluation.metric == "success_rate"
         self._streaks: Counter[str] = Counter()
         self._told: set[str] = set()
 
@@ -50,6 +51,9 @@ class Diagnosis:
                 ("episode has ended with", "final_info_keys") if is_final else ("step has had", "info_keys")
             )
             signs[f"info {key}"] = f"no {cause} info[{key!r}], which env.{setting} asks for. Check its spelling"
+        self._lacks_success &= evaluation.success_rate is None
+        if self._lacks_success:
+            signs["success"] = "evaluation.metric=success_rate, but no evaluation has had info['is_success']"
         self._streaks = Counter({name: self._streaks[name] + 1 for name in signs})
         due = [n for n in signs if n not in self._told and (is_last or self._streaks[n] >= _EVALUATIONS_IN_A_ROW)]
         self._told.update(due)
@@ -91,6 +95,8 @@ class Diagnosis:
             )
             return
         if len(self._recent) < _FEWEST_EPISODES or config.env.self_play:  # which trains against other opponents
+            return
+        if (config.evaluation.metric, config.evaluation.mode) != ("return", "max"):  # `best` need not be the highest
             return
         training, spread = statistics.fmean(self._recent), statistics.pstdev(self._recent)
         if not (config.evaluation.env or config.evaluation.stochastic) and best < training - max(

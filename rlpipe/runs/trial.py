@@ -71,7 +71,7 @@ class Trial:
         self._saved_at = self._progressed_at = 0.0
         self._deciding: Decision[None] | None = None  # what waits for the evaluator's next result
         self._waiting: Snapshot | None = None  # only the newest waits, so a slow evaluator never falls behind
-        self._evaluated: tuple[int, int] | None = None  # the env steps and updates of the last policy that was
+        self._evaluated: tuple[int, int] | None = None  # the env steps and updates of the newest evaluated policy
         self._has_reached_goal = False
 
     def step(self) -> Report:
