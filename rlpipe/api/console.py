@@ -122,7 +122,7 @@ class Console:
     def _position(self, report: Report) -> str:
         elapsed, progress = report.row[m.TIME] or 0, _progress(self._config, report.row)
         if not report.training:
-            return f"{_clock(elapsed)}, {'done' if report.done else 'last evaluation'}"
+            return f"{_clock(elapsed)}, {'done' if report.done else 'last evaluation and score'}"
         if not progress:
             return _clock(elapsed)
         bound = "at most " if self._config.stop.eval_return is not None else ""

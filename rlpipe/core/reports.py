@@ -1,7 +1,7 @@
 """What the learner and the evaluator tell the trial."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 from rlpipe.core.fragment import Arrays
@@ -128,6 +128,13 @@ class Score:
     low: float
     high: float
     episodes: int
+
+    def keys(self) -> list[str]:
+        """The attributes' names, so that `dict(score)` and `score["mean"]` read as summary.json does."""
+        return list(asdict(self))
+
+    def __getitem__(self, key: str) -> float:
+        return asdict(self)[key]
 
     @classmethod
     def from_summary(cls, summary: Mapping[str, Any] | None) -> "Score | None":

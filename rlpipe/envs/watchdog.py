@@ -21,8 +21,7 @@ from rlpipe.compat.exit_switch import exit_switch
 from rlpipe.core.errors import RunError
 from rlpipe.core.stacks import SIGNAL, as_stack, frames_to, new_dump_file, offer_stacks
 from rlpipe.envs import sentinel
-from rlpipe.envs.hangs import IMPORT, call_among, call_in
-from rlpipe.envs.hangs import Hung as Hung
+from rlpipe.envs.hangs import IMPORT, Hung, call_among, call_in
 
 _CLEAN_UP_S = 3.0  # for each call after a hang, since an environment that has hung often cannot close either
 
@@ -58,8 +57,7 @@ class _Watchdog:
     def on_duty(self, last_words: sentinel.LastWords | None) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             dumps = stack.enter_context(new_dump_file())
-            with contextlib.suppress(TypeError, AttributeError, pickle.PicklingError):
-                dumps.write(pickle.dumps(last_words))
+            dumps.write(pickle.dumps(last_words))
             stack.callback(signal.signal, SIGNAL, signal.signal(SIGNAL, self._bite) or signal.SIG_DFL)
             offer_stacks(dumps, then_handle=True)
             stack.callback(faulthandler.unregister, SIGNAL)

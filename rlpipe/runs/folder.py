@@ -21,6 +21,7 @@ from rlpipe.core.errors import ConfigError
 from rlpipe.core.job import Job
 from rlpipe.core.metrics import SCORE_PREFIX, SCORES, Row
 from rlpipe.core.store import drop_partial_files, write_atomically
+from rlpipe.core.variables import hidden
 from rlpipe.runs import remote
 from rlpipe.runs.files import write_json
 from rlpipe.runs.history import lines_backwards
@@ -114,8 +115,8 @@ class RunFolder:
         summary = {
             "format_version": FORMAT_VERSION,
             "status": status,
-            "reason": reason,
-            "score": score if score and status != "failed" else None,
+            "reason": hidden(reason, job.secrets),
+            "score": score or None,
             "num_parameters": job.num_parameters,
             "metrics": metrics,
             "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},

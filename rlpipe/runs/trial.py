@@ -15,11 +15,14 @@ from rlpipe.core.job import Job
 from rlpipe.core.metrics import Row
 from rlpipe.core.reports import Counters, Evaluation, Progress, Snapshot, Workers
 from rlpipe.core.rivals import Pool, Rival, joined
-from rlpipe.envs.watchdog import Hung, watching
+from rlpipe.core.variables import hidden
+from rlpipe.envs.hangs import Hung
+from rlpipe.envs.watchdog import watching
 from rlpipe.runs.callbacks import Callbacks, Printed
 from rlpipe.runs.diagnosis import Diagnosis
 from rlpipe.runs.folder import RunFolder, Status
 from rlpipe.runs.judge import Decision, Judge, Verdict
+from rlpipe.runs.last_words import last_words_for
 from rlpipe.runs.locks import TRIAL_EXIT_S, TRIAL_LOCK, locked
 from rlpipe.runs.loggers.threads import Loggers
 from rlpipe.runs.reporter import Reporter
@@ -92,7 +95,11 @@ class Trial:
         notes = [*self._warnings, *self._reporter.warnings]
         notes = [f"warning: {note}" for note in notes] + (self._loggers.notes if self._loggers else [])
         return Report(
-            self._reporter.row, self._ending is None, self._done, tuple(notes), self._callbacks.take_printed()
+            self._reporter.row,
+            self._ending is None,
+            self._done,
+            tuple(map(self._without_secrets, notes)),
+            self._callbacks.take_printed(),
         )
 
     def stop_early(self) -> None:
@@ -121,7 +128,7 @@ class Trial:
     def _open(self) -> None:
         self._held.enter_context(locked(self._folder.path / TRIAL_LOCK, patience=TRIAL_EXIT_S))
         if self._config.cluster.runtime == "inline":
-            self._held.enter_context(watching(self._config.cluster.timeout_s, self._on_deadlock))
+            self._held.enter_context(watching(self._config.cluster.timeout_s, last_words_for(self._job)))
         self._folder.cut_half_lines()
         try:
             self._saver.best.take_over(self._warn)
@@ -213,6 +220,10 @@ class Trial:
     def _warn(self, message: str) -> None:
         if message not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
             self._warnings.append(message)
+
+    def _without_secrets(self, text: str) -> str:
+        """An environment's error may quote a credential."""
+        return hidden(text, self._job.secrets)
 
     def _send_calls(self) -> None:
         if (calls := self._callbacks.run.calls) != self._calls_sent:
@@ -382,7 +393,8 @@ class Trial:
         self._deciding = None
         # The first error is the one to tell. What broke may break these steps too.
         with contextlib.suppress(OSError):
-            self._folder.error_file.write_text("".join(traceback.format_exception(error)), encoding="utf-8")
+            story = self._without_secrets("".join(traceback.format_exception(error)))
+            self._folder.error_file.write_text(story, encoding="utf-8")
         if was_training and not isinstance(error, DivergedError | WorkerLost):
             with contextlib.suppress(Exception):
                 self._reporter.counters = self._save_state(is_last=True).counters
@@ -392,9 +404,6 @@ class Trial:
         with contextlib.suppress(Exception):
             self._report()
             self._saver.flush()
-
-    def _on_deadlock(self, reason: str) -> None:
-        self._folder.finish(self._job, "failed", reason, self._reporter.row)
 
     def _finish(self) -> None:
         assert self._ending is not None

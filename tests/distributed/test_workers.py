@@ -4,6 +4,7 @@ import contextlib
 import sys
 from dataclasses import replace
 
+import psutil
 import pytest
 from builders import gym_env, make_job
 from running import PATIENCE_S, wait_until
@@ -37,6 +38,7 @@ def test_calls_reach_the_environments_before_the_first_step_and_later_and_a_save
         assert set(returns) == {0}
         workers.call_envs(free + fined)
         wait_until(lambda: min(poll()) < 0)
+        assert len({psutil.Process(worker["pid"]).nice() for worker in workers.roster()}) == 1  # the evaluator too
         workers.stop_training()
         workers.evaluate(EvaluationRequest(state, seed=0, episodes=2))
         evaluation = next(filter(None, iter(workers.poll, False)))

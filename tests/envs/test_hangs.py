@@ -16,6 +16,7 @@ from builders import make_experiment
 from running import COMMAND, PATIENCE_S, SMALL, started, summary_of, train
 
 from rlpipe import ConfigError, RunError
+from rlpipe.cli.commands.eval import main as evaluate
 from rlpipe.core.calls import Call
 from rlpipe.core.config import EnvConfig
 from rlpipe.envs.games import Games
@@ -131,7 +132,14 @@ def test_a_hang_in_a_runner_ends_the_command_and_keeps_what_it_has_learnt(cluste
     assert summary_of("run")["status"] == "failed"
     if where == "close":
         assert summary_of("run")["metrics"]["num_env_steps_sampled_lifetime"] >= 1500
-        assert load_checkpoint("run", "best").snapshot.counters.env_steps >= 1500
+        assert summary_of("run")["score"]["episodes"] > 0
+        assert load_checkpoint("run", "latest").snapshot.counters.env_steps >= 1500
+
+
+def test_a_video_whose_rendering_hangs_ends_the_command():
+    train("env=gym", "env._target_=stuck.Stuck", "run_dir=run", "stop.env_steps=10", "cluster.timeout_s=1")
+    with pytest.raises(RunError, match=hang_in("render")):
+        evaluate(["run", "env.kwargs.where=render", "--video", "episode.gif"])
 
 
 @pytest.mark.slow

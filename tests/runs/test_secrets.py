@@ -167,3 +167,9 @@ def test_workers_on_ray_get_the_value_and_no_export_report_or_sweep_does():
         patch.delenv("TOKEN")
         command("report", "run", "--out", "out/report.html")
     assert holders(".") == []
+
+
+def test_an_error_that_quotes_a_credential_leaves_it_in_no_file_and_no_warning(capsys):
+    with pytest.raises(rlpipe.RunError, match="has expired") as failure:
+        train(*BY_REFERENCE, "+env.kwargs.fails_at=3", "+env.max_restarts=8")
+    assert holders("run") == [] and TOKEN not in str(failure.value) + capsys.readouterr().err

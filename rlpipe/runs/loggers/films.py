@@ -38,7 +38,7 @@ def film_env(saved: Checkpoint, config: EnvConfig, settings: EvaluationConfig, s
             reward = 0.0
             yield env.picture()
             while not (episode.ended or episode.steps >= settings.max_episode_steps):
-                action = policy.act(env.observation, reward, env.action_mask, settings.stochastic)
+                action = policy.act(env.observation, reward, env.action_mask)
                 reward, episode.ended = env.step(action)
                 episode.total_reward += reward
                 episode.steps += 1
@@ -54,7 +54,7 @@ def film_game(saved: Checkpoint, config: EnvConfig, settings: EvaluationConfig, 
         with starting_to_film(config.name, opened.close):
             games = opened.enter_context(contextlib.closing(Games(config, 1, render_mode="rgb_array")))
             games.reset(seed)
-            as_picture(games.first_env.render())
+            as_picture(games.render())
         _use_one_thread()
         from rlpipe.acting.players import MakePlayer, RandomPlayer, play_once, saved_player
         from rlpipe.runs.evaluators import opponent_of
@@ -72,7 +72,7 @@ def film_game(saved: Checkpoint, config: EnvConfig, settings: EvaluationConfig, 
                 episode.total_reward += float(turns.reward[seating[0, turns.seat] == 0].sum())
                 for whole in turns.ended:
                     episode.ended = not (whole.was_cut or whole.crash)
-                yield as_picture(games.first_env.render())
+                yield as_picture(games.render())
                 episode.steps += not (turns.ended or turns.done.all())
             episode.steps = whole.length
 

@@ -11,6 +11,7 @@ import numpy as np
 from rlpipe.core.config import EnvConfig, EvaluationConfig, parse
 from rlpipe.core.errors import ConfigError, RunError, describe
 from rlpipe.core.job import Stream, derive_seed, in_work_dir
+from rlpipe.envs.watchdog import watching
 from rlpipe.runs.checkpoints import Checkpoint
 from rlpipe.runs.loggers.films import Episode, film_env, film_game
 from rlpipe.runs.trust import allow_imports_for
@@ -34,6 +35,7 @@ def record(saved: Checkpoint, path: Path, seed: int, enough: Callable[[int], boo
     make_film = film_game if config.is_game else film_env
     with (
         in_work_dir(saved.config["work_dir"]),
+        watching(saved.config["cluster"]["timeout_s"]),
         make_film(saved, config, settings, derive_seed(seed, Stream.SCORING, 1)) as film,
     ):
 
