@@ -13,6 +13,7 @@ from rlpipe.core.streams import forgiving_console
 from rlpipe.distributed.connect import connect
 from rlpipe.runs.folder import new_run_dir
 from rlpipe.runs.orphans import no_orphans
+from rlpipe.runs.trust import Trust, mark_as_own
 from rlpipe.sweeps.folder import SweepFolder
 from rlpipe.sweeps.grammar import amend, read
 from rlpipe.sweeps.jobs import Jobs, at_a_time
@@ -20,6 +21,7 @@ from rlpipe.sweeps.population import Population, hand_over, plan_rounds
 from rlpipe.sweeps.ranking import outcome_of
 from rlpipe.sweeps.record import Sweep
 from rlpipe.sweeps.trials import SweepTrials
+from rlpipe.sweeps.trust import SweepCheck
 
 
 def expand(overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None) -> list[list[str]]:
@@ -30,9 +32,11 @@ def expand(overrides: Sequence[str], config_dir: str | None = None, config_name:
 
 @forgiving_console()
 @no_orphans()
-def start(overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None) -> None:
+def start(
+    overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None, trust: Trust = None
+) -> None:
     sweep = read(overrides, config_dir, config_name)
-    jobs = Jobs(sweep)
+    jobs = Jobs(sweep, trust)
     if run_dir := jobs.run_dir():
         SweepFolder(run_dir).check_unused()
     samples = jobs.check_new()
@@ -49,11 +53,12 @@ def start(overrides: Sequence[str], config_dir: str | None = None, config_name: 
 
 @forgiving_console()
 @no_orphans()
-def resume(folder: str, overrides: list[str]) -> None:
+def resume(folder: str, overrides: list[str], trust: Trust = None) -> None:
     """Skip the finished trials, continue the others, failed ones too, and search on."""
     place = SweepFolder(folder)
     with place.held():
         sweep = place.load()
+        check = SweepCheck(sweep, place.path, overrides, trust)
         hand_over(sweep, place)
         amend(sweep, overrides)
         for trial in sweep.trials:
@@ -61,7 +66,7 @@ def resume(folder: str, overrides: list[str]) -> None:
             # A trial's reason for finishing is the key of the limit that it reached.
             reason = outcome_of(place.path, trial, sweep).reason
             trial.extend |= reason in map(key_of, overrides) and not (sweep.rounds and reason == "stop.env_steps")
-        jobs = Jobs(sweep)
+        jobs = Jobs(sweep, trust, check)
         if sweep.rounds:
             plan_rounds(sweep, samples := jobs.check_new())
             population = Population(sweep, place, jobs, samples[0])
@@ -79,6 +84,7 @@ def _run(
     sweep: Sweep, folder: SweepFolder, trials: SweepTrials, samples: list[Job], grace: int | None, concurrency: int
 ) -> None:
     folder.save(sweep)
+    mark_as_own(folder.path, *(job.config.plain() for job in samples))
     with Interrupts(trials.request_stop) as interrupts:
         try:
             if trials.num_left or trials.next_round():

@@ -43,7 +43,7 @@ def _hydra_app() -> None:
         from rlpipe.api import sweep
 
         if not only_shows:
-            sweep.start(overrides, args.config_dir, args.config_name)
+            sweep.start(overrides, args.config_dir, args.config_name, trust)
             return
         overrides = sweep.expand(overrides, args.config_dir, args.config_name)[0]  # the first trial stands for all
     if not args.shell_completion:

@@ -35,7 +35,7 @@ def claimed(job: Job) -> Iterator[RunFolder]:
                             remote.download(job.url, folder.path, but=_NOT_READ)
                             Store(job.url).delete("summary.json")
                 folder.open(job.config)
-                mark_as_own(job.config.plain(), folder.path)
+                mark_as_own(folder.path, job.config.plain())
         except OSError as error:
             raise unwritable(folder.path, error) from error
         yield folder

@@ -69,7 +69,7 @@ def admit(
     """
     origin = Origin(run_dir) if run_dir and trust is None else ()
     work_dir = str(config["work_dir"])
-    keeps_folder = trust or f"work_dir={work_dir}" in origin
+    keeps_folder = trusts_work_dir(work_dir, run_dir, trust)
     if trust is not False or any(_names_code(key) for key in vouched):
         allow_imports_from(str(Path.cwd()), *([work_dir] if keeps_folder and work_dir else []))
     if not trust:
@@ -77,6 +77,13 @@ def admit(
         misses_work_dir = trust is None and not keeps_folder and os.path.realpath(work_dir) != str(Path.cwd())
         _Check(config, trust is False, origin, folder, vouched, packages, misses_work_dir).run(keys)
     return {**config, "work_dir": work_dir if keeps_folder else ""}
+
+
+def trusts_work_dir(work_dir: str, run_dir: str | Path | None, trust: Trust) -> bool:
+    """Whether a run may enter the directory that it says it was started in, and import from there."""
+    if trust is None and run_dir:
+        return f"work_dir={work_dir}" in Origin(run_dir)
+    return bool(trust)
 
 
 def admit_opponent(name: str | None, trust: Trust) -> None:
@@ -88,10 +95,10 @@ def admit_opponent(name: str | None, trust: Trust) -> None:
             raise ConfigError(f"evaluation.opponent: {error}") from error
 
 
-def mark_as_own(config: Mapping[str, Any], folder: Path) -> None:
-    """Note that the user has started or resumed a run with this config, so that it opens here without --trust."""
-    texts = (_fact(place, text) for place, text in _texts(config))
-    Origin(folder).add([f"work_dir={config['work_dir']}", *filter(None, texts)])
+def mark_as_own(folder: Path, *configs: Mapping[str, Any]) -> None:
+    """Note that the user has started or resumed a run with these configs, so that it opens here without --trust."""
+    facts = [_fact(place, text) for config in configs for place, text in _texts(config)]
+    Origin(folder).add([*(f"work_dir={config['work_dir']}" for config in configs), *filter(None, facts)])
 
 
 def allow_imports_for(config: Mapping[str, Any]) -> None:

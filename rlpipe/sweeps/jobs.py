@@ -15,6 +15,7 @@ from rlpipe.core.errors import ConfigError, suggest, warn
 from rlpipe.core.job import Job
 from rlpipe.core.variables import resolved
 from rlpipe.runs.reporter import EVAL_INFO_PREFIX
+from rlpipe.runs.trust import Trust
 from rlpipe.sweeps import space
 from rlpipe.sweeps.config import SCORE
 from rlpipe.sweeps.console import checking
@@ -22,13 +23,15 @@ from rlpipe.sweeps.folder import SweepFolder
 from rlpipe.sweeps.grammar import naming
 from rlpipe.sweeps.record import Sweep, TrialRecord
 from rlpipe.sweeps.space import Point
+from rlpipe.sweeps.trust import SweepCheck
 
 _AUTO_GRACE = 1 / 9  # of stop.env_steps: two rungs at the default reduction factor
 
 
 class Jobs:
-    def __init__(self, sweep: Sweep) -> None:
-        self._sweep = sweep
+    def __init__(self, sweep: Sweep, trust: Trust = None, check: SweepCheck | None = None) -> None:
+        """`check` is for a sweep that was read from a folder."""
+        self._sweep, self._trust, self._check = sweep, trust, check
         self._files: dict[str, Any] = {}  # so that editing a recipe does not change the trials that have yet to start
         self._warned: set[str] = set()
 
@@ -74,7 +77,7 @@ class Jobs:
         run_dir = f"{folder.run_dir}/{trial.name}"
         try:
             with naming(trial.point):
-                job = resumed_job(run_dir, overrides)
+                job = resumed_job(run_dir, overrides, trust=self._trust)
         except ConfigError as error:
             if not isinstance(cause := error.__cause__ if trial.point else error, Unresumable):
                 raise
@@ -115,9 +118,11 @@ class Jobs:
         return compose(sweep.overrides_at(point), sweep.recipes, sweep.config_name, files=self._files)
 
     def _prepare(self, values: dict[str, Any], choices: dict[str, str]) -> Job:
+        if self._check:
+            self._check(values)
         # A resume may come from another folder than the one that holds the user's modules.
         with contextlib.chdir(self._sweep.home):
-            return prepare(values, choices, self._warn, alone=False)
+            return prepare(values, choices, self._warn, alone=False, trust=self._trust)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

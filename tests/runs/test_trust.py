@@ -16,6 +16,7 @@ from safetensors import safe_open
 import rlpipe
 from rlpipe.cli.commands import eval as eval_command
 from rlpipe.cli.commands import export as export_command
+from rlpipe.cli.commands import resume as resume_command
 from rlpipe.core.objects import put
 from rlpipe.core.plain import to_plain
 from rlpipe.core.targets import import_target
@@ -231,6 +232,27 @@ def test_a_run_needs_no_flag_where_its_user_started_it_and_a_copy_does(monkeypat
     rewrite(Path("run"), SAVE)  # as if a stranger's checkpoint had been put into the folder
     with pytest.raises(rlpipe.ConfigError, match="numpy.save"):
         evaluate()
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        ["env=gym", "env._target_=theirs.make"],
+        ["env.wrappers=[library.function]"],
+        ["hydra.searchpath=['pkg://library']"],
+    ],
+)
+def test_a_sweeps_record_is_checked_before_a_trial_is_started_from_it(named):
+    record = json.loads((FIXTURES.parent / "sweep-format-1/sweep.json").read_text())
+    record |= {"overrides": record["overrides"] + named, "work_dir": str(Path("elsewhere").absolute())}
+    Path("sweep").mkdir()
+    Path("sweep/sweep.json").write_text(json.dumps(record))
+    with pytest.raises(rlpipe.ConfigError, match="pass --trust"):
+        resume_command.main(["sweep"])
+    assert nothing_ran()
+    with pytest.raises(rlpipe.ConfigError):  # the unknown metric stops it after the check
+        resume_command.main(["sweep", "--trust", "env.info_keys=[]", "evaluation.metric=info/none"])
+    assert not nothing_ran()
 
 
 def test_an_opponents_run_is_checked_too():

@@ -13,7 +13,7 @@ def main(argv: list[str]) -> None:
     if remote.exists(f"{args.run_dir.rstrip('/')}/sweep.json"):
         from rlpipe.api import sweep
 
-        sweep.resume(args.run_dir, args.overrides)
+        sweep.resume(args.run_dir, args.overrides, args.trust)
     else:
         from rlpipe.api.train import resume
 
