@@ -105,7 +105,7 @@ class RayJobs(Target):
             return client.tail_job_logs(self.job_id)
 
     def _next_id(self) -> str:
-        return f"{self.plan.name}-{secrets.token_hex(2)}"
+        return f"{self.plan.name}-{secrets.token_hex(4)}"
 
     def _submit(self) -> None:
         self._tail.close()

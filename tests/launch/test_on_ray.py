@@ -120,7 +120,8 @@ NEEDS_VARIABLES = """
 import os, gymnasium
 
 def make(token):
-    assert token == "s3cr3t-value" and ("AT_HOME" in os.environ or os.environ["HEADER"] == f"Bearer {token}")
+    assert token.split("-") == ["s3cr3t", "value"]
+    assert "AT_HOME" in os.environ or os.environ["HEADER"] == f"Bearer {token}"
     return gymnasium.make("CartPole-v1")
 """
 
