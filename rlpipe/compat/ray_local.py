@@ -14,7 +14,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from rlpipe.compat import fork_client
 from rlpipe.compat.fallbacks import optional
@@ -47,7 +46,11 @@ _LONGEST_TEMP_DIR = 35  # Ray's sockets lie below it, and a socket's path holds 
 
 
 def _skipped(original: Any) -> Any:
-    return mock.Mock()
+    return lambda *args, **kwargs: None
+
+
+def _lean_command(*args: Any, **kwargs: Any) -> list[str]:
+    return [sys.executable, "-c", _LEAN]
 
 
 def _fork_client(usual: str) -> str:
@@ -74,9 +77,7 @@ EXTRAS: dict[str, Replacements] = {
     # Nor has a private instance any use for the agents' metrics, events and jobs, which take seconds to load.
     "Ray's lean agents": {
         "utils.get_dashboard_dependency_error": lambda _: ImportError,
-        "services._build_python_executable_command_memory_profileable": lambda _: mock.Mock(
-            return_value=[sys.executable, "-c", _LEAN]
-        ),
+        "services._build_python_executable_command_memory_profileable": lambda _: _lean_command,
     },
     # A SIGTERM, to the command or its whole group, must leave Ray alive until the run has saved.
     "a last checkpoint at an interrupt": {
@@ -166,8 +167,10 @@ def _patched(replacements: Replacements) -> contextlib.ExitStack:
     """All of them, or none."""
     with contextlib.ExitStack() as patches:
         for name, replace in replacements.items():
-            target = f"ray._private.{name}"
-            patches.enter_context(mock.patch(target, replace(pkgutil.resolve_name(target))))
+            path, _, attribute = f"ray._private.{name}".rpartition(".")
+            original = getattr(owner := pkgutil.resolve_name(path), attribute)
+            setattr(owner, attribute, replace(original))
+            patches.callback(setattr, owner, attribute, original)
         return patches.pop_all()
 
 

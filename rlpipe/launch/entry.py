@@ -38,7 +38,8 @@ def main(job_file: str, code: str | None = None) -> None:
         (lasting := Path(outputs).expanduser()).mkdir(parents=True, exist_ok=True)
         Path("outputs").symlink_to(lasting)
     try:
-        arguments = ["resume", job["run_dir"]] if holds_a_run(job["run_dir"]) else job["arguments"]
+        # The run there is this launch's own, although it comes from a bucket.
+        arguments = ["resume", job["run_dir"], "--trust"] if holds_a_run(job["run_dir"]) else job["arguments"]
     except ConfigError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -11,8 +11,8 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
+from rlpipe.core.environ import undone_by
 from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.launch import entry, payload
 from rlpipe.launch.plan import Plan
@@ -134,7 +134,10 @@ class RayJobs(Target):
         address, headers = self.connect()
         logging.disable(logging.INFO)
         try:
-            with mock.patch.dict(os.environ, self.env, clear=True):
+            with contextlib.ExitStack() as settings:
+                with undone_by(settings):
+                    os.environ.clear()
+                    os.environ.update(self.env)
                 yield Client(address, headers=headers)
         except AuthenticationError as error:
             raise RunError(f"the Ray cluster at {address} refused the token.") from error
