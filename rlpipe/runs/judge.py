@@ -1,16 +1,15 @@
 """Decides which policy is the best, whether one has reached the goal, and what the run's score is.
 
-Each decision is a generator. It yields a request for episodes and is sent their evaluation, or None if there is no
-time left for them. It then decides with the episodes that it has. Budgets count env steps and never seconds, so that an
-inline run repeats from its seed. docs/scores.md describes the rules.
+Its budgets count env steps and never seconds, so that an inline run repeats from its seed. docs/scores.md describes
+the rules.
 """
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -19,11 +18,9 @@ from rlpipe.core.errors import RunError
 from rlpipe.core.job import Stream, derive_seed
 from rlpipe.core.reports import Evaluation, EvaluationRequest, Score, Snapshot
 from rlpipe.runs.best import Best
+from rlpipe.runs.decisions import Decision
 from rlpipe.runs.intervals import ENOUGH_EPISODES, interval, lower_bound
 from rlpipe.runs.results import Results, Scorecard, no_episode_finishes, varies
-
-T = TypeVar("T")
-Decision = Generator[EvaluationRequest, Evaluation | None, T]
 
 # Shares of the env steps of training that may be spent on extra episodes.
 _COMPARISON_SHARE, _SCORE_SHARE = 0.2, 0.1

@@ -19,9 +19,10 @@ from rlpipe.core.variables import hidden
 from rlpipe.envs.hangs import Hung
 from rlpipe.envs.watchdog import watching
 from rlpipe.runs.callbacks import Callbacks, Printed
+from rlpipe.runs.decisions import Decision, Decisions
 from rlpipe.runs.diagnosis import Diagnosis
 from rlpipe.runs.folder import RunFolder, Status
-from rlpipe.runs.judge import Decision, Judge, Verdict
+from rlpipe.runs.judge import Judge, Verdict
 from rlpipe.runs.last_words import last_words_for
 from rlpipe.runs.locks import TRIAL_EXIT_S, TRIAL_LOCK, locked
 from rlpipe.runs.loggers.threads import Loggers
@@ -72,7 +73,7 @@ class Trial:
         self._ending: tuple[Status, str] | None = None
         self._give_up_at = math.inf
         self._saved_at = self._progressed_at = 0.0
-        self._deciding: Decision[None] | None = None  # what waits for the evaluator's next result
+        self._decisions = Decisions(lambda request: self._workers.evaluate(request))
         self._waiting: Snapshot | None = None  # only the newest waits, so a slow evaluator never falls behind
         self._evaluated: tuple[int, int] | None = None  # the env steps and updates of the newest evaluated policy
         self._has_reached_goal = False
@@ -114,7 +115,7 @@ class Trial:
 
     @property
     def _done(self) -> bool:
-        return self._ending is not None and self._deciding is None
+        return self._ending is not None and not self._decisions.is_busy
 
     def _work(self) -> None:
         if not self._has_opened:
@@ -208,7 +209,8 @@ class Trial:
         self._warn(f"{cause}; going back to the last checkpoint (restart {self._restarts})")
         self._reporter.add_event(metrics.LEARNER_RESTARTS)
         self._started, self._ending, self._give_up_at = False, None, math.inf
-        self._deciding, self._waiting, self._has_reached_goal = None, None, False
+        self._waiting, self._has_reached_goal = None, False
+        self._decisions.abandon()
         self._cleanup.close()
         self._note_roster([])
 
@@ -237,7 +239,7 @@ class Trial:
             self._send_calls()
         event = self._workers.poll()
         if isinstance(event, Evaluation):
-            self._go_on(event)
+            self._decisions.go_on(event)
         elif event:
             self._on_progress(event)
         if self._has_reached_goal:
@@ -248,7 +250,7 @@ class Trial:
             self._ending = ("interrupted", "interrupted")
             self._give_up_at = time.monotonic() + _EVALUATION_AFTER_INTERRUPT_S
         if time.monotonic() > self._give_up_at:
-            self._cut_short()
+            self._decisions.cut_short()
         if self._stops_early:
             self._stop("finished", "stopped early")
         if not self._ending:
@@ -260,7 +262,7 @@ class Trial:
         now, patience = time.monotonic(), self._config.cluster.placement_timeout_s
         self._save_if_due(now)
         self._saver.keep_up()
-        if self._deciding and self._config.cluster.runtime == "inline":  # the runners wait for it
+        if self._decisions.is_busy and self._config.cluster.runtime == "inline":  # the runners wait for it
             self._progressed_at = now
         if now - self._progressed_at > patience + self._config.cluster.timeout_s:
             raise RunError(
@@ -302,29 +304,10 @@ class Trial:
             self._saver.save_snapshot(progress.to_keep)
 
     def _evaluate_next(self) -> None:
-        if self._waiting and not self._deciding:
+        if self._waiting and not self._decisions.is_busy:
             snapshot, self._waiting = self._waiting, None
-            self._begin(self._evaluate(snapshot))
+            self._decisions.begin(self._evaluate(snapshot))
         self._judge.is_behind = self._waiting is not None
-
-    def _begin(self, decision: Decision[None]) -> None:
-        self._deciding = decision
-        self._go_on(None)
-
-    def _go_on(self, evaluation: Evaluation | None) -> None:
-        """Hand the decision under way its episodes, and ask the evaluator for those that it wants next."""
-        assert self._deciding is not None
-        try:
-            self._workers.evaluate(self._deciding.send(evaluation))
-        except StopIteration:
-            self._deciding = None
-
-    def _cut_short(self) -> None:
-        """End the decision under way with the episodes that it has."""
-        decision, self._deciding = self._deciding, None
-        with contextlib.suppress(StopIteration):
-            while decision:
-                decision.send(None)
 
     def _conclude(self, last: Snapshot | None) -> Decision[None]:
         if last:
@@ -363,14 +346,14 @@ class Trial:
     def _stop(self, status: Status, reason: str, evaluate: bool = True) -> None:
         if self._ending:
             return
-        self._cut_short()
+        self._decisions.cut_short()
         self._ending = (status, reason)
         for progress in self._workers.stop_training():
             self._record(progress)
         state = self._last_state = self._saver.patiently(functools.partial(self._save_state, is_last=True))
         self._waiting, self._judge.is_behind = None, False
         is_new = (state.counters.env_steps, state.counters.updates) != self._evaluated
-        self._begin(self._conclude(Snapshot(state.counters, state.weights) if evaluate and is_new else None))
+        self._decisions.begin(self._conclude(Snapshot(state.counters, state.weights) if evaluate and is_new else None))
 
     def _save_state(self, is_last: bool = False) -> Snapshot:
         state = dataclasses.replace(self._workers.checkpoint(is_last), pool=self._pool)
@@ -390,7 +373,7 @@ class Trial:
         was_training = self._started and not self._ending
         reason = str(error) if isinstance(error, RunError | ConfigError | Hung) else describe(error)
         self._ending = ("failed", self._callbacks.with_cure(reason))
-        self._deciding = None
+        self._decisions.abandon()
         # The first error is the one to tell. What broke may break these steps too.
         with contextlib.suppress(OSError):
             story = self._without_secrets("".join(traceback.format_exception(error)))

@@ -13,10 +13,12 @@ from running import COMMAND, rows_of, train
 import rlpipe
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
+from rlpipe.config.resume import resumed_job
 from rlpipe.core.rivals import Rival, joined, performance_rating
 from rlpipe.report.page import make_report
 from rlpipe.report.runs import load_runs
 from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.runs.states import newest_state
 
 NIM = ["env=pettingzoo", "env._target_=nim.Nim", "evaluation.every_env_steps=300", "evaluation.episodes=8"]
 
@@ -103,6 +105,13 @@ def test_a_run_keeps_its_pool_and_is_scored_filmed_exported_and_drawn():
 
     rival = train(*NIM, f"evaluation.opponent={run_dir}", "stop.env_steps=400").run_dir
     assert not any("pool_win_rate" in row for row in rows_of(rival, "evaluations"))
+
+
+def test_the_pool_keeps_its_members_and_drops_their_ratings_when_the_game_changes():
+    run_dir = str(train(*NIM, "stop.env_steps=400").run_dir)
+    for overrides, is_rated in [([], True), (["+env.kwargs.render_mode=rgb_array"], False)]:
+        pool = newest_state(resumed_job(run_dir, overrides), pytest.fail).pool
+        assert pool and all((rival.elo is not None) == is_rated for rival in pool)
 
 
 def test_two_greedy_runs_play_more_than_one_game_from_each_seat():
