@@ -89,7 +89,7 @@ def runs_table(tasks: Mapping[str, Task]) -> Table:
                 "score low": run.fresh and run.fresh.low,
                 "score high": run.fresh and run.fresh.high,
                 "score episodes": run.fresh and run.fresh.episodes,
-                "ranked by": "last evaluation" if run.counts and not run.fresh else None,
+                "ranked by": ("score" if run.fresh else "last evaluation") if run.counts else None,
                 "last evaluation": run.progress.evaluation.get("mean"),
                 "best evaluation": run.progress.best,
                 "human-normalised": normalised(run),

@@ -97,7 +97,7 @@ def overrides_of(point: Point) -> list[str]:
 def shown_value(key: str, text: str) -> str:
     """An override's value, with a placeholder for each credential that is written out in it."""
     try:
-        plain = read_override(f"{key}={text}").value()
+        plain: Any = read_override(f"{key}={text}").value()
     except ConfigError:  # several values, or a mistake
         plain = text
     for name in reversed(path := key.lstrip("+~").split(".")):

@@ -353,8 +353,8 @@ def test_a_cost_ranks_lowest_first_and_a_run_without_a_score_is_marked():
     pooled = [row for row in table("scores") if row["unit"] == "info/cost (lower is better)"]
     assert [(row["iqm"], row["behind_first"]) for row in pooled] == [("2.0", ""), ("5.0", "3.0"), ("9.0", "7.0")]
     assert [(run["run"], run["score"], run["score high"], run["ranked by"]) for run in table("runs")][:3] == [
-        ("cheap", "2", "3", ""),
-        ("dear", "9", "10", ""),
+        ("cheap", "2", "3", "score"),
+        ("dear", "9", "10", "score"),
         ("live", "", "", "last evaluation"),
     ]
     assert "ranked by the last evaluation: 2 of 4 runs" in Path("report.html").read_text()

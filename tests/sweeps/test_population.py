@@ -118,3 +118,11 @@ def test_a_killed_population_resumes_and_prints_the_winners_history():
     assert sorted(run.settings["algorithm.lr"] for run in runs) == [1e-3, 1e30]
     figure = next(svg for name, svg in make_report(runs).files.items() if "setting-1" in name)
     assert sound.name in figure and diverged.name in figure
+
+
+@pytest.mark.slow
+def test_a_member_that_meets_the_goal_after_a_round_ends_the_population(capsys):
+    paid = ["env=gym", "env.id=tiny_envs:Endless-v0", "+env.kwargs.reward=1", "evaluation.max_episode_steps=1"]
+    sweep.start([*PBT, *paid, "algorithm.lr=1e-4,1e-3", "sweep.interval_env_steps=500", "stop.eval_return=1"])
+    assert record.load(Path("sweep")).rounds.until == 500
+    assert "no clear winner" in capsys.readouterr().out
