@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import cloudpickle
 import gymnasium
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
@@ -20,6 +19,7 @@ from rlpipe.collector.worker import Batch, CollectorWorker, Recipe, join
 from rlpipe.compat.ray_local import local_ray
 from rlpipe.core.config import Count, NonNegative, Positive, Section, Whole, parse
 from rlpipe.core.errors import ConfigError, RunError, describe
+from rlpipe.core.pickling import dumps
 from rlpipe.core.resources import MOST_WORKERS_PER_CORE
 from rlpipe.distributed.supervision import START_UP_S_PER_PROCESS, Supervised, due, end, no_answer, take_all
 from rlpipe.envs.hangs import Hung
@@ -255,7 +255,7 @@ def _recipe(make_env: Any, policy: Any, settings: _Settings) -> Recipe:
     if not callable(policy):
         raise ConfigError("policy is not callable.\nPass a torch module, or a function from observations to actions.")
     try:
-        packed = cloudpickle.dumps(make_env), pack_policy(policy)
+        packed = dumps(make_env), pack_policy(policy)
     except Exception as error:
         raise ConfigError(
             f"make_env or policy cannot be sent to a worker: {describe(error)}.\n"

@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
-import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
@@ -18,6 +17,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rlpipe.core.config import EnvConfig
 from rlpipe.core.errors import ConfigError, describe, suggest
+from rlpipe.core.pickling import dumps
 from rlpipe.core.targets import as_target, import_target
 from rlpipe.envs.info import Tidy
 from rlpipe.envs.restarts import Restarting
@@ -124,7 +124,7 @@ def export_registration(*configs: EnvConfig) -> bytes | None:
     found = [
         gymnasium.registry.get(adopted_id(name.rpartition(":")[2])) or gymnasium.registry.get(name) for name in ids
     ]
-    return cloudpickle.dumps([each for each in found if each]) if any(found) else None
+    return dumps([each for each in found if each]) if any(found) else None
 
 
 def import_registration(exported: bytes | None) -> None:

@@ -97,14 +97,15 @@ def test_after_a_trial_copy_has_hung_no_other_is_made(where, how):
 
 @pytest.mark.slow
 def test_a_command_that_is_suspended_for_longer_than_the_limit_goes_on():
-    script = """if True:
-        import time, builders, stuck
+    script = f"""if True:
+        import sys, time
+        sys.path.append({str(Path(stuck.__file__).parent)!r})
+        import builders, stuck
         from rlpipe.envs import vector, watchdog
         stuck.Stuck.hang = lambda self, place: print(flush=True) or [time.sleep(0.1) for _ in range(10)]
-        config = builders.make_experiment(env={"id": None, "_target_": "stuck.Stuck"}).env
+        config = builders.make_experiment(env=dict(id=None, _target_="stuck.Stuck")).env
         with watchdog.watching(3):
             vector.Envs(config, 1).close()"""
-    shutil.copy(Path(stuck.__file__).with_name("builders.py"), ".")
     with started("-c", script, command=[sys.executable]) as (process, _):
         process.stdout.readline()
         process.send_signal(signal.SIGSTOP)
