@@ -23,6 +23,7 @@ from rlpipe.compat.hydra_names import Read, own_loader
 from rlpipe.config.references import with_references
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError, suggest
+from rlpipe.core.variables import names_in, values_of
 
 CONFIG_PATH = "pkg://rlpipe.conf"
 _PATH_KEYS = ("run_dir", "init_from", "work_dir", "transport.url")
@@ -68,8 +69,17 @@ def sweeper_params(overrides: Sequence[str], config_dir: str | None, config_name
     groups = loader.list_groups("")
     choosing = [word for word in overrides if key_of(word) in groups or key_of(word).startswith("hydra.")]
     with _loading(choosing, loader, config_name) as config:
-        params = config.hydra.sweeper.params or {}
-        return [f"{key}={value}" for key, value in params.items()]
+        params = config.hydra.sweeper.params or OmegaConf.create()
+        written: Any = OmegaConf.to_container(params)
+        return [f"{key}={written[key] if _stays(written[key]) else value}" for key, value in params.items()]
+
+
+def _stays(written: Any) -> bool:
+    """Whether a parameter keeps its references to variables. It cannot where those spell out the values to sweep."""
+    if not (isinstance(written, str) and names_in(written)):
+        return False
+    is_computed = re.match(r"(?!choice\()\w+\(", written)  # as in range(${oc.env:SEEDS})
+    return not is_computed and not any(re.search(r",|^\w+\(", value) for value in values_of([written]).values())
 
 
 def read_override(text: str) -> Override:

@@ -172,6 +172,17 @@ def test_a_recipe_can_hold_the_search_and_editing_it_leaves_a_running_sweep_alon
     assert second.logger.name == Path(second.run_dir).name == "algorithm.n_step=3,seed=8"
 
 
+def test_a_recipes_parameters_keep_their_references_unless_those_spell_out_the_sweep(monkeypatch):
+    for name, value in {"A": "hunter2", "B": "hunter3", "SEEDS": "2", "STEPS": "1,3"}.items():
+        monkeypatch.setenv(name, value)
+    params = {"+env.kwargs.token": "${oc.env:A},${oc.env:B}", "seed": "range(${oc.env:SEEDS})"}
+    params |= {"algorithm.n_step": "${oc.env:STEPS}"}
+    write_recipe(f"{RECIPE}hydra: {json.dumps({'sweeper': {'params': params}})}")
+    described = read(["experiment=quick"], "mine")
+    assert [axis.values for axis in described.axes] == [["${oc.env:A}", "${oc.env:B}"], ["1", "3"]]
+    assert described.seeds == ["0", "1"]
+
+
 @pytest.fixture
 def finished():
     folder = Path(shutil.copytree(FORMAT_1, "sweep"))
