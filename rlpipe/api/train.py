@@ -37,7 +37,7 @@ class Result:
     Attributes:
         run_dir: Its folder, which `load_policy` and `resume` take.
         metrics: The last row of its metrics.jsonl.
-        score: The return of its `best` policy on fresh episodes, with a 95% interval, as in its summary.json. It is
+        score: The result of its `best` policy on fresh episodes, with a 95% interval, as in its summary.json. It is
             None if the run ended before any policy was scored.
     """
 

@@ -41,7 +41,8 @@ class Trainable(JobTrainable):
         parent = config.get("run_dir") or f"outputs/{experiment_name(self)}"
         run_dir = f"{str(parent).rstrip('/')}/{self.trial_id}"
         if remote.exists(os.path.expanduser(f"{run_dir}/config.yaml")):  # noqa: PTH111  # it may be a URL
-            job = resumed_job(run_dir, [], list(filter(_holds_code, read_entries(config, lenient=True))))
+            code = list(filter(_holds_code, read_entries(config, lenient=True)))
+            job = resumed_job(run_dir, [], code, trust=True)  # this trial has written it, perhaps on another node
         else:
             job = _new_job(config, run_dir)
         self._claim = contextlib.ExitStack()

@@ -69,7 +69,7 @@ def sweeper_params(overrides: Sequence[str], config_dir: str | None, config_name
     groups = loader.list_groups("")
     choosing = [word for word in overrides if key_of(word) in groups or key_of(word).startswith("hydra.")]
     with _loading(choosing, loader, config_name) as config:
-        params = config.hydra.sweeper.params or OmegaConf.create()
+        params: Any = config.hydra.sweeper.params or OmegaConf.create()
         written: Any = OmegaConf.to_container(params)
         return [f"{key}={written[key] if _stays(written[key]) else value}" for key, value in params.items()]
 

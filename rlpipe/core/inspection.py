@@ -37,8 +37,11 @@ def home_of(module: str) -> Home:
 def places_of(module: str) -> list[Path]:
     """The file or the folders of its top-level package."""
     spec = _find(module.partition(".")[0])
-    places = spec and (spec.submodule_search_locations or [spec.origin] * spec.has_location)
-    return [Path(str(place)).absolute() for place in places or ()]
+    if spec is None:
+        return []
+    return [
+        Path(place).absolute() for place in spec.submodule_search_locations or [str(spec.origin)] * spec.has_location
+    ]
 
 
 def defining_module(code: Any) -> str:
@@ -84,7 +87,8 @@ def _leads(module: str, name: str) -> Iterator[str]:
     except (SyntaxError, ValueError):
         return
     package = spec.parent if (spec := _find(module)) else ""
-    imported, starred, bases = {}, [], None
+    imported: dict[str, str] = {}
+    starred, bases = [], None
     for node in (inner for statement in body for inner in _top_level(statement)):
         if isinstance(node, ast.Import):
             imported |= {alias.asname: alias.name for alias in node.names if alias.asname}

@@ -44,6 +44,9 @@ def _literals(value: Any, is_credential: bool) -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _literals(item, names_credential(key))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _literals(item, False)
     elif is_credential and isinstance(value, str) and not REFERENCE.search(value):
         yield value
 

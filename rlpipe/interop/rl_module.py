@@ -70,7 +70,7 @@ class PolicyModule(TorchRLModule):
 
 
 def write_rl_module(saved: Checkpoint, path: Path, stochastic: bool | None = None) -> None:
-    config = {key: saved.config[key] for key in (*POLICY, "work_dir")}
+    config = {key: saved.config[key] for key in POLICY} | {"work_dir": saved.config["work_dir"] or str(Path.cwd())}
     module = PolicyModule(
         observation_space=_observation_space(list(saved.spec.observed_parts), 0),
         action_space=_action_space(saved.spec),

@@ -96,8 +96,8 @@ class Policy:
                 without `reset()`.
         """
         batch = self._batch_size(observation)
-        if batch and np.shape(reward) not in ((), (batch,)):
-            raise ValueError(f"reward is a number or has shape {(batch,)}, and got {np.shape(reward)}")
+        if batch and reward is not None and np.asarray(reward).shape not in ((), (batch,)):
+            raise ValueError(f"reward is a number or has shape {(batch,)}, and got {np.asarray(reward).shape}")
         # Copies, since torch refuses read-only and flipped arrays.
         obs = {name: part.copy() for name, part in self._spec.encode(observation).items()}
         mask = self._mask(action_mask, obs, batch)

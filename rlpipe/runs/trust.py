@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.core import inspection
-from rlpipe.core.errors import ConfigError
+from rlpipe.core.errors import ConfigError, warn
 from rlpipe.core.job import allow_imports_from
+from rlpipe.core.secrets import PLACEHOLDER
 from rlpipe.core.store import is_url
 from rlpipe.core.targets import LOCAL, Given, import_target
 from rlpipe.core.variables import REFERENCE, dotted, is_under, names_in, resolved
@@ -76,6 +77,9 @@ def admit(
         folder = Path(run_dir).expanduser().resolve() if run_dir and not (keeps_folder or is_url(run_dir)) else None
         misses_work_dir = trust is None and not keeps_folder and os.path.realpath(work_dir) != str(Path.cwd())
         _Check(config, trust is False, origin, folder, vouched, packages, misses_work_dir).run(keys)
+    for place, text in _texts(config):
+        if PLACEHOLDER in text and (keys is None or is_under(place, keys)):
+            warn(f"{dotted(place)} was removed from this shared copy as a credential, so its code gets {text!r}")
     return {**config, "work_dir": work_dir if keeps_folder else ""}
 
 

@@ -124,14 +124,21 @@ def test_redis_gets_the_reference_and_an_actor_reads_its_own_variable(monkeypatc
     assert fetched.config.env.kwargs["api_token"] == "the-actors"
 
 
-def test_a_written_credential_reaches_neither_wandb_nor_an_export(monkeypatch):
+def test_a_written_credential_reaches_neither_wandb_nor_an_export(monkeypatch, capsys):
     overrides = [*ENV, f"+env.kwargs.api_token={TOKEN}", f"+env.kwargs.url=https://me:{TOKEN}@host", "logger=wandb"]
     monkeypatch.setattr(sys, "argv", ["rlpipe", *overrides])
     train(*overrides, "logger.mode=offline")
     export_command.main(["run", "--format", "rllib", "--out", "module"])
     assert holders("run/wandb", "run/wandb.json", "run/tensorboard", "module") == []
     assert holders("run/config.yaml", "run/checkpoints/best.safetensors") and holders("run/wandb", text="<redacted>")
-    assert list(Path("run/wandb").glob("offline-run-*/best.safetensors"))
+
+    (artifact,) = Path("run/wandb").glob("offline-run-*/best.safetensors")
+    Path("downloaded/checkpoints").mkdir(parents=True)
+    artifact.rename("downloaded/checkpoints/best.safetensors")
+    assert rlpipe.load_policy("downloaded").act([0.0] * 4) == rlpipe.load_policy("run").act([0.0] * 4)
+    eval_command.main(["downloaded", "--episodes", "1", f"env.kwargs.api_token={TOKEN}"])
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "env.kwargs.url was removed from this shared copy" in warning
 
 
 def test_redaction_hides_written_credentials_and_keeps_references_and_other_settings():

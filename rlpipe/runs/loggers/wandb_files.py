@@ -59,11 +59,14 @@ class WandbFiles:
 def copy_for_sharing(checkpoint: Path, copy: Path) -> None:
     """Copy a checkpoint without the credentials that are written out in its config."""
     with safe_open(checkpoint, "numpy") as file:
-        header, arrays = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    header["config"] = json.dumps(redacted(json.loads(header["config"])))
+        header = file.metadata()
+    if (shared := redacted(config := json.loads(header["config"]))) == config:
+        shutil.copyfile(checkpoint, copy)
+        return
+    header["config"] = json.dumps(shared)
     if "typed_config" in header:
         header["typed_config"] = json.dumps(to_plain(redacted(from_plain(json.loads(header["typed_config"])))))
-    copy.write_bytes(safetensors.numpy.save(arrays, header))
+    copy.write_bytes(safetensors.numpy.save(safetensors.numpy.load_file(checkpoint), header))
 
 
 def _digest(text: str) -> str:
