@@ -11,7 +11,7 @@ from rlpipe.core.errors import ConfigError
 from rlpipe.core.spec import EnvSpec
 from rlpipe.core.targets import import_target
 from rlpipe.runs.checkpoints import load_checkpoint
-from rlpipe.runs.rebuild import algorithm_from, evaluation_of
+from rlpipe.runs.rebuild import Randomness, algorithm_from
 
 _KEY = "evaluation.opponent"
 
@@ -46,4 +46,4 @@ def opponent_of(env: EnvConfig, config: EvaluationConfig, spec: EnvSpec) -> Make
             "Name a run of the same game."
         )
     algorithm = algorithm_from(saved.config, saved.spec, saved.snapshot.counters)
-    return saved_player(algorithm, saved.snapshot.weights, evaluation_of(saved).stochastic)
+    return saved_player(algorithm, saved.snapshot.weights, Randomness.of(saved.config).stochastic)
