@@ -56,7 +56,7 @@ class StandIn(GpuLearner):
     def __init__(self, algorithm: Any, full_size: Arrays) -> None:
         super().__init__(algorithm, 0, "cpu", graphs=False)
         self._full_size, self._free_at, self.launching_s = full_size, 0.0, 0.0
-        self._is_blank, self.is_calibrated = False, True
+        self.scales.is_calibrated = True
         self._grads = [torch.full_like(parameter, 1e-3) for parameter in self._parameters]
         one, errors = torch.ones(()), torch.rand(64, algorithm.settings.batch_size)
         self._losses = itertools.cycle(Loss(one, each, {"q_mean": one, "td_error": one}) for each in errors)

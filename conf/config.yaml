@@ -22,12 +22,12 @@ env:
   final_info_keys: [] # entries of `info` to read at each episode's end
   action_mask: auto # a Dict observation's action_mask; or info, method, null
   factored_actions: auto # an output for each entry of an action, if the algorithm takes that
-  image_stacks: auto # a stack of frames is an image, unless the network or the algorithm is your own
+  image_stacks: auto # a stack of frames is an image
   float64: auto # observations stay that wide until they are centred, if they lie far from 0
   threaded: auto # copies step side by side, if a step mostly waits
 
 network:
-  normalize: auto # the encoder centres and scales its inputs by the run's data
+  normalize: auto # every network gets its inputs centred and scaled by the run's data
 
 stop:
   env_steps: 1_000_000

@@ -37,6 +37,7 @@ SETTINGS = {
         "epsilon_base": 0.4,
         "epsilon_alpha": 7,
         "clip_rewards": False,
+        "normalize_rewards": False,
         "huber_delta": None,
         "optimizer": "adam",
         "optimizer_eps": 1e-8,
@@ -51,6 +52,7 @@ SETTINGS = {
         "head_hidden": [],
         "layer_norm": False,
         "precision": "float32",
+        "normalize": False,
     },
     "replay": {
         "prioritized": True,
@@ -121,7 +123,6 @@ R2D2_SETTINGS = SETTINGS["algorithm"] | {
     "core_size": 8,
     "skip_connection": True,
     "value_rescaling": True,
-    "normalize_rewards": False,
     "priority_eta": 0.9,
     "sum_over_time": False,
 }

@@ -1,6 +1,7 @@
 """Algorithms, networks and cores as users write them, on public names."""
 
 import dataclasses
+import itertools
 import os
 import random
 import time
@@ -87,6 +88,58 @@ class CountsInAGlobal(Weighed):
         return 1.0
 
 
+class _Helper:
+    __slots__ = ("calls",)
+
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        return self.calls
+
+
+def _closure():
+    calls = 0
+
+    def count():
+        nonlocal calls
+        return (calls := calls + 1)
+
+    return count
+
+
+class CountsInAHelper(Weighed):
+    """Its factor changes only after more calls than the checks make."""
+
+    traceable = True
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.helper = self.make_helper()
+
+    def make_helper(self):
+        return itertools.count()
+
+    def weight(self, loss):
+        return 1.0 + ((self.helper() if callable(self.helper) else next(self.helper)) > 1000)
+
+
+class CountsInAnObject(CountsInAHelper):
+    traceable, make_helper = True, _Helper
+
+
+class CountsInAClosure(CountsInAHelper):
+    traceable, make_helper = True, staticmethod(_closure)
+
+
+class CountsInAGenerator(CountsInAHelper):
+    traceable = True
+
+    def make_helper(self):
+        yield from range(10**6)
+
+
 class Draws(Weighed):
     traceable = True
 
@@ -130,7 +183,7 @@ class ReadsOutside(Weighed):
 class Sums(rlpipe.ApexDQN):
     traceable = sliceable = True
 
-    def penalty(self, error, weights):
+    def penalty(self, error, weights, unit):
         return error.square().sum()
 
 
@@ -141,7 +194,7 @@ class SumsUnasked(Sums):
 class KnowsItsSize(rlpipe.ApexDQN):
     traceable = True
 
-    def penalty(self, error, weights):
+    def penalty(self, error, weights, unit):
         return super().penalty(error.view(self.settings.batch_size), weights)
 
 
@@ -152,7 +205,7 @@ class Whole(Weighed):
 class SumsAndDraws(Sums):
     traceable = sliceable = True
 
-    def penalty(self, error, weights):
+    def penalty(self, error, weights, unit):
         return (error + 0 * torch.rand_like(error)).square().sum()
 
 
@@ -214,17 +267,10 @@ class HeadAlone(rlpipe.ApexDQN):
         return {"head": torch.optim.Adam(module.head.parameters(), lr=self.settings.lr)}
 
 
-class Hooking(rlpipe.ApexDQN):
-    """With attributes and side effects that the plumbing must leave alone."""
-
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.clock, self.columns, self.held = 0, [], {}
-
+class Keeping(rlpipe.ApexDQN):
     def make_optimizer(self, parameters):
-        parameters[0].register_hook(lambda grad: self.columns.append(1))
-        self.held["optimizer"] = torch.optim.SGD(parameters, lr=self.settings.lr)
-        return self.held["optimizer"]
+        self.held = torch.optim.SGD(parameters, lr=self.settings.lr)
+        return self.held
 
 
 class Holding(Weighed):

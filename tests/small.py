@@ -131,6 +131,51 @@ class Jackpot(Cue):
         return super().pay(action) * (1e6 if self.steps > 1000 else 1)
 
 
+class Glitch(Cue):
+    """In the 20th step of one training copy, an entry reads -9999 and the reward is -1e9."""
+
+    observation_space, steps = Box(-np.inf, np.inf, (2,), np.float32), 0
+
+    def __init__(self, worker_index=0, vector_index=0):
+        self.is_faulty = (worker_index, vector_index) == (1, 0)
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        self.steps += 1
+        return (np.float32([0, -9999]), -1e9, *rest) if self.is_faulty and self.steps == 20 else (obs, reward, *rest)
+
+
+class Shrinks(Cue):
+    """A training copy's observations and rewards are far larger in its first 200 steps."""
+
+    observation_space = Box(-np.inf, np.inf, (2,), np.float32)
+
+    def __init__(self, worker_index=0):
+        self.left = 200 * bool(worker_index)
+
+    def observe(self):
+        return super().observe() * (1000 if self.left > 0 else 1)
+
+    def pay(self, action):
+        self.left -= 1
+        return (0.5 + 0.5 * super().pay(action)) * (1e4 if self.left > 0 else 1)
+
+
+class Lottery(Cue):
+    """The first action pays 2. The second pays 10,000 once in 200 times, and so is worth 50."""
+
+    def pay(self, action):
+        return 1e4 * (self.np_random.random() < 0.005) if action else 2.0
+
+
+class Clocked(Cue):
+    observation_space, steps = Box(0, np.inf, (3,), np.float32), 0
+
+    def observe(self):
+        self.steps += 1
+        return np.float32([*super().observe(), self.steps])
+
+
 class SteeredJackpot(Jackpot):
     action_space = Box(-1, 1, (1,), np.float32)
 

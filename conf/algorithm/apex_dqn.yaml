@@ -11,7 +11,7 @@ epsilon_alpha: 7
 advantage_learning: 0.0
 average_over_updates: 500
 clip_rewards: false
-normalize_rewards: auto # true, unless the loss or the module is your own
+normalize_rewards: auto # true, unless init_from names a run without it
 huber_delta: null
 max_grad_norm: 10
 optimizer: adam

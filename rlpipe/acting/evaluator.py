@@ -10,7 +10,7 @@ import numpy as np
 
 from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.base import BaseAlgorithm, Decision
-from rlpipe.algorithms.modules import make_module, set_weights, speed_up_on_cpu
+from rlpipe.algorithms.modules import make_module, set_weights
 from rlpipe.core.config import EnvConfig, EvaluationConfig
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Stream, derive_seed, seed_global_generators
@@ -21,6 +21,7 @@ from rlpipe.envs.games import Games
 from rlpipe.envs.info import successes, values_in
 from rlpipe.envs.restarts import CAUSE
 from rlpipe.envs.vector import Envs
+from rlpipe.networks.encoder import use_cpu_kernels
 
 
 class Played:
@@ -66,7 +67,7 @@ class BaseEvaluator(ABC):
         rounds = -(-config.episodes // config.max_copies)
         self._config, self._copies = config, -(-config.episodes // rounds)
         self._algorithm, self._module = algorithm, make_module(algorithm)
-        speed_up_on_cpu(algorithm, self._module, only_acts=True)
+        use_cpu_kernels(self._module, only_acts=True)
         self._steps: Generator[None, None, Evaluation] | None = None
         seed_global_generators(derive_seed(seed, Stream.EVALUATION))
 

@@ -10,11 +10,13 @@ from torch import nn
 from rlpipe.acting.agent import Agent, decide_together
 from rlpipe.acting.tracing import Tracer
 from rlpipe.algorithms.base import Algorithm, Decision, Postprocessor
-from rlpipe.algorithms.modules import algorithm_of, can_record, set_weights, speed_up_on_cpu
+from rlpipe.algorithms.modules import algorithm_of, can_record, set_weights
+from rlpipe.algorithms.reward_unit import within_limit
 from rlpipe.core.fragment import Arrays, Weights
 from rlpipe.core.job import Job, Stream, derive_seed
 from rlpipe.core.metrics import Tally
 from rlpipe.core.spec import Observation
+from rlpipe.networks.encoder import use_cpu_kernels
 
 
 class LocalExplorer:
@@ -26,9 +28,10 @@ class LocalExplorer:
         self._postprocessor = self._algorithm.make_postprocessor()
         self.agent = Agent(self._algorithm, len(rank), device, module)
         # A server's batches keep changing their size.
-        if module is None and device == "cpu" and can_record(self._algorithm, self.agent.module, job.config, device):
-            speed_up_on_cpu(self._algorithm, self.agent.module, only_acts=True)
-            self.agent.tracer = Tracer(self._algorithm, [self.agent.module])
+        if module is None and device == "cpu" and job.config.cluster.cpu_graphs:
+            use_cpu_kernels(self.agent.module, only_acts=True)
+            if can_record(self._algorithm, self.agent.module, job.config, device):
+                self.agent.tracer = Tracer(self._algorithm, [self.agent.module])
         self.whole_stacks = self._postprocessor.whole_stacks
         self._rank = rank
         self._rng = np.random.default_rng(derive_seed(job.config.seed, Stream.EXPLORATION, index, restart_count))
@@ -89,7 +92,8 @@ def fields_of(
 ) -> dict[str, Any]:
     """What `Explorer.postprocess` returns. `next_value` [B] is of the observations that follow `rows` [T, B]."""
     reward = algorithm.learning_reward(rows["reward"])
-    fields = postprocessor.postprocess(module, rows | {"reward": reward}, next_value)
+    limited = within_limit(reward, module, algorithm.outlier_factor)
+    fields = postprocessor.postprocess(module, rows | {"reward": limited}, next_value)
     declared = {name: rows[name].astype(kind.dtype, copy=False) for name, kind in algorithm.extra_columns().items()}
     notes = declared | fields.get("notes", {})
     return fields | {"reward": reward, "notes": notes, "epsilons": algorithm.epsilons(rank)}

@@ -1,16 +1,20 @@
 """Decides for how long a recording of kernels may stand for the Python code that called them."""
 
 import contextlib
+import functools
+import gc
 import random
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
-from operator import is_not
-from types import CodeType, FunctionType
+from operator import is_not, length_hint
+from types import CellType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -23,7 +27,8 @@ _State = dict[tuple[int, str], Any]
 
 CHECK_EVERY = 509  # replays, a prime so as to meet every phase of a period; before that, at each power of two
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__format__"}
-_LOOKED_AT = 64  # entries of a container or an array
+_LOOKED_AT, _DEPTH = 64, 5  # entries of a container or an array; objects within objects
+_WATCHED_ELSEWHERE = (ModuleType, nn.Module, BaseAlgorithm, BaseModel)
 
 
 class Tracer:
@@ -147,7 +152,7 @@ class Tracer:
             (index, name): _digest(value)
             for index, space in enumerate(spaces)
             for name, value in list(space.items())
-            if not name.startswith("__")
+            if not name.startswith("__") and not any(value is method for method in methods)
         }
 
 
@@ -180,14 +185,40 @@ def _names_in(code: CodeType) -> list[str]:
     return [*code.co_names, *inner]
 
 
-def _digest(value: Any, depth: int = 2) -> Any:
+def _digest(value: Any, depth: int = _DEPTH) -> Any:
+    """Something that compares equal for as long as the value, and what it holds, stay as they are."""
     if value is None or isinstance(value, int | float | str | np.generic):
         return repr(value)
     if isinstance(value, np.ndarray):
         return value.flat[:_LOOKED_AT].tobytes()
-    if isinstance(value, np.random.Generator):
-        return repr(value.bit_generator.state)
-    if isinstance(value, list | deque | dict) and depth:
+    if isinstance(value, np.random.Generator | random.Random):
+        return repr(value.getstate() if isinstance(value, random.Random) else value.bit_generator.state)
+    if not depth or _is_plumbing(value):
+        return id(value)
+    if isinstance(value, list | tuple | deque | dict):
         items = reversed(value.values() if isinstance(value, dict) else value)
         return len(value), [_digest(item, depth - 1) for item in islice(items, _LOOKED_AT)]
-    return id(value)
+    if isinstance(value, FunctionType):
+        named = {name: value.__globals__.get(name) for name in _names_in(value.__code__)}
+        return _digest([*(value.__closure__ or ()), value.__defaults__, vars(value), *named.values()], depth)
+    if isinstance(value, GeneratorType):
+        frame = value.gi_frame
+        return frame and (frame.f_lasti, _digest([*frame.f_locals.values(), value.gi_yieldfrom], depth))
+    if isinstance(value, type):
+        return _digest([each for name, each in vars(value).items() if not name.startswith(("__", "_abc"))], depth)
+    if isinstance(value, CellType | MethodType | functools.partial) or hasattr(value, "__slots__"):
+        return _digest(gc.get_referents(value), depth)
+    if hasattr(value, "__dict__"):
+        return id(value), _digest(vars(value), depth)
+    # An object that is written in C, such as an iterator, shows its state in its text or its length, if anywhere.
+    is_iterator = isinstance(value, Iterator)
+    return id(value), is_iterator and (repr(value), length_hint(value))
+
+
+def _is_plumbing(value: Any) -> bool:
+    """Whether it is watched in another way, or belongs to a library that keeps no state of the user's code."""
+    is_code = isinstance(value, type | FunctionType)
+    package = ((value if is_code else type(value)).__module__ or "").partition(".")[0]
+    if package in ("rlpipe", "torch", "numpy", "logging") or (is_code and package in sys.stdlib_module_names):
+        return True
+    return issubclass(value if isinstance(value, type) else type(value), _WATCHED_ELSEWHERE)

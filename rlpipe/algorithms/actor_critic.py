@@ -14,7 +14,7 @@ from rlpipe.core.config import Count, Fraction, NetworkConfig, NonNegative, Posi
 from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.custom import make_network
-from rlpipe.networks.moments import Moments, ObsNormalizer
+from rlpipe.networks.moments import Moments
 from rlpipe.networks.recurrent import CoreChoice, make_core
 from rlpipe.replay.rollouts import Rollouts
 
@@ -42,13 +42,11 @@ class ActorCritic(nn.Module):
     def __init__(self, settings: PPOSettings, spec: EnvSpec, net: NetworkConfig, memory: int = 0) -> None:
         """The heads take `memory` features more than the encoders give."""
         super().__init__()
-        by_encoder = net.normalize and net.target is None
-        self.normalizer = ObsNormalizer(spec, settings.normalize_observations and not by_encoder)
-        net = net.model_copy(update={"normalize": settings.normalize_observations and by_encoder})
-        self.encoder = make_network(self.normalizer.spec, net)
+        net = net if settings.normalize_observations else net.model_copy(update={"normalize": False})
+        self.encoder = make_network(spec, net)
         # Convolutions cost too much to run twice; small networks learn better apart.
         has_images = any(part.kind == "image" for part in spec.parts)
-        self.value_encoder = None if has_images else make_network(self.normalizer.spec, net)
+        self.value_encoder = None if has_images else make_network(spec, net)
         size = self.encoder.size + memory
         self.policy, self.value = nn.Linear(size, spec.actions.n), nn.Linear(size, 1)
         with torch.no_grad():  # the first policy is near uniform, or centred
@@ -56,7 +54,7 @@ class ActorCritic(nn.Module):
             self.policy.bias.zero_()
         self.spec, numbers = spec, spec.actions.n - sum(spec.actions.choices)
         self.log_std = nn.Parameter(torch.full((numbers,), math.log(settings.initial_std))) if numbers else None
-        self.returns, self.advantages = Moments(), Moments()
+        self.returns, self.advantages = Moments(is_of_rewards=True), Moments()
         self.register_buffer("explained_variance", torch.zeros(()), persistent=False)  # of the round
 
     def forward(self, obs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:  # -> logits or means [B, A], [B]
@@ -67,7 +65,6 @@ class ActorCritic(nn.Module):
         return output.unflatten(0, batch.final.shape), value.view_as(batch.final)
 
     def _features(self, obs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:  # the actor's and the critic's, [N, F] each
-        obs = self.normalizer.forward(obs)
         features = self.encoder.forward(obs)
         return features, features if self.value_encoder is None else self.value_encoder.forward(obs)
 

@@ -13,16 +13,19 @@ from torch import Tensor, nn
 
 from rlpipe.algorithms.bandit import Bandit
 from rlpipe.algorithms.base import Decision, Inputs, Loss
+from rlpipe.algorithms.q_learning import is_current
 from rlpipe.algorithms.r2d2 import R2D2, R2D2Settings, RecurrentQ
 from rlpipe.core.config import Count, Fraction, NetworkConfig, Positive
 from rlpipe.core.fragment import Arrays, Column
-from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.layers import Dense, ValueHead
 from rlpipe.networks.novelty import Cells, EpisodicNovelty, LifelongNovelty
 from rlpipe.ops.losses import sequence_priority
 from rlpipe.replay.sequences import Sequences
+
+_WEIGHT_OF_COSTS = 1e-3  # of a reward's unit, beside the bonus
+_LEAST_DEVIATION = 0.1  # of the bandit's returns, or slight costs would settle its choice before any prize is found
 
 
 class Agent57Settings(R2D2Settings):
@@ -61,6 +64,7 @@ class FamilyHead(ValueHead):
 
 class FamilyQ(RecurrentQ):
     place: Tensor
+    reward_weight: Tensor
 
     def __init__(self, settings: Agent57Settings, spec: EnvSpec, net: NetworkConfig) -> None:
         super().__init__(settings, spec, net)
@@ -68,6 +72,8 @@ class FamilyQ(RecurrentQ):
         self.head, self.intrinsic_head = (FamilyHead(self.size, shape, net, settings.dueling, e) for e in (True, False))
         self.cells, self.lifelong = Cells(spec, net), LifelongNovelty()
         self.bandit = Bandit(settings.num_policies, settings.bandit_window)
+        # Until some step has paid a prize, the unit is the size of a cost, which may be slight beside that prize.
+        self.register_buffer("reward_weight", torch.tensor(_WEIGHT_OF_COSTS))
         self.register_buffer("place", torch.linspace(0, 1, settings.num_policies), persistent=False)
 
     def values(self, features: Tensor, mask: Tensor | None) -> Tensor:  # [..., F], [..., A] -> [..., 2, J, A]
@@ -109,9 +115,8 @@ class Agent57(R2D2):
         return 1 - (1 - self.settings.gamma) ** (1 - module.place) * (1 - self.settings.curious_gamma) ** module.place
 
     def mixed(self, module: FamilyQ, values: Tensor, mask: Tensor | None) -> Tensor:  # [..., 2, J, A] -> [..., J, A]
-        """A reward below 1 counts as small beside the bonus, or a slight step cost would outweigh all curiosity."""
         extrinsic, intrinsic = (self.mix(module).unsqueeze(-1) * values).unbind(-3)
-        q = extrinsic * module.reward_unit.clamp(max=1) + intrinsic
+        q = extrinsic * module.reward_weight + intrinsic
         return forbid(q, None if mask is None else mask.unsqueeze(-2))
 
     def bonus(self, module: FamilyQ, cell: Tensor, episodic: Tensor) -> Tensor:  # [...] each
@@ -155,25 +160,23 @@ class Agent57(R2D2):
         cell, episodic = (torch.tensor(rows[name].ravel(), device=module.place.device) for name in ("cell", "episodic"))
         module.lifelong.record(cell)
         policy, returns = rows["policy"][rows["final"]], rows["return"][rows["final"]]  # of the episodes that ended
+        if (rows["reward"] > 0).any():
+            module.reward_weight.fill_(1)
         if len(policy):
-            module.bandit.record(torch.from_numpy(policy), torch.from_numpy(returns))
+            least = _LEAST_DEVIATION * module.reward_unit / module.reward_weight
+            module.bandit.record(torch.from_numpy(policy), torch.from_numpy(returns), least)
         bonus = self.bonus(module, cell, episodic).cpu().numpy()[~rows["first"].ravel()]  # no step leads to a first row
         logged = {"bonus": bonus, "cells": module.lifelong.visits.count_nonzero()[None].cpu().numpy()}
         for j in range(self.settings.num_policies):
             logged |= {f"policy/{j}/share": policy == j, f"policy/{j}/episode_return_mean": returns[policy == j]}
         return logged
 
-    def calibrate(self, module: FamilyQ, batch: Sequences, group: Group) -> bool:  # type: ignore[override]
-        is_seen = batch.final.cumsum(0) <= 1  # the rows past an episode's last are blank
-        obs = {name: x[self.settings.burn_in :][is_seen] for name, x in batch.obs.items()}
-        return module.cells.fit(obs, group) & super().calibrate(module, batch, group)
-
     def loss(self, module: FamilyQ, target: FamilyQ, batch: Sequences, weights: Tensor) -> Loss:  # type: ignore[override]
         length, mask = self.settings.sequence_length, mask_of(self.spec, batch.obs)
         mask = None if mask is None else mask[self.settings.burn_in :]
         values = module.values(self.unroll(module, batch), mask)  # [L + n, B, 2, J, A]
         with torch.no_grad():
-            next_values = values if target is module else target.values(self.unroll(target, batch), mask)
+            next_values = values if is_current(target) else target.values(self.unroll(target, batch), mask)
             greedy = self._values.greedy(self.mixed(module, values, mask))
         rows = {"action": batch.action, "reward": batch.reward, "terminated": batch.terminated, "final": batch.final}
         error = self.td_errors(module, values, next_values, greedy, rows | batch.notes)[:length]  # [L, B, 2, J]

@@ -1,6 +1,7 @@
 """Ape-X DQN (Horgan et al., 2018): n-step double dueling Q-learning on a prioritized replay."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -8,14 +9,13 @@ from torch import Tensor, nn
 from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.clock import in_use
 from rlpipe.algorithms.off_policy import as_priorities, n_step_target
-from rlpipe.algorithms.q_learning import QLearning, QSettings
-from rlpipe.algorithms.reward_unit import add_reward_unit, settle_reward_unit, typical_size, unit_of
+from rlpipe.algorithms.q_learning import QLearning, QSettings, is_current
+from rlpipe.algorithms.reward_unit import add_reward_unit
 from rlpipe.core.config import NetworkConfig
-from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.custom import make_network
-from rlpipe.networks.layers import QHead, q_of
+from rlpipe.networks.layers import QHead
 from rlpipe.replay.views import Transitions
 
 
@@ -35,7 +35,8 @@ class QNetwork(nn.Module):
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:  # [B, ...] -> [B, A]
         mask = mask_of(self.spec, obs)
-        q = q_of(self.head, self.encoder.forward(obs), mask)
+        features = self.encoder.forward(obs)
+        q = self.head(features) if mask is None else self.head(features, mask)
         return q if self.reward_unit is None else forbid(q * self.reward_unit, mask)
 
 
@@ -47,6 +48,7 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
 
     settings_type = QSettings
     traceable = sliceable = True
+    unit_is_largest_reward = False
 
     def make_module(self) -> nn.Module:
         return QNetwork(self.settings, self.spec, self.network)
@@ -60,16 +62,13 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
         n, q = self.settings.n_step, rows["q_taken"][:-1]
         target = n_step_target(rows, rows["q_max"], n, self.settings.gamma)
         error = self.widen_gap(target, q, rows["q_max"][:-1]) - q
-        return as_priorities(error / (unit_of(module) or 1), rows["final"], n)
-
-    def calibrate(self, module: nn.Module, batch: Transitions, group: Group) -> bool:
-        return not hasattr(module, "has_unit") or settle_reward_unit(module, typical_size(batch.reward), group)
+        return as_priorities(error / float(_unit_of(module)), rows["final"], n)
 
     def loss(self, module: nn.Module, target: nn.Module, batch: Transitions, weights: Tensor) -> Loss:
         values = self._values
         with torch.no_grad():  # double Q: the online network picks the action, and the target network values it
             q_next = forbid(module(batch.next_obs), mask_of(self.spec, batch.next_obs))  # [B, A]
-            next_value = values.of(q_next if target is module else target(batch.next_obs), values.greedy(q_next))
+            next_value = values.of(q_next if is_current(target) else target(batch.next_obs), values.greedy(q_next))
             q_target = torch.addcmul(batch.reward, batch.discount, next_value)
         q_all = module(batch.obs)  # [B, A]
         q = values.of(q_all, batch.action)
@@ -77,6 +76,17 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
             q_target = self.widen_gap(q_target, q, values.best(forbid(q_all, mask_of(self.spec, batch.obs))))
         error = q_target - q
         metrics = {"q_mean": q.detach().mean(), "td_error": error.detach().abs().mean()}
-        if (unit := getattr(module, "reward_unit", None)) is not None:
-            error = error / unit
-        return Loss(self.penalty(error, weights / len(weights)), error.detach().abs(), metrics)
+        return Loss(self.penalty(error, weights / len(weights), _unit_of(module)), error.detach().abs(), metrics)
+
+    def loss_in_units(self, module: nn.Module, target: nn.Module, batch: Transitions, weights: Tensor) -> Loss:
+        """`loss` counts in units of reward, so a squared error is divided by the square of the module's unit."""
+        loss = self.loss(module, target, batch, weights)
+        if not isinstance(unit := _unit_of(module), Tensor):
+            return loss
+        priorities = None if loss.priorities is None else loss.priorities / unit
+        return replace(loss, total=loss.total / unit / unit, priorities=priorities)
+
+
+def _unit_of(module: nn.Module) -> Tensor | float:
+    unit = getattr(module, "reward_unit", None)
+    return 1.0 if unit is None else unit

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-_LEAST_DEVIATION = 0.1  # or slight step costs would settle the choice before any prize is found
-
 
 class Bandit(nn.Module):
     """Its window is buffers, so it reaches the runners and the checkpoints with the weights."""
@@ -22,18 +20,18 @@ class Bandit(nn.Module):
     def chances(self, epsilon: float) -> Tensor:  # [arms]
         return (1 - epsilon) * self.best + epsilon / len(self.best)
 
-    def record(self, arms: Tensor, returns: Tensor) -> None:  # [N] each
+    def record(self, arms: Tensor, returns: Tensor, least_deviation: Tensor | float) -> None:  # [N], [N], []
         for window, new in ((self.arms, arms), (self.returns, returns)):
             window.copy_(torch.cat([window, new.to(window)])[len(new) :])
-        is_best = (bounds := self.upper_bounds()) == bounds.max()
+        is_best = (bounds := self.upper_bounds(least_deviation)) == bounds.max()
         self.best.copy_(is_best / is_best.sum())
 
-    def upper_bounds(self) -> Tensor:  # [arms]
+    def upper_bounds(self, least_deviation: Tensor | float) -> Tensor:  # [arms]
         """Mean return + deviation / sqrt(count). The deviation is the whole window's, so returns may be large."""
         played = self.arms == torch.arange(len(self.best), device=self.arms.device)[:, None]  # [arms, window]
         count, is_filled = played.sum(1), self.arms >= 0
         returns = self.returns.double()
         centred = (returns - (returns * is_filled).sum() / count.sum()) * is_filled
-        deviation = (centred.square().sum() / count.sum()).sqrt().clamp(min=_LEAST_DEVIATION)
+        deviation = (centred.square().sum() / count.sum()).sqrt().clamp(min=least_deviation)
         bounds = (played * returns).sum(1) / count + deviation / count.sqrt()
         return bounds.masked_fill(count == 0, torch.inf)

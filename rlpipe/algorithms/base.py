@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from rlpipe.algorithms.clock import Clock
+from rlpipe.algorithms.reward_unit import OUTLYING
 from rlpipe.core.config import Count, Experiment, Fraction, NetworkConfig, Positive, ReplayConfig, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays, Column
@@ -125,6 +125,8 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
         network: The `network` config, for `make_network`.
         run_clock: The run's `env_steps` and `updates`.
         state_size: The floats of recurrent state for each environment.
+        factored_actions: True if it takes several discrete choices as actions `[B, K]`. Otherwise it gets one action
+            for each combination. It is the default of `env.factored_actions`.
         reads_reward: True if `decide` reads `inputs.prev_reward`. A loaded policy then insists on being given it.
         traceable: True if `loss` and `decide` decide nothing in Python, so that they may be recorded.
             No subclass inherits it.
@@ -136,6 +138,7 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
     settings_type: ClassVar[type[Settings]] = Settings
     workers: ClassVar[str | None] = None  # the dotted name of `Workers` that train it, in place of rlpipe's
     state_size = 0
+    factored_actions: ClassVar[bool] = False
     reads_reward = False
 
     def __init__(self, settings: S, spec: EnvSpec, network: NetworkConfig) -> None:
@@ -156,10 +159,6 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
             module: What `make_module` gave, in evaluation mode.
             inputs: What the policy knows in B environments.
         """
-
-    def greedy(self, module: M, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
-        decision = self.decide(module, inputs)
-        return decision.action, decision.value, decision.state
 
     def may_slice(self) -> bool:
         """Whether threads may try to share a recorded update."""
@@ -188,6 +187,9 @@ class Algorithm(BaseAlgorithm[S, M]):
     """One that rlpipe's own runners and learners train. Subclass `OffPolicy` or `OnPolicy`."""
 
     has_target: bool  # without one, `target` is the module itself
+    scales_rewards = True  # whether the module's `reward_unit`, if it has one, follows the rewards
+    unit_is_largest_reward: ClassVar[bool] = True  # of the first batch; otherwise it is their mean size
+    outlier_factor: ClassVar[float] = OUTLYING  # rewards are clipped at so many times the largest that recurs
 
     @abstractmethod
     def make_postprocessor(self) -> Postprocessor: ...
@@ -238,13 +240,17 @@ class Algorithm(BaseAlgorithm[S, M]):
             weights: `[B]`, the items' importance weights.
         """
 
+    def loss_in_units(self, module: M, target: M, batch: Any, weights: Tensor) -> Loss:
+        """What the learner descends: `loss`, counted in the reward's unit."""
+        return self.loss(module, target, batch, weights)
+
     def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
         """Adam by default. It is asked again when a schedule moves, and the new one's options are taken over.
 
         Args:
             parameters: Those of the module that require a gradient.
         """
-        return self._adam(parameters, self.settings.lr, eps=1e-5)
+        return Adam(parameters, self.settings.lr, eps=1e-5)
 
     def make_optimizers(self, module: M) -> dict[str, Optimizer]:
         """For several, by name. Each steps once in every update. By default, `make_optimizer` of all parameters.
@@ -258,23 +264,12 @@ class Algorithm(BaseAlgorithm[S, M]):
         """One of torch's for an optimiser that `make_optimizers` gave. It steps after every update.
 
         Args:
-            optimizer: Each of them in turn. The default Adam is not torch's, so override `make_optimizer` too.
+            optimizer: Each of them in turn.
         """
         return None
 
-    def _has_scheduler(self) -> bool:
-        return type(self).make_scheduler is not Algorithm.make_scheduler
-
-    def _adam(self, parameters: Iterable[nn.Parameter], lr: float, eps: float) -> Optimizer:
-        """torch's schedulers take only torch's own, which is slower."""
-        return (torch.optim.Adam if self._has_scheduler() else Adam)(parameters, lr=lr, eps=eps)
-
-    def calibrate(self, module: M, batch: Any, group: Group) -> bool:
-        """Set the module's buffers from data, alike on all learners. Called before each update until it is true."""
-        return True
-
     def begin_round(self, module: M, batch: Any, group: Group) -> None:
-        """The same for an on-policy round: called with all its steps, before its first update."""
+        """Called with all steps of an on-policy round, before its first update, on all learners at once."""
 
     def update_target(self, module: M, target: M, updates: int) -> None:
         """Called after every update, with their number so far.

@@ -8,16 +8,13 @@ from torch import Tensor, nn
 
 from rlpipe.algorithms.base import M
 from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings, as_priorities, n_step_target
-from rlpipe.algorithms.reward_unit import settle_reward_unit
 from rlpipe.compat.kernels import lerp_
 from rlpipe.core.config import Fraction, NetworkConfig
 from rlpipe.core.errors import ConfigError
-from rlpipe.core.group import Group
 from rlpipe.core.spec import BoxActions, EnvSpec
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.encoder import MLP_HIDDEN
 from rlpipe.networks.layers import Dense, ValueHead
-from rlpipe.replay.views import Transitions
 
 
 class ContinuousSettings(OffPolicySettings):
@@ -45,9 +42,11 @@ class Critic(ValueHead):
 
     def frozen_value(self, features: Tensor, action: Tensor) -> Tensor:
         """For an actor to climb: the gradient reaches the action alone."""
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         self.requires_grad_(False)
         value = self.value(features.detach(), action)
-        self.requires_grad_(True)
+        for parameter in trained:
+            parameter.requires_grad_(True)
         return value
 
 
@@ -59,9 +58,6 @@ class Continuous(OffPolicy[C, M]):
         q = module.critic.value(rows["features"][:-1].to(device), rows["action"][:-1].to(device)).cpu()
         target = n_step_target(rows, rows["value"] / unit, n, self.settings.gamma, unit)
         return as_priorities(target - q, rows["final"], n)
-
-    def calibrate(self, module: M, batch: Transitions, group: Group) -> bool:
-        return settle_reward_unit(module, batch.reward.abs().max(), group)
 
     @torch.no_grad()
     def update_target(self, module: M, target: M, updates: int) -> None:

@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 from rlpipe.algorithms.base import Algorithm, BaseAlgorithm, make_algorithm
+from rlpipe.algorithms.reward_unit import add_reward_limit
 from rlpipe.core.config import Experiment
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Job
 from rlpipe.core.opt_in import OptIn
-from rlpipe.networks.encoder import use_cpu_kernels
 
 
 def algorithm_of(job: Job) -> Algorithm:
@@ -28,13 +28,10 @@ def make_module(algorithm: BaseAlgorithm, seed: int = 0, device: str = "cpu") ->
     """A new module, whose initial weights depend on `seed` alone and leave the caller's generator as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return algorithm.make_module().to(device)
-
-
-def speed_up_on_cpu(algorithm: BaseAlgorithm, module: nn.Module, only_acts: bool) -> None:
-    """The compiled loops go past some layers, which a user's code may have changed."""
-    if algorithm.network.target is None and is_built_in(type(algorithm), "make_module", "decide"):
-        use_cpu_kernels(module, only_acts)
+        module = algorithm.make_module()
+    if isinstance(algorithm, Algorithm):
+        add_reward_limit(module)
+    return module.to(device)
 
 
 def device_for(num_gpus: float) -> str:
@@ -52,9 +49,3 @@ def get_weights(module: nn.Module) -> Arrays:
 def set_weights(module: nn.Module, weights: Arrays) -> None:
     # torch.tensor copies, which the read-only arrays that come out of Ray need.
     module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
-
-
-def is_built_in(kind: type, *methods: str) -> bool:
-    """Whether an algorithm's class has replaced none of these methods with its own."""
-    found = [getattr(kind, name) for name in methods if hasattr(kind, name)]
-    return all(method.__module__.startswith("rlpipe.algorithms.") for method in found)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rlpipe.algorithms.base import Algorithm, M, Settings
 from rlpipe.core.config import Count, Experiment, ReplayConfig
 from rlpipe.core.errors import ConfigError, DivergedError
-from rlpipe.core.fragment import NO_ITEM, Arrays
+from rlpipe.core.fragment import NO_ITEM, UNRATED, Arrays
 from rlpipe.core.group import Group
 from rlpipe.ops.returns import n_step_return
 from rlpipe.replay.on_device import replay_device
@@ -46,7 +46,7 @@ class OffPolicy(Algorithm[R, M]):
             rows: `action`, `reward`, `terminated`, `final`, `episode_step` and the notes of `explore`. Each is
                 `[T + n, B]`, with the n rows that the last item spans beyond its start.
         """
-        return as_priorities(torch.ones_like(rows["reward"][:-1]), rows["final"], self.settings.n_step)
+        return as_priorities(torch.full_like(rows["reward"][:-1], UNRATED), rows["final"], self.settings.n_step)
 
     def may_slice(self) -> bool:
         return self.sliceable is not False and isinstance(self.view(), TransitionView)
@@ -73,7 +73,6 @@ class OffPolicy(Algorithm[R, M]):
         buffer = ReplayBuffer(self.spec, replay, self.view(), seed, self.extra_columns(), device)
         layout = f"{buffer.window.before} rows before, {buffer.window.after} after, state from {self.state_lag()}"
         layout += "".join(f", {name} {list(c.shape)} {c.dtype}" for name, c in sorted(self.extra_columns().items()))
-        buffer.rates_new_items = type(self).first_priorities is OffPolicy.first_priorities
         if replay.demonstrations is None:
             return Shard(buffer, replay, self.settings.batch_size, group, layout)
         from rlpipe.envs.dataset import demonstrations

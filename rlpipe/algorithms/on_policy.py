@@ -35,6 +35,7 @@ class OnPolicy(Algorithm[P, M]):
     settings_type: ClassVar[type[Settings]] = OnPolicySettings
     has_target = False
     time_major = False
+    outlier_factor = 1000  # each step is used once, so a prize's first finds must count before the policy turns away
 
     @abstractmethod
     def annotate(self, rows: Mapping[str, Tensor], next_value: Tensor) -> dict[str, Tensor]:

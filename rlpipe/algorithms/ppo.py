@@ -1,8 +1,6 @@
 """PPO (Schulman et al., 2017) and A2C (Mnih et al., 2016): an actor and a critic on GAE advantages."""
 
-import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +10,6 @@ from rlpipe.algorithms.actor_critic import ActorCritic, PPOSettings, RecurrentAc
 from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.modules import make_module
 from rlpipe.algorithms.on_policy import OnPolicy
-from rlpipe.algorithms.reward_unit import settle_reward_unit, typical_size
 from rlpipe.core.config import Experiment, NetworkConfig
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays
@@ -37,26 +34,22 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
     """
 
     settings_type = PPOSettings
-    traceable = sliceable = True
+    traceable = sliceable = factored_actions = True
+    unit_is_largest_reward = False
 
     def __init__(self, settings: PPOSettings, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)
-        if self._has_core():
+        if settings.core is not None:
             self.reads_reward = settings.feed_reward
             with torch.random.fork_rng(devices=[]):  # only a built core knows its state
                 self.state_size, self.time_major = RecurrentActorCritic(settings, spec, network).core.state_size, True
 
     def make_module(self) -> ActorCritic:
-        return (RecurrentActorCritic if self._has_core() else ActorCritic)(self.settings, self.spec, self.network)
-
-    def _has_core(self) -> bool:
-        """A subclass may declare a `core` setting for a purpose of its own."""
-        declaring = (kind for kind in type(self.settings).__mro__ if "core" in inspect.get_annotations(kind))
-        return next(declaring, None) is PPOSettings and self.settings.core is not None
+        return (RecurrentActorCritic if self.settings.core else ActorCritic)(self.settings, self.spec, self.network)
 
     def check(self, config: Experiment) -> None:
         super().check(config)
-        if self._has_core() and not isinstance(make_module(self), RecurrentActorCritic):
+        if self.settings.core and not isinstance(make_module(self), RecurrentActorCritic):
             raise ConfigError(
                 f"{type(self).__name__} makes a module of its own, which would ignore algorithm.core.\n"
                 "Leave that null, or build on super().make_module()."
@@ -91,14 +84,9 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
         target = lambda_return(rows["reward"], discount, value, self.settings.gae_lambda, rows["final"])
         return {"log_prob": rows["log_prob"], "return": target, "advantage": target - rows["value"]}
 
-    def calibrate(self, module: ActorCritic, batch: Any, group: Group) -> bool:
-        is_recurrent = isinstance(module, RecurrentActorCritic)
-        return not is_recurrent or settle_reward_unit(module, typical_size(batch.reward), group)
-
     @torch.no_grad()
     def begin_round(self, module: ActorCritic, batch: Steps | Rollouts, group: Group) -> None:
         steps = batch if isinstance(batch, Steps) else batch.steps()
-        module.normalizer.update(steps.obs, group)
         module.advantages.update(steps.notes["advantage"], group, memory=0)
         targets = Moments().to(steps.action.device)
         targets.update(steps.notes["return"], group)

@@ -1,16 +1,17 @@
 """What Ape-X DQN and R2D2 share: the epsilon ladder, the target network and the optimiser."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Decision, M, Optimizer
 from rlpipe.algorithms.clock import in_use
 from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings
+from rlpipe.compat.kernels import copy_
 from rlpipe.core.actions import BoxActions, DiscreteActions, FactoredActions
 from rlpipe.core.config import Count, Fraction, NetworkConfig, NonNegative, Positive
 from rlpipe.core.errors import ConfigError
@@ -18,6 +19,7 @@ from rlpipe.core.fragment import Arrays
 from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import FORBIDDEN, ActionValues
 from rlpipe.ops import advantage_learning_target, huber
+from rlpipe.ops.adam import Adam
 from rlpipe.ops.rmsprop import CentredRMSProp
 
 
@@ -28,17 +30,26 @@ class QSettings(OffPolicySettings):
     epsilon_alpha: NonNegative
     advantage_learning: Annotated[Fraction, Field(lt=1)]
     clip_rewards: bool
-    normalize_rewards: bool = False
+    normalize_rewards: bool = True
     huber_delta: Positive | None
     optimizer: Literal["adam", "rmsprop"]
     optimizer_eps: Positive
     lr_factor: Positive = 1.0
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _own_schedule_wins(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        """A schedule of `lr` replaces the decay that a tuned config sets through `lr_factor`."""
+        has_schedule = isinstance(values, dict) and isinstance(values.get("lr"), list | tuple)
+        return validate(values | {"lr_factor": 1.0} if has_schedule else values)
 
 
 Q = TypeVar("Q", bound=QSettings)
 
 
 class QLearning(OffPolicy[Q, M]):
+    factored_actions = True
+
     def __init__(self, settings: Q, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)
         if not isinstance(spec.actions, DiscreteActions | FactoredActions):
@@ -48,13 +59,7 @@ class QLearning(OffPolicy[Q, M]):
                 "or wrap it to take Discrete actions."
             )
         self._values = ActionValues(spec.actions)
-        if settings.target_update_every == 1 and self._is_all_built_in():
-            self.has_target = False  # it would always equal the module
-
-    def _is_all_built_in(self) -> bool:
-        """A user's code may count on a frozen copy in evaluation mode."""
-        is_ours = type(self).__module__.startswith("rlpipe.algorithms.")
-        return is_ours and self.network.target is None and isinstance(getattr(self.settings, "core", ""), str)
+        self.scales_rewards = settings.normalize_rewards
 
     def epsilons(self, rank: np.ndarray) -> np.ndarray:  # [B] -> [B]
         return self.settings.epsilon_base ** (1 + self.settings.epsilon_alpha * rank)
@@ -79,19 +84,22 @@ class QLearning(OffPolicy[Q, M]):
         alpha = self.settings.advantage_learning
         return advantage_learning_target(target, q_taken, q_max, alpha) if in_use(alpha) else target
 
-    def penalty(self, error: Tensor, weights: Tensor) -> Tensor:  # [N], [N] -> []
-        """The weighted sum of half the squared errors, or of their Huber losses."""
+    def penalty(self, error: Tensor, weights: Tensor, unit: Tensor | float = 1.0) -> Tensor:  # [N], [N] -> []
+        """The weighted sum of half the squared errors, or of their Huber losses, whose bend counts in `unit`s."""
         delta = self.settings.huber_delta
-        return torch.dot(weights, 0.5 * error * error if delta is None else huber(error, delta))
+        return torch.dot(weights, 0.5 * error * error if delta is None else huber(error / unit, delta) * unit**2)
 
     def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
-        lr, eps = self.settings.lr, self.settings.optimizer_eps
-        if "lr" not in self.run_clock.scheduled and not self._has_scheduler():
-            lr *= self.settings.lr_factor
-        if self.settings.optimizer == "rmsprop":
-            return CentredRMSProp(parameters, lr=lr, eps=eps)
-        return self._adam(parameters, lr, eps)
+        kind = CentredRMSProp if self.settings.optimizer == "rmsprop" else Adam
+        return kind(parameters, lr=self.settings.lr, eps=self.settings.optimizer_eps)
 
+    @torch.no_grad()
     def update_target(self, module: M, target: M, updates: int) -> None:
-        if target is not module and updates % self.settings.target_update_every == 0:
-            target.load_state_dict(module.state_dict())
+        if updates % self.settings.target_update_every == 0:
+            copy_(*([*each.parameters(), *each.buffers()] for each in (target, module)))
+        vars(target)["is_current"] = self.settings.target_update_every == 1
+
+
+def is_current(target: nn.Module) -> bool:
+    """Whether the target always has the trained module's weights, so that a loss can save a pass through it."""
+    return vars(target).get("is_current", False)

@@ -8,15 +8,14 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Decision, Inputs, Loss
-from rlpipe.algorithms.q_learning import QLearning, QSettings
-from rlpipe.algorithms.reward_unit import add_reward_unit, as_input, settle_reward_unit
+from rlpipe.algorithms.q_learning import QLearning, QSettings, is_current
+from rlpipe.algorithms.reward_unit import add_reward_unit, as_input
 from rlpipe.core.config import Count, Fraction, NetworkConfig, ReplayConfig, Whole
 from rlpipe.core.fragment import NO_ITEM
-from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import mask_of
 from rlpipe.networks.custom import make_network
-from rlpipe.networks.layers import QHead, q_of
+from rlpipe.networks.layers import QHead
 from rlpipe.networks.recurrent import CoreChoice, make_core
 from rlpipe.ops.losses import sequence_priority
 from rlpipe.ops.rescaling import rescale, unscale
@@ -84,6 +83,9 @@ class RecurrentQ(nn.Module):
         output, state = self.core(x, state)
         return torch.cat([output, x[..., : self.encoder.size]], -1) if self.skip else output, state
 
+    def action_values(self, features: Tensor, mask: Tensor | None) -> Tensor:  # [..., size], [..., A] -> [..., A]
+        return self.head(features) if mask is None else self.head(features, mask)
+
 
 class R2D2(QLearning[R2D2Settings, RecurrentQ]):
     """R2D2, on `Sequences`.
@@ -120,7 +122,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
 
     def decide(self, module: RecurrentQ, inputs: Inputs) -> Decision[Tensor]:
         features, state = self._step(module, inputs)
-        q = q_of(module.head, features, inputs.action_mask)  # [B, A]
+        q = module.action_values(features, inputs.action_mask)  # [B, A]
         value, action = self._values.best(q), self._values.greedy(q)
         return Decision(action, self._plain(value) * module.reward_unit, state, {"q": q})
 
@@ -136,9 +138,6 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         priority = sequence_priority(sequences(error), sequences(final).cumsum(0) == 0, self.settings.priority_eta)
         starts = ~final[:count] & (rows["episode_step"][:count] % self.settings.stride == 0)
         return priority.masked_fill(~starts, NO_ITEM)
-
-    def calibrate(self, module: RecurrentQ, batch: Sequences, group: Group) -> bool:
-        return not self.settings.normalize_rewards or settle_reward_unit(module, batch.reward.abs().max(), group)
 
     def loss(self, module: RecurrentQ, target: RecurrentQ, batch: Sequences, weights: Tensor) -> Loss:
         return self.td_loss(module, target, batch, weights, self.unroll(module, batch))
@@ -157,7 +156,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         """
         length, values, q_all = self.settings.sequence_length, self._values, self.q_values(module, batch, features)
         with torch.no_grad():  # double Q: the online network picks the action, and the target network values it
-            q_next = q_all if target is module else self.q_values(target, batch, self.unroll(target, batch))
+            q_next = q_all if is_current(target) else self.q_values(target, batch, self.unroll(target, batch))
             value = values.of(q_next, values.greedy(q_all))
             q_target = self._target(batch.reward / module.reward_unit, batch.terminated, batch.final, value)[:length]
         q, mask = values.of(q_all[:length], batch.action[:length]), ~batch.final[:length]  # [L, B]
@@ -173,7 +172,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
     def q_values(self, module: RecurrentQ, batch: Sequences, features: Tensor) -> Tensor:
         """The action values `[L + n, B, A]` from the `features` that `unroll` gave, very low where a mask forbids."""
         mask = mask_of(self.spec, batch.obs)
-        return q_of(module.head, features, None if mask is None else mask[self.settings.burn_in :])
+        return module.action_values(features, None if mask is None else mask[self.settings.burn_in :])
 
     def unroll(self, module: RecurrentQ, batch: Sequences) -> Tensor:
         """The features `[L + n, B, module.size]` from the first trained row on. No gradient reaches the burn-in.

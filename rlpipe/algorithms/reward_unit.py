@@ -1,14 +1,18 @@
-"""Values that count in a unit taken from the rewards, so that one learning rate suits any scale of them."""
+"""The unit that values count in, so that one learning rate suits any scale of reward, and the limit on outliers.
 
+Both are buffers of a module, so they reach every runner and checkpoint. `learning/scales.py` sets them.
+"""
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.core.group import Group
 from rlpipe.networks.layers import ValueHead
 from rlpipe.ops.rescaling import rescale
 
-_LARGEST_INPUT = 1e4  # units
-_MOST_UNITS, _UNITS_AFTER_GROWTH = 100, 10  # of a large reward
+OUTLYING = 100  # times the largest reward that recurs
+MOST_UNITS = 100  # that the largest recurring reward may have
+_FEWEST_IN_BULK = 10
 
 
 def add_reward_unit(module: nn.Module) -> None:
@@ -16,46 +20,38 @@ def add_reward_unit(module: nn.Module) -> None:
     module.register_buffer("has_unit", torch.tensor(False))
 
 
-def as_input(reward: Tensor, unit: Tensor, is_fed: bool) -> Tensor:  # [...] -> [..., 1]
-    """The previous reward as a recurrent core reads it, or zeros if the core is not fed rewards."""
-    reward = reward.unsqueeze(-1)
-    return rescale((reward / unit).clamp(-_LARGEST_INPUT, _LARGEST_INPUT)) if is_fed else torch.zeros_like(reward)
-
-
-def settle_reward_unit(module: nn.Module, size: Tensor, group: Group) -> bool:  # size []
-    """Take the first `size` of a batch's rewards that is not 0. Until then all true targets are 0 in any unit."""
-    has_unit = module.get_buffer("has_unit")
-    if not has_unit and (largest := max(group.gather([size.item()]))[0]):
-        module.get_buffer("reward_unit").fill_(largest)
-        has_unit.fill_(True)
-    return bool(has_unit)
-
-
-def typical_size(reward: Tensor) -> Tensor:  # [...] -> []
-    """The mean size of those that are not 0."""
-    return reward.abs().sum() / reward.count_nonzero().clamp(min=1)
-
-
-def unit_of(module: nn.Module) -> float | None:
-    """None for a module that has none, or none yet."""
-    return module.get_buffer("reward_unit").item() if getattr(module, "has_unit", False) else None
-
-
-def unit_for(large_reward: float, unit: float, may_fall: bool) -> float:
-    """A unit that step costs have set gives way to a later prize, and one that a passing penalty has set comes back."""
-    if large_reward > _MOST_UNITS * unit:
-        return large_reward / _UNITS_AFTER_GROWTH
-    return large_reward if may_fall and 0 < large_reward < unit / _MOST_UNITS else unit
+def add_reward_limit(module: nn.Module) -> None:
+    module.register_buffer("reward_limit", torch.tensor(0.0))  # 0 until some size of reward has recurred
 
 
 @torch.no_grad()
-def change_unit(module: nn.Module, unit: float) -> None:
-    """As it grows, the output layers shrink, so that values stay (PopArt; van Hasselt et al., 2016).
+def grow_unit(module: nn.Module, unit: float) -> None:
+    """Raise the unit, and shrink the output layers so that values stay (PopArt; van Hasselt et al., 2016).
 
-    Under R2D2's rescaling only their order stays. So it is when the unit falls, where PopArt would blow up their noise.
+    Under R2D2's rescaling only their order stays.
     """
     old = module.get_buffer("reward_unit")
     for head in module.modules():
         if isinstance(head, ValueHead):
-            head.scale_values((old / unit).clamp(max=1))
+            head.scale_values(old / unit)
     old.fill_(unit)
+
+
+def bulk_size(sizes: np.ndarray) -> float:  # [N], none of them 0
+    """The size that a tenth of these rewards reach, or 0 if they are too few to tell."""
+    return float(np.quantile(sizes, 0.9, method="lower")) if len(sizes) >= _FEWEST_IN_BULK else 0.0
+
+
+def within_limit(reward: np.ndarray, module: nn.Module, factor: float) -> np.ndarray:  # [T, B]
+    """A runner's rewards with outliers clipped. Its weights may predate any limit, so the fragment has a say too."""
+    limit, sizes = module.get_buffer("reward_limit").item(), np.abs(reward)
+    if sizes.max() <= limit:
+        return reward
+    limit = max(limit, factor * bulk_size(sizes[sizes > 0]))
+    return reward.clip(-limit, limit) if limit else reward
+
+
+def as_input(reward: Tensor, unit: Tensor, is_fed: bool) -> Tensor:  # [...] -> [..., 1]
+    """The previous reward as a recurrent core reads it, or zeros if the core is not fed rewards."""
+    reward, most = reward.unsqueeze(-1), OUTLYING * MOST_UNITS
+    return rescale((reward / unit).clamp(-most, most)) if is_fed else torch.zeros_like(reward)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlpipe.config import games, machine
 from rlpipe.core.config import EnvConfig, Experiment, parse
-from rlpipe.core.errors import ConfigError
+from rlpipe.core.errors import ConfigError, suggest
 from rlpipe.core.spec import EnvSpec
 
 if TYPE_CHECKING:
@@ -23,7 +23,6 @@ _AUTO_KEYS = (
     "network.normalize",
     "algorithm.normalize_rewards",
 )
-_READ_DATA = ("make_module", "decide", "explore", "loss", "first_priorities", "annotate", "calibrate")
 _SLOW_STEP_S, _MOST_CPU_SHARE = 0.02, 0.25  # of a step that is worth a thread
 _LONGEST_FRAGMENT_S = 10.0
 _FEWEST_COPIES, _SHORTEST_FRAGMENT = 4, 8
@@ -34,7 +33,7 @@ Warn = Callable[[str], None]
 
 
 def take_auto_keys(values: dict[str, Any]) -> list[str]:
-    """Those that say `auto`. Each is left out, and so false, until it is settled."""
+    """Those that say `auto`. Each is left out, and so has its schema's default, until it is settled."""
     keys = []
     for key in _AUTO_KEYS:
         section, name = key.split(".")
@@ -44,43 +43,39 @@ def take_auto_keys(values: dict[str, Any]) -> list[str]:
     return keys
 
 
-def settle_for_code(values: dict[str, Any], auto: list[str], kind: type, first_config: dict[str, Any] | None) -> None:
-    """Turn on what the algorithm and the network can take. The weights of `init_from` need what their run had."""
-    from rlpipe.algorithms.modules import is_built_in
-
-    # A user's own method may expect one number for an action, a flat stack, or errors in units of reward.
-    is_ours = is_built_in(kind, *_READ_DATA)
-    all_ours = is_ours and values["network"].get("_target_") is None
+def settle_for_code(
+    values: dict[str, Any], auto: list[str], kind: type["BaseAlgorithm"], first_config: dict[str, Any] | None
+) -> None:
+    """Settle the keys that depend on the algorithm. The weights of `init_from` need what their run had."""
+    uses_our_networks = not kind.workers
     wanted = {
-        "env.factored_actions": is_ours,
-        "env.image_stacks": all_ours,
-        "env.float64": all_ours,  # and only if the environment needs it
-        "network.normalize": is_built_in(kind, "make_module"),  # another may change what the encoder gets
-        "algorithm.normalize_rewards": is_ours,
+        "env.factored_actions": kind.factored_actions,
+        "env.image_stacks": uses_our_networks,
+        "env.float64": uses_our_networks,  # and only if the environment needs it
+        "network.normalize": uses_our_networks,
+        "algorithm.normalize_rewards": True,
     }
-    for key in auto:
+    for key in wanted.keys() & auto:
         section, name = key.split(".")
-        if wanted.get(key) and (first_config is None or first_config[section].get(name)):
-            values[section][name] = True
+        values[section][name] = first_config[section].get(name, True) if first_config else wanted[key]
 
 
 def fit_to_env(values: dict[str, Any], auto: list[str], warn: Warn, resumes: bool, sizes: bool) -> tuple[EnvSpec, int]:
     """Try the environment out, and settle in `values` what depends on it. Also returns its number of agents."""
-    from rlpipe.algorithms.base import parse_algorithm
+    from rlpipe.algorithms.base import algorithm_class
     from rlpipe.envs.probe import probe
     from rlpipe.envs.vector import Envs
 
-    env, (kind, settings) = values["env"], parse_algorithm(values["algorithm"])
-    if (finds_mask := env.get("action_mask") == "auto") and kind.workers:
+    env, kind = values["env"], algorithm_class(values["algorithm"])
+    if (finds_mask := env.get("action_mask", "auto") == "auto") and kind.workers:
         env["action_mask"] = None
     may_widen = "env.float64" in auto and env.pop("float64", False)
     config = parse(Experiment, values)
     if config.env.is_game:
-        games.check_can_play(config, kind, warn)
+        games.check_can_play(config, kind)
         game = games.fit_to_game(values, auto, warn)
-        return _settle_mask(env, finds_mask, game.spec, kind(settings, game.spec, config.network), warn), len(
-            game.agents
-        )
+        _check_reading(config, kind, game.spec, finds_mask, warn)
+        return game.spec, len(game.agents)
     spec, found = probe(config.env, config.cluster.timeout_s, warn)
     if found.running_statistics and not resumes:
         raise ConfigError(found.running_statistics)
@@ -90,7 +85,7 @@ def fit_to_env(values: dict[str, Any], auto: list[str], warn: Warn, resumes: boo
         env["float64"] = True
         with contextlib.closing(Envs(parse(EnvConfig, env), 1)) as envs:
             spec = envs.spec
-    spec = _settle_mask(env, finds_mask, spec, kind(settings, spec, config.network), warn)
+    _check_reading(config, kind, spec, finds_mask, warn)
     if "env.threaded" in auto and waits(found):
         env["threaded"] = True
         warn(f"{config.env.name} mostly waits, so its copies get threads. If they share state: env.threaded=false")
@@ -99,17 +94,13 @@ def fit_to_env(values: dict[str, Any], auto: list[str], warn: Warn, resumes: boo
     return spec, 1
 
 
-def _settle_mask(env: dict[str, Any], is_auto: bool, spec: EnvSpec, algorithm: "BaseAlgorithm", warn: Warn) -> EnvSpec:
-    from rlpipe.learning.checks import obeys_masks
-
-    name = type(algorithm).__name__
-    if spec.action_mask and not obeys_masks(algorithm):
-        if not is_auto:
-            raise ConfigError(f"{name} chooses actions that a mask rules out.\nObey `inputs.action_mask`.")
-        env["action_mask"], spec = None, spec.model_copy(update={"action_mask": None})
+def _check_reading(config: Experiment, kind: type["BaseAlgorithm"], spec: EnvSpec, is_auto: bool, warn: Warn) -> None:
+    """Check the settings that name something in the observations. `is_auto` is about `env.action_mask`."""
     if is_auto and not spec.action_mask and spec.actions.choices and spec.has_mask_key:
-        warn(f"{name} ignores the observation's action_mask. Those that obey it include ppo and apex_dqn")
-    return spec
+        warn(f"{kind.__name__} ignores the observation's action_mask. Those that obey it include ppo and apex_dqn")
+    names, scaled = [part.name for part in spec.parts], config.network.normalize
+    if isinstance(scaled, list) and (unknown := [name for name in scaled if name not in names]):
+        raise ConfigError(f"network.normalize names {unknown[0]}, which is no leaf.\n{suggest(unknown[0], names)}")
 
 
 def waits(found: "Probe") -> bool:

@@ -27,9 +27,8 @@ def locate_opponent(evaluation: Any) -> None:
         evaluation["opponent"] = str(Path(name).expanduser().absolute())
 
 
-def check_can_play(config: Experiment, kind: type["BaseAlgorithm"], warn: Warn) -> None:
+def check_can_play(config: Experiment, kind: type["BaseAlgorithm"]) -> None:
     from rlpipe.algorithms.agent57 import Agent57
-    from rlpipe.algorithms.modules import is_built_in
 
     if kind.workers or issubclass(kind, Agent57):
         raise ConfigError(f"{kind.__name__} cannot play several agents.\nUse algorithm=apex_dqn, r2d2 or ppo.")
@@ -40,8 +39,6 @@ def check_can_play(config: Experiment, kind: type["BaseAlgorithm"], warn: Warn) 
         )
     if config.replay.demonstrations is not None:
         raise ConfigError("env=pettingzoo cannot learn from demonstrations.\nLeave replay.demonstrations at null.")
-    if not is_built_in(kind, "explore"):
-        warn(f"{kind.__name__}.explore gets the agents whose turn it is, so its rows differ from one call to the next")
 
 
 def fit_to_game(values: dict[str, Any], auto: list[str], warn: Warn) -> "GameProbe":

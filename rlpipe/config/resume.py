@@ -45,7 +45,7 @@ def resumed_job(
     folder = local_copy(run_dir, "config.yaml", "checkpoints/state-")
     try:
         saved = _newest_state(folder, run_dir)
-        values = read_config(folder, run_dir, saved.config if saved else {})
+        values = read_config(folder, run_dir, saved)
     except ConfigError as error:
         raise Unresumable(str(error)) from error
     if not saved and _has_trained(RunFolder(local_copy(run_dir, "metrics.jsonl", "evaluations.jsonl"))):

@@ -9,10 +9,12 @@ import yaml
 from rlpipe.compat.hydra_names import get_yaml_loader
 from rlpipe.core.config import Experiment, Section
 from rlpipe.core.errors import ConfigError
+from rlpipe.runs.checkpoints import Checkpoint
+from rlpipe.runs.migration import config_file_from_format_1
 
 
-def read_config(folder: Path, run_dir: str, checkpointed: dict[str, Any]) -> dict[str, Any]:
-    """As Hydra reads YAML. `checkpointed` is the config that the run last saved with its state."""
+def read_config(folder: Path, run_dir: str, state: Checkpoint | None) -> dict[str, Any]:
+    """As Hydra reads YAML. `state` is the run's newest one."""
     name = f"{run_dir.rstrip('/')}/config.yaml"
     try:
         with (folder / "config.yaml").open("rb") as file:
@@ -28,7 +30,9 @@ def read_config(folder: Path, run_dir: str, checkpointed: dict[str, Any]) -> dic
             raise ConfigError(f"{name} lacks the key {key}.\nPut it back.")
         if is_section and not isinstance(values[key], dict):
             raise ConfigError(f"{key} in {name} is not a mapping of settings.\nCheck the indentation below it.")
-    return _keeping_text(values, checkpointed)
+    if state and state.saved_format == 1:
+        config_file_from_format_1(values, state.config)
+    return _keeping_text(values, state.config if state else {})
 
 
 def _keeping_text(value: Any, before: Any) -> Any:

@@ -46,10 +46,10 @@ class EnvConfig(Section):
     max_restarts: Whole = 10
     info_keys: list[str] = []
     final_info_keys: list[str] = []
-    action_mask: Literal["auto", "info", "method"] | None = None
-    factored_actions: bool = False
+    action_mask: Literal["auto", "info", "method"] | None = "auto"
+    factored_actions: bool = True
     threaded: bool = False
-    image_stacks: bool = False
+    image_stacks: bool = True
     float64: bool = False
     protocol: AtariProtocol | None = None
     self_play: bool = False
@@ -116,7 +116,7 @@ class NetworkConfig(Section):
     head_hidden: list[Count]
     layer_norm: bool
     precision: Literal["float32", "bfloat16", "auto"]
-    normalize: bool = False
+    normalize: bool | list[str] = True  # or the names of the leaves to scale
     target: Target | None = Field(default=None, alias="_target_")
     kwargs: dict[str, Any] = {}
 
@@ -132,7 +132,7 @@ class ReplayConfig(ScheduledSection):
     alpha: Fraction
     beta: Fraction
     compress_frames: bool = True
-    device: Literal["auto", "cpu", "cuda"] = "cpu"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
     demonstrations: str | None = None
     demonstration_share: Annotated[Fraction, Field(lt=1)] = 0.25
 
@@ -152,7 +152,7 @@ class ClusterConfig(Section):
     cpu_graphs: bool = True
     cuda_graphs: bool = True
     max_restarts: Whole = 3
-    fit_to_env: bool = False
+    fit_to_env: bool = True
     address: str | None = None
     min_env_runners: Whole | None = None
     placement_timeout_s: Positive = 600

@@ -110,3 +110,4 @@ class Fragment:
 
 
 NO_ITEM = -1.0
+UNRATED = 1e30  # the priority of a new item that should get the largest one so far

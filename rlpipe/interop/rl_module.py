@@ -17,7 +17,8 @@ from rlpipe.core.reports import Counters
 from rlpipe.core.secrets import PLACEHOLDER, redacted
 from rlpipe.core.spec import MASK, EnvSpec, ObsPart
 from rlpipe.interop.actor import Actor
-from rlpipe.runs.checkpoints import Checkpoint
+from rlpipe.runs.checkpoints import FORMAT_VERSION, Checkpoint
+from rlpipe.runs.migration import export_from_format_1
 from rlpipe.runs.policy import MISSING_REWARD
 from rlpipe.runs.rebuild import GREEDY, Randomness, algorithm_from
 from rlpipe.runs.trust import POLICY, allow_imports_for
@@ -40,6 +41,10 @@ class PolicyModule(TorchRLModule):
         return get_weights(self.actor.module)
 
     def set_state(self, state: dict[str, Any]) -> None:
+        saved: Any = self.model_config
+        if "format_version" not in saved:
+            self.model_config, state = export_from_format_1(saved, state)
+            self.setup()
         set_weights(self.actor.module, state)
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
@@ -76,6 +81,7 @@ def write_rl_module(saved: Checkpoint, path: Path, stochastic: bool | None = Non
         action_space=_action_space(saved.spec),
         inference_only=True,
         model_config={
+            "format_version": FORMAT_VERSION,
             "config": config,
             "spec": saved.spec.model_dump_json(),
             "counters": vars(saved.snapshot.counters),

@@ -186,11 +186,7 @@ def _experiment(values: Values, target: str) -> Experiment:
                 f"cluster={target} has no credentials for {key}'s {scheme}://.\nCopy the run to the bucket."
             )
     values |= {section: dict(values[section]) for section in ("env", "network", "algorithm")}
-    # The rehearsal must not refuse a space that the cluster, which settles `auto` for itself, would take.
-    is_ours = str(values["algorithm"].get("_target_")).startswith("rlpipe.algorithms.")
     auto = take_auto_keys(values)
-    for key in {"env.factored_actions", "env.image_stacks"}.intersection(auto):
-        values["env"][key.removeprefix("env.")] = is_ours
     if "env.self_play" in auto:
         values["env"]["self_play"] = values["evaluation"].get("opponent") is not None
     config = parse(Experiment, values | {"run_dir": "", "work_dir": str(Path.cwd())})

@@ -21,24 +21,6 @@ def check_training(algorithm: BaseAlgorithm, module: nn.Module) -> None:
         _warn_of_frozen_schedules(algorithm)
 
 
-def obeys_masks(algorithm: BaseAlgorithm) -> bool:
-    """Whether it keeps to masks that allow one option of each choice. A class of the user's own may know of none."""
-    spec, rng, count = algorithm.spec, np.random.default_rng(0), 256
-    assert spec.action_mask is not None
-    obs = {part.name: part.blank(count) for part in spec.parts}
-    only = rng.integers(spec.actions.choices, size=(count, len(spec.actions.choices))) + spec.actions.first_options
-    mask = np.zeros((count, sum(spec.actions.choices)), bool)
-    np.put_along_axis(mask, only, True, 1)
-    obs[spec.action_mask] = mask.astype(obs[spec.action_mask].dtype)
-    try:
-        actions = [(decision := Agent(algorithm, count).decide(obs)).action]
-        if isinstance(algorithm, Algorithm):
-            actions.append(algorithm.explore(decision, np.zeros(count), rng)[0])
-        return all(spec.actions.allowed(action, mask).all() for action in actions)
-    except Exception:  # the checks that follow name it
-        return True
-
-
 def _warn_of_frozen_schedules(algorithm: Algorithm) -> None:
     """A module that cannot be built without a setting reads it then, and may never read it again."""
     settings = vars(algorithm.settings)

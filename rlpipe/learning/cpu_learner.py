@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from rlpipe.algorithms.base import Loss
-from rlpipe.algorithms.modules import speed_up_on_cpu
 from rlpipe.core.errors import describe
 from rlpipe.core.trees import map_tensors, tensors_of
 from rlpipe.learning.learner import gradient_norm
@@ -41,8 +40,6 @@ class CpuLearner(RecordingLearner):
 
     def __init__(self, *arguments: Any, threads: int = 1) -> None:
         super().__init__(*arguments)
-        for module in (self.module, self.target):
-            speed_up_on_cpu(self.algorithm, module, only_acts=False)
         self._threads = threads if self.algorithm.may_slice() else 1
         self._takes_threads = self._threads > 1
         self._pool = ThreadPoolExecutor(threads, "learner", torch.set_flush_denormal, (True,))
@@ -112,7 +109,7 @@ class CpuLearner(RecordingLearner):
         if rows:
             batch, weights = map_tensors(lambda tensor: tensor[rows], (batch, weights))
         share = torch.tensor(len(weights) / size)
-        loss = self.algorithm.loss(self.module, self.target, batch, weights)
+        loss = self.algorithm.loss_in_units(self.module, self.target, batch, weights)
         found = torch.autograd.grad(loss.total.view(()), self._parameters, share, allow_unused=True)
         pairs = [(p, grad) for p, grad in zip(self._parameters, found, strict=True) if grad is not None]
         layout.metrics, layout.parameters = list(loss.metrics), [p for p, _ in pairs]

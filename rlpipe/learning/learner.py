@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Algorithm, Loss
-from rlpipe.algorithms.modules import get_weights, is_built_in, make_module, set_weights, to_array
+from rlpipe.algorithms.modules import get_weights, make_module, set_weights, to_array
 from rlpipe.compat.fallbacks import dropped
 from rlpipe.compat.kernels import lerp_, norms, scale_
 from rlpipe.core import metrics
@@ -22,7 +22,6 @@ from rlpipe.core.reports import Snapshot
 from rlpipe.core.trees import map_tensors
 from rlpipe.learning.optimizers import Optimizers
 from rlpipe.learning.scales import Scales
-from rlpipe.networks.encoder import Encoder
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.views import Batch
 
@@ -49,14 +48,12 @@ class Learner:
         self.target = _frozen_copy(self.module, algorithm) if algorithm.has_target else self.module
         self._average = _frozen_copy(self.module, algorithm) if algorithm.settings.average_over_updates else None
         self._device, self._group = device, group or Group()
-        self._is_blank, self.is_calibrated = weights is None, False
         self._parameters = [p for p in self.module.parameters() if p.requires_grad]
         self._has_statistics = any(getattr(layer, "track_running_stats", False) for layer in self.module.modules())
         self._optimizers = Optimizers(algorithm, self.module)
         copies = [each for each in (self.target, self._average) if each is not None and each is not self.module]
-        # Only in our own modules is it known which outputs count in the reward's unit.
-        moves_unit = is_built_in(type(algorithm), "make_module")
-        self.scales = Scales(algorithm.spec, [self.module, *copies], self._group, moves_unit)
+        self.scales = Scales(algorithm, [self.module, *copies], self._group)
+        self.scales.restart(0, is_blank=weights is None)
 
     def submit(self, sample: Sample, tally: metrics.Tally) -> list[Priorities]:
         """Begin an update, and return the new priorities of those that have ended."""
@@ -73,7 +70,7 @@ class Learner:
         return []
 
     def warn(self, tally: metrics.Tally) -> None:
-        for message in dropped():
+        for message in [*dropped(), *self.scales.warnings.values()]:
             tally.warn(message)
 
     def update(self, sample: Sample, tally: metrics.Tally) -> np.ndarray | None:
@@ -97,7 +94,7 @@ class Learner:
         return value if self._device == "cpu" else map_tensors(lambda tensor: tensor.to(self._device), value)
 
     def _prepare(self, batch: Batch, whole_round: Batch | None) -> None:
-        if not self.is_calibrated:
+        if not self.scales.is_calibrated:
             self._calibrate(batch)
         if whole_round is not None:
             self.algorithm.begin_round(self.module, self._moved(whole_round), self._group)
@@ -105,7 +102,7 @@ class Learner:
     def _backward(self, batch: Batch, weights: Tensor) -> Loss:
         for parameter in self._parameters:
             parameter.grad = None
-        loss = self.algorithm.loss(self.module, self.target, batch, weights)
+        loss = self.algorithm.loss_in_units(self.module, self.target, batch, weights)
         loss.total.backward()
         return loss
 
@@ -160,12 +157,7 @@ class Learner:
 
     @torch.no_grad()
     def _calibrate(self, batch: Batch) -> None:
-        if self._is_blank:
-            self._is_blank = False
-            for layer in self.module.modules():
-                if isinstance(layer, Encoder):
-                    layer.calibrate(batch.obs, self._group)
-        self.is_calibrated = self.algorithm.calibrate(self.module, batch, self._group)
+        self.scales.calibrate(batch)
         for each in (self.target, self._average or self.target):
             _copy_buffers(self.module, each)
 
@@ -207,13 +199,14 @@ class Learner:
 
     def set_state(self, saved: Snapshot, is_blank: bool) -> None:
         """`is_blank` says that no data has shaped these weights yet."""
-        set_weights(self.module, online := under("online/", saved.learner))
-        if self.algorithm.has_target:  # the run may have had none so far
-            set_weights(self.target, under("target/", saved.learner) or online)
+        set_weights(self.module, under("online/", saved.learner))
+        if self.algorithm.has_target:
+            set_weights(self.target, under("target/", saved.learner))
         if self._average:
             set_weights(self._average, saved.weights)
-        self.updates, self._is_blank = saved.counters.updates, is_blank
-        self.algorithm.run_clock.set(saved.counters.env_steps, self.updates)
+        self.updates = saved.counters.updates
+        self.scales.restart(saved.counters.kept_steps, is_blank)
+        self.algorithm.run_clock.set(saved.counters.kept_steps, self.updates)
         self._optimizers.set_state(saved.learner)
 
 

@@ -26,6 +26,7 @@ from rlpipe.learning.gpu_learner import GpuLearner
 from rlpipe.learning.learner import Learner, Priorities
 from rlpipe.learning.sources import FragmentSource
 from rlpipe.learning.updates import ThreadedUpdates, Updates
+from rlpipe.networks.encoder import use_cpu_kernels
 from rlpipe.replay.feed import Feed
 
 _GROUP_PATIENCE_S = 0.005  # the other learners wait while one looks for a fragment
@@ -54,7 +55,10 @@ def _make_learner(job: Job, algorithm: Algorithm, group: Group) -> Learner:
     records = can_record(algorithm, make_module(algorithm), config, device)
     if device == "cuda":
         return GpuLearner(*arguments, graphs=records)
-    return CpuLearner(*arguments, threads=config.cluster.num_threads_per_learner) if records else Learner(*arguments)
+    learner = CpuLearner(*arguments, threads=config.cluster.num_threads_per_learner) if records else Learner(*arguments)
+    for module in (learner.module, learner.target) if config.cluster.cpu_graphs else ():
+        use_cpu_kernels(module, only_acts=False)
+    return learner
 
 
 def _make_updates(job: Job, learner: Learner) -> Updates:
@@ -74,6 +78,7 @@ class LearnerLoop:
         self._updates = _make_updates(job, self.learner)
         self._algorithm = self._updates.algorithm
         self.feed = self._make_feed()
+        self.learner.scales.expect(max(1, config.cluster.num_envs // group.size), self.feed.demonstrated_rewards)
         torch.manual_seed(derive_seed(config.seed, Stream.LOSS, group.rank, job.restart_count))
         self._job, self._source = job, source
         self._storage: Store | None = None
@@ -86,32 +91,31 @@ class LearnerLoop:
         self._started: float | None = None
         self._received = self._trained = 0  # by this learner
         self._intake = 0  # fragments to look for before the next update, when no ratio is held
-        self._large_reward, self._unit_may_fall = 0.0, False  # by what all learners have received
         self._published: Weights | None = None
         self.calls = ""  # to the environments, all so far
         self.pool: Pool = ()  # of self-play
 
     @property
     def is_out_of_time(self) -> bool:
-        return self._elapsed() >= (self._config.stop.time_s or math.inf)
+        return self._elapsed() >= (self._config.stop.time_s or math.inf) + self._before.lost_s
 
     def advance(self, seconds: float) -> Progress:
         """Work for about `seconds`, or until an evaluation, a snapshot or the end is due."""
         start = time.perf_counter()
         self._started = self._started or start
         stop, stop_reason = self._config.stop, None
-        end = stop.time_s or math.inf
+        end = (stop.time_s or math.inf) + self._before.lost_s
         deadline = min(self._agree()[0].time_s + seconds, end)
         while True:
             counters, may_train, intake = self._agree()
-            self._follow_schedules(counters.env_steps)
+            self._follow_schedules(counters.kept_steps)
             self._watch.lap(_OTHER)
             evaluate, keep = self._evaluate.fires(counters.env_steps), self._keep.fires(counters.env_steps)
             if evaluate or keep or counters.time_s >= deadline:
                 break
             if may_train and not intake:
                 self._update(counters.env_steps)
-            elif stop.env_steps is not None and counters.env_steps >= stop.env_steps:
+            elif stop.env_steps is not None and counters.kept_steps >= stop.env_steps:
                 stop_reason = "env_steps"
                 break
             else:
@@ -155,15 +159,16 @@ class LearnerLoop:
         return Snapshot(counters, self.learner.get_policy(), self.learner.get_state(), [part])
 
     def restore(self, saved: Snapshot) -> None:
-        self.learner.set_state(saved, is_blank=not (saved.counters.updates or self._config.init_from))
-        self._algorithm.run_clock.set(saved.counters.env_steps, saved.counters.updates)
+        has_learnt = saved.counters.updates and saved.counters.kept_steps  # `updates` also counts those that were lost
+        self.learner.set_state(saved, is_blank=not (has_learnt or self._config.init_from))
+        self._algorithm.run_clock.set(saved.counters.kept_steps, saved.counters.updates)
         self._algorithm.retune_feed(self.feed, self._config.replay)
         self._before, parts = saved.counters, saved.parts or [{}]
         for every in (self._evaluate, self._keep):
             every.fires(saved.counters.env_steps)
         if self._group.rank < len(parts) and (rng := parts[self._group.rank].get("torch_rng")):
             torch.set_rng_state(torch.frombuffer(bytearray(b64decode(rng)), dtype=torch.uint8))
-        if not self._load_feed(parts) and saved.counters.env_steps:
+        if not self._load_feed(parts) and saved.counters.kept_steps:
             self._tally.warn("the checkpoint has no replay that fits this run, so learning waits for it to refill")
 
     def _make_feed(self) -> Feed:
@@ -212,27 +217,28 @@ class LearnerLoop:
 
     def _agree(self) -> tuple[Counters, bool, bool]:
         """The run's counters, whether the feeds can give a batch, and whether any learner first wants a fragment."""
-        large = self.learner.scales.large_reward
-        own = [self._elapsed(), self._received, self._trained, self._intake, large.size, large.has_whole_stretch]
-        rows = self._group.gather([*own, *self.feed.status()])
-        times, received, trained, intake, rewards, is_known, *_ = zip(*rows, strict=True)
-        self._large_reward, self._unit_may_fall = max(rewards), all(is_known)
+        own, scales = [self._elapsed(), self._received, self._trained, self._intake], self.learner.scales.status()
+        rows, known = self._group.gather([*own, *scales, *self.feed.status()]), len(own) + len(scales)
+        times, received, trained, intake, *_ = zip(*rows, strict=True)
+        self.learner.scales.agree([row[len(own) : known] for row in rows])
         env_steps, trained_steps = self._before.env_steps + sum(received), self._before.trained_steps + sum(trained)
-        counters = Counters(times[0], int(env_steps), int(trained_steps), self._updates.count)
-        return counters, self.feed.may_train([row[len(own) :] for row in rows]), any(intake)
+        lost = self._before.lost_steps, self._before.lost_s
+        counters = Counters(times[0], int(env_steps), int(trained_steps), self._updates.count, *lost)
+        return counters, self.feed.may_train([row[known:] for row in rows]), any(intake)
 
     def _update(self, env_steps: int) -> None:
-        scales, rewards = self.learner.scales, (self._large_reward, self._unit_may_fall)
-        if scales.may_change(env_steps, *rewards):
+        scales = self.learner.scales
+        if scales.is_due(env_steps):
             self._flush()
-            scales.fit_observations(env_steps)
-            if (factor := scales.fit_reward_unit(*rewards, self.learner.is_calibrated)) != 1:
-                self.feed.scale_priorities(factor)
-        sample = self.feed.sample()
+            scales.fit(env_steps, self.feed)
+        sample = scales.limited(self.feed.sample())
         self._watch.lap(_SAMPLE)
         self._reprioritise(self._updates.submit(sample, self._tally))
         self._trained += sample.batch.env_steps
         self._intake = self.feed.runs_free * max(1, self._source.num_healthy)
+        if scales.has_changed:
+            self._flush()
+            scales.drop_stale(self.feed, self._updates.count)
 
     def _flush(self) -> None:
         self._reprioritise(self._updates.flush(self._tally))
@@ -255,7 +261,7 @@ class LearnerLoop:
             return
         self._received += fragment.env_steps
         self._tally.merge(fragment.tally)
-        self.learner.scales.observe(fragment)
+        self.learner.scales.observe(fragment, self.feed)
         self._show_algorithm(fragment)
         lag = self._updates.count - fragment.version
         if self.feed.add(fragment, lag):
@@ -265,8 +271,6 @@ class LearnerLoop:
         self._watch.lap(_INSERT)
 
     def _show_algorithm(self, fragment: Fragment) -> None:
-        if type(self._algorithm).take_in is Algorithm.take_in:  # so that it need not wait for the lock
-            return
         rows = {name: getattr(fragment, name) for name in ("action", "reward", "first", "terminated", "final")}
         with self._updates.lock:
             logged = self._algorithm.take_in(self.learner.module, rows | fragment.notes)

@@ -1,98 +1,207 @@
-"""Keeps a learner's networks fitted to the scales of the observations and rewards that arrive."""
+"""Keeps a learner's networks fitted to the scales of the observations and rewards that arrive.
 
-import math
+The trained, target and averaged modules change together, and alike on all learners.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from rlpipe.algorithms.reward_unit import change_unit, unit_for, unit_of
+from rlpipe.algorithms.base import Algorithm
+from rlpipe.algorithms.reward_unit import MOST_UNITS, grow_unit
 from rlpipe.core.fragment import Fragment
 from rlpipe.core.group import Group
-from rlpipe.core.spec import EnvSpec, ObsPart
-from rlpipe.networks.scaling import Standardised, merged, summarise
+from rlpipe.learning.readings import Readings, are_usual
+from rlpipe.learning.rewards import FirstRewards, RewardSizes
+from rlpipe.learning.trends import Trends
+from rlpipe.networks.custom import Network
+from rlpipe.networks.encoder import Encoder
+from rlpipe.networks.moments import Moments
+from rlpipe.networks.scaling import Calibrated, Standardised
+from rlpipe.replay.feed import Feed, Sample
+from rlpipe.replay.sequences import Sequences
+from rlpipe.replay.views import Batch
 
-_FEWEST_ROWS, _MOST_ROWS, _MOST_NUMBERS = 8, 256, 2**16  # that are read of a fragment
 _GROWTH, _LONGEST_GAP = 0.1, 10_000  # between two fits: a share of the env steps so far, and at most so many
-_RECURS = 10  # times in a stretch, for a reward that is no outlier
-_STRETCH_STEPS, _STRETCH_EPISODES, _LONGEST_STRETCH = 10_000, 100, 200_000
-
-
-class LargeReward:
-    """The size that rewards reach again and again, in this stretch of the run or the last."""
-
-    def __init__(self) -> None:
-        self.has_whole_stretch = False
-        self._before, self._largest = 0.0, np.zeros(_RECURS)  # ascending
-        self._steps = self._episodes = 0
-
-    @property
-    def size(self) -> float:
-        return max(self._before, float(self._largest[0]))
-
-    def observe(self, reward: np.ndarray, final: np.ndarray) -> None:  # [T, B] each
-        sizes = np.abs(reward)
-        self._largest = np.sort(np.concatenate([self._largest, sizes[sizes > self._largest[0]]]))[-_RECURS:]
-        self._steps, self._episodes = self._steps + reward.size, self._episodes + int(np.count_nonzero(final))
-        if self._steps >= (_STRETCH_STEPS if self._episodes >= _STRETCH_EPISODES else _LONGEST_STRETCH):
-            self._before, self._largest = float(self._largest[0]), np.zeros(_RECURS)
-            self._steps, self._episodes, self.has_whole_stretch = 0, 0, True
+_UNITS_AFTER_GROWTH = 10  # of the largest recurring reward
+_FAR_FROM_1 = 1e3
+_SUMMED = 3  # times the size of one reward, which an n-step sum may count for in the first unit
 
 
 class Scales:
-    """The online, target and averaged networks change together, and alike on all learners."""
-
-    def __init__(self, spec: EnvSpec, modules: list[nn.Module], group: Group, moves_unit: bool) -> None:
+    def __init__(self, algorithm: Algorithm, modules: list[nn.Module], group: Group) -> None:
         """The first of `modules` is the one that is trained."""
-        self._modules, self._group = modules, group
-        layers = [layer for module in modules for layer in module.modules() if isinstance(layer, Standardised)]
-        self._layers = {part: found for part in spec.parts if (found := [x for x in layers if x.part == part])}
-        self._unfitted = {part: np.zeros((5, part.shape[-1])) for part in self._layers}
-        self._due = 0.0
-        self._moves_unit, self._checked = moves_unit and hasattr(modules[0], "has_unit"), (0.0, False)
-        self.large_reward = LargeReward()  # of those that this learner has received
+        self._algorithm, self._modules, self._group = algorithm, modules, group
+        self.warnings: dict[str, str] = {}  # the first of each kind
+        self.is_calibrated = self._rewards_have_shrunk = False
+        self._units: list[Any] = self._layers(lambda layer: algorithm.scales_rewards and hasattr(layer, "has_unit"))
+        self._uncalibrated = [layer for layer in modules[0].modules() if isinstance(layer, Calibrated)]
+        self._trends = {part.name: Trends(part) for part in algorithm.spec.parts if part.kind == "vector"}
+        self._due, self._factor = 0.0, algorithm.outlier_factor
+        self._agreed = (0.0, False)  # by all learners: the largest recurring reward, and whether that is settled
+        self._fitted: tuple[float, bool] | None = None
+        self.expect(1, [])
 
-    def observe(self, fragment: Fragment) -> None:
-        self.large_reward.observe(fragment.reward, fragment.final)
-        for part, summary in self._unfitted.items():
-            self._unfitted[part] = merged(summary, summarise(_some_rows(part, fragment.obs[part.name])))
+    def expect(self, num_envs: int, demonstrations: Sequence[np.ndarray]) -> None:
+        """Before any fragment: how many environments send to this learner, and each demonstration's rewards."""
+        self._rewards, self._first_rewards = RewardSizes(num_envs, demonstrations), FirstRewards(demonstrations)
 
-    def may_change(self, env_steps: int, large_reward: float, may_fall: bool) -> bool:
-        """False if neither of the two fits below would touch a network."""
-        has_news = self._moves_unit and (large_reward, may_fall) != self._checked
-        return has_news or (bool(self._layers) and env_steps >= self._due)
+    def restart(self, env_steps: int, is_blank: bool) -> None:
+        """Call it whenever weights were made or loaded. `is_blank` says that no data has shaped them yet."""
+        self._is_blank, self._rewards.earlier_steps = is_blank, env_steps
+        self._limit = self._modules[0].get_buffer("reward_limit").item()
+        scalers = list(_following(self._modules[0]))
+        names = [name for name, layer in self._modules[0].named_modules() if layer in scalers]
+        copies: list[Any] = [module.get_submodule(name) for module in self._modules for name in names]
+        found = {part: [scaler for scaler in copies if scaler.part == part] for part in self._algorithm.spec.parts}
+        self._readings = {part.name: Readings(part, each, self._group) for part, each in found.items() if each}
 
-    def fit_observations(self, env_steps: int) -> None:
-        if env_steps < self._due:
-            return
-        self._due = env_steps + max(1, min(_GROWTH * env_steps, _LONGEST_GAP))
-        for part, layers in self._layers.items():
-            summaries = torch.zeros(self._group.size, *self._unfitted[part].shape, dtype=torch.float64)
-            summaries[self._group.rank] = torch.from_numpy(self._unfitted[part])
-            self._group.all_reduce(summaries)
-            self._unfitted[part] = np.zeros_like(self._unfitted[part])
-            for summary in summaries.numpy():
-                for layer in layers if summary[0, 0] else []:
-                    layer.take_in(summary)
+    def observe(self, fragment: Fragment, feed: Feed) -> None:
+        for name, readings in self._readings.items():
+            readings.observe(fragment.obs[name])
+        for name, trends in self._trends.items():
+            self._warn("trend", trends.observe(fragment.obs[name], fragment.first))
+        self._warn("demonstrations", self._first_rewards.observe(fragment.reward, fragment.first & ~fragment.final))
+        largest = self._rewards.observe(fragment.reward, fragment.final)
+        feed.corrects_fully = self._rewards.has_jackpots
+        if 0 < (limit := max(self._limit, self._factor * self._rewards.large)) < abs(largest):
+            self._warn(
+                "reward",
+                f"a step paid a reward of {largest:.6g}, and no size above {limit / self._factor:.3g} has "
+                f"recurred so far. Rewards are learnt as at most {limit:.3g} in size, until larger ones recur",
+            )
 
-    def fit_reward_unit(self, large_reward: float, may_fall: bool, is_calibrated: bool = False) -> float:
-        """Given the largest of any learner's. Returns the factor by which errors change, counted in units."""
-        if not self._moves_unit or (large_reward, may_fall) == self._checked:
-            return 1.0
-        if (old := unit_of(self._modules[0])) is None:
-            self._moves_unit = not is_calibrated  # a module that calibration has given no unit never gets one
-            return 1.0
-        self._checked = large_reward, may_fall
-        if (new := unit_for(large_reward, old, may_fall)) != old:
-            for module in self._modules:
-                change_unit(module, new)
-        return min(1.0, old / new)
+    def status(self) -> list[float]:
+        """What the other learners must know, for `agree`."""
+        return [self._rewards.large, self._rewards.is_settled, self._rewards.stale_before is not None]
+
+    def agree(self, statuses: Sequence[Sequence[float]]) -> None:
+        large, is_settled, has_shrunk = zip(*statuses, strict=True)
+        self._agreed, self._rewards_have_shrunk = (max(large), all(is_settled)), all(has_shrunk)
+
+    def is_due(self, env_steps: int) -> bool:
+        """False if `fit` would change nothing."""
+        return self._agreed != self._fitted or (bool(self._readings) and env_steps >= self._due)
+
+    @torch.no_grad()
+    def fit(self, env_steps: int, feed: Feed) -> None:
+        """Call it between updates."""
+        if env_steps >= self._due:
+            self._due = env_steps + max(1, min(_GROWTH * env_steps, _LONGEST_GAP))
+            for readings in self._readings.values():
+                self._warn("reading", readings.fit())
+        large, is_settled = self._fitted = self._agreed
+        self._set_limit(max(self._limit, self._factor * large))
+        if self._units and self._units[0].has_unit:
+            self._follow(large, is_settled, feed)
+        elif not self._units and self._algorithm.scales_rewards and not 1 / _FAR_FROM_1 < (large or 1) < _FAR_FROM_1:
+            self._warn_of_unscaled_rewards(large)
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether the observations or the rewards have changed their unit, so that `drop_stale` is due."""
+        return self._rewards_have_shrunk or any(each.steps_since_change for each in self._readings.values())
+
+    @torch.no_grad()
+    def drop_stale(self, feed: Feed, version: int) -> None:
+        """Stop training on the steps from before the change. No runner may have had weights of this `version` yet."""
+        for readings in self._readings.values():
+            if readings.steps_since_change:
+                feed.forget(readings.steps_since_change // self._group.size, version)
+                readings.steps_since_change = None
+        if self._rewards_have_shrunk:
+            feed.forget(self._rewards.steps - (self._rewards.stale_before or 0), version)
+            limit, self._rewards.stale_before, self._fitted = self._factor * self._agreed[0], None, None
+            for returns in self._layers(_holds_returns):
+                returns.shrink(limit / self._limit)
+            self._set_limit(limit)
+
+    def limited(self, sample: Sample) -> Sample:
+        """With outlying rewards clipped. The replay keeps their true values, in case they recur."""
+        for batch in (sample.batch, sample.whole_round) if self._limit else ():
+            if (reward := getattr(batch, "reward", None)) is not None:
+                reward.clamp_(-self._limit, self._limit)
+        return sample
+
+    @torch.no_grad()
+    def calibrate(self, batch: Batch) -> None:
+        """Set what is taken from a run's first batches, in the trained module. Repeat until `is_calibrated`."""
+        if self._uncalibrated:
+            obs = _usual_rows(_real_rows(batch))
+            self._uncalibrated = [x for x in self._uncalibrated if not x.calibrate(obs, self._group, self._is_blank)]
+        has_unit = not self._units or self._units[0].has_unit or self._set_first_unit(batch)
+        self._is_blank, self.is_calibrated = False, bool(has_unit) and not self._uncalibrated
+
+    def _set_first_unit(self, batch: Any) -> bool:
+        """Until a reward is not 0, all true targets are 0 in any unit."""
+        sizes = batch.reward.abs().clamp(max=_SUMMED * self._rewards.common or torch.inf)
+        is_largest = self._algorithm.unit_is_largest_reward
+        size = sizes.max() if is_largest else sizes.sum() / sizes.count_nonzero().clamp(min=1)
+        if unit := max(self._group.gather([size.item()]))[0]:
+            for holder in self._units:
+                holder.reward_unit.fill_(unit)
+                holder.has_unit.fill_(True)
+            self._fitted = None  # so that the next fit compares this unit with the large reward
+        return bool(unit)
+
+    def _follow(self, large: float, is_settled: bool, feed: Feed) -> None:
+        """A unit that step costs have set gives way to a later prize, and one that is far too large comes down."""
+        old = self._units[0].reward_unit.item()
+        if large > MOST_UNITS * old:
+            feed.scale_priorities(old / (new := large / _UNITS_AFTER_GROWTH))
+            for holder in self._units:
+                grow_unit(holder, new)
+        elif large and (old > self._limit or (is_settled and large < old / MOST_UNITS)):
+            for holder in self._units:  # values shrink with the unit, since keeping them would blow up their noise
+                holder.reward_unit.fill_(large)
+
+    def _set_limit(self, limit: float) -> None:
+        self._limit = min(limit, torch.finfo().max)
+        for module in self._modules:
+            module.get_buffer("reward_limit").fill_(self._limit)
+
+    def _warn_of_unscaled_rewards(self, large: float) -> None:
+        if not self._layers(_holds_returns):
+            self._warn(
+                "unit",
+                f"rewards reach {large:.3g}, and the module of {type(self._algorithm).__name__} has no reward unit to "
+                "scale them by. Build on super().make_module(), or bring them near 1 in learning_reward",
+            )
+
+    def _warn(self, kind: str, message: str | None) -> None:
+        if message:
+            self.warnings.setdefault(kind, message)
+
+    def _layers(self, is_wanted: Callable[[nn.Module], bool]) -> list[Any]:
+        return [layer for module in self._modules for layer in module.modules() if is_wanted(layer)]
 
 
-def _some_rows(part: ObsPart, obs: np.ndarray) -> np.ndarray:  # [T, B, ...] -> [N, entries or channels]
-    length, width = obs.shape[:2]
-    count = min(length * width, _MOST_ROWS, max(_FEWEST_ROWS, _MOST_NUMBERS // math.prod(part.shape)))
-    rows = obs[np.divmod(np.linspace(0, length * width - 1, count).astype(int), width)]
-    if rows.shape[1:] != part.shape:  # the newest frame stands for the whole stack
-        rows = np.repeat(rows[..., None], part.stack, -1)
-    return rows.reshape(-1, part.shape[-1])
+def _holds_returns(layer: nn.Module) -> bool:
+    return isinstance(layer, Moments) and layer.is_of_rewards
+
+
+def _following(module: nn.Module) -> Iterator[Standardised]:
+    """The scalers that follow the data. A frozen network keeps the scaling that it was trained with."""
+    if isinstance(module, Standardised):
+        yield module
+    weights = list(module.parameters()) if isinstance(module, Encoder | Network) else []
+    is_frozen = bool(weights) and not any(weight.requires_grad for weight in weights)
+    for child in module.children():
+        yield from (scaler for scaler in _following(child) if not (is_frozen and scaler.seen.any()))
+
+
+def _real_rows(batch: Batch) -> dict[str, Tensor]:  # name -> [N, ...]
+    if isinstance(batch, Sequences):  # rows before an episode's start and after its last observation are blank
+        is_real = batch.final.cumsum(0) <= 1
+        return {name: x[-len(is_real) :][is_real] for name, x in batch.obs.items()}
+    return {name: x.flatten(0, 1) if hasattr(batch, "first") else x for name, x in batch.obs.items()}
+
+
+def _usual_rows(obs: dict[str, Tensor]) -> dict[str, Tensor]:  # name -> [N, ...]
+    """Without the rows in which a vector has an outlier, unless that is most of them."""
+    vectors = [x.cpu().numpy() for x in obs.values() if x.ndim == 2 and x.is_floating_point()]
+    is_usual = are_usual(np.concatenate(vectors, 1)) if vectors else np.zeros(1)
+    return {name: x[torch.from_numpy(is_usual)] for name, x in obs.items()} if is_usual.mean() > 0.5 else obs

@@ -72,7 +72,7 @@ class ThreadedUpdates(Updates):
         if not self._queued:
             self._copy = self._copy_weights()
         # Calibration talks to the other learners, as the loop does.
-        is_awaited = self._submitted < _AWAITED or not self._learner.is_calibrated
+        is_awaited = self._submitted < _AWAITED or not self._learner.scales.is_calibrated
         self._count, self._submitted = self.count + 1, self._submitted + 1
         launch = self._learner.stage(sample)
         self._queued.append(self._thread.submit(self._launch, launch, self.algorithm.run_clock.env_steps))

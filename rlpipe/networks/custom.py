@@ -9,6 +9,8 @@ from rlpipe.core.opt_in import OptIn
 from rlpipe.core.spec import EnvSpec
 from rlpipe.core.targets import import_subclass
 from rlpipe.networks.encoder import Encoder
+from rlpipe.networks.layers import evaluating
+from rlpipe.networks.scaling import put_scaler_before
 
 _TRIAL_BATCH = 3
 
@@ -29,7 +31,8 @@ class Network(OptIn, nn.Module):
         """The features `[N, size]`, as float32.
 
         Args:
-            obs: `[N, *part.shape]` for each of `spec.parts`, by its name, unscaled. A plain space is named `obs`.
+            obs: `[N, *part.shape]` for each of `spec.parts`, by its name. A plain space is named `obs`.
+                Numbers arrive standardised. Discrete leaves, the action mask and images of bytes arrive as they are.
         """
         raise NotImplementedError
 
@@ -47,8 +50,9 @@ def make_network(spec: EnvSpec, config: NetworkConfig) -> Network | Encoder:
     obs = {part.name: torch.from_numpy(part.blank(_TRIAL_BATCH)) for part in spec.parts}
     try:
         network = kind(spec, **config.kwargs)
-        with torch.no_grad():
-            features = network.eval()(obs)
+        put_scaler_before(network, spec, config)
+        with torch.no_grad(), evaluating(network):
+            features = network(obs)
     except Exception as error:
         given = ", ".join(f"{name} {list(x.shape)} of {x.dtype}" for name, x in obs.items())
         raise ConfigError(
@@ -61,4 +65,4 @@ def make_network(spec: EnvSpec, config: NetworkConfig) -> Network | Encoder:
             f"the network {name} returned {found} for {_TRIAL_BATCH} observations, and its `size` is {size}.\n"
             f"Expected {expected if size else 'float32 [batch, size], with self.size set'}."
         )
-    return network.train()
+    return network

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlpipe.compat.fallbacks import drop
-from rlpipe.compat.kernels import cpu_has_bfloat16
+from rlpipe.compat.kernels import cpu_has_bfloat16, has_hooks
 from rlpipe.core.config import NetworkConfig
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec, ObsPart
 from rlpipe.networks.convolutions import LARGEST_GRID, convolutions
 from rlpipe.networks.layers import Dense
-from rlpipe.networks.scaling import WIDEST, Standardised
+from rlpipe.networks.scaling import WIDEST, Calibrated, Standardised, is_scaled
 
 MLP_HIDDEN = [128, 128]
 _FOREGROUND_GAIN = 4  # few pixels differ from the background, so those count for more
@@ -70,11 +70,12 @@ class _Image(nn.Module):
 
     def __init__(self, part: ObsPart, config: NetworkConfig) -> None:
         super().__init__()
-        self.numbers = Standardised(part) if config.normalize and not config.subtract_background else _Numbers(part)
+        normalize = is_scaled(part, config)
+        self.numbers = Standardised(part) if normalize and not config.subtract_background else _Numbers(part)
         self.halve, self._part = config.halve_images, part
         self._halves_fast = self._skips_background = False
         # A grid's cells are mostly empty. Few of a picture's pixels are, unless its background is taken away.
-        is_grid = max(part.shape[:2]) <= LARGEST_GRID and not config.normalize and not any(part.shift)
+        is_grid = max(part.shape[:2]) <= LARGEST_GRID and not normalize and not any(part.shift)
         self._is_sparse = (is_grid or config.subtract_background) and config.encoder != "impala_cnn"
         height, width, channels = part.shape
         shape = (max(1, height // 2), max(1, width // 2), channels) if self.halve else part.shape
@@ -86,6 +87,7 @@ class _Image(nn.Module):
             for layer in self.stack.modules():
                 if isinstance(layer, nn.Conv2d) and layer.bias is not None:
                     nn.init.zeros_(layer.bias)  # so that an empty scene has no features
+        self._built = [(type(layer), repr(layer), False) for layer in [self.numbers, *self.stack][:3]]
         with torch.no_grad():
             self.size = self(torch.zeros(1, *part.shape), torch.float32).numel()
 
@@ -100,15 +102,15 @@ class _Image(nn.Module):
         # The permutations only relabel axes: memory stays channels-last, the fast layout on CPU and GPU.
         return self.stack(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
-    def calibrate(self, x: Tensor, group: Group) -> None:  # [..., H, W, C]
+    def calibrate(self, x: Tensor, group: Group) -> None:  # [N, H, W, C]
         if self.background is not None:
-            self.background.copy_(self._resized(x.flatten(0, -4)).median(0).values / group.size)
+            self.background.copy_(self._resized(x).median(0).values / group.size)
             group.all_reduce(self.background)
 
     def use_cpu_kernels(self) -> None:
         """Each is tried first, so that one that cannot be compiled is left out."""
         height, width, channels = self._part.shape
-        may_halve, may_skip = self.halve and height % 2 == width % 2 == 0, self._is_sparse and len(self.stack) > 0
+        may_halve, may_skip = self.halve and height % 2 == width % 2 == 0, self._is_sparse and self._is_as_built()
         if self._part.dtype != "uint8" or not (may_halve or may_skip):
             return
         try:
@@ -122,6 +124,11 @@ class _Image(nn.Module):
                 self._skips_background = True
         except Exception as error:
             drop("compiled loops for images", error)
+
+    def _is_as_built(self) -> bool:
+        """The compiled loop stands in for the first layers, so it is wrong if those were replaced or have hooks."""
+        layers = [self.numbers, *self.stack][:3]
+        return len(layers) > 1 and [(type(x), repr(x), has_hooks(x)) for x in layers] == self._built
 
     def _is_as_observed(self, x: Tensor) -> bool:
         """The loops check no bound, and a loss may have cropped or padded its images."""
@@ -150,7 +157,7 @@ class _Image(nn.Module):
         return F.interpolate(x.permute(0, 3, 1, 2), self.sides, mode="bilinear").permute(0, 2, 3, 1)
 
 
-class Encoder(nn.Module):
+class Encoder(Calibrated):
     """Convolves each image, one-hot encodes each discrete part, and runs all parts through dense layers."""
 
     def __init__(self, spec: EnvSpec, config: NetworkConfig) -> None:
@@ -177,11 +184,12 @@ class Encoder(nn.Module):
                     return self._features(obs, torch.bfloat16).float()
         return self._features(obs, torch.float32)
 
-    def calibrate(self, obs: dict[str, Tensor], group: Group) -> None:
+    def calibrate(self, obs: dict[str, Tensor], group: Group, is_blank: bool) -> bool:
         """Take each image's background from a batch of observations, if the config asks for that."""
         for name, branch in self._named:
-            if isinstance(branch, _Image):
+            if is_blank and isinstance(branch, _Image):
                 branch.calibrate(obs[name], group)
+        return True
 
     def _features(self, obs: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
         parts = [branch.forward(obs[name], dtype).flatten(1) for name, branch in self._named]
@@ -199,10 +207,10 @@ def use_cpu_kernels(module: nn.Module, only_acts: bool) -> None:
 
 def _branch(part: ObsPart, config: NetworkConfig) -> _Numbers | Standardised | _OneHot | _Image:
     if part.kind == "discrete":
-        return _OneHot(part, config.normalize)
+        return _OneHot(part, is_scaled(part, config))
     if part.kind == "image" and config.encoder != "mlp":
         return _Image(part, config)
-    return Standardised(part) if config.normalize else _Numbers(part)
+    return Standardised(part) if is_scaled(part, config) else _Numbers(part)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Building blocks that encoders and heads share. A small network's time goes to Python, so calls are kept few."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import torch
@@ -8,6 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlpipe.networks.choices import forbid
+
+
+@contextlib.contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each layer has its own mode again: a pretrained one may be meant to stay in it."""
+    modes = {layer: layer.training for layer in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, is_training in modes.items():
+            layer.training = is_training
 
 
 class Dense(nn.Module):
@@ -36,14 +49,9 @@ class Dense(nn.Module):
             linear.weight.data = linear.weight.data.t().contiguous().t()
 
 
-def q_of(head: nn.Module, features: Tensor, mask: Tensor | None) -> Tensor:  # [..., F], [..., A] -> [..., A]
-    """A user's head in the place of ours takes no mask."""
-    return (
-        head.forward(features, mask) if isinstance(head, QHead) and mask is not None else forbid(head(features), mask)
-    )
-
-
 class ValueHead(nn.Module):
+    """Its values count in the reward's unit, and it can scale them when that unit changes."""
+
     def outputs(self) -> list[nn.Linear]:
         """The layers whose weights the values are proportional to."""
         raise NotImplementedError

@@ -9,6 +9,7 @@ from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.encoder import Encoder
 from rlpipe.networks.moments import Moments
+from rlpipe.networks.scaling import Calibrated
 
 _BITS = 16
 NUM_CELLS = 2**_BITS
@@ -16,7 +17,7 @@ _MOST_LIFELONG = 10
 _USUAL_OVER = 20  # fragments
 
 
-class Cells(nn.Module):
+class Cells(Calibrated):
     """A locality-sensitive hash (Datar et al., 2004). Each bit tells odd from even slabs along a random direction."""
 
     directions: Tensor
@@ -32,7 +33,7 @@ class Cells(nn.Module):
         self.flat = Encoder(spec.model_copy(update={"parts": parts}), config.model_copy(update=only_flattens))
         self.register_buffer("directions", torch.randn(self.flat.size, _BITS))
         self.register_buffer("offsets", torch.rand(_BITS))
-        self.register_buffer("scale", torch.zeros(self.flat.size))  # until `fit`, all observations share a cell
+        self.register_buffer("scale", torch.zeros(self.flat.size))  # until calibrated, all observations share a cell
         # A part that is kept in float64 lies too far from 0 to be narrowed as it is.
         wide = [part for part in spec.parts if part.dtype == "float64"]
         self._origins = {part.name: Moments(part.shape).double() for part in wide}
@@ -43,7 +44,7 @@ class Cells(nn.Module):
         slabs = ((self._numbers(obs) * self.scale) @ self.directions + self.offsets).floor().long()
         return (slabs % 2 * self.bit_values).sum(-1)
 
-    def fit(self, obs: dict[str, Tensor], group: Group) -> bool:  # name -> [N, ...]
+    def calibrate(self, obs: dict[str, Tensor], group: Group, is_blank: bool) -> bool:
         """Once: each entry counts in its own range, and a slab is as wide as these observations' deviation."""
         if not self.scale.any():
             for name, origin in self._origins.items():

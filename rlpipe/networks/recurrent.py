@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rlpipe.core.errors import ConfigError, describe
 from rlpipe.core.opt_in import OptIn
 from rlpipe.core.targets import as_target, import_subclass
+from rlpipe.networks.layers import evaluating
 
 _TRIAL_STEPS, _TRIAL_BATCH = 2, 3
 
@@ -105,8 +106,8 @@ def make_core(choice: CoreChoice, inputs: int, size: int) -> Core:
     kind = import_subclass("algorithm.core._target_", name, Core, "Core")
     try:
         core = kind(inputs, size, **options)
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            fault = _fault_of(core.eval(), inputs, size)
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), evaluating(core):
+            fault = _fault_of(core, inputs, size)
     except Exception as error:
         raise ConfigError(
             f"the core {name} raised {describe(error)}.\nIt is built as (inputs, size, **others), sets "
@@ -114,7 +115,7 @@ def make_core(choice: CoreChoice, inputs: int, size: int) -> Core:
         ) from error
     if fault:
         raise ConfigError(f"the core {name} {fault}")
-    return core.train()
+    return core
 
 
 def _fault_of(core: Core, inputs: int, size: int) -> str | None:

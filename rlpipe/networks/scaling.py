@@ -1,38 +1,24 @@
-"""Centres and scales an observation by what the run has seen of it."""
+"""The scaler that stands in front of every network. `learning/readings.py` fits it to the run's observations."""
 
+import functools
 import math
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.core.spec import ObsPart
+from rlpipe.core.config import NetworkConfig
+from rlpipe.core.group import Group
+from rlpipe.core.spec import EnvSpec, ObsPart
 
 _CLIP = 10.0
-WIDEST = 8.0  # what a seen range may become, so that a rare value is not blown up by its small deviation
-
-
-def summarise(x: np.ndarray) -> np.ndarray:  # [N, D] -> [5, D]
-    """Each column's count, mean, variance, least and greatest value."""
-    x = np.ascontiguousarray(x.T, np.float64)
-    return np.stack([np.full(len(x), x.shape[1]), x.mean(1), x.var(1), x.min(1), x.max(1)])
-
-
-def merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:  # [5, D] each
-    """The summary of both sets of rows (Chan et al., 1979), with no digit lost to a large mean."""
-    if not (first[0, 0] and second[0, 0]):
-        return first if first[0, 0] else second
-    count = first[0] + second[0]
-    share, gap = second[0] / count, second[1] - first[1]
-    variance = (1 - share) * first[2] + share * second[2] + share * (1 - share) * gap**2
-    extremes = np.minimum(first[3], second[3]), np.maximum(first[4], second[4])
-    return np.stack([count, first[1] + share * gap, variance, *extremes])
+WIDEST = 8.0  # the most that an entry's whole range becomes, so that a rare value is not blown up
 
 
 class Standardised(nn.Module):
     """One shift and scale for each entry of a vector, or each channel of an image.
 
-    They are buffers, so they reach every runner, checkpoint and export with the weights.
+    They are buffers, so they reach every runner, checkpoint and export with the weights. `seen` holds the statistics
+    that they come from.
     """
 
     shift: Tensor
@@ -47,14 +33,45 @@ class Standardised(nn.Module):
         self.register_buffer("scale", torch.tensor(part.scale, dtype=dtype).expand(width).clone())
         self.register_buffer("seen", torch.zeros(5, width, dtype=torch.float64))
 
-    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, *shape]
+    def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:  # [N, *shape]
         x = (x - self.shift).mul_(self.scale).clamp_(-_CLIP, _CLIP)
-        return x.float() if x.dtype == torch.float64 else x  # autocast narrows it further where needed
+        return x.float() if x.dtype == torch.float64 else x  # autocast narrows it to `dtype` where needed
 
-    def take_in(self, summary: np.ndarray) -> None:  # [5, width]
-        _, mean, variance, low, high = seen = merged(self.seen.cpu().numpy(), summary)
-        # An entry that has never varied has no scale to go by.
-        spread = np.where(high > low, np.maximum(np.sqrt(variance), (high - low) / WIDEST), 1.0)
-        scale = 1 / np.maximum(spread, np.finfo(np.float32).tiny)
-        for buffer, value in ((self.seen, seen), (self.shift, mean), (self.scale, scale)):
-            buffer.copy_(torch.from_numpy(value))
+
+class Calibrated(nn.Module):
+    """A layer that takes some constants from the first observations of a run, and then keeps them."""
+
+    def calibrate(self, obs: dict[str, Tensor], group: Group, is_blank: bool) -> bool:  # name -> [N, ...]
+        """Called on all learners before each update, until it returns True.
+
+        `is_blank` is true in the first call, unless the weights come from an earlier training.
+        """
+        raise NotImplementedError
+
+
+def is_scaled(part: ObsPart, config: NetworkConfig) -> bool:
+    return part.name in config.normalize if isinstance(config.normalize, list) else config.normalize
+
+
+def put_scaler_before(network: nn.Module, spec: EnvSpec, config: NetworkConfig) -> None:
+    """Make `network.forward` take raw observations, and pass them on standardised.
+
+    Discrete leaves, the action mask and images of bytes are passed on as they are. Their scale is known, and code
+    that reads them relies on their type.
+    """
+    parts = [
+        part
+        for part in spec.parts
+        if is_scaled(part, config) and part.kind != "discrete" and part.name != spec.action_mask
+        if (part.kind, part.dtype) != ("image", "uint8")
+    ]
+    if parts:
+        network.add_module("obs_scalers", nn.ModuleList(map(Standardised, parts)))
+        # A hook would be passed over by a direct call of `forward`.
+        network.forward = functools.partial(_scaled_forward, network)
+
+
+def _scaled_forward(network: nn.Module, obs: dict[str, Tensor]) -> Tensor:
+    scalers = network.get_submodule("obs_scalers").children()
+    scaled = {each.part.name: each.forward(obs[each.part.name]) for each in scalers if isinstance(each, Standardised)}
+    return type(network).forward(network, obs | scaled)

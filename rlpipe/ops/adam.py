@@ -1,7 +1,7 @@
-"""Adam (Kingma and Ba, 2015), without `torch.optim.Optimizer` around it.
+"""Adam (Kingma and Ba, 2015), without the machinery of `torch.optim.Optimizer`.
 
-That class imports torch's compiler, which adds seconds to every start, and its hooks cost a small network a
-tenth of each update.
+That class's constructor imports torch's compiler, which adds seconds to every start, and its hooks cost a small
+network a tenth of each update. It is the base class only because torch's schedulers ask for that.
 """
 
 import functools
@@ -14,10 +14,11 @@ from torch import Tensor
 from rlpipe.compat.kernels import adam_step_
 
 
-class Adam:
+class Adam(torch.optim.Optimizer):
     def __init__(self, parameters: Iterable[Tensor], lr: float, eps: float) -> None:
         self._parameters = list(parameters)
-        self.param_groups: list[dict[str, Any]] = [{"params": self._parameters, "lr": lr, "eps": eps}]
+        self.defaults = {"lr": lr, "eps": eps, "betas": (0.9, 0.999)}
+        self.param_groups = [{"params": self._parameters, **self.defaults}]
         self._step = self._parameters[0].new_zeros(())
 
     @functools.cached_property
@@ -25,17 +26,21 @@ class Adam:
         return [[torch.zeros_like(p) for p in self._parameters] for _ in ("mean", "square")]
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self) -> None:  # type: ignore[override]
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
         tensors = [self._parameters, grads, *self._moments]
         (group,) = self.param_groups
-        adam_step_(tensors, self._step.add_(1), lr=group["lr"], beta1=0.9, beta2=0.999, eps=group["eps"])
+        beta1, beta2 = group["betas"]
+        adam_step_(tensors, self._step.add_(1), lr=group["lr"], beta1=beta1, beta2=beta2, eps=group["eps"])
 
     def state_dict(self) -> dict[str, Any]:
         pairs = enumerate(zip(*self._moments, strict=True))
-        return {"state": {i: {"exp_avg": m, "exp_avg_sq": s, "step": self._step} for i, (m, s) in pairs}}
+        state = {i: {"exp_avg": m, "exp_avg_sq": s, "step": self._step} for i, (m, s) in pairs}
+        return {"state": state, "param_groups": [self.param_groups[0] | {"params": list(state)}]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for index, slots in self.state_dict()["state"].items():
             for name, tensor in slots.items():
-                tensor.copy_(state_dict["state"][index][name])
+                tensor.copy_(state_dict["state"].get(index, {}).get(name, 0))  # torch's own has none before a step
+        for saved in state_dict.get("param_groups", []):
+            self.param_groups[0] |= saved | {"params": self._parameters}

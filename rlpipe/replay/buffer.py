@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 
 from rlpipe.core.config import ReplayConfig
-from rlpipe.core.fragment import NO_ITEM, Column, Fragment
+from rlpipe.core.fragment import NO_ITEM, UNRATED, Column, Fragment
 from rlpipe.core.group import Group
 from rlpipe.core.spec import EnvSpec
 from rlpipe.replay import links
@@ -39,7 +39,7 @@ class ReplayBuffer:
         self.states: dict[int, np.ndarray] = {}  # slot -> [S], for the few rows where a sequence starts
         self.unsaved_states: set[int] = set()
         # For items that come without a priority, as in Schaul et al. (2016): the largest so far, or 1 before any.
-        self.rates_new_items, self.largest_priority = False, 0.0
+        self.largest_priority = 0.0
         self.rng = np.random.default_rng(seed)
 
     @property
@@ -54,7 +54,9 @@ class ReplayBuffer:
     def add(self, fragment: Fragment) -> None:
         storage, window = self.storage, self.window
         is_item = fragment.priority != NO_ITEM
-        masses = _masses(fragment.priority[is_item] * (self.largest_priority or 1), self.alpha)
+        priorities = fragment.priority[is_item]
+        priorities[priorities == UNRATED] = self.largest_priority or 1
+        masses = _masses(priorities, self.alpha)
         lost = links.dependents(storage.later, storage.flags, storage.slots_to_lose(is_item.size), window.before)
         ends = storage.add(fragment)[is_item]
         retired = lost[self.tree.leaves[lost] > 0]
@@ -69,11 +71,14 @@ class ReplayBuffer:
             self.unsaved_states.update(slots.tolist())
             self.states.update(zip(slots.tolist(), map(np.copy, fragment.item_state[whole]), strict=True))
 
-    def sample(self, size: int, group: Group | None = None) -> Sample:
+    def sample(self, size: int, group: Group | None = None, corrects_fully: bool = False) -> Sample:
         slots, chances, lowest = self.tree.draw(self.rng.random(size))  # unbiased, with less variance than free draws
         if group is not None and group.size > 1:
             lowest = min(group.gather([lowest]))[0]
-        weights = np.power(lowest / chances, self.beta, dtype=np.float32)
+        if corrects_fully:  # scaled by their largest, the weights would favour the batches that lack unlikely items
+            weights = (size / self.storage.num_rows / chances).astype(np.float32)
+        else:
+            weights = np.power(lowest / chances, self.beta, dtype=np.float32)
         states = np.stack([self.states[slot] for slot in slots.tolist()]) if self.states else None
         return Sample(self.storage.keys_of(slots), weights, self.view.gather(self.storage, slots, states))
 
@@ -82,13 +87,22 @@ class ReplayBuffer:
         live = _live(self.tree.leaves, keys, _masses(priorities, self.alpha), self.storage.oldest)
         if self.alpha > 0:
             self.tree.set(*live)
-        if self.rates_new_items:
-            self.largest_priority = float(priorities.max(initial=self.largest_priority))
+        self.largest_priority = float(priorities.max(initial=self.largest_priority))
 
     def scale_priorities(self, factor: float) -> None:
         self.largest_priority *= factor
         slots = np.flatnonzero(self.tree.leaves)
         self.tree.set(slots, np.maximum(self.tree.leaves[slots] * factor**self.alpha, MIN_PRIORITY**self.alpha))
+
+    def forget(self, newest: int) -> None:
+        """Draw no more of the items that start before the newest so many rows, unless no other would be left."""
+        storage = self.storage
+        slots = np.arange(storage.oldest, storage.num_added - newest) % storage.capacity
+        slots = slots[self.tree.leaves[slots] > 0]
+        if len(slots) < np.count_nonzero(self.tree.leaves):
+            self.tree.set(slots, np.zeros(len(slots)))
+            for slot in slots.tolist():
+                self.states.pop(slot, None)
 
 
 @njit(cache=True, nogil=True)

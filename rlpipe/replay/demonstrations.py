@@ -29,6 +29,7 @@ class TaughtShard(Shard):
     ) -> None:
         """`make_buffer` takes a capacity. No runner played these, so their notes and stored states are zeros."""
         fragments = [self._fragment(episode, learning_reward(episode.reward), state_size) for episode in episodes]
+        self.demonstrated_rewards = [fragment.reward[~fragment.final] for fragment in fragments]
         self.demonstrations = make_buffer(sum(fragment.final.size for fragment in fragments))
         while fragments:
             self.demonstrations.add(fragments.pop())

@@ -1,5 +1,6 @@
 """What stands between the runners' fragments and a learner's batches: a replay shard, or an on-policy queue."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,12 +14,19 @@ from rlpipe.replay.views import Batch
 @dataclass(frozen=True)
 class Sample:
     keys: np.ndarray  # [B], for `update_priorities`
-    weights: np.ndarray  # [B], importance weights; the largest of any learner's is 1
+    weights: np.ndarray  # [B], importance weights
     batch: Batch
     whole_round: Batch | None = None  # with the first batch of an on-policy round
 
 
 class Feed(Protocol):
+    corrects_fully: bool
+    """Whether importance weights undo all of the sampling's bias, whatever `replay.beta` says.
+
+    A rare, large reward that comes by chance keeps a high priority. With less correction, the learner would take
+    it for several times likelier than it is.
+    """
+
     @property
     def env_steps(self) -> int: ...
 
@@ -32,6 +40,10 @@ class Feed(Protocol):
     @property
     def runs_free(self) -> bool:
         """Whether it takes fragments while it could train."""
+
+    @property
+    def demonstrated_rewards(self) -> Sequence[np.ndarray]:
+        """The rewards of each episode that it holds as a demonstration."""
 
     def status(self) -> list[float]:
         """What the other learners must know of this feed."""
@@ -48,6 +60,9 @@ class Feed(Protocol):
 
     def scale_priorities(self, factor: float) -> None:
         """For when the unit that they count in has changed."""
+
+    def forget(self, newest: int, version: int) -> None:
+        """Stop training on what predates a change: all but the newest so many rows, or weights older than `version`."""
 
     def save(self, store: Store | None) -> dict[str, Any]:
         """Its state as JSON. Bulk goes to `store`, and is listed under "files"."""

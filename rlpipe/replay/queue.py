@@ -14,7 +14,8 @@ from rlpipe.replay.rollouts import Rollouts, Steps
 class RolloutQueue:
     """No fragment is trained on more than `max_lag` rounds after the weights that made it. None takes any."""
 
-    runs_free = False
+    runs_free = corrects_fully = False
+    demonstrated_rewards = ()
 
     def __init__(
         self,
@@ -32,6 +33,7 @@ class RolloutQueue:
         self._round: Steps | Rollouts
         self._turns: deque[Steps | Rollouts] = deque()  # the epoch's remaining minibatches
         self._epochs_left = 0
+        self._oldest_version = 0
 
     @property
     def env_steps(self) -> int:
@@ -54,6 +56,8 @@ class RolloutQueue:
         return all(ready for (ready,) in statuses)
 
     def add(self, fragment: Fragment, lag: int) -> bool:
+        if fragment.version < self._oldest_version:
+            return False
         if self._max_lag is not None:
             rounds_to_wait = len(self._waiting) // self._round_size
             if not 0 <= lag <= (self._max_lag - rounds_to_wait) * self._minibatches * self._epochs:
@@ -82,6 +86,11 @@ class RolloutQueue:
 
     def scale_priorities(self, factor: float) -> None:
         """It has none."""
+
+    def forget(self, newest: int, version: int) -> None:
+        """A fragment's returns and advantages rest on the values of the weights that made it."""
+        self._waiting, self._oldest_version, self._epochs_left = [], version, 0
+        self._turns.clear()
 
     def save(self, store: Store | None) -> dict[str, Any]:
         """The fragments would be too old after a restart."""

@@ -1,5 +1,6 @@
 """One learner's part of the replay, under the rate limiter that all share."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +17,8 @@ if TYPE_CHECKING:  # it loads numba, which only a learner needs
 
 
 class Shard:
-    room = None
+    room, corrects_fully = None, False
+    demonstrated_rewards: Sequence[np.ndarray] = ()
 
     def __init__(
         self, buffer: "ReplayBuffer", config: ReplayConfig, batch_size: int, group: Group, layout: str
@@ -63,6 +65,9 @@ class Shard:
     def scale_priorities(self, factor: float) -> None:
         self.buffer.scale_priorities(factor)
 
+    def forget(self, newest: int, version: int) -> None:
+        self.buffer.forget(newest)
+
     def save(self, store: Store | None) -> dict[str, Any]:
         part = {
             "inserted": self.limiter.inserted,
@@ -79,7 +84,7 @@ class Shard:
         rank = self._group.rank
         if rank < len(parts) and "rng" in parts[rank]:
             self.buffer.rng.bit_generator.state = parts[rank]["rng"]
-            self.buffer.largest_priority = parts[rank].get("largest_priority", 0.0) * self.buffer.rates_new_items
+            self.buffer.largest_priority = parts[rank]["largest_priority"]
         if store is None or not all("files" in part and part["layout"] == self._layout for part in parts):
             return False  # the limiter starts afresh too, so the warm-up comes again
         self._archive_in(store).load(parts, rank, self._group.size)
@@ -89,7 +94,7 @@ class Shard:
         return True
 
     def _draw(self, size: int) -> Sample:
-        return self.buffer.sample(size, self._group)
+        return self.buffer.sample(size, self._group, self.corrects_fully)
 
     def _archive_in(self, store: Store) -> Any:
         from rlpipe.replay.archive import Archive  # late, so that learning needs only torch, NumPy and numba

@@ -21,6 +21,7 @@ from rlpipe.report.progress import Progress, column_of, read_progress
 from rlpipe.report.statistics import Interval
 from rlpipe.runs import remote
 from rlpipe.runs.history import settings_of
+from rlpipe.runs.migration import fill_in
 
 _FILES = ("config.yaml", "summary.json", "sweep.json", "metrics.jsonl", "evaluations.jsonl")
 _LARGE_BYTES = 2**23
@@ -165,6 +166,7 @@ def _load(folder: Path, name: str, config: dict[str, Any], credentials: Credenti
     first, history = read_member(folder)
     config = credentials.hide_in_config(config)
     try:
+        fill_in(config)
         # A run from before a key existed is on the same task as one that has its default.
         env = _defaults(EnvConfig) | config["env"]
         evaluation = _defaults(EvaluationConfig) | config.get("evaluation", {})

@@ -19,9 +19,10 @@ from rlpipe.core.plain import from_plain, to_plain
 from rlpipe.core.reports import Counters, Snapshot
 from rlpipe.core.spec import EnvSpec
 from rlpipe.core.store import Store, write_atomically
+from rlpipe.runs.migration import from_format_1
 from rlpipe.runs.remote import local_copy
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STATES_KEPT = 2
 _SUFFIX = ".safetensors"
 
@@ -37,6 +38,7 @@ class Checkpoint:
     snapshot: Snapshot
     mean: float | None = None  # of its evaluation, in the best one
     elo: float | None = None  # likewise, under self-play
+    saved_format: int = FORMAT_VERSION  # of its file; what is here is always in the present one
 
 
 class CheckpointWriter:
@@ -111,7 +113,8 @@ def take_over(run_dir: str, source: str, env_steps: int) -> bool:
     if not (own and theirs):
         return False
     given, kept = _newest_whole(theirs)[0], _newest_whole(own)[1].snapshot
-    counters = dataclasses.replace(kept.counters, env_steps=max(kept.counters.env_steps, env_steps))
+    skipped = max(0, env_steps - kept.counters.kept_steps)
+    counters = dataclasses.replace(kept.counters, env_steps=kept.counters.env_steps + skipped)
     with safe_open(given, "numpy") as file:
         header = file.metadata() | {
             "counters": json.dumps(dataclasses.asdict(counters)),
@@ -162,13 +165,16 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if _checksum(arrays) != header["crc32"]:
             raise ValueError("wrong checksum")
         counters, parts = Counters(**json.loads(header["counters"])), json.loads(header.get("parts", "[]"))
-        pool = rivals.unflattened(under("pool/", arrays))
-        snapshot = Snapshot(counters, under("policy/", arrays), under("learner/", arrays), parts, pool)
         config = (
             from_plain(json.loads(header["typed_config"])) if "typed_config" in header else json.loads(header["config"])
         )
+        spec, version = EnvSpec.model_validate_json(header["spec"]), int(header["format_version"])
+        if version == 1:
+            from_format_1(config, spec, arrays, parts)
+        pool = rivals.unflattened(under("pool/", arrays))
+        snapshot = Snapshot(counters, under("policy/", arrays), under("learner/", arrays), parts, pool)
         mean, elo = (float(header[name]) if name in header else None for name in ("mean", "elo"))
-        return Checkpoint(config, EnvSpec.model_validate_json(header["spec"]), snapshot, mean, elo)
+        return Checkpoint(config, spec, snapshot, mean, elo, version)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise DamagedError(f"{path} is damaged ({cause}).\nChoose another checkpoint of the run.") from error

@@ -21,7 +21,7 @@ class Randomness(Section):
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Randomness":
         """As in a run's evaluations."""
-        return parse(cls, {name: config["evaluation"].get(name, False) for name in cls.model_fields}, "evaluation")
+        return parse(cls, {name: config["evaluation"][name] for name in cls.model_fields}, "evaluation")
 
     def chosen(self, stochastic: bool | None) -> "Randomness":
         """With a caller's `stochastic=`, which may be None to change nothing."""

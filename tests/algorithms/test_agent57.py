@@ -1,7 +1,7 @@
 """Agent57's bandit, novelty and targets, and their way from the runner to the learner and back."""
 
+import dataclasses
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,10 +15,11 @@ import rlpipe
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.bandit import Bandit
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
-from rlpipe.algorithms.reward_unit import change_unit
+from rlpipe.algorithms.reward_unit import grow_unit
 from rlpipe.core.fragment import NO_ITEM, Weights
 from rlpipe.core.group import Group
 from rlpipe.core.spec import ObsPart
+from rlpipe.learning.scales import Scales
 from rlpipe.networks.novelty import Cells, EpisodicNovelty, LifelongNovelty
 from rlpipe.runs.checkpoints import load_checkpoint
 
@@ -44,7 +45,7 @@ def built(length=7, **settings):
 
 
 def recorded(bandit, arms, returns):
-    bandit.record(torch.tensor(arms), torch.tensor(returns, dtype=torch.float32))
+    bandit.record(torch.tensor(arms), torch.tensor(returns, dtype=torch.float32), 0.1)
     return bandit
 
 
@@ -58,13 +59,13 @@ def test_the_bandits_bounds_count_in_the_deviation_of_its_window(unit):
     # The window keeps 2, 4, 4, 4, 5, 5, 7, 9, whose deviation is 2.
     returns = [unit * value for value in (100, 2, 4, 4, 4, 5, 5, 7, 9)]
     bandit = recorded(recorded(Bandit(3, 8), [2, 0], returns[:2]), [0, 0, 0, 1, 1, 2, 1], returns[2:])
-    assert (bandit.upper_bounds() / unit).tolist() == pytest.approx([3.5 + 1, 19 / 3 + 2 / 3**0.5, 7 + 2])
+    assert (bandit.upper_bounds(0.1) / unit).tolist() == pytest.approx([3.5 + 1, 19 / 3 + 2 / 3**0.5, 7 + 2])
     assert bandit.chances(0.3).tolist() == pytest.approx([0.1, 0.1, 0.8])
 
 
 def test_slight_differences_in_return_do_not_settle_the_bandits_choice():
     bandit = recorded(Bandit(2, 5), [0, 0, 0, 0, 1], [0, 0, 0, 0, -0.01])
-    assert bandit.upper_bounds().tolist() == pytest.approx([0.1 / 2, 0.1 - 0.01])
+    assert bandit.upper_bounds(0.1).tolist() == pytest.approx([0.1 / 2, 0.1 - 0.01])
 
 
 def test_where_all_returns_are_equal_the_bandit_picks_the_least_played():
@@ -76,7 +77,7 @@ def fitted_cells(x, group=None):
     job, _, _ = built()
     torch.manual_seed(0)
     cells = Cells(job.spec.model_copy(update={"parts": (part,)}), job.config.network)
-    return cells, cells.fit({"obs": x}, group or Group())
+    return cells, cells.calibrate({"obs": x}, group or Group(), True)
 
 
 def test_a_cell_is_the_parity_of_each_slab():
@@ -97,7 +98,7 @@ def test_cells_wait_for_observations_that_differ_and_then_stay():
     cells, is_fitted = fitted_cells(torch.ones(4, 1))
     assert not is_fitted
     for far in (2.0, 50.0):
-        assert cells.fit({"obs": torch.tensor([[0], [far]])}, Group())
+        assert cells.calibrate({"obs": torch.tensor([[0], [far]])}, Group(), True)
         assert cells.scale.item() == pytest.approx(0.5**0.5)
 
 
@@ -126,8 +127,11 @@ def test_the_fit_leaves_out_the_blank_rows_after_an_episode():
     _, algorithm, module = built(burn_in=1, normalize_rewards=False)
     name, width = algorithm.spec.parts[0].name, module.cells.flat.size
     obs = torch.tensor([0.0, 1000, 1002, 0]).view(4, 1, 1).expand(4, 1, width)
-    batch = SimpleNamespace(obs={name: obs}, final=torch.tensor([[False], [True], [True]]))
-    assert algorithm.calibrate(module, batch, Group())
+    blank = dict.fromkeys(field.name for field in dataclasses.fields(rlpipe.Sequences))
+    batch = rlpipe.Sequences(**blank | {"obs": {name: obs}, "final": torch.tensor([[False], [True], [True]])})
+    (scales := Scales(algorithm, [module], Group())).restart(0, is_blank=True)
+    scales.calibrate(batch)
+    assert scales.is_calibrated
     x = module.cells.flat({name: obs[1:3, 0]}) * module.cells.scale
     assert (x[1] - x[0]).norm().item() == pytest.approx(2**0.5, rel=1e-3)
 
@@ -165,6 +169,7 @@ def test_the_family_runs_from_no_curiosity_to_the_most():
 def test_both_values_follow_the_action_of_their_mixture_and_a_step_gets_the_next_rows_bonus():
     _, algorithm, module = built(n_step=1, value_rescaling=False)
     module.reward_unit.fill_(2)
+    module.reward_weight.fill_(1)
     module.lifelong.visits[:3] = torch.tensor([1, 16, 4])
     module.lifelong.usual.mean.fill_(1 / 8)  # so the bonuses are 8, 2 and 4
     values = torch.tensor([[4.0, 0], [0, 8]])[:, None].expand(3, 1, 2, 3, 2)  # action 0 pays, and 1 is novel
@@ -180,17 +185,25 @@ def test_both_values_follow_the_action_of_their_mixture_and_a_step_gets_the_next
     assert errors[1, 0].tolist() == [[3, 3, 3], [2 - 8, 2 + 0.75 * 16 - 8, 2 + 0.875 * 16 - 8]]
 
 
-def test_a_slight_reward_unit_counts_as_slight_beside_the_bonus_and_leaves_the_first_policy_its_order():
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
+def test_rewards_of_any_unit_count_as_slight_beside_the_bonus_until_one_is_positive(unit):
     _, algorithm, module = built()
-    module.reward_unit.fill_(1e-3)
-    values = torch.tensor([[40.0, 0], [0, 1]])[:, None].expand(2, 3, 2)
-    assert algorithm.mixed(module, values, None).argmax(-1).tolist() == [0, 1, 1]
+    module.reward_unit.fill_(unit)
+    values, greedy = torch.tensor([[40.0, 0], [0, 1]])[:, None].expand(2, 3, 2), []
+    rows = {name: np.zeros((1, 1), column.dtype) for name, column in algorithm.extra_columns().items()}
+    for reward in (-unit, unit):
+        algorithm.take_in(
+            module,
+            rows | {"reward": np.float32([[reward]]), "first": np.array([[False]]), "final": np.array([[False]])},
+        )
+        greedy.append(algorithm.mixed(module, values, None).argmax(-1).tolist())
+    assert greedy == [[0, 1, 1], [0, 0, 0]]
 
 
 def test_a_new_reward_unit_leaves_the_intrinsic_values():
     _, _, module = built()
     before = module.values(features := torch.ones(module.size), None)
-    change_unit(module, 4.0)
+    grow_unit(module, 4.0)
     torch.testing.assert_close(module.values(features, None), before / torch.tensor([4.0, 1])[:, None, None])
 
 
@@ -215,7 +228,7 @@ def test_a_runner_keeps_the_bandits_choice_for_an_episode_and_reports_its_return
     for arm in (2, 1):
         module.bandit.best.copy_(torch.eye(3)[arm])
         fragment = runner.sample(Weights(arm, get_weights(module)))
-        rows.append(fragment.notes | {"first": fragment.first, "final": fragment.final})
+        rows.append(fragment.notes | {name: getattr(fragment, name) for name in ("first", "final", "reward")})
     rows = {name: np.concatenate([each[name] for each in rows]) for name in rows[0]}
     assert rows["policy"][:, 0].tolist() == [2] * 10 + [1] * 6
     logged = algorithm.take_in(module, rows)

@@ -11,7 +11,6 @@ from running import train
 
 import rlpipe
 from rlpipe.acting.env_runner import EnvRunner
-from rlpipe.algorithms.actor_critic import PPOSettings
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
@@ -22,14 +21,6 @@ from rlpipe.replay.rollouts import Rollouts
 
 IMPALA = PPO | {"_target_": "rlpipe.algorithms.impala.IMPALA", "clip_param": None, "max_policy_lag": None}
 MIXED = spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,))])
-
-
-class OwnSettings(PPOSettings):
-    core: str = "of the planet"
-
-
-class OwnMeaning(rlpipe.PPO):
-    settings_type = OwnSettings
 
 
 class OwnModule(rlpipe.PPO):
@@ -121,10 +112,6 @@ def test_by_default_an_old_fragment_pushes_impalas_policy_no_further_than_the_cl
     batch.notes["log_prob"].fill_(math.log(runners_chance))
     algorithm_of(job).loss(module, module, batch, torch.ones(1)).total.backward()
     assert module.policy.weight.grad.any() == moves
-
-
-def test_a_subclass_keeps_a_core_setting_of_its_own():
-    assert algorithm_of(make_job(algorithm=PPO | {"_target_": f"{__name__}.OwnMeaning"})).state_size == 0
 
 
 @pytest.mark.parametrize(

@@ -108,16 +108,17 @@ def test_a_new_scale_of_returns_keeps_the_values_differences_and_moves_their_mea
 
 
 def test_the_observations_moments_come_from_all_runners_and_go_back_to_each():
-    job = make_job(algorithm=PPO, env=counter_env(length=99), cluster={"num_env_runners": 2}, stop={"env_steps": 16})
+    two = {"cluster": {"num_env_runners": 2}, "stop": {"env_steps": 16}, "network": {"normalize": True}}
+    job = make_job(algorithm=PPO, env=counter_env(length=99), **two)
     source = InlineRunners(job)
     loop = LearnerLoop(job, source)
     loop.advance(np.inf)
-    name = "normalizer.moments.0."
+    name = "value_encoder.branches.0."
     saved = loop.checkpoint().weights
-    assert (saved[name + "count"], saved[name + "mean"].tolist()) == (16, [0, 3.5])
+    assert (saved[name + "seen"][0, 0], saved[name + "shift"].tolist()) == (16, [0, 3.5])
     for runner in source.runners:
         source.receive(0, loop._weights, room=1)
-        assert get_weights(runner._explorer.agent.module)[name + "mean"].tolist() == [0, 3.5]
+        assert get_weights(runner._explorer.agent.module)[name + "shift"].tolist() == [0, 3.5]
 
 
 def test_each_epoch_trains_once_on_every_step_and_on_no_final_row():

@@ -13,7 +13,6 @@ from rlpipe.algorithms.base import Inputs
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module, set_weights
 from rlpipe.algorithms.r2d2 import R2D2
 from rlpipe.core.fragment import NO_ITEM, Weights
-from rlpipe.core.group import Group
 from rlpipe.core.metrics import Tally
 from rlpipe.learning.learner import Learner
 from rlpipe.ops.rescaling import rescale, unscale
@@ -216,9 +215,8 @@ def test_the_runners_first_priorities_equal_the_learners_on_equal_weights(length
 def test_the_reward_unit_is_set_once_by_the_first_batch_with_a_reward():
     played = Played(normalize_rewards=True)
     early = played.gather(np.array([0]))
-    assert not played.algorithm.calibrate(played.module, dataclasses.replace(early, reward=0 * early.reward), Group())
-    assert played.module.reward_unit == 1
-    learner = Learner(played.algorithm, 0)
+    (learner := Learner(played.algorithm, 0)).scales.calibrate(dataclasses.replace(early, reward=0 * early.reward))
+    assert learner.module.reward_unit == 1 and not learner.scales.is_calibrated
     for batch in (early, played.gather(np.array([6]))):
         learner.update(Sample(np.zeros(1), np.ones(1, np.float32), batch), Tally())
         assert learner.module.reward_unit == learner.target.reward_unit == 6

@@ -7,7 +7,7 @@ from builders import SAC, gym_env, make_job
 
 from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.modules import algorithm_of, make_module
-from rlpipe.algorithms.reward_unit import change_unit
+from rlpipe.algorithms.reward_unit import grow_unit
 from rlpipe.core.errors import ConfigError
 from rlpipe.networks.distributions import Squashed
 from rlpipe.replay.views import Transitions
@@ -60,7 +60,7 @@ def test_the_actor_climbs_the_lower_critic_and_moves_neither():
 
 def test_a_larger_reward_unit_leaves_the_temperature_as_it_was():
     algorithm, module = built()
-    change_unit(module, 40)
+    grow_unit(module, 40)
     assert algorithm.loss(module, module, BATCH, torch.ones(2)).metrics["temperature"].item() == pytest.approx(0.5)
 
 

@@ -21,6 +21,8 @@ def job_of(*overrides, **options):
         (["network.hidden=[1000000,1000000]", "algorithm=r2d2"], r"4,00\d\.\d GB"),
         (["network.hidden=[1000000,1000000]", "algorithm=sac", "env=pendulum"], r"12,000\.\d GB"),  # two critics too
         (["network.hidden=[200000,200000,200000]"], r"320\.\d GB"),
+        (["algorithm.core_size=1000000", "algorithm=r2d2", "algorithm.core=lstm"], r"16,00\d\.\d GB"),
+        (["network.hidden=[1000000,1000000]", "algorithm=ppo", "algorithm.core=gru"], r"\d,00\d\.\d GB"),
     ],
 )
 def test_a_huge_network_is_refused_with_its_size_and_its_key_before_it_is_allocated(overrides, weights):

@@ -99,21 +99,11 @@ def test_an_algorithm_that_ignores_the_mask_is_named(monkeypatch):
     assert any("must obey `inputs.action_mask`" in warning for warning in runner.sample().tally.warnings)
 
 
-class Careless(rlpipe.ApexDQN):
-    def explore(self, decision, rank, rng):
-        return self.spec.actions.random(rng, len(rank)), super().explore(decision, rank, rng)[1]
-
-
 @pytest.mark.parametrize(
-    ("env", "overrides", "kind"),
-    [
-        ("Masked", ["algorithm=rllib_ppo"], None),
-        ("MaskedChoices", ["env.factored_actions=false"], None),
-        ("Masked", [], Careless),
-    ],
+    ("env", "overrides"), [("Masked", ["algorithm=rllib_ppo"]), ("MaskedChoices", ["env.factored_actions=false"])]
 )
-def test_what_cannot_obey_a_mask_that_nobody_asked_for_says_so_and_trains_without(env, overrides, kind):
-    warnings, given = [], as_targets(algorithm=kind)
+def test_what_cannot_obey_a_mask_that_nobody_asked_for_says_so_and_trains_without(env, overrides):
+    warnings, given = [], as_targets()
     job = prepare(*compose_from_python([*overrides, "env=gym", f"env._target_=small.{env}"], given), warnings.append)
     assert job.spec.action_mask is None and any("ignores the observation's action_mask" in each for each in warnings)
 

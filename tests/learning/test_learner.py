@@ -6,6 +6,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of, get_weights, set_weights
+from rlpipe.algorithms.q_learning import is_current
 from rlpipe.core import metrics
 from rlpipe.core.errors import DivergedError
 from rlpipe.core.group import Group
@@ -58,13 +59,13 @@ def test_the_gradient_skips_the_target_and_is_clipped_by_its_norm(limit, scale):
 def test_a_target_that_is_copied_at_every_update_is_left_out_to_the_same_result(settings):
     job = make_job(algorithm=settings | {"target_update_every": 1, "advantage_learning": 0.5})
     with_target, feed = algorithm_of(job), algorithm_of(job).make_feed(job.config, Group(), 0)
-    with_target.has_target = True
+    with_target.update_target = lambda module, target, updates: target.load_state_dict(module.state_dict())
     lean, full, runner = Learner(algorithm_of(job), 0), Learner(with_target, 0), EnvRunner(job, 0)
     for _ in range(5):
         feed.add(runner.sample(), lag=0)
         sample = feed.sample()
         np.testing.assert_allclose(*(each.update(sample, metrics.Tally()) for each in (lean, full)), atol=1e-5)
-    assert lean.target is lean.module and full.target is not full.module
+    assert is_current(lean.target) and not is_current(full.target)
 
     resumed = Learner(with_target, 1)
     resumed.set_state(Snapshot(Counters(), lean.get_policy(), lean.get_state()), is_blank=False)

@@ -57,17 +57,21 @@ def test_a_schedule_or_a_class_that_cannot_be_followed_is_refused(override, mess
     ("settings", "rate"),
     [
         ({"lr": 0.5}, 0.3),
-        ({"lr": [[0, 0.5], [1000, 0.1]]}, 0.3),
-        ({"lr": 0.5, "_target_": "own_parts.Decaying"}, 0.5),
+        ({"lr": [[0, 0.4], [1000, 0]]}, 0.2),
+        ({"lr": 0.5, "_target_": "own_parts.Decaying"}, 0.3),
+        ({"lr": 0.5, "_target_": "own_parts.OwnRate"}, 0.006),
     ],
 )
-def test_the_factor_scales_a_rate_that_nothing_else_moves(settings, rate):
+def test_the_factor_scales_every_optimisers_step_unless_the_rate_has_a_schedule(settings, rate):
     algorithm = algorithm_of(make_job(algorithm=settings | {"lr_factor": [[0, 1], [1000, 0.2]]}))
-    optimizers = Optimizers(algorithm, algorithm.make_module())
+    optimizers = Optimizers(algorithm, module := algorithm.make_module())
     algorithm.run_clock.set(500, 0)
+    for parameter in module.parameters():
+        parameter.data.zero_()
+        parameter.grad = -torch.ones_like(parameter)
     optimizers.step()
-    (group,) = optimizers._named["main"].param_groups
-    assert group.get("initial_lr", group["lr"]) == pytest.approx(rate)
+    assert parameter.max().item() == pytest.approx(rate)
+    assert list(algorithm.run_clock.scheduled) == ["lr" if isinstance(settings["lr"], list) else "lr_factor"]
 
 
 def loop_of(**changes):
@@ -125,7 +129,6 @@ def go_on(learner, sample, updates):
     ("target", "lr", "rates"),
     [
         ("own_parts.Decaying", 0.1, [0.001]),
-        ("own_parts.DecayingByHand", 0.1, [0.1 * 0.8**12]),
         ("own_parts.DecayingAdam", 0.1, [0.1 * 0.5**12]),
         ("own_parts.TwoRates", [[0, 0.2], [220, 0]], [0.01, 0.1]),
         ("rlpipe.ApexDQN", [[0, 0.2], [220, 0]], [0.1]),
@@ -146,21 +149,15 @@ def test_a_resume_with_another_rate_uses_it_unless_a_scheduler_holds_the_rate():
         learner_of("own_parts.Decaying", lr=0.5)[0].set_state(go_on(*learner_of("own_parts.Decaying"), 2), False)
 
 
-def test_a_scheduler_that_the_class_keeps_starts_anew_from_another_rate():
-    saved = go_on(*learner_of("own_parts.DecayingByHand", lr=0.1), 5)
-    learner, sample = learner_of("own_parts.DecayingByHand", lr=0.5)
-    learner.set_state(saved, is_blank=False)
-    go_on(learner, sample, 1)
-    assert rates_of(learner) == pytest.approx([0.5 * 0.8])
+def test_a_scheduler_that_the_class_keeps_to_itself_is_named(capsys):
+    learner_of("own_parts.DecayingByHand")[0]._optimizers.check()
+    assert "Return it from make_scheduler" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("lr", "last"), [(0.1, 0.1), ([[0, 0.1], [100, 0]], 0.08)])
-def test_what_trains_is_given_its_optimiser_once_and_keeps_its_own_attributes(lr, last):
-    learner, sample = learner_of("own_parts.Hooking", lr=lr)
+def test_an_optimiser_that_the_class_keeps_is_the_one_that_trains_and_follows_the_schedule():
+    learner, sample = learner_of("own_parts.Keeping", lr=[[0, 0.1], [100, 0]])
     go_on(learner, sample, 3)
-    own = vars(learner.algorithm)
-    assert (own["clock"], own["columns"]) == (0, [1] * 3)
-    assert own["held"]["optimizer"].param_groups[0]["lr"] == pytest.approx(last)
+    assert learner.algorithm.held.param_groups[0]["lr"] == pytest.approx(0.08)
 
 
 def test_every_copy_of_a_module_that_holds_the_settings_follows_the_schedule():

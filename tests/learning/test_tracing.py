@@ -84,6 +84,10 @@ def test_a_replay_follows_what_the_eager_update_would(job, monkeypatch):
         ("Selects", "shape depends on values"),
         ("Counts", "changes calls in Python"),
         ("CountsInAGlobal", "changes SEEN in Python"),
+        *(
+            (f"CountsIn{kind}", "changes helper in Python")
+            for kind in ("AHelper", "AnObject", "AClosure", "AGenerator")
+        ),
         ("Draws", "changes random in Python"),
         ("Periodic", "changes UPDATES in Python"),
         ("ChangesBetweenUpdates", "changes factor in Python"),

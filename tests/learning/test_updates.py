@@ -112,7 +112,7 @@ def test_a_diverged_update_is_named_before_anything_can_be_saved(make):
 def test_values_without_a_unit_never_make_the_loop_wait_for_one():
     job = make_job(algorithm=R2D2_SETTINGS, env=gym_env("CartPole-v1"), stop={"env_steps": 200})
     (loop := LearnerLoop(job, InlineRunners(job))).advance(np.inf)
-    assert loop.learner.updates > 1 and not loop.learner.scales.may_change(200, 7.0, True)
+    assert loop.learner.updates > 1 and loop.learner.scales.is_calibrated and not loop.learner.scales.is_due(200)
 
 
 def test_a_threaded_loop_holds_its_ratio_learns_the_true_values_and_resumes(monkeypatch):

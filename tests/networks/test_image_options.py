@@ -26,7 +26,7 @@ def test_the_background_is_the_median_of_a_batch_and_leaves_only_what_moves():
     images = torch.arange(16, dtype=torch.uint8).reshape(1, 4, 4, 1).repeat(3, 1, 1, 1)
     images[0, 0, 1] += 50
     encoder = plain_encoder(subtract_background=True)
-    encoder.calibrate({"obs": images}, Group())
+    encoder.calibrate({"obs": images}, Group(), is_blank=True)
     assert encoder({"obs": images}).tolist() == [pytest.approx([0, 2] + [0] * 14), [0] * 16, [0] * 16]
 
 

@@ -73,3 +73,20 @@ def test_a_population_resumes_for_another_round(capsys):
     members = sorted(Path("population").glob("*/summary.json"))
     assert [json.loads(path.read_text())["metrics"][SAMPLED] >= 900 for path in members] == [True, True]
     assert "the winner" in capsys.readouterr().out
+
+
+def test_an_rllib_export_of_format_1_acts_as_it_did():
+    import torch
+    from safetensors import safe_open
+
+    from rlpipe.interop.rl_module import PolicyModule
+
+    name = "format-1/own_network_ppo"
+    with safe_open(DATA / name / "checkpoints" / "best.safetensors", "numpy") as file:
+        weights = {key.removeprefix("policy/"): file.get_tensor(key) for key in file.offset_keys()}
+        config, spec = json.loads(file.metadata()["config"]), file.metadata()["spec"]
+    policy = {key: config[key] for key in ("algorithm", "network", "work_dir")}
+    (module := PolicyModule(model_config={"config": policy, "spec": spec})).set_state(weights)
+    obs = torch.tensor([step["observation"] for step in EXPECTED["inputs"][EXPECTED["runs"][name]["inputs"]]])
+    expected = EXPECTED["runs"][name]["checkpoints"]["best"]["values"]
+    np.testing.assert_allclose(module.forward_inference({"obs": obs})["vf_preds"], expected, rtol=1e-4)

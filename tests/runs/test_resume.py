@@ -84,6 +84,15 @@ def test_a_finished_run_goes_on_from_a_moved_folder_with_its_replay_and_its_rati
     assert set(Store("moved").names("checkpoints/replay")) == used
 
 
+def test_steps_whose_learning_was_lost_go_back_to_the_budget_and_the_schedules():
+    first = train(*CORRIDOR, "algorithm=ppo", "checkpoint.every_s=null", "algorithm.lr=[[0,1e-3],[1920,0]]").metrics
+    state_paths(Path("run"))[-1].unlink()  # as if the run had been killed before it saved
+    last = resume("run")
+    assert (last[SAMPLED], last["num_env_steps_lost_lifetime"]) == (2 * first[SAMPLED], first[SAMPLED])
+    assert last["schedules/lr"] == first["schedules/lr"] > 0
+    assert last["num_updates_lifetime"] == 2 * first["num_updates_lifetime"] and is_one_sequence(rows_of("run"))
+
+
 def test_an_on_policy_run_resumes():
     first = train(*CORRIDOR, "algorithm=ppo").metrics
     assert resume("run", "stop.env_steps=1920")["num_updates_lifetime"] == 2 * first["num_updates_lifetime"]
@@ -91,7 +100,7 @@ def test_an_on_policy_run_resumes():
 
 @pytest.mark.parametrize("victim", ["state", "replay"])
 def test_a_damaged_checkpoint_is_reported_and_the_one_before_it_is_used(victim, capsys):
-    train(*CORRIDOR)
+    train(*CORRIDOR, "checkpoint.every_s=null")
     resume("run", "stop.env_steps=1920")
     path = state_paths(Path("run"))[-1]
     if victim == "replay":
@@ -102,8 +111,8 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_it_is_used(victim, 
     assert load_checkpoint("run", "latest").snapshot.counters.env_steps == (960 if victim == "state" else 1920)
     last = resume("run", "stop.env_steps=2016")
     assert "is damaged" in capsys.readouterr().err
-    assert (last[SAMPLED], last[SIZE]) == (2016, 960 + 96)
-    assert [path.stem for path in state_paths(Path("run"))] == ["state-960", "state-2016"]
+    assert (last[SAMPLED], last["num_env_steps_lost_lifetime"], last[SIZE]) == (2016 + 960, 960, 2016)
+    assert [path.stem for path in state_paths(Path("run"))] == ["state-960", "state-2976"]
     assert is_one_sequence(rows_of("run"))
 
 

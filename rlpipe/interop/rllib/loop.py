@@ -47,7 +47,7 @@ class BaselineLoop:
 
     @property
     def is_out_of_time(self) -> bool:
-        return self._time_s() >= (self._job.config.stop.time_s or math.inf)
+        return self._time_s() >= (self._job.config.stop.time_s or math.inf) + self._before.lost_s
 
     def build(self) -> list[dict[str, int | str]]:
         """Start RLlib's algorithm, and say where its env runners are."""
@@ -83,7 +83,7 @@ class BaselineLoop:
         with _faults():
             self._load(snapshot)
             self._before = replace(self._before, updates=self._before.updates - self._optimizer_steps())
-            skip = functools.partial(_skip_exploration, snapshot.counters.env_steps)
+            skip = functools.partial(_skip_exploration, snapshot.counters.kept_steps)
             self._algorithm.env_runner_group.foreach_env_runner(skip)
 
     def advance(self, seconds: float) -> Progress:
@@ -168,7 +168,8 @@ class BaselineLoop:
     def _record(self, result: dict[str, Any], tally: metrics.Tally) -> None:
         runners, learners = result.get("env_runners", {}), result.get("learners", {}).get(_MODULE, {})
         trained = int(learners.get("num_module_steps_trained_lifetime", 0)) + self._before.trained_steps
-        self._counters = Counters(
+        self._counters = replace(
+            self._before,
             time_s=self._time_s(),
             env_steps=self._before.env_steps + int(result[metrics.SAMPLED]),
             trained_steps=max(trained, self._counters.trained_steps),
@@ -193,7 +194,7 @@ class BaselineLoop:
         return self._before.time_s + (time.perf_counter() - self._started if self._started else 0)
 
     def _stop_reason(self) -> str | None:
-        if self._counters.env_steps >= (self._job.config.stop.env_steps or math.inf):
+        if self._counters.kept_steps >= (self._job.config.stop.env_steps or math.inf):
             return "env_steps"
         return "time_s" if self.is_out_of_time else None
 

@@ -1,0 +1,157 @@
+"""Statistics of one part of the observations, which an outlier cannot move and which follow a lasting change.
+
+Observations are gathered in windows. A window's outliers are left out, and the rest is merged into a summary that
+slowly forgets. If an entry stays far outside or far inside its known range for long enough, its summary starts anew.
+docs/environments.md states the rules.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from rlpipe.core.group import Group
+from rlpipe.core.spec import ObsPart
+from rlpipe.networks.scaling import WIDEST, Standardised
+
+_FEWEST_ROWS, _MOST_ROWS, _MOST_NUMBERS = 8, 256, 2**16  # that are read of a fragment
+_MOST_PENDING = 2**20  # numbers in a window
+_TAIL = 0.1  # the share of a window's rows, at each end, that may be outliers
+_OUTLYING, _REPORTED = 15, 100  # widths beyond the usual values
+_MEMORY = 500_000  # env steps
+_CHANGE, _LASTING = 30, 0.2  # a range that is so many times wider or narrower, for this share of the summary's steps
+
+_STEPS, _MEAN, _VARIANCE, _LOW, _HIGH = range(5)  # the rows of a summary
+
+
+def summarise(x: np.ndarray, steps: float, seen: np.ndarray) -> np.ndarray:  # [N, D], [5, D] -> [5, D]
+    """The summary of rows that stand for so many env steps, without their outliers."""
+    x = np.ascontiguousarray(x.T, np.float64)
+    kept = ~_is_outlier(x, seen)
+    low, high = x.min(1, where=kept, initial=np.inf), x.max(1, where=kept, initial=-np.inf)
+    return np.stack([np.full(len(x), steps), x.mean(1, where=kept), x.var(1, where=kept), low, high])
+
+
+def are_usual(x: np.ndarray) -> np.ndarray:  # [N, D] -> [N]
+    """True for the rows that hold no outlier."""
+    return _is_outlier(x.T.astype(np.float64), np.zeros((5, x.shape[1]))).sum(0) == 0
+
+
+def _is_outlier(x: np.ndarray, seen: np.ndarray) -> np.ndarray:  # [D, N], [5, D] -> [D, N]
+    tail = min(math.ceil(_TAIL * x.shape[1]), (x.shape[1] - 1) // 2)
+    low, high = np.partition(x, [tail, -1 - tail], axis=1)[:, [tail, -1 - tail]].T
+    # An entry that is mostly constant has no usual width but the range that it has shown before.
+    width = np.where(high > low, np.maximum(high - low, 2 * np.sqrt(seen[_VARIANCE])), _range(seen))
+    margin = np.where(width > 0, _OUTLYING * width, np.inf)
+    is_known = (seen[_STEPS, :, None] > 0) & (x >= seen[_LOW, :, None]) & (x <= seen[_HIGH, :, None])
+    return ((x < (low - margin)[:, None]) | (x > (high + margin)[:, None])) & ~is_known
+
+
+def merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:  # [5, D] each
+    """The summary of both sets of rows (Chan et al., 1979), with no digit lost to a large mean."""
+    steps = first[_STEPS] + second[_STEPS]
+    share, gap = second[_STEPS] / np.maximum(steps, 1e-30), second[_MEAN] - first[_MEAN]
+    variance = (1 - share) * first[_VARIANCE] + share * second[_VARIANCE] + share * (1 - share) * gap**2
+    extremes = np.minimum(first[_LOW], second[_LOW]), np.maximum(first[_HIGH], second[_HIGH])
+    both = np.stack([steps, first[_MEAN] + share * gap, variance, *extremes])
+    return np.where(first[_STEPS] == 0, second, np.where(second[_STEPS] == 0, first, both))
+
+
+def _faded(seen: np.ndarray) -> np.ndarray:  # [5, D]
+    """What lies beyond the memory counts for nothing, and the extremes move towards the mean by the same share."""
+    steps, mean, variance, low, high = seen
+    lost = 1 - _MEMORY / np.maximum(steps, _MEMORY)
+    low, high = low + lost * (mean - low), high + lost * (mean - high)
+    return np.stack([np.minimum(steps, _MEMORY), mean, variance, low, high])
+
+
+def _range(summary: np.ndarray) -> np.ndarray:  # [5, D] -> [D]
+    return summary[_HIGH] - summary[_LOW]
+
+
+class Readings:
+    """Fits all the scalers of one part. Every learner must call `fit` at the same times, and all get one result.
+
+    Attributes:
+        steps_since_change: Set when most entries have started anew at once, so that earlier rows no longer fit.
+    """
+
+    def __init__(self, part: ObsPart, scalers: list[Standardised], group: Group) -> None:
+        self._part, self._scalers, self._group = part, scalers, group
+        self.steps_since_change: int | None = None
+        self._change = np.zeros((5, part.shape[-1]))  # the latest windows, for as long as they are unlike the rest
+        self._is_wider = np.zeros(part.shape[-1], bool)
+        self._low: np.ndarray
+        self._high: np.ndarray  # the extremes of all the window's rows, and not only of those that are read
+        self._start_window()
+
+    def observe(self, obs: np.ndarray) -> None:  # [T, B, ...]
+        self._steps += obs.shape[0] * obs.shape[1]
+        self._rows.append(rows := _some_rows(self._part, obs))
+        if len(self._rows) > 1 and len(self._rows) * rows.size > _MOST_PENDING:
+            del self._rows[::2]
+        if self._part.dtype != "uint8":
+            every = obs.reshape(-1, rows.shape[1]) if obs.shape[2:] == self._part.shape else rows
+            every = every.T.copy() if every.shape[1] < 32 else every.T  # NumPy reduces short rows slowly
+            self._low, self._high = np.minimum(self._low, every.min(1)), np.maximum(self._high, every.max(1))
+
+    def fit(self) -> str | None:
+        """Take the window in. Returns a description of its far outliers, if it has any."""
+        seen = self._scalers[0].seen.cpu().numpy().copy()
+        windows = torch.zeros(self._group.size, *seen.shape, dtype=torch.float64)
+        if self._rows:
+            windows[self._group.rank] = torch.from_numpy(summarise(np.concatenate(self._rows), self._steps, seen))
+        self._group.all_reduce(windows)
+        window, *others = windows.numpy()
+        for other in others:
+            window = merged(window, other)
+        if window[_STEPS].any():
+            self._write(seen := self._followed(seen, window))
+        outliers = self._describe_outliers(seen)
+        self._start_window()
+        return outliers
+
+    def _followed(self, seen: np.ndarray, window: np.ndarray) -> np.ndarray:  # [5, D] each
+        is_wider = (_range(seen) > 0) & (_range(merged(seen, window)) > _CHANGE * _range(seen))
+        change = merged(self._change * (is_wider == self._is_wider), window)
+        change *= is_wider | (_CHANGE * _range(change) < _range(seen))
+        has_lasted = (_range(change) > 0) & (change[_STEPS] > np.maximum(_LASTING * seen[_STEPS], window[_STEPS]))
+        if 2 * has_lasted.sum() > np.count_nonzero(_range(seen)):
+            self.steps_since_change = int(change[_STEPS, has_lasted].min())
+        self._change, self._is_wider = change * ~has_lasted, is_wider
+        return _faded(np.where(has_lasted, change, np.where(is_wider, seen, merged(seen, window))))
+
+    def _write(self, seen: np.ndarray) -> None:  # [5, D]
+        # An entry that has never varied has no scale to go by.
+        spread = np.where(_range(seen) > 0, np.maximum(np.sqrt(seen[_VARIANCE]), _range(seen) / WIDEST), 1.0)
+        scale = 1 / np.maximum(spread, np.finfo(np.float32).tiny)
+        for scaler in self._scalers:
+            for buffer, value in ((scaler.seen, seen), (scaler.shift, seen[_MEAN]), (scaler.scale, scale)):
+                buffer.copy_(torch.from_numpy(value))
+
+    def _describe_outliers(self, seen: np.ndarray) -> str | None:
+        below, above = seen[_LOW] - self._low, self._high - seen[_HIGH]
+        (far,) = np.nonzero((_range(seen) > 0) & (np.maximum(below, above) > _REPORTED * _range(seen)))
+        if not len(far):
+            return None
+        first, noun = far[0], "channel" if self._part.kind == "image" else "entry"
+        value = (self._low if below[first] > above[first] else self._high)[first]
+        more = f" (as far off: {', '.join(f'{noun} {index}' for index in far[1:4])})" if len(far) > 1 else ""
+        return (
+            f"{noun} {first} of {self._part.name} read {value:.6g}, and usually lies between {seen[_LOW, first]:.3g} "
+            f"and {seen[_HIGH, first]:.3g}{more}. The network gets such outliers clipped"
+        )
+
+    def _start_window(self) -> None:
+        self._rows: list[np.ndarray] = []
+        self._steps = 0
+        self._low, self._high = (np.full(self._part.shape[-1], bound) for bound in (np.inf, -np.inf))
+
+
+def _some_rows(part: ObsPart, obs: np.ndarray) -> np.ndarray:  # [T, B, ...] -> [N, entries or channels]
+    length, width = obs.shape[:2]
+    count = min(length * width, _MOST_ROWS, max(_FEWEST_ROWS, _MOST_NUMBERS // math.prod(part.shape)))
+    rows = obs[np.divmod(np.linspace(0, length * width - 1, count).astype(int), width)]
+    if rows.shape[1:] != part.shape:  # the newest frame stands for the whole stack
+        rows = np.repeat(rows[..., None], part.stack, -1)
+    return rows.reshape(-1, part.shape[-1])
