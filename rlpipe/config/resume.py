@@ -59,8 +59,9 @@ def resumed_job(
     if not is_given and isinstance(runners, int) and isinstance(learners, int) and 0 < runners < learners:
         values["cluster"]["num_env_runners"] = learners  # each needs one
     init_from = values["init_from"]
-    values |= {"run_dir": run_dir, "init_from": None if saved else init_from}  # that run may be gone by now
+    values["init_from"] = None if saved else init_from  # that run may be gone by now
     values = admit(values, run_dir, trust, vouched=[*map(key_of, overrides), *(entry.key for entry in entries)])
+    values["run_dir"] = run_dir
     work_dir = values["work_dir"] if values["work_dir"] and Path(values["work_dir"]).is_dir() else str(Path.cwd())
     check_rebuildable(resolved(values, _CODE), _CODE, "call rlpipe.resume(run_dir, {})")
     add_objects(values, callbacks, resumes=True)

@@ -11,10 +11,15 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+import yaml
+
+from rlpipe.core import metrics
 from rlpipe.core.store import is_url, write_atomically
+from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.remote import staging
 
 _STAMP, _RECORD = ".origin", ".origin.json"
+_WRITE_DELAY_S = 0.25  # from a row's timestamp to its arrival in the file
 
 
 class Origin:
@@ -42,6 +47,29 @@ class Origin:
     def _stamp(self) -> list[int]:
         status = (self._folder / _STAMP).lstat()
         return [status.st_ino, status.st_ctime_ns]
+
+
+def was_started_in(work_dir: str, run_dir: str | Path) -> bool:
+    """Whether the user has started this run or sweep on this machine, in that directory."""
+    if is_url(run_dir) or os.path.lexists((folder := Path(run_dir).expanduser()) / _RECORD):
+        return f"work_dir={work_dir}" in Origin(run_dir)
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+        # Only one trial speaks for a sweep, or a forger would get a guess for each.
+        run = folder if (folder / "config.yaml").exists() else min(folder.glob("*/metrics.jsonl")).parent
+        is_same = yaml.safe_load((run / "config.yaml").read_bytes())["work_dir"] == work_dir
+        is_fixed = os.path.realpath(work_dir) == work_dir  # a relative path would lead wherever the run was unpacked
+        return is_same and is_fixed and Path(work_dir).stat().st_uid == os.getuid() and _was_written_here(run)
+    return False
+
+
+def _was_written_here(run: Path) -> bool:
+    """For a folder of an earlier release, which has no record: its history was last changed when its last row says.
+
+    Copying or unpacking a file sets its change time to that moment, which a forger would have to predict.
+    """
+    history, config = (run / "metrics.jsonl").lstat(), (run / "config.yaml").lstat()
+    delay = history.st_ctime - (RunFolder(run).last_row("metrics") or {})[metrics.TIMESTAMP]
+    return abs(delay) < _WRITE_DELAY_S and config.st_ctime <= history.st_ctime and history.st_uid == os.getuid()
 
 
 def _digest(fact: str) -> str:

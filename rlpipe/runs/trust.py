@@ -18,7 +18,7 @@ from rlpipe.core.store import is_url
 from rlpipe.core.targets import LOCAL, Given, import_target
 from rlpipe.core.variables import REFERENCE, dotted, is_under, names_in, resolved
 from rlpipe.runs.checkpoints import load_checkpoint
-from rlpipe.runs.origin import Origin
+from rlpipe.runs.origin import Origin, was_started_in
 
 Trust = bool | None  # True for --trust, False for --trust-nothing, and None for neither
 
@@ -70,11 +70,13 @@ def admit(
     """
     origin = Origin(run_dir) if run_dir and trust is None else ()
     work_dir = str(config["work_dir"])
-    keeps_folder = trusts_work_dir(work_dir, run_dir, trust)
+    # A copy still names the folder that it was copied from. If that run is the user's, so is its `work_dir`.
+    original = config.get("run_dir") if run_dir else None
+    keeps_folder = trusts_work_dir(work_dir, run_dir, trust) or trusts_work_dir(work_dir, original, trust)
     if trust is not False or any(_names_code(key) for key in vouched):
         allow_imports_from(str(Path.cwd()), *([work_dir] if keeps_folder and work_dir else []))
     if not trust:
-        folder = Path(run_dir).expanduser().resolve() if run_dir and not (keeps_folder or is_url(run_dir)) else None
+        folder = Path(run_dir).expanduser().resolve() if run_dir and not is_url(run_dir) else None
         misses_work_dir = trust is None and not keeps_folder and os.path.realpath(work_dir) != str(Path.cwd())
         _Check(config, trust is False, origin, folder, vouched, packages, misses_work_dir).run(keys)
     for place, text in _texts(config):
@@ -86,7 +88,7 @@ def admit(
 def trusts_work_dir(work_dir: str, run_dir: str | Path | None, trust: Trust) -> bool:
     """Whether a run may enter the directory that it says it was started in, and import from there."""
     if trust is None and run_dir:
-        return f"work_dir={work_dir}" in Origin(run_dir)
+        return was_started_in(work_dir, str(run_dir))
     return bool(trust)
 
 
@@ -116,7 +118,7 @@ class _Check:
     config: Mapping[str, Any]
     trusts_nothing: bool
     origin: Origin | tuple[()]
-    folder: Path | None  # of a run from elsewhere, which may have brought modules along
+    folder: Path | None  # the run's, which may have brought modules along
     vouched: Collection[str]
     packages: Collection[str]
     misses_work_dir: bool  # the run was started in another directory, which it may not enter
@@ -206,7 +208,7 @@ class _Check:
             is_argument = set(place) & {*_ARGUMENTS, "demonstrations"} and not _is_code(place, text)
             is_used = (keys is None or is_under(place, keys)) and not is_under(place, self.vouched)
             if is_argument and is_used and not Path(text).is_absolute() and os.path.lexists(Path(work_dir, text)):
-                raise self._refusal(place, text, f"is a path in {work_dir}, and not in your working directory")
+                raise self._refusal(place, text, f"is a path in {work_dir}, where the run may not look")
 
     def _check_server(self, place: _Place, address: str) -> None:
         is_used = place[0] == "cluster" or self.config["transport"].get("kind") == "redis"

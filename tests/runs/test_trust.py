@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -232,6 +233,35 @@ def test_a_run_needs_no_flag_where_its_user_started_it_and_a_copy_does(monkeypat
     rewrite(Path("run"), SAVE)  # as if a stranger's checkpoint had been put into the folder
     with pytest.raises(rlpipe.ConfigError, match="numpy.save"):
         evaluate()
+
+
+@pytest.mark.parametrize("has_record", [True, False], ids=["this release", "an earlier release"])
+def test_a_users_run_and_its_copy_find_their_modules_from_any_directory(has_record, monkeypatch):
+    def from_a_new_shell(opener):
+        monkeypatch.setattr(sys, "path", [folder for folder in sys.path if not folder.endswith("elsewhere")])
+        sys.modules.pop("theirs", None)
+        opener()
+
+    monkeypatch.chdir("elsewhere")
+    train("env=gym", "env._target_=theirs.make", "stop.env_steps=50", "run_dir=../a")
+    monkeypatch.chdir("..")
+    if not has_record:
+        for path in Path("a").glob(".origin*"):
+            path.unlink()
+    time.sleep(0.3)
+    shutil.copytree("a", "run")
+    from_a_new_shell(evaluate)
+    Path("a").rename("moved")
+    with pytest.raises(rlpipe.ConfigError, match="--trust"):  # nothing tells the copy from a download now
+        from_a_new_shell(evaluate)
+    from_a_new_shell(lambda: rlpipe.resume("moved", ["stop.env_steps=100"], quiet=True))
+    Path("moved").rename("a")
+    rewrite(Path("run"), {"env._target_": "run.brought.make"})
+    Path("run/brought.py").write_text(THEIRS)
+    with pytest.raises(rlpipe.ConfigError, match="came with the run"):
+        from_a_new_shell(evaluate)
+    rewrite(Path("run"), {"env._target_": "theirs.make"})
+    from_a_new_shell(resume)
 
 
 @pytest.mark.parametrize(
