@@ -23,7 +23,7 @@ from rlpipe.compat.hydra_names import Read, own_loader
 from rlpipe.config.references import with_references
 from rlpipe.core.config import Experiment
 from rlpipe.core.errors import ConfigError, suggest
-from rlpipe.core.variables import names_in, values_of
+from rlpipe.core.variables import hidden, names_in, values_of
 
 CONFIG_PATH = "pkg://rlpipe.conf"
 _PATH_KEYS = ("run_dir", "init_from", "work_dir", "transport.url")
@@ -71,15 +71,18 @@ def sweeper_params(overrides: Sequence[str], config_dir: str | None, config_name
     with _loading(choosing, loader, config_name) as config:
         params: Any = config.hydra.sweeper.params or OmegaConf.create()
         written: Any = OmegaConf.to_container(params)
-        return [f"{key}={written[key] if _stays(written[key]) else value}" for key, value in params.items()]
+        variables = values_of([str(OmegaConf.to_container(config))])
+        return [f"{key}={_with_variables(str(written[key]), str(value), variables)}" for key, value in params.items()]
 
 
-def _stays(written: Any) -> bool:
-    """Whether a parameter keeps its references to variables. It cannot where those spell out the values to sweep."""
-    if not (isinstance(written, str) and names_in(written)):
-        return False
-    is_computed = re.match(r"(?!choice\()\w+\(", written)  # as in range(${oc.env:SEEDS})
-    return not is_computed and not any(re.search(r",|^\w+\(", value) for value in values_of([written]).values())
+def _with_variables(written: str, value: str, variables: dict[str, str]) -> str:
+    """A sweep parameter keeps its references to variables, unless those spell out the values to sweep."""
+    if "${" not in written:
+        return value
+    kept = written if names_in(written) else hidden(value, variables)  # another key may hold the reference
+    is_computed = re.match(r"(?!choice\()\w+\(", kept)  # as in range(${oc.env:SEEDS})
+    lists_values = any(re.search(r",|^\w+\(", text) for text in values_of([kept]).values())
+    return value if is_computed or lists_values else kept
 
 
 def read_override(text: str) -> Override:

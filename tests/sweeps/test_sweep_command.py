@@ -176,9 +176,10 @@ def test_a_recipes_parameters_keep_their_references_unless_those_spell_out_the_s
     for name, value in {"A": "hunter2", "B": "hunter3", "SEEDS": "2", "STEPS": "1,3"}.items():
         monkeypatch.setenv(name, value)
     params = {"+env.kwargs.token": "${oc.env:A},${oc.env:B}", "seed": "range(${oc.env:SEEDS})"}
-    params |= {"algorithm.n_step": "${oc.env:STEPS}"}
-    write_recipe(f"{RECIPE}hydra: {json.dumps({'sweeper': {'params': params}})}")
+    params |= {"algorithm.n_step": "${oc.env:STEPS}", "+env.kwargs.key": "${init_from}"}
+    write_recipe(f"{RECIPE}init_from: ${{oc.env:A}}\nhydra: {json.dumps({'sweeper': {'params': params}})}")
     described = read(["experiment=quick"], "mine")
+    assert "+env.kwargs.key=${oc.env:A}" in described.overrides and "hunter" not in described.model_dump_json()
     assert [axis.values for axis in described.axes] == [["${oc.env:A}", "${oc.env:B}"], ["1", "3"]]
     assert described.seeds == ["0", "1"]
 
