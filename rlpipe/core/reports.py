@@ -1,6 +1,6 @@
 """What the learner and the evaluator tell the trial."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
@@ -111,11 +111,12 @@ class Evaluation:
         return next(iter(self.failures.values()), None)
 
 
-@dataclass(frozen=True)
-class Score:
+@dataclass(frozen=True, eq=False)
+class Score(Mapping[str, float]):
     """How a run's `best` policy does on fresh episodes that played no part in choosing it.
 
-    It measures `evaluation.metric`, which by default is the return.
+    It measures `evaluation.metric`, which by default is the return. It is also a mapping that equals `score` in
+    summary.json, so `score.mean` and `score["mean"]` are the same.
 
     Attributes:
         mean: The mean over those episodes.
@@ -129,9 +130,11 @@ class Score:
     high: float
     episodes: int
 
-    def keys(self) -> list[str]:
-        """The attributes' names, so that `dict(score)` and `score["mean"]` read as summary.json does."""
-        return list(asdict(self))
+    def __iter__(self) -> Iterator[str]:
+        return iter(asdict(self))
+
+    def __len__(self) -> int:
+        return len(asdict(self))
 
     def __getitem__(self, key: str) -> float:
         return asdict(self)[key]

@@ -48,7 +48,8 @@ def test_the_score_is_in_the_summary_the_last_row_and_the_last_line_and_repeats_
     noisy = ["+env.kwargs.noise=1", "evaluation.every_env_steps=480"]
     result = shop(*noisy, quiet=False)
     score, (*earlier, last) = summary_of("run")["score"], rows_of("run")
-    assert dict(result.score) == score
+    assert result.score == dict(result.score) == score and "low" in result.score
+    assert result.score.mean == result.score["mean"]
     assert score["low"] < 2 < score["high"] and score["episodes"] > 20
     assert {name: last[f"score/{name}"] for name in score} == score and not any("score/mean" in row for row in earlier)
     line = capsys.readouterr().out.splitlines()[-1]
