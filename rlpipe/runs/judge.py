@@ -77,7 +77,7 @@ class Judge:
         results = Results(dataclasses.replace(snapshot, pool=()))
         if not (played := (yield EvaluationRequest(snapshot, next(self._seeds), self._batch))):
             return None
-        evaluation = self.scorecard.add(results, played)
+        evaluation = self._add(results, played)
         elo = evaluation.duels.get("elo")
         has_reached_goal = yield from self._reaches_goal(results)
         goal, best = self._config.stop.eval_return, self._best
@@ -113,7 +113,7 @@ class Judge:
 
     def _reaches_goal(self, results: Results) -> Decision[bool]:
         """Double the episodes until the mean falls below the goal, luck is ruled out, or that would take too many."""
-        if (goal := self._config.stop.eval_return) is None:
+        if (goal := self._config.stop.eval_return) is None or results.failed_returns.all():
             return False
         spread = self.scorecard.returns
         steps = max(self._steps_per_decision, _FEW_EVALUATIONS * results.env_steps)
@@ -189,7 +189,13 @@ class Judge:
 
     def _play(self, results: Results, episodes: int) -> Decision[Evaluation | None]:
         evaluation = yield EvaluationRequest(results.snapshot, next(self._seeds), episodes)
-        return evaluation and self.scorecard.add(results, evaluation)
+        return evaluation and self._add(results, evaluation)
+
+    def _add(self, results: Results, evaluation: Evaluation) -> Evaluation:
+        evaluation = self.scorecard.add(results, evaluation)
+        if self._best.results:
+            self.scorecard.recharge(self._best.results)
+        return evaluation
 
     def _seeds_for(self, stream: Stream, index: int) -> Iterator[int]:
         return (derive_seed(self._config.seed, stream, index, number) for number in itertools.count())

@@ -42,7 +42,11 @@ class Penalty:
 
     def charge(self, values: np.ndarray, failed: np.ndarray) -> np.ndarray:
         self._lowest = values[np.isfinite(values)].min(initial=self._lowest)
-        return np.where(failed, 2 * self._lowest, values)
+        return np.where(failed, self.value, values)
+
+    @property
+    def value(self) -> float:
+        return 2 * self._lowest
 
 
 def charge_failures(evaluation: Evaluation, penalty: Penalty) -> Evaluation:
@@ -73,6 +77,9 @@ class Results:
     returns: np.ndarray = field(default_factory=lambda: np.zeros(0))
     merits: np.ndarray = field(default_factory=lambda: np.zeros(0))  # `evaluation.metric`, negated under mode=min
     env_steps: int = 0
+    # Which of `returns` and of `merits` are penalties, for episodes in which the environment raised.
+    failed_returns: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+    failed_merits: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
 
     @property
     def episodes(self) -> int:
@@ -115,10 +122,18 @@ class Scorecard:
         self.has_finished_an_episode |= not failed.all()
         results.returns = np.append(results.returns, evaluation.returns)
         results.merits = np.append(results.merits, merits[np.isfinite(merits)])
+        results.failed_returns = np.append(results.failed_returns, failed)
+        results.failed_merits = np.append(results.failed_merits, failed[np.isfinite(merits)])
         results.env_steps += sum(evaluation.lengths)
+        self.recharge(results)
         self.returns.note(results.returns)
         self.merits.note(results.merits)
         return evaluation
+
+    def recharge(self, results: Results) -> None:
+        """Give earlier failures today's penalty. Otherwise one from before the first costly episode would pay."""
+        results.returns[results.failed_returns] = self._return_penalty.value
+        results.merits[results.failed_merits] = self._merit_penalty.value
 
 
 def _failed(evaluation: Evaluation) -> np.ndarray:  # [episodes] bool

@@ -171,6 +171,13 @@ def test_a_perfect_sample_of_a_noisy_task_leaves_room_for_a_rare_fall():
     assert 465 < score.low < 480 and score.mean == score.high == 500
 
 
+def test_a_policy_that_fails_before_any_cost_is_known_neither_stays_best_nor_reaches_the_goal():
+    run = Run(goal=-50)
+    assert not run.assess(always(math.nan)).has_reached_goal
+    run.assess(always(-100))
+    assert run.best_index == 1 and run.score().mean == -100
+
+
 @pytest.mark.parametrize(("safe", "risky"), [(6, 10), (-10, -5)])
 def test_failed_episodes_count_against_a_policy(safe, risky):
     run = Run()
