@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from rlpipe.algorithms.clock import Clock
-from rlpipe.algorithms.reward_unit import OUTLYING
 from rlpipe.core.config import Count, Experiment, Fraction, NetworkConfig, Positive, ReplayConfig, parse
 from rlpipe.core.errors import ConfigError
 from rlpipe.core.fragment import Arrays, Column
@@ -189,7 +188,7 @@ class Algorithm(BaseAlgorithm[S, M]):
     has_target: bool  # without one, `target` is the module itself
     scales_rewards = True  # whether the module's `reward_unit`, if it has one, follows the rewards
     unit_is_largest_reward: ClassVar[bool] = True  # of the first batch; otherwise it is their mean size
-    outlier_factor: ClassVar[float] = OUTLYING  # rewards are clipped at so many times the largest that recurs
+    outlier_factor: ClassVar[float] = 10  # rewards are clipped at so many times the largest that recurs
 
     @abstractmethod
     def make_postprocessor(self) -> Postprocessor: ...

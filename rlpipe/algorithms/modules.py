@@ -10,6 +10,7 @@ from rlpipe.core.config import Experiment
 from rlpipe.core.fragment import Arrays
 from rlpipe.core.job import Job
 from rlpipe.core.opt_in import OptIn
+from rlpipe.networks.custom import mark_frozen_scalers
 
 
 def algorithm_of(job: Job) -> Algorithm:
@@ -31,6 +32,7 @@ def make_module(algorithm: BaseAlgorithm, seed: int = 0, device: str = "cpu") ->
         module = algorithm.make_module()
     if isinstance(algorithm, Algorithm):
         add_reward_limit(module)
+        mark_frozen_scalers(module)
     return module.to(device)
 
 

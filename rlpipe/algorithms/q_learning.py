@@ -97,9 +97,16 @@ class QLearning(OffPolicy[Q, M]):
     def update_target(self, module: M, target: M, updates: int) -> None:
         if updates % self.settings.target_update_every == 0:
             copy_(*([*each.parameters(), *each.buffers()] for each in (target, module)))
-        vars(target)["is_current"] = self.settings.target_update_every == 1
+        if "is_current" not in vars(target):
+            vars(target)["is_current"] = self.settings.target_update_every == 1 and not _depends_on_mode(module)
 
 
 def is_current(target: nn.Module) -> bool:
     """Whether the target always has the trained module's weights, so that a loss can save a pass through it."""
     return vars(target).get("is_current", False)
+
+
+def _depends_on_mode(module: nn.Module) -> bool:
+    """Whether it has BatchNorm or dropout, which the target runs in evaluation mode."""
+    marks = (vars(layer).get(name) for layer in module.modules() for name in ("track_running_stats", "p", "dropout"))
+    return any(mark for mark in marks if isinstance(mark, int | float))

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from rlpipe.networks.layers import ValueHead
 from rlpipe.ops.rescaling import rescale
 
-OUTLYING = 100  # times the largest reward that recurs
-MOST_UNITS = 100  # that the largest recurring reward may have
+_LARGEST_INPUT = 1e4  # units
 _FEWEST_IN_BULK = 10
 
 
@@ -53,5 +52,5 @@ def within_limit(reward: np.ndarray, module: nn.Module, factor: float) -> np.nda
 
 def as_input(reward: Tensor, unit: Tensor, is_fed: bool) -> Tensor:  # [...] -> [..., 1]
     """The previous reward as a recurrent core reads it, or zeros if the core is not fed rewards."""
-    reward, most = reward.unsqueeze(-1), OUTLYING * MOST_UNITS
-    return rescale((reward / unit).clamp(-most, most)) if is_fed else torch.zeros_like(reward)
+    reward = reward.unsqueeze(-1)
+    return rescale((reward / unit).clamp(-_LARGEST_INPUT, _LARGEST_INPUT)) if is_fed else torch.zeros_like(reward)

@@ -5,6 +5,7 @@ slowly forgets. If an entry stays far outside or far inside its known range for 
 docs/environments.md states the rules.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -17,34 +18,33 @@ from rlpipe.networks.scaling import WIDEST, Standardised
 _FEWEST_ROWS, _MOST_ROWS, _MOST_NUMBERS = 8, 256, 2**16  # that are read of a fragment
 _MOST_PENDING = 2**20  # numbers in a window
 _TAIL = 0.1  # the share of a window's rows, at each end, that may be outliers
-_OUTLYING, _REPORTED = 15, 100  # widths beyond the usual values
+_OUTLYING, _FARTHEST_SIGNAL = 15, 1000  # widths beyond the usual values
+_REPORTED = 100  # ranges beyond an entry's range
 _MEMORY = 500_000  # env steps
 _CHANGE, _LASTING = 30, 0.2  # a range that is so many times wider or narrower, for this share of the summary's steps
 
 _STEPS, _MEAN, _VARIANCE, _LOW, _HIGH = range(5)  # the rows of a summary
 
 
-def summarise(x: np.ndarray, steps: float, seen: np.ndarray) -> np.ndarray:  # [N, D], [5, D] -> [5, D]
-    """The summary of rows that stand for so many env steps, without their outliers."""
-    x = np.ascontiguousarray(x.T, np.float64)
-    kept = ~_is_outlier(x, seen)
+def summarise(x: np.ndarray, steps: float, kept: np.ndarray) -> np.ndarray:  # [D, N] each -> [5, D]
+    """The summary of the values that are `kept`, which stand for so many env steps."""
     low, high = x.min(1, where=kept, initial=np.inf), x.max(1, where=kept, initial=-np.inf)
     return np.stack([np.full(len(x), steps), x.mean(1, where=kept), x.var(1, where=kept), low, high])
 
 
 def are_usual(x: np.ndarray) -> np.ndarray:  # [N, D] -> [N]
     """True for the rows that hold no outlier."""
-    return _is_outlier(x.T.astype(np.float64), np.zeros((5, x.shape[1]))).sum(0) == 0
+    return _distances(x.T.astype(np.float64), np.zeros((5, x.shape[1]))).max(0) <= _OUTLYING
 
 
-def _is_outlier(x: np.ndarray, seen: np.ndarray) -> np.ndarray:  # [D, N], [5, D] -> [D, N]
+def _distances(x: np.ndarray, seen: np.ndarray) -> np.ndarray:  # [D, N], [5, D] -> [D, N]
+    """How far each value lies outside the middle of its entry's values, in widths of that middle. Known ones have 0."""
     tail = min(math.ceil(_TAIL * x.shape[1]), (x.shape[1] - 1) // 2)
     low, high = np.partition(x, [tail, -1 - tail], axis=1)[:, [tail, -1 - tail]].T
-    # An entry that is mostly constant has no usual width but the range that it has shown before.
+    # An entry that is mostly constant has no width but the range that it has shown before.
     width = np.where(high > low, np.maximum(high - low, 2 * np.sqrt(seen[_VARIANCE])), _range(seen))
-    margin = np.where(width > 0, _OUTLYING * width, np.inf)
     is_known = (seen[_STEPS, :, None] > 0) & (x >= seen[_LOW, :, None]) & (x <= seen[_HIGH, :, None])
-    return ((x < (low - margin)[:, None]) | (x > (high + margin)[:, None])) & ~is_known
+    return np.maximum(low[:, None] - x, x - high[:, None]) / np.where(width > 0, width, np.inf)[:, None] * ~is_known
 
 
 def merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:  # [5, D] each
@@ -80,7 +80,7 @@ class Readings:
         self._part, self._scalers, self._group = part, scalers, group
         self.steps_since_change: int | None = None
         self._change = np.zeros((5, part.shape[-1]))  # the latest windows, for as long as they are unlike the rest
-        self._is_wider = np.zeros(part.shape[-1], bool)
+        self._is_wider = self._has_varied = np.zeros(part.shape[-1], bool)
         self._low: np.ndarray
         self._high: np.ndarray  # the extremes of all the window's rows, and not only of those that are read
         self._start_window()
@@ -98,21 +98,32 @@ class Readings:
     def fit(self) -> str | None:
         """Take the window in. Returns a description of its far outliers, if it has any."""
         seen = self._scalers[0].seen.cpu().numpy().copy()
-        windows = torch.zeros(self._group.size, *seen.shape, dtype=torch.float64)
+        shared = torch.zeros(self._group.size, 6, seen.shape[1], dtype=torch.float64)
         if self._rows:
-            windows[self._group.rank] = torch.from_numpy(summarise(np.concatenate(self._rows), self._steps, seen))
-        self._group.all_reduce(windows)
-        window, *others = windows.numpy()
-        for other in others:
-            window = merged(window, other)
+            shared[self._group.rank] = torch.from_numpy(np.vstack(self._summarise_window(seen)))
+        self._group.all_reduce(shared)
+        window, recurs = functools.reduce(merged, shared.numpy()[:, :5]), shared.numpy()[:, 5].sum(0) > 0
         if window[_STEPS].any():
-            self._write(seen := self._followed(seen, window))
+            self._write(seen := self._followed(seen, window, recurs))
         outliers = self._describe_outliers(seen)
         self._start_window()
         return outliers
 
-    def _followed(self, seen: np.ndarray, window: np.ndarray) -> np.ndarray:  # [5, D] each
-        is_wider = (_range(seen) > 0) & (_range(merged(seen, window)) > _CHANGE * _range(seen))
+    def _summarise_window(self, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [5, D] -> [5, D], [D]
+        """Also returns the entries whose outliers it has kept.
+
+        Far values that vary, in two windows in a row, are a rare signal such as a contact force. One that repeats,
+        such as -9999, is a code for a fault.
+        """
+        x = np.ascontiguousarray(np.concatenate(self._rows).T, np.float64)
+        distances = _distances(x, seen)
+        is_far = (distances > _OUTLYING) & (distances <= _FARTHEST_SIGNAL)
+        varies = x.max(1, where=is_far, initial=-np.inf) > x.min(1, where=is_far, initial=np.inf)
+        recurs, self._has_varied = varies & self._has_varied, varies
+        return summarise(x, self._steps, (distances <= _OUTLYING) | (is_far & recurs[:, None])), recurs
+
+    def _followed(self, seen: np.ndarray, window: np.ndarray, recurs: np.ndarray) -> np.ndarray:  # [5, D], [5, D], [D]
+        is_wider = ~recurs & (_range(seen) > 0) & (_range(merged(seen, window)) > _CHANGE * _range(seen))
         change = merged(self._change * (is_wider == self._is_wider), window)
         change *= is_wider | (_CHANGE * _range(change) < _range(seen))
         has_lasted = (_range(change) > 0) & (change[_STEPS] > np.maximum(_LASTING * seen[_STEPS], window[_STEPS]))
@@ -131,7 +142,8 @@ class Readings:
 
     def _describe_outliers(self, seen: np.ndarray) -> str | None:
         below, above = seen[_LOW] - self._low, self._high - seen[_HIGH]
-        (far,) = np.nonzero((_range(seen) > 0) & (np.maximum(below, above) > _REPORTED * _range(seen)))
+        is_far = (_range(seen) > 0) & (np.maximum(below, above) > _REPORTED * _range(seen))
+        (far,) = np.nonzero(is_far & ~self._has_varied)
         if not len(far):
             return None
         first, noun = far[0], "channel" if self._part.kind == "image" else "entry"

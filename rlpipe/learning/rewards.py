@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlpipe.algorithms.reward_unit import OUTLYING, bulk_size
+from rlpipe.algorithms.reward_unit import bulk_size
 
+OUTLYING = 100  # times the largest size that recurs
 _RECURS = 5  # rewards of a size, within the memory
 _APART = 100  # steps of one environment between the first and the last of them, so that one fault counts once
 _MEMORY = 200_000  # env steps
@@ -52,7 +53,7 @@ class RewardSizes:
         self._shown = float(np.median([np.abs(each).max() for each in demonstrations])) if demonstrations else 0.0
         self._all, self._has_fallen = _Recurring(self._apart), False
         self._since = 0  # the step from which the counts below run
-        self._large_steps = self._paid_steps = 0
+        self._large_steps = self._paid_steps = self._prizes = 0
         self._start_quiet_stretch()
 
     @property
@@ -62,7 +63,7 @@ class RewardSizes:
 
     @property
     def common(self) -> float:
-        """`large`, or a size above it that several rewards have reached within its limit."""
+        """`large`, or a size that several rewards have reached and that is not far above it."""
         above = self._all.above[:, 0]
         return float(above[above <= OUTLYING * self.large][_RECURS - 1 :].max(initial=self.large))
 
@@ -72,6 +73,10 @@ class RewardSizes:
         return 0 < self._large_steps < min(_RARE * (self.steps - self._since), self._paid_steps / 2)
 
     @property
+    def has_only_costs(self) -> bool:
+        return self._prizes < _RECURS
+
+    @property
     def is_settled(self) -> bool:
         """Whether it has seen enough to say that rewards are smaller than a unit that was set before."""
         return self._has_fallen or self.steps >= _patience(self.earlier_steps, is_dense=False)
@@ -79,7 +84,7 @@ class RewardSizes:
     def observe(self, reward: np.ndarray, final: np.ndarray) -> float:  # [T, B] each
         """Returns the largest reward in size, with its sign."""
         sizes = np.abs(reward[reward != 0])
-        self.steps += reward.size
+        self.steps, self._prizes = self.steps + reward.size, self._prizes + int(np.count_nonzero(reward > 0))
         self._paid_steps, known = self._paid_steps + len(sizes), self._all.size
         self._all.observe(sizes, self.steps)
         if self._all.size > _FAR_SMALLER * known:

@@ -3,32 +3,36 @@
 The trained, target and averaged modules change together, and alike on all learners.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.base import Algorithm
-from rlpipe.algorithms.reward_unit import MOST_UNITS, grow_unit
+from rlpipe.algorithms.reward_unit import grow_unit
 from rlpipe.core.fragment import Fragment
 from rlpipe.core.group import Group
 from rlpipe.learning.readings import Readings, are_usual
-from rlpipe.learning.rewards import FirstRewards, RewardSizes
+from rlpipe.learning.rewards import OUTLYING, FirstRewards, RewardSizes
 from rlpipe.learning.trends import Trends
-from rlpipe.networks.custom import Network
-from rlpipe.networks.encoder import Encoder
 from rlpipe.networks.moments import Moments
-from rlpipe.networks.scaling import Calibrated, Standardised
+from rlpipe.networks.scaling import Calibrated, scalers_in
 from rlpipe.replay.feed import Feed, Sample
 from rlpipe.replay.sequences import Sequences
 from rlpipe.replay.views import Batch
 
 _GROWTH, _LONGEST_GAP = 0.1, 10_000  # between two fits: a share of the env steps so far, and at most so many
-_UNITS_AFTER_GROWTH = 10  # of the largest recurring reward
+_MOST_UNITS, _UNITS_AFTER_GROWTH = 100, 10  # of the largest recurring reward
 _FAR_FROM_1 = 1e3
+_LARGEST_LIMIT = 1e35  # so that its multiples still fit float32
+_PROBE = 3  # a value that no shift or scale of a user's leaves as it is
 _SUMMED = 3  # times the size of one reward, which an n-step sum may count for in the first unit
+_STALE = "the scale of the {what} has changed for good, so the steps from before the change are no longer trained on"
 
 
 class Scales:
@@ -43,6 +47,7 @@ class Scales:
         self._due, self._factor = 0.0, algorithm.outlier_factor
         self._agreed = (0.0, False)  # by all learners: the largest recurring reward, and whether that is settled
         self._fitted: tuple[float, bool] | None = None
+        self._readings = self._make_readings()
         self.expect(1, [])
 
     def expect(self, num_envs: int, demonstrations: Sequence[np.ndarray]) -> None:
@@ -53,11 +58,6 @@ class Scales:
         """Call it whenever weights were made or loaded. `is_blank` says that no data has shaped them yet."""
         self._is_blank, self._rewards.earlier_steps = is_blank, env_steps
         self._limit = self._modules[0].get_buffer("reward_limit").item()
-        scalers = list(_following(self._modules[0]))
-        names = [name for name, layer in self._modules[0].named_modules() if layer in scalers]
-        copies: list[Any] = [module.get_submodule(name) for module in self._modules for name in names]
-        found = {part: [scaler for scaler in copies if scaler.part == part] for part in self._algorithm.spec.parts}
-        self._readings = {part.name: Readings(part, each, self._group) for part, each in found.items() if each}
 
     def observe(self, fragment: Fragment, feed: Feed) -> None:
         for name, readings in self._readings.items():
@@ -67,11 +67,11 @@ class Scales:
         self._warn("demonstrations", self._first_rewards.observe(fragment.reward, fragment.first & ~fragment.final))
         largest = self._rewards.observe(fragment.reward, fragment.final)
         feed.corrects_fully = self._rewards.has_jackpots
-        if 0 < (limit := max(self._limit, self._factor * self._rewards.large)) < abs(largest):
+        if 0 < OUTLYING * (usual := max(self._limit / self._factor, self._rewards.large)) < abs(largest):
             self._warn(
                 "reward",
-                f"a step paid a reward of {largest:.6g}, and no size above {limit / self._factor:.3g} has "
-                f"recurred so far. Rewards are learnt as at most {limit:.3g} in size, until larger ones recur",
+                f"a step paid a reward of {largest:.6g}, and no size above {usual:.3g} has recurred so far. Such a "
+                "reward is clipped for learning, until it recurs",
             )
 
     def status(self) -> list[float]:
@@ -112,18 +112,24 @@ class Scales:
             if readings.steps_since_change:
                 feed.forget(readings.steps_since_change // self._group.size, version)
                 readings.steps_since_change = None
+                self._warn("stale", _STALE.format(what="observations"))
         if self._rewards_have_shrunk:
             feed.forget(self._rewards.steps - (self._rewards.stale_before or 0), version)
             limit, self._rewards.stale_before, self._fitted = self._factor * self._agreed[0], None, None
             for returns in self._layers(_holds_returns):
                 returns.shrink(limit / self._limit)
             self._set_limit(limit)
+            self._warn("stale", _STALE.format(what="rewards"))
 
     def limited(self, sample: Sample) -> Sample:
         """With outlying rewards clipped. The replay keeps their true values, in case they recur."""
-        for batch in (sample.batch, sample.whole_round) if self._limit else ():
+        # A batch's reward may be a sum over n steps.
+        limit = self._limit * (1 + (getattr(self._algorithm.settings, "n_step", 1) - 1) / self._factor)
+        # Where steps have only cost so far, a first prize must outweigh the costs of the way to it.
+        most = max(limit, OUTLYING * self._limit / self._factor) if self._rewards.has_only_costs else limit
+        for batch in (sample.batch, sample.whole_round) if limit else ():
             if (reward := getattr(batch, "reward", None)) is not None:
-                reward.clamp_(-self._limit, self._limit)
+                reward.clamp_(-limit, most)
         return sample
 
     @torch.no_grad()
@@ -134,6 +140,19 @@ class Scales:
             self._uncalibrated = [x for x in self._uncalibrated if not x.calibrate(obs, self._group, self._is_blank)]
         has_unit = not self._units or self._units[0].has_unit or self._set_first_unit(batch)
         self._is_blank, self.is_calibrated = False, bool(has_unit) and not self._uncalibrated
+
+    def _make_readings(self) -> dict[str, Readings]:
+        scalers = [scalers_in(module) for module in self._modules]
+        if changed := _get_other_values(self._algorithm, self._modules[0]) if scalers[0] else []:
+            self._warn(
+                "changed",
+                f"{type(self._algorithm).__name__}'s module changes {scalers[0][changed[0]].part.name} before "
+                "its network gets it, so that leaf is scaled by its bounds and clipped at 10. Set "
+                "network.normalize=false",
+            )
+        following = [x for each in scalers for place, x in enumerate(each) if place not in changed and not x.is_frozen]
+        found = {part: [scaler for scaler in following if scaler.part == part] for part in self._algorithm.spec.parts}
+        return {part.name: Readings(part, each, self._group) for part, each in found.items() if each}
 
     def _set_first_unit(self, batch: Any) -> bool:
         """Until a reward is not 0, all true targets are 0 in any unit."""
@@ -150,16 +169,16 @@ class Scales:
     def _follow(self, large: float, is_settled: bool, feed: Feed) -> None:
         """A unit that step costs have set gives way to a later prize, and one that is far too large comes down."""
         old = self._units[0].reward_unit.item()
-        if large > MOST_UNITS * old:
+        if large > _MOST_UNITS * old:
             feed.scale_priorities(old / (new := large / _UNITS_AFTER_GROWTH))
             for holder in self._units:
                 grow_unit(holder, new)
-        elif large and (old > self._limit or (is_settled and large < old / MOST_UNITS)):
+        elif large and (old > OUTLYING * self._limit / self._factor or (is_settled and large < old / _MOST_UNITS)):
             for holder in self._units:  # values shrink with the unit, since keeping them would blow up their noise
                 holder.reward_unit.fill_(large)
 
     def _set_limit(self, limit: float) -> None:
-        self._limit = min(limit, torch.finfo().max)
+        self._limit = min(limit, _LARGEST_LIMIT)
         for module in self._modules:
             module.get_buffer("reward_limit").fill_(self._limit)
 
@@ -183,14 +202,21 @@ def _holds_returns(layer: nn.Module) -> bool:
     return isinstance(layer, Moments) and layer.is_of_rewards
 
 
-def _following(module: nn.Module) -> Iterator[Standardised]:
-    """The scalers that follow the data. A frozen network keeps the scaling that it was trained with."""
-    if isinstance(module, Standardised):
-        yield module
-    weights = list(module.parameters()) if isinstance(module, Encoder | Network) else []
-    is_frozen = bool(weights) and not any(weight.requires_grad for weight in weights)
-    for child in module.children():
-        yield from (scaler for scaler in _following(child) if not (is_frozen and scaler.seen.any()))
+def _get_other_values(algorithm: Algorithm, module: nn.Module) -> list[int]:
+    """The places among the module's scalers of those whose inputs it has changed, so that no statistics would fit."""
+    module, changed = copy.deepcopy(module).cpu(), set()
+
+    def watch(place: int, x: Tensor, *_: Any) -> Tensor:
+        if not torch.allclose(x.float(), torch.tensor(float(_PROBE))):
+            changed.add(place)
+        return x.float()
+
+    for place, scaler in enumerate(scalers_in(module)):
+        vars(scaler)["forward"] = functools.partial(watch, place)
+    obs = {part.name: part.blank(2) + _PROBE * (part.kind != "discrete") for part in algorithm.spec.parts}
+    with torch.random.fork_rng(devices=[]):
+        Agent(algorithm, 2, module=module).decide(obs)
+    return sorted(changed)
 
 
 def _real_rows(batch: Batch) -> dict[str, Tensor]:  # name -> [N, ...]

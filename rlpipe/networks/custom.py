@@ -10,7 +10,7 @@ from rlpipe.core.spec import EnvSpec
 from rlpipe.core.targets import import_subclass
 from rlpipe.networks.encoder import Encoder
 from rlpipe.networks.layers import evaluating
-from rlpipe.networks.scaling import put_scaler_before
+from rlpipe.networks.scaling import put_scaler_before, scalers_in
 
 _TRIAL_BATCH = 3
 
@@ -66,3 +66,11 @@ def make_network(spec: EnvSpec, config: NetworkConfig) -> Network | Encoder:
             f"Expected {expected if size else 'float32 [batch, size], with self.size set'}."
         )
     return network
+
+
+def mark_frozen_scalers(module: nn.Module) -> None:
+    """A network whose first layer does not train must keep getting the inputs that it was trained on."""
+    for network in module.modules():
+        first = next(network.parameters(), None) if isinstance(network, Network | Encoder) else None
+        for scaler in scalers_in(network) if first is not None and not first.requires_grad else []:
+            scaler.is_frozen = True

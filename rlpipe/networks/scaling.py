@@ -18,9 +18,10 @@ class Standardised(nn.Module):
     """One shift and scale for each entry of a vector, or each channel of an image.
 
     They are buffers, so they reach every runner, checkpoint and export with the weights. `seen` holds the statistics
-    that they come from.
+    that they come from. Those of a frozen network are never fitted.
     """
 
+    is_frozen = False
     shift: Tensor
     scale: Tensor
     seen: Tensor
@@ -49,6 +50,10 @@ class Calibrated(nn.Module):
         raise NotImplementedError
 
 
+def scalers_in(module: nn.Module) -> list[Standardised]:
+    return [layer for layer in module.modules() if isinstance(layer, Standardised)]
+
+
 def is_scaled(part: ObsPart, config: NetworkConfig) -> bool:
     return part.name in config.normalize if isinstance(config.normalize, list) else config.normalize
 
@@ -72,6 +77,10 @@ def put_scaler_before(network: nn.Module, spec: EnvSpec, config: NetworkConfig) 
 
 
 def _scaled_forward(network: nn.Module, obs: dict[str, Tensor]) -> Tensor:
-    scalers = network.get_submodule("obs_scalers").children()
-    scaled = {each.part.name: each.forward(obs[each.part.name]) for each in scalers if isinstance(each, Standardised)}
-    return type(network).forward(network, obs | scaled)
+    obs = dict(obs)
+    for scaler in scalers_in(network.get_submodule("obs_scalers")):
+        raw = obs[scaler.part.name]
+        scaled = scaler.forward(raw)
+        # A frozen network that brings no statistics was trained elsewhere, on raw values.
+        obs[scaler.part.name] = torch.where(scaler.seen[0] > 0, scaled, raw.float()) if scaler.is_frozen else scaled
+    return type(network).forward(network, obs)

@@ -76,7 +76,7 @@ class ReplayBuffer:
         if group is not None and group.size > 1:
             lowest = min(group.gather([lowest]))[0]
         if corrects_fully:  # scaled by their largest, the weights would favour the batches that lack unlikely items
-            weights = (size / self.storage.num_rows / chances).astype(np.float32)
+            weights = (size / np.count_nonzero(self.tree.leaves) / chances).astype(np.float32)
         else:
             weights = np.power(lowest / chances, self.beta, dtype=np.float32)
         states = np.stack([self.states[slot] for slot in slots.tolist()]) if self.states else None

@@ -25,7 +25,8 @@ _LEFT_OUT = {
     "evaluation": {"stochastic": False, "env": {}},
 }
 _MOMENTS = "normalizer.moments."  # PPO's own statistics of the observations
-_LIMIT_IN_UNITS = 1e4  # no reward that recurred was more than a hundredth of this
+_MOST_STEPS = 500_000
+_LIMIT_IN_UNITS = 1e3  # no reward that recurred was more than a tenth of this
 
 
 def from_format_1(config: Config, spec: EnvSpec, arrays: Arrays, parts: list[dict[str, Any]]) -> None:
@@ -38,6 +39,7 @@ def from_format_1(config: Config, spec: EnvSpec, arrays: Arrays, parts: list[dic
             weights = {name: arrays.pop(prefix + name) for name in under(prefix, arrays)}
             _move_moments(weights, config["network"], spec)
             _add_reward_buffers(weights)
+            _limit_counts(weights)
             arrays |= {prefix + name: array for name, array in weights.items()}
         _complete_learner(arrays)
     for part in parts:
@@ -95,6 +97,13 @@ def _move_moments(weights: Arrays, network: Config, spec: EnvSpec) -> None:
             scaler = f"obs_scalers.{number}" if network.get("_target_") else f"branches.{index}"
             for name, array in {"shift": mean, "scale": 1 / std, "seen": seen.astype(np.float64)}.items():
                 weights |= {f"{owner}{each}.{scaler}.{name}": array.copy() for each in networks}
+
+
+def _limit_counts(weights: Arrays) -> None:
+    """A scaler counted every row or pixel that it had read, and now counts the env steps that it remembers."""
+    for name, seen in weights.items():
+        if name.endswith(".seen") and seen.ndim == 2 and name.removesuffix("seen") + "scale" in weights:
+            weights[name] = np.vstack([np.minimum(seen[0], _MOST_STEPS), seen[1:]])
 
 
 def _add_reward_buffers(weights: Arrays) -> None:

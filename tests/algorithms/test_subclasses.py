@@ -11,10 +11,12 @@ from torch import nn
 
 import rlpipe
 from rlpipe.algorithms.base import algorithm_class
+from rlpipe.algorithms.modules import make_module, set_weights
 from rlpipe.config.compose import compose
 from rlpipe.core.spec import DiscreteActions, ObsPart
 from rlpipe.networks.scaling import put_scaler_before
 from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.runs.rebuild import algorithm_from
 
 INLINE = ["cluster=inline", "logger=none", *SMALL]
 
@@ -80,6 +82,28 @@ def test_a_frozen_part_in_evaluation_mode_keeps_its_weights_and_statistics(setti
     )
     moved = {name for name in first if not np.array_equal(first[name], last[name])}
     assert "encoder.trained.running_mean" in moved and not [name for name in moved if ".frozen." in name]
+
+
+def test_a_frozen_network_from_elsewhere_gets_raw_inputs_all_through_a_run():
+    result = rlpipe.train([*INLINE, "stop.env_steps=500"], network=Pretrained, quiet=True)
+    saved_run, obs = load_checkpoint(result.run_dir, "latest"), torch.tensor([[50.0, -3, 0, 1]])
+    module = make_module(algorithm_from(saved_run.config, saved_run.spec, saved_run.snapshot.counters))
+    set_weights(module, saved_run.snapshot.weights)
+    network = module.encoder.eval()
+    torch.testing.assert_close(network({"obs": obs}), network.trained(network.frozen(obs)))
+
+
+class Centring(rlpipe.ApexDQN):
+    def make_module(self):
+        module = super().make_module()
+        module.register_forward_pre_hook(lambda _, arguments: {"obs": arguments[0]["obs"] - 1e6})
+        return module
+
+
+def test_inputs_that_a_module_has_changed_are_not_scaled_by_the_raw_ones_statistics(capsys):
+    result = rlpipe.train([*INLINE, "stop.env_steps=500"], algorithm=Centring, quiet=True)
+    assert not saved(result)[2]["encoder.branches.0.seen"].any()
+    assert "module changes obs before its network gets it" in capsys.readouterr().err
 
 
 class FrozenEncoder(rlpipe.ApexDQN):

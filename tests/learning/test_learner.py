@@ -162,3 +162,10 @@ def test_updates_on_cuda_match_those_on_the_cpu():
         # Loose, since cuDNN convolves in TF32.
         assert cuda.update(sample, metrics.Tally()) == pytest.approx(cpu.update(sample, metrics.Tally()), abs=0.02)
     assert cuda.get_state().keys() == cpu.get_state().keys()
+
+
+def test_a_network_with_dropout_always_takes_its_targets_from_the_frozen_copy():
+    job = make_job(algorithm={"target_update_every": 1}, network={"_target_": "own_parts.Normalising"})
+    learner = Learner(algorithm_of(job), 0)
+    learner.algorithm.update_target(learner.module, learner.target, 1)
+    assert not is_current(learner.target)

@@ -86,6 +86,12 @@ def test_a_lasting_change_is_followed_and_a_passing_one_is_not(gain, offset):
     assert scale(gain + offset) == pytest.approx([1]) and scale.readings.steps_since_change >= 1000
 
 
+@pytest.mark.parametrize(("rare", "scaled"), [([20, 40, 60, 80], 7.89), ([80] * 4, 10), ([1e5, 2e5] * 2, 10)])
+def test_rare_values_that_vary_and_recur_are_a_signal_and_a_code_or_garbage_is_not(rare, scaled):
+    (scale := Fitted()).fit(*[USUAL + [2 * value for value in rare]] * 3)
+    assert scale(160) == pytest.approx([scaled], abs=0.1)
+
+
 def test_a_flag_is_seen_again_after_an_outlier_that_came_before_it():
     (scale := Fitted()).fit([0] * 199 + [-9999], *[[0] * 199 + [1]] * 2)
     assert scale(1) == pytest.approx([7.96], abs=0.01)

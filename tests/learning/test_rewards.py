@@ -122,7 +122,15 @@ def test_a_far_larger_reward_changes_the_unit_and_no_networks_values(algorithm, 
     assert values() == pytest.approx(before, rel=1e-4)
     assert [unit_after(size, is_settled=True) for size in (0, 2e3, 2)] == [1e5, 1e5, 2]
     assert values() == pytest.approx([2e-5 * value for value in before], rel=1e-4)
-    assert [module.reward_limit for module in modules] == [1e8] * 3
+    assert [module.reward_limit for module in modules] == [1e7] * 3
+
+
+@pytest.mark.parametrize(("scale", "clipped"), [(1, [-96, 96]), (-1, [-96, 800])])
+def test_a_batchs_outliers_are_clipped_and_a_first_prize_among_costs_less_so(scale, clipped):
+    job = make_job(env=counter_env(length=8, scale=scale), stop={"env_steps": 500})  # a step pays up to 8
+    (loop := LearnerLoop(job, InlineRunners(job))).advance(np.inf)
+    (sample := loop.feed.sample()).batch.reward[:2] = torch.tensor([-1e9, 1e9])
+    assert loop.learner.scales.limited(sample).batch.reward[:2].tolist() == pytest.approx(clipped)
 
 
 def test_stored_priorities_follow_the_unit_and_stay_above_the_floor():

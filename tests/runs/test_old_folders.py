@@ -13,6 +13,7 @@ import pytest
 
 import rlpipe
 from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.runs.migration import from_format_1
 
 DATA = Path(__file__).parents[1] / "data"
 EXPECTED = json.loads((DATA / "format-1" / "expected-1cd2425.json").read_text())
@@ -73,6 +74,14 @@ def test_a_population_resumes_for_another_round(capsys):
     members = sorted(Path("population").glob("*/summary.json"))
     assert [json.loads(path.read_text())["metrics"][SAMPLED] >= 900 for path in members] == [True, True]
     assert "the winner" in capsys.readouterr().out
+
+
+def test_the_pixels_that_an_old_scaler_counted_become_no_more_steps_than_it_remembers():
+    saved = load_checkpoint(DATA / "format-1" / "image")
+    name = "encoder.branches.0.numbers."
+    arrays = {f"policy/{name}seen": np.full((5, 3), 1e9), f"policy/{name}scale": np.ones(3)}
+    from_format_1(saved.config, saved.spec, arrays, [])
+    assert arrays[f"policy/{name}seen"][:2, 0].tolist() == [500_000, 1e9]
 
 
 def test_an_rllib_export_of_format_1_acts_as_it_did():
