@@ -72,7 +72,7 @@ class FamilyQ(RecurrentQ):
         self.head, self.intrinsic_head = (FamilyHead(self.size, shape, net, settings.dueling, e) for e in (True, False))
         self.cells, self.lifelong = Cells(spec, net), LifelongNovelty()
         self.bandit = Bandit(settings.num_policies, settings.bandit_window)
-        # Until some step has paid a prize, the unit is the size of a cost, which may be slight beside that prize.
+        # Beside the bonus, the largest reward counts as 1. Until a prize recurs, the costs so far count as slight.
         self.register_buffer("reward_weight", torch.tensor(_WEIGHT_OF_COSTS))
         self.register_buffer("place", torch.linspace(0, 1, settings.num_policies), persistent=False)
 
@@ -94,6 +94,7 @@ class Agent57(R2D2):
     settings: Agent57Settings
     settings_type = Agent57Settings
     traceable = True
+    first_prize_factor = 1e4  # it is made for prizes that are found once in a long while
 
     def __init__(self, settings: Agent57Settings, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)
@@ -160,8 +161,9 @@ class Agent57(R2D2):
         cell, episodic = (torch.tensor(rows[name].ravel(), device=module.place.device) for name in ("cell", "episodic"))
         module.lifelong.record(cell)
         policy, returns = rows["policy"][rows["final"]], rows["return"][rows["final"]]  # of the episodes that ended
-        if (rows["reward"] > 0).any():
-            module.reward_weight.fill_(1)
+        large = module.get_buffer("reward_limit").item() / self.outlier_factor
+        if ((rows["reward"] > 0) & (rows["reward"] <= large)).any():  # a prize that recurs
+            module.reward_weight.copy_((module.reward_unit / large).clamp(max=1))
         if len(policy):
             least = _LEAST_DEVIATION * module.reward_unit / module.reward_weight
             module.bandit.record(torch.from_numpy(policy), torch.from_numpy(returns), least)

@@ -189,6 +189,7 @@ class Algorithm(BaseAlgorithm[S, M]):
     scales_rewards = True  # whether the module's `reward_unit`, if it has one, follows the rewards
     unit_is_largest_reward: ClassVar[bool] = True  # of the first batch; otherwise it is their mean size
     outlier_factor: ClassVar[float] = 10  # rewards are clipped at so many times the largest that recurs
+    first_prize_factor: ClassVar[float] = 100  # or at this, for a positive reward where steps have only cost so far
 
     @abstractmethod
     def make_postprocessor(self) -> Postprocessor: ...

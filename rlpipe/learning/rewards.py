@@ -53,7 +53,8 @@ class RewardSizes:
         self._shown = float(np.median([np.abs(each).max() for each in demonstrations])) if demonstrations else 0.0
         self._all, self._has_fallen = _Recurring(self._apart), False
         self._since = 0  # the step from which the counts below run
-        self._large_steps = self._paid_steps = self._prizes = 0
+        self._large_steps = self._paid_steps = 0
+        self._has_prizes = False
         self._start_quiet_stretch()
 
     @property
@@ -74,7 +75,7 @@ class RewardSizes:
 
     @property
     def has_only_costs(self) -> bool:
-        return self._prizes < _RECURS
+        return not self._has_prizes
 
     @property
     def is_settled(self) -> bool:
@@ -84,11 +85,12 @@ class RewardSizes:
     def observe(self, reward: np.ndarray, final: np.ndarray) -> float:  # [T, B] each
         """Returns the largest reward in size, with its sign."""
         sizes = np.abs(reward[reward != 0])
-        self.steps, self._prizes = self.steps + reward.size, self._prizes + int(np.count_nonzero(reward > 0))
+        self.steps += reward.size
         self._paid_steps, known = self._paid_steps + len(sizes), self._all.size
         self._all.observe(sizes, self.steps)
         if self._all.size > _FAR_SMALLER * known:
             self._since, self._large_steps, self._paid_steps = self.steps - reward.size, 0, len(sizes)
+        self._has_prizes = self._has_prizes or bool(((reward > 0) & (reward <= self.large)).any())
         if large := int(np.count_nonzero(_FAR_SMALLER * sizes > self._all.size)):
             self._large_steps += large
             self._start_quiet_stretch()

@@ -29,7 +29,7 @@ from rlpipe.replay.views import Batch
 _GROWTH, _LONGEST_GAP = 0.1, 10_000  # between two fits: a share of the env steps so far, and at most so many
 _MOST_UNITS, _UNITS_AFTER_GROWTH = 100, 10  # of the largest recurring reward
 _FAR_FROM_1 = 1e3
-_LARGEST_LIMIT = 1e35  # so that its multiples still fit float32
+_LARGEST_LIMIT = 1e33  # so that its multiples still fit float32
 _PROBE = 3  # a value that no shift or scale of a user's leaves as it is
 _SUMMED = 3  # times the size of one reward, which an n-step sum may count for in the first unit
 _STALE = "the scale of the {what} has changed for good, so the steps from before the change are no longer trained on"
@@ -126,10 +126,10 @@ class Scales:
         # A batch's reward may be a sum over n steps.
         limit = self._limit * (1 + (getattr(self._algorithm.settings, "n_step", 1) - 1) / self._factor)
         # Where steps have only cost so far, a first prize must outweigh the costs of the way to it.
-        most = max(limit, OUTLYING * self._limit / self._factor) if self._rewards.has_only_costs else limit
+        prize = self._rewards.has_only_costs * self._algorithm.first_prize_factor * self._limit / self._factor
         for batch in (sample.batch, sample.whole_round) if limit else ():
             if (reward := getattr(batch, "reward", None)) is not None:
-                reward.clamp_(-limit, most)
+                reward.clamp_(-limit, max(limit, prize))
         return sample
 
     @torch.no_grad()

@@ -186,18 +186,19 @@ def test_both_values_follow_the_action_of_their_mixture_and_a_step_gets_the_next
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
-def test_rewards_of_any_unit_count_as_slight_beside_the_bonus_until_one_is_positive(unit):
+def test_rewards_of_any_unit_count_as_slight_beside_the_bonus_until_a_prize_recurs(unit):
     _, algorithm, module = built()
     module.reward_unit.fill_(unit)
+    module.reward_limit.fill_(10.1 * unit)
     values, greedy = torch.tensor([[40.0, 0], [0, 1]])[:, None].expand(2, 3, 2), []
     rows = {name: np.zeros((1, 1), column.dtype) for name, column in algorithm.extra_columns().items()}
-    for reward in (-unit, unit):
+    for reward in (-unit, 1000 * unit, unit):
         algorithm.take_in(
             module,
             rows | {"reward": np.float32([[reward]]), "first": np.array([[False]]), "final": np.array([[False]])},
         )
         greedy.append(algorithm.mixed(module, values, None).argmax(-1).tolist())
-    assert greedy == [[0, 1, 1], [0, 0, 0]]
+    assert greedy == [[0, 1, 1], [0, 1, 1], [0, 0, 0]]
 
 
 def test_a_new_reward_unit_leaves_the_intrinsic_values():
