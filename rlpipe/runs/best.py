@@ -7,7 +7,6 @@ from typing import Any
 from rlpipe.core.config import EnvConfig, EvaluationConfig, Experiment, parse
 from rlpipe.core.job import Job
 from rlpipe.runs.checkpoints import CheckpointWriter, DamagedError, read_checkpoint
-from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.results import Results
 
 _NO_PART_OF_THE_TASK = {"max_restarts", "info_keys", "final_info_keys", "threaded", "pool_size", "pool_share"}
@@ -45,8 +44,7 @@ class Best:
         self.results, self.elo = Results(saved.snapshot), saved.elo
         before, now = parse(EvaluationConfig, saved.config["evaluation"]), self._config.evaluation
         self.has_same_metric = (before.metric, before.mode) == (now.metric, now.mode)
-        mean = RunFolder(self._config.run_dir).highest_evaluation() if saved.mean is None else saved.mean
-        self._earlier_mean = self._saved_mean = mean
+        self._earlier_mean = self._saved_mean = -math.inf if saved.mean is None else saved.mean
 
     def replace(self, results: Results, elo: float | None) -> None:
         self.results, self.elo, self._saved_mean = results, elo, None

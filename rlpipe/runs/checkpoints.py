@@ -19,7 +19,7 @@ from rlpipe.core.plain import from_plain, to_plain
 from rlpipe.core.reports import Counters, Snapshot
 from rlpipe.core.spec import EnvSpec
 from rlpipe.core.store import Store, write_atomically
-from rlpipe.runs.migration import from_format_1
+from rlpipe.runs.migration import from_format_1, highest_evaluation
 from rlpipe.runs.remote import local_copy
 
 FORMAT_VERSION = 2
@@ -171,6 +171,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         spec, version = EnvSpec.model_validate_json(header["spec"]), int(header["format_version"])
         if version == 1:
             from_format_1(config, spec, arrays, parts)
+            if path.stem == "best" and "mean" not in header:
+                header["mean"] = repr(highest_evaluation(path.parents[1]))
         pool = rivals.unflattened(under("pool/", arrays))
         snapshot = Snapshot(counters, under("policy/", arrays), under("learner/", arrays), parts, pool)
         mean, elo = (float(header[name]) if name in header else None for name in ("mean", "elo"))

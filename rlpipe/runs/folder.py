@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import json
-import math
 import os
 import platform
 import subprocess
@@ -71,14 +70,6 @@ class RunFolder:
             lines = iter(functools.partial(file.readline, _LONGEST_ROW_BYTES), b"")
             return list(_whole_rows(itertools.islice(lines, most)))
         return []
-
-    def highest_evaluation(self) -> float:
-        highest = -math.inf
-        with contextlib.suppress(FileNotFoundError), (self.path / "evaluations.jsonl").open("rb") as file:
-            for line in file:
-                with contextlib.suppress(ValueError):
-                    highest = max(highest, json.loads(line)["mean"])
-        return highest
 
     def cut_half_lines(self) -> None:
         """Half a line that a kill has left would spoil the next row too."""

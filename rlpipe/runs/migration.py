@@ -3,9 +3,12 @@
 The migrated policy acts as it did. docs/run-folder.md lists the differences between the formats.
 """
 
+import contextlib
 import copy
 import json
+import math
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -68,6 +71,16 @@ def config_file_from_format_1(values: Config, migrated: Config) -> None:
     """Change a run's config.yaml, which the user may have edited, to fit the `migrated` config of its checkpoint."""
     fill_in(values)
     values["network"]["normalize"] = migrated["network"]["normalize"]
+
+
+def highest_evaluation(run_dir: Path) -> float:
+    """The mean of a best policy whose file does not give it."""
+    highest = -math.inf
+    with contextlib.suppress(FileNotFoundError), (run_dir / "evaluations.jsonl").open("rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError):
+                highest = max(highest, json.loads(line)["mean"])
+    return highest
 
 
 def _is_baseline(config: Config) -> bool:

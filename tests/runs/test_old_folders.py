@@ -1,7 +1,8 @@
-"""Run folders that release 1cd2425 wrote open, act as they did, and resume with their replay.
+"""Saved run folders of each format open, act as they did, and resume with their replay.
 
-That release also recorded the expected actions and values. The folders were then changed in one way: the paths in their
-configs were made relative. Never write them, or the expected values, again.
+Release 1cd2425 wrote those of format 1. The code that wrote a folder also recorded the expected actions and values. The
+folders were then changed in one way: the paths in their configs were made relative. Never write them, or the expected
+values, again.
 """
 
 import json
@@ -17,6 +18,7 @@ from rlpipe.runs.migration import from_format_1
 
 DATA = Path(__file__).parents[1] / "data"
 EXPECTED = json.loads((DATA / "format-1" / "expected-1cd2425.json").read_text())
+EXPECTED["runs"] |= json.loads((DATA / "format-2" / "expected.json").read_text())
 SAMPLED, UPDATES = "num_env_steps_sampled_lifetime", "num_updates_lifetime"
 
 

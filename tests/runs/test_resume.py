@@ -227,8 +227,8 @@ def test_two_jobs_never_hold_one_run():
         resume("run")
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.iterdir() if path.is_dir()))
-def test_a_run_folder_of_format_1_resumes(name):
+@pytest.mark.parametrize("name", ["apex_dpg", "apex_dqn", "ppo", "r2d2", "r2d2_with_replay"])
+def test_a_run_folder_of_release_b20af2c_resumes(name):
     state = load_checkpoint(shutil.copytree(FIXTURES / name, "run"), "latest").snapshot
     last = resume("run", f"stop.env_steps={state.counters.env_steps + 400}")
     assert last["num_updates_lifetime"] > state.counters.updates
