@@ -3,34 +3,30 @@
 The trained, target and averaged modules change together, and alike on all learners.
 """
 
-import copy
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.base import Algorithm
 from rlpipe.algorithms.reward_unit import grow_unit
 from rlpipe.core.fragment import Fragment
 from rlpipe.core.group import Group
-from rlpipe.learning.readings import Readings, are_usual
+from rlpipe.learning.inputs import scalers_of_changed_inputs, usual_observations
+from rlpipe.learning.readings import Readings
 from rlpipe.learning.rewards import OUTLYING, FirstRewards, RewardSizes
 from rlpipe.learning.trends import Trends
 from rlpipe.networks.moments import Moments
 from rlpipe.networks.scaling import Calibrated, scalers_in
 from rlpipe.replay.feed import Feed, Sample
-from rlpipe.replay.sequences import Sequences
 from rlpipe.replay.views import Batch
 
 _GROWTH, _LONGEST_GAP = 0.1, 10_000  # between two fits: a share of the env steps so far, and at most so many
 _MOST_UNITS, _UNITS_AFTER_GROWTH = 100, 10  # of the largest recurring reward
 _FAR_FROM_1 = 1e3
 _LARGEST_LIMIT = 1e33  # so that its multiples still fit float32
-_PROBE = 3  # a value that no shift or scale of a user's leaves as it is
 _SUMMED = 3  # times the size of one reward, which an n-step sum may count for in the first unit
 _STALE = "the scale of the {what} has changed for good, so the steps from before the change are no longer trained on"
 
@@ -136,14 +132,14 @@ class Scales:
     def calibrate(self, batch: Batch) -> None:
         """Set what is taken from a run's first batches, in the trained module. Repeat until `is_calibrated`."""
         if self._uncalibrated:
-            obs = _usual_rows(_real_rows(batch))
+            obs = usual_observations(batch)
             self._uncalibrated = [x for x in self._uncalibrated if not x.calibrate(obs, self._group, self._is_blank)]
         has_unit = not self._units or self._units[0].has_unit or self._set_first_unit(batch)
         self._is_blank, self.is_calibrated = False, bool(has_unit) and not self._uncalibrated
 
     def _make_readings(self) -> dict[str, Readings]:
         scalers = [scalers_in(module) for module in self._modules]
-        if changed := _get_other_values(self._algorithm, self._modules[0]) if scalers[0] else []:
+        if changed := scalers_of_changed_inputs(self._algorithm) if scalers[0] else []:
             self._warn(
                 "changed",
                 f"{type(self._algorithm).__name__}'s module changes {scalers[0][changed[0]].part.name} before "
@@ -200,34 +196,3 @@ class Scales:
 
 def _holds_returns(layer: nn.Module) -> bool:
     return isinstance(layer, Moments) and layer.is_of_rewards
-
-
-def _get_other_values(algorithm: Algorithm, module: nn.Module) -> list[int]:
-    """The places among the module's scalers of those whose inputs it has changed, so that no statistics would fit."""
-    module, changed = copy.deepcopy(module).cpu(), set()
-
-    def watch(place: int, x: Tensor, *_: Any) -> Tensor:
-        if not torch.allclose(x.float(), torch.tensor(float(_PROBE))):
-            changed.add(place)
-        return x.float()
-
-    for place, scaler in enumerate(scalers_in(module)):
-        vars(scaler)["forward"] = functools.partial(watch, place)
-    obs = {part.name: part.blank(2) + _PROBE * (part.kind != "discrete") for part in algorithm.spec.parts}
-    with torch.random.fork_rng(devices=[]):
-        Agent(algorithm, 2, module=module).decide(obs)
-    return sorted(changed)
-
-
-def _real_rows(batch: Batch) -> dict[str, Tensor]:  # name -> [N, ...]
-    if isinstance(batch, Sequences):  # rows before an episode's start and after its last observation are blank
-        is_real = batch.final.cumsum(0) <= 1
-        return {name: x[-len(is_real) :][is_real] for name, x in batch.obs.items()}
-    return {name: x.flatten(0, 1) if hasattr(batch, "first") else x for name, x in batch.obs.items()}
-
-
-def _usual_rows(obs: dict[str, Tensor]) -> dict[str, Tensor]:  # name -> [N, ...]
-    """Without the rows in which a vector has an outlier, unless that is most of them."""
-    vectors = [x.cpu().numpy() for x in obs.values() if x.ndim == 2 and x.is_floating_point()]
-    is_usual = are_usual(np.concatenate(vectors, 1)) if vectors else np.zeros(1)
-    return {name: x[torch.from_numpy(is_usual)] for name, x in obs.items()} if is_usual.mean() > 0.5 else obs

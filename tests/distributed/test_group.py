@@ -70,7 +70,8 @@ def test_two_learners_with_half_the_batch_each_make_one_learners_update(name):
     learners = [Learner(algorithm, 0) for _ in range(3)]  # here, since threads share torch's generator
 
     def train(learner, group):
-        learner._group, mine = group, slice(group.rank, None, group.size)
+        learner._group = learner.scales._group = group
+        mine = slice(group.rank, None, group.size)
         for whole in samples:
             halves = part_of(whole.batch, mine), part_of(whole.whole_round, mine)
             learner.update(Sample(whole.keys[mine], whole.weights[mine], *halves), Tally())
@@ -134,7 +135,8 @@ def test_a_starved_learner_blocks_nothing_and_all_hold_one_ratio(name):
 
 def test_learners_follow_a_schedule_by_the_steps_of_all_and_one_logs_it():
     algorithm = {"lr": [[0, 0.02], [800, 0]], "advantage_learning": [[0, 0], [800, 0.8]]}
-    job = make_job(algorithm=algorithm, cluster={"num_learners": 2, "num_env_runners": 2}, stop={"env_steps": 200})
+    two = {"cluster": {"num_learners": 2, "num_env_runners": 2}, "stop": {"env_steps": 200}}
+    job = make_job(algorithm=algorithm, env=gym_env("CartPole-v1"), **two)
     sources = [InlineRunners(job), Slow(dataclasses.replace(job, restart_count=1))]
     building = threading.Lock()  # a module's first weights come from the process's one generator
 

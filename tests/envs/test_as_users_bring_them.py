@@ -4,6 +4,7 @@ import json
 import os
 import threading
 import time
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,7 @@ def test_every_kind_of_action_is_learnt_and_given_in_its_own_type(algorithm, nam
 
 
 def test_nested_actions_keep_their_order_bounds_and_types():
-    taken = []
+    taken = deque()
     inner = spaces.Tuple([spaces.Box(2, 6, (2,)), spaces.Discrete(3, start=-1)])
     space = spaces.Dict(arm=inner, lamps=spaces.MultiBinary(2), steps=spaces.Box(5, 9, (1,), np.int32))
     envs = make_envs({"kind": "gym", "id": "builders:AnySpaces-v0", "kwargs": {"action_space": space, "taken": taken}})
@@ -67,10 +68,14 @@ def test_nested_actions_keep_their_order_bounds_and_types():
     np.testing.assert_equal(taken[0], {"arm": ([5, 2], -1), "lamps": [1, 0], "steps": [9]})
 
 
-def test_a_users_own_loss_keeps_one_number_for_an_action_as_does_init_from():
+class OneNumber(rlpipe.ApexDQN):
+    factored_actions = False
+
+
+def test_a_class_that_asks_for_one_number_for_an_action_gets_it_as_does_init_from():
     choices = ["env=gym", "env._target_=small.MaskedChoices", "env.action_mask=null", "+env.max_restarts=99"]
     choices += ["stop.env_steps=10", "evaluation.max_episode_steps=1"]
-    own = train(*choices, "algorithm._target_=own_parts.Weighed").run_dir
+    own = train(*choices, f"algorithm._target_={__name__}.OneNumber").run_dir
     assert (
         load_checkpoint(own).spec.actions.n
         == load_checkpoint(train(*choices, f"init_from={own}").run_dir).spec.actions.n
@@ -83,7 +88,7 @@ def test_a_users_own_loss_keeps_one_number_for_an_action_as_does_init_from():
     ("overrides", "message"),
     [
         ("TupleAction", "a Tuple or Dict with the Box action/1.\nTry algorithm=ppo"),
-        ("Switches algorithm._target_=own_parts.Weighed", "65,536 combinations.*\nUse algorithm=apex_dqn"),
+        ("Switches env.factored_actions=false", "65,536 combinations.*\nUse algorithm=apex_dqn"),
         ("OldReset", "Gym's old interface"),
         ("Succeeds +evaluation.env.kwargs.entries=3", r"other spaces.*its obs is float32 \[3\]"),
         ("Cue +evaluation.env.kwarg.a=3", "unknown key evaluation.env.kwarg.\nDid you mean kwargs"),

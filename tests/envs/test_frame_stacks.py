@@ -10,6 +10,7 @@ from running import train
 import rlpipe
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
+from rlpipe.core.config import EnvConfig
 from rlpipe.core.group import Group
 from rlpipe.envs.spaces import describe_spaces
 from rlpipe.envs.wrappers import FrameStack, frame_stack_of
@@ -59,8 +60,9 @@ def test_a_stack_that_something_may_have_changed_is_stored_whole():
     assert [frame_stack_of(env) for env in (*changed, *padded)] == [None] * 4
 
 
-def test_without_the_setting_a_stack_is_the_flat_vector_that_earlier_networks_expect():
-    assert describe_spaces(spaces.Box(0, 255, (4, 8, 8, 3), np.uint8), spaces.Discrete(2)).parts[0].shape == (768,)
+def test_with_the_setting_off_a_stack_is_a_flat_vector():
+    stack, config = spaces.Box(0, 255, (4, 8, 8, 3), np.uint8), EnvConfig(kind="gym", id="any", image_stacks=False)
+    assert describe_spaces(stack, spaces.Discrete(2), config).parts[0].shape == (768,)
 
 
 @pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2", "ppo"])

@@ -1,3 +1,5 @@
+from collections import deque
+
 import gymnasium
 import numpy as np
 import pytest
@@ -14,6 +16,8 @@ from rlpipe.envs.spaces import describe_spaces
 from rlpipe.envs.vector import Envs
 from rlpipe.learning.learner import Learner
 from rlpipe.replay.buffer import ReplayBuffer
+
+COMBINED = {"factored_actions": False}
 
 
 def pixels(*shape):
@@ -52,7 +56,7 @@ OBSERVATIONS = {
 
 @pytest.mark.parametrize(("space", "expected"), OBSERVATIONS.values(), ids=OBSERVATIONS)
 def test_observations_reach_the_learner_intact_and_train_it(space, expected):
-    shown = []
+    shown = deque()
     env = gym_env("builders:AnySpaces-v0", observation_space=space, shown=shown)
     job = make_job(env=env, algorithm={"n_step": 1}, replay={"prioritized": False})
     algorithm = algorithm_of(job)
@@ -83,8 +87,8 @@ def test_observations_reach_the_learner_intact_and_train_it(space, expected):
     ids=str,
 )
 def test_our_actions_from_zero_cover_the_environments_own(space, expected):
-    taken = []
-    envs = make_envs(gym_env("builders:AnySpaces-v0", action_space=space, taken=taken), len(expected))
+    taken = deque()
+    envs = make_envs(gym_env("builders:AnySpaces-v0", action_space=space, taken=taken) | COMBINED, len(expected))
     envs.reset(0)
     envs.step(np.arange(envs.spec.actions.n))
     assert [action.tolist() for action in taken] == expected
@@ -92,10 +96,10 @@ def test_our_actions_from_zero_cover_the_environments_own(space, expected):
 
 
 def test_the_replay_gets_our_actions_and_the_environment_its_own():
-    taken = []
+    taken = deque()
     env = gym_env("builders:AnySpaces-v0", action_space=Discrete(3, start=10), taken=taken)
     fragment = EnvRunner(make_job(env=env, algorithm={"epsilon_base": 1}), 0).sample()
-    assert (fragment.action[:, 0] + 10).tolist() == taken
+    assert (fragment.action[:, 0] + 10).tolist() == list(taken)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +140,7 @@ def test_the_channel_axis_is_found(source, shape):
 )
 def test_a_space_that_cannot_be_learned_is_refused(observations, actions, message):
     with pytest.raises(ConfigError, match=message):
-        describe_spaces(observations, actions)
+        describe_spaces(observations, actions, EnvConfig(kind="gym", id="any", **COMBINED))
 
 
 class Vast(gymnasium.Env):

@@ -162,7 +162,7 @@ def test_what_cannot_be_resumed_is_refused_and_changes_nothing():
     with pytest.raises(rlpipe.ConfigError, match="holds no run"):
         resume("nowhere")
     path = state_paths(Path("run"))[-1]
-    path.write_bytes(path.read_bytes().replace(b'"format_version":"1"', b'"format_version":"9"'))
+    path.write_bytes(path.read_bytes().replace(b'"format_version":"2"', b'"format_version":"9"'))
     with pytest.raises(rlpipe.ConfigError, match="format version 9"):
         resume("run")
 

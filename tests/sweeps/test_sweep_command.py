@@ -120,7 +120,11 @@ def test_a_grid_expands_to_plain_command_lines_and_a_search_to_its_bounds():
         ("-m sweep=grid,asha", "cannot vary", "one value"),
         ("-m hydra.sweep.dir=x", "has no effect", "run_dir"),
         ("-m sweep.metric=episode_return_mean", "unknown metric", "evaluation/episode_return_mean"),
-        ("-m evaluation.metric=return,success_rate", "cannot be ranked among", "sweep.metric"),
+        (
+            "-m env=gym env._target_=small.Succeeds evaluation.metric=return,success_rate",
+            "cannot be ranked among",
+            "sweep.metric",
+        ),
         ("-m evaluation.mode=max,min", "cannot vary", "one value"),
         ("-m sweep.num_samples=0", "sweep.num_samples=0", "greater than or equal to 1"),
         ("-m algorithm=r2d2,apex_dqn algorithm.burn_in=2", "at algorithm=apex_dqn:", "unknown key algorithm.burn_in"),
