@@ -168,6 +168,26 @@ class Lottery(Cue):
         return 1e4 * (self.np_random.random() < 0.005) if action else 2.0
 
 
+class Corridor(gymnasium.Env):
+    """Twelve cells; `KEY[cell]` goes on, and any other action goes back. The end pays 1, less a cost a step."""
+
+    KEY = np.random.default_rng(0).integers(4, size=12)
+    observation_space, action_space = Discrete(13), Discrete(4)
+
+    def __init__(self, cost=1e-5):
+        self.cost = cost
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cell = self.t = 0
+        return 0, {}
+
+    def step(self, action):
+        self.cell, self.t = (self.cell + 1 if action == self.KEY[self.cell] else 0), self.t + 1
+        won = self.cell == 12
+        return self.cell, won - self.cost, won, self.t >= 20 and not won, {}
+
+
 class Clocked(Cue):
     observation_space, steps = Box(0, np.inf, (3,), np.float32), 0
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import minari
 import numpy as np
 import pytest
+import small
 import torch
 from builders import DPG, R2D2_SETTINGS, atari_env, counter_env, gym_env, make_job
 from gymnasium import spaces
@@ -198,3 +199,25 @@ def test_a_dict_of_actions_fits_whatever_the_order_of_its_keys():
     env = gym_env("builders:AnySpaces-v0", observation_space=COUNTER[0], action_space=actions)
     job = make_job(env=env | {"factored_actions": True}, replay={"demonstrations": "shown-v0"})
     assert next(iter(demonstrations(job.config, job.spec))).action.tolist() == [[2, 0], [0, 1], [1, 0]]
+
+
+def record_the_corridor(cost):
+    env, episodes = small.Corridor(cost), []
+    for _ in range(10):
+        first = env.reset()[0]
+        obs, rewards, ends, cuts, _ = zip(*map(env.step, env.KEY), strict=True)
+        rows = {"rewards": list(rewards), "terminations": list(ends), "truncations": list(cuts)}
+        episodes.append(EpisodeBuffer(observations=np.array([first, *obs]), actions=env.KEY, **rows))
+    record(*episodes, observations=env.observation_space, actions=env.action_space)
+    return "env=gym", "env._target_=small.Corridor", "replay.demonstrations=shown-v0"
+
+
+def test_the_demonstrations_prize_is_learnt_though_the_environment_has_paid_only_slight_costs(capsys):
+    quick = "algorithm.lr=5e-3", "algorithm.target_update_every=10", "algorithm.gamma=0.9", "stop.env_steps=4000"
+    assert train(*record_the_corridor(cost=1e-5), *quick).score.mean == pytest.approx(1, abs=1e-3)
+    assert "rewards differ" not in capsys.readouterr().err
+
+
+def test_demonstrations_with_other_rewards_than_the_environments_are_named(capsys):
+    train(*record_the_corridor(cost=0.01))
+    assert "a first step pays about -0.01 there, and between -1e-05 and -1e-05 here" in capsys.readouterr().err
