@@ -95,15 +95,21 @@ class QLearning(OffPolicy[Q, M]):
 
     @torch.no_grad()
     def update_target(self, module: M, target: M, updates: int) -> None:
+        if "mirrored" not in vars(target):
+            always = self.settings.target_update_every == 1 and not _depends_on_mode(module)
+            # Finding the tensors at every update would cost more than copying them.
+            vars(target)["mirrored"] = _tensors(target, module) if always else None
         if updates % self.settings.target_update_every == 0:
-            copy_(*([*each.parameters(), *each.buffers()] for each in (target, module)))
-        if "is_current" not in vars(target):
-            vars(target)["is_current"] = self.settings.target_update_every == 1 and not _depends_on_mode(module)
+            copy_(*vars(target)["mirrored"] or _tensors(target, module))
 
 
 def is_current(target: nn.Module) -> bool:
     """Whether the target always has the trained module's weights, so that a loss can save a pass through it."""
-    return vars(target).get("is_current", False)
+    return bool(vars(target).get("mirrored"))
+
+
+def _tensors(*modules: nn.Module) -> list[list[Tensor]]:
+    return [[*module.parameters(), *module.buffers()] for module in modules]
 
 
 def _depends_on_mode(module: nn.Module) -> bool:

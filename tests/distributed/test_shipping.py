@@ -8,7 +8,7 @@ from rlpipe.cli.commands.launch import main
 from rlpipe.core.errors import ConfigError
 from rlpipe.distributed import connect, shipping
 
-TRAVELS = {"my_env.py", "maps/maze.txt", "maps/keep.log", "pkg/outputs/__init__.py", "weights.bin"}
+TRAVELS = {"simulator_code.py", "maps/maze.txt", "maps/keep.log", "pkg/outputs/__init__.py", "weights.bin"}
 NAMED = ["key.pem", "infra/terraform.tfstate", "infra/terraform.tfstate.backup", ".env", "demo.gif", "account.json"]
 NAMED += ["notes.log", "maps/private.txt", "scratch.txt"]
 CLUTTER = ["outputs/a.txt", "old/metrics.jsonl", ".venv/pyvenv.cfg", "__pycache__/a.pyc"]
@@ -61,11 +61,11 @@ def test_a_nested_repository_keeps_its_own_ignored_files():
 
 
 def test_past_the_limit_the_largest_files_stay_and_the_launcher_refuses(tmp_path_factory, capsys):
-    write("my_env.py")
+    write("simulator_code.py")
     write("small.bin", size=1000)
     write("data/huge.bin", size=shipping.MOST_BYTES)
     copy = shipped_by_an_existing_cluster(tmp_path_factory.mktemp("copy"))
-    assert {path.name for path in copy.rglob("*")} == {"my_env.py", "small.bin"}
+    assert {path.name for path in copy.rglob("*")} == {"simulator_code.py", "small.bin"}
     assert "data/huge.bin (to stay within 100 MB)" in capsys.readouterr().err
     with pytest.raises(ConfigError, match=r"launch.exclude=\[data\]"):
         shipped_by_the_launcher(tmp_path_factory.mktemp("out"))

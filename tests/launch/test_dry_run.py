@@ -10,7 +10,6 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-import gymnasium
 import pytest
 import yaml
 from launching import AWKWARD, OWN_ENV, job_of, text_below, write_own_env
@@ -29,8 +28,6 @@ AWS = ["cluster=aws", "launch.bucket=results", "launch.ssh_cidr=198.51.100.7/32"
 @pytest.fixture(autouse=True)
 def _own_imports(monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.delitem(sys.modules, "my_env", raising=False)  # another test may have imported one of this name
-    monkeypatch.delitem(gymnasium.registry, "Mine-v0", raising=False)
 
 
 def dry_run(*arguments):
