@@ -95,7 +95,7 @@ class GameEvaluator(BaseEvaluator):
     def _play_all(
         self, players: Sequence[Player], rng: np.random.Generator, episodes: int, record: Played | None
     ) -> Generator[None, None, _Played]:
-        """`record` gets what the policy's agents are told in `info`."""
+        """Play the games. If `record` is given, it collects the `info` of the agents that the policy plays."""
         waiting, played, env = list(self._seatings(len(players) - 1, episodes)), _Played(), self._env_config
         while count := min(len(waiting), self.games.count):
             seating, ended = np.resize(waiting[:count], (self.games.count, len(self.games.agents))), list[Episode]()

@@ -94,7 +94,8 @@ class Agent57(R2D2):
     settings: Agent57Settings
     settings_type = Agent57Settings
     traceable = True
-    first_prize_factor = 1e4  # it is made for prizes that are found once in a long while
+    # Agent57 may find a prize only once in a long while, so it clips that first reward far less than others do.
+    first_prize_factor = 1e4
 
     def __init__(self, settings: Agent57Settings, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)

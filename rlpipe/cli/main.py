@@ -32,7 +32,8 @@ def _hydra_app() -> None:
     from rlpipe.compat.hydra_names import get_args_parser, lenient_headers
     from rlpipe.config.compose import CONFIG_PATH, compose, is_sweep_setting, quote
 
-    trust = "--trust" in sys.argv or None  # for a run that plays the opponent
+    # Training takes --trust because `evaluation.opponent` may name a saved run, whose code is then loaded.
+    trust = "--trust" in sys.argv or None
     sys.argv[1:] = [word for word in sys.argv[1:] if word != "--trust"]
     args, unknown = get_args_parser().parse_known_intermixed_args()
     if unknown:

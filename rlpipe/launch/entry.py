@@ -16,7 +16,10 @@ OUTPUTS = "RLPIPE_OUTPUTS"  # a variable: the folder that outputs/ is to lead to
 
 
 def load_variables() -> None:
-    """Those that came with the code. Ray's workers call this too, as they start in its folder."""
+    """Set the environment variables that the launcher sent with the code.
+
+    Ray's workers call this too, because they start in the folder that holds that code.
+    """
     if (path := Path(VARIABLES_FILE)).exists():
         os.environ.update(json.loads(path.read_text(encoding="utf-8")))
 

@@ -46,7 +46,7 @@ class State:
 
 class Target(ABC):
     files: tuple[str, ...]  # all that `render` writes into the folder
-    starts_afresh: ClassVar[bool] = False  # what an earlier start has left must be taken down before the next
+    starts_afresh: ClassVar[bool] = False  # whether `up` must first take down what an earlier `up` has left
     sends_wandb_login: ClassVar[bool] = False
 
     def __init__(self, plan: Plan, folder: Path) -> None:

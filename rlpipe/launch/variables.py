@@ -34,6 +34,6 @@ def without_references(value: Any) -> Any:
 
 
 def expand(text: str) -> str:
-    """Raises ConfigError for a variable that is not set."""
+    """Replace each `${oc.env:NAME}` in the text by its value. Raises ConfigError if a variable is not set."""
     value = resolved(text, path=("this launch",))
     return "" if value is None else str(value)

@@ -27,13 +27,16 @@ _STEPS, _MEAN, _VARIANCE, _LOW, _HIGH = range(5)  # the rows of a summary
 
 
 def summarise(x: np.ndarray, steps: float, kept: np.ndarray) -> np.ndarray:  # [D, N] each -> [5, D]
-    """The summary of the values that are `kept`, which stand for so many env steps."""
+    """Each entry's weight, mean, variance, least and greatest value, over the values where `kept` is true.
+
+    The weight is `steps`, the number of env steps that `x` was sampled from.
+    """
     low, high = x.min(1, where=kept, initial=np.inf), x.max(1, where=kept, initial=-np.inf)
     return np.stack([np.full(len(x), steps), x.mean(1, where=kept), x.var(1, where=kept), low, high])
 
 
 def are_usual(x: np.ndarray) -> np.ndarray:  # [N, D] -> [N]
-    """True for the rows that hold no outlier."""
+    """For each of N observations, whether none of its D entries is an outlier among these observations."""
     return _distances(x.T.astype(np.float64), np.zeros((5, x.shape[1]))).max(0) <= _OUTLYING
 
 

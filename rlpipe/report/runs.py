@@ -46,7 +46,8 @@ class Run:
     reason: str
     progress: Progress
     history: History = field(default_factory=dict)  # of a population's member
-    fresh: Score | None = None  # summary.json's score. Unfinished runs and those of earlier releases have none.
+    # The best policy's score on fresh episodes, from summary.json. It is None if that file has no score.
+    fresh: Score | None = None
 
     @property
     def metric(self) -> str:

@@ -19,7 +19,7 @@ from rlpipe.runs.folder import RunFolder
 from rlpipe.runs.remote import staging
 
 _STAMP, _RECORD = ".origin", ".origin.json"
-_WRITE_DELAY_S = 0.25  # from a row's timestamp to its arrival in the file
+_WRITE_DELAY_S = 0.25  # the most seconds between a metrics row's timestamp and its being written to disk
 
 
 class Origin:

@@ -138,7 +138,8 @@ class _Check:
                 raise self._refusal(place, text, "RLlib may take for a class to import")
         if self.misses_work_dir:
             self._check_paths(keys)
-        for place, text in texts:  # last, since only these import anything
+        # This check imports modules, so it runs only after all the others have passed.
+        for place, text in texts:
             if _is_code(place, text) and _key(place) != "env.id" and not self._is_allowed(_module(place, text)):
                 self._check_not_borrowed(place, text)
 

@@ -113,7 +113,10 @@ class Population(SweepTrials):
         return any(row and row.get("reached_goal") for row in rows)
 
     def _fitness(self, name: str) -> float | None:
-        """Of its latest weights, which a takeover copies. Its score is of its best ones, which may be long gone."""
+        """The member's last evaluation, which is of the weights that a takeover copies.
+
+        Its score would not do, because that is of its best weights, which may be much older.
+        """
         outcome = self.outcomes[name]
         if outcome.status != "finished" or outcome.last is None:
             return None
