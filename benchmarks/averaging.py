@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from rlpipe.config.playing import for_playing
-from rlpipe.runs.checkpoints import load_checkpoint
-from rlpipe.runs.scoring import score
+from rlpipe.runtime.scoring import score
+from rlpipe.store.checkpoints import load_checkpoint
 
 
 def main(episodes: int, run_dirs: list[str]) -> None:

@@ -10,11 +10,12 @@ from rlpipe.acting.agent import Agent
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.config import machine
-from rlpipe.core.group import Group
-from rlpipe.core.metrics import Tally
-from rlpipe.distributed.process import enter
-from rlpipe.envs.vector import Envs
+from rlpipe.learning.feeds import make_feed
 from rlpipe.learning.learner import Learner
+from rlpipe.runtime.ray.process import enter
+from rlpipe.sources.vector import Envs
+from rlpipe.spec.group import Group
+from rlpipe.spec.metrics import Tally
 
 
 def ceiling(workload: str, seconds: float) -> dict[str, float]:
@@ -23,7 +24,7 @@ def ceiling(workload: str, seconds: float) -> dict[str, float]:
     enter(job, threads=1)
     config, algorithm, width = job.config, algorithm_of(job), job.config.cluster.num_envs_per_env_runner
     envs, agent, learner = Envs(config.env, width), Agent(algorithm, width), Learner(algorithm, 0)
-    obs, rng, feed = envs.reset(0), np.random.default_rng(0), algorithm.make_feed(config, Group(), 0)
+    obs, rng, feed = envs.reset(0), np.random.default_rng(0), make_feed(algorithm, config, Group(), 0)
     feed.add(EnvRunner(job, 0).sample(), 0)
     sample, tally = feed.sample(), Tally()
     parts = {

@@ -104,8 +104,8 @@ def saving(stored: int = 1_000_000, steps_per_s: int = 1_000) -> dict[str, Any]:
     from rlpipe.config.compose import compose
     from rlpipe.config.preflight import prepare
     from rlpipe.learning.loop import LearnerLoop
-    from rlpipe.runs.claims import claimed
-    from rlpipe.runs.inline import InlineRunners
+    from rlpipe.runtime.inline import InlineRunners
+    from rlpipe.store.claims import claimed
 
     with tempfile.TemporaryDirectory(dir=ROOT / "outputs") as folder:
         job = prepare(

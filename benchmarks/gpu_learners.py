@@ -15,14 +15,14 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from rlpipe.algorithms.apex_dqn import ApexDQN
 from rlpipe.algorithms.r2d2 import R2D2
-from rlpipe.core import metrics
-from rlpipe.core.config import NetworkConfig, ReplayConfig
-from rlpipe.core.fragment import NO_ITEM, Fragment
-from rlpipe.core.spec import DiscreteActions, EnvSpec, ObsPart
 from rlpipe.learning.gpu_learner import GpuLearner
 from rlpipe.learning.learner import Learner
 from rlpipe.learning.updates import ThreadedUpdates, Updates
 from rlpipe.replay.buffer import ReplayBuffer
+from rlpipe.spec import metrics
+from rlpipe.spec.config import NetworkConfig, ReplayConfig
+from rlpipe.spec.fragment import NO_ITEM, Fragment
+from rlpipe.spec.spaces import DiscreteActions, EnvSpec, ObsPart
 
 _SECONDS = 3  # of each measurement
 _FRAMES = {"source_shape": (4, 84, 84), "channels_first": True, "stack": 4, "shift": (127.5,), "scale": (2 / 255,)}

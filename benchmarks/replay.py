@@ -18,12 +18,12 @@ from common import job_of, rate_of
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.compat.ray_local import local_ray
-from rlpipe.core.fragment import Fragment
-from rlpipe.core.job import Job
-from rlpipe.distributed.process import enter
-from rlpipe.distributed.sources import RemoteRunners
 from rlpipe.learning.loop import LearnerLoop
 from rlpipe.replay.buffer import ReplayBuffer
+from rlpipe.runtime.ray.process import enter
+from rlpipe.runtime.ray.sources import RemoteRunners
+from rlpipe.spec.fragment import Fragment
+from rlpipe.spec.job import Job
 
 _BATCH, _ROUNDS = 512, 3
 _RECORDED_STEPS = 4096

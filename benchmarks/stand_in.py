@@ -24,14 +24,14 @@ from rlpipe.algorithms.base import Loss
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
 from rlpipe.compat.kernels import copy_
 from rlpipe.compat.ray_local import local_ray
-from rlpipe.core.fragment import Arrays, Fragment
-from rlpipe.core.reports import SLICE_S
-from rlpipe.core.trees import tensors_of
-from rlpipe.distributed.process import enter
-from rlpipe.distributed.sources import RemoteRunners
 from rlpipe.learning.gpu_learner import GpuLearner
 from rlpipe.learning.loop import LearnerLoop
 from rlpipe.learning.updates import ThreadedUpdates
+from rlpipe.runtime.ray.process import enter
+from rlpipe.runtime.ray.sources import RemoteRunners
+from rlpipe.spec.fragment import Arrays, Fragment
+from rlpipe.spec.reports import SLICE_S
+from rlpipe.spec.trees import tensors_of
 
 _UPDATE_S, _STEPS_PER_S, _RUNNERS, _ROUNDS, _ROUND_S = 0.0025, 12_500, 8, 3, 10
 _RUN = ["env=atari", "network=nature_cnn", "network.precision=float32", "network.hidden=[]", "algorithm.batch_size=512"]

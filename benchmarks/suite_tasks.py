@@ -66,8 +66,8 @@ def make(name: str) -> Flat:
     """A task, or any Gymnasium id, as a user of Stable-Baselines3 would wrap it."""
     from rlpipe.config.compose import compose
     from rlpipe.config.environment import take_auto_keys
-    from rlpipe.core.config import EnvConfig, parse
-    from rlpipe.envs.gym import single_maker
+    from rlpipe.sources.gym import single_maker
+    from rlpipe.spec.config import EnvConfig, parse
 
     take_auto_keys(values := compose(TASKS.get(name, Task(f"env.id={name}", 0)).overrides)[0])
     env = single_maker(parse(EnvConfig, values["env"]))()

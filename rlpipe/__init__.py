@@ -27,14 +27,6 @@ if TYPE_CHECKING:
     from rlpipe.api.train import train as train
     from rlpipe.api.trainable import Trainable as Trainable
     from rlpipe.collector.collector import Collector as Collector
-    from rlpipe.core.callback import Callback as Callback
-    from rlpipe.core.callback import Run as Run
-    from rlpipe.core.errors import ConfigError as ConfigError
-    from rlpipe.core.errors import RunError as RunError
-    from rlpipe.core.fragment import Column as Column
-    from rlpipe.core.reports import Evaluation as Evaluation
-    from rlpipe.core.reports import Score as Score
-    from rlpipe.core.spec import EnvSpec as EnvSpec
     from rlpipe.networks.custom import Network as Network
     from rlpipe.networks.custom import make_network as make_network
     from rlpipe.networks.recurrent import Core as Core
@@ -42,8 +34,16 @@ if TYPE_CHECKING:
     from rlpipe.replay.rollouts import Steps as Steps
     from rlpipe.replay.sequences import Sequences as Sequences
     from rlpipe.replay.views import Transitions as Transitions
-    from rlpipe.runs.policy import Policy as Policy
-    from rlpipe.runs.policy import load_policy as load_policy
+    from rlpipe.runtime.policy import Policy as Policy
+    from rlpipe.runtime.policy import load_policy as load_policy
+    from rlpipe.spec.callback import Callback as Callback
+    from rlpipe.spec.callback import Run as Run
+    from rlpipe.spec.errors import ConfigError as ConfigError
+    from rlpipe.spec.errors import RunError as RunError
+    from rlpipe.spec.fragment import Column as Column
+    from rlpipe.spec.reports import Evaluation as Evaluation
+    from rlpipe.spec.reports import Score as Score
+    from rlpipe.spec.spaces import EnvSpec as EnvSpec
 
     __version__: str
 
@@ -54,14 +54,14 @@ _HOMES = {
     "ApexDPG": "algorithms.apex_dpg",
     "SAC": "algorithms.sac",
     "ApexDQN": "algorithms.apex_dqn",
-    "Callback": "core.callback",
+    "Callback": "spec.callback",
     "Collector": "collector.collector",
-    "Column": "core.fragment",
-    "ConfigError": "core.errors",
+    "Column": "spec.fragment",
+    "ConfigError": "spec.errors",
     "Core": "networks.recurrent",
     "Decision": "algorithms.base",
-    "EnvSpec": "core.spec",
-    "Evaluation": "core.reports",
+    "EnvSpec": "spec.spaces",
+    "Evaluation": "spec.reports",
     "IMPALA": "algorithms.impala",
     "Inputs": "algorithms.base",
     "Loss": "algorithms.base",
@@ -69,19 +69,19 @@ _HOMES = {
     "OffPolicy": "algorithms.off_policy",
     "OnPolicy": "algorithms.on_policy",
     "PPO": "algorithms.ppo",
-    "Policy": "runs.policy",
+    "Policy": "runtime.policy",
     "R2D2": "algorithms.r2d2",
     "Result": "api.train",
     "Rollouts": "replay.rollouts",
-    "Run": "core.callback",
-    "RunError": "core.errors",
-    "Score": "core.reports",
+    "Run": "spec.callback",
+    "RunError": "spec.errors",
+    "Score": "spec.reports",
     "Sequences": "replay.sequences",
     "Steps": "replay.rollouts",
     "Trainable": "api.trainable",
     "Transitions": "replay.views",
     "export_onnx": "api.export",
-    "load_policy": "runs.policy",
+    "load_policy": "runtime.policy",
     "make_network": "networks.custom",
     "resume": "api.train",
     "train": "api.train",

@@ -9,11 +9,11 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpipe.algorithms.modules import get_weights, make_module
-from rlpipe.core.config import EnvConfig, Experiment, NetworkConfig, ReplayConfig, parse
-from rlpipe.core.fragment import NO_ITEM, Fragment
-from rlpipe.core.job import Job
-from rlpipe.core.spec import DiscreteActions, EnvSpec, ObsPart
-from rlpipe.envs.vector import Envs
+from rlpipe.sources.vector import Envs
+from rlpipe.spec.config import EnvConfig, Experiment, NetworkConfig, ReplayConfig, parse
+from rlpipe.spec.fragment import NO_ITEM, Fragment
+from rlpipe.spec.job import Job
+from rlpipe.spec.spaces import DiscreteActions, EnvSpec, ObsPart
 
 RETURN_VECTORS = json.loads((Path(__file__).parent / "data" / "return_vectors.json").read_text())
 

@@ -13,11 +13,11 @@ from builders import make_job
 from running import PATIENCE_S, wait_until
 
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
-from rlpipe.core.fragment import Weights
-from rlpipe.distributed.redis import wire
-from rlpipe.distributed.redis.link import connect
-from rlpipe.distributed.redis.runner import RedisRunner
-from rlpipe.distributed.redis.source import RedisSource
+from rlpipe.runtime.redis import wire
+from rlpipe.runtime.redis.link import connect
+from rlpipe.runtime.redis.runner import RedisRunner
+from rlpipe.runtime.redis.source import RedisSource
+from rlpipe.spec.fragment import Weights
 
 PASSWORD = "s3cr/et@#:?word"  # with every character that means something in a URL
 

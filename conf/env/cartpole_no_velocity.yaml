@@ -1,7 +1,7 @@
 # @package _global_
 env:
   kind: gym
-  id: rlpipe.envs.cartpole:CartPoleNoVelocity-v1
+  id: CartPoleNoVelocity-v1
   kwargs: {}
   wrappers: []
   info_keys: []

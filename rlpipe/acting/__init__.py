@@ -1,1 +1,1 @@
-"""Env runners, the inference server and the evaluator, as plain objects that know nothing of Ray."""
+"""The driver that steps a source, with its players and observers. They know nothing of Ray."""

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.acting.tracing import Tracer
 from rlpipe.algorithms.base import BaseAlgorithm, Decision, Inputs
 from rlpipe.algorithms.modules import make_module
-from rlpipe.core.spec import Observation
+from rlpipe.engine.tracing import Tracer
 from rlpipe.networks.choices import mask_of, opened
+from rlpipe.spec.spaces import Observation
 
 _Outputs = tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]
 _Replay = Callable[[list[Tensor]], _Outputs]
@@ -122,7 +122,7 @@ class Agent:
         return outputs
 
     def _record(self, inputs: Inputs, flat: list[Tensor]) -> _Replay:
-        from rlpipe.compat.tape import Tape  # late, since it may not load
+        from rlpipe.engine.tape import Tape  # late, since it may not load
 
         names: list[str] = []
 

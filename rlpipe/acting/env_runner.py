@@ -7,13 +7,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from rlpipe.acting.runner import ACT, ENVIRONMENT, RECORD, Runner
-from rlpipe.core import metrics
-from rlpipe.core.fragment import Arrays
-from rlpipe.core.job import Job, seed_global_generators
-from rlpipe.core.spec import Observation
-from rlpipe.envs.info import successes, tally_info
-from rlpipe.envs.restarts import CAUSE
-from rlpipe.envs.vector import Envs, Step
+from rlpipe.sources.info import successes, tally_info
+from rlpipe.sources.restarts import CAUSE
+from rlpipe.sources.vector import Envs, Step
+from rlpipe.spec import metrics
+from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.job import Job, seed_global_generators
+from rlpipe.spec.spaces import Observation
 
 
 class Explorer(Protocol):

@@ -11,17 +11,17 @@ import numpy as np
 from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.base import BaseAlgorithm, Decision
 from rlpipe.algorithms.modules import make_module, set_weights
-from rlpipe.core.config import EnvConfig, EvaluationConfig
-from rlpipe.core.fragment import Arrays
-from rlpipe.core.job import Stream, derive_seed, seed_global_generators
-from rlpipe.core.reports import Counters, Evaluation
-from rlpipe.core.rivals import Pool
-from rlpipe.core.spec import EnvSpec
-from rlpipe.envs.games import Games
-from rlpipe.envs.info import successes, values_in
-from rlpipe.envs.restarts import CAUSE
-from rlpipe.envs.vector import Envs
 from rlpipe.networks.encoder import use_cpu_kernels
+from rlpipe.sources.games import Games
+from rlpipe.sources.info import successes, values_in
+from rlpipe.sources.restarts import CAUSE
+from rlpipe.sources.vector import Envs
+from rlpipe.spec.config import EnvConfig, EvaluationConfig
+from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.job import Stream, derive_seed, seed_global_generators
+from rlpipe.spec.reports import Counters, Evaluation
+from rlpipe.spec.rivals import Pool
+from rlpipe.spec.spaces import EnvSpec
 
 
 class Played:

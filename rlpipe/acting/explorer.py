@@ -8,15 +8,15 @@ import numpy as np
 from torch import nn
 
 from rlpipe.acting.agent import Agent, decide_together
-from rlpipe.acting.tracing import Tracer
 from rlpipe.algorithms.base import Algorithm, Decision, Postprocessor
 from rlpipe.algorithms.modules import algorithm_of, can_record, set_weights
 from rlpipe.algorithms.reward_unit import within_limit
-from rlpipe.core.fragment import Arrays, Weights
-from rlpipe.core.job import Job, Stream, derive_seed
-from rlpipe.core.metrics import Tally
-from rlpipe.core.spec import Observation
+from rlpipe.engine.tracing import Tracer
 from rlpipe.networks.encoder import use_cpu_kernels
+from rlpipe.spec.fragment import Arrays, Weights
+from rlpipe.spec.job import Job, Stream, derive_seed
+from rlpipe.spec.metrics import Tally
+from rlpipe.spec.spaces import Observation
 
 
 class LocalExplorer:

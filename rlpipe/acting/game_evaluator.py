@@ -17,10 +17,10 @@ from rlpipe.acting.players import (
     saved_player,
 )
 from rlpipe.algorithms.base import BaseAlgorithm
-from rlpipe.core.config import EnvConfig, EvaluationConfig
-from rlpipe.core.reports import Evaluation
-from rlpipe.core.rivals import Pool, performance_rating
-from rlpipe.envs.games import Episode, Games, Turns
+from rlpipe.sources.games import Episode, Games, Turns
+from rlpipe.spec.config import EnvConfig, EvaluationConfig
+from rlpipe.spec.reports import Evaluation
+from rlpipe.spec.rivals import Pool, performance_rating
 
 _POLICY = 0  # its index among the players
 

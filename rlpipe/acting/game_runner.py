@@ -10,11 +10,11 @@ from rlpipe.acting.players import Player, act_in_seats, saved_player
 from rlpipe.acting.runner import ACT, ENVIRONMENT, Runner
 from rlpipe.acting.streams import Streams
 from rlpipe.algorithms.modules import algorithm_of, device_for, set_weights
-from rlpipe.core import metrics
-from rlpipe.core.fragment import Arrays, Weights, under
-from rlpipe.core.job import Job, Stream, derive_seed, seed_global_generators
-from rlpipe.core.rivals import Rival
-from rlpipe.envs.games import Episode, Games, Turns
+from rlpipe.sources.games import Episode, Games, Turns
+from rlpipe.spec import metrics
+from rlpipe.spec.fragment import Arrays, Weights, under
+from rlpipe.spec.job import Job, Stream, derive_seed, seed_global_generators
+from rlpipe.spec.rivals import Rival
 
 _POLICY = -1  # in the seating
 

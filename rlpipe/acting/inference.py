@@ -8,11 +8,11 @@ import numpy as np
 
 from rlpipe.acting.explorer import LocalExplorer, act_together
 from rlpipe.algorithms.modules import algorithm_of, device_for, make_module, set_weights
-from rlpipe.core.errors import WorkerLost
-from rlpipe.core.fragment import Arrays, Turn, Weights
-from rlpipe.core.job import Job
-from rlpipe.core.metrics import Tally
-from rlpipe.core.spec import Observation
+from rlpipe.spec.errors import WorkerLost
+from rlpipe.spec.fragment import Arrays, Turn, Weights
+from rlpipe.spec.job import Job
+from rlpipe.spec.metrics import Tally
+from rlpipe.spec.spaces import Observation
 
 
 @dataclass

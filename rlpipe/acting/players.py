@@ -11,10 +11,10 @@ from torch import nn
 from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.base import BaseAlgorithm, Decision
 from rlpipe.algorithms.modules import make_module, set_weights
-from rlpipe.core.errors import RunError, describe
-from rlpipe.core.fragment import Arrays
-from rlpipe.core.spec import MASK
-from rlpipe.envs.games import Games, Turns
+from rlpipe.sources.games import Games, Turns
+from rlpipe.spec.errors import RunError, describe
+from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.spaces import MASK
 
 Choose = Callable[[Decision[np.ndarray], np.ndarray | None], np.ndarray]  # also given the mask [N, options]
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from rlpipe.compat.fallbacks import dropped
-from rlpipe.core import metrics
-from rlpipe.core.calls import read_calls
-from rlpipe.core.fragment import Arrays, Fragment
-from rlpipe.core.job import Job, Stream, derive_seed
-from rlpipe.core.stopwatch import Stopwatch
-from rlpipe.envs.bounds import far_outside
-from rlpipe.envs.games import Games
-from rlpipe.envs.vector import Envs
+from rlpipe.sources.bounds import far_outside
+from rlpipe.sources.games import Games
+from rlpipe.sources.vector import Envs
+from rlpipe.spec import metrics
+from rlpipe.spec.calls import read_calls
+from rlpipe.spec.fragment import Arrays, Fragment
+from rlpipe.spec.job import Job, Stream, derive_seed
+from rlpipe.spec.stopwatch import Stopwatch
 
 _CHECK_BOUNDS_EVERY = 16  # fragments
 _RUNGS = 4  # of the ladder, in the metrics

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rlpipe.core.errors import RunError
-from rlpipe.core.fragment import Arrays
+from rlpipe.spec.errors import RunError
+from rlpipe.spec.fragment import Arrays
 
 _BACKLOG = 4  # fragments that wait in one stream
 _LONGEST_LEAD = 50_000  # rows by which one agent may get ahead of another

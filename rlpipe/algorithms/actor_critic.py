@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from rlpipe.algorithms.base import Inputs
 from rlpipe.algorithms.on_policy import OnPolicySettings
 from rlpipe.algorithms.reward_unit import add_reward_unit, as_input
-from rlpipe.core.actions import DiscreteActions
-from rlpipe.core.config import Count, Fraction, NetworkConfig, NonNegative, Positive
-from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.moments import Moments
 from rlpipe.networks.recurrent import CoreChoice, make_core
 from rlpipe.replay.rollouts import Rollouts
+from rlpipe.spec.actions import DiscreteActions
+from rlpipe.spec.config import Count, Fraction, NetworkConfig, NonNegative, Positive
+from rlpipe.spec.spaces import EnvSpec
 
 
 class PPOSettings(OnPolicySettings):

@@ -15,14 +15,14 @@ from rlpipe.algorithms.bandit import Bandit
 from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.q_learning import is_current
 from rlpipe.algorithms.r2d2 import R2D2, R2D2Settings, RecurrentQ
-from rlpipe.core.config import Count, Fraction, NetworkConfig, Positive
-from rlpipe.core.fragment import Arrays, Column
-from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.layers import Dense, ValueHead
 from rlpipe.networks.novelty import Cells, EpisodicNovelty, LifelongNovelty
 from rlpipe.ops.losses import sequence_priority
 from rlpipe.replay.sequences import Sequences
+from rlpipe.spec.config import Count, Fraction, NetworkConfig, Positive
+from rlpipe.spec.fragment import Arrays, Column
+from rlpipe.spec.spaces import EnvSpec
 
 _WEIGHT_OF_COSTS = 1e-3  # of a reward's unit, beside the bonus
 _LEAST_DEVIATION = 0.1  # of the bandit's returns, or slight costs would settle its choice before any prize is found

@@ -8,11 +8,11 @@ from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.clock import in_use
 from rlpipe.algorithms.continuous import Continuous, ContinuousSettings, Critic
 from rlpipe.algorithms.reward_unit import add_reward_unit
-from rlpipe.core.config import NetworkConfig, NonNegative
-from rlpipe.core.fragment import Arrays
-from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.custom import make_network
 from rlpipe.replay.views import Transitions
+from rlpipe.spec.config import NetworkConfig, NonNegative
+from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.spaces import EnvSpec
 
 _NOISE_CLIP = 2.5  # deviations, as in TD3
 

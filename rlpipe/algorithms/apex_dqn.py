@@ -11,12 +11,12 @@ from rlpipe.algorithms.clock import in_use
 from rlpipe.algorithms.off_policy import as_priorities, n_step_target
 from rlpipe.algorithms.q_learning import QLearning, QSettings, is_current
 from rlpipe.algorithms.reward_unit import add_reward_unit
-from rlpipe.core.config import NetworkConfig
-from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.layers import QHead
 from rlpipe.replay.views import Transitions
+from rlpipe.spec.config import NetworkConfig
+from rlpipe.spec.spaces import EnvSpec
 
 
 class QNetwork(nn.Module):

@@ -11,17 +11,16 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from rlpipe.algorithms.clock import Clock
-from rlpipe.core.config import Count, Experiment, Fraction, NetworkConfig, Positive, ReplayConfig, parse
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.fragment import Arrays, Column
-from rlpipe.core.group import Group
-from rlpipe.core.opt_in import OptIn
-from rlpipe.core.section import ScheduledSection
-from rlpipe.core.spec import EnvSpec
-from rlpipe.core.targets import as_target, import_subclass
-from rlpipe.core.trees import node
 from rlpipe.ops.adam import Adam
-from rlpipe.replay.feed import Feed
+from rlpipe.spec.config import Count, Experiment, Fraction, NetworkConfig, Positive, ReplayConfig, parse
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.fragment import Arrays, Column
+from rlpipe.spec.group import Group
+from rlpipe.spec.opt_in import OptIn
+from rlpipe.spec.section import ScheduledSection
+from rlpipe.spec.spaces import EnvSpec
+from rlpipe.spec.targets import as_target, import_subclass
+from rlpipe.spec.trees import node
 
 
 class Settings(ScheduledSection):
@@ -193,12 +192,6 @@ class Algorithm(BaseAlgorithm[S, M]):
 
     @abstractmethod
     def make_postprocessor(self) -> Postprocessor: ...
-
-    @abstractmethod
-    def make_feed(self, config: Experiment, group: Group, seed: int) -> Feed: ...
-
-    def retune_feed(self, feed: Any, replay: ReplayConfig) -> None:
-        """Keep the feed to the schedules."""
 
     def extra_columns(self) -> dict[str, Column]:
         """The notes of `explore` that are stored with every step. `loss` finds them in `batch.notes`."""

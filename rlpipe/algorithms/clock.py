@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlpipe.core.section import ScheduledSection
+from rlpipe.spec.section import ScheduledSection
 
 
 class Clock:

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from rlpipe.algorithms.base import M
 from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings, as_priorities, n_step_target
 from rlpipe.compat.kernels import lerp_
-from rlpipe.core.config import Fraction, NetworkConfig
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.spec import BoxActions, EnvSpec
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.encoder import MLP_HIDDEN
 from rlpipe.networks.layers import Dense, ValueHead
+from rlpipe.spec.config import Fraction, NetworkConfig
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.spaces import BoxActions, EnvSpec
 
 
 class ContinuousSettings(OffPolicySettings):

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from rlpipe.algorithms.actor_critic import ActorCritic, in_reward_units
 from rlpipe.algorithms.ppo import PPO
-from rlpipe.core.config import Experiment
-from rlpipe.core.group import Group
 from rlpipe.ops import v_trace
 from rlpipe.replay.queue import RolloutQueue
 from rlpipe.replay.rollouts import Rollouts, Steps
+from rlpipe.spec.config import Experiment
+from rlpipe.spec.group import Group
 
 
 class IMPALA(PPO):

@@ -6,11 +6,11 @@ from torch import nn
 
 from rlpipe.algorithms.base import Algorithm, BaseAlgorithm, make_algorithm
 from rlpipe.algorithms.reward_unit import add_reward_limit
-from rlpipe.core.config import Experiment
-from rlpipe.core.fragment import Arrays
-from rlpipe.core.job import Job
-from rlpipe.core.opt_in import OptIn
 from rlpipe.networks.custom import mark_frozen_scalers
+from rlpipe.spec.config import Experiment
+from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.job import Job
+from rlpipe.spec.opt_in import OptIn
 
 
 def algorithm_of(job: Job) -> Algorithm:

@@ -8,15 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Algorithm, M, Settings
-from rlpipe.core.config import Count, Experiment, ReplayConfig
-from rlpipe.core.errors import ConfigError, DivergedError
-from rlpipe.core.fragment import NO_ITEM, UNRATED, Arrays
-from rlpipe.core.group import Group
 from rlpipe.ops.returns import n_step_return
-from rlpipe.replay.on_device import replay_device
-from rlpipe.replay.shard import Shard
 from rlpipe.replay.sizes import expected_row_bytes
 from rlpipe.replay.views import TransitionView, View
+from rlpipe.spec.config import Count, Experiment, ReplayConfig
+from rlpipe.spec.errors import ConfigError, DivergedError
+from rlpipe.spec.fragment import NO_ITEM, UNRATED, Arrays
 
 
 class OffPolicySettings(Settings):
@@ -64,35 +61,6 @@ class OffPolicy(Algorithm[R, M]):
 
     def make_postprocessor(self) -> "_Items":
         return _Items(self)
-
-    def make_feed(self, config: Experiment, group: Group, seed: int) -> Shard:
-        from rlpipe.replay.buffer import ReplayBuffer  # late, since numba takes 50 MB and only a learner needs it
-
-        replay = config.replay.model_copy(update={"capacity": config.replay.capacity // group.size})
-        device = replay_device(config, self.spec, replay.capacity)
-        buffer = ReplayBuffer(self.spec, replay, self.view(), seed, self.extra_columns(), device)
-        layout = f"{buffer.window.before} rows before, {buffer.window.after} after, state from {self.state_lag()}"
-        layout += "".join(f", {name} {list(c.shape)} {c.dtype}" for name, c in sorted(self.extra_columns().items()))
-        if replay.demonstrations is None:
-            return Shard(buffer, replay, self.settings.batch_size, group, layout)
-        from rlpipe.envs.dataset import demonstrations
-        from rlpipe.replay.demonstrations import TaughtShard
-
-        def make_buffer(capacity: int) -> ReplayBuffer:
-            sized = replay.model_copy(update={"capacity": capacity})
-            return ReplayBuffer(self.spec, sized, self.view(), seed + 1, self.extra_columns(), device)
-
-        shard = TaughtShard(buffer, replay, self.settings.batch_size, group, layout)
-        state_size = 0 if self.state_lag() is None else self.state_size
-        shard.load_demonstrations(demonstrations(config, self.spec), make_buffer, self.learning_reward, state_size)
-        return shard
-
-    def retune_feed(self, feed: Shard, replay: ReplayConfig) -> None:
-        feed.buffer.view = self.view()  # it discounts rewards as it samples
-        scheduled = replay.values_at(self.run_clock.env_steps)
-        feed.demonstration_share = scheduled.get("demonstration_share", replay.demonstration_share)
-        if replay.prioritized:
-            feed.buffer.beta = scheduled.get("beta", replay.beta)
 
     def check(self, config: Experiment) -> None:
         cluster, replay, window = config.cluster, config.replay, self.view().window(self.spec)

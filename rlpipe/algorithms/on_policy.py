@@ -9,12 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Algorithm, Decision, M, Settings
-from rlpipe.core.config import Count, Experiment, Whole
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.fragment import NO_ITEM, Arrays
-from rlpipe.core.group import Group
-from rlpipe.replay.queue import RolloutQueue
-from rlpipe.replay.rollouts import Rollouts, Steps
+from rlpipe.spec.config import Count, Experiment, Whole
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.fragment import NO_ITEM, Arrays
 
 
 class OnPolicySettings(Settings):
@@ -54,14 +51,6 @@ class OnPolicy(Algorithm[P, M]):
 
     def make_postprocessor(self) -> "_Notes":
         return _Notes(self)
-
-    def make_feed(self, config: Experiment, group: Group, seed: int) -> RolloutQueue:
-        cluster, settings = config.cluster, self.settings
-        fragments = cluster.runners_per_learner
-        envs = fragments * cluster.num_envs_per_env_runner
-        minibatches = max(1, envs * group.size * cluster.rollout_fragment_length // settings.batch_size)
-        view, minibatches = (Rollouts, min(minibatches, envs)) if self.time_major else (Steps, minibatches)
-        return RolloutQueue(fragments, minibatches, settings.num_epochs, settings.max_policy_lag, seed, view)
 
     def check(self, config: Experiment) -> None:
         if config.replay.enabled:

@@ -10,16 +10,16 @@ from rlpipe.algorithms.actor_critic import ActorCritic, PPOSettings, RecurrentAc
 from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.modules import make_module
 from rlpipe.algorithms.on_policy import OnPolicy
-from rlpipe.core.config import Experiment, NetworkConfig
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.fragment import Arrays
-from rlpipe.core.group import Group
-from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.distributions import policy_over
 from rlpipe.networks.moments import Moments
 from rlpipe.ops import approximate_kl, clipped_surrogate, lambda_return, truncated_surrogate
 from rlpipe.replay.rollouts import Rollouts, Steps
+from rlpipe.spec.config import Experiment, NetworkConfig
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.group import Group
+from rlpipe.spec.spaces import EnvSpec
 
 _VALUE_MEMORY = 20  # rounds that the scale of the values looks back on
 _SMALLEST_ADVANTAGE_SCALE = 0.5  # of the returns' deviation

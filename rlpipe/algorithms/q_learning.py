@@ -12,15 +12,15 @@ from rlpipe.algorithms.base import Decision, M, Optimizer
 from rlpipe.algorithms.clock import in_use
 from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings
 from rlpipe.compat.kernels import copy_
-from rlpipe.core.actions import BoxActions, DiscreteActions, FactoredActions
-from rlpipe.core.config import Count, Fraction, NetworkConfig, NonNegative, Positive
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.fragment import Arrays
-from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import FORBIDDEN, ActionValues
 from rlpipe.ops import advantage_learning_target, huber
 from rlpipe.ops.adam import Adam
 from rlpipe.ops.rmsprop import CentredRMSProp
+from rlpipe.spec.actions import BoxActions, DiscreteActions, FactoredActions
+from rlpipe.spec.config import Count, Fraction, NetworkConfig, NonNegative, Positive
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.spaces import EnvSpec
 
 
 class QSettings(OffPolicySettings):

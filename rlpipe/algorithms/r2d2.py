@@ -10,9 +10,6 @@ from torch import Tensor, nn
 from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.q_learning import QLearning, QSettings, is_current
 from rlpipe.algorithms.reward_unit import add_reward_unit, as_input
-from rlpipe.core.config import Count, Fraction, NetworkConfig, ReplayConfig, Whole
-from rlpipe.core.fragment import NO_ITEM
-from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.choices import mask_of
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.layers import QHead
@@ -22,6 +19,9 @@ from rlpipe.ops.rescaling import rescale, unscale
 from rlpipe.ops.returns import n_step_return
 from rlpipe.replay.sequences import Sequences, SequenceView
 from rlpipe.replay.sizes import state_bytes
+from rlpipe.spec.config import Count, Fraction, NetworkConfig, ReplayConfig, Whole
+from rlpipe.spec.fragment import NO_ITEM
+from rlpipe.spec.spaces import EnvSpec
 
 
 class R2D2Settings(QSettings):

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.continuous import Continuous, ContinuousSettings, Critic
 from rlpipe.algorithms.reward_unit import add_reward_unit
-from rlpipe.core.config import NetworkConfig, Positive
-from rlpipe.core.fragment import Arrays
-from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.distributions import Squashed
 from rlpipe.networks.layers import ValueHead
 from rlpipe.replay.views import Transitions
+from rlpipe.spec.config import NetworkConfig, Positive
+from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.spaces import EnvSpec
 
 _LOG_STD_RANGE = -10, 2
 

@@ -13,16 +13,16 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from rlpipe.core import metrics as m
-from rlpipe.core.config import Experiment
-from rlpipe.core.errors import warn
-from rlpipe.core.job import Job
-from rlpipe.core.metrics import Row
-from rlpipe.core.reports import Score
-from rlpipe.core.streams import say
-from rlpipe.core.targets import is_local, targets_in
-from rlpipe.runs.callbacks import Printed
-from rlpipe.runs.trial import Report
+from rlpipe.runtime.callbacks import Printed
+from rlpipe.runtime.trial import Report
+from rlpipe.spec import metrics as m
+from rlpipe.spec.config import Experiment
+from rlpipe.spec.console import say
+from rlpipe.spec.errors import warn
+from rlpipe.spec.job import Job
+from rlpipe.spec.metrics import Row
+from rlpipe.spec.reports import Score
+from rlpipe.spec.targets import is_local, targets_in
 
 _PLAIN_LINE_EVERY_S = 10
 _WAITS_A_LOT = 0.3

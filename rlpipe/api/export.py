@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.objects import as_targets
 from rlpipe.interop.onnx_file import write_onnx
-from rlpipe.runs.policy import for_acting
+from rlpipe.runtime.policy import for_acting
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.objects import as_targets
 
 
 def export_onnx(

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from rlpipe.api.interrupts import Interrupted, Interrupts
 from rlpipe.config.compose import key_of
-from rlpipe.core import resources
-from rlpipe.core.errors import RunError
-from rlpipe.core.job import Job
-from rlpipe.core.streams import forgiving_console
-from rlpipe.distributed.connect import connect
-from rlpipe.runs.folder import new_run_dir
-from rlpipe.runs.orphans import no_orphans
-from rlpipe.runs.trust import Trust, mark_as_own
+from rlpipe.runtime.ray.connect import connect
+from rlpipe.spec import resources
+from rlpipe.spec.console import forgiving_console
+from rlpipe.spec.errors import RunError
+from rlpipe.spec.job import Job
+from rlpipe.store.folder import new_run_dir
+from rlpipe.store.orphans import no_orphans
+from rlpipe.store.trust import Trust, mark_as_own
 from rlpipe.sweeps.folder import SweepFolder
 from rlpipe.sweeps.grammar import amend, read
 from rlpipe.sweeps.jobs import Jobs, at_a_time
@@ -115,7 +115,7 @@ def _run_on_ray(sweep: Sweep, trials: SweepTrials, samples: list[Job], grace: in
     with connect(samples[0], concurrency * max(map(resources.num_processes, clusters)), num_gpus):
         import ray
 
-        from rlpipe.distributed.tune import run_experiment
+        from rlpipe.runtime.ray.tune import run_experiment
 
         if clusters[0].address and not sweep.config.max_concurrent:
             available = ray.cluster_resources()

@@ -12,22 +12,22 @@ from rlpipe.config.callbacks import add_objects
 from rlpipe.config.from_python import Overrides, compose_from_python, read_overrides
 from rlpipe.config.preflight import prepare
 from rlpipe.config.resume import resumed_job
-from rlpipe.core.callback import Callback
-from rlpipe.core.errors import ConfigError, RunError, warn
-from rlpipe.core.job import Job, in_work_dir
-from rlpipe.core.metrics import Row
-from rlpipe.core.objects import as_targets
-from rlpipe.core.reports import Score
-from rlpipe.core.resources import num_gpus, num_processes
-from rlpipe.core.streams import forgiving_console
-from rlpipe.distributed.connect import connect, head_start
-from rlpipe.distributed.runtimes import make_workers
-from rlpipe.runs.callbacks import hand_back_states
-from rlpipe.runs.claims import claimed
-from rlpipe.runs.folder import RunFolder, Status, new_run_dir
-from rlpipe.runs.orphans import no_orphans
-from rlpipe.runs.trial import Trial
-from rlpipe.runs.trust import Trust
+from rlpipe.runtime.callbacks import hand_back_states
+from rlpipe.runtime.ray.connect import connect, head_start
+from rlpipe.runtime.runtimes import make_workers
+from rlpipe.runtime.trial import Trial
+from rlpipe.spec.callback import Callback
+from rlpipe.spec.console import forgiving_console
+from rlpipe.spec.errors import ConfigError, RunError, warn
+from rlpipe.spec.job import Job, in_work_dir
+from rlpipe.spec.metrics import Row
+from rlpipe.spec.objects import as_targets
+from rlpipe.spec.reports import Score
+from rlpipe.spec.resources import num_gpus, num_processes
+from rlpipe.store.claims import claimed
+from rlpipe.store.folder import RunFolder, Status, new_run_dir
+from rlpipe.store.orphans import no_orphans
+from rlpipe.store.trust import Trust
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ def _run_inline(job: Job, console: Console) -> None:
 def _run_on_ray(job: Job, console: Console) -> None:
     cluster = job.config.cluster
     with connect(job, num_processes(cluster), num_gpus(cluster)):
-        from rlpipe.distributed.tune import run_trial
+        from rlpipe.runtime.ray.tune import run_trial
 
         try:
             run_trial(job, console.show, warn)

@@ -14,13 +14,13 @@ from rlpipe.config.from_python import compose_from_python
 from rlpipe.config.mapping import Entry, read_entries
 from rlpipe.config.preflight import prepare
 from rlpipe.config.resume import resumed_job
-from rlpipe.core.errors import ConfigError, RunError, warn
-from rlpipe.core.job import Job
-from rlpipe.core.objects import put
-from rlpipe.core.targets import Given, targets_in
-from rlpipe.distributed.tune import JobTrainable, bundles, shortfall
-from rlpipe.runs import remote
-from rlpipe.runs.claims import claimed
+from rlpipe.runtime.ray.tune import JobTrainable, bundles, shortfall
+from rlpipe.spec.errors import ConfigError, RunError, warn
+from rlpipe.spec.job import Job
+from rlpipe.spec.objects import put
+from rlpipe.spec.targets import Given, targets_in
+from rlpipe.store import remote
+from rlpipe.store.claims import claimed
 
 _POINTER = "run_dir.txt"
 

@@ -3,7 +3,7 @@
 import argparse
 from typing import NoReturn
 
-from rlpipe.core.errors import ConfigError
+from rlpipe.spec.errors import ConfigError
 
 TRUST_HELP = "let the run call whatever code it names, and read the environment variables that it names"
 

@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from rlpipe.api.interrupts import Interrupted
 from rlpipe.cli import commands
-from rlpipe.core.errors import ConfigError, RunError, print_error
-from rlpipe.core.streams import forgiving_console
+from rlpipe.spec.console import forgiving_console
+from rlpipe.spec.errors import ConfigError, RunError, print_error
 
 
 def main() -> None:

@@ -17,12 +17,12 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from rlpipe.collector.policies import pack_policy, pack_update
 from rlpipe.collector.worker import Batch, CollectorWorker, Recipe, join
 from rlpipe.compat.ray_local import local_ray
-from rlpipe.core.config import Count, NonNegative, Positive, Section, Whole, parse
-from rlpipe.core.errors import ConfigError, RunError, describe
-from rlpipe.core.pickling import dumps
-from rlpipe.core.resources import MOST_WORKERS_PER_CORE
-from rlpipe.distributed.supervision import START_UP_S_PER_PROCESS, Supervised, due, end, no_answer, take_all
-from rlpipe.envs.hangs import Hung
+from rlpipe.runtime.ray.supervision import START_UP_S_PER_PROCESS, Supervised, due, end, no_answer, take_all
+from rlpipe.sources.hangs import Hung
+from rlpipe.spec.config import Count, NonNegative, Positive, Section, Whole, parse
+from rlpipe.spec.errors import ConfigError, RunError, describe
+from rlpipe.spec.pickling import dumps
+from rlpipe.spec.resources import MOST_WORKERS_PER_CORE
 
 _START_UP_S = 60
 

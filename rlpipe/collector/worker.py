@@ -15,7 +15,7 @@ import optree
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from rlpipe.collector.policies import PolicyCopy, is_module
-from rlpipe.core.job import Stream, allow_imports_from, derive_seed
+from rlpipe.spec.job import Stream, allow_imports_from, derive_seed
 
 _PER_STEP = ("obs", "action", "reward", "terminated", "truncated", "next_obs", "extras")
 # Dicts and tuples are nests. A list is one array, such as a row of actions.

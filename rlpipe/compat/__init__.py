@@ -1,1 +1,1 @@
-"""Every private name of another library, each with its reason."""
+"""What rests on the private names of other libraries or on the operating system, each with its reason."""

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
-from rlpipe.core.errors import describe, warn
+from rlpipe.spec.errors import describe, warn
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -22,11 +22,11 @@ from importlib import import_module
 from pathlib import Path
 
 from rlpipe.compat import fork_client
+from rlpipe.compat.environ import variables
 from rlpipe.compat.fallbacks import warning_for
+from rlpipe.compat.parent import die_with_parent
 from rlpipe.compat.ray_local import FORKS, SETTINGS, forget_token
-from rlpipe.core.environ import variables
-from rlpipe.core.errors import warn
-from rlpipe.core.parent import die_with_parent
+from rlpipe.spec.errors import warn
 
 _WORKER = "ray._private.workers.default_worker"  # what Ray runs as a worker
 

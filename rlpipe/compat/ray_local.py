@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.compat import fork_client
+from rlpipe.compat.environ import undone_by
 from rlpipe.compat.fallbacks import optional
-from rlpipe.core.environ import undone_by
-from rlpipe.core.errors import RunError, describe
+from rlpipe.spec.errors import RunError, describe
 
 TUNE_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -38,7 +38,7 @@ SETTINGS = TUNE_SETTINGS | {
 }
 # Runs one of Ray's agents as if only Ray's minimal install were there.
 _LEAN = (
-    "import runpy, sys; from rlpipe.core.parent import die_with_parent; die_with_parent(); "
+    "import runpy, sys; from rlpipe.compat.parent import die_with_parent; die_with_parent(); "
     "sys.modules.update(dict.fromkeys(['aiohttp_cors', 'grpc', 'opencensus', 'prometheus_client'])); "
     "del sys.argv[0]; sys.path[0] = sys.argv[0].rpartition('/')[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 )

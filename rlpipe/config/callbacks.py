@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlpipe.core.callback import Callback
-from rlpipe.core.errors import ConfigError, describe, suggest
-from rlpipe.core.plain import to_plain
-from rlpipe.core.targets import LOCAL, Given, import_target, is_local
-from rlpipe.runs.callbacks import build_callbacks, class_name
+from rlpipe.runtime.callbacks import build_callbacks, class_name
+from rlpipe.spec.callback import Callback
+from rlpipe.spec.errors import ConfigError, describe, suggest
+from rlpipe.spec.plain import to_plain
+from rlpipe.spec.targets import LOCAL, Given, import_target, is_local
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 

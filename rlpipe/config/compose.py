@@ -21,9 +21,9 @@ from pydantic import BaseModel
 
 from rlpipe.compat.hydra_names import Read, own_loader
 from rlpipe.config.references import with_references
-from rlpipe.core.config import Experiment
-from rlpipe.core.errors import ConfigError, suggest
-from rlpipe.core.variables import hidden, names_in, values_of
+from rlpipe.spec.config import Experiment
+from rlpipe.spec.errors import ConfigError, suggest
+from rlpipe.spec.variables import hidden, names_in, values_of
 
 CONFIG_PATH = "pkg://rlpipe.conf"
 _PATH_KEYS = ("run_dir", "init_from", "work_dir", "transport.url")
@@ -40,7 +40,7 @@ def compose(
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The config, and the choice made in each group. Calls that share `files` read each YAML file once.
 
-    Interpolations are resolved, but references to environment variables stay: `core.variables.resolved` reads them.
+    Interpolations are resolved, but references to environment variables stay: `spec.variables.resolved` reads them.
     """
     with _loading(overrides, make_loader(config_dir, files), config_name) as config:
         choices = {str(group): str(choice) for group, choice in config.hydra.runtime.choices.items()}

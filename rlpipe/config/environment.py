@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.config import games, machine
-from rlpipe.core.config import EnvConfig, Experiment, parse
-from rlpipe.core.errors import ConfigError, suggest
-from rlpipe.core.spec import EnvSpec
+from rlpipe.spec.config import EnvConfig, Experiment, parse
+from rlpipe.spec.errors import ConfigError, suggest
+from rlpipe.spec.spaces import EnvSpec
 
 if TYPE_CHECKING:
     from rlpipe.algorithms.base import BaseAlgorithm
-    from rlpipe.envs.probe import Probe
+    from rlpipe.sources.probe import Probe
 
 _AUTO_KEYS = (
     "env.factored_actions",
@@ -63,8 +63,8 @@ def settle_for_code(
 def fit_to_env(values: dict[str, Any], auto: list[str], warn: Warn, resumes: bool, sizes: bool) -> tuple[EnvSpec, int]:
     """Try the environment out, and settle in `values` what depends on it. Also returns its number of agents."""
     from rlpipe.algorithms.base import algorithm_class
-    from rlpipe.envs.probe import probe
-    from rlpipe.envs.vector import Envs
+    from rlpipe.sources.probe import probe
+    from rlpipe.sources.vector import Envs
 
     env, kind = values["env"], algorithm_class(values["algorithm"])
     if (finds_mask := env.get("action_mask", "auto") == "auto") and kind.workers:
@@ -143,9 +143,9 @@ def fit_sizes(values: dict[str, Any], config: Experiment, found: "Probe", warn: 
 
 
 def check_evaluation_env(config: Experiment, spec: EnvSpec) -> None:
-    from rlpipe.envs.games import Games
-    from rlpipe.envs.vector import Envs
-    from rlpipe.runs.evaluators import opponent_of
+    from rlpipe.runtime.evaluators import opponent_of
+    from rlpipe.sources.games import Games
+    from rlpipe.sources.vector import Envs
 
     env = config.evaluation.env_like(config.env)
     opponent_of(env, config.evaluation, spec)

@@ -13,11 +13,11 @@ import yaml
 
 from rlpipe.config.compose import compose, is_in_schema, key_of
 from rlpipe.config.mapping import Entry, groups, read_entries
-from rlpipe.core.config import Experiment
-from rlpipe.core.errors import ConfigError, suggest
-from rlpipe.core.job import allow_imports_from
-from rlpipe.core.objects import KEYS, put
-from rlpipe.core.targets import as_target, import_subclass, import_target
+from rlpipe.spec.config import Experiment
+from rlpipe.spec.errors import ConfigError, suggest
+from rlpipe.spec.job import allow_imports_from
+from rlpipe.spec.objects import KEYS, put
+from rlpipe.spec.targets import as_target, import_subclass, import_target
 
 Overrides = Sequence[str] | Mapping[str, Any]
 

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlpipe.core.config import EnvConfig, Experiment, parse
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.spec import EnvSpec
-from rlpipe.core.store import is_url
+from rlpipe.spec.config import EnvConfig, Experiment, parse
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.spaces import EnvSpec
+from rlpipe.store.buckets import is_url
 
 if TYPE_CHECKING:
     from rlpipe.algorithms.base import BaseAlgorithm
-    from rlpipe.envs.game_probe import GameProbe
+    from rlpipe.sources.game_probe import GameProbe
 
 Warn = Callable[[str], None]
 
@@ -43,7 +43,7 @@ def check_can_play(config: Experiment, kind: type["BaseAlgorithm"]) -> None:
 
 def fit_to_game(values: dict[str, Any], auto: list[str], warn: Warn) -> "GameProbe":
     """Play the game, and settle in `values` what depends on it."""
-    from rlpipe.envs.game_probe import probe_game
+    from rlpipe.sources.game_probe import probe_game
 
     env, cluster = values["env"], values["cluster"]
     found = probe_game(config := parse(EnvConfig, env, "env"))

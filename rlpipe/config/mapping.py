@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.objects import KEYS, target_of
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.objects import KEYS, target_of
 
 _KEYWORDS = ("kwargs", "options")  # the keys below these are the user's own, dots and all
 

@@ -15,12 +15,12 @@ from rlpipe.algorithms.base import Algorithm, BaseAlgorithm, Settings
 from rlpipe.algorithms.modules import make_module
 from rlpipe.algorithms.off_policy import OffPolicy
 from rlpipe.config import machine
-from rlpipe.core.config import Experiment
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.resources import process_bytes
-from rlpipe.core.spec import EnvSpec
-from rlpipe.envs.dataset import count_rows
 from rlpipe.replay.sizes import bytes_per_row, state_bytes
+from rlpipe.sources.dataset import count_rows
+from rlpipe.spec.config import Experiment
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.resources import process_bytes
+from rlpipe.spec.spaces import EnvSpec
 
 _COPIES_FOR_CHECKS = 3  # that the driver makes, wherever the run trains
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)

@@ -6,11 +6,11 @@ from collections.abc import Generator
 
 import numpy as np
 
-from rlpipe.core.config import EnvConfig, Experiment
-from rlpipe.core.errors import ConfigError, RunError
-from rlpipe.envs.games import Games
-from rlpipe.envs.info import SUCCESS, successes, values_in
-from rlpipe.envs.vector import Envs
+from rlpipe.sources.games import Games
+from rlpipe.sources.info import SUCCESS, successes, values_in
+from rlpipe.sources.vector import Envs
+from rlpipe.spec.config import EnvConfig, Experiment
+from rlpipe.spec.errors import ConfigError, RunError
 
 _MOST_SECONDS, _MOST_EPISODES = 3.0, 200  # of random play
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rlpipe.core.config import EnvConfig
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.targets import Given, holders_in, import_target, targets_in
+from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.targets import Given, holders_in, import_target, targets_in
 
 
 def bring_along(values: dict[str, Any]) -> None:
@@ -35,10 +35,10 @@ def check_makes_copies(config: EnvConfig) -> None:
     """With `env=lambda: maze`, all of a runner's copies would step one environment, and train on nonsense."""
     if not isinstance(config.target, Given) or isinstance(config.target.load(), type):
         return
-    from rlpipe.envs.faults import creating
-    from rlpipe.envs.gym import single_maker
-    from rlpipe.envs.restarts import Restarting
-    from rlpipe.envs.zoo import Game, make_game
+    from rlpipe.sources.faults import creating
+    from rlpipe.sources.gym import single_maker
+    from rlpipe.sources.restarts import Restarting
+    from rlpipe.sources.zoo import Game, make_game
 
     def make(index: int) -> Game | Restarting:
         if config.is_game:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from rlpipe.config.compose import key_of, read_override
 from rlpipe.config.games import locate_opponent
-from rlpipe.core.config import EnvConfig, EvaluationConfig, changed_env, parse
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.objects import check_rebuildable, put
-from rlpipe.core.variables import references_in, resolved, values_of
-from rlpipe.envs.watchdog import watching
 from rlpipe.interop.rllib.registry import adopt
-from rlpipe.runs.checkpoints import Checkpoint
-from rlpipe.runs.trust import PLAYING, Trust, admit, admit_opponent
+from rlpipe.sources.watchdog import watching
+from rlpipe.spec.config import EnvConfig, EvaluationConfig, changed_env, parse
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.objects import check_rebuildable, put
+from rlpipe.spec.variables import references_in, resolved, values_of
+from rlpipe.store.checkpoints import Checkpoint
+from rlpipe.store.trust import PLAYING, Trust, admit, admit_opponent
 
 _WITHOUT_THE_ENV = (
     "play with rlpipe.load_policy(run_dir) in your environment, or train on with rlpipe.resume(run_dir, {})"

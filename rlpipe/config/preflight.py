@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING, Any
 from rlpipe.config import environment, games, machine, room
 from rlpipe.config.callbacks import check_callbacks
 from rlpipe.config.own_code import bring_along, check_makes_copies, check_travels
-from rlpipe.core.config import Experiment, parse
-from rlpipe.core.errors import ConfigError, describe
-from rlpipe.core.fragment import Arrays
-from rlpipe.core.job import Job, allow_imports_from, in_work_dir
-from rlpipe.core.secrets import without_password
-from rlpipe.core.store import is_url
-from rlpipe.core.targets import LOCAL
-from rlpipe.core.variables import REFERENCE, hidden, hiding, references_in, resolved, values_of
-from rlpipe.envs.watchdog import watching
 from rlpipe.interop.rllib.registry import adopt
-from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
-from rlpipe.runs.folder import RunFolder
-from rlpipe.runs.loggers.wandb_login import find_login
-from rlpipe.runs.remote import staging
-from rlpipe.runs.trust import Trust, admit_opponent
+from rlpipe.runtime.loggers.wandb_login import find_login
+from rlpipe.sources.watchdog import watching
+from rlpipe.spec.config import Experiment, parse
+from rlpipe.spec.errors import ConfigError, describe
+from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.job import Job, allow_imports_from, in_work_dir
+from rlpipe.spec.secrets import without_password
+from rlpipe.spec.targets import LOCAL
+from rlpipe.spec.variables import REFERENCE, hidden, hiding, references_in, resolved, values_of
+from rlpipe.store.buckets import is_url
+from rlpipe.store.checkpoints import Checkpoint, load_checkpoint
+from rlpipe.store.folder import RunFolder
+from rlpipe.store.remote import staging
+from rlpipe.store.trust import Trust, admit_opponent
 
 if TYPE_CHECKING:
     from rlpipe.algorithms.base import BaseAlgorithm
@@ -69,7 +69,7 @@ def prepare(
         variables["WANDB_API_KEY"] = os.environ["WANDB_API_KEY"]
     job = dataclasses.replace(job, config=config, label=_label(config.plain()["env"], choices), secrets=variables)
     if job.transport_url:
-        from rlpipe.distributed.redis import link as redis_link
+        from rlpipe.runtime.redis import link as redis_link
 
         redis_link.check(job)
     return job
@@ -108,8 +108,8 @@ def _checked(
     from rlpipe.algorithms.modules import get_weights
     from rlpipe.config.memory import algorithm_that_fits, check_memory, module_that_fits
     from rlpipe.config.metric import check_metric
-    from rlpipe.envs.gym import export_registration
     from rlpipe.learning.checks import check_training
+    from rlpipe.sources.gym import export_registration
 
     first = _first_policy(config.init_from) if config.init_from else None
     environment.settle_for_code(values, auto, algorithm_class(config.algorithm), first.config if first else None)
@@ -209,7 +209,7 @@ def _take_password(values: dict[str, Any]) -> str | None:
     transport = values.get("transport")
     if not isinstance(transport, dict) or transport.get("kind") != "redis":
         return None
-    from rlpipe.distributed.redis import link as redis_link
+    from rlpipe.runtime.redis import link as redis_link
 
     transport["url"], whole = redis_link.resolve(transport.get("url"))
     return whole
@@ -257,7 +257,7 @@ def _check_workers(config: Experiment) -> None:
 
 def _check_demonstrations(algorithm: "BaseAlgorithm", config: Experiment, warn: Warn) -> None:
     from rlpipe.algorithms.off_policy import OffPolicy
-    from rlpipe.envs.dataset import check_demonstrations
+    from rlpipe.sources.dataset import check_demonstrations
 
     if not isinstance(algorithm, OffPolicy):
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Resolves a Hydra config, except for its references to environment variables, which stay for `core.variables`."""
+"""Resolves a Hydra config, except for its references to environment variables, which stay for `spec.variables`."""
 
 import contextlib
 import re
@@ -8,8 +8,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.variables import REFERENCE, hidden, not_set, reference, references_in, resolved, values_of
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.variables import REFERENCE, hidden, not_set, reference, references_in, resolved, values_of
 
 _UNKNOWN = object()
 

@@ -11,17 +11,17 @@ from rlpipe.config.compose import compose, key_of, read_override
 from rlpipe.config.mapping import Entry
 from rlpipe.config.preflight import first_difference, prepare
 from rlpipe.config.saved import read_config
-from rlpipe.core import metrics
-from rlpipe.core.callback import Callback
-from rlpipe.core.errors import ConfigError, warn
-from rlpipe.core.job import Job
-from rlpipe.core.objects import KEYS, check_rebuildable, put
-from rlpipe.core.variables import resolved
-from rlpipe.runs.checkpoints import Checkpoint, DamagedError, read_checkpoint, state_paths
-from rlpipe.runs.folder import RunFolder
-from rlpipe.runs.remote import local_copy
-from rlpipe.runs.states import missing_states
-from rlpipe.runs.trust import Trust, admit
+from rlpipe.spec import metrics
+from rlpipe.spec.callback import Callback
+from rlpipe.spec.errors import ConfigError, warn
+from rlpipe.spec.job import Job
+from rlpipe.spec.objects import KEYS, check_rebuildable, put
+from rlpipe.spec.variables import resolved
+from rlpipe.store.checkpoints import Checkpoint, DamagedError, read_checkpoint, state_paths
+from rlpipe.store.folder import RunFolder
+from rlpipe.store.remote import local_copy
+from rlpipe.store.states import missing_states
+from rlpipe.store.trust import Trust, admit
 
 _SWAPPABLE_GROUPS = ("cluster", "logger", "transport")
 _CODE = ("env", "network", "algorithm")

@@ -4,10 +4,10 @@ import resource
 from collections.abc import Callable
 
 from rlpipe.config import machine
-from rlpipe.core.config import ClusterConfig
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.resources import MOST_WORKERS_PER_CORE, num_gpus
-from rlpipe.distributed.connect import check_reachable
+from rlpipe.runtime.ray.connect import check_reachable
+from rlpipe.spec.config import ClusterConfig
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.resources import MOST_WORKERS_PER_CORE, num_gpus
 
 _FILES, _FILES_PER_WORKER = 192, 16
 

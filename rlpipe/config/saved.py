@@ -7,10 +7,10 @@ from typing import Any, get_origin
 import yaml
 
 from rlpipe.compat.hydra_names import get_yaml_loader
-from rlpipe.core.config import Experiment, Section
-from rlpipe.core.errors import ConfigError
-from rlpipe.runs.checkpoints import Checkpoint
-from rlpipe.runs.migration import config_file_from_format_1
+from rlpipe.spec.config import Experiment, Section
+from rlpipe.spec.errors import ConfigError
+from rlpipe.store.checkpoints import Checkpoint
+from rlpipe.store.migration import config_file_from_format_1
 
 
 def read_config(folder: Path, run_dir: str, state: Checkpoint | None) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import torch
 
-from rlpipe.core.config import Experiment
-from rlpipe.core.fragment import Fragment, Weights
-from rlpipe.core.job import Job
 from rlpipe.learning.loop import LearnerLoop
-from rlpipe.runs.inline import InlineRunners
+from rlpipe.runtime.inline import InlineRunners
+from rlpipe.spec.config import Experiment
+from rlpipe.spec.fragment import Fragment, Weights
+from rlpipe.spec.job import Job
 
 # What Ray adds on each side of a message, on one machine.
 _MESSAGE_S, _BYTES_PER_S = 0.5e-3, 450e6

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.base import BaseAlgorithm, Decision, Inputs
 from rlpipe.algorithms.modules import make_module
-from rlpipe.core.actions import BoxActions, DiscreteActions, FactoredActions, MixedActions, split_leaves
-from rlpipe.core.fragment import Arrays
 from rlpipe.interop.drawing import check_draws_alike, draw, draw_uniformly
 from rlpipe.networks.choices import mask_of
-from rlpipe.runs.policy import load_weights
-from rlpipe.runs.rebuild import Randomness
+from rlpipe.runtime.policy import load_weights
+from rlpipe.runtime.rebuild import Randomness
+from rlpipe.spec.actions import BoxActions, DiscreteActions, FactoredActions, MixedActions, split_leaves
+from rlpipe.spec.fragment import Arrays
 
 
 class Actor(nn.Module):

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from rlpipe.algorithms.base import BaseAlgorithm, Decision
-from rlpipe.core.actions import Actions
-from rlpipe.core.errors import ConfigError
 from rlpipe.networks.choices import by_choice, forbid
+from rlpipe.spec.actions import Actions
+from rlpipe.spec.errors import ConfigError
 
 _TINY = 1e-20  # keeps the logarithms finite
 

@@ -14,17 +14,17 @@ from gymnasium import Space, spaces
 from rlpipe.acting.evaluator import Evaluator
 from rlpipe.acting.game_evaluator import GameEvaluator
 from rlpipe.algorithms.base import BaseAlgorithm
-from rlpipe.core.config import EnvConfig, EvaluationConfig, parse
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.reports import Evaluation
-from rlpipe.core.spec import MASK, Observation
-from rlpipe.envs.dataset import require_minari
-from rlpipe.envs.games import Games, Turns
-from rlpipe.envs.spaces import unusable_leaves
-from rlpipe.envs.vector import Envs, Step
-from rlpipe.runs.checkpoints import Checkpoint
-from rlpipe.runs.evaluators import opponent_of
-from rlpipe.runs.scoring import score
+from rlpipe.runtime.evaluators import opponent_of
+from rlpipe.runtime.scoring import score
+from rlpipe.sources.dataset import require_minari
+from rlpipe.sources.games import Games, Turns
+from rlpipe.sources.spaces import unusable_leaves
+from rlpipe.sources.vector import Envs, Step
+from rlpipe.spec.config import EnvConfig, EvaluationConfig, parse
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.reports import Evaluation
+from rlpipe.spec.spaces import MASK, Observation
+from rlpipe.store.checkpoints import Checkpoint
 
 
 def write_minari(saved: Checkpoint, folder: Path, name: str, episodes: int | None, seed: int) -> list[float]:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from rlpipe.core.errors import ConfigError, RunError, describe
 from rlpipe.interop.actor import Actor
-from rlpipe.runs.checkpoints import Checkpoint
-from rlpipe.runs.rebuild import Randomness, algorithm_from
+from rlpipe.runtime.rebuild import Randomness, algorithm_from
+from rlpipe.spec.errors import ConfigError, RunError, describe
+from rlpipe.store.checkpoints import Checkpoint
 
 _EXAMPLE_BATCH = 3  # torch would take a 1 for a constant
 

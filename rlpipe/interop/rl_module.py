@@ -11,17 +11,17 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.policy.sample_batch import SampleBatch
 
 from rlpipe.algorithms.modules import get_weights, set_weights
-from rlpipe.core.actions import BoxActions, DiscreteActions, FactoredActions, nest, split_leaves
-from rlpipe.core.errors import warn
-from rlpipe.core.reports import Counters
-from rlpipe.core.secrets import PLACEHOLDER, redacted
-from rlpipe.core.spec import MASK, EnvSpec, ObsPart
 from rlpipe.interop.actor import Actor
-from rlpipe.runs.checkpoints import FORMAT_VERSION, Checkpoint
-from rlpipe.runs.migration import export_from_format_1
-from rlpipe.runs.policy import MISSING_REWARD
-from rlpipe.runs.rebuild import GREEDY, Randomness, algorithm_from
-from rlpipe.runs.trust import POLICY, allow_imports_for
+from rlpipe.runtime.policy import MISSING_REWARD
+from rlpipe.runtime.rebuild import GREEDY, Randomness, algorithm_from
+from rlpipe.spec.actions import BoxActions, DiscreteActions, FactoredActions, nest, split_leaves
+from rlpipe.spec.errors import warn
+from rlpipe.spec.reports import Counters
+from rlpipe.spec.secrets import PLACEHOLDER, redacted
+from rlpipe.spec.spaces import MASK, EnvSpec, ObsPart
+from rlpipe.store.checkpoints import FORMAT_VERSION, Checkpoint
+from rlpipe.store.migration import export_from_format_1
+from rlpipe.store.trust import POLICY, allow_imports_for
 
 
 class PolicyModule(TorchRLModule):

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.launch.cloud import RayCloud
 from rlpipe.launch.settings import AwsSettings
 from rlpipe.launch.shell import Step
+from rlpipe.spec.errors import ConfigError, RunError
 
 _POLLING = {"Delay": 5, "MaxAttempts": 240}
 _NOT_ENDED = ["pending", "running", "stopping", "stopped", "shutting-down"]

@@ -7,9 +7,9 @@ import json
 import time
 from collections.abc import Iterator
 
-from rlpipe.core.errors import RunError
-from rlpipe.core.store import Store
 from rlpipe.launch.target import State
+from rlpipe.spec.errors import RunError
+from rlpipe.store.buckets import Store
 
 _STALE_S = 600
 

@@ -20,7 +20,6 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.launch import entry, payload, shell, variables
 from rlpipe.launch.bulletin import Bulletin, Report
 from rlpipe.launch.jobs import RayJobs
@@ -29,6 +28,7 @@ from rlpipe.launch.settings import Cloud
 from rlpipe.launch.shell import Step
 from rlpipe.launch.sizing import Group
 from rlpipe.launch.target import SAVE_S, State
+from rlpipe.spec.errors import ConfigError, RunError
 
 HEAD_OUTPUTS = "~/rlpipe/outputs"  # where the job works on its run folder, and the warden finds it
 _ORDERS = "~/rlpipe/orders"

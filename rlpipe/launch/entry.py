@@ -8,8 +8,8 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from rlpipe.core.errors import ConfigError
-from rlpipe.runs import remote
+from rlpipe.spec.errors import ConfigError
+from rlpipe.store import remote
 
 VARIABLES_FILE = ".rlpipe-variables.json"
 OUTPUTS = "RLPIPE_OUTPUTS"  # a variable: the folder that outputs/ is to lead to

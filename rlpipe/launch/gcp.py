@@ -5,12 +5,12 @@ import importlib
 import json
 import time
 
-from rlpipe.core.errors import ConfigError
 from rlpipe.launch import shell
 from rlpipe.launch.cloud import RayCloud
 from rlpipe.launch.machines import gcp_disk_type
 from rlpipe.launch.settings import GcpSettings
 from rlpipe.launch.shell import Step
+from rlpipe.spec.errors import ConfigError
 
 _SUBNET = "10.80.0.0/16"
 # Shared by all launches and never deleted: a deleted role's name stays taken for weeks. Unbound, they grant nothing.

@@ -12,13 +12,13 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
-from rlpipe.core.environ import undone_by
-from rlpipe.core.errors import ConfigError, RunError
+from rlpipe.compat.environ import undone_by
 from rlpipe.launch import entry, payload
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.shell import Step
 from rlpipe.launch.tail import Tail
 from rlpipe.launch.target import ENTRY, JOB_FILE, State, Target
+from rlpipe.spec.errors import ConfigError, RunError
 
 _TIMEOUT_S = (10, 300)  # to connect, and to answer or take the code
 FORGOTTEN = State("lost", "the cluster no longer knows the job")

@@ -8,12 +8,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.launch import payload, shell
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.settings import KubernetesSettings
 from rlpipe.launch.shell import Step
 from rlpipe.launch.target import ENTRY, JOB_FILE, State, Target, read_template, versions
+from rlpipe.spec.errors import ConfigError, RunError
 
 _MOST_ZIP_BYTES = 1_000_000  # a ConfigMap holds 1 MiB
 _MOUNT = "/rlpipe"

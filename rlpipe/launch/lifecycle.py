@@ -5,7 +5,6 @@ import shlex
 import time
 from pathlib import Path
 
-from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.launch.aws import Aws
 from rlpipe.launch.entry import holds_a_run
 from rlpipe.launch.gcp import Gcp
@@ -15,7 +14,8 @@ from rlpipe.launch.plan import Plan
 from rlpipe.launch.shell import say
 from rlpipe.launch.slurm import Slurm
 from rlpipe.launch.target import SAVE_S, State, Target
-from rlpipe.runs.remote import download
+from rlpipe.spec.errors import ConfigError, RunError
+from rlpipe.store.remote import download
 
 _TARGETS: dict[str, type[Target]] = {
     "aws": Aws,

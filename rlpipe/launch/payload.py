@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from rlpipe.core.errors import ConfigError
-from rlpipe.distributed import shipping
 from rlpipe.launch.plan import Plan
+from rlpipe.runtime.ray import shipping
+from rlpipe.spec.errors import ConfigError
 
 _ENVIRONMENT_EXTRAS = ("minari", "minatar", "minigrid", "mujoco", "pettingzoo")  # travel if they are installed
 CONFIG_DIR = "rlpipe-conf"  # where the cluster finds --config-dir

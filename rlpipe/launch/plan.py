@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rlpipe.core.config import Section
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.resources import LEARNER_CPU
 from rlpipe.launch.sizing import Group
+from rlpipe.spec.config import Section
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.resources import LEARNER_CPU
 
 PLAN_FILE = "launch.json"
 

@@ -10,16 +10,16 @@ from rlpipe.config import preflight
 from rlpipe.config.compose import compose, key_of
 from rlpipe.config.environment import take_auto_keys
 from rlpipe.config.games import locate_opponent
-from rlpipe.core.config import Experiment, parse
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.secrets import without_password
-from rlpipe.core.store import is_url
-from rlpipe.core.variables import hidden, hiding, references_in, resolved, values_of
 from rlpipe.launch import variables
 from rlpipe.launch.payload import CONFIG_DIR
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.settings import Pools, parse_settings
 from rlpipe.launch.sizing import Demand, lay_out
+from rlpipe.spec.config import Experiment, parse
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.secrets import without_password
+from rlpipe.spec.variables import hidden, hiding, references_in, resolved, values_of
+from rlpipe.store.buckets import is_url
 from rlpipe.sweeps.grammar import read
 
 # What a dry run writes for a key that only the user can set, and how to describe it.

@@ -3,9 +3,9 @@
 import uuid
 from pathlib import Path
 
-from rlpipe.core.store import Store
-from rlpipe.runs.locks import leased
-from rlpipe.runs.remote import blocks_of, is_mirrored
+from rlpipe.store.buckets import Store
+from rlpipe.store.locks import leased
+from rlpipe.store.remote import blocks_of, is_mirrored
 
 _SUMMARY, _METRICS = "summary.json", "metrics.jsonl"
 

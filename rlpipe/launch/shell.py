@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlpipe.core.errors import ConfigError, RunError
+from rlpipe.spec.errors import ConfigError, RunError
 
 _QUERY_TIMEOUT_S = 120
 _STEP_TIMEOUT_S = 3600

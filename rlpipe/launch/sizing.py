@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlpipe.core import resources
-from rlpipe.core.config import ClusterConfig, Section
-from rlpipe.core.errors import ConfigError, suggest
-from rlpipe.core.resources import Node, Worker
 from rlpipe.launch.machines import MACHINES
 from rlpipe.launch.settings import Nodes, Pools, Settings, SlurmSettings
+from rlpipe.spec import resources
+from rlpipe.spec.config import ClusterConfig, Section
+from rlpipe.spec.errors import ConfigError, suggest
+from rlpipe.spec.resources import Node, Worker
 
 
 class Group(Section):

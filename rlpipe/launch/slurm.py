@@ -4,12 +4,12 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from rlpipe.core.errors import RunError
 from rlpipe.launch import shell, variables
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.settings import SlurmSettings
 from rlpipe.launch.shell import Step
 from rlpipe.launch.target import ENTRY, JOB_FILE, State, Target
+from rlpipe.spec.errors import RunError
 
 _OURS = ("JOB_NAME", "TIMELIMIT", "GRES", "SIGNAL", "NO_REQUEUE", "OPEN_MODE", "OUTPUT", "EXPORT")
 

@@ -14,13 +14,13 @@ from typing import Any, ClassVar, Literal
 
 import jinja2
 
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.variables import reference
 from rlpipe.launch import variables
 from rlpipe.launch.plan import PLAN_FILE, Plan
 from rlpipe.launch.settings import Settings, parse_settings
 from rlpipe.launch.shell import Shell, Step
-from rlpipe.runs.loggers.wandb_login import Login, find_login
+from rlpipe.runtime.loggers.wandb_login import Login, find_login
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.variables import reference
 
 JOB_FILE = "rlpipe-job.json"
 ENTRY = ("-m", "rlpipe.launch.entry")

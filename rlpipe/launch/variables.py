@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rlpipe.core.variables import REFERENCE, references_in, resolved, values_of
+from rlpipe.spec.variables import REFERENCE, references_in, resolved, values_of
 
 # The settings that are free text. The others name the cluster's parts, which `down` must find without any variable.
 KEPT_SETTINGS = ("env", "setup", "pip")

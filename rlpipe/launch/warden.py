@@ -14,8 +14,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-from rlpipe.core.errors import ConfigError, RunError
-from rlpipe.core.store import LOCK
 from rlpipe.launch.bulletin import Bulletin
 from rlpipe.launch.cloud import HEAD_OUTPUTS, RayCloud
 from rlpipe.launch.jobs import FORGOTTEN, RayJobs
@@ -24,7 +22,9 @@ from rlpipe.launch.plan import Plan
 from rlpipe.launch.rescue import store_results
 from rlpipe.launch.shell import say
 from rlpipe.launch.target import State
-from rlpipe.runs.remote import staging
+from rlpipe.spec.errors import ConfigError, RunError
+from rlpipe.store.buckets import LOCK
+from rlpipe.store.remote import staging
 
 _POLL_S, _POST_S = 3.0, 30.0
 _SUBMIT_S = 1800  # how long the launcher may take to submit the job

@@ -6,8 +6,8 @@ Docker can pass those on to a container, which sees none of the files that `wand
 import os
 import sys
 
-from rlpipe.core.errors import ConfigError
-from rlpipe.runs.loggers.wandb_login import find_login
+from rlpipe.runtime.loggers.wandb_login import find_login
+from rlpipe.spec.errors import ConfigError
 
 
 def main(command: list[str]) -> None:

@@ -6,9 +6,9 @@ from torch import nn
 from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.base import Algorithm, BaseAlgorithm
 from rlpipe.algorithms.modules import make_module
-from rlpipe.core.errors import ConfigError, describe, warn
-from rlpipe.core.fragment import Column
 from rlpipe.learning.optimizers import Optimizers
+from rlpipe.spec.errors import ConfigError, describe, warn
+from rlpipe.spec.fragment import Column
 
 _TRIAL_BATCH = 3
 _RUNNERS_OWN = ("action", "reward", "terminated", "final", "episode_step", "state", "prev_action", "prev_reward")

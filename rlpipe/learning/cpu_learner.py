@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from rlpipe.algorithms.base import Loss
-from rlpipe.core.errors import describe
-from rlpipe.core.trees import map_tensors, tensors_of
 from rlpipe.learning.learner import gradient_norm
 from rlpipe.learning.recording import Recording, RecordingLearner
 from rlpipe.replay.views import Batch
+from rlpipe.spec.errors import describe
+from rlpipe.spec.trees import map_tensors, tensors_of
 
 _MULTIPLY_ADDS_PER_THREAD = 50e6  # about a millisecond: less does not repay waking a thread and adding its gradient
 _LEAST_ROWS_PER_THREAD = 8
@@ -58,7 +58,7 @@ class CpuLearner(RecordingLearner):
         return self._reduced or super()._reduce(loss, items)
 
     def _record_update(self, batch: Batch, weights: Tensor) -> Recording:
-        from rlpipe.compat.tape import Tape  # late, since it may not load
+        from rlpipe.engine.tape import Tape  # late, since it may not load
 
         layout, inputs, size = _Layout(), tensors_of((batch, weights)), len(weights)
 

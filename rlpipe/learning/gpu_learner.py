@@ -15,14 +15,14 @@ from torch import Tensor
 from rlpipe.algorithms.base import Loss
 from rlpipe.compat.fallbacks import Untraceable
 from rlpipe.compat.kernels import copy_, scale_
-from rlpipe.core import metrics
-from rlpipe.core.errors import describe
-from rlpipe.core.fragment import Arrays
-from rlpipe.core.trees import map_tensors, tensors_of
 from rlpipe.learning.learner import Launch, Priorities
 from rlpipe.learning.recording import Recording, RecordingLearner
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.views import Batch
+from rlpipe.spec import metrics
+from rlpipe.spec.errors import describe
+from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.trees import map_tensors, tensors_of
 
 _UPDATES_IN_FLIGHT = 2  # so priorities and a diverged loss are known this many updates late
 

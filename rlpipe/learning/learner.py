@@ -14,16 +14,16 @@ from rlpipe.algorithms.base import Algorithm, Loss
 from rlpipe.algorithms.modules import get_weights, make_module, set_weights, to_array
 from rlpipe.compat.fallbacks import dropped
 from rlpipe.compat.kernels import lerp_, norms, scale_
-from rlpipe.core import metrics
-from rlpipe.core.errors import DivergedError
-from rlpipe.core.fragment import Arrays, under
-from rlpipe.core.group import Group
-from rlpipe.core.reports import Snapshot
-from rlpipe.core.trees import map_tensors
 from rlpipe.learning.optimizers import Optimizers
 from rlpipe.learning.scales import Scales
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.views import Batch
+from rlpipe.spec import metrics
+from rlpipe.spec.errors import DivergedError
+from rlpipe.spec.fragment import Arrays, under
+from rlpipe.spec.group import Group
+from rlpipe.spec.reports import Snapshot
+from rlpipe.spec.trees import map_tensors
 
 _AVERAGE_EVERY = 4  # updates; neighbours differ too little to be worth a pass each
 

@@ -11,23 +11,24 @@ import torch
 
 from rlpipe.algorithms.base import Algorithm
 from rlpipe.algorithms.modules import algorithm_of, can_record, device_for, make_module
-from rlpipe.core import metrics
-from rlpipe.core.errors import SaveError
-from rlpipe.core.fragment import Fragment, Weights
-from rlpipe.core.group import Group
-from rlpipe.core.job import Job, Stream, derive_seed
-from rlpipe.core.reports import Counters, Progress, Snapshot
-from rlpipe.core.rivals import Pool, Rival
-from rlpipe.core.stopwatch import Stopwatch
-from rlpipe.core.store import LOCK, Store
-from rlpipe.core.uploads import WriteBehind
 from rlpipe.learning.cpu_learner import CpuLearner
+from rlpipe.learning.feeds import follow_schedules, make_feed
 from rlpipe.learning.gpu_learner import GpuLearner
 from rlpipe.learning.learner import Learner, Priorities
 from rlpipe.learning.sources import FragmentSource
 from rlpipe.learning.updates import ThreadedUpdates, Updates
 from rlpipe.networks.encoder import use_cpu_kernels
 from rlpipe.replay.feed import Feed
+from rlpipe.spec import metrics
+from rlpipe.spec.errors import SaveError
+from rlpipe.spec.fragment import Fragment, Weights
+from rlpipe.spec.group import Group
+from rlpipe.spec.job import Job, Stream, derive_seed
+from rlpipe.spec.reports import Counters, Progress, Snapshot
+from rlpipe.spec.rivals import Pool, Rival
+from rlpipe.spec.stopwatch import Stopwatch
+from rlpipe.store.buckets import LOCK, Store
+from rlpipe.store.uploads import WriteBehind
 
 _GROUP_PATIENCE_S = 0.005  # the other learners wait while one looks for a fragment
 _FRAGMENTS_PER_RIVAL = 8  # of each runner, which makes a pass through every rival that it has a game with
@@ -162,7 +163,7 @@ class LearnerLoop:
         has_learnt = saved.counters.updates and saved.counters.kept_steps  # `updates` also counts those that were lost
         self.learner.set_state(saved, is_blank=not (has_learnt or self._config.init_from))
         self._algorithm.run_clock.set(saved.counters.kept_steps, saved.counters.updates)
-        self._algorithm.retune_feed(self.feed, self._config.replay)
+        follow_schedules(self.feed, self._algorithm, self._config.replay)
         self._before, parts = saved.counters, saved.parts or [{}]
         for every in (self._evaluate, self._keep):
             every.fires(saved.counters.env_steps)
@@ -173,8 +174,8 @@ class LearnerLoop:
 
     def _make_feed(self) -> Feed:
         config, group = self._config, self._group
-        feed = self._algorithm.make_feed(config, group, derive_seed(config.seed, Stream.REPLAY, group.rank))
-        self._algorithm.retune_feed(feed, config.replay)
+        feed = make_feed(self._algorithm, config, group, derive_seed(config.seed, Stream.REPLAY, group.rank))
+        follow_schedules(feed, self._algorithm, config.replay)
         return feed
 
     def _load_feed(self, parts: list[dict[str, Any]]) -> bool:
@@ -281,7 +282,7 @@ class LearnerLoop:
         algorithm = self._algorithm
         if env_steps != algorithm.run_clock.env_steps:
             algorithm.run_clock.set(env_steps, self._updates.count)
-            algorithm.retune_feed(self.feed, self._config.replay)
+            follow_schedules(self.feed, algorithm, self._config.replay)
 
     def _scheduled(self) -> dict[str, float]:
         """The values in use, as metrics. Gauges add up over the learners, so the first alone gives them."""

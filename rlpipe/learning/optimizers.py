@@ -9,9 +9,9 @@ import numpy as np
 from torch import nn
 
 from rlpipe.algorithms.base import Algorithm, Optimizer
-from rlpipe.core.errors import ConfigError, warn
-from rlpipe.core.fragment import Arrays, under
-from rlpipe.core.plain import from_plain, to_plain
+from rlpipe.spec.errors import ConfigError, warn
+from rlpipe.spec.fragment import Arrays, under
+from rlpipe.spec.plain import from_plain, to_plain
 
 _STRUCTURE = "optimizers.json"
 _MAIN_PATH, _MAIN_NAME = "optimizers/main/state/", "optimizer/"  # the usual optimiser's tensors have short names

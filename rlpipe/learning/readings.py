@@ -11,9 +11,9 @@ import math
 import numpy as np
 import torch
 
-from rlpipe.core.group import Group
-from rlpipe.core.spec import ObsPart
 from rlpipe.networks.scaling import WIDEST, Standardised
+from rlpipe.spec.group import Group
+from rlpipe.spec.spaces import ObsPart
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_NUMBERS = 8, 256, 2**16  # that are read of a fragment
 _MOST_PENDING = 2**20  # numbers in a window

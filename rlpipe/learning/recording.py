@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from rlpipe.acting.tracing import Tracer, first_mismatch
 from rlpipe.algorithms.base import Loss
 from rlpipe.compat.fallbacks import drop
-from rlpipe.core.errors import describe
-from rlpipe.core.metrics import Tally
-from rlpipe.core.trees import tensors_of
+from rlpipe.engine.tracing import Tracer, first_mismatch
 from rlpipe.learning.learner import Learner
 from rlpipe.replay.views import Batch
+from rlpipe.spec.errors import describe
+from rlpipe.spec.metrics import Tally
+from rlpipe.spec.trees import tensors_of
 
 Replay = Callable[[list[Tensor]], Loss]  # from the batch's tensors; it sets the parameters' gradients too
 

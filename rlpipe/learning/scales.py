@@ -12,8 +12,6 @@ from torch import nn
 
 from rlpipe.algorithms.base import Algorithm
 from rlpipe.algorithms.reward_unit import grow_unit
-from rlpipe.core.fragment import Fragment
-from rlpipe.core.group import Group
 from rlpipe.learning.inputs import scalers_of_changed_inputs, usual_observations
 from rlpipe.learning.readings import Readings
 from rlpipe.learning.rewards import OUTLYING, FirstRewards, RewardSizes
@@ -22,6 +20,8 @@ from rlpipe.networks.moments import Moments
 from rlpipe.networks.scaling import Calibrated, scalers_in
 from rlpipe.replay.feed import Feed, Sample
 from rlpipe.replay.views import Batch
+from rlpipe.spec.fragment import Fragment
+from rlpipe.spec.group import Group
 
 _GROWTH, _LONGEST_GAP = 0.1, 10_000  # between two fits: a share of the env steps so far, and at most so many
 _MOST_UNITS, _UNITS_AFTER_GROWTH = 100, 10  # of the largest recurring reward

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from rlpipe.core.fragment import Fragment, Weights
+from rlpipe.spec.fragment import Fragment, Weights
 
 
 class FragmentSource(Protocol):

@@ -5,7 +5,7 @@ A policy that reads such an entry will be deployed on values that it has never s
 
 import numpy as np
 
-from rlpipe.core.spec import ObsPart
+from rlpipe.spec.spaces import ObsPart
 
 _FEWEST_EPISODES = 30  # that the entry has outlasted
 _FEWEST_MOVES = 5  # in each environment, so that a curriculum's level is no clock

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from rlpipe.algorithms.base import Algorithm
-from rlpipe.core.fragment import Arrays
-from rlpipe.core.metrics import Tally
 from rlpipe.learning.learner import Launch, Learner, Priorities
 from rlpipe.replay.feed import Sample
+from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.metrics import Tally
 
 _QUEUED = 10  # batches, which keep the device busy while the loop takes in a fragment or publishes weights
 _COPY_EVERY = 8  # updates between two copies of the weights for the runners

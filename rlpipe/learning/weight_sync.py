@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from rlpipe.core.config import ClusterConfig
-from rlpipe.core.fragment import Weights
+from rlpipe.spec.config import ClusterConfig
+from rlpipe.spec.fragment import Weights
 
 T = TypeVar("T")
 

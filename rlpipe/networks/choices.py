@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlpipe.core.actions import Actions, DiscreteActions
-from rlpipe.core.spec import EnvSpec
 from rlpipe.ops.returns import pick
+from rlpipe.spec.actions import Actions, DiscreteActions
+from rlpipe.spec.spaces import EnvSpec
 
 FORBIDDEN = -1e30  # the output for an option that a mask rules out; finite, so that 0 times it is no NaN
 

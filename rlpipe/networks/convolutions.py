@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rlpipe.core.config import NetworkConfig
-from rlpipe.core.errors import ConfigError
+from rlpipe.spec.config import NetworkConfig
+from rlpipe.spec.errors import ConfigError
 
 LARGEST_GRID = 16  # cells a side
 _SMALLEST_FOR_8X8 = 36  # the side at which the third convolution still has an output

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from rlpipe.core.config import NetworkConfig
-from rlpipe.core.errors import ConfigError, describe
-from rlpipe.core.opt_in import OptIn
-from rlpipe.core.spec import EnvSpec
-from rlpipe.core.targets import import_subclass
 from rlpipe.networks.encoder import Encoder
 from rlpipe.networks.layers import evaluating
 from rlpipe.networks.scaling import put_scaler_before, scalers_in
+from rlpipe.spec.config import NetworkConfig
+from rlpipe.spec.errors import ConfigError, describe
+from rlpipe.spec.opt_in import OptIn
+from rlpipe.spec.spaces import EnvSpec
+from rlpipe.spec.targets import import_subclass
 
 _TRIAL_BATCH = 3
 

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlpipe.core.actions import Actions, BoxActions, DiscreteActions, FactoredActions
 from rlpipe.networks.choices import by_choice, forbid
 from rlpipe.ops.returns import pick
+from rlpipe.spec.actions import Actions, BoxActions, DiscreteActions, FactoredActions
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 

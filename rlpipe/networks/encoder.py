@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from rlpipe.compat.fallbacks import drop
 from rlpipe.compat.kernels import cpu_has_bfloat16, has_hooks
-from rlpipe.core.config import NetworkConfig
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.group import Group
-from rlpipe.core.spec import EnvSpec, ObsPart
 from rlpipe.networks.convolutions import LARGEST_GRID, convolutions
 from rlpipe.networks.layers import Dense
 from rlpipe.networks.scaling import WIDEST, Calibrated, Standardised, is_scaled
+from rlpipe.spec.config import NetworkConfig
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.group import Group
+from rlpipe.spec.spaces import EnvSpec, ObsPart
 
 MLP_HIDDEN = [128, 128]
 _FOREGROUND_GAIN = 4  # few pixels differ from the background, so those count for more
@@ -114,7 +114,7 @@ class _Image(nn.Module):
         if self._part.dtype != "uint8" or not (may_halve or may_skip):
             return
         try:
-            from rlpipe.networks.cpu_kernels import can_convolve, halve
+            from rlpipe.engine.cpu_kernels import can_convolve, halve
 
             if may_halve:
                 halve(torch.zeros(1, height, width, channels, dtype=torch.uint8))
@@ -135,7 +135,7 @@ class _Image(nn.Module):
         return x.dtype == torch.uint8 and x.shape[1:] == self._part.shape and len(x) > 0
 
     def _from_foreground(self, x: Tensor) -> Tensor:  # bytes [N, H, W, C] -> [N, H', W', C']
-        from rlpipe.networks.cpu_kernels import convolve_foreground
+        from rlpipe.engine.cpu_kernels import convolve_foreground
 
         first: Any = self.stack[0]
         background, scale = self.background, self.numbers.scale
@@ -147,7 +147,7 @@ class _Image(nn.Module):
 
     def _resized(self, x: Tensor) -> Tensor:  # [N, H, W, C]
         if self._halves_fast and self._is_as_observed(x):
-            from rlpipe.networks.cpu_kernels import halve
+            from rlpipe.engine.cpu_kernels import halve
 
             return halve(x)
         x = x.contiguous()

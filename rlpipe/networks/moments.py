@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from rlpipe.core.group import Group
+from rlpipe.spec.group import Group
 
 _SMALLEST_STD = 1e-15
 

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlpipe.core.config import NetworkConfig
-from rlpipe.core.group import Group
-from rlpipe.core.spec import EnvSpec
 from rlpipe.networks.encoder import Encoder
 from rlpipe.networks.moments import Moments
 from rlpipe.networks.scaling import Calibrated
+from rlpipe.spec.config import NetworkConfig
+from rlpipe.spec.group import Group
+from rlpipe.spec.spaces import EnvSpec
 
 _BITS = 16
 NUM_CELLS = 2**_BITS

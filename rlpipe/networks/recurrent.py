@@ -7,10 +7,10 @@ import torch
 from pydantic import BeforeValidator
 from torch import Tensor, nn
 
-from rlpipe.core.errors import ConfigError, describe
-from rlpipe.core.opt_in import OptIn
-from rlpipe.core.targets import as_target, import_subclass
 from rlpipe.networks.layers import evaluating
+from rlpipe.spec.errors import ConfigError, describe
+from rlpipe.spec.opt_in import OptIn
+from rlpipe.spec.targets import as_target, import_subclass
 
 _TRIAL_STEPS, _TRIAL_BATCH = 2, 3
 

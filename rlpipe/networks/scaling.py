@@ -6,9 +6,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from rlpipe.core.config import NetworkConfig
-from rlpipe.core.group import Group
-from rlpipe.core.spec import EnvSpec, ObsPart
+from rlpipe.spec.config import NetworkConfig
+from rlpipe.spec.group import Group
+from rlpipe.spec.spaces import EnvSpec, ObsPart
 
 _CLIP = 10.0
 WIDEST = 8.0  # the most that an entry's whole range becomes, so that a rare value is not blown up

@@ -10,11 +10,11 @@ import lz4.frame
 import numpy as np
 import safetensors.numpy
 
-from rlpipe.core.fragment import Arrays
-from rlpipe.core.store import REPLAY_FOLDER, Store
 from rlpipe.replay import links
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.sizes import bytes_per_row
+from rlpipe.spec.fragment import Arrays
+from rlpipe.store.buckets import REPLAY_FOLDER, Store
 
 _CHUNK_BYTES = 64_000_000  # before compression
 

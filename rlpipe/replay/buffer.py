@@ -5,16 +5,16 @@ from collections.abc import Mapping
 import numpy as np
 from numba import njit
 
-from rlpipe.core.config import ReplayConfig
-from rlpipe.core.fragment import NO_ITEM, UNRATED, Column, Fragment
-from rlpipe.core.group import Group
-from rlpipe.core.spec import EnvSpec
 from rlpipe.replay import links
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.sizes import TREE_BYTES_PER_ROW, state_bytes
 from rlpipe.replay.storage import Storage
 from rlpipe.replay.sum_tree import SumTree
 from rlpipe.replay.views import View
+from rlpipe.spec.config import ReplayConfig
+from rlpipe.spec.fragment import NO_ITEM, UNRATED, Column, Fragment
+from rlpipe.spec.group import Group
+from rlpipe.spec.spaces import EnvSpec
 
 MIN_PRIORITY = 1e-6  # an item with no error can still be drawn
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from rlpipe.core.fragment import NO_ITEM, Fragment
-from rlpipe.envs.dataset import Episode
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.shard import Shard
+from rlpipe.sources.dataset import Episode
+from rlpipe.spec.fragment import NO_ITEM, Fragment
 
 
 class TaughtShard(Shard):

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rlpipe.core.fragment import Fragment
-from rlpipe.core.store import Store
 from rlpipe.replay.views import Batch
+from rlpipe.spec.fragment import Fragment
+from rlpipe.store.buckets import Store
 
 
 @dataclass(frozen=True)

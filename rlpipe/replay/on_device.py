@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.core.config import Experiment
-from rlpipe.core.errors import RunError
-from rlpipe.core.spec import EnvSpec, ObsPart
 from rlpipe.replay.sizes import observation_bytes
+from rlpipe.spec.config import Experiment
+from rlpipe.spec.errors import RunError
+from rlpipe.spec.spaces import EnvSpec, ObsPart
 
 _AUTO_SHARE = 0.5  # of a GPU's free memory; the rest is for the updates
 

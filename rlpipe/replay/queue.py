@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rlpipe.core.fragment import Fragment
-from rlpipe.core.store import Store
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.rollouts import Rollouts, Steps
+from rlpipe.spec.fragment import Fragment
+from rlpipe.store.buckets import Store
 
 
 class RolloutQueue:

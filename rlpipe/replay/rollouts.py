@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.core.fragment import Fragment
-from rlpipe.core.trees import map_tensors, node
+from rlpipe.spec.fragment import Fragment
+from rlpipe.spec.trees import map_tensors, node
 
 
 @node

@@ -8,10 +8,10 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from rlpipe.core.fragment import Window
-from rlpipe.core.spec import EnvSpec
-from rlpipe.core.trees import join_tensors, node
 from rlpipe.replay.views import as_tensors
+from rlpipe.spec.fragment import Window
+from rlpipe.spec.spaces import EnvSpec
+from rlpipe.spec.trees import join_tensors, node
 
 if TYPE_CHECKING:  # it loads numba, which only a learner needs
     from rlpipe.replay.storage import Storage

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlpipe.core.config import ReplayConfig
-from rlpipe.core.fragment import Fragment
-from rlpipe.core.group import Group
-from rlpipe.core.store import Store
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.limiter import RateLimiter
+from rlpipe.spec.config import ReplayConfig
+from rlpipe.spec.fragment import Fragment
+from rlpipe.spec.group import Group
+from rlpipe.store.buckets import Store
 
 if TYPE_CHECKING:  # it loads numba, which only a learner needs
     from rlpipe.replay.buffer import ReplayBuffer

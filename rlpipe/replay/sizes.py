@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from rlpipe.compat.lz4_library import lz4_functions
-from rlpipe.core.config import ReplayConfig
-from rlpipe.core.fragment import Column
-from rlpipe.core.spec import EnvSpec, ObsPart
+from rlpipe.spec.config import ReplayConfig
+from rlpipe.spec.fragment import Column
+from rlpipe.spec.spaces import EnvSpec, ObsPart
 
 _LINK_BYTES = 8 + 8
 _SMALLEST_COMPRESSED = 1024  # bytes of a frame

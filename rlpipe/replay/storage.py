@@ -6,12 +6,12 @@ import numpy as np
 from numba import njit
 from torch import Tensor
 
-from rlpipe.core.fragment import Arrays, Column, Fragment
-from rlpipe.core.spec import EnvSpec
 from rlpipe.replay import links
 from rlpipe.replay.frames import Frames
 from rlpipe.replay.on_device import OnDevice
 from rlpipe.replay.sizes import bytes_per_row, is_compressed, plain_columns
+from rlpipe.spec.fragment import Arrays, Column, Fragment
+from rlpipe.spec.spaces import EnvSpec
 
 
 class Storage:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.core.fragment import Window
-from rlpipe.core.spec import EnvSpec
-from rlpipe.core.trees import join_tensors, node
+from rlpipe.spec.fragment import Window
+from rlpipe.spec.spaces import EnvSpec
+from rlpipe.spec.trees import join_tensors, node
 
 if TYPE_CHECKING:  # it loads numba, which only a learner needs
     from rlpipe.replay.storage import Storage

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rlpipe.core.secrets import PLACEHOLDER, names_credential, redacted
+from rlpipe.spec.secrets import PLACEHOLDER, names_credential, redacted
 
 _SHORTEST_SEARCHED = 6  # a shorter text may occur in a name or a message by chance
 _NAMED_VALUE = re.compile(r"(?P<key>[\w.+-]+)=(?P<value>[^,/]+)")  # in the name of a sweep's trial

@@ -5,8 +5,8 @@ from typing import Any
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
-from rlpipe.core import metrics as m
-from rlpipe.runs.loggers.wandb_run import BY_EPSILON, VIDEO
+from rlpipe.runtime.loggers.wandb_run import BY_EPSILON, VIDEO
+from rlpipe.spec import metrics as m
 
 _RUNGS = [f"{m.LADDER_PREFIX}{index}" for index in range(4)]
 _POLICIES = [f"{m.EXPLORATION_PREFIX}policy/{index}" for index in range(4)]

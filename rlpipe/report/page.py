@@ -10,11 +10,6 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from rlpipe.core import metrics
-from rlpipe.core.config import AtariProtocol
-from rlpipe.core.secrets import names_credential
-from rlpipe.core.variables import references_in
-from rlpipe.envs.atari_scores import protocol_name
 from rlpipe.report import figures, tables
 from rlpipe.report.progress import ELO, EVALUATION, SUCCESS, TRAINING, WINS, is_share
 from rlpipe.report.runs import Run
@@ -30,6 +25,11 @@ from rlpipe.report.study import (
     sort_into_tasks,
     tells_success,
 )
+from rlpipe.sources.atari_scores import protocol_name
+from rlpipe.spec import metrics
+from rlpipe.spec.config import AtariProtocol
+from rlpipe.spec.secrets import names_credential
+from rlpipe.spec.variables import references_in
 
 _MOST_TIME_BARS, _MOST_KEYS = 30, 24
 _LARGEST_CARRIED = 5_000_000  # characters, of a file that the page offers for download

@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from rlpipe.core.lineage import Rounds, Takeover
+from rlpipe.store.lineage import Rounds, Takeover
 
 History = dict[str, list[tuple[int, float]]]  # key -> the env steps from which each value held
 

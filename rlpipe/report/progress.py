@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rlpipe.core import metrics
 from rlpipe.report.statistics import thinned
-from rlpipe.runs.history import Values, rows_backwards
+from rlpipe.spec import metrics
+from rlpipe.store.history import Values, rows_backwards
 
 EVALUATION, TRAINING, SUCCESS = "evaluation return", "training return", "evaluation success rate"
 WINS, ELO = "evaluation win rate", "Elo rating"

@@ -11,17 +11,17 @@ from typing import Any
 
 import yaml
 
-from rlpipe.core.config import EnvConfig, EvaluationConfig, Section, changed_env
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.reports import Score
-from rlpipe.core.store import Store, is_url
 from rlpipe.report.credentials import Credentials
 from rlpipe.report.population import History, read_member
 from rlpipe.report.progress import Progress, column_of, read_progress
 from rlpipe.report.statistics import Interval
-from rlpipe.runs import remote
-from rlpipe.runs.history import settings_of
-from rlpipe.runs.migration import fill_in
+from rlpipe.spec.config import EnvConfig, EvaluationConfig, Section, changed_env
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.reports import Score
+from rlpipe.store import remote
+from rlpipe.store.buckets import Store, is_url
+from rlpipe.store.history import settings_of
+from rlpipe.store.migration import fill_in
 
 _FILES = ("config.yaml", "summary.json", "sweep.json", "metrics.jsonl", "evaluations.jsonl")
 _LARGE_BYTES = 2**23

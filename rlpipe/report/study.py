@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlpipe.envs.atari_scores import human_normalised
 from rlpipe.report.runs import Run
 from rlpipe.report.statistics import Estimate, Scores, difference, estimate
+from rlpipe.sources.atari_scores import human_normalised
 
 Task = dict[str, list[Run]]  # one environment's runs, by the name of their setting
 

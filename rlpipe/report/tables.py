@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlpipe.core import metrics
 from rlpipe.report.runs import Run
 from rlpipe.report.statistics import Band, Estimate
 from rlpipe.report.study import Ranking, Task, differing_keys, normalised, show, success_rate
+from rlpipe.spec import metrics
 
 CURVE_COLUMNS = ("task", "setting", "metric", "axis", "x", "mean", "lowest", "highest", "runs")
 

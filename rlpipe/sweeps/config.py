@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from rlpipe.core.config import Count, Section, Whole
+from rlpipe.spec.config import Count, Section, Whole
 
 SCORE = "score"  # as `sweep.metric`: the score in each trial's summary.json
 

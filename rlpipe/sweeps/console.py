@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rlpipe.config.compose import is_sweep_setting, key_of
-from rlpipe.core import metrics
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.lineage import Takeover
-from rlpipe.core.streams import say
 from rlpipe.report.statistics import Estimate
-from rlpipe.runs.checkpoints import DamagedError, read_checkpoint
-from rlpipe.runs.remote import local_copy
-from rlpipe.runs.trial import Report
+from rlpipe.runtime.trial import Report
+from rlpipe.spec import metrics
+from rlpipe.spec.console import say
+from rlpipe.spec.errors import ConfigError
+from rlpipe.store.checkpoints import DamagedError, read_checkpoint
+from rlpipe.store.lineage import Takeover
+from rlpipe.store.remote import local_copy
 from rlpipe.sweeps import space
 from rlpipe.sweeps.config import SCORE
 from rlpipe.sweeps.pbt import as_of, as_schedules

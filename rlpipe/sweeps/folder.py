@@ -6,11 +6,11 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.store import LOCK, Store, is_url
-from rlpipe.runs import remote
-from rlpipe.runs.folder import RunFolder, unwritable
-from rlpipe.runs.locks import leased, locked
+from rlpipe.spec.errors import ConfigError
+from rlpipe.store import remote
+from rlpipe.store.buckets import LOCK, Store, is_url
+from rlpipe.store.folder import RunFolder, unwritable
+from rlpipe.store.locks import leased, locked
 from rlpipe.sweeps import record
 from rlpipe.sweeps.record import FILE_NAME, Sweep
 

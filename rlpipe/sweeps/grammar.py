@@ -12,9 +12,9 @@ from hydra.core.override_parser.types import IntervalSweep, Override, Quote, Quo
 from hydra.errors import HydraException
 
 from rlpipe.config.compose import compose, is_sweep_setting, key_of, make_loader, sweeper_params
-from rlpipe.core.config import EvaluationConfig, parse
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.variables import resolved
+from rlpipe.spec.config import EvaluationConfig, parse
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.variables import resolved
 from rlpipe.sweeps import space
 from rlpipe.sweeps.config import SCORE, SweepConfig
 from rlpipe.sweeps.record import Sweep

@@ -9,13 +9,13 @@ from rlpipe.config import machine
 from rlpipe.config.compose import compose, is_sweep_setting
 from rlpipe.config.preflight import prepare
 from rlpipe.config.resume import Unresumable, resumed_job
-from rlpipe.core import metrics, resources
-from rlpipe.core.config import Experiment
-from rlpipe.core.errors import ConfigError, suggest, warn
-from rlpipe.core.job import Job
-from rlpipe.core.variables import resolved
-from rlpipe.runs.reporter import EVAL_INFO_PREFIX
-from rlpipe.runs.trust import Trust
+from rlpipe.runtime.reporter import EVAL_INFO_PREFIX
+from rlpipe.spec import metrics, resources
+from rlpipe.spec.config import Experiment
+from rlpipe.spec.errors import ConfigError, suggest, warn
+from rlpipe.spec.job import Job
+from rlpipe.spec.variables import resolved
+from rlpipe.store.trust import Trust
 from rlpipe.sweeps import space
 from rlpipe.sweeps.config import SCORE
 from rlpipe.sweeps.console import checking

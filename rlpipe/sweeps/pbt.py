@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from rlpipe.core.lineage import Takeover
-from rlpipe.core.schedule import Schedule
+from rlpipe.spec.schedule import Schedule
+from rlpipe.store.lineage import Takeover
 from rlpipe.sweeps.record import Sweep, TrialRecord
 from rlpipe.sweeps.space import Axis, Interval, Point
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from rlpipe.config.compose import key_of
 from rlpipe.config.preflight import first_difference
-from rlpipe.core.errors import ConfigError, RunError
-from rlpipe.core.job import Job
-from rlpipe.core.lineage import Rounds, Takeover
-from rlpipe.core.section import parse, takes_schedule
-from rlpipe.runs.checkpoints import take_over
-from rlpipe.runs.folder import RunFolder
+from rlpipe.spec.errors import ConfigError, RunError
+from rlpipe.spec.job import Job
+from rlpipe.spec.section import parse, takes_schedule
+from rlpipe.store.checkpoints import take_over
+from rlpipe.store.folder import RunFolder
+from rlpipe.store.lineage import Rounds, Takeover
 from rlpipe.sweeps import pbt
 from rlpipe.sweeps.console import PopulationConsole
 from rlpipe.sweeps.folder import SweepFolder

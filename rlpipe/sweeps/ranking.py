@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlpipe.core import metrics
-from rlpipe.core.reports import Score
 from rlpipe.report.statistics import Estimate, Interval, mean_of
-from rlpipe.runs.folder import RunFolder
+from rlpipe.spec import metrics
+from rlpipe.spec.reports import Score
+from rlpipe.store.folder import RunFolder
 from rlpipe.sweeps.config import SCORE
 from rlpipe.sweeps.record import Sweep, TrialRecord
 from rlpipe.sweeps.rows import last_value

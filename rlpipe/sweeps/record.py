@@ -5,12 +5,12 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.lineage import Rounds, Takeover
-from rlpipe.core.secrets import PLACEHOLDER
 from rlpipe.report.credentials import numbered_placeholder
 from rlpipe.report.progress import column_of
-from rlpipe.runs.files import write_json
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.secrets import PLACEHOLDER
+from rlpipe.store.files import write_json
+from rlpipe.store.lineage import Rounds, Takeover
 from rlpipe.sweeps import space
 from rlpipe.sweeps.config import SCORE, SweepConfig
 from rlpipe.sweeps.space import Axis, Choices, Point

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlpipe.runs.history import Values, lines_backwards, parse_row
+from rlpipe.store.history import Values, lines_backwards, parse_row
 
 
 class NewRows:

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from rlpipe.core import metrics
+from rlpipe.spec import metrics
 from rlpipe.sweeps.config import SweepConfig
 from rlpipe.sweeps.rows import NewRows
 

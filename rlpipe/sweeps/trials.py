@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlpipe.config.resume import Unresumable
-from rlpipe.core.errors import ConfigError, RunError, describe, is_disk_full, warn
-from rlpipe.core.job import Job
-from rlpipe.core.metrics import Row
-from rlpipe.core.variables import hidden
-from rlpipe.runs.claims import claimed
-from rlpipe.runs.folder import RunFolder, Status
-from rlpipe.runs.saver import PATIENCE_S
-from rlpipe.runs.trial import Report
+from rlpipe.runtime.trial import Report
+from rlpipe.spec.errors import ConfigError, RunError, describe, is_disk_full, warn
+from rlpipe.spec.job import Job
+from rlpipe.spec.metrics import Row
+from rlpipe.spec.variables import hidden
+from rlpipe.store.claims import claimed
+from rlpipe.store.folder import RunFolder, Status
+from rlpipe.store.saver import PATIENCE_S
 from rlpipe.sweeps.console import SweepConsole, checking
 from rlpipe.sweeps.folder import SweepFolder
 from rlpipe.sweeps.jobs import Jobs

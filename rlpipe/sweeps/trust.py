@@ -1,12 +1,12 @@
-"""Checks the trials that a saved sweep would start, as `runs.trust` checks a saved run."""
+"""Checks the trials that a saved sweep would start, as `store.trust` checks a saved run."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rlpipe.config.compose import key_of
-from rlpipe.core.errors import ConfigError
-from rlpipe.runs.trust import Trust, admit, trusts_work_dir
+from rlpipe.spec.errors import ConfigError
+from rlpipe.store.trust import Trust, admit, trusts_work_dir
 from rlpipe.sweeps.record import Sweep
 
 

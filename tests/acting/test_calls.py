@@ -8,12 +8,12 @@ from builders import gym_env, make_job
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.acting.evaluator import Evaluator
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
-from rlpipe.core.calls import Call
-from rlpipe.core.errors import RunError
-from rlpipe.core.fragment import Weights
-from rlpipe.core.reports import Counters
 from rlpipe.learning.loop import LearnerLoop
-from rlpipe.runs.inline import InlineRunners
+from rlpipe.runtime.inline import InlineRunners
+from rlpipe.spec.calls import Call
+from rlpipe.spec.errors import RunError
+from rlpipe.spec.fragment import Weights
+from rlpipe.spec.reports import Counters
 
 
 class Levels(gymnasium.Env):

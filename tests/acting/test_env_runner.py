@@ -5,11 +5,11 @@ from builders import constant_q, counter_env, every_item, gym_env, make_job
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.acting.runner import ladder_ranks
 from rlpipe.algorithms.modules import algorithm_of
-from rlpipe.core import metrics
-from rlpipe.core.errors import DivergedError, RunError
-from rlpipe.core.fragment import NO_ITEM, Weights
 from rlpipe.learning.learner import Learner
 from rlpipe.replay.buffer import ReplayBuffer
+from rlpipe.spec import metrics
+from rlpipe.spec.errors import DivergedError, RunError
+from rlpipe.spec.fragment import NO_ITEM, Weights
 
 _ = NO_ITEM
 

@@ -5,7 +5,7 @@ from builders import R2D2_SETTINGS, Bandit, atari_env, constant_q, counter_env, 
 from rlpipe.acting.agent import Agent
 from rlpipe.acting.evaluator import Evaluator
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
-from rlpipe.envs.vector import Envs
+from rlpipe.sources.vector import Envs
 
 BANDIT = gym_env("builders:Bandit-v0")
 

@@ -12,9 +12,9 @@ from builders import DPG, PPO, R2D2_SETTINGS, atari_env, gym_env, make_job, stac
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.acting.inference import InferenceServer
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
-from rlpipe.core.errors import WorkerLost
-from rlpipe.core.fragment import Turn, Weights
-from rlpipe.distributed.inference import RemoteExplorer
+from rlpipe.runtime.ray.inference import RemoteExplorer
+from rlpipe.spec.errors import WorkerLost
+from rlpipe.spec.fragment import Turn, Weights
 
 RUNNERS = 2
 CARTPOLE, PONG = gym_env("CartPole-v1"), atari_env("pong", max_frames=40)
@@ -102,5 +102,5 @@ def test_a_server_keeps_its_newest_weights_and_refuses_a_replaced_runner():
 
 
 def test_a_runner_with_no_network_loads_no_torch():
-    script = "import sys, rlpipe.distributed.actors; sys.exit('torch' in sys.modules)"
+    script = "import sys, rlpipe.runtime.ray.actors; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

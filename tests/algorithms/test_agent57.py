@@ -16,12 +16,13 @@ from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.bandit import Bandit
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
 from rlpipe.algorithms.reward_unit import grow_unit
-from rlpipe.core.fragment import NO_ITEM, Weights
-from rlpipe.core.group import Group
-from rlpipe.core.spec import ObsPart
+from rlpipe.learning.feeds import make_feed
 from rlpipe.learning.scales import Scales
 from rlpipe.networks.novelty import Cells, EpisodicNovelty, LifelongNovelty
-from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.spec.fragment import NO_ITEM, Weights
+from rlpipe.spec.group import Group
+from rlpipe.spec.spaces import ObsPart
+from rlpipe.store.checkpoints import load_checkpoint
 
 SETTINGS = R2D2_SETTINGS | {
     "_target_": "rlpipe.algorithms.agent57.Agent57",
@@ -211,7 +212,7 @@ def test_a_new_reward_unit_leaves_the_intrinsic_values():
 @pytest.mark.parametrize("core", ["lstm", "gru", "lru"])
 def test_with_equal_weights_the_learner_finds_the_runners_priorities(core):
     job, algorithm, module = built(core=core, advantage_learning=0.5)
-    runner, feed = EnvRunner(job, 0), algorithm.make_feed(job.config, Group(), 0)
+    runner, feed = EnvRunner(job, 0), make_feed(algorithm, job.config, Group(), 0)
     first = []
     module.cells.scale.fill_(1)
     module.lifelong.visits.random_(1, 9)

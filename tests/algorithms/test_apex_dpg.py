@@ -8,10 +8,10 @@ from gymnasium.spaces import Box
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of, make_module
-from rlpipe.core.fragment import NO_ITEM
-from rlpipe.envs.spaces import describe_spaces
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.views import Transitions
+from rlpipe.sources.spaces import describe_spaces
+from rlpipe.spec.fragment import NO_ITEM
 
 OBS = {"obs": torch.tensor([[1.0, 0, 0], [0, 1, 2]])}
 BATCH = Transitions(OBS, torch.zeros(2, 1), torch.tensor([1.0, -2]), torch.tensor([0.5, 0]), OBS)

@@ -14,10 +14,11 @@ from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
-from rlpipe.core.group import Group
+from rlpipe.learning.feeds import make_feed
 from rlpipe.networks.choices import FORBIDDEN
 from rlpipe.networks.distributions import policy_over
 from rlpipe.replay.rollouts import Rollouts
+from rlpipe.spec.group import Group
 
 IMPALA = PPO | {"_target_": "rlpipe.algorithms.impala.IMPALA", "clip_param": None, "max_policy_lag": None}
 MIXED = spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,))])
@@ -96,7 +97,7 @@ def test_the_loss_by_hand_leaves_out_an_episodes_last_observation(algorithm, env
 
 def test_impala_trains_on_one_runners_fragment_however_old_while_the_others_are_silent():
     job = make_job(algorithm=IMPALA, cluster={"num_env_runners": 8})
-    feed = algorithm_of(job).make_feed(job.config, Group(), 0)
+    feed = make_feed(algorithm_of(job), job.config, Group(), 0)
     assert feed.add(EnvRunner(job, 0).sample(), lag=1000)
     assert feed.room is None and feed.may_train([feed.status()])
     assert feed.add(EnvRunner(job, 0).sample(), lag=1000) and feed.room == 0  # as while other learners have none

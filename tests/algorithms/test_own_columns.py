@@ -9,11 +9,12 @@ from running import train
 import rlpipe
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
-from rlpipe.core.group import Group
-from rlpipe.core.store import Store
-from rlpipe.distributed.redis.validator import Validator
+from rlpipe.learning.feeds import make_feed
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.sequences import SequenceView
+from rlpipe.runtime.redis.validator import Validator
+from rlpipe.spec.group import Group
+from rlpipe.store.buckets import Store
 
 
 def fed(base, name, fragments=3, **changes):
@@ -21,7 +22,7 @@ def fed(base, name, fragments=3, **changes):
     config = job.config.model_copy(update={"algorithm": base | {"_target_": name}})
     job = type(job)(config, job.spec, 0)
     algorithm, runner = algorithm_of(job), EnvRunner(job, 0)
-    feed = algorithm.make_feed(config, Group(), 0)
+    feed = make_feed(algorithm, config, Group(), 0)
     for _ in range(fragments):
         Validator(job).check(fragment := runner.sample())
         feed.add(fragment, lag=0)

@@ -8,13 +8,13 @@ from gymnasium.spaces import Box
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
-from rlpipe.core import metrics
-from rlpipe.core.group import Group
 from rlpipe.learning.loop import LearnerLoop
 from rlpipe.networks.moments import Moments
 from rlpipe.replay.queue import RolloutQueue
 from rlpipe.replay.rollouts import Steps
-from rlpipe.runs.inline import InlineRunners
+from rlpipe.runtime.inline import InlineRunners
+from rlpipe.spec import metrics
+from rlpipe.spec.group import Group
 
 
 def flat(job, value=0.0, policy=None):

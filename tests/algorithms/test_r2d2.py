@@ -12,13 +12,13 @@ from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.base import Inputs
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module, set_weights
 from rlpipe.algorithms.r2d2 import R2D2
-from rlpipe.core.fragment import NO_ITEM, Weights
-from rlpipe.core.metrics import Tally
 from rlpipe.learning.learner import Learner
 from rlpipe.ops.rescaling import rescale, unscale
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.sizes import expected_row_bytes
+from rlpipe.spec.fragment import NO_ITEM, Weights
+from rlpipe.spec.metrics import Tally
 
 
 class Watched(R2D2):

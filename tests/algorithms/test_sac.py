@@ -8,9 +8,9 @@ from builders import SAC, gym_env, make_job
 from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.modules import algorithm_of, make_module
 from rlpipe.algorithms.reward_unit import grow_unit
-from rlpipe.core.errors import ConfigError
 from rlpipe.networks.distributions import Squashed
 from rlpipe.replay.views import Transitions
+from rlpipe.spec.errors import ConfigError
 
 OBS = {"obs": torch.tensor([[1.0, 0, 0], [0, 1, 2]])}
 BATCH = Transitions(OBS, torch.zeros(2, 1), torch.tensor([1.0, -2]), torch.tensor([0.5, 0]), OBS)

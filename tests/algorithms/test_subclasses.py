@@ -13,10 +13,10 @@ import rlpipe
 from rlpipe.algorithms.base import algorithm_class
 from rlpipe.algorithms.modules import make_module, set_weights
 from rlpipe.config.compose import compose
-from rlpipe.core.spec import DiscreteActions, ObsPart
 from rlpipe.networks.scaling import put_scaler_before
-from rlpipe.runs.checkpoints import load_checkpoint
-from rlpipe.runs.rebuild import algorithm_from
+from rlpipe.runtime.rebuild import algorithm_from
+from rlpipe.spec.spaces import DiscreteActions, ObsPart
+from rlpipe.store.checkpoints import load_checkpoint
 
 INLINE = ["cluster=inline", "logger=none", *SMALL]
 

@@ -11,7 +11,7 @@ from rlpipe.algorithms.base import make_algorithm
 from rlpipe.algorithms.modules import get_weights, make_module
 from rlpipe.config.from_python import compose_from_python
 from rlpipe.config.preflight import prepare
-from rlpipe.core.objects import as_targets
+from rlpipe.spec.objects import as_targets
 
 VECTOR = spaces.Box(-1, 1, (3,))
 NESTED = spaces.Dict(place=VECTOR, more=spaces.Tuple([spaces.Discrete(4), spaces.Box(0, 255, (3, 8, 8), np.uint8)]))

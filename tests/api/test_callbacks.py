@@ -16,7 +16,7 @@ from running import COMMAND, PATIENCE_S, rows_of, summary_of, wandb_records
 from tiny_envs import Corridor
 
 import rlpipe
-from rlpipe.runs.history import settings_of
+from rlpipe.store.history import settings_of
 
 STEPS = "num_env_steps_sampled_lifetime"
 SMALL = {
@@ -215,7 +215,7 @@ def test_reports_group_runs_by_their_callbacks_classes_and_arguments():
 
 
 def test_the_class_loads_neither_torch_nor_ray():
-    script = "import sys, rlpipe.runs.trial; rlpipe.Callback, rlpipe.Run, rlpipe.Evaluation; print(*sys.modules)"
+    script = "import sys, rlpipe.runtime.trial; rlpipe.Callback, rlpipe.Run, rlpipe.Evaluation; print(*sys.modules)"
     assert not {"torch", "ray"} & set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
 
 

@@ -26,10 +26,10 @@ from rlpipe.cli.commands import eval as eval_command
 from rlpipe.cli.commands import export as export_command
 from rlpipe.config.from_python import compose_from_python
 from rlpipe.config.preflight import prepare
-from rlpipe.core.objects import as_targets
-from rlpipe.distributed.redis import wire
-from rlpipe.distributed.redis.imports import for_actor
-from rlpipe.runs.history import settings_of
+from rlpipe.runtime.redis import wire
+from rlpipe.runtime.redis.imports import for_actor
+from rlpipe.spec.objects import as_targets
+from rlpipe.store.history import settings_of
 
 SMALL = {
     "cluster": "inline",
@@ -178,7 +178,7 @@ def test_names_tell_factories_apart_and_stay_the_same_from_run_to_run():
     different = [closure(1), closure(2), lambda: Corridor(3), lambda: Corridor(4)]
     different += [functools.partial(Corridor, reward=reward) for reward in (1, 2)]
     assert len(set(map(name, different))) == len(different) and name(closure(1)) == name(different[0])
-    script = "from rlpipe.core.objects import *; s = {'a', 'b', 'c', object()}; print(as_targets(env=lambda: s))"
+    script = "from rlpipe.spec.objects import *; s = {'a', 'b', 'c', object()}; print(as_targets(env=lambda: s))"
     assert len({subprocess.check_output([sys.executable, "-c", script]) for _ in range(2)}) == 1
 
 
@@ -232,7 +232,7 @@ def test_the_commands_say_what_to_do_with_a_scripts_environment():
     assert done.returncode == 2 and "rlpipe.resume(run_dir, env=...)" in done.stderr
     with pytest.raises(rlpipe.ConfigError, match=r"rlpipe\.load_policy\(run_dir\) in your environment"):
         eval_command.main([str(run_dir)])
-    filming = [sys.executable, "-m", "rlpipe.runs.loggers.recorder", run_dir]
+    filming = [sys.executable, "-m", "rlpipe.runtime.loggers.recorder", run_dir]
     with subprocess.Popen(filming, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as recorder:
         assert (recorder.stderr.read(), recorder.wait()) == (b"", 3)  # which keeps the trial from trying again
 
@@ -272,7 +272,7 @@ def test_code_from_a_cell_or_a_loaded_file_travels_with_its_source():
     Path("sub/loaded.py").write_text(source)
     sending = f"""
 import importlib.util, linecache, pickle, sys
-from rlpipe.core.objects import as_targets
+from rlpipe.spec.objects import as_targets
 linecache.cache["<cell 1>"] = 0, None, {source!r}.splitlines(True), "<cell 1>"
 exec(compile({source!r}, "<cell 1>", "exec"))
 spec = importlib.util.spec_from_file_location("loaded", "sub/loaded.py")

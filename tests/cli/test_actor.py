@@ -12,10 +12,10 @@ from redis_server import PASSWORD, Rig, Server, kill
 from running import PATIENCE_S, started, wait_until
 
 from rlpipe.cli.commands import actor
-from rlpipe.core.errors import ConfigError, RunError
-from rlpipe.distributed.redis import wire
-from rlpipe.distributed.redis.guest import Guest
-from rlpipe.distributed.redis.imports import for_actor
+from rlpipe.runtime.redis import wire
+from rlpipe.runtime.redis.guest import Guest
+from rlpipe.runtime.redis.imports import for_actor
+from rlpipe.spec.errors import ConfigError, RunError
 
 CARTPOLE = {"kind": "gym", "id": "CartPole-v1"}
 
@@ -143,7 +143,7 @@ def test_an_actor_refuses_a_run_that_it_cannot_serve(server):
     ("changes", "module"),
     [
         ({"env": {"id": None, "_target_": "subprocess.run"}}, "subprocess"),
-        ({"env": {"id": None, "_target_": "rlpipe.envs.gym.import_target"}}, "rlpipe.envs.gym"),
+        ({"env": {"id": None, "_target_": "rlpipe.sources.gym.import_target"}}, "rlpipe.sources.gym"),
         ({"env": {"wrappers": ["os.system"]}}, "os"),
         ({"env": {"wrappers": [{"_target_": "json.loads"}]}}, "json"),  # a file of that name would not be imported
         ({"algorithm": {"_target_": "this.Algorithm"}}, "this"),
@@ -165,7 +165,7 @@ def test_a_fetched_config_may_name_built_in_code_and_the_users_own(monkeypatch, 
     Path("lib/my_package").mkdir(parents=True)
     monkeypatch.syspath_prepend(tmp_path / "lib")
     wrappers = ["gymnasium.wrappers.ClipReward", {"_target_": "my_package.wrappers.Mine"}]
-    env = {"id": "rlpipe.envs.cartpole:CartPoleNoVelocity-v1", "wrappers": wrappers}
+    env = {"id": "rlpipe.sources.cartpole:CartPoleNoVelocity-v1", "wrappers": wrappers}
     config = make_experiment(env=env, network={"_target_": "my_networks.Net"})
     assert for_actor(config.plain(), "rlpipe")["env"]["wrappers"] == wrappers
     with pytest.raises(ConfigError, match="only rlpipe.s own classes"):

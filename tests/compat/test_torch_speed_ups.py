@@ -12,7 +12,7 @@ from running import PATIENCE_S, train
 from rlpipe.compat import fallbacks
 from rlpipe.compat.lz4_library import lz4_functions
 from rlpipe.networks import encoder
-from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.store.checkpoints import load_checkpoint
 
 DPG = ["algorithm=apex_dpg", "env=pendulum", "algorithm.max_grad_norm=0.01", "stop.env_steps=230"]
 
@@ -48,7 +48,7 @@ def test_a_run_without_a_name_of_torch_warns_and_learns_the_same_weights(name, s
     expected = weights_after(*DPG)
     assert "warning" not in capsys.readouterr().err
     monkeypatch.delattr(name)
-    monkeypatch.delitem(sys.modules, "rlpipe.compat.tape")
+    monkeypatch.delitem(sys.modules, "rlpipe.engine.tape")
     np.testing.assert_allclose(weights_after(*DPG), expected, atol=1e-4)
     assert f"warning: going on without {speed_up}" in capsys.readouterr().err
 
@@ -81,7 +81,7 @@ print(tree.find(np.zeros(1)), fallbacks.dropped())
 
 
 def test_every_replay_rounds_as_the_eager_kernels_do():
-    from rlpipe.compat.tape import Tape
+    from rlpipe.engine.tape import Tape
 
     layer, x = torch.nn.Linear(64, 32).requires_grad_(False).bfloat16(), torch.randn(16, 64).bfloat16()
     tape = Tape(lambda: [layer(x)], [x])

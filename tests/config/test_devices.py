@@ -10,7 +10,7 @@ from running import SMALL
 import rlpipe
 from rlpipe.compat.ray_local import local_ray
 from rlpipe.config import machine, room
-from rlpipe.distributed.connect import connect
+from rlpipe.runtime.ray.connect import connect
 
 
 def test_the_first_line_names_the_device(capsys):

@@ -9,9 +9,9 @@ from ray.cluster_utils import Cluster
 from running import wait_until
 
 from rlpipe.acting.env_runner import EnvRunner
-from rlpipe.core.fragment import Weights
-from rlpipe.distributed.relay import this_node
-from rlpipe.distributed.sources import RemoteRunners
+from rlpipe.runtime.ray.relay import this_node
+from rlpipe.runtime.ray.sources import RemoteRunners
+from rlpipe.spec.fragment import Weights
 
 
 class Runner:

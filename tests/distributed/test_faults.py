@@ -15,8 +15,8 @@ import tiny_envs
 from running import COMMAND, PATIENCE_S, SMALL, alive, rows_of, started, summary_of, wait_until
 
 import rlpipe
-from rlpipe.core import metrics
-from rlpipe.runs.checkpoints import read_checkpoint, state_paths
+from rlpipe.spec import metrics
+from rlpipe.store.checkpoints import read_checkpoint, state_paths
 
 EVERY_S = 2
 RUN = [
@@ -178,7 +178,7 @@ def test_a_killed_driver_leaves_no_process_and_resumes_with_two_learners(moment)
 @pytest.mark.slow
 def test_a_frozen_trial_is_started_again():
     script = (
-        "from rlpipe.distributed import tune; tune._SILENT_START_UPS = 0.5; from rlpipe.cli.main import main; main()"
+        "from rlpipe.runtime.ray import tune; tune._SILENT_START_UPS = 0.5; from rlpipe.cli.main import main; main()"
     )
     with started(*RUN, command=[sys.executable, "-c", script]) as (process, family):
         wait_for_learning(process)

@@ -13,17 +13,18 @@ from builders import DPG, PPO, gym_env, make_fragment, make_job, pixel_spec, rep
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.config.compose import compose
-from rlpipe.core.errors import RunError, WorkerLost
-from rlpipe.core.group import Group
-from rlpipe.core.metrics import Tally
-from rlpipe.core.reports import Counters
-from rlpipe.distributed.group import TorchGroup
+from rlpipe.learning.feeds import make_feed
 from rlpipe.learning.learner import Learner
 from rlpipe.learning.loop import LearnerLoop
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.views import TransitionView
-from rlpipe.runs.inline import InlineRunners
+from rlpipe.runtime.inline import InlineRunners
+from rlpipe.runtime.ray.group import TorchGroup
+from rlpipe.spec.errors import RunError, WorkerLost
+from rlpipe.spec.group import Group
+from rlpipe.spec.metrics import Tally
+from rlpipe.spec.reports import Counters
 
 R2D2 = compose(["algorithm=r2d2", "algorithm.sequence_length=6", "algorithm.batch_size=8"])[0]["algorithm"]
 ALGORITHMS = {"apex_dqn": {}, "r2d2": R2D2, "apex_dpg": DPG, "ppo": PPO}
@@ -63,7 +64,7 @@ def part_of(batch, items):
 def test_two_learners_with_half_the_batch_each_make_one_learners_update(name):
     job = job_for(name, cluster={"num_envs_per_env_runner": 4})
     algorithm, runner = algorithm_of(job), EnvRunner(job, 0)
-    feed = algorithm.make_feed(job.config, Group(), 0)
+    feed = make_feed(algorithm, job.config, Group(), 0)
     for _ in range(3):
         feed.add(runner.sample(), lag=0)
     samples = [feed.sample() for _ in range(3)]

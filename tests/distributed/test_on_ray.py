@@ -14,7 +14,7 @@ from running import COMMAND, PATIENCE_S, SMALL, alive, rows_of, started, summary
 from tensorboardX.proto.event_pb2 import Event
 
 import rlpipe
-from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.store.checkpoints import load_checkpoint
 
 TROUBLED = [*SMALL, "env=gym", "env.id=maze:Troubled-v0", "logger=none", "run_dir=run", "stop.env_steps=null"]
 SAMPLED, TRAINED = "num_env_steps_sampled_lifetime", "num_env_steps_trained_lifetime"

@@ -8,9 +8,9 @@ from builders import make_job
 from redis_server import PASSWORD, Server
 from running import wait_until
 
-from rlpipe.core.errors import ConfigError
-from rlpipe.distributed.redis.link import PASSWORD_VARIABLE, check, resolve
-from rlpipe.distributed.redis.source import RedisSource
+from rlpipe.runtime.redis.link import PASSWORD_VARIABLE, check, resolve
+from rlpipe.runtime.redis.source import RedisSource
+from rlpipe.spec.errors import ConfigError
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +61,7 @@ def test_a_wrong_url_is_refused_without_being_quoted(url):
 
 
 def test_checking_needs_no_torch():
-    code = "import sys, rlpipe.distributed.redis.link, rlpipe.distributed.redis.guest; sys.exit('torch' in sys.modules)"
+    code = "import sys, rlpipe.runtime.redis.link, rlpipe.runtime.redis.guest; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

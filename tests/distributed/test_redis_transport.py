@@ -14,14 +14,14 @@ from running import PATIENCE_S, wait_until
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
-from rlpipe.core.config import TransportConfig
-from rlpipe.core.errors import RunError
-from rlpipe.core.fragment import Weights
-from rlpipe.core.metrics import Tally
-from rlpipe.distributed.redis import ledger as redis_ledger
-from rlpipe.distributed.redis import source as redis_source
-from rlpipe.distributed.redis import wire
-from rlpipe.distributed.redis.validator import Validator
+from rlpipe.runtime.redis import ledger as redis_ledger
+from rlpipe.runtime.redis import source as redis_source
+from rlpipe.runtime.redis import wire
+from rlpipe.runtime.redis.validator import Validator
+from rlpipe.spec.config import TransportConfig
+from rlpipe.spec.errors import RunError
+from rlpipe.spec.fragment import Weights
+from rlpipe.spec.metrics import Tally
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from rlpipe.cli.commands.launch import main
-from rlpipe.core.errors import ConfigError
-from rlpipe.distributed import connect, shipping
+from rlpipe.runtime.ray import connect, shipping
+from rlpipe.spec.errors import ConfigError
 
 TRAVELS = {"simulator_code.py", "maps/maze.txt", "maps/keep.log", "pkg/outputs/__init__.py", "weights.bin"}
 NAMED = ["key.pem", "infra/terraform.tfstate", "infra/terraform.tfstate.backup", ".env", "demo.gif", "account.json"]

@@ -15,9 +15,9 @@ from running import PATIENCE_S, wait_until
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.compat.ray_local import local_ray
-from rlpipe.core.fragment import Weights
-from rlpipe.distributed.redis.runner import RedisRunner
-from rlpipe.distributed.redis.source import RedisSource
+from rlpipe.runtime.redis.runner import RedisRunner
+from rlpipe.runtime.redis.source import RedisSource
+from rlpipe.spec.fragment import Weights
 
 RUNNERS, ROWS, AHEAD = (0, 1), 8, 2
 
@@ -28,8 +28,8 @@ def over_ray(job):
     with local_ray(num_cpus=2, num_gpus=0):
         import ray
 
-        from rlpipe.distributed.actors import RunnerActor
-        from rlpipe.distributed.sources import RemoteRunners
+        from rlpipe.runtime.ray.actors import RunnerActor
+        from rlpipe.runtime.ray.sources import RemoteRunners
 
         actors = [ray.remote(RunnerActor).remote() for _ in RUNNERS]
         ray.get([actor.setup.remote(job, index, 0) for index, actor in enumerate(actors)], timeout=PATIENCE_S)

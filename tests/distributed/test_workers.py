@@ -10,9 +10,9 @@ from builders import gym_env, make_job
 from running import PATIENCE_S, wait_until
 
 from rlpipe.compat.ray_local import local_ray
-from rlpipe.core.calls import Call
-from rlpipe.core.reports import EvaluationRequest
-from rlpipe.distributed.workers import RayWorkers
+from rlpipe.runtime.ray.workers import RayWorkers
+from rlpipe.spec.calls import Call
+from rlpipe.spec.reports import EvaluationRequest
 
 
 @pytest.mark.slow

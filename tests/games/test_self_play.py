@@ -14,11 +14,11 @@ import rlpipe
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
 from rlpipe.config.resume import resumed_job
-from rlpipe.core.rivals import Rival, joined, performance_rating
 from rlpipe.report.page import make_report
 from rlpipe.report.runs import load_runs
-from rlpipe.runs.checkpoints import load_checkpoint
-from rlpipe.runs.states import newest_state
+from rlpipe.spec.rivals import Rival, joined, performance_rating
+from rlpipe.store.checkpoints import load_checkpoint
+from rlpipe.store.states import newest_state
 
 NIM = ["env=pettingzoo", "env._target_=nim.Nim", "evaluation.every_env_steps=300", "evaluation.episodes=8"]
 

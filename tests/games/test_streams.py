@@ -5,9 +5,9 @@ import pytest
 from builders import PPO, make_experiment
 
 from rlpipe.acting.env_runner import make_runner
-from rlpipe.core.job import Job
-from rlpipe.envs.game_probe import are_opposed
-from rlpipe.envs.games import Games
+from rlpipe.sources.game_probe import are_opposed
+from rlpipe.sources.games import Games
+from rlpipe.spec.job import Job
 
 
 def runner_of(name, kwargs=None, **changes):

@@ -19,13 +19,13 @@ import rlpipe
 from rlpipe.compat.ray_local import local_ray
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
-from rlpipe.core import metrics
-from rlpipe.core.calls import Call
-from rlpipe.distributed.runtimes import make_workers
-from rlpipe.envs.spaces import describe_spaces
 from rlpipe.interop.rllib.env import Features
 from rlpipe.interop.rllib.loop import BaselineLoop
-from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.runtime.runtimes import make_workers
+from rlpipe.sources.spaces import describe_spaces
+from rlpipe.spec import metrics
+from rlpipe.spec.calls import Call
+from rlpipe.store.checkpoints import load_checkpoint
 
 SMALL = ["network.hidden=[16]", "cluster.num_envs_per_env_runner=8", "evaluation.episodes=2", "logger=none"]
 QUICK = {

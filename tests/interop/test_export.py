@@ -19,8 +19,8 @@ from rlpipe.algorithms.modules import get_weights, make_module
 from rlpipe.cli.commands.export import main as export
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
-from rlpipe.core.reports import Counters, Snapshot
-from rlpipe.runs.checkpoints import CheckpointWriter
+from rlpipe.spec.reports import Counters, Snapshot
+from rlpipe.store.checkpoints import CheckpointWriter
 
 OLD_RUN = Path(__file__).parents[1] / "data/format-1/r2d2"
 VECTOR, IMAGE = spaces.Box(-3, 5, (4,)), spaces.Box(0, 255, (3, 12, 14), np.uint8)

@@ -16,11 +16,12 @@ from running import train
 import rlpipe
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.cli.commands import export
-from rlpipe.core.group import Group
-from rlpipe.envs.dataset import demonstrations
-from rlpipe.envs.spaces import describe_spaces
+from rlpipe.learning.feeds import make_feed
 from rlpipe.learning.loop import LearnerLoop
-from rlpipe.runs.inline import InlineRunners
+from rlpipe.runtime.inline import InlineRunners
+from rlpipe.sources.dataset import demonstrations
+from rlpipe.sources.spaces import describe_spaces
+from rlpipe.spec.group import Group
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 COUNTER = spaces.Box(-np.inf, np.inf, (2,)), spaces.Discrete(2)
@@ -188,7 +189,7 @@ def test_one_run_teaches_another_and_it_resumes(task):
 def test_frame_stacks_are_rebuilt_as_they_were_recorded():
     exported("env=atari", "cluster.num_envs_per_env_runner=2", "replay.capacity=20000", episodes=1)
     job = make_job(env=atari_env("pong"), replay={"demonstrations": "mine-v0"})
-    (episode,), feed = demonstrations(job.config, job.spec), algorithm_of(job).make_feed(job.config, Group(), 0)
+    (episode,), feed = demonstrations(job.config, job.spec), make_feed(algorithm_of(job), job.config, Group(), 0)
     batch = feed.buffer.view.gather(feed.demonstrations.storage, np.arange(6), None)
     np.testing.assert_array_equal(batch.obs["obs"], episode.obs["obs"][:6])
 

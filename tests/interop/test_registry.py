@@ -14,10 +14,10 @@ from ray.tune import register_env, registry
 from running import PATIENCE_S, SMALL, train
 
 from rlpipe.cli.commands.eval import main as evaluate
-from rlpipe.core.config import EnvConfig
-from rlpipe.envs.gym import export_registration, import_registration
-from rlpipe.envs.vector import Envs
 from rlpipe.interop.rllib.registry import adopt
+from rlpipe.sources.gym import export_registration, import_registration
+from rlpipe.sources.vector import Envs
+from rlpipe.spec.config import EnvConfig
 
 MODULE = """
 from ray.tune import register_env

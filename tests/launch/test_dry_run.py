@@ -17,8 +17,8 @@ from wandb_server import KEY
 
 from rlpipe.cli.commands.launch import main
 from rlpipe.config.compose import compose
-from rlpipe.core.errors import ConfigError
 from rlpipe.launch.target import read_template
+from rlpipe.spec.errors import ConfigError
 
 LARGE = ["cluster.num_env_runners=200", "cluster.num_learners=4", "cluster.num_gpus_per_learner=1"]
 IDENTITY = {"aws": "IamInstanceProfile", "gcp": "serviceAccounts"}

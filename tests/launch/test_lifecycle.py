@@ -9,11 +9,11 @@ import pytest
 
 from rlpipe.cli.commands.launch import main
 from rlpipe.config.compose import compose
-from rlpipe.core.errors import ConfigError, RunError
 from rlpipe.launch import lifecycle
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.shell import Shell, Step
 from rlpipe.launch.target import State, Target
+from rlpipe.spec.errors import ConfigError, RunError
 
 RUNNING, FINISHED, LOST = State("running"), State("finished"), State("lost")
 

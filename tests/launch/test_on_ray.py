@@ -266,9 +266,9 @@ def test_the_job_scales_up_the_rendered_node_types(monkeypatch):
 NEXT_TRIAL = """
 import time, ray
 from rlpipe.config.compose import compose
-from rlpipe.core import resources
-from rlpipe.core.config import ClusterConfig
-from rlpipe.distributed.placement import spawn
+from rlpipe.spec import resources
+from rlpipe.spec.config import ClusterConfig
+from rlpipe.runtime.ray.placement import spawn
 
 class Worker:
     def ping(self): ...

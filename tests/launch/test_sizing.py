@@ -3,10 +3,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlpipe.config.compose import compose
-from rlpipe.core.errors import ConfigError
 from rlpipe.launch.machines import MACHINES
 from rlpipe.launch.settings import parse_settings
 from rlpipe.launch.sizing import Demand, Worker, lay_out
+from rlpipe.spec.errors import ConfigError
 
 DEFAULTS = {name: compose([f"cluster={name}"])[0]["launch"] for name in ("aws", "kubernetes", "slurm")}
 

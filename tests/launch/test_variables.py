@@ -12,10 +12,10 @@ import yaml
 from launching import AWKWARD, text_below
 
 from rlpipe.cli.commands.launch import main
-from rlpipe.core.errors import ConfigError
 from rlpipe.launch import lifecycle
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.shell import Shell
+from rlpipe.spec.errors import ConfigError
 
 MARK = "s3cr3t-value"
 VALUE = f"{MARK} {AWKWARD}"

@@ -17,7 +17,7 @@ from rlpipe.cli.commands.launch import main
 from rlpipe.launch import lifecycle, with_wandb
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.shell import Shell
-from rlpipe.runs.loggers.wandb_login import Login, find_login
+from rlpipe.runtime.loggers.wandb_login import Login, find_login
 
 COMPOSE_FILE = Path(__file__).parents[2] / "launchers/docker/compose.yaml"
 

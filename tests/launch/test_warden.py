@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import pytest
 
 from rlpipe.config.compose import compose
-from rlpipe.core.errors import RunError
-from rlpipe.core.store import LOCK, Store
 from rlpipe.launch import bulletin, cloud, lifecycle, warden
 from rlpipe.launch.bulletin import Bulletin
 from rlpipe.launch.jobs import FORGOTTEN
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.rescue import store_results
 from rlpipe.launch.target import State
-from rlpipe.runs import remote
-from rlpipe.runs.locks import locked
+from rlpipe.spec.errors import RunError
+from rlpipe.store import remote
+from rlpipe.store.buckets import LOCK, Store
+from rlpipe.store.locks import locked
 
 RUNNING, SILENT = State("running"), State("unknown", "no answer")
 RUN = {"config.yaml": "c", "metrics.jsonl": "1\n2\n", "checkpoints/state-2": "new", "summary.json": "s"}

@@ -8,14 +8,15 @@ from builders import DPG, PPO, SAC, atari_env, gym_env, make_job
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.config.compose import compose
-from rlpipe.core.errors import DivergedError
-from rlpipe.core.group import Group
-from rlpipe.core.metrics import Tally
 from rlpipe.learning import cpu_learner
 from rlpipe.learning.cpu_learner import CpuLearner
+from rlpipe.learning.feeds import make_feed
 from rlpipe.learning.gpu_learner import GpuLearner
 from rlpipe.learning.learner import Learner
 from rlpipe.networks.recurrent import make_core
+from rlpipe.spec.errors import DivergedError
+from rlpipe.spec.group import Group
+from rlpipe.spec.metrics import Tally
 
 R2D2 = compose(["algorithm=r2d2", "algorithm.sequence_length=6", "algorithm.batch_size=8"])[0]["algorithm"]
 ALGORITHMS = {
@@ -48,7 +49,7 @@ def samples_of(name):
         cluster={"num_envs_per_env_runner": 4},
     )
     algorithm, runner = algorithm_of(job), EnvRunner(job, 0)
-    feed = algorithm.make_feed(job.config, Group(), 0)
+    feed = make_feed(algorithm, job.config, Group(), 0)
     for _ in range(3):
         feed.add(runner.sample(), lag=0)
     return algorithm, [feed.sample() for _ in range(12)]

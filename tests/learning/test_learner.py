@@ -7,13 +7,14 @@ from gymnasium.spaces import Box, Dict, Discrete
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of, get_weights, set_weights
 from rlpipe.algorithms.q_learning import is_current
-from rlpipe.core import metrics
-from rlpipe.core.errors import DivergedError
-from rlpipe.core.group import Group
-from rlpipe.core.reports import Counters, Snapshot
+from rlpipe.learning.feeds import make_feed
 from rlpipe.learning.learner import Learner
 from rlpipe.replay.buffer import ReplayBuffer, Sample
 from rlpipe.replay.views import Transitions
+from rlpipe.spec import metrics
+from rlpipe.spec.errors import DivergedError
+from rlpipe.spec.group import Group
+from rlpipe.spec.reports import Counters, Snapshot
 
 
 def make_learner(**settings):
@@ -58,7 +59,7 @@ def test_the_gradient_skips_the_target_and_is_clipped_by_its_norm(limit, scale):
 @pytest.mark.parametrize("settings", [{}, R2D2_SETTINGS], ids=["apex", "r2d2"])
 def test_a_target_that_is_copied_at_every_update_is_left_out_to_the_same_result(settings):
     job = make_job(algorithm=settings | {"target_update_every": 1, "advantage_learning": 0.5})
-    with_target, feed = algorithm_of(job), algorithm_of(job).make_feed(job.config, Group(), 0)
+    with_target, feed = algorithm_of(job), make_feed(algorithm_of(job), job.config, Group(), 0)
     with_target.update_target = lambda module, target, updates: target.load_state_dict(module.state_dict())
     lean, full, runner = Learner(algorithm_of(job), 0), Learner(with_target, 0), EnvRunner(job, 0)
     for _ in range(5):
@@ -95,7 +96,7 @@ def test_the_target_starts_as_a_copy_and_is_copied_again_on_schedule():
 )
 def test_the_target_drops_nothing_out_and_its_running_statistics_move_with_its_weights(algorithm, env, in_step):
     job = make_job(algorithm=algorithm, env=gym_env(env), network={"_target_": "own_parts.Normalising"})
-    learner, feed = Learner(algorithm_of(job), 0), algorithm_of(job).make_feed(job.config, Group(), 0)
+    learner, feed = Learner(algorithm_of(job), 0), make_feed(algorithm_of(job), job.config, Group(), 0)
     feed.add(EnvRunner(job, 0).sample(), lag=0)
     for expected in in_step:
         learner.update(sample := feed.sample(), metrics.Tally())
@@ -107,7 +108,7 @@ def test_the_target_drops_nothing_out_and_its_running_statistics_move_with_its_w
 @pytest.mark.parametrize("largest", [400, 0.01])
 def test_without_first_priorities_a_new_item_gets_the_largest_so_far_also_after_a_resume(largest):
     job = make_job(algorithm={"_target_": "own_parts.Unrated"})
-    runner, (feed, resumed) = EnvRunner(job, 0), (algorithm_of(job).make_feed(job.config, Group(), 0) for _ in "ab")
+    runner, (feed, resumed) = EnvRunner(job, 0), (make_feed(algorithm_of(job), job.config, Group(), 0) for _ in "ab")
     feed.add(runner.sample(), lag=0)
     assert set(feed.buffer.tree.leaves) == {0, 1}
     for priority in (largest, largest / 4):

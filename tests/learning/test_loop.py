@@ -5,11 +5,11 @@ import pytest
 from builders import constant_q, counter_env, every_item, gym_env, make_job
 
 from rlpipe.algorithms.modules import algorithm_of
-from rlpipe.core import metrics
-from rlpipe.core.errors import DivergedError
-from rlpipe.core.store import LOCK
 from rlpipe.learning.loop import LearnerLoop
-from rlpipe.runs.inline import InlineRunners
+from rlpipe.runtime.inline import InlineRunners
+from rlpipe.spec import metrics
+from rlpipe.spec.errors import DivergedError
+from rlpipe.store.buckets import LOCK
 
 ENDLESS = counter_env(length=10**9, scale=0)
 

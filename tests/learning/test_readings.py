@@ -6,12 +6,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlpipe.core.group import Group
-from rlpipe.core.spec import ObsPart
 from rlpipe.learning.readings import Readings, merged
 from rlpipe.learning.trends import Trends
 from rlpipe.networks.encoder import _Numbers
 from rlpipe.networks.scaling import Standardised
+from rlpipe.spec.group import Group
+from rlpipe.spec.spaces import ObsPart
 
 
 def vector(width, dtype="float32"):

@@ -14,7 +14,7 @@ from rlpipe.learning.loop import LearnerLoop
 from rlpipe.learning.rewards import FirstRewards, RewardSizes
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.views import TransitionView
-from rlpipe.runs.inline import InlineRunners
+from rlpipe.runtime.inline import InlineRunners
 
 
 def large_after_each(sizes, *fragments):

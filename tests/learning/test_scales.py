@@ -12,8 +12,8 @@ from running import train
 import rlpipe
 from rlpipe.algorithms.modules import get_weights
 from rlpipe.learning.loop import LearnerLoop
-from rlpipe.runs.checkpoints import load_checkpoint
-from rlpipe.runs.inline import InlineRunners
+from rlpipe.runtime.inline import InlineRunners
+from rlpipe.store.checkpoints import load_checkpoint
 
 RETURN = "evaluation/episode_return_mean"
 OLD_RUNS = Path(__file__).parents[1] / "data" / "format-1"

@@ -10,15 +10,16 @@ import rlpipe
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.acting.inference import InferenceServer
 from rlpipe.algorithms.modules import algorithm_of
-from rlpipe.core.fragment import Weights
-from rlpipe.core.group import Group
-from rlpipe.core.metrics import Tally
-from rlpipe.core.reports import Counters, Snapshot
-from rlpipe.core.schedule import Schedule
+from rlpipe.learning.feeds import make_feed
 from rlpipe.learning.learner import Learner
 from rlpipe.learning.loop import LearnerLoop
 from rlpipe.learning.optimizers import Optimizers
-from rlpipe.runs.inline import InlineRunners
+from rlpipe.runtime.inline import InlineRunners
+from rlpipe.spec.fragment import Weights
+from rlpipe.spec.group import Group
+from rlpipe.spec.metrics import Tally
+from rlpipe.spec.reports import Counters, Snapshot
+from rlpipe.spec.schedule import Schedule
 
 
 def test_a_schedule_is_linear_between_its_points_and_constant_outside():
@@ -112,7 +113,7 @@ def rates_of(learner):
 def learner_of(target, **settings):
     job = make_job(algorithm={"_target_": target} | settings)
     algorithm = algorithm_of(job)
-    feed = algorithm.make_feed(job.config, Group(), 0)
+    feed = make_feed(algorithm, job.config, Group(), 0)
     feed.add(EnvRunner(job, 0).sample(), lag=0)
     return Learner(algorithm, 0), feed.sample()
 

@@ -6,14 +6,15 @@ import torch
 from builders import SETTINGS, gym_env, make_job
 
 import rlpipe
-from rlpipe.acting import tracing
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of, can_record, make_module
-from rlpipe.core.group import Group
-from rlpipe.core.metrics import Tally
+from rlpipe.engine import tracing
 from rlpipe.learning import cpu_learner
 from rlpipe.learning.cpu_learner import CpuLearner
+from rlpipe.learning.feeds import make_feed
 from rlpipe.learning.learner import Learner
+from rlpipe.spec.group import Group
+from rlpipe.spec.metrics import Tally
 
 UPDATES = 30
 
@@ -29,7 +30,7 @@ def job_of(algorithm="Weighed", network=None, **settings):
 
 def trained(job, kind, **options):
     algorithm, runner, tally = algorithm_of(job), EnvRunner(job, 0), Tally()
-    feed, learner = algorithm.make_feed(job.config, Group(), 0), kind(algorithm, 0, **options)
+    feed, learner = make_feed(algorithm, job.config, Group(), 0), kind(algorithm, 0, **options)
     for _ in range(3):
         feed.add(runner.sample(), lag=0)
     torch.manual_seed(0)
@@ -101,7 +102,7 @@ def test_a_loss_that_decides_in_python_is_named_and_trains_as_if_it_had_promised
 def test_a_change_that_shows_nowhere_else_is_found_by_the_next_eager_update(monkeypatch):
     monkeypatch.setattr(tracing, "CHECK_EVERY", 8)
     learner, tally = trained(job := job_of("ReadsOutside"), CpuLearner)
-    feed = learner.algorithm.make_feed(job.config, Group(), 0)
+    feed = make_feed(learner.algorithm, job.config, Group(), 0)
     feed.add(EnvRunner(job, 0).sample(), lag=0)
     monkeypatch.setenv("WEIGHT", "2")
     assert not tally.warnings

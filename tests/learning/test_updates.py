@@ -8,15 +8,16 @@ from builders import R2D2_SETTINGS, gym_env, make_job
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
-from rlpipe.core.errors import DivergedError
-from rlpipe.core.group import Group
-from rlpipe.core.metrics import Tally
 from rlpipe.learning import loop as loop_module
+from rlpipe.learning.feeds import make_feed
 from rlpipe.learning.gpu_learner import GpuLearner
 from rlpipe.learning.learner import Learner
 from rlpipe.learning.loop import LearnerLoop
 from rlpipe.learning.updates import ThreadedUpdates, Updates
-from rlpipe.runs.inline import InlineRunners
+from rlpipe.runtime.inline import InlineRunners
+from rlpipe.spec.errors import DivergedError
+from rlpipe.spec.group import Group
+from rlpipe.spec.metrics import Tally
 
 FALLING = {"lr": [[0, 1e-2], [300, 1e-4]], "advantage_learning": [[0, 0.1], [300, 0.9]], "target_update_every": 7}
 
@@ -49,7 +50,7 @@ def on_a_gpu(algorithm, seed):
 
 def job_and_samples(algorithm, count=30):
     job = make_job(algorithm=algorithm, env=gym_env("CartPole-v1"), cluster={"num_envs_per_env_runner": 4})
-    feed, runner = algorithm_of(job).make_feed(job.config, Group(), 0), EnvRunner(job, 0)
+    feed, runner = make_feed(algorithm_of(job), job.config, Group(), 0), EnvRunner(job, 0)
     for _ in range(3):
         feed.add(runner.sample(), lag=0)
     return job, [feed.sample() for _ in range(count)]

@@ -3,8 +3,8 @@ from itertools import count
 import pytest
 from builders import make_experiment
 
-from rlpipe.core.fragment import Weights
 from rlpipe.learning.weight_sync import WeightSync
+from rlpipe.spec.fragment import Weights
 
 
 def publications(requests, **cluster):

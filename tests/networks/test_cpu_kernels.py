@@ -9,11 +9,11 @@ from builders import gym_env, make_job, network_config
 from rlpipe.algorithms.apex_dqn import ApexDQN
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.compat import fallbacks
-from rlpipe.compat.tape import Tape
-from rlpipe.core.group import Group
-from rlpipe.core.spec import DiscreteActions, EnvSpec, ObsPart
-from rlpipe.networks import cpu_kernels
+from rlpipe.engine import cpu_kernels
+from rlpipe.engine.tape import Tape
 from rlpipe.networks.encoder import Encoder, use_cpu_kernels
+from rlpipe.spec.group import Group
+from rlpipe.spec.spaces import DiscreteActions, EnvSpec, ObsPart
 
 FOREGROUND = {"subtract_background": True, "conv_filters": [[16, 6, 3], [8, 3, 2]]}
 

@@ -4,10 +4,10 @@ import torch
 from builders import network_config
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
-from rlpipe.core.errors import ConfigError
-from rlpipe.envs.spaces import describe_spaces
 from rlpipe.networks.encoder import Encoder
 from rlpipe.replay.views import as_tensors
+from rlpipe.sources.spaces import describe_spaces
+from rlpipe.spec.errors import ConfigError
 
 
 def pixels(*shape):

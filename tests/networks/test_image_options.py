@@ -2,10 +2,10 @@ import pytest
 import torch
 from builders import network_config
 
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.group import Group
-from rlpipe.core.spec import DiscreteActions, EnvSpec, ObsPart
 from rlpipe.networks.encoder import Encoder
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.group import Group
+from rlpipe.spec.spaces import DiscreteActions, EnvSpec, ObsPart
 
 PART = ObsPart(name="obs", kind="image", source_shape=(4, 4, 1), dtype="uint8", shift=(100.0,), scale=(0.01,))
 SPEC = EnvSpec(parts=(PART,), actions=DiscreteActions(sizes=(2,), starts=(0,)))

@@ -9,9 +9,9 @@ from builders import every_item, pixel_spec, replay_config
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlpipe.core.fragment import NO_ITEM, Fragment
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.views import TransitionView
+from rlpipe.spec.fragment import NO_ITEM, Fragment
 
 GAMMA = 0.5
 

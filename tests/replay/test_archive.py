@@ -9,11 +9,11 @@ from builders import atari_env, gym_env, make_job
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.config.compose import compose
-from rlpipe.core.store import Store
-from rlpipe.core.trees import tensors_of
 from rlpipe.replay import archive
 from rlpipe.replay.archive import Archive
 from rlpipe.replay.buffer import ReplayBuffer
+from rlpipe.spec.trees import tensors_of
+from rlpipe.store.buckets import Store
 
 R2D2 = compose(["algorithm=r2d2", "algorithm.sequence_length=4", "algorithm.core_size=3"])[0]["algorithm"]
 KINDS = {

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from builders import every_item, make_fragment, pixel_spec, replay_config
 
-from rlpipe.core.fragment import NO_ITEM
-from rlpipe.core.spec import EnvSpec, ObsPart
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.sizes import expected_row_bytes
 from rlpipe.replay.views import TransitionView
+from rlpipe.spec.fragment import NO_ITEM
+from rlpipe.spec.spaces import EnvSpec, ObsPart
 
 SPEC = pixel_spec()
 

@@ -8,12 +8,12 @@ from gymnasium import spaces
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
-from rlpipe.core.errors import ConfigError, RunError
-from rlpipe.core.store import Store
-from rlpipe.core.trees import tensors_of
 from rlpipe.replay.archive import Archive
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.on_device import replay_device
+from rlpipe.spec.errors import ConfigError, RunError
+from rlpipe.spec.trees import tensors_of
+from rlpipe.store.buckets import Store
 
 LEAVES = spaces.Dict(
     room=spaces.Discrete(3),

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from builders import make_fragment, pixel_spec, replay_config
 
-from rlpipe.core.actions import BoxActions
-from rlpipe.core.fragment import NO_ITEM
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.sequences import SequenceView
+from rlpipe.spec.actions import BoxActions
+from rlpipe.spec.fragment import NO_ITEM
 
 VIEW = SequenceView(length=2, burn_in=1, n_step=1)
 

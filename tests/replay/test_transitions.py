@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from builders import RETURN_VECTORS, every_item, make_fragment, pixel_spec, replay_config
 
-from rlpipe.core.fragment import NO_ITEM
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.views import TransitionView
+from rlpipe.spec.fragment import NO_ITEM
 
 _ = NO_ITEM
 

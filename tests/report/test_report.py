@@ -17,11 +17,11 @@ from running import rows_of, train
 
 import rlpipe
 from rlpipe.cli.commands.report import main
-from rlpipe.core.store import Store
 from rlpipe.report import figures
 from rlpipe.report.runs import load_runs
 from rlpipe.report.statistics import band
 from rlpipe.report.study import normalised, rank_across, rank_task, sort_into_tasks
+from rlpipe.store.buckets import Store
 
 REAL = Path(__file__).parent.parent / "data" / "format-1" / "apex_dqn"
 STEPS = "num_env_steps_sampled_lifetime"

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from builders import make_experiment
 
-from rlpipe.core.metrics import Tally
-from rlpipe.core.reports import Counters, Evaluation, Progress
-from rlpipe.runs.diagnosis import Diagnosis
+from rlpipe.runtime.diagnosis import Diagnosis
+from rlpipe.spec.metrics import Tally
+from rlpipe.spec.reports import Counters, Evaluation, Progress
 
 CHANCE, LEARNT = np.linspace(10, 30, 20).tolist(), np.linspace(100, 500, 100).tolist()
 

@@ -14,7 +14,7 @@ from running import COMMAND, PATIENCE_S, SMALL, alive, rows_of, started, summary
 
 import rlpipe
 from rlpipe.cli.commands.eval import main as evaluate
-from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.store.checkpoints import load_checkpoint
 
 SAMPLED = "num_env_steps_sampled_lifetime"
 RUN = [*SMALL, "env=gym", "logger=none", "run_dir=run", "cluster=inline"]

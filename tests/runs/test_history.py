@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from rlpipe.runs import history
-from rlpipe.runs.history import lines_backwards, parse_row, rows_backwards, rows_since
+from rlpipe.store import history
+from rlpipe.store.history import lines_backwards, parse_row, rows_backwards, rows_since
 
 STEPS = "num_env_steps_sampled_lifetime"
 PATH = Path("metrics.jsonl")

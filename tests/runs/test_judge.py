@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from builders import make_job
 
-from rlpipe.core.reports import Counters, Evaluation, Snapshot
-from rlpipe.runs.best import Best
-from rlpipe.runs.checkpoints import CheckpointWriter, load_checkpoint
-from rlpipe.runs.intervals import interval
-from rlpipe.runs.judge import Judge
+from rlpipe.runtime.intervals import interval
+from rlpipe.runtime.judge import Judge
+from rlpipe.spec.reports import Counters, Evaluation, Snapshot
+from rlpipe.store.best import Best
+from rlpipe.store.checkpoints import CheckpointWriter, load_checkpoint
 
 
 def always(value):

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from running import SMALL, rows_of
 
 import rlpipe
-from rlpipe.core.store import LOCK, Store
-from rlpipe.core.uploads import WriteBehind
-from rlpipe.runs import mirror, remote
+from rlpipe.store import mirror, remote
+from rlpipe.store.buckets import LOCK, Store
+from rlpipe.store.uploads import WriteBehind
 
 
 @settings(derandomize=True, max_examples=40, deadline=None, suppress_health_check=list(HealthCheck))

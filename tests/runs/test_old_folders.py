@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import rlpipe
-from rlpipe.runs.checkpoints import load_checkpoint
-from rlpipe.runs.migration import from_format_1
+from rlpipe.store.checkpoints import load_checkpoint
+from rlpipe.store.migration import from_format_1
 
 DATA = Path(__file__).parents[1] / "data"
 EXPECTED = json.loads((DATA / "format-1" / "expected-1cd2425.json").read_text())

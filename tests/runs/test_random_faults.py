@@ -29,7 +29,7 @@ def test_random_faults(seed, rounds):
 ON_A_SMALL_DISK = f"""
 import contextlib, sys, time, chaos, rlpipe
 from running import rows_of
-from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.store.checkpoints import load_checkpoint
 
 SETTINGS = [*{SMALL}, "cluster=inline", "logger=none", "run_dir=disk/run"]
 """

@@ -17,12 +17,12 @@ from running import rows_of, summary_of, train, wait_until
 import rlpipe
 from rlpipe.api.train import run
 from rlpipe.config.resume import resumed_job
-from rlpipe.core.store import Store
 from rlpipe.learning.loop import LearnerLoop
-from rlpipe.runs import locks, saver
-from rlpipe.runs.checkpoints import load_checkpoint, read_checkpoint, state_paths
-from rlpipe.runs.claims import claimed
-from rlpipe.runs.inline import InlineRunners
+from rlpipe.runtime.inline import InlineRunners
+from rlpipe.store import locks, saver
+from rlpipe.store.buckets import Store
+from rlpipe.store.checkpoints import load_checkpoint, read_checkpoint, state_paths
+from rlpipe.store.claims import claimed
 
 SAMPLED, TRAINED, SIZE = "num_env_steps_sampled_lifetime", "num_env_steps_trained_lifetime", "replay/size"
 CORRIDOR = ["env=gym", "env.id=tiny_envs:Corridor-v0", "run_dir=run", "stop.env_steps=960"]

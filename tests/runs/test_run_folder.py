@@ -11,11 +11,11 @@ from builders import make_job
 from running import rows_of, summary_of, train
 
 import rlpipe
-from rlpipe.core.metrics import Tally
-from rlpipe.core.reports import Counters, Progress
-from rlpipe.runs.checkpoints import load_checkpoint
-from rlpipe.runs.folder import new_run_dir
-from rlpipe.runs.reporter import Reporter
+from rlpipe.runtime.reporter import Reporter
+from rlpipe.spec.metrics import Tally
+from rlpipe.spec.reports import Counters, Progress
+from rlpipe.store.checkpoints import load_checkpoint
+from rlpipe.store.folder import new_run_dir
 
 PROMISED = """timestamp time_total_s num_env_steps_sampled_lifetime num_env_steps_trained_lifetime num_updates_lifetime
 env_runners/episode_return_mean env_runners/episode_len_mean env_runners/num_healthy env_runners/policy_lag

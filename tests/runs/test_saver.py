@@ -5,7 +5,7 @@ import errno
 import pytest
 from builders import make_job
 
-from rlpipe.runs.saver import Saver
+from rlpipe.store.saver import Saver
 
 
 def test_a_file_that_does_not_fit_holds_back_no_other_and_a_broken_one_is_not_tried_again():

@@ -9,9 +9,9 @@ from running import SMALL, rows_of, summary_of
 
 import rlpipe
 from rlpipe.api.console import advice
-from rlpipe.core import metrics
-from rlpipe.core.reports import Counters
-from rlpipe.runs.checkpoints import load_checkpoint, take_over
+from rlpipe.spec import metrics
+from rlpipe.spec.reports import Counters
+from rlpipe.store.checkpoints import load_checkpoint, take_over
 
 
 class Shop(gymnasium.Env):
@@ -64,7 +64,7 @@ def test_no_policy_is_evaluated_twice_at_one_step_and_a_solved_run_resumes_witho
             run.log({"score/own": 1})
             run.stop()
 
-    monkeypatch.setattr("rlpipe.runs.diagnosis._FEWEST_STEPS", 0)
+    monkeypatch.setattr("rlpipe.runtime.diagnosis._FEWEST_STEPS", 0)
     shop("evaluation.every_env_steps=480", callbacks=[Stop()])
     resume("stop.env_steps=600", "algorithm.epsilon_base=1e-9")
     resume()
@@ -113,8 +113,8 @@ def test_a_young_run_saves_long_before_checkpoint_every_s(monkeypatch):
             if load_checkpoint("run", "latest").snapshot.counters.env_steps:
                 run.stop()
 
-    monkeypatch.setattr("rlpipe.runs.trial._FIRST_SAVE_S", 0.1)
-    monkeypatch.setattr("rlpipe.runs.trial.REPORT_EVERY_S", 0.1)
+    monkeypatch.setattr("rlpipe.runtime.trial._FIRST_SAVE_S", 0.1)
+    monkeypatch.setattr("rlpipe.runtime.trial.REPORT_EVERY_S", 0.1)
     shop("stop.env_steps=null", "stop.time_s=50", "checkpoint.every_s=60", callbacks=[UntilSaved()])
     assert summary_of("run")["reason"] == "run.stop()"
 

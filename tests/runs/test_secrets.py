@@ -13,11 +13,11 @@ from rlpipe.cli.commands import eval as eval_command
 from rlpipe.cli.commands import export as export_command
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
-from rlpipe.core.secrets import redacted
-from rlpipe.core.variables import resolved
-from rlpipe.distributed.redis import wire
-from rlpipe.distributed.redis.imports import for_actor
-from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.runtime.redis import wire
+from rlpipe.runtime.redis.imports import for_actor
+from rlpipe.spec.secrets import redacted
+from rlpipe.spec.variables import resolved
+from rlpipe.store.checkpoints import load_checkpoint
 
 TOKEN = "tok-93f1c7-s3cr3t"
 REFERENCE = "${oc.env:TOKEN}"

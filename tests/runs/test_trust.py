@@ -18,10 +18,10 @@ import rlpipe
 from rlpipe.cli.commands import eval as eval_command
 from rlpipe.cli.commands import export as export_command
 from rlpipe.cli.commands import resume as resume_command
-from rlpipe.core.objects import put
-from rlpipe.core.plain import to_plain
-from rlpipe.core.targets import import_target
-from rlpipe.runs.checkpoints import load_checkpoint
+from rlpipe.spec.objects import put
+from rlpipe.spec.plain import to_plain
+from rlpipe.spec.targets import import_target
+from rlpipe.store.checkpoints import load_checkpoint
 
 FIXTURES = Path(__file__).parents[1] / "data" / "format-1"
 MKDIR = {"env.id": None, "env._target_": "os.mkdir", "env.kwargs": {"path": "ran"}}
@@ -154,7 +154,7 @@ def test_what_a_users_module_has_only_imported_is_not_their_own(name):
     ("changes", "openers"),
     [
         (SAVE, [evaluate, resume]),
-        ({"env.id": None, "env._target_": "rlpipe.core.store.write_atomically"}, [evaluate, resume]),
+        ({"env.id": None, "env._target_": "rlpipe.store.buckets.write_atomically"}, [evaluate, resume]),
         ({"env.id": None, "env._target_": "library.function"}, [evaluate, resume]),
         ({"env.id": None, "env._target_": "library.Other"}, [evaluate, resume]),
         ({"env.id": None, "env._target_": "theirs.make"}, [evaluate, resume]),
@@ -338,7 +338,7 @@ def test_init_from_takes_the_weights_and_nothing_that_the_run_names():
     ("changes", "builds"),
     [
         ({"env.id": None, "env._target_": "theirs.make"}, False),
-        ({"env.id": None, "env._target_": "rlpipe.core.store.write_atomically"}, False),
+        ({"env.id": None, "env._target_": "rlpipe.store.buckets.write_atomically"}, False),
         ({"evaluation.env": {"id": "theirs:CartPole-v1"}}, False),
         ({"env.wrappers": ("gymnasium.wrappers.FlattenObservation",)}, False),
         ({"algorithm._target_": "theirs.Mine"}, True),

@@ -15,9 +15,9 @@ from running import alive, train, wait_until
 
 import rlpipe
 from rlpipe.cli.commands.eval import main
-from rlpipe.core.config import AtariProtocol, EnvConfig
-from rlpipe.envs.render import FilmedEnv
-from rlpipe.runs.loggers.recorder import Recorder
+from rlpipe.runtime.loggers.recorder import Recorder
+from rlpipe.sources.render import FilmedEnv
+from rlpipe.spec.config import AtariProtocol, EnvConfig
 
 CARTPOLE = Path(__file__).parent.parent / "data" / "format-1" / "r2d2"
 
@@ -97,7 +97,7 @@ def test_a_live_run_is_filmed_once_for_each_best_policy():
 
 def test_the_recorder_has_a_low_priority_and_dies_with_a_killed_trial():
     shutil.copytree(CARTPOLE, "run")
-    script = "import pathlib, rlpipe.runs.loggers.recorder as r; "
+    script = "import pathlib, rlpipe.runtime.loggers.recorder as r; "
     script += "x = r.Recorder(pathlib.Path('run')); x.poll(1e6); print(); input()"
     with subprocess.Popen([sys.executable, "-uc", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trial:
         trial.stdout.readline()

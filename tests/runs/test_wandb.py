@@ -17,17 +17,17 @@ from tensorboardX.proto.event_pb2 import Event
 from wandb_server import DEFAULT_HOST, LOGINS, wandb_server
 
 import rlpipe
-from rlpipe.core.config import Experiment
-from rlpipe.runs.loggers import recorder, wandb_run
-from rlpipe.runs.loggers import threads as loggers
-from rlpipe.runs.loggers.threads import Loggers
+from rlpipe.runtime.loggers import recorder, wandb_run
+from rlpipe.runtime.loggers import threads as loggers
+from rlpipe.runtime.loggers.threads import Loggers
+from rlpipe.spec.config import Experiment
 
 STEPS, RETURN = "num_env_steps_sampled_lifetime", "evaluation/episode_return_mean"
 # Logs as a trial does: FIRST and LAST step, then how it ends.
 LIFE = f"""
 import json, os, sys, time, yaml
-from rlpipe.core.config import Experiment
-from rlpipe.runs.loggers.threads import Loggers
+from rlpipe.spec.config import Experiment
+from rlpipe.runtime.loggers.threads import Loggers
 loggers = Loggers(Experiment(**yaml.safe_load(open("run/config.yaml"))))
 for step in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
     row = {{"timestamp": time.time(), "{STEPS}": step}}
@@ -49,8 +49,8 @@ print(*loggers.notes, sep="\\n")
 # Rows 1 to 300, on a disk of its own that is full from row FIRST to row LAST.
 FULL_DISK = f"""
 import contextlib, json, os, shutil, subprocess, sys, time, yaml
-from rlpipe.core.config import Experiment
-from rlpipe.runs.loggers.threads import Loggers
+from rlpipe.spec.config import Experiment
+from rlpipe.runtime.loggers.threads import Loggers
 config = Experiment(**yaml.safe_load(open("run/config.yaml")))
 subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "none", "run"], check=True)
 import wandb

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from wandb_server import DEFAULT_HOST, KEY, LOGINS, Server
 
-from rlpipe.core.errors import ConfigError
-from rlpipe.runs.loggers.wandb_login import Login, find_login
+from rlpipe.runtime.loggers.wandb_login import Login, find_login
+from rlpipe.spec.errors import ConfigError
 
 
 @pytest.mark.parametrize("kind", LOGINS)

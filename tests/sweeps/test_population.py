@@ -14,10 +14,10 @@ from running import COMMAND, PATIENCE_S, SMALL, rows_of, started, train, wait_un
 
 from rlpipe import ConfigError
 from rlpipe.api import sweep
-from rlpipe.core.lineage import Rounds, Takeover
 from rlpipe.report.page import make_report
 from rlpipe.report.runs import load_runs
-from rlpipe.runs.checkpoints import load_checkpoint, take_over
+from rlpipe.store.checkpoints import load_checkpoint, take_over
+from rlpipe.store.lineage import Rounds, Takeover
 from rlpipe.sweeps import pbt, record
 from rlpipe.sweeps.grammar import read
 from rlpipe.sweeps.space import Choices, Interval

@@ -8,7 +8,7 @@ from running import SMALL
 
 from rlpipe import ConfigError
 from rlpipe.api import sweep as sweeps
-from rlpipe.core.lineage import Rounds
+from rlpipe.store.lineage import Rounds
 from rlpipe.sweeps import space
 from rlpipe.sweeps.console import PopulationConsole
 from rlpipe.sweeps.folder import SweepFolder

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rlpipe.runs.trial import Report
+from rlpipe.runtime.trial import Report
 from rlpipe.sweeps import space
 from rlpipe.sweeps.config import SweepConfig
 from rlpipe.sweeps.console import SweepConsole

@@ -4,7 +4,7 @@ import errno
 
 from running import SMALL
 
-from rlpipe.runs.folder import RunFolder
+from rlpipe.store.folder import RunFolder
 from rlpipe.sweeps.folder import SweepFolder
 from rlpipe.sweeps.grammar import read
 from rlpipe.sweeps.jobs import Jobs

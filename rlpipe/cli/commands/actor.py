@@ -34,8 +34,8 @@ def main(argv: list[str]) -> None:
     for signum in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signum, _leave)
 
-    from rlpipe.distributed.redis.guest import Guest
-    from rlpipe.distributed.redis.link import resolve
+    from rlpipe.runtime.redis.guest import Guest
+    from rlpipe.runtime.redis.link import resolve
 
     Guest(resolve(args.url)[1], args.name, args.num_envs, args.allow, args.wait, _say, args.trust).serve()
 

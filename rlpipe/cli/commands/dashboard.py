@@ -7,8 +7,8 @@ from concurrent.futures import Future
 
 from rlpipe.cli.arguments import Parser
 from rlpipe.compat.wandb_names import stored_settings
-from rlpipe.core.errors import ConfigError, RunError
-from rlpipe.runs.loggers.wandb_login import find_login
+from rlpipe.runtime.loggers.wandb_login import find_login
+from rlpipe.spec.errors import ConfigError, RunError
 
 _PATIENCE_S = 30
 

@@ -13,11 +13,11 @@ import numpy as np
 
 from rlpipe.cli.arguments import Parser
 from rlpipe.config.playing import acting_overrides, for_playing, ready_to_play, variables_of
-from rlpipe.core.config import EnvConfig, parse
-from rlpipe.core.variables import hidden, hiding
-from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
-from rlpipe.runs.intervals import interval
-from rlpipe.runs.orphans import no_orphans
+from rlpipe.runtime.intervals import interval
+from rlpipe.spec.config import EnvConfig, parse
+from rlpipe.spec.variables import hidden, hiding
+from rlpipe.store.checkpoints import Checkpoint, load_checkpoint
+from rlpipe.store.orphans import no_orphans
 
 
 @no_orphans()
@@ -57,8 +57,8 @@ def _play(saved: Checkpoint, args: argparse.Namespace) -> dict[str, Any]:
 
     import torch
 
-    from rlpipe.envs.atari_scores import human_normalised, protocol_name
-    from rlpipe.runs.scoring import score
+    from rlpipe.runtime.scoring import score
+    from rlpipe.sources.atari_scores import human_normalised, protocol_name
 
     torch.set_num_threads(1)  # as in the run's own evaluator
     evaluation = score(saved, args.seed)
@@ -94,7 +94,7 @@ def _play(saved: Checkpoint, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _record(saved: Checkpoint, path: Path, seed: int) -> dict[str, Any]:
-    from rlpipe.runs.loggers.video import check_video_path, record
+    from rlpipe.runtime.loggers.video import check_video_path, record
 
     check_video_path(path)
     episode = record(saved, path, seed)

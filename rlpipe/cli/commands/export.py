@@ -7,11 +7,11 @@ from pathlib import Path
 
 from rlpipe.cli.arguments import Parser
 from rlpipe.config.playing import acting_overrides, for_playing, ready_to_play, variables_of
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.variables import hiding
-from rlpipe.runs.checkpoints import Checkpoint, load_checkpoint
-from rlpipe.runs.orphans import no_orphans
-from rlpipe.runs.trust import ACTING, admit
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.variables import hiding
+from rlpipe.store.checkpoints import Checkpoint, load_checkpoint
+from rlpipe.store.orphans import no_orphans
+from rlpipe.store.trust import ACTING, admit
 
 _FILES_OF_AN_RL_MODULE = {"class_and_ctor_args.pkl", "metadata.json", "module_state.pkl"}
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from rlpipe.api.interrupts import Interrupted
 from rlpipe.cli.arguments import Parser
-from rlpipe.core.errors import ConfigError, RunError
-from rlpipe.core.secrets import redacted
 from rlpipe.launch import lifecycle
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.shell import say
 from rlpipe.launch.target import Target
+from rlpipe.spec.errors import ConfigError, RunError
+from rlpipe.spec.secrets import redacted
 
 _VERBS = {
     "status": "say whether the job is running",

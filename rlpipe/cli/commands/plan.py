@@ -10,9 +10,9 @@ from rlpipe.cli.arguments import Parser
 from rlpipe.config import machine
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
-from rlpipe.core import resources
-from rlpipe.core.config import ClusterConfig, parse
-from rlpipe.core.errors import ConfigError, warn
+from rlpipe.spec import resources
+from rlpipe.spec.config import ClusterConfig, parse
+from rlpipe.spec.errors import ConfigError, warn
 
 
 def main(argv: list[str]) -> None:
@@ -34,7 +34,7 @@ def main(argv: list[str]) -> None:
     import torch
 
     from rlpipe.config.sizing import measure, plan
-    from rlpipe.distributed.process import enter
+    from rlpipe.runtime.ray.process import enter
 
     config, cluster = job.config, job.config.cluster
     enter(job, cluster.num_threads_per_learner)

@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 
 from rlpipe.cli.arguments import Parser
-from rlpipe.core.errors import ConfigError
-from rlpipe.core.store import write_atomically
 from rlpipe.report.runs import load_runs
+from rlpipe.spec.errors import ConfigError
+from rlpipe.store.buckets import write_atomically
 
 
 def main(argv: list[str]) -> None:

@@ -1,7 +1,7 @@
 """`rlpipe resume`: continue a killed, interrupted or finished run or sweep."""
 
 from rlpipe.cli.arguments import Parser
-from rlpipe.runs import remote
+from rlpipe.store import remote
 
 
 def main(argv: list[str]) -> None:

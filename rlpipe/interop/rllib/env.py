@@ -11,11 +11,11 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from rlpipe.core.config import NetworkConfig
-from rlpipe.core.job import Job, Stream, allow_imports_from, derive_seed
-from rlpipe.core.spec import DiscreteActions, EnvSpec
-from rlpipe.envs.gym import import_registration
-from rlpipe.envs.vector import Envs
+from rlpipe.sources.gym import import_registration
+from rlpipe.sources.vector import Envs
+from rlpipe.spec.config import NetworkConfig
+from rlpipe.spec.job import Job, Stream, allow_imports_from, derive_seed
+from rlpipe.spec.spaces import DiscreteActions, EnvSpec
 
 
 class Features:

@@ -4,9 +4,9 @@ import contextlib
 from typing import Any
 
 from rlpipe.compat.ray_local import local_ray
-from rlpipe.core import resources
 from rlpipe.interop.rllib.workers import make_loop, refuse_calls
-from rlpipe.runs.inline import InlineWorkers
+from rlpipe.runtime.inline import InlineWorkers
+from rlpipe.spec import resources
 
 
 class InlineBaseline(InlineWorkers):

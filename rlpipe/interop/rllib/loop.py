@@ -21,14 +21,14 @@ import torch
 from rlpipe.algorithms.base import make_algorithm
 from rlpipe.algorithms.modules import get_weights, make_module, to_array
 from rlpipe.compat.rllib_names import build_algorithm, local_learner
-from rlpipe.core import metrics
-from rlpipe.core.errors import DivergedError, RunError, WorkerLost
-from rlpipe.core.fragment import Arrays
-from rlpipe.core.job import Job, Stream, derive_seed
-from rlpipe.core.reports import Counters, Progress, Snapshot
-from rlpipe.distributed.placement import seat
 from rlpipe.interop.baselines import Baseline, quiet_rllib
 from rlpipe.interop.rllib.env import BaselineEnvs
+from rlpipe.runtime.ray.placement import seat
+from rlpipe.spec import metrics
+from rlpipe.spec.errors import DivergedError, RunError, WorkerLost
+from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.job import Job, Stream, derive_seed
+from rlpipe.spec.reports import Counters, Progress, Snapshot
 
 _MODULE = "default_policy"
 _BUNDLES_BEFORE_RUNNERS = 3  # the trial's, the learner's and the evaluator's

@@ -9,8 +9,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 
 from rlpipe.compat.ray_names import env_creator
-from rlpipe.core.config import EnvConfig
-from rlpipe.envs.gym import adopted_id, import_registering
+from rlpipe.sources.gym import adopted_id, import_registering
+from rlpipe.spec.config import EnvConfig
 
 
 class _Context(dict[str, Any]):

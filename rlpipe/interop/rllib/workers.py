@@ -5,13 +5,13 @@ torch and RLlib are imported late, so that the trial's process does not pay for 
 
 from typing import Any
 
-from rlpipe.core.errors import RunError
-from rlpipe.core.job import Job
-from rlpipe.core.reports import SLICE_S, Progress, Snapshot, Workers
-from rlpipe.distributed.learners import Learners
-from rlpipe.distributed.process import Place, enter
-from rlpipe.distributed.supervision import end, start_up_s, take_all
-from rlpipe.distributed.workers import RayWorkers
+from rlpipe.runtime.ray.learners import Learners
+from rlpipe.runtime.ray.process import Place, enter
+from rlpipe.runtime.ray.supervision import end, start_up_s, take_all
+from rlpipe.runtime.ray.workers import RayWorkers
+from rlpipe.spec.errors import RunError
+from rlpipe.spec.job import Job
+from rlpipe.spec.reports import SLICE_S, Progress, Snapshot, Workers
 
 _CLOSE_S = 5
 

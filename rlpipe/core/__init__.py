@@ -1,1 +1,0 @@
-"""Types that every layer shares. Nothing here imports torch or Ray."""

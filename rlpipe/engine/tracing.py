@@ -1,0 +1,224 @@
+"""Decides for how long a recording of kernels may stand for the Python code that called them."""
+
+import contextlib
+import functools
+import gc
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
+from operator import is_not, length_hint
+from types import CellType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from rlpipe.compat.fallbacks import Untraceable, drop
+from rlpipe.spec.errors import describe
+from rlpipe.spec.opt_in import OptIn
+
+T = TypeVar("T")
+_State = dict[tuple[int, str], Any]
+
+CHECK_EVERY = 509  # replays, a prime so as to meet every phase of a period; before that, at each power of two
+_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__format__"}
+_LOOKED_AT, _DEPTH = 64, 5  # entries of a container or an array; objects within objects
+_WATCHED_ELSEWHERE = (ModuleType, nn.Module, OptIn, BaseModel)
+
+
+class Tracer:
+    """Gives up, with a warning, once the code reads a value, keeps state in Python, or differs from its recording."""
+
+    def __init__(self, algorithm: Any, modules: Sequence[nn.Module], device: str = "cpu") -> None:
+        self.is_trusted = True
+        self.warnings: list[str] = []
+        self._algorithm, self._modules, self._device = algorithm, modules, device
+        self._replays = self._due = 0
+        self._attributes: list[list[Any]] = []  # of the algorithm and the modules, as they were recorded
+        self._recorded_state: _State = {}
+
+    def record(self, eager: Callable[[], Any], make_recording: Callable[[], T]) -> T | None:
+        """Try `eager` out, and then record it. Neither leaves a trace in the generators or the buffers."""
+        try:
+            with self.undone(), self.watching():
+                eager()
+        except Exception as error:
+            self.distrust(f"with tensors for its clock and its scheduled settings it raises {describe(error)}")
+        try:
+            if self.is_trusted:
+                self._attributes = [list(vars(holder).values()) for holder in (self._algorithm, *self._modules)]
+                self._recorded_state = self._python_state()
+                with self.undone(), self._algorithm.run_clock.as_tensors(self._device):
+                    return make_recording()
+        except Untraceable as error:
+            self.distrust(str(error))
+        except Exception as error:
+            self.is_trusted = False
+            drop("recorded updates and decisions", error)
+        return None
+
+    def may_replay(self) -> bool:
+        """False when an eager call is due, to be compared with a replay unless the trust has ended."""
+        for holder, recorded in zip((self._algorithm, *self._modules), self._attributes, strict=True):
+            now = vars(holder)
+            if len(now) != len(recorded) or any(map(is_not, now.values(), recorded)):
+                changed = [name for name, value in now.items() if not any(value is old for old in recorded)]
+                self.distrust(f"it changes {', '.join(changed) or 'its attributes'} in Python")
+        self._replays += 1
+        if self._replays <= self._due:
+            return self.is_trusted
+        self._due += min(self._replays, CHECK_EVERY)
+        return False
+
+    def check_next(self) -> None:
+        self._due = self._replays
+
+    def compare(self, replayed: Mapping[str, Tensor], eager: Mapping[str, Tensor]) -> None:
+        # A CPU runs the very same kernels. A GPU's sums have no fixed order.
+        if name := first_mismatch(replayed, eager, 1e-4 if self._device == "cpu" else 2e-2):
+            self.distrust(f"its {name} differs from the recorded one, so it decides something in Python")
+
+    def distrust(self, cause: str) -> None:
+        if self.is_trusted:
+            self.is_trusted = False
+            names = " or ".join(dict.fromkeys(kind.__name__ for kind in self._own_classes() if says_traceable(kind)))
+            self.warnings.append(
+                f"{names or type(self._algorithm).__name__} says `traceable = True`, but {cause}. It runs eagerly "
+                "from here on, which is right but slower. Drop that attribute, or use tensors and schedules"
+            )
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """For a call whose result is thrown away."""
+        holders = [self._algorithm, *(layer for module in self._modules for layer in module.modules())]
+        tensors = [value for holder in holders for value in vars(holder).values() if isinstance(value, Tensor)]
+        tensors += [buffer for module in self._modules for buffer in module.buffers()]
+        before = [tensor.detach().clone() for tensor in tensors]
+        try:
+            with torch.random.fork_rng([] if self._device == "cpu" else [torch.cuda.current_device()]):
+                yield
+        finally:
+            for tensor, old in zip(tensors, before, strict=True):
+                if not torch.equal(tensor, old):
+                    tensor.detach().copy_(old)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """For an eager call: it may do nothing that a replay would leave out."""
+        before = self._python_state()
+        self._notice_changes(self._recorded_state, before)
+        before |= self._generators()
+        with self._algorithm.run_clock.as_tensors(self._device), _Reads() as reads:
+            yield
+        if reads.seen:
+            self.distrust(f"it reads a tensor's value in Python ({reads.seen})")
+        self._notice_changes(before, self._python_state() | self._generators())
+
+    @property
+    def has_users_code(self) -> bool:
+        return bool(self._own_classes())
+
+    def _notice_changes(self, before: _State, after: _State) -> None:
+        if before and (changed := sorted({key[1] for key, value in after.items() if before.get(key) != value})):
+            self.distrust(f"it changes {', '.join(changed)} in Python")
+
+    def _own_classes(self) -> list[type]:
+        holders = [self._algorithm, *(layer for module in self._modules for layer in module.modules())]
+        kinds = dict.fromkeys(kind for holder in holders for kind in type(holder).__mro__)
+        libraries = ("rlpipe", "torch", "abc", "typing", "builtins")
+        return [kind for kind in kinds if kind.__module__.partition(".")[0] not in libraries]
+
+    def _generators(self) -> _State:
+        if not self.has_users_code:
+            return {}
+        numpy: Any = np.random.get_state()
+        return {(-1, "random"): random.getstate(), (-1, "numpy.random"): (numpy[1].tobytes(), *numpy[2:])}
+
+    def _python_state(self) -> _State:
+        """Enough of the attributes, and of the globals that the user's methods name, to see that one has changed."""
+        kinds = self._own_classes()
+        if not kinds:
+            return {}
+        layers = [layer for module in self._modules for layer in module.modules()]
+        spaces: list[Mapping[str, Any]] = [vars(holder) for holder in (self._algorithm, *layers, *kinds)]
+        methods = [value for kind in kinds for value in vars(kind).values() if isinstance(value, FunctionType)]
+        spaces += [{name: each.__globals__.get(name) for name in _names_in(each.__code__)} for each in methods]
+        return {
+            (index, name): _digest(value)
+            for index, space in enumerate(spaces)
+            for name, value in list(space.items())
+            if not name.startswith("__") and not any(value is method for method in methods)
+        }
+
+
+def says_traceable(kind: type) -> bool:
+    return bool(vars(kind).get("traceable"))
+
+
+def first_mismatch(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> str | None:
+    """The first name whose tensors lie further apart than `tolerance` of their size. What is not finite passes."""
+    for name in {**expected, **found}:
+        if name not in found or name not in expected or found[name].shape != expected[name].shape:
+            return name
+        ours, theirs = found[name].double().cpu(), expected[name].double().cpu()
+        if (ours - theirs).norm() > tolerance * (theirs.norm() + 1e-3):
+            return name
+    return None
+
+
+class _Reads(TorchFunctionMode):
+    seen: str | None = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := getattr(function, "__name__", None)) in _READS:
+            self.seen = self.seen or name.strip("_")
+        return function(*args, **kwargs or {})
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant)]
+    return [*code.co_names, *inner]
+
+
+def _digest(value: Any, depth: int = _DEPTH) -> Any:
+    """Something that compares equal for as long as the value, and what it holds, stay as they are."""
+    if value is None or isinstance(value, int | float | str | np.generic):
+        return repr(value)
+    if isinstance(value, np.ndarray):
+        return value.flat[:_LOOKED_AT].tobytes()
+    if isinstance(value, np.random.Generator | random.Random):
+        return repr(value.getstate() if isinstance(value, random.Random) else value.bit_generator.state)
+    if not depth or _is_plumbing(value):
+        return id(value)
+    if isinstance(value, list | tuple | deque | dict):
+        items = reversed(value.values() if isinstance(value, dict) else value)
+        return len(value), [_digest(item, depth - 1) for item in islice(items, _LOOKED_AT)]
+    if isinstance(value, FunctionType):
+        named = {name: value.__globals__.get(name) for name in _names_in(value.__code__)}
+        return _digest([*(value.__closure__ or ()), value.__defaults__, vars(value), *named.values()], depth)
+    if isinstance(value, GeneratorType):
+        frame = value.gi_frame
+        return frame and (frame.f_lasti, _digest([*frame.f_locals.values(), value.gi_yieldfrom], depth))
+    if isinstance(value, type):
+        return _digest([each for name, each in vars(value).items() if not name.startswith(("__", "_abc"))], depth)
+    if isinstance(value, CellType | MethodType | functools.partial) or hasattr(value, "__slots__"):
+        return _digest(gc.get_referents(value), depth)
+    if hasattr(value, "__dict__"):
+        return id(value), _digest(vars(value), depth)
+    # An object that is written in C, such as an iterator, shows its state in its text or its length, if anywhere.
+    is_iterator = isinstance(value, Iterator)
+    return id(value), is_iterator and (repr(value), length_hint(value))
+
+
+def _is_plumbing(value: Any) -> bool:
+    """Whether it is watched in another way, or belongs to a library that keeps no state of the user's code."""
+    is_code = isinstance(value, type | FunctionType)
+    package = ((value if is_code else type(value)).__module__ or "").partition(".")[0]
+    if package in ("rlpipe", "torch", "numpy", "logging") or (is_code and package in sys.stdlib_module_names):
+        return True
+    return issubclass(value if isinstance(value, type) else type(value), _WATCHED_ELSEWHERE)

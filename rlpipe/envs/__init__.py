@@ -1,1 +1,0 @@
-"""Vector environments behind one interface."""

@@ -1,0 +1,64 @@
+"""Builds what a learner reads from: a replay for an off-policy algorithm, and a queue for an on-policy one."""
+
+from rlpipe.algorithms.base import Algorithm
+from rlpipe.algorithms.off_policy import OffPolicy
+from rlpipe.algorithms.on_policy import OnPolicy
+from rlpipe.replay.feed import Feed
+from rlpipe.replay.on_device import replay_device
+from rlpipe.replay.queue import RolloutQueue
+from rlpipe.replay.rollouts import Rollouts, Steps
+from rlpipe.replay.shard import Shard
+from rlpipe.sources.dataset import demonstrations
+from rlpipe.spec.config import Experiment, ReplayConfig
+from rlpipe.spec.group import Group
+
+
+def make_feed(algorithm: Algorithm, config: Experiment, group: Group, seed: int) -> Feed:
+    if isinstance(algorithm, OffPolicy):
+        return _replay(algorithm, config, group, seed)
+    assert isinstance(algorithm, OnPolicy)
+    return _queue(algorithm, config, group, seed)
+
+
+def follow_schedules(feed: Feed, algorithm: Algorithm, replay: ReplayConfig) -> None:
+    """Give a replay the values that the scheduled settings have now."""
+    if not (isinstance(feed, Shard) and isinstance(algorithm, OffPolicy)):
+        return
+    feed.buffer.view = algorithm.view()  # it discounts rewards as it samples
+    scheduled = replay.values_at(algorithm.run_clock.env_steps)
+    feed.demonstration_share = scheduled.get("demonstration_share", replay.demonstration_share)
+    if replay.prioritized:
+        feed.buffer.beta = scheduled.get("beta", replay.beta)
+
+
+def _queue(algorithm: OnPolicy, config: Experiment, group: Group, seed: int) -> RolloutQueue:
+    cluster, settings = config.cluster, algorithm.settings
+    fragments = cluster.runners_per_learner
+    envs = fragments * cluster.num_envs_per_env_runner
+    minibatches = max(1, envs * group.size * cluster.rollout_fragment_length // settings.batch_size)
+    view, minibatches = (Rollouts, min(minibatches, envs)) if algorithm.time_major else (Steps, minibatches)
+    return RolloutQueue(fragments, minibatches, settings.num_epochs, settings.max_policy_lag, seed, view)
+
+
+def _replay(algorithm: OffPolicy, config: Experiment, group: Group, seed: int) -> Shard:
+    # These are imported late, since they load numba, which takes 50 MB and which only a replay needs.
+    from rlpipe.replay.buffer import ReplayBuffer
+    from rlpipe.replay.demonstrations import TaughtShard
+
+    spec, columns, batch_size = algorithm.spec, algorithm.extra_columns(), algorithm.settings.batch_size
+    replay = config.replay.model_copy(update={"capacity": config.replay.capacity // group.size})
+    device = replay_device(config, spec, replay.capacity)
+
+    def make_buffer(capacity: int, seed: int = seed + 1) -> ReplayBuffer:
+        sized = replay.model_copy(update={"capacity": capacity})
+        return ReplayBuffer(spec, sized, algorithm.view(), seed, columns, device)
+
+    buffer = make_buffer(replay.capacity, seed)
+    layout = f"{buffer.window.before} rows before, {buffer.window.after} after, state from {algorithm.state_lag()}"
+    layout += "".join(f", {name} {list(column.shape)} {column.dtype}" for name, column in sorted(columns.items()))
+    if replay.demonstrations is None:
+        return Shard(buffer, replay, batch_size, group, layout)
+    shard = TaughtShard(buffer, replay, batch_size, group, layout)
+    state_size = 0 if algorithm.state_lag() is None else algorithm.state_size
+    shard.load_demonstrations(demonstrations(config, spec), make_buffer, algorithm.learning_reward, state_size)
+    return shard

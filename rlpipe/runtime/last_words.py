@@ -1,0 +1,23 @@
+"""Ends the record of a run whose process is stuck in native code. The watchdog's sentinel does that from outside."""
+
+import functools
+
+from rlpipe.sources.sentinel import LastWords
+from rlpipe.spec.config import Experiment, parse
+from rlpipe.spec.job import Job
+from rlpipe.store.folder import RunFolder
+from rlpipe.store.mirror import Mirror
+
+
+def last_words_for(job: Job) -> LastWords:
+    """They can be pickled, because they hold only the names of the user's classes."""
+    config = parse(Experiment, job.config.plain())
+    return functools.partial(_record_failure, Job(config, job.spec, job.num_parameters, url=job.url, token=job.token))
+
+
+def _record_failure(job: Job, reason: str) -> None:
+    folder = RunFolder(job.config.run_dir)
+    folder.error_file.write_text(f"{reason}\n", encoding="utf-8")
+    folder.finish(job, "failed", reason, folder.last_row("metrics") or {})
+    if job.url:
+        Mirror(folder.path, job.url, job.token).finish(joins_blocks=False)

@@ -1,0 +1,72 @@
+"""Several learners, joined by torch.distributed."""
+
+import datetime
+import os
+import socket
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from rlpipe.compat.nccl import nccl_group
+from rlpipe.spec.errors import RunError, WorkerLost
+from rlpipe.spec.group import Group
+
+
+class TorchGroup(Group):
+    """gloo carries the counts, and the gradients too unless each learner has a GPU of its own for NCCL."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout_s: float, nccl: bool = False) -> None:
+        self.rank, self.size = rank, size
+        timeout = datetime.timedelta(seconds=timeout_s)
+        store.set_timeout(timeout)
+        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
+        # Apart, since the thread that launches updates may be adding gradients up meanwhile.
+        self._counts: Any = dist.ProcessGroupGloo(dist.PrefixStore("counts", store), rank, size, timeout)
+        self._nccl = _connected_nccl(dist.PrefixStore("nccl", store), rank, size, timeout) if nccl else None
+
+    def gather(self, values: list[float]) -> list[list[float]]:
+        table = torch.zeros(self.size, len(values), dtype=torch.float64)
+        table[self.rank] = torch.tensor(values, dtype=torch.float64)
+        self._add_up(self._counts, table)
+        return table.tolist()
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        self._add_up(self._nccl if self._nccl and tensor.is_cuda else self._gloo, tensor)
+
+    def _add_up(self, backend: Any, tensor: torch.Tensor) -> None:
+        try:
+            backend.allreduce([tensor]).wait()
+        except RuntimeError as error:
+            cause = f", or NCCL failed: {str(error).splitlines()[0]}" if backend is self._nccl else ""
+            raise WorkerLost(f"a learner died or stopped answering{cause}") from error
+
+
+def _connected_nccl(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    """NCCL connects at its first collective. In an update, a failure to would pass for a lost learner."""
+    try:
+        group = nccl_group(store, rank, size, timeout)
+        group.allreduce([torch.zeros(1, device="cuda")]).wait()
+        torch.cuda.synchronize()
+    except (RuntimeError, AttributeError) as error:  # the second from a torch that was built without NCCL
+        raise RunError(
+            f"NCCL could not connect the learners: {' '.join(str(error).splitlines())}\n"
+            "NCCL_DEBUG=INFO says why, in Ray's worker logs. cluster.num_gpus_per_learner=0.99 uses gloo in its place."
+        ) from error
+    return group
+
+
+def use_interface_of(address: str) -> None:
+    """Left alone, gloo and NCCL pick an interface by the host's name, which may not be the one that Ray uses."""
+    for name, links in psutil.net_if_addrs().items():
+        if any(link.address == address for link in links):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+
+
+def host_store(address: str) -> dist.TCPStore:
+    """A rendezvous point that listens on this one address, where torch's own would listen on all."""
+    listener = socket.create_server((address, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

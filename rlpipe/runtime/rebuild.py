@@ -1,0 +1,49 @@
+"""The objects that a checkpoint's config describes."""
+
+from typing import Any
+
+from rlpipe.algorithms.base import BaseAlgorithm, make_algorithm
+from rlpipe.spec.config import EvaluationConfig, Fraction, NetworkConfig, Section, parse
+from rlpipe.spec.objects import check_rebuildable
+from rlpipe.spec.reports import Counters
+from rlpipe.spec.spaces import EnvSpec
+from rlpipe.spec.variables import resolved
+from rlpipe.store.checkpoints import Checkpoint
+from rlpipe.store.trust import POLICY
+
+
+class Randomness(Section):
+    """How a policy departs from its greedy action. The fields are those of `evaluation`."""
+
+    stochastic: bool
+    epsilon: Fraction
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "Randomness":
+        """As in a run's evaluations."""
+        return parse(cls, {name: config["evaluation"][name] for name in cls.model_fields}, "evaluation")
+
+    def chosen(self, stochastic: bool | None) -> "Randomness":
+        """With a caller's `stochastic=`, which may be None to change nothing."""
+        if stochastic is None:
+            return self
+        return Randomness(stochastic=True, epsilon=self.epsilon) if stochastic else GREEDY
+
+
+GREEDY = Randomness(stochastic=False, epsilon=0)
+
+
+def evaluation_of(saved: Checkpoint) -> EvaluationConfig:
+    return parse(EvaluationConfig, saved.config["evaluation"], "evaluation")
+
+
+def algorithm_from(config: dict[str, Any], spec: EnvSpec, counters: Counters, **network: Any) -> BaseAlgorithm:
+    """The algorithm of a saved config, with its clock at `counters` and with changes to its `network`.
+
+    It imports and calls what the config names, so a run from elsewhere must have passed `trust.admit`.
+    """
+    config = resolved(config, POLICY)
+    check_rebuildable(config, POLICY, "pass {} to rlpipe.load_policy or rlpipe.export_onnx")
+    algorithm = make_algorithm(config["algorithm"], spec, parse(NetworkConfig, config["network"] | network, "network"))
+    algorithm.run_clock.set(counters.kept_steps, counters.updates)
+    return algorithm

@@ -1,0 +1,1 @@
+"""Where experience comes from: copies of an environment, batched simulators, games and datasets."""

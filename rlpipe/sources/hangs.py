@@ -1,0 +1,84 @@
+"""Tells from a stack which call into an environment is under way, so that the calls need no bookkeeping of their own.
+
+Whoever finds that a process is overdue uses this to name the place: the watchdog, the check before a run, or the
+supervisor of a Ray worker.
+"""
+
+import traceback
+from dataclasses import dataclass
+
+from rlpipe.compat.stacks import Stack
+from rlpipe.spec.errors import place_in
+
+# The files through which rlpipe enters an environment, and what the functions in them are doing there.
+_BOUNDARY = (
+    *(f"/rlpipe/sources/{name}.py" for name in ("atari", "games", "gym", "info", "render", "restarts", "threaded")),
+    *("/rlpipe/sources/vector.py", "/rlpipe/sources/zoo.py", "/rlpipe/collector/worker.py"),
+)
+CONSTRUCTOR, IMPORT, CLOSE, CALL = "constructor", "import", "close", "call"
+_KINDS = {
+    **dict.fromkeys(("__init__", "_make", "make", "make_game"), CONSTRUCTOR),
+    **dict.fromkeys(("single_maker", "import_registering"), IMPORT),
+    **dict.fromkeys(("call", "call_and_remember"), CALL),
+    **dict.fromkeys(("render", "picture"), "render"),
+    **{name: name for name in ("reset", "step", CLOSE)},
+}
+_SHORTEST_IMPORT_LIMIT_S = 20.0  # a time limit that suits a step may be too short to load a library
+_FRAMES_SHOWN = 8
+
+
+class Hung(BaseException):
+    """A call into an environment is overdue. It is no Exception, so that restarts and `except` clauses let it pass."""
+
+
+@dataclass(frozen=True)
+class EnvCall:
+    kind: str  # one of the values of `_KINDS`
+    depth: int  # the index, in the whole stack, of the frame that lives for just this call
+    frames: Stack  # from that frame inwards
+
+    def limit_s(self, timeout_s: float) -> float:
+        return max(timeout_s, _SHORTEST_IMPORT_LIMIT_S) if self.kind == IMPORT else timeout_s
+
+    @property
+    def name(self) -> str:
+        if self.kind != CALL:
+            return self.kind
+        return next((frame.name for frame in self.frames if frame.name not in ("apply", *_KINDS)), CALL)
+
+    @property
+    def place(self) -> str:
+        return place_in(self.frames)
+
+    @property
+    def traceback(self) -> str:
+        lines = traceback.format_list(self.frames[-_FRAMES_SHOWN:])
+        return "Stack (most recent call last):\n" + "".join(lines).rstrip()
+
+    def overdue(self, timeout_s: float) -> str:
+        return (
+            f"the environment's {self.name} has not returned for {self.limit_s(timeout_s):g} s ({self.place}).\n"
+            f"If it is only slow, raise cluster.timeout_s.\n{self.traceback}"
+        )
+
+
+def call_in(stack: Stack) -> EnvCall | None:
+    """The innermost call by which this thread has entered an environment, unless a debugger holds the thread."""
+    ours = [index for index, frame in enumerate(stack) if frame.filename.endswith(_BOUNDARY)]
+    kinds = [_KINDS[stack[index].name] for index in ours if stack[index].name in _KINDS]
+    if not kinds or any("/bdb.py" in frame.filename or "pydevd" in frame.filename for frame in stack[ours[-1] :]):
+        return None
+    depth = min(ours[-1] + 1, len(stack) - 1)  # native code that rlpipe calls directly has no frame
+    is_importing = kinds[-1] == CONSTRUCTOR and any(frame.name == "<module>" for frame in stack[depth:])
+    return EnvCall(IMPORT if is_importing else kinds[-1], depth, stack[depth:])
+
+
+def call_among(stacks: list[Stack]) -> EnvCall | None:
+    """The call that holds up a process, given its threads' stacks with the main thread's last."""
+    if not stacks or (call := call_in(stacks[-1])) is None:
+        return None
+    if stacks[-1][call.depth - 1].filename.endswith("/threaded.py"):
+        # Under `env.threaded`, the main thread only waits for a copy's own thread.
+        others = list(filter(None, map(call_in, stacks[:-1])))
+        return next((other for other in others if other.kind == call.kind), others[0] if others else call)
+    return call

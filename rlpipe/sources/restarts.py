@@ -1,0 +1,71 @@
+"""A copy of an environment that is rebuilt when it raises, while the other copies go on."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rlpipe.spec.calls import Call
+from rlpipe.spec.errors import describe
+
+CRASHED = "rlpipe/crashed"  # in `info`: the action had no result, and the observation opens a new episode
+CAUSE = "rlpipe/cause"  # in `info`, after any restart
+_RECOVERED_AFTER = 1000  # steps, for environments whose episodes never end
+
+
+class Restarting(gymnasium.Wrapper):
+    """Gives up, and raises, when one more than `limit` crashes come with no whole episode between them."""
+
+    def __init__(self, make: Callable[[], gymnasium.Env], limit: int) -> None:
+        super().__init__(make())
+        self._make, self._limit = make, limit
+        self._crashes = self._steps = 0
+        self._seeds = np.random.default_rng()
+        self._calls: list[Call] = []
+
+    def call_and_remember(self, call: Call) -> None:
+        """A rebuilt copy gets the call again, before its first reset."""
+        call.apply(self.env.get_wrapper_attr(call.method))
+        self._calls.append(call)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self._seeds = np.random.default_rng(seed)
+            self._crashes = 0  # an evaluation seeds each episode, and counts the failed ones itself
+        try:
+            return self.env.reset(seed=seed, options=options)
+        except Exception as error:
+            return self._restart(error)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        try:
+            outcome = self.env.step(action)
+        except Exception as error:
+            obs, info = self._restart(error)
+            return obs, 0.0, False, False, info | {CRASHED: True}
+        if self._crashes:
+            self._steps += 1
+            if outcome[2] or outcome[3] or self._steps >= _RECOVERED_AFTER:
+                self._crashes = 0
+        return outcome
+
+    def close(self) -> None:
+        """Spelt out, so that the watchdog sees each copy's `close` as a call of its own."""
+        self.env.close()
+
+    def _restart(self, error: Exception) -> tuple[Any, dict[str, Any]]:
+        while self._crashes < self._limit:
+            self._crashes, self._steps = self._crashes + 1, 0
+            with contextlib.suppress(Exception):
+                self.close()
+            try:
+                self.env = self._make()
+                for call in self._calls:
+                    call.apply(self.env.get_wrapper_attr(call.method))
+                obs, info = self.env.reset(seed=int(self._seeds.integers(2**30)))
+                return obs, info | {CAUSE: describe(error)}
+            except Exception as another:
+                error = another
+        raise error

@@ -1,0 +1,205 @@
+"""From Gymnasium spaces to an `EnvSpec`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rlpipe.sources.wrappers import FrameStack
+from rlpipe.spec.actions import Actions, BoxActions, DiscreteActions, FactoredActions, Leaf, MixedActions
+from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.spaces import MASK, EnvSpec, ObsPart
+
+_MOST_COMBINATIONS = 4096
+_MOST_DIGITS = 15  # of a count in a message
+_MOST_OPTIONS = 1_000_000  # a network has an output for each, or a weight for each value that it sees
+_MOST_NUMBERS = 10_000_000  # in one observation or action; a full-HD picture has 6 million
+_WIDEST_REAL_RANGE = 1e3  # wider bounds on floats usually stand for "unbounded"
+_SMALLEST_GREY_IMAGE = 8
+_USABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_PLAIN = EnvConfig(kind="gym", id="any")
+
+Path = tuple[int | str, ...]
+
+
+def describe_spaces(
+    observation_space: Space, action_space: Space, config: EnvConfig = _PLAIN, stack: FrameStack | None = None
+) -> EnvSpec:
+    """Leaves of the observations that no network can read are left out."""
+    check_sizes(observation_space, action_space)
+    parts = tuple(
+        ObsPart(name=_name("obs", path), path=path, source_shape=space.shape or (), **_part(space, path, config, stack))
+        for path, space in _leaves(observation_space)
+        if isinstance(space, _USABLE)
+    )
+    if not parts and (unusable := unusable_leaves(observation_space)):
+        raise ConfigError(
+            f"observations of type {next(iter(unusable.values()))} are not supported.\n"
+            "Wrap the environment to give Box, Discrete, MultiDiscrete, MultiBinary, Tuple or Dict observations."
+        )
+    if not parts:
+        raise ConfigError(f"the observation space {observation_space} is empty.\nGive it at least one entry.")
+    return _with_mask(EnvSpec(parts=parts, actions=_actions(action_space, config.factored_actions)), config.action_mask)
+
+
+def check_sizes(observation_space: Space, action_space: Space) -> None:
+    """Reads only the shapes, so it can come before anything that copies a space or its bounds."""
+    for name, space in (("observation", observation_space), ("action", action_space)):
+        count = sum(math.prod(leaf.shape or ()) for _, leaf in _leaves(space) if isinstance(leaf, _USABLE))
+        if count > _MOST_NUMBERS:
+            raise ConfigError(
+                f"an {name} has {count:,} numbers, and a run takes at most {_MOST_NUMBERS:,}.\n"
+                "Wrap the environment to make it smaller."
+            )
+
+
+def _check_width(name: str, count: int, cure: str = "Wrap the environment to use fewer.") -> None:
+    if count > _MOST_OPTIONS:
+        raise ConfigError(f"{name} has {count:,} values, and a network takes at most {_MOST_OPTIONS:,}.\n{cure}")
+
+
+def unusable_leaves(space: Space) -> dict[str, str]:
+    """The type of each, by its name."""
+    return {_name("obs", path): type(leaf).__name__ for path, leaf in _leaves(space) if not isinstance(leaf, _USABLE)}
+
+
+def _leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _leaves(child, (*path, key))
+    else:
+        yield path, space
+
+
+def _name(root: str, path: Path) -> str:
+    return "/".join([root, *map(str, path)])
+
+
+def _with_mask(spec: EnvSpec, source: str | None) -> EnvSpec:
+    options = sum(spec.actions.choices)
+    # With as many combinations as options, a mask for the options would be misread in silence.
+    if isinstance(spec.actions, DiscreteActions) and len(spec.actions.sizes) > 1:
+        if source in ("info", "method"):
+            raise ConfigError("a mask needs an output for each option of each entry.\nUse env.factored_actions=true.")
+        return spec
+    if source in ("info", "method"):
+        if not options:
+            raise ConfigError(f"env.action_mask={source} needs discrete actions.\nLeave it at auto.")
+        part = ObsPart(name=MASK, kind="vector", source_shape=(options,), dtype="uint8")
+        return spec.model_copy(update={"parts": (*spec.parts, part), "action_mask": MASK})
+    found = [part for part in spec.parts if part.path[:1] == (MASK,)]
+    if source is None or not (found and options):
+        return spec
+    if [part.shape for part in found] != [(options,)]:
+        shapes = " and ".join(str(list(part.source_shape)) for part in found)
+        raise ConfigError(
+            f"the observation's {MASK} has shape {shapes}, and the actions have {options} options.\n"
+            "Make it one array with an entry for each, the choices end to end. "
+            "If it is no mask, use env.action_mask=null."
+        )
+    return spec.model_copy(update={"action_mask": found[0].name})
+
+
+def _part(space: Any, path: Path, config: EnvConfig, stack: FrameStack | None) -> dict[str, Any]:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes, starts = _choices(space, _name("obs", path))
+        return {"kind": "discrete", "dtype": "int64", "sizes": sizes, "shift": starts}
+    if isinstance(space, spaces.MultiBinary):
+        _check_width(_name("obs", path), math.prod(space.shape))
+        return {"kind": "vector", "dtype": "uint8"}
+    small = space.dtype in (np.uint8, np.bool_)
+    leaf = _layout(space.shape, small, config.image_stacks, stack)
+    if leaf["kind"] == "vector":
+        cure = "Wrap the environment to use fewer, or to give an image as [H, W, C]."
+        _check_width(_name("obs", path), math.prod(space.shape), cure)
+    low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
+    if leaf["kind"] == "image":
+        low, high = low.min(keepdims=True), high.max(keepdims=True)
+    with np.errstate(invalid="ignore", over="ignore"):
+        span = high - low
+        # Values in [0, 1] stay as they are, which keeps sparse grids and one-hot vectors sparse.
+        scaled = (span > 0) & (span <= _WIDEST_REAL_RANGE) & ~((low == 0) & (high == 1))
+        shift = np.where(scaled, low + span / 2, 0.0)
+        scale = 2 / np.where(scaled, span, 2.0)
+    floats = "float64" if config.float64 and not np.can_cast(space.dtype, np.float32) else "float32"
+    return leaf | {"dtype": "uint8" if small else floats, "shift": shift.tolist(), "scale": scale.tolist()}
+
+
+def _layout(shape: tuple[int, ...], is_bytes: bool, image_stacks: bool, stack: FrameStack | None) -> dict[str, Any]:
+    def is_image(shape: tuple[int, ...]) -> bool:
+        return len(shape) == 3 or (len(shape) == 2 and is_bytes and min(shape) >= _SMALLEST_GREY_IMAGE)
+
+    if image_stacks and is_image(frame := shape[1:]) and (stack or len(frame) == 3):
+        once = {"stack": stack.size, "repeats_first": stack.repeats_first} if stack else {}
+        return {"kind": "image", "channels_first": len(frame) == 2 or _channels_first(frame), **once}
+    if is_image(shape):
+        return {"kind": "image", "channels_first": len(shape) == 3 and _channels_first(shape)}
+    return {"kind": "vector"}
+
+
+def _channels_first(shape: tuple[int, ...]) -> bool:
+    """Two equal neighbours are the sides; failing that, the shorter end holds the channels."""
+    if shape[0] == shape[1] or shape[1] == shape[2]:
+        return shape[0] != shape[1]
+    return shape[0] < shape[2]
+
+
+def _choices(space: Any, name: str) -> tuple[list[int], list[int]]:
+    """The number of values and the first value of each entry."""
+    if isinstance(space, spaces.MultiBinary):
+        count = int(np.prod(space.shape))
+        sizes, starts = [2] * count, [0] * count
+    elif isinstance(space, spaces.Box):
+        starts = [int(low) for low in space.low.ravel()]
+        sizes = [int(high) - low + 1 for low, high in zip(starts, space.high.ravel(), strict=True)]
+    else:
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+        starts = np.ravel(space.start).tolist()
+    _check_width(name, sum(sizes), "Wrap the environment to use a Box of floats there, or fewer values.")
+    return sizes, starts
+
+
+def _actions(space: Space, factored: bool) -> Actions:
+    whole: list[Leaf] = []
+    real: list[Leaf] = []
+    sizes, starts, low, high = list[int](), list[int](), list[float](), list[float]()
+    for path, member in _leaves(space):
+        if not isinstance(member, _USABLE):
+            raise ConfigError(
+                f"{_name('action', path)} is a {type(member).__name__}, which no algorithm can choose.\n"
+                "Wrap the environment to take Discrete, MultiDiscrete, MultiBinary or Box actions there."
+            )
+        leaf = Leaf(path=path, shape=member.shape or (), dtype=str(member.dtype))
+        _check_width(leaf.name, math.prod(leaf.shape))  # before any list with an item for each
+        if isinstance(member, spaces.Box) and np.issubdtype(member.dtype, np.floating):
+            real.append(leaf)
+            low += member.low.ravel().tolist()
+            high += member.high.ravel().tolist()
+        else:
+            whole.append(leaf)
+            for column, values in zip((sizes, starts), _choices(member, leaf.name), strict=True):
+                column += values
+    _check_width("action", sum(sizes) + len(low))
+    if not (sizes or low):
+        raise ConfigError(f"the action space {space} is empty.\nGive it at least one entry.")
+    is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
+    discrete = FactoredActions(options=tuple(sizes), starts=tuple(starts), leaves=tuple(whole))
+    if real and is_nested:
+        box = BoxActions(low=tuple(low), high=tuple(high), shape=(len(low),), dtype="float64")
+        return MixedActions(discrete=discrete, box=box, box_leaves=tuple(real))
+    if real:
+        return BoxActions(low=tuple(low), high=tuple(high), shape=real[0].shape, dtype=real[0].dtype)
+    if is_nested or (factored and len(sizes) > 1):
+        return discrete
+    digits = sum(map(math.log10, sizes))  # the product itself may be too long to work out or to print
+    if len(sizes) > 1 and (digits > _MOST_DIGITS or math.prod(sizes) > _MOST_COMBINATIONS):
+        count = f"about 1e{digits:.0f}" if digits > _MOST_DIGITS else f"{math.prod(sizes):,}"
+        raise ConfigError(
+            f"the action space {space} has {count} combinations, and this algorithm has an output for "
+            f"each, up to {_MOST_COMBINATIONS:,}.\nUse algorithm=apex_dqn, r2d2 or ppo, which have one for each entry; "
+            "or env.factored_actions=true, if your own class takes actions [B, K]."
+        )
+    return DiscreteActions(sizes=tuple(sizes), starts=tuple(starts), shape=whole[0].shape, dtype=whole[0].dtype)

@@ -1,0 +1,131 @@
+"""PettingZoo's parallel and turn-based (AEC) environments, as games that say whose turn it is."""
+
+import dataclasses
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+from rlpipe.sources.gym import import_extra, import_registering, maker_of
+from rlpipe.sources.info import InterfaceError
+from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.errors import ConfigError, suggest
+from rlpipe.spec.targets import import_target
+
+
+class Turn(NamedTuple):
+    """What an agent is shown: before each of its actions, and once more when its episode is over."""
+
+    agent: Hashable
+    obs: Any
+    reward: Any  # all that it has earned since its last turn
+    terminated: bool
+    truncated: bool
+    info: Mapping[str, Any]
+
+    @property
+    def done(self) -> bool:
+        return bool(self.terminated or self.truncated)
+
+
+@dataclasses.dataclass
+class Game(ABC):
+    """An agent has at most one of the turns that a call returns. No turns at all end the episode."""
+
+    env: Any
+
+    @abstractmethod
+    def reset(self, seed: int | None) -> list[Turn]: ...
+
+    @abstractmethod
+    def step(self, actions: dict[Hashable, Any]) -> list[Turn]:
+        """Takes an action for each of the last turns that was not `done`."""
+
+    def close(self) -> None:
+        self.env.close()
+
+
+class _Parallel(Game):
+    def reset(self, seed: int | None) -> list[Turn]:
+        observations, infos = self.env.reset(seed=seed)
+        self._shown = dict(observations)
+        return [Turn(agent, observations[agent], 0.0, False, False, infos.get(agent, {})) for agent in self.env.agents]
+
+    def step(self, actions: dict[Hashable, Any]) -> list[Turn]:
+        if not actions:
+            return []
+        observations, rewards, terminations, truncations, infos = self.env.step(actions)
+        self._shown |= observations
+        present, turns = set(self.env.agents), []
+        for agent in dict.fromkeys([*actions, *self.env.agents]):
+            truncated = bool(truncations.get(agent))
+            terminated = bool(terminations.get(agent)) or (agent not in present and not truncated)
+            if agent in actions or not (terminated or truncated):  # one that has left may linger in `agents`
+                reward, info = rewards.get(agent, 0.0), infos.get(agent, {})
+                turns.append(Turn(agent, self._shown[agent], reward, terminated, truncated, info))
+        return turns
+
+
+class _TurnBased(Game):
+    def reset(self, seed: int | None) -> list[Turn]:
+        self.env.reset(seed=seed)
+        self._playing: dict[Hashable, Turn] = {}  # the last turn of each
+        return self.step({})
+
+    def step(self, actions: dict[Hashable, Any]) -> list[Turn]:
+        for action in actions.values():
+            self.env.step(action)
+        if ends := self._step_out():
+            return ends
+        if not self.env.agents:
+            return []
+        turn = self._playing[self.env.agent_selection] = Turn(self.env.agent_selection, *self.env.last())
+        return [turn]
+
+    def _step_out(self) -> list[Turn]:
+        """The last turns of those that leave now, the loser's among them."""
+        env, ends = self.env, {}
+        while (agents := env.agents) and (agent := env.agent_selection) in agents:
+            if not (env.terminations[agent] or env.truncations[agent]):
+                break
+            if agent in ends:
+                raise InterfaceError(
+                    f"{agent} is done, and keeps getting turns.\nBegin `step` by passing its None to `_was_dead_step`."
+                )
+            ends[agent] = Turn(agent, *env.last())
+            env.step(None)
+        for agent in [agent for agent in self._playing if agent in ends or agent not in agents]:
+            last = self._playing.pop(agent)
+            if agent not in ends:  # dropped without a last turn
+                ends[agent] = last._replace(reward=env.rewards.get(agent, 0.0), terminated=True, info={})
+        return list(ends.values())
+
+
+def make_game(config: EnvConfig, worker_index: int = 0, vector_index: int = 0, **more: Any) -> Game:
+    """One copy, in the user's wrappers. `more` are further arguments for the environment."""
+    zoo = import_extra("pettingzoo", "pettingzoo")
+    create = import_target("env._target_", config.target) if config.target else _registered(zoo, config.id or "")
+    env = maker_of(config, create, create)(worker_index, vector_index, **more)
+    if isinstance(env, zoo.ParallelEnv):
+        return _Parallel(env)
+    if isinstance(env, zoo.AECEnv):
+        return _TurnBased(env)
+    raise ConfigError(
+        f"{config.name} and its wrappers gave a {type(env).__name__}.\n"
+        "Expected a pettingzoo.ParallelEnv or AECEnv. For a gymnasium.Env, use env=gym."
+    )
+
+
+def _registered(zoo: Any, full_id: str) -> Any:
+    """The parallel form where there is one, since it takes a step for all agents at once."""
+    from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+
+    env_id = import_registering(full_id)
+    for form in ("parallel", "aec"):
+        try:
+            return functools.partial(zoo.make, form, zoo.spec(form, env_id))
+        except PettingZooRegistryError:
+            continue
+    known = [*zoo.aec_registry, *zoo.parallel_registry]
+    hint = suggest(env_id, known, "Put the module that registers it first, as in env.id=mpe2:mpe/simple_spread-v4.")
+    raise ConfigError(f"unknown PettingZoo environment {env_id}.\n{hint}")

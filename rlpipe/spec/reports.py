@@ -1,0 +1,186 @@
+"""What the learner and the evaluator tell the trial."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Protocol
+
+from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.metrics import Tally
+from rlpipe.spec.rivals import Pool
+
+SLICE_S = 0.25  # workers answer this often, which bounds the delay of a report or an interrupt
+
+
+@dataclass(frozen=True)
+class Counters:
+    time_s: float = 0.0
+    env_steps: int = 0
+    trained_steps: int = 0
+    updates: int = 0
+    # Of `env_steps` and `time_s`, those whose learning was lost when the run went back to a checkpoint.
+    lost_steps: int = 0
+    lost_s: float = 0.0
+
+    @property
+    def kept_steps(self) -> int:
+        """The env steps that `stop.env_steps` and the schedules count."""
+        return self.env_steps - self.lost_steps
+
+    def continued_to(self, reached: "Counters") -> "Counters":
+        """The counters with which a run goes on from a checkpoint that has these. No count goes back."""
+        steps, seconds = max(0, reached.env_steps - self.env_steps), max(0.0, reached.time_s - self.time_s)
+        return Counters(
+            self.time_s + seconds,
+            self.env_steps + steps,
+            max(self.trained_steps, reached.trained_steps),
+            max(self.updates, reached.updates),
+            self.lost_steps + steps,
+            self.lost_s + seconds,
+        )
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The policy at one moment of a run."""
+
+    counters: Counters
+    weights: Arrays
+    learner: Arrays = field(default_factory=dict)  # target network and optimiser, in a full checkpoint
+    parts: list[dict[str, Any]] = field(default_factory=list)  # JSON from each learner: its feed and random state
+    pool: Pool = ()  # of self-play, in a full checkpoint and for an evaluation
+
+
+@dataclass(frozen=True)
+class Progress:
+    counters: Counters
+    tally: Tally  # since the last Progress
+    gauges: dict[str, float]  # metrics that add up over learners, such as the replay's size
+    to_evaluate: Snapshot | None = None
+    to_keep: Snapshot | None = None
+    stop_reason: str | None = None  # the key under `stop` that was reached
+
+
+@dataclass(frozen=True)
+class EvaluationRequest:
+    snapshot: Snapshot
+    seed: int
+    episodes: int
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The episodes that one policy played apart from training.
+
+    Attributes:
+        returns: Each episode's sum of the environment's rewards. One in which the environment raised counts as 0, or as
+            twice the lowest return of the run's evaluations if that is negative.
+        lengths: Each episode's steps.
+        env_steps: Those of the run when the policy was taken.
+        info: The mean of each of `env.info_keys`, over the steps that gave it, and of each of `env.final_info_keys`,
+            over the episodes that ended with it.
+        success_rate: The share of episodes whose last `info` had a true `is_success` or `success`. None if no step
+            had either key.
+        num_cut: How many episodes reached `evaluation.max_episode_steps` before their end.
+        action_share: The share of the steps that took the commonest action, for discrete actions.
+        agent_returns: With several agents, the mean return of each that the policy played. `returns` are their sums.
+        duels: Under self-play: `win_rate`, `draw_rate`, `loss_rate`, `elo` and, once there is a pool, `pool_win_rate`.
+        failures: What the environment raised, by the index of each episode in which it did.
+        by_episode: Each episode's own `success_rate` (0 or 1) and `info/KEY`, which is NaN where it gave no such key.
+    """
+
+    returns: list[float]
+    lengths: list[int]
+    env_steps: int = 0
+    info: dict[str, float] = field(default_factory=dict)
+    success_rate: float | None = None
+    num_cut: int = 0
+    action_share: float | None = None
+    agent_returns: dict[str, float] = field(default_factory=dict)
+    duels: dict[str, float] = field(default_factory=dict)
+    failures: dict[int, str] = field(default_factory=dict)
+    by_episode: dict[str, list[float]] = field(default_factory=dict, compare=False)
+
+    @property
+    def mean(self) -> float:
+        """Of `returns`."""
+        return sum(self.returns) / len(self.returns)
+
+    @property
+    def first_failure(self) -> str | None:
+        """The first of `failures`, if there is any."""
+        return next(iter(self.failures.values()), None)
+
+
+@dataclass(frozen=True, eq=False)
+class Score(Mapping[str, float]):
+    """How a run's `best` policy does on fresh episodes that played no part in choosing it.
+
+    It measures `evaluation.metric`, which by default is the return. It is also a mapping that equals `score` in
+    summary.json, so `score.mean` and `score["mean"]` are the same.
+
+    Attributes:
+        mean: The mean over those episodes.
+        low: The lower end of a 95% confidence interval for the policy's true mean.
+        high: The upper end of that interval.
+        episodes: How many episodes were played.
+    """
+
+    mean: float
+    low: float
+    high: float
+    episodes: int
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(asdict(self))
+
+    def __len__(self) -> int:
+        return len(asdict(self))
+
+    def __getitem__(self, key: str) -> float:
+        return asdict(self)[key]
+
+    @classmethod
+    def from_summary(cls, summary: Mapping[str, Any] | None) -> "Score | None":
+        """Read the score from the contents of a run's summary.json.
+
+        Args:
+            summary: The parsed file, or None for a run that has not ended.
+
+        Returns:
+            The score, or None if the run has none, as after a failure.
+        """
+        score = (summary or {}).get("score")
+        return cls(score["mean"], score["low"], score["high"], score["episodes"]) if score else None
+
+
+class Workers(Protocol):
+    """A run's runners, learner and evaluator, wherever they live."""
+
+    def wait_until_ready(self) -> None: ...
+
+    def start(self, restore: Snapshot | None) -> None:
+        """Begin to train, from a full checkpoint if one is given."""
+
+    def poll(self) -> Progress | Evaluation | None:
+        """Let the work go on for a moment, and return what came of it. WorkerLost asks for new workers."""
+
+    def stop_training(self) -> list[Progress]:
+        """Stop the learner, and return the progress that `poll` has not. Evaluation goes on."""
+
+    def evaluate(self, request: EvaluationRequest) -> None:
+        """Start an evaluation, in place of any that is under way."""
+
+    def call_envs(self, calls: str) -> None:
+        """Have the training environments get `calls`, all of the run's so far. It may come before `start`."""
+
+    def set_pool(self, pool: Pool) -> None:
+        """Have the runners play against these. It may come before `start`."""
+
+    def checkpoint(self, is_last: bool = False) -> Snapshot:
+        """The learner's whole state. Unless it `is_last`, its replay may still be on the way to a bucket."""
+
+    def roster(self) -> list[dict[str, int | str]]:
+        """The role, index, pid and node of each worker."""
+
+    def close(self, for_good: bool = True) -> None:
+        """`for_good` is false when new workers will carry the run on."""

@@ -1,0 +1,136 @@
+"""An environment's spaces as plain data, so that a saved policy loads without the environment."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from rlpipe.spec.actions import Actions
+from rlpipe.spec.actions import BoxActions as BoxActions
+from rlpipe.spec.actions import DiscreteActions as DiscreteActions
+
+MASK = "action_mask"  # its key in a Dict observation or in `info`, and its part's name when it comes apart from them
+
+STATE = "state"  # the name of the part that holds a game's global state and the agent's identity
+Observation = dict[str, np.ndarray]  # part name -> [..., *part.shape]
+
+
+class ObsPart(BaseModel):
+    """One leaf of the observation space, and how it becomes an array of ours."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    path: tuple[int | str, ...] = ()  # indices into Tuple and Dict observations
+    kind: Literal["vector", "discrete", "image"]
+    source_shape: tuple[int, ...]  # as the environment gives it
+    dtype: str
+    # vector, image: the network sees (x - shift) * scale. discrete: shift is each entry's first value.
+    shift: tuple[float, ...] = (0.0,)
+    scale: tuple[float, ...] = (1.0,)
+    sizes: tuple[int, ...] = ()  # discrete: the number of values of each entry
+    channels_first: bool = False
+    stack: int = 1  # image: above 1, each colour's channels are its last `stack` frames
+    repeats_first: bool = False  # a stack holds the episode's first frame for those before it, and otherwise zeros
+    critic_only: bool = False  # no actor reads it, so a saved policy does not need it
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """[H, W, C] for an image, [D] for the rest."""
+        source = self.source_shape
+        if self.kind != "image":
+            return (math.prod(source),)
+        if len(source) == 2:
+            return (*source, 1)
+        height, width, *channels = (source[axis - 1] for axis in self.axes[1:])
+        return height, width, math.prod(channels)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The order in which the axes of a batch [B, *source_shape] are read. Four are a stack of images."""
+        count = len(self.source_shape)
+        if self.kind == "image" and count == 4:
+            return (0, 3, 4, 2, 1) if self.channels_first else (0, 2, 3, 4, 1)
+        return (0, 2, 3, 1) if self.channels_first else tuple(range(1 + count))
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        if self.stack == 1:
+            return self.shape
+        return (*self.shape[:2], self.shape[2] // self.stack) if len(self.source_shape) == 4 else self.shape[:2]
+
+    def describe(self) -> str:
+        values = f" of {list(self.sizes)} values from {list(map(int, self.shift))}" if self.kind == "discrete" else ""
+        return f"{self.dtype} {list(self.source_shape)}{values}"
+
+    def blank(self, count: int) -> np.ndarray:  # [count, *shape]
+        """Zeros, or the first value of a discrete part, where 0 may lie outside the space."""
+        return np.full((count, *self.shape), self.shift if self.kind == "discrete" else 0, self.dtype)
+
+    def select(self, observation: Any) -> Any:
+        for key in self.path:
+            observation = observation[key]
+        return observation
+
+    def encode(self, observation: Any) -> np.ndarray:
+        """[B, *shape] from a batch of the environment's observations, or from one (B = 1)."""
+        return self.arrange(np.asarray(self.select(observation), self.dtype))
+
+    def arrange(self, array: np.ndarray) -> np.ndarray:  # [B, *source_shape] or source_shape -> [B, *shape]
+        if self.kind == "image":
+            array = array.reshape(-1, *self.source_shape).transpose(self.axes)
+        return array.reshape(-1, *self.shape)
+
+    def newest(self, encoded: np.ndarray) -> np.ndarray:
+        """What is new in an encoded observation: all of it, or the last frame of a stack."""
+        if self.stack == 1:
+            return encoded
+        return encoded[..., self.stack - 1 :: self.stack] if len(self.source_shape) == 4 else encoded[..., -1]
+
+
+class EnvSpec(BaseModel):
+    """An environment's spaces, as networks and algorithms see them.
+
+    Attributes:
+        parts: The leaves of the observation space. Each has a `name` (`obs`, or `obs/KEY` in a Dict or Tuple), a
+            `kind` (`vector`, `discrete` or `image`), a `dtype`, and a `shape`: `[H, W, C]` for an image, else `[D]`.
+        actions: Its `n` is the number of a network's outputs: one for each option of each discrete choice, and one
+            for each real number. `random(rng, count, mask=None)` draws some.
+        action_mask: The name of the part that is 1 for each allowed option, or None.
+    """
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    parts: tuple[ObsPart, ...]
+    actions: Actions
+    action_mask: str | None = None
+
+    @property
+    def frame_stack(self) -> int:
+        return max(part.stack for part in self.parts)
+
+    @property
+    def observed_parts(self) -> tuple[ObsPart, ...]:
+        """The leaves of the observation itself, without a mask or a global state that comes apart from it."""
+        return tuple(part for part in self.parts if part.name not in (MASK, STATE))
+
+    @property
+    def has_mask_key(self) -> bool:
+        return any(part.path[:1] == (MASK,) for part in self.parts)
+
+    def encode(self, observation: Any) -> Observation:
+        return {part.name: part.encode(observation) for part in self.parts if part.name not in (MASK, STATE)}
+
+    def mask_in(self, obs: Observation) -> np.ndarray | None:  # [B, options]
+        return None if self.action_mask is None else obs[self.action_mask] != 0
+
+    def difference(self, other: "EnvSpec") -> str | None:
+        """Why a policy for these spaces cannot act in the other's. Other bounds on an observation do no harm."""
+        if (self.actions, self.action_mask) != (other.actions, other.action_mask):
+            return "its actions or their mask differ"
+        ours, theirs = ({part.name: part.describe() for part in spec.parts} for spec in (self, other))
+        for name in sorted(ours.keys() | theirs.keys()):
+            if ours.get(name) != theirs.get(name):
+                return f"its {name} is {theirs.get(name, 'absent')}, and the policy's is {ours.get(name, 'absent')}"
+        return None

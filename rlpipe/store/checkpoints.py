@@ -1,0 +1,213 @@
+"""Checkpoints: one safetensors file each, with JSON metadata. docs/run-folder.md gives the format."""
+
+import dataclasses
+import json
+import math
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from rlpipe.spec import rivals
+from rlpipe.spec.errors import ConfigError, warn
+from rlpipe.spec.fragment import Arrays, under
+from rlpipe.spec.job import Job
+from rlpipe.spec.plain import from_plain, to_plain
+from rlpipe.spec.reports import Counters, Snapshot
+from rlpipe.spec.spaces import EnvSpec
+from rlpipe.store.buckets import Store, write_atomically
+from rlpipe.store.migration import from_format_1, highest_evaluation
+from rlpipe.store.remote import local_copy
+
+FORMAT_VERSION = 2
+_STATES_KEPT = 2
+_SUFFIX = ".safetensors"
+
+
+class DamagedError(ConfigError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: dict[str, Any]
+    spec: EnvSpec
+    snapshot: Snapshot
+    mean: float | None = None  # of its evaluation, in the best one
+    elo: float | None = None  # likewise, under self-play
+    saved_format: int = FORMAT_VERSION  # of its file; what is here is always in the present one
+
+
+class CheckpointWriter:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._folder = Path(job.config.run_dir) / "checkpoints"
+        self.best_path = self._folder / f"best{_SUFFIX}"
+        self._last_snapshot = 0
+
+    def continue_from(self, env_steps: int) -> None:
+        self._last_snapshot = env_steps - env_steps % (self._job.config.checkpoint.snapshot_every_env_steps or 1)
+
+    def save_state(self, snapshot: Snapshot) -> None:
+        self._save(f"state-{snapshot.counters.env_steps}", snapshot)
+        for path in list(_numbered(self._folder, "state").values())[:-_STATES_KEPT]:
+            path.unlink(missing_ok=True)
+
+    def save_best(self, snapshot: Snapshot, mean: float = -math.inf, elo: float | None = None) -> None:
+        scores = {name: repr(float(score)) for name, score in (("mean", mean), ("elo", elo)) if score is not None}
+        self._save("best", Snapshot(snapshot.counters, snapshot.weights), **scores)
+
+    def retire_best(self, snapshot: Snapshot) -> int:
+        """Make it a snapshot, under a step that names no other."""
+        step, period = snapshot.counters.env_steps, self._job.config.checkpoint.snapshot_every_env_steps
+        if period and step % period == 0:  # that snapshot may lie only in a bucket
+            step -= 1
+        while step in _numbered(self._folder, "snapshot"):
+            step -= 1
+        self.best_path.replace(self._folder / f"snapshot-{step}{_SUFFIX}")
+        return step
+
+    def save_snapshot(self, snapshot: Snapshot) -> None:
+        # Named by the multiple that the user asked for, which whole fragments overshoot a little.
+        steps, period = snapshot.counters.env_steps, self._job.config.checkpoint.snapshot_every_env_steps or 1
+        while self._last_snapshot + period <= steps:
+            self._save(f"snapshot-{self._last_snapshot + period}", snapshot)
+            self._last_snapshot += period
+
+    def _save(self, name: str, snapshot: Snapshot, **more: str) -> None:
+        arrays = {f"policy/{key}": array for key, array in snapshot.weights.items()}
+        arrays |= {f"learner/{key}": array for key, array in snapshot.learner.items()}
+        arrays |= {f"pool/{key}": array for key, array in rivals.flattened(snapshot.pool).items()}
+        header = {
+            "format_version": str(FORMAT_VERSION),
+            "config": self._job.config.model_dump_json(),
+            "spec": self._job.spec.model_dump_json(),
+            "counters": json.dumps(dataclasses.asdict(snapshot.counters)),
+            "parts": json.dumps(snapshot.parts),
+            "crc32": _checksum(arrays),
+            **more,
+        }
+        if (config := self._job.config.plain()) != json.loads(header["config"]):  # JSON has only text for keys
+            header["typed_config"] = json.dumps(to_plain(config))
+        self._folder.mkdir(exist_ok=True)
+        write_atomically(self._folder / f"{name}{_SUFFIX}", safetensors.numpy.save(arrays, header))
+
+
+def load_checkpoint(run_dir: str | Path, which: str | int = "best") -> Checkpoint:
+    """A damaged "latest" is reported, and the one before it stands in."""
+    folder = local_copy(run_dir, "checkpoints/")
+    path = _find(folder, str(which))
+    earlier = [state for state in state_paths(folder) if state != path] if which == "latest" else []
+    return _newest_whole([*earlier, path])[1]
+
+
+def take_over(run_dir: str, source: str, env_steps: int) -> bool:
+    """Give a stopped run's newest state the weights and optimiser of another's. False if either has no state.
+
+    It keeps its replay and its counts, but for env steps below `env_steps`, which schedules would go through again.
+    """
+    own, theirs = (state_paths(local_copy(place, "checkpoints/state-")) for place in (run_dir, source))
+    if not (own and theirs):
+        return False
+    given, kept = _newest_whole(theirs)[0], _newest_whole(own)[1].snapshot
+    skipped = max(0, env_steps - kept.counters.kept_steps)
+    counters = dataclasses.replace(kept.counters, env_steps=kept.counters.env_steps + skipped)
+    with safe_open(given, "numpy") as file:
+        header = file.metadata() | {
+            "counters": json.dumps(dataclasses.asdict(counters)),
+            "parts": json.dumps(kept.parts),
+        }
+    store, name = Store(run_dir), f"state-{counters.env_steps}{_SUFFIX}"
+    store.write(f"checkpoints/{name}", safetensors.numpy.save(safetensors.numpy.load_file(given), header))
+    for older in {path.name for path in own} - {name}:  # or a resume might fall back on the weights that were given up
+        store.delete(f"checkpoints/{older}")
+    return True
+
+
+def _newest_whole(states: list[Path]) -> tuple[Path, Checkpoint]:
+    """A damaged one is reported, and the one before it stands in."""
+    try:
+        return states[-1], read_checkpoint(states[-1])
+    except DamagedError as error:
+        if len(states) == 1:
+            raise
+        warn(f"{str(error).splitlines()[0]} Using the one before it.")
+        return states[-2], read_checkpoint(states[-2])
+
+
+def state_paths(run_dir: Path) -> list[Path]:
+    """Oldest first."""
+    return list(_numbered(run_dir / "checkpoints", "state").values())
+
+
+def read_parts(path: Path) -> list[dict[str, Any]]:
+    """From the header alone. A damaged file has none."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return json.loads(file.metadata().get("parts", "[]"))
+    except (SafetensorError, ValueError):
+        return []
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        with safe_open(path, "numpy") as file:
+            header = file.metadata() or {}
+            if int(header["format_version"]) > FORMAT_VERSION:
+                raise ConfigError(
+                    f"{path} has format version {header['format_version']}, and this rlpipe reads up to "
+                    f"{FORMAT_VERSION}.\nUpgrade rlpipe."
+                )
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(arrays) != header["crc32"]:
+            raise ValueError("wrong checksum")
+        counters, parts = Counters(**json.loads(header["counters"])), json.loads(header.get("parts", "[]"))
+        config = (
+            from_plain(json.loads(header["typed_config"])) if "typed_config" in header else json.loads(header["config"])
+        )
+        spec, version = EnvSpec.model_validate_json(header["spec"]), int(header["format_version"])
+        if version == 1:
+            from_format_1(config, spec, arrays, parts)
+            if path.stem == "best" and "mean" not in header:
+                header["mean"] = repr(highest_evaluation(path.parents[1]))
+        pool = rivals.unflattened(under("pool/", arrays))
+        snapshot = Snapshot(counters, under("policy/", arrays), under("learner/", arrays), parts, pool)
+        mean, elo = (float(header[name]) if name in header else None for name in ("mean", "elo"))
+        return Checkpoint(config, spec, snapshot, mean, elo, version)
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise DamagedError(f"{path} is damaged ({cause}).\nChoose another checkpoint of the run.") from error
+
+
+def _find(run_dir: Path, which: str) -> Path:
+    folder = run_dir / "checkpoints"
+    states, best = _numbered(folder, "state"), folder / f"best{_SUFFIX}"
+    by_step = states | _numbered(folder, "snapshot")
+    if which == "best" and best.exists():
+        return best
+    if not by_step:
+        raise ConfigError(f"{run_dir} holds no checkpoint.\nName a run's folder, the one with config.yaml in it.")
+    if which in ("best", "latest"):
+        newest = max(by_step)
+        return states.get(newest, by_step[newest])
+    try:
+        return by_step[float(which)]  # type: ignore[index]  # 1e5 finds 100000
+    except (KeyError, ValueError):
+        steps = [str(step) for step in sorted(by_step)]
+        listed = ", ".join(steps if len(steps) <= 12 else [*steps[:6], "...", *steps[-6:]])
+        raise ConfigError(f"{run_dir} has no checkpoint {which}.\nChoose best, latest or a step: {listed}.") from None
+
+
+def _numbered(folder: Path, kind: str) -> dict[int, Path]:
+    steps = {path: path.stem.removeprefix(f"{kind}-") for path in folder.glob(f"{kind}-*{_SUFFIX}")}
+    return dict(sorted((int(step), path) for path, step in steps.items() if step.isdecimal()))
+
+
+def _checksum(arrays: Arrays) -> str:
+    crc = 0
+    for name in sorted(arrays):
+        crc = zlib.crc32(arrays[name].tobytes(), crc)
+    return f"{crc:08x}"

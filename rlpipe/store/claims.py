@@ -1,0 +1,41 @@
+"""Creates or reopens a run's folder, and holds it for one job."""
+
+import contextlib
+from collections.abc import Iterator
+
+from rlpipe.spec.job import Job
+from rlpipe.store import remote
+from rlpipe.store.buckets import LOCK, Store
+from rlpipe.store.folder import RunFolder, unwritable
+from rlpipe.store.locks import TRIAL_EXIT_S, TRIAL_LOCK, leased, locked
+from rlpipe.store.trust import mark_as_own
+
+_NOT_READ = ("checkpoints/snapshot-", "tensorboard/", "videos/")  # by a resume, and they pile up
+
+
+@contextlib.contextmanager
+def claimed(job: Job) -> Iterator[RunFolder]:
+    folder = RunFolder(job.config.run_dir)
+    with contextlib.ExitStack() as held:
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            held.enter_context(locked(folder.path / LOCK, job.token))
+            with locked(folder.path / TRIAL_LOCK, patience=TRIAL_EXIT_S):
+                if not job.resumes:  # again, since another run may have come and gone
+                    folder.check_unused(job.url)
+                if job.url:
+                    with remote.reaching(job.url):
+                        held.enter_context(leased(job.url, job.token))
+                        if job.resumes:  # the URL is the truth: the run may have gone on elsewhere
+                            for path in [
+                                *folder.path.glob("checkpoints/best*"),
+                                *folder.path.glob("checkpoints/state-*"),
+                            ]:
+                                path.unlink()
+                            remote.download(job.url, folder.path, but=_NOT_READ)
+                            Store(job.url).delete("summary.json")
+                folder.open(job.config)
+                mark_as_own(folder.path, job.config.plain())
+        except OSError as error:
+            raise unwritable(folder.path, error) from error
+        yield folder

@@ -1,0 +1,122 @@
+"""Reads what a run has written so far. It may be live, or may have been killed in the middle of a line."""
+
+import bisect
+import contextlib
+import io
+import itertools
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from pydantic import TypeAdapter
+
+from rlpipe.spec import metrics
+
+Values = dict[str, float]  # the finite numbers of a row
+
+_BLOCK_BYTES = 1 << 16
+_JSON: TypeAdapter[Any] = TypeAdapter(Any)
+# Where a run lives and how it is recorded. Runs that differ only in these are seeds of one setting.
+_NOT_SETTINGS = (
+    *("seed", "run_dir", "work_dir", "logger", "checkpoint", "sweep", "profile"),
+    *("cluster.address", "cluster.timeout_s", "cluster.placement_timeout_s", "cluster.max_restarts"),
+    *(
+        "env.info_keys",
+        "env.final_info_keys",
+        "env.threaded",
+        "cluster.fit_to_env",
+        "env.max_restarts",
+        "transport.url",
+        "transport.name",
+    ),
+)
+
+
+def rows_backwards(
+    path: Path, step_key: str = metrics.SAMPLED, wanted: Callable[[str], bool] | None = None
+) -> Iterator[Values]:
+    """Newest first and one at a time, without the rows that a resume went back on. `wanted` picks the columns."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        later = math.inf
+        for line in lines_backwards(file):
+            if step_key in (row := parse_row(line, wanted)) and row[step_key] <= later:
+                later = row[step_key]
+                yield row
+
+
+def rows_since(path: Path, timestamp: float, size: int, most: int) -> tuple[Values, list[Values]]:
+    """The last row up to `timestamp`, and those after it, in the first `size` bytes of a metrics.jsonl.
+
+    Of more than `most`, that many are picked evenly, with the first and the last. The rest of the file is never read.
+    """
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+
+        def rows_from(offset: int) -> Iterator[Values]:
+            file.seek(max(0, offset - 1))
+            if offset:
+                file.readline()
+            while file.tell() < size and (line := file.readline()):
+                if metrics.TIMESTAMP in (row := parse_row(line)) and metrics.SAMPLED in row:
+                    yield row
+
+        def row_at(offset: int) -> Values:
+            return next(rows_from(offset), {})
+
+        start = bisect.bisect(range(size), timestamp, key=lambda at: row_at(at).get(metrics.TIMESTAMP, math.inf))
+        rows = list(itertools.islice(rows_from(start), most + 1))
+        if len(rows) > most:
+            last = bisect.bisect(range(size), False, key=lambda at: not row_at(at)) - 1
+            picked = (row_at(start + (last - start) * number // (most - 1)) for number in range(most))
+            rows = [row for row, _ in itertools.groupby(picked)]  # a long line may be hit twice
+        return row_at(start - 1) if start else {}, rows
+    return {}, []
+
+
+def lines_backwards(file: BinaryIO) -> Iterator[bytes]:
+    """Each with its newline, which the last may lack. Not by mmap, whose pages count as the process's memory."""
+    end, rest = file.seek(0, os.SEEK_END), b""
+    while end:
+        start = file.seek(max(0, end - max(_BLOCK_BYTES, len(rest))))  # doubling, through a very long line
+        rest, *lines = io.BytesIO(file.read(end - start) + rest).readlines() or [b""]
+        yield from reversed(lines)
+        end = start
+    if rest:
+        yield rest
+
+
+def parse_row(line: bytes, wanted: Callable[[str], bool] | None = None) -> Values:
+    """Empty for a damaged line."""
+    try:
+        try:
+            row = _JSON.validate_json(line)  # about twice as fast as json
+        except ValueError:
+            row = json.loads(line)  # it also takes a name that is not valid Unicode
+        names = filter(wanted, row.keys()) if wanted else row.keys()
+        return {name: value for name in names if isinstance(value := row[name], (float, int)) and math.isfinite(value)}
+    except (ValueError, AttributeError, OverflowError, RecursionError):
+        return {}
+
+
+def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What shapes a run's result, apart from its seed, by dotted key. `algorithm` and `env` hold short names."""
+    env, target = config["env"], str(config["algorithm"].get("_target_", "unknown"))
+    names: dict[str, Any] = {
+        "algorithm": "RLlib-" * target.startswith("rlpipe.interop.") + target.rpartition(".")[2],
+        "env": str(env.get("id") or env.get("_target_") or f"{env.get('kind')}/{env.get('game')}"),
+    }
+    settings: dict[str, Any] = names | _flatten(config, "")
+    # A callback is the same by its path or as an object, and runs from before the key existed had none.
+    if callbacks := settings.pop("callbacks", None):
+        settings["callbacks"] = [each | {"_target_": str(each["_target_"]).rpartition(".")[2]} for each in callbacks]
+    return settings
+
+
+def _flatten(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if (key := f"{prefix}{name}") not in _NOT_SETTINGS:
+            flat |= _flatten(value, f"{key}.") if isinstance(value, dict) else {key: value}
+    return flat
