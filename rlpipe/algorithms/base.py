@@ -63,12 +63,15 @@ class Decision(Generic[A]):
         value: `[B]`, in units of reward.
         state: `[B, state_size]`, after the observation was seen.
         extras: `[B, ...]` each, for `explore`. Q-learning gives the action values as `q`.
+        streams: In `explore`, the index `[B]` of each row's stream among the runner's, since in a game only some
+            agents have a turn. None if row i is stream i, as with one agent.
     """
 
     action: A
     value: A
     state: Tensor
     extras: dict[str, A] = field(default_factory=dict)
+    streams: np.ndarray | None = None
 
 
 @node
@@ -126,6 +129,10 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
         factored_actions: True if it takes several discrete choices as actions `[B, K]`. Otherwise it gets one action
             for each combination. It is the default of `env.factored_actions`.
         reads_reward: True if `decide` reads `inputs.prev_reward`. A loaded policy then insists on being given it.
+        has_critic: True if only its value estimates read the parts of `spec` that are `critic_only`, and its actions
+            never do. Otherwise `network.critic_only` is refused.
+        reads_global_state: True if its critic wants a game's `state()`. That then arrives, with the agent's one-hot
+            identity, as one more `critic_only` part named `state`.
         traceable: True if `loss` and `decide` decide nothing in Python, so that they may be recorded.
             No subclass inherits it.
         sliceable: True if the loss and its metrics are plain means over the batch's first axis, so that threads
@@ -138,6 +145,8 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
     state_size = 0
     factored_actions: ClassVar[bool] = False
     reads_reward = False
+    has_critic: ClassVar[bool] = False
+    reads_global_state: ClassVar[bool] = False
 
     def __init__(self, settings: S, spec: EnvSpec, network: NetworkConfig) -> None:
         self.settings = settings

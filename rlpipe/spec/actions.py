@@ -3,11 +3,12 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
+import optree
 from pydantic import BaseModel, ConfigDict
 
 _UNBOUNDED = 1e30  # the largest float32 stands for infinity in many spaces
@@ -20,6 +21,21 @@ class _Actions(BaseModel):
     def choices(self) -> tuple[int, ...]:
         """The number of options of each discrete choice. A mask has an entry for each option, end to end."""
         return ()
+
+    def flat_mask(self, given: Any, batch: int | None = None) -> np.ndarray:  # -> [options] or [batch, options] bool
+        """A mask in any form that an environment gives, with the choices end to end.
+
+        It takes one array, an array for each choice, or the tuples and dicts that `Space.sample(mask=)` takes, where
+        None allows everything. A batch has a leading axis in each array, or is a sequence of single masks.
+
+        Raises:
+            ValueError: It does not fit the actions. The message follows the mask's name, as in "the mask has ...".
+        """
+        return _flat_mask(given, self._option_counts(), batch)
+
+    def _option_counts(self) -> Any:
+        """`choices` as arrays, in the tuples and dicts of the environment's action."""
+        return np.array(self.choices, int)
 
     def allowed(self, action: np.ndarray, mask: np.ndarray) -> np.ndarray:  # [B] or [B, D], [B, options] -> [B]
         chosen = action.reshape(len(action), -1)[:, : len(self.choices)].astype(np.int64)
@@ -156,6 +172,12 @@ class FactoredActions(_Actions):
     def choices(self) -> tuple[int, ...]:
         return self.options
 
+    def _option_counts(self) -> Any:
+        return nest(self.leaves, self.options_by_leaf())
+
+    def options_by_leaf(self) -> list[np.ndarray]:  # [*shape] each
+        return [counts[0, ...] for counts in split_leaves(self.leaves, np.array([self.options], int))]
+
     def decode(self, action: np.ndarray) -> Any:
         return _unflatten(self.leaves, action + self.starts)
 
@@ -190,6 +212,9 @@ class MixedActions(_Actions):
     @property
     def leaves(self) -> tuple[Leaf, ...]:
         return self.discrete.leaves + self.box_leaves
+
+    def _option_counts(self) -> Any:
+        return nest(self.leaves, self.discrete.options_by_leaf() + [np.zeros(0, int)] * len(self.box_leaves))
 
     def decode(self, action: np.ndarray) -> Any:
         chosen, numbers = np.split(action, [len(self.choices)], 1)
@@ -231,6 +256,63 @@ def nest(leaves: Sequence[Leaf], values: Sequence[Any], depth: int = 0) -> Any:
         key: nest([leaves[i] for i in these], [values[i] for i in these], depth + 1) for key, these in members.items()
     }
     return tuple(nested[key] for key in sorted(nested)) if isinstance(leaves[0].path[depth], int) else nested
+
+
+def _flat_mask(given: Any, counts: Any, batch: int | None) -> np.ndarray:  # -> [options] or [batch, options] bool
+    """`counts` has the numbers of options of the part of the action that `given` is for."""
+    leading, choices = () if batch is None else (batch,), _end_to_end(counts)
+    shape = (*leading, int(choices.sum()))
+    if given is None:
+        return np.ones(shape, bool)
+    if isinstance(given, np.ndarray) and given.dtype == object:  # as a vector environment gathers tuples in `info`
+        given = given.tolist()
+    if isinstance(given, Mapping):
+        if not isinstance(counts, dict):
+            raise ValueError("is a dict where the actions are no Dict")
+        wanted = [key for key, member in counts.items() if len(_end_to_end(member))]
+        if missing := [key for key in wanted if key not in given]:
+            raise ValueError(f"lacks the key {missing[0]!r} of the actions")
+        pieces = [_flat_mask(given[key], counts[key], batch) for key in wanted]
+        return np.concatenate([np.ones((*leading, 0), bool), *pieces], -1)
+    if isinstance(given, tuple | list) and not all(_is_number(member) for member in given):
+        has_batch_axis = any(np.ndim(leaf) > 1 and len(leaf) == batch for leaf in optree.tree_leaves(given))
+        if len(given) == batch and not has_batch_axis:
+            return np.stack([_flat_mask(one, counts, None) for one in given])
+        if members := _members_for(given, counts):
+            return np.concatenate([_flat_mask(*pair, batch) for pair in zip(given, members, strict=True)], -1)
+    try:
+        mask = np.asarray(given)
+    except ValueError as error:
+        raise ValueError(f"has {len(given)} members where the actions have {len(choices)} choices") from error
+    if mask.dtype.kind not in "biuf":
+        raise ValueError(f"holds {mask.dtype.name} where numbers or booleans belong")
+    if mask.shape[: len(leading)] != leading or mask.size != math.prod(shape):
+        raise ValueError(f"has shape {shape} for these actions, and got {mask.shape}")
+    return np.asarray(mask != 0).reshape(shape)
+
+
+def _members_for(given: Sequence[Any], counts: Any) -> list[Any]:
+    """The counts for each member of `given`: those of the choices, or of the members of a Tuple, Dict or array."""
+    choices = _end_to_end(counts)
+    members = list(counts.values()) if isinstance(counts, dict) else list(counts) if _has_members(counts) else []
+    discrete = [member for member in members if len(_end_to_end(member))]
+    is_flat = all(member is not None and not isinstance(member, tuple | Mapping) for member in given)
+    readings = [list(choices)] * is_flat + [members, discrete, list(choices)]
+    return next((reading for reading in readings if len(reading) == len(given)), [])
+
+
+def _has_members(counts: Any) -> bool:
+    return isinstance(counts, tuple) or np.ndim(counts) > 0
+
+
+def _is_number(value: Any) -> bool:
+    return np.isscalar(value) or getattr(value, "ndim", None) == 0
+
+
+def _end_to_end(counts: Any) -> np.ndarray:  # -> [K]
+    if isinstance(counts, dict | tuple):
+        return np.concatenate([_end_to_end(x) for x in (counts.values() if isinstance(counts, dict) else counts)])
+    return np.ravel(counts)
 
 
 def _flatten(leaves: Sequence[Leaf], action: Any) -> np.ndarray:  # -> [B, entries]

@@ -95,6 +95,7 @@ class EnvSpec(BaseModel):
     Attributes:
         parts: The leaves of the observation space. Each has a `name` (`obs`, or `obs/KEY` in a Dict or Tuple), a
             `kind` (`vector`, `discrete` or `image`), a `dtype`, and a `shape`: `[H, W, C]` for an image, else `[D]`.
+            If its `critic_only` is true, no action may depend on it.
         actions: Its `n` is the number of a network's outputs: one for each option of each discrete choice, and one
             for each real number. `random(rng, count, mask=None)` draws some.
         action_mask: The name of the part that is 1 for each allowed option, or None.
@@ -114,6 +115,14 @@ class EnvSpec(BaseModel):
     def observed_parts(self) -> tuple[ObsPart, ...]:
         """The leaves of the observation itself, without a mask or a global state that comes apart from it."""
         return tuple(part for part in self.parts if part.name not in (MASK, STATE))
+
+    @property
+    def critic_only_parts(self) -> tuple[ObsPart, ...]:
+        return tuple(part for part in self.parts if part.critic_only)
+
+    def for_actor(self) -> "EnvSpec":
+        """These spaces without the parts that only critics read."""
+        return self.model_copy(update={"parts": tuple(part for part in self.parts if not part.critic_only)})
 
     @property
     def has_mask_key(self) -> bool:
