@@ -44,11 +44,12 @@ class ActorCritic(nn.Module):
         super().__init__()
         net = net if settings.normalize_observations else net.model_copy(update={"normalize": False})
         self.encoder = make_network(spec, net)
-        # Convolutions cost too much to run twice; small networks learn better apart.
-        has_images = any(part.kind == "image" for part in spec.parts)
-        self.value_encoder = None if has_images else make_network(spec, net)
-        size = self.encoder.size + memory
-        self.policy, self.value = nn.Linear(size, spec.actions.n), nn.Linear(size, 1)
+        # Small networks learn better apart. Convolutions cost too much to run twice, unless the critic sees more.
+        is_shared = any(part.kind == "image" for part in spec.parts) and not spec.critic_only_parts
+        self.value_encoder = None if is_shared else make_network(spec, net, critic=True)
+        value_size = self.encoder.size if self.value_encoder is None else self.value_encoder.size
+        self.policy = nn.Linear(self.encoder.size + memory, spec.actions.n)
+        self.value = nn.Linear(value_size + memory, 1)
         with torch.no_grad():  # the first policy is near uniform, or centred
             self.policy.weight.mul_(0.01)
             self.policy.bias.zero_()

@@ -81,11 +81,15 @@ class FamilyQ(RecurrentQ):
 
 
 class _Episodes:
-    """What a runner keeps of each environment's episode."""
+    """What a runner keeps of each stream's episode."""
 
-    def __init__(self, num_envs: int) -> None:
-        self.policy, self.returns = np.zeros(num_envs, np.int64), np.zeros(num_envs)
-        self.novelty = EpisodicNovelty(num_envs)
+    def __init__(self) -> None:
+        self.policy, self.returns, self.novelty = np.zeros(0, np.int64), np.zeros(0), EpisodicNovelty()
+
+    def include(self, streams: np.ndarray) -> None:  # [B]
+        if (extra := int(streams.max(initial=-1)) + 1 - len(self.policy)) > 0:
+            self.policy, self.returns = np.pad(self.policy, (0, extra)), np.pad(self.returns, (0, extra))
+            self.novelty.grow(extra)
 
 
 class Agent57(R2D2):
@@ -99,7 +103,7 @@ class Agent57(R2D2):
 
     def __init__(self, settings: Agent57Settings, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)
-        self._episodes: dict[int, _Episodes] = {}  # by the number of environments
+        self._episodes = _Episodes()
 
     def make_module(self) -> FamilyQ:
         return FamilyQ(self.settings, self.spec, self.network)
@@ -146,21 +150,26 @@ class Agent57(R2D2):
         self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, Arrays]:
         """The bandit picks a policy for each episode."""
-        seen, first = decision.extras, decision.extras["first"]
-        episodes = self._episodes.get(len(rank)) or self._episodes.setdefault(len(rank), _Episodes(len(rank)))
+        seen, first, episodes, rows = decision.extras, decision.extras["first"], self._episodes, np.arange(len(rank))
+        streams = rows if decision.streams is None else decision.streams
+        episodes.include(streams)
         if first.any():
             chances = seen["chances"][0].astype(float)
-            episodes.policy[first] = rng.choice(len(chances), first.sum(), p=chances / chances.sum())
-        episodes.returns = (episodes.returns + seen["reward"]) * ~first
-        episodic = episodes.novelty.visit(seen["cell"], first).astype("float32")
-        greedy, q = (seen[name][np.arange(len(rank)), episodes.policy] for name in ("family_greedy", "family_q"))
+            episodes.policy[streams[first]] = rng.choice(len(chances), first.sum(), p=chances / chances.sum())
+        policy, returns = episodes.policy[streams], (episodes.returns[streams] + seen["reward"]) * ~first
+        episodes.returns[streams] = returns
+        episodic = episodes.novelty.visit(seen["cell"], first, streams).astype("float32")
+        greedy, q = (seen[name][rows, policy] for name in ("family_greedy", "family_q"))
         action, _ = super().explore(Decision(greedy, decision.value, decision.state, {"q": q}), rank, rng)
         notes = {"values": seen["values"], "family_greedy": seen["family_greedy"], "cell": seen["cell"].astype("int32")}
-        return action, notes | {"policy": episodes.policy, "return": episodes.returns, "episodic": episodic}
+        return action, notes | {"policy": policy, "return": returns, "episodic": episodic}
 
     def take_in(self, module: FamilyQ, rows: Arrays) -> Arrays:  # type: ignore[override]
-        cell, episodic = (torch.tensor(rows[name].ravel(), device=module.place.device) for name in ("cell", "episodic"))
-        module.lifelong.record(cell)
+        is_padding = rows["first"] & rows["final"]  # such a row's notes are leftovers
+        rows = {name: column[~is_padding] for name, column in rows.items()}  # [N] each
+        cell, episodic = (torch.tensor(rows[name], device=module.place.device) for name in ("cell", "episodic"))
+        if len(cell):
+            module.lifelong.record(cell)
         policy, returns = rows["policy"][rows["final"]], rows["return"][rows["final"]]  # of the episodes that ended
         large = module.get_buffer("reward_limit").item() / self.outlier_factor
         if ((rows["reward"] > 0) & (rows["reward"] <= large)).any():  # a prize that recurs
@@ -168,7 +177,7 @@ class Agent57(R2D2):
         if len(policy):
             least = _LEAST_DEVIATION * module.reward_unit / module.reward_weight
             module.bandit.record(torch.from_numpy(policy), torch.from_numpy(returns), least)
-        bonus = self.bonus(module, cell, episodic).cpu().numpy()[~rows["first"].ravel()]  # no step leads to a first row
+        bonus = self.bonus(module, cell, episodic).cpu().numpy()[~rows["first"]]  # no step leads to a first row
         logged = {"bonus": bonus, "cells": module.lifelong.visits.count_nonzero()[None].cpu().numpy()}
         for j in range(self.settings.num_policies):
             logged |= {f"policy/{j}/share": policy == j, f"policy/{j}/episode_return_mean": returns[policy == j]}

@@ -27,7 +27,8 @@ C = TypeVar("C", bound=ContinuousSettings)
 class Critic(ValueHead):
     def __init__(self, spec: EnvSpec, net: NetworkConfig) -> None:
         super().__init__()
-        self.encoder = make_network(spec, net.model_copy(update={"hidden": []}))  # the action joins before those
+        # The action joins before the hidden layers.
+        self.encoder = make_network(spec, net.model_copy(update={"hidden": []}), critic=True)
         sizes = [self.encoder.size + spec.actions.n, *(net.hidden or MLP_HIDDEN)]
         self.dense, self.output = Dense(sizes, net.layer_norm), nn.Linear(sizes[-1], 1)
 
@@ -52,6 +53,8 @@ class Critic(ValueHead):
 
 class Continuous(OffPolicy[C, M]):
     """Its module has a `critic` and a `reward_unit`, and `explore` notes the critic's `features` and `value`."""
+
+    has_critic = True
 
     def first_priorities(self, module: Any, rows: Mapping[str, Tensor]) -> Tensor:
         n, unit, device = self.settings.n_step, module.reward_unit.item(), module.reward_unit.device

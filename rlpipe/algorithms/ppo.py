@@ -35,6 +35,7 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
 
     settings_type = PPOSettings
     traceable = sliceable = factored_actions = True
+    has_critic = reads_global_state = True
     unit_is_largest_reward = False
 
     def __init__(self, settings: PPOSettings, spec: EnvSpec, network: NetworkConfig) -> None:

@@ -22,12 +22,20 @@ class Actor(nn.Module):
     """Does for a batch what `Policy.act` does, with its memory in one vector that starts as zeros.
 
     The vector is the algorithm's state, a 1 once the episode has begun, and the previous action less a blank one.
+
+    Attributes:
+        parts: Those of the observations that it takes, which leaves out what only critics read.
+        has_value: False if the critic reads more than `parts`. Its value would then be wrong, and is no output.
     """
 
     def __init__(self, algorithm: BaseAlgorithm, randomness: Randomness) -> None:
         super().__init__()
         self.algorithm, self.spec, self.randomness = algorithm, algorithm.spec, randomness
         self.module = make_module(algorithm).requires_grad_(False).eval()
+        self.parts, self.has_value = self.spec.for_actor().parts, not self.spec.critic_only_parts
+        for index, part in enumerate(self.spec.parts):
+            if part.critic_only:
+                self._constant(f"blank_part_{index}", part.blank(1))
         actions = self.spec.actions
         self._constant("blank", actions.blank(1))
         self.state_size = algorithm.state_size and algorithm.state_size + 1 + actions.blank(1).size
@@ -53,11 +61,8 @@ class Actor(nn.Module):
     def forward(
         self, obs: list[Tensor], state: Tensor | None = None, reward: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        """From [B, *source_shape] of each part, [B, state_size] and [B] to actions, value and any state."""
-        parts = {}
-        for part, x in zip(self.spec.parts, obs, strict=True):
-            x = x.to(getattr(torch, part.dtype))
-            parts[part.name] = (x.permute(part.axes) if part.kind == "image" else x).reshape(x.shape[0], *part.shape)
+        """From [B, *source_shape] of each part, [B, state_size] and [B] to actions, any value and any state."""
+        parts = self._encode(obs)
         count, size, blank = obs[0].shape[0], self.algorithm.state_size, self.get_buffer("blank")
         prev_action = blank.expand(count, *blank.shape[1:])
         if state is None or reward is None:
@@ -68,17 +73,29 @@ class Actor(nn.Module):
             inputs = Inputs(parts, prev_action, learning_reward(reward) * state[:, size], state[:, :size])
         inputs = dataclasses.replace(inputs, action_mask=mask_of(self.spec, parts))
         decision = self.algorithm.decide(self.module, inputs)
-        action, value, core = self._choose(decision, inputs.action_mask), decision.value, decision.state
+        action, core = self._choose(decision, inputs.action_mask), decision.state
+        outputs = *self._decode(action), *([decision.value] if self.has_value else [])
         if state is None:
-            return *self._decode(action), value
+            return outputs
         memory = [core, torch.ones_like(core[:, :1]), (action - blank).reshape(count, -1).float()]
-        return *self._decode(action), value, torch.cat(memory, 1)
+        return *outputs, torch.cat(memory, 1)
+
+    def _encode(self, obs: list[Tensor]) -> dict[str, Tensor]:  # [B, *source_shape] each -> name -> [B, *shape]
+        """`decide` takes all parts, so it gets blanks for those that only its critic reads."""
+        given, count, parts = dict(zip((part.name for part in self.parts), obs, strict=True)), obs[0].shape[0], {}
+        for index, part in enumerate(self.spec.parts):
+            if part.critic_only:
+                parts[part.name] = self.get_buffer(f"blank_part_{index}").expand(count, *part.shape)
+            else:
+                x = given[part.name].to(getattr(torch, part.dtype))
+                parts[part.name] = (x.permute(part.axes) if part.kind == "image" else x).reshape(count, *part.shape)
+        return parts
 
     def _choose(self, decision: Decision[Tensor], mask: Tensor | None) -> Tensor:  # [B] or [B, D]
         action = draw(self.algorithm, decision) if self.randomness.stochastic else decision.action
         if not self.randomness.epsilon:
             return action
-        at_random = torch.rand_like(decision.value) < self.randomness.epsilon  # [B]
+        at_random = torch.rand(action.shape[0], device=action.device) < self.randomness.epsilon  # [B]
         random = draw_uniformly(self.spec.actions, action, mask)
         return torch.where(at_random if action.ndim == 1 else at_random[:, None], random, action)
 

@@ -25,7 +25,7 @@ def write_onnx(saved: Checkpoint, path: Path, stochastic: bool | None = None) ->
     algorithm = algorithm_from(saved.config, saved.spec, saved.snapshot.counters, precision="float32")
     actor = Actor(algorithm, Randomness.of(saved.config).chosen(stochastic)).eval()
     actor.load(saved.snapshot.weights)
-    parts, count, batch = saved.spec.parts, _EXAMPLE_BATCH, {0: torch.export.Dim("batch")}
+    parts, count, batch = actor.parts, _EXAMPLE_BATCH, {0: torch.export.Dim("batch")}
     obs = [torch.from_numpy(part.blank(count)).reshape(count, *part.source_shape) for part in parts]
     memory = {"state": torch.zeros(count, actor.state_size), "reward": torch.zeros(count)} if actor.state_size else {}
     shapes: Any = ([batch] * len(obs), *[batch] * len(memory))
@@ -39,7 +39,7 @@ def write_onnx(saved: Checkpoint, path: Path, stochastic: bool | None = None) ->
                 input_names=[*(part.name for part in parts), *memory],
                 output_names=[
                     *([leaf.name for leaf in actor.leaves] or ["action"]),
-                    "value",
+                    *(["value"] if actor.has_value else []),
                     *(["next_state"] if memory else []),
                 ],
                 dynamic_shapes=shapes,

@@ -48,7 +48,7 @@ class PolicyModule(TorchRLModule):
         set_weights(self.actor.module, state)
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
-        parts = self.actor.spec.parts
+        parts = self.actor.parts
         obs = [torch.as_tensor(batch[MASK] if part.name == MASK else part.select(batch[Columns.OBS])) for part in parts]
         if not self.actor.state_size:
             return self._outputs(*self.actor(obs))
@@ -69,15 +69,15 @@ class PolicyModule(TorchRLModule):
         return self._outputs(*columns) | {Columns.STATE_OUT: {"state": state}}
 
     def _outputs(self, *tensors: torch.Tensor) -> dict[str, Any]:
-        *actions, values = tensors
         leaves = self.actor.leaves
-        return {Columns.ACTIONS: nest(leaves, actions) if leaves else actions[0], Columns.VF_PREDS: values}
+        actions = {Columns.ACTIONS: nest(leaves, tensors[: len(leaves)]) if leaves else tensors[0]}
+        return actions | ({Columns.VF_PREDS: tensors[-1]} if self.actor.has_value else {})
 
 
 def write_rl_module(saved: Checkpoint, path: Path, stochastic: bool | None = None) -> None:
     config = {key: saved.config[key] for key in POLICY} | {"work_dir": saved.config["work_dir"] or str(Path.cwd())}
     module = PolicyModule(
-        observation_space=_observation_space(list(saved.spec.observed_parts), 0),
+        observation_space=_observation_space(list(saved.spec.for_actor().observed_parts), 0),
         action_space=_action_space(saved.spec),
         inference_only=True,
         model_config={

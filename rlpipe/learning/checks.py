@@ -1,24 +1,91 @@
-"""Tries an algorithm's columns, optimisers and schedules out, so that a mistake in them costs no run."""
+"""Tries an algorithm's columns, critic, optimisers and schedules out, so that a mistake in them costs no run."""
+
+import math
 
 import numpy as np
+import torch
 from torch import nn
 
 from rlpipe.acting.agent import Agent
 from rlpipe.algorithms.base import Algorithm, BaseAlgorithm
 from rlpipe.algorithms.modules import make_module
 from rlpipe.learning.optimizers import Optimizers
+from rlpipe.networks.moments import Moments
 from rlpipe.spec.errors import ConfigError, describe, warn
 from rlpipe.spec.fragment import Column
+from rlpipe.spec.group import Group
+from rlpipe.spec.spaces import STATE, Observation, ObsPart
 
 _TRIAL_BATCH = 3
+_LEAK_BATCH, _LEAK_NUMBERS = 64, 2**20  # the most observations, and numbers in them, on which a leak is looked for
+_DISTRIBUTION = ("output", "log_std", "mean", "std")  # the extras that PPO and SAC draw their actions from
 _RUNNERS_OWN = ("action", "reward", "terminated", "final", "episode_step", "state", "prev_action", "prev_reward")
 
 
 def check_training(algorithm: BaseAlgorithm, module: nn.Module) -> None:
     if isinstance(algorithm, Algorithm):
         _check_columns(algorithm)
+        _check_critic_only_parts(algorithm)
         Optimizers(algorithm, module).check()
         _warn_of_frozen_schedules(algorithm)
+
+
+def _check_critic_only_parts(algorithm: Algorithm) -> None:
+    """An actor that reads them would train well, and then act badly once it is saved and gets none."""
+    spec, name, rng = algorithm.spec, type(algorithm).__name__, np.random.default_rng(0)
+    if not spec.critic_only_parts:
+        return
+    count = min(_LEAK_BATCH, max(_TRIAL_BATCH, _LEAK_NUMBERS // sum(math.prod(part.shape) for part in spec.parts)))
+    module, obs = _stirred_module(algorithm), {part.name: _random(part, count, rng) for part in spec.parts}
+    *acting, value = _outcomes(algorithm, module, obs)
+    for part in spec.critic_only_parts:
+        *changed, changed_value = _outcomes(algorithm, module, obs | {part.name: _random(part, count, rng)})
+        what, opt_out = (
+            ("the game's global state", "set `reads_global_state = False` in the class")
+            if part.name == STATE
+            else (part.name, "take it out of network.critic_only")
+        )
+        if not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(acting, changed, strict=True)):
+            raise ConfigError(
+                f"{name}'s actions depend on {what}, which only a critic may read.\n"
+                f"Build the actor with rlpipe.make_network(self.spec, self.network), or {opt_out}."
+            )
+        if np.array_equal(value, changed_value):
+            warn(
+                f"{name}'s value does not depend on {what}. Build the critic with "
+                "rlpipe.make_network(self.spec, self.network, critic=True), from a network that reads all its parts"
+            )
+
+
+@torch.no_grad()
+def _stirred_module(algorithm: Algorithm) -> nn.Module:
+    """A new module in which no layer that starts at zero, and no empty statistic, hides an input."""
+    module, generator = make_module(algorithm), torch.Generator().manual_seed(0)
+    for parameter in module.parameters():
+        if parameter.ndim > 1 and not parameter.any():
+            parameter.normal_(std=0.1, generator=generator)
+    for layer in module.modules():
+        if isinstance(layer, Moments) and layer.is_of_rewards:
+            layer.update(torch.tensor([-1.0, 1.0]), Group())
+    return module
+
+
+def _random(part: ObsPart, count: int, rng: np.random.Generator) -> np.ndarray:  # [count, *shape]
+    shape = (count, *part.shape)
+    if part.kind == "discrete":
+        return part.blank(count) + rng.integers(part.sizes, size=shape)
+    if part.dtype == "uint8":
+        return rng.integers(256 if any(part.shift) else 2, size=shape).astype(np.uint8)
+    return (part.shift + rng.uniform(-1, 1, shape) / part.scale).astype(part.dtype)
+
+
+def _outcomes(algorithm: Algorithm, module: nn.Module, obs: Observation) -> list[np.ndarray]:
+    """The greedy actions, their distribution, the recurrent states, and last the values."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        decision = Agent(algorithm, len(next(iter(obs.values()))), module=module).decide(obs)
+    distribution = [decision.extras[name] for name in _DISTRIBUTION if name in decision.extras]
+    return [decision.action, *distribution, decision.state.numpy(), decision.value]
 
 
 def _warn_of_frozen_schedules(algorithm: Algorithm) -> None:

@@ -1,15 +1,18 @@
-"""A user's own network, in the place of the built-in encoder."""
+"""Builds the network of an actor or a critic: the built-in encoder, or a user's own in its place."""
+
+import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from rlpipe.networks.encoder import Encoder
-from rlpipe.networks.layers import evaluating
+from rlpipe.networks.encoder import MLP_HIDDEN, Encoder
+from rlpipe.networks.layers import Dense, evaluating
 from rlpipe.networks.scaling import put_scaler_before, scalers_in
 from rlpipe.spec.config import NetworkConfig
 from rlpipe.spec.errors import ConfigError, describe
 from rlpipe.spec.opt_in import OptIn
-from rlpipe.spec.spaces import EnvSpec
+from rlpipe.spec.spaces import STATE, EnvSpec, ObsPart
 from rlpipe.spec.targets import import_subclass
 
 _TRIAL_BATCH = 3
@@ -18,7 +21,8 @@ _TRIAL_BATCH = 3
 class Network(OptIn, nn.Module):
     """Turns observations into features, on which each algorithm puts its own heads.
 
-    It is built as `(spec, **network.kwargs)`, and an algorithm may build it more than once.
+    It is built as `(spec, **network.kwargs)`, and an algorithm may build it more than once. An actor's `spec`
+    and observations lack the keys of `network.critic_only`.
 
     Attributes:
         size: The number of features. A subclass must set it.
@@ -37,16 +41,58 @@ class Network(OptIn, nn.Module):
         raise NotImplementedError
 
 
-def make_network(spec: EnvSpec, config: NetworkConfig) -> Network | Encoder:
+class _WithGlobalState(Network):
+    """A critic's network in a game. The user's own was written for one agent's observations, and sees only those."""
+
+    traceable = True
+
+    def __init__(self, own: Network, state: EnvSpec, config: NetworkConfig) -> None:
+        super().__init__()
+        # `dense` comes first, so that the state's scaler is not taken for frozen when the user's first layer is.
+        only_flattens = {"encoder": "mlp", "hidden": []}
+        state_encoder = Encoder(state, config.model_copy(update=only_flattens))
+        self.dense = Dense([own.size + state_encoder.size, *MLP_HIDDEN], config.layer_norm)
+        self.own, self.state, self.size = own, state_encoder, MLP_HIDDEN[-1]
+
+    def forward(self, obs: dict[str, Tensor]) -> Tensor:
+        return self.dense.forward(torch.cat([self.own.forward(obs), self.state.forward(obs)], -1))
+
+
+def make_network(spec: EnvSpec, config: NetworkConfig, *, critic: bool = False) -> Network | Encoder:
     """The encoder that the config names, built in or the user's own. It has a `size`, as a `Network` has.
 
     Args:
         spec: An algorithm's `self.spec`.
         config: An algorithm's `self.network`.
+        critic: True if no action will depend on its features. Only then does it read the parts that are
+            `critic_only`. Either kind may be given all parts.
     """
+    seen = spec if critic else spec.for_actor()
     if config.target is None:
-        return Encoder(spec, config)
-    kind, name = import_subclass("network._target_", config.target, Network, "Network"), config.target
+        has_only_critic_images = _has_images(spec) and not _has_images(seen)
+        return Encoder(seen, config.model_copy(update={"encoder": "mlp"}) if has_only_critic_images else config)
+    own = _only(spec, [part for part in seen.parts if part.name != STATE])
+    network = _own_network(config.target, own, config)
+    if hidden := {part.name for part in spec.parts if part not in own.parts}:
+        network.forward = functools.partial(_without, hidden, network.forward)  # type: ignore[method-assign]
+    state = [part for part in seen.parts if part.name == STATE]
+    return _WithGlobalState(network, _only(spec, state), config) if state else network
+
+
+def _has_images(spec: EnvSpec) -> bool:
+    return any(part.kind == "image" for part in spec.parts)
+
+
+def _only(spec: EnvSpec, parts: list[ObsPart]) -> EnvSpec:
+    return spec.model_copy(update={"parts": tuple(parts)})
+
+
+def _without(hidden: set[str], forward: Callable[[dict[str, Tensor]], Tensor], obs: dict[str, Tensor]) -> Tensor:
+    return forward({name: x for name, x in obs.items() if name not in hidden})
+
+
+def _own_network(name: str, spec: EnvSpec, config: NetworkConfig) -> Network:
+    kind = import_subclass("network._target_", name, Network, "Network")
     obs = {part.name: torch.from_numpy(part.blank(_TRIAL_BATCH)) for part in spec.parts}
     try:
         network = kind(spec, **config.kwargs)

@@ -84,15 +84,19 @@ class LifelongNovelty(nn.Module):
 
 
 class EpisodicNovelty:
-    """The cells that each of B environments has met in its episode."""
+    """The cells that each stream has met in its episode, as one bit for each cell."""
 
-    def __init__(self, num_envs: int) -> None:
-        self._is_met = np.zeros((num_envs, NUM_CELLS), bool)
+    def __init__(self, num_streams: int = 0) -> None:
+        self._met = np.zeros((num_streams, NUM_CELLS // 8), np.uint8)
 
-    def visit(self, cells: np.ndarray, first: np.ndarray) -> np.ndarray:  # [B], [B] bool -> [B] bool
-        """True where it is the episode's first visit."""
-        self._is_met[first] = False
-        places = np.arange(len(cells)), cells
-        is_new = ~self._is_met[places]
-        self._is_met[places] = True
+    def grow(self, extra_streams: int) -> None:
+        self._met = np.pad(self._met, ((0, extra_streams), (0, 0)))
+
+    def visit(self, cells: np.ndarray, first: np.ndarray, streams: np.ndarray | None = None) -> np.ndarray:  # [B] each
+        """True where it is the episode's first visit. Without `streams`, row i is stream i."""
+        streams = np.arange(len(cells)) if streams is None else streams
+        self._met[streams[first]] = 0
+        places, bits = (streams, cells >> 3), (1 << (cells & 7)).astype(np.uint8)
+        is_new: np.ndarray = (self._met[places] & bits) == 0
+        self._met[places] |= bits
         return is_new

@@ -18,7 +18,7 @@ from rlpipe.runtime.rebuild import GREEDY, Randomness, algorithm_from
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.objects import as_targets, put
-from rlpipe.spec.spaces import MASK, Observation
+from rlpipe.spec.spaces import MASK, STATE, Observation, ObsPart
 from rlpipe.store.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.store.trust import ACTING, Trust, admit
 
@@ -34,11 +34,13 @@ class Policy:
 
     Attributes:
         last_value: The value estimate at the last `act`, in units of reward: a float, or [B] for a batch. None
-            before the first.
+            before the first, and where the critic reads something that `act` was not given: a key of
+            `network.critic_only`, or a game's global state.
     """
 
     def __init__(self, algorithm: BaseAlgorithm, weights: Arrays, as_evaluated: Randomness = GREEDY) -> None:
         self._spec, self._as_evaluated = algorithm.spec, as_evaluated
+        self._actor_parts = self._spec.for_actor().observed_parts
         self._agent = Agent(algorithm, num_envs=1)
         load_weights(self._agent.module, weights)
         self._rng = np.random.default_rng()
@@ -72,18 +74,21 @@ class Policy:
         self,
         observation: Any,
         reward: ArrayLike | None = None,
-        action_mask: ArrayLike | None = None,
+        action_mask: Any = None,
         stochastic: bool | None = None,
     ) -> Any:
         """Choose an action, for one observation or for a batch.
 
         Args:
             observation: As the environment gives it. A batch has a leading axis B in each of its arrays, as
-                Gymnasium's vector environments give it.
+                Gymnasium's vector environments give it. The keys of `network.critic_only` may be left out, and never
+                change the action.
             reward: The previous step's: a number, or [B] for a batch. A recurrent policy reads it, and needs it
                 from an episode's second step on, unless it was trained with `algorithm.feed_reward=false`.
-            action_mask: True or 1 for each allowed option, or [B, options] for a batch. A run with `env.action_mask`
-                `info` or `method` needs it. A mask in the observation is obeyed without it.
+            action_mask: True or 1 for each allowed option, as the environment gives it: one array, a tuple or list
+                with an array for each choice, or a dict like the Dict of actions. For a batch, each array has a
+                leading axis B, or it is a list of B masks. A run with `env.action_mask` `info` or `method` needs it.
+                A mask in the observation is obeyed without it.
             stochastic: By default the policy acts as the run's evaluations did, under `evaluation.stochastic` and
                 `evaluation.epsilon`. False takes the greedy action. True draws from the policy; a deterministic
                 one, as Q-learning's, has nothing to draw.
@@ -98,8 +103,7 @@ class Policy:
         batch = self._batch_size(observation)
         if batch and reward is not None and np.asarray(reward).shape not in ((), (batch,)):
             raise ValueError(f"reward is a number or has shape {(batch,)}, and got {np.asarray(reward).shape}")
-        # Copies, since torch refuses read-only and flipped arrays.
-        obs = {name: part.copy() for name, part in self._spec.encode(observation).items()}
+        obs, has_value = self._encode(observation, batch)
         mask = self._mask(action_mask, obs, batch)
         self._resize(batch or 1)
         if self._last_action is not None:
@@ -111,8 +115,18 @@ class Policy:
         allowed = self._spec.mask_in(obs) if mask is None else mask
         self._last_action = self._choose(decision, allowed, self._as_evaluated.chosen(stochastic))
         actions: Any = self._spec.actions.decode(self._last_action)
-        self.last_value = decision.value.copy() if batch else float(decision.value[0])
+        self.last_value = (decision.value.copy() if batch else float(decision.value[0])) if has_value else None
         return actions if batch else optree.tree_map(lambda x: x[0] if x.ndim > 1 else x[0].item(), actions)
+
+    def _encode(self, observation: Any, batch: int | None) -> tuple[Observation, bool]:
+        """Also returns whether the critic has all its inputs. Blanks stand in for those that it lacks."""
+        obs, has_value = {}, True
+        for part in self._spec.parts:
+            if part.critic_only and not _holds(observation, part, batch):
+                obs[part.name], has_value = part.blank(batch or 1), False
+            elif part.name != MASK:
+                obs[part.name] = part.encode(observation).copy()  # torch refuses read-only and flipped arrays
+        return obs, has_value
 
     def _rewards(self, given: ArrayLike | None) -> np.ndarray:  # [B]
         if given is None and self._agent.algorithm.reads_reward and not self._starting.all():
@@ -129,15 +143,15 @@ class Policy:
 
     def _mask(self, given: Any, obs: Observation, batch: int | None) -> np.ndarray | None:
         """[B, options], with the observation's own. One that comes apart from the observation joins `obs`."""
-        spec, options = self._spec, sum(self._spec.actions.choices)
+        spec = self._spec
         if given is None:
             if spec.action_mask == MASK:
                 raise ValueError("this policy was trained with an action mask, so act() needs action_mask=")
             return None
-        mask, shape = np.asarray(given) != 0, (batch, options) if batch else (options,)
-        if mask.shape != shape:
-            raise ValueError(f"action_mask has shape {shape} for this policy, and got {mask.shape}")
-        mask = mask.reshape(-1, options)
+        try:
+            mask = spec.actions.flat_mask(given, batch).reshape(batch or 1, -1)
+        except ValueError as error:
+            raise ValueError(f"action_mask {error}") from error
         if spec.action_mask == MASK:
             obs[MASK] = mask.astype(np.uint8)
         own = spec.mask_in(obs)
@@ -146,7 +160,7 @@ class Policy:
     def _batch_size(self, observation: Any) -> int | None:
         """None for a single observation."""
         leading: tuple[int, ...] | None = None
-        for part in self._spec.observed_parts:
+        for part in self._actor_parts:
             try:
                 shape: Any = np.shape(part.select(observation))
             except (KeyError, IndexError, TypeError, ValueError):
@@ -168,6 +182,22 @@ class Policy:
             )
         self._agent = Agent(self._agent.algorithm, count, module=self._agent.module)
         self._starting, self._last_action = np.ones(count, bool), None
+
+
+def _holds(observation: Any, part: ObsPart, batch: int | None) -> bool:
+    """Whether the observation has a real value for a critic's part, and not merely a placeholder such as None."""
+    if part.name == STATE:
+        return False
+    try:
+        given = np.asarray(part.select(observation), np.float64)
+    except (KeyError, IndexError, TypeError, ValueError):
+        return False
+    if given.shape != ((batch, *part.source_shape) if batch else part.source_shape) or not np.isfinite(given).all():
+        return False
+    if part.kind != "discrete":
+        return True
+    from_zero = part.arrange(given) - part.shift
+    return bool(((from_zero >= 0) & (from_zero < part.sizes)).all())
 
 
 def load_policy(
