@@ -275,8 +275,7 @@ def _flat_mask(given: Any, counts: Any, batch: int | None) -> np.ndarray:  # -> 
         pieces = [_flat_mask(given[key], counts[key], batch) for key in wanted]
         return np.concatenate([np.ones((*leading, 0), bool), *pieces], -1)
     if isinstance(given, tuple | list) and not all(_is_number(member) for member in given):
-        has_batch_axis = any(np.ndim(leaf) > 1 and len(leaf) == batch for leaf in optree.tree_leaves(given))
-        if len(given) == batch and not has_batch_axis:
+        if len(given) == batch and not _has_batch_axis(given, batch):
             return np.stack([_flat_mask(one, counts, None) for one in given])
         if members := _members_for(given, counts):
             return np.concatenate([_flat_mask(*pair, batch) for pair in zip(given, members, strict=True)], -1)
@@ -299,6 +298,11 @@ def _members_for(given: Sequence[Any], counts: Any) -> list[Any]:
     is_flat = all(member is not None and not isinstance(member, tuple | Mapping) for member in given)
     readings = [list(choices)] * is_flat + [members, discrete, list(choices)]
     return next((reading for reading in readings if len(reading) == len(given)), [])
+
+
+def _has_batch_axis(given: Any, batch: int | None) -> bool:
+    """Tells an array [batch, options] for each choice from a mask for each observation."""
+    return any(np.ndim(leaf) > 1 and len(leaf) == batch for leaf in optree.tree_leaves(given))
 
 
 def _has_members(counts: Any) -> bool:
