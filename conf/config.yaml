@@ -20,6 +20,8 @@ callbacks: [] # such as [{_target_: my_module.Promote, goal: 0.9}]
 
 env:
   final_info_keys: [] # entries of `info` to read at each episode's end
+  reset_options: {} # for every reset
+  max_copies: auto # open at once in the whole run; auto is 1 if copies disturb each other, and otherwise no limit
   action_mask: auto # a Dict observation's action_mask; or info, method, null
   factored_actions: auto # an output for each entry of an action, if the algorithm takes that
   image_stacks: auto # a stack of frames is an image
@@ -28,6 +30,7 @@ env:
 
 network:
   normalize: auto # every network gets its inputs centred and scaled by the run's data
+  critic_only: [] # keys of a Dict observation that only critics read
 
 stop:
   env_steps: 1_000_000

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlpipe.algorithms.modules import get_weights, make_module
-from rlpipe.sources.vector import Envs
+from rlpipe.sources.opening import open_source
 from rlpipe.spec.config import EnvConfig, Experiment, NetworkConfig, ReplayConfig, parse
 from rlpipe.spec.fragment import NO_ITEM, Fragment
 from rlpipe.spec.job import Job
@@ -149,13 +149,13 @@ def make_experiment(**changes):
 
 def make_job(**changes):
     config = make_experiment(**changes)
-    envs = Envs(config.env, 1)
-    envs.close()
-    return Job(config, envs.spec, num_parameters=0)
+    source = open_source(config.env, 1)
+    source.close()
+    return Job(config, source.specs, num_parameters=0, lineup=source.lineup)
 
 
-def make_envs(env, num_envs=1):
-    return Envs(parse(EnvConfig, env), num_envs)
+def make_source(env, num_envs=1, **options):
+    return open_source(parse(EnvConfig, env), num_envs, **options)
 
 
 def gym_env(env_id, **kwargs):

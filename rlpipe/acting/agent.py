@@ -1,4 +1,4 @@
-"""A module acting in B environments. Runners, the evaluator and loaded policies all act through it."""
+"""A module acting in B streams. Runners, the evaluator and loaded policies all act through it."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
@@ -13,9 +13,11 @@ from rlpipe.algorithms.modules import make_module
 from rlpipe.engine.tracing import Tracer
 from rlpipe.networks.choices import mask_of, opened
 from rlpipe.spec.spaces import Observation
+from rlpipe.spec.turns import EVERY_ROW, Cue, Rows
 
 _Outputs = tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]
 _Replay = Callable[[list[Tensor]], _Outputs]
+_RECORDED_SIZES = 8
 
 
 class Agent:
@@ -28,56 +30,71 @@ class Agent:
         self.module = (make_module(algorithm, device=device) if module is None else module).requires_grad_(False).eval()
         self.state = torch.zeros(num_envs, algorithm.state_size, device=device)
         self._device = device
-        self._recorded: tuple[list[Any], _Replay] | None = None  # for one layout of the inputs
+        self._recorded: dict[Any, _Replay | None] = {}  # by the layout of the inputs
         self.tracer: Tracer | None = None  # with one, decisions are recorded
         self._prev_action = algorithm.spec.actions.blank(num_envs)
         self._no_action = algorithm.spec.actions.blank(1)[0]
         self._prev_reward = np.zeros(num_envs, np.float32)
 
-    def decide(self, obs: Observation, mask: np.ndarray | None = None) -> Decision[np.ndarray]:
+    def decide(
+        self, obs: Observation, mask: np.ndarray | None = None, streams: Rows = EVERY_ROW
+    ) -> Decision[np.ndarray]:
         """Call it at every step, random ones too, or the state misses an observation.
 
-        `mask` [B, options] stands in the place of the observation's.
+        `mask` [N, options] stands in the place of the observation's. `streams` [N] are those whose turn it is.
         """
-        decision = self._decide(obs, self._prev_action, self._prev_reward, self.state, mask)
-        self.state = decision.state
+        decision = self.peek(obs, streams, mask)
+        self._remember(streams, decision.state)
         return decision
 
-    def peek(self, obs: Observation) -> Decision[np.ndarray]:
+    def peek(self, obs: Observation, streams: Rows = EVERY_ROW, mask: np.ndarray | None = None) -> Decision[np.ndarray]:
         """`decide`, with no trace in the state."""
-        return self._decide(obs, self._prev_action, self._prev_reward, self.state)
+        if isinstance(streams, slice) or not (self.tracer and self.tracer.is_trusted):
+            return self._decide(obs, *self._memory(streams), mask)
+        # A recording is for one size of batch, so the last row is repeated up to one of a few sizes.
+        count, step = len(streams), -(-len(self.state) // _RECORDED_SIZES)
+        rows = np.minimum(np.arange(-(-count // step) * step), count - 1)
+        padded = {name: part[rows] for name, part in obs.items()}
+        return _part_of(
+            self._decide(padded, *self._memory(streams[rows]), mask if mask is None else mask[rows]), 0, count
+        )
+
+    def arrive(self, streams: Rows, reward: np.ndarray, first: np.ndarray) -> None:  # [N] each
+        """These streams have a turn. They have earned `reward` since their last one, unless it is their `first`."""
+        self._prev_reward[streams] = self.algorithm.learning_reward(reward)
+        if np.count_nonzero(first):
+            starting = np.zeros(len(self.state), bool)
+            starting[streams] = first
+            self.forget(starting)
+
+    def acted(self, streams: Rows, action: np.ndarray) -> None:  # [N], [N] or [N, D]
+        self._prev_action[streams] = action
 
     def observe(self, action: np.ndarray, reward: np.ndarray) -> None:  # [B], [B]
-        """Note the action that was executed, and the environment's reward for it."""
+        """Note the action that was executed in every stream, and the environment's reward for it."""
         self._prev_action[:] = action
         self._prev_reward[:] = self.algorithm.learning_reward(reward)
 
     def forget(self, starting: np.ndarray) -> None:  # [B] bool
-        """Blank the memory of the environments whose next observation opens an episode."""
+        """Blank the memory of the streams whose next observation opens an episode."""
         self._prev_action[starting] = self._no_action
         self._prev_reward[starting] = 0
         if self.algorithm.state_size:
             self.state = self.state.masked_fill(self._tensor(starting).unsqueeze(1), 0)
 
-    def keep(self, kept: np.ndarray) -> None:  # [B] bool
-        """From now on, act in these environments alone."""
-        self._prev_action, self._prev_reward = self._prev_action[kept], self._prev_reward[kept]
-        self.state = self.state[self._tensor(kept)]
+    def state_of(self, streams: Rows) -> np.ndarray:  # [N, state_size]
+        return self._memory(streams)[2].cpu().numpy()
 
-    def arrive(self, places: np.ndarray, reward: np.ndarray, first: np.ndarray) -> None:  # [N] each
-        """Of agents that take turns, these are next. They have earned `reward` since their last one."""
-        self._prev_reward[places] = self.algorithm.learning_reward(reward)
-        if first.any():
-            self.forget(np.isin(np.arange(len(self._prev_reward)), places[first]))
+    def _memory(self, streams: Rows) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        if isinstance(streams, slice):
+            return self._prev_action, self._prev_reward, self.state
+        return self._prev_action[streams], self._prev_reward[streams], self.state[self._tensor(streams)]
 
-    def decide_at(self, places: np.ndarray, obs: Observation) -> Decision[np.ndarray]:  # [N], [N, ...]
-        index = self._tensor(places)
-        decision = self._decide(obs, self._prev_action[places], self._prev_reward[places], self.state[index])
-        self.state[index] = decision.state.to(self.state.dtype)
-        return decision
-
-    def act_at(self, places: np.ndarray, action: np.ndarray) -> None:  # [N], [N] or [N, D]
-        self._prev_action[places] = action
+    def _remember(self, streams: Rows, state: Tensor) -> None:
+        if isinstance(streams, slice):
+            self.state = state
+        elif self.algorithm.state_size:
+            self.state[self._tensor(streams)] = state.to(self.state.dtype)
 
     def _decide(
         self,
@@ -107,15 +124,16 @@ class Agent:
     def _replay(self, inputs: Inputs, tracer: Tracer) -> _Outputs:
         flat = [inputs.prev_action, inputs.prev_reward, inputs.state, *inputs.obs.values()]
         flat += [] if inputs.action_mask is None else [inputs.action_mask]
-        layout = [(tensor.shape, tensor.stride()) for tensor in flat]
-        if self._recorded is None:
-            self._recorded = tracer.record(lambda: self._run(inputs), lambda: (layout, self._record(inputs, flat)))
-        if self._recorded is None or self._recorded[0] != layout:
+        layout = tuple((tensor.shape, tensor.stride()) for tensor in flat)
+        if layout not in self._recorded and len(self._recorded) < _RECORDED_SIZES:
+            self._recorded[layout] = tracer.record(lambda: self._run(inputs), lambda: self._record(inputs, flat))
+            tracer.check_next()
+        if (replay := self._recorded.get(layout)) is None:
             return self._run(inputs)
         if tracer.may_replay():
-            return self._recorded[1](flat)
+            return replay(flat)
         with tracer.undone():
-            replayed = _named(self._recorded[1](flat))
+            replayed = _named(replay(flat))
         with tracer.watching():
             outputs = self._run(inputs)
         tracer.compare(replayed, _named(outputs))
@@ -148,17 +166,17 @@ def _named(outputs: _Outputs) -> dict[str, Tensor]:
     return outputs[3] | dict(zip(("action", "value", "state"), outputs[:3], strict=True))
 
 
-def decide_together(agents: Sequence[Agent], observations: Sequence[Observation]) -> list[Decision[np.ndarray]]:
+def _part_of(whole: Decision[np.ndarray], start: int, end: int) -> Decision[np.ndarray]:
+    extras = {name: extra[start:end] for name, extra in whole.extras.items()}
+    return Decision(whole.action[start:end], whole.value[start:end], whole.state[start:end], extras)
+
+
+def decide_together(agents: Sequence[Agent], cues: Sequence[Cue]) -> list[Decision[np.ndarray]]:
     """`decide` for agents that share a module, in one pass through it."""
-    whole = agents[0]._decide(
-        {name: np.concatenate([obs[name] for obs in observations]) for name in observations[0]},
-        np.concatenate([agent._prev_action for agent in agents]),
-        np.concatenate([agent._prev_reward for agent in agents]),
-        torch.cat([agent.state for agent in agents]),
-    )
-    decisions, edges = [], accumulate((len(agent.state) for agent in agents), initial=0)
-    for agent, (start, end) in zip(agents, pairwise(edges), strict=True):
-        agent.state = whole.state[start:end]
-        extras = {name: extra[start:end] for name, extra in whole.extras.items()}
-        decisions.append(Decision(whole.action[start:end], whole.value[start:end], agent.state, extras))
+    actions, rewards, states = zip(*(a._memory(cue.streams) for a, cue in zip(agents, cues, strict=True)), strict=True)
+    obs = {name: np.concatenate([cue.obs[name] for cue in cues]) for name in cues[0].obs}
+    whole = agents[0]._decide(obs, np.concatenate(actions), np.concatenate(rewards), torch.cat(states))
+    decisions = [_part_of(whole, *edges) for edges in pairwise(accumulate(map(len, states), initial=0))]
+    for agent, cue, decision in zip(agents, cues, decisions, strict=True):
+        agent._remember(cue.streams, decision.state)
     return decisions

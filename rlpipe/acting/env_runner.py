@@ -1,126 +1,141 @@
-"""Steps a batch of environments and cuts their streams into fragments."""
+"""Drives a source with the exploring policies, and hands out the fragments that come of it."""
 
-from collections import defaultdict
+import time
+from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from rlpipe.acting.runner import ACT, ENVIRONMENT, RECORD, Runner
-from rlpipe.sources.info import successes, tally_info
-from rlpipe.sources.restarts import CAUSE
-from rlpipe.sources.vector import Envs, Step
+from rlpipe.acting.driver import ACT, ENVIRONMENT, RECORD, Driver, Observer
+from rlpipe.acting.fragments import Cutter, Explorer
+from rlpipe.acting.ladder import ladder_ranks
+from rlpipe.acting.players import OURS, Seating
+from rlpipe.acting.tallies import Tallies
+from rlpipe.compat.fallbacks import dropped
+from rlpipe.sources.opening import open_source
 from rlpipe.spec import metrics
-from rlpipe.spec.fragment import Arrays
-from rlpipe.spec.job import Job, seed_global_generators
-from rlpipe.spec.spaces import Observation
+from rlpipe.spec.calls import read_calls
+from rlpipe.spec.fragment import Fragment
+from rlpipe.spec.job import Job, Stream, derive_seed, seed_global_generators
+from rlpipe.spec.rivals import Rival
+from rlpipe.spec.stopwatch import Stopwatch
+from rlpipe.spec.turns import Step, Turns
+
+_WAIT = "env_runners/wait"
+
+# Its arguments are the job, the policy, the runner's index and restart count, and the streams' ranks [B].
+MakeExplorer = Callable[[Job, str, int, int, np.ndarray], Explorer]
 
 
-class Explorer(Protocol):
-    """The network's side of a runner."""
-
-    whole_stacks: bool  # fragments hold every frame of a stack, not the newest alone
-
-    def load(self, weights: Any) -> int:
-        """Returns the version that acts from now on."""
-
-    def act(self, obs: Observation) -> np.ndarray: ...
-
-    def observe(self, reward: np.ndarray, final: np.ndarray) -> None: ...
-
-    def postprocess(self, rows: Arrays, obs: Observation, tally: metrics.Tally) -> dict[str, Any]:
-        """The fragment's rewards to learn from, priorities, states and notes, and its `epsilons` [B] or None.
-
-        `obs` follows `rows` [T, B].
-        """
-
-
-MakeExplorer = Callable[[Job, int, int, np.ndarray], Explorer]
-
-
-def _own_explorer(job: Job, index: int, restart_count: int, rank: np.ndarray) -> Explorer:
+def _own_explorer(job: Job, policy: str, index: int, restart_count: int, rank: np.ndarray) -> Explorer:
     from rlpipe.acting.explorer import LocalExplorer
     from rlpipe.algorithms.modules import device_for  # late, so that a runner with no network loads no torch
 
-    return LocalExplorer(job, index, restart_count, rank, device_for(job.config.cluster.num_gpus_per_env_runner))
+    return LocalExplorer(
+        job, policy, index, restart_count, rank, device_for(job.config.cluster.num_gpus_per_env_runner)
+    )
 
 
-class EnvRunner(Runner):
-    _envs: Envs
-
+class EnvRunner(Observer):
     def __init__(self, job: Job, index: int, restart_count: int = 0, make_explorer: MakeExplorer | None = None) -> None:
-        super().__init__(job, index, restart_count)
-        width = len(self._rank)
-        self._info_keys, self._parts = job.config.env.info_keys, job.spec.parts
-        self._final_info_keys = job.config.env.final_info_keys
-        self._explorer = (make_explorer or _own_explorer)(job, index, restart_count, self._rank)
+        config, cluster = job.config, job.config.cluster
+        self.index, self._job = index, job
+        self._seed = derive_seed(config.seed, Stream.ENV, index, restart_count)
+        self._rng = np.random.default_rng(self._seed)
+        ranks = {
+            policy: ladder_ranks(index, cluster.num_env_runners, job.copies_per_runner * job.lineup.size(policy))
+            for policy in job.specs
+        }
+        make = make_explorer or _own_explorer
+        explorers = {policy: make(job, policy, index, restart_count, rank) for policy, rank in ranks.items()}
         seed_global_generators(self._seed)
-        self._envs = Envs(job.config.env, width, 1 + index)
-        self._restart_episodes()
-        self._final = np.zeros(width, bool)
-        self._episode_step = np.zeros(width, np.int64)
-        self._episode_return = np.zeros(width)
+        source = self.source = open_source(config.env, job.copies_per_runner, 1 + index, self._seed)
+        source.spread_episodes()
+        self._cutters = {
+            policy: Cutter(source, policy, explorer, ranks[policy], cluster.rollout_fragment_length)
+            for policy, explorer in explorers.items()
+        }
+        self._seating = Seating(source, {OURS: self})
+        self._tallies = Tallies(source, self._seating)
+        self._watch = Stopwatch(config.profile, _WAIT, ACT, ENVIRONMENT, RECORD)
+        self._driver = Driver(source, self._seating, [self._tallies, self], self._watch)
+        self._ready: deque[Fragment] = deque()  # one step may complete a fragment of each policy
+        self._calls = ""  # those that the environments have had
+        self._idle_since: float | None = None
+        self._driver.reset(self._seed)
 
-    def _load(self, weights: Any) -> int:
-        return self._explorer.load(weights)
+    def sample(self, weights: Any = None) -> Fragment:
+        """The next fragment of any policy, made with `weights` if given and with the last ones if not."""
+        start = time.perf_counter()
+        if weights is not None:
+            self._load(weights)
+        self._watch.lap(_WAIT)
+        while not self._ready:
+            for cutter in self._cutters.values():
+                if cutter.has_fragment:
+                    self._ready.append(cutter.take(self.index, self._tallies.tally))
+            if not self._ready:
+                self._driver.step()
+        fragment = self._ready.popleft()
+        fragment.tally = self._tallies.take()
+        fragment.tally.merge(metrics.Tally(warnings=dropped()))
+        self._watch.lap(RECORD)
+        self._watch.report(fragment.tally)
+        idle_since, self._idle_since = self._idle_since or start, time.perf_counter()
+        fragment.tally.add(metrics.RUNNER_WAIT, start - idle_since, self._idle_since - idle_since)
+        return fragment
 
-    def _restart_episodes(self) -> None:
-        self._obs = self._envs.reset(self._seed)
+    def restart_episodes(self, seed: int | None = None) -> None:
+        """Cut the episodes under way, as after an evaluation has borrowed the source."""
+        for cutter in self._cutters.values():
+            cutter.interrupt()
+        self._driver.reset(int(self._rng.integers(2**30)) if seed is None else seed)
 
-    def _make_rows(self, tally: metrics.Tally) -> tuple[Arrays, Arrays, dict[str, Any]]:
-        obs, rows = self._roll_out(tally)
-        return obs, rows, self._explorer.postprocess(rows, self._obs, tally)
+    def close(self) -> None:
+        self.source.close()
 
-    def _newest_obs(self) -> Arrays:
-        return self._obs
+    def act(self, turns: Turns) -> np.ndarray:
+        return self._cutters[turns.policy].act()
 
-    def _roll_out(self, tally: metrics.Tally) -> tuple[Arrays, Arrays]:
-        parts, explorer = self._parts, self._explorer
-        whole, size = explorer.whole_stacks, (self._length, len(self._rank))
-        obs = {p.name: np.empty(size + (p.shape if whole else p.stored_shape), p.dtype) for p in parts}
-        columns: defaultdict[str, list[np.ndarray]] = defaultdict(list)
-        for t in range(self._length):
-            for part in parts:
-                obs[part.name][t] = self._obs[part.name] if whole else part.newest(self._obs[part.name])
-            self._watch.lap(RECORD)
-            action = explorer.act(self._obs)
-            self._watch.lap(ACT)
-            step = self._envs.step(action)
-            self._watch.lap(ENVIRONMENT)
-            final = self._final if step.crashed is None else self._final | step.crashed
-            row = {
-                "action": action,
-                "reward": step.reward.astype(np.float32),
-                "terminated": step.terminated.copy(),
-                "final": final,
-                "episode_step": self._episode_step,
-            }
-            for name, value in row.items():
-                columns[name].append(value)
-            explorer.observe(step.reward, final)
-            self._count(step, ~final, tally)
-            self._obs, self._final = step.obs, step.done
-        return obs, {name: np.stack(column) for name, column in columns.items()}
+    def observe(self, step: Step) -> None:
+        if step.ended is not None:
+            for cutter in self._cutters.values() if step.ended.crashes else ():
+                cutter.abandon(list(step.ended.crashes))
+            if len(self._seating.players) > 1:
+                self._seat_rivals(step.ended.copy)
+        for turns in step.turns:
+            if len(ours := self._seating.ours(turns)):
+                self._cutters[turns.policy].arrive(ours)
 
-    def _count(self, step: Step, real: np.ndarray, tally: metrics.Tally) -> None:
-        self._episode_step = (self._episode_step + 1) * real
-        self._episode_return = (self._episode_return + step.reward) * real
-        succeeded = successes(step.info)
-        if succeeded is not None:
-            tally.add(metrics.TELLS_SUCCESS, 1)
-        if ended := int(np.count_nonzero(step.done)):
-            tally.add(metrics.SUCCESS, 0 if succeeded is None else int((succeeded & step.done).sum()), ended)
-            tally.add_episodes(self._episode_return[step.done].tolist(), self._episode_step[step.done].tolist())
-            self._ladder.add(step.done, self._episode_return[step.done])
-            tally_info(tally, step.info, self._final_info_keys, step.done, metrics.INFO_PREFIX)
-        for cause in filter(None, step.info.get(CAUSE, ())):
-            self._count_restart(cause, tally)
-        tally_info(tally, step.info, self._info_keys, real, metrics.INFO_PREFIX)
+    def _load(self, weights: Any) -> None:
+        for cutter in self._cutters.values():
+            cutter.load(weights)
+        if weights.rival:
+            self._meet(weights.rival)
+        if weights.calls != self._calls:
+            for call in read_calls(weights.calls.removeprefix(self._calls)):
+                self.source.call(call)
+            self._calls = weights.calls
+            if self._idle_since is None:  # a new runner's first episodes must follow the earlier calls too
+                self.restart_episodes(self._seed)
 
+    def _meet(self, rival: Rival) -> None:
+        """New games may be against this member of the pool. Earlier members stay until their games have ended."""
+        from rlpipe.acting.network_player import Networks  # late, since it loads torch
+        from rlpipe.algorithms.modules import algorithms_of
 
-def make_runner(job: Job, index: int, restart_count: int = 0, make_explorer: MakeExplorer | None = None) -> Runner:
-    if job.config.env.is_game:
-        from rlpipe.acting.game_runner import GameRunner  # late, since it loads torch
+        players, key = self._seating.players, 1 + rival.env_steps
+        player = players.pop(key, None)
+        if player is None:
+            networks = Networks(algorithms_of(self._job), stochastic=True).load(rival.weights)
+            player = networks.player(self.source, self._rng)
+        for idle in [other for other in players if other != OURS and other not in self._seating.table]:
+            del players[idle]
+        players[key] = player
 
-        return GameRunner(job, index, restart_count)
-    return EnvRunner(job, index, restart_count, make_explorer)
+    def _seat_rivals(self, copies: np.ndarray) -> None:  # [E], whose next episodes are about to begin
+        table, newest = self._seating.table, next(reversed(self._seating.players))
+        table[copies] = OURS
+        copies = copies[self._rng.random(len(copies)) < self._job.config.env.pool_share]
+        table[copies, self._rng.integers(2, size=len(copies))] = newest

@@ -1,14 +1,15 @@
 """The network's side of one env runner. It lives in the runner, or with others in an inference server."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from rlpipe.acting.agent import Agent, decide_together
-from rlpipe.algorithms.base import Algorithm, Decision, Postprocessor
+from rlpipe.acting.streams import Table
+from rlpipe.algorithms.base import Decision
 from rlpipe.algorithms.modules import algorithm_of, can_record, set_weights
 from rlpipe.algorithms.reward_unit import within_limit
 from rlpipe.engine.tracing import Tracer
@@ -16,14 +17,25 @@ from rlpipe.networks.encoder import use_cpu_kernels
 from rlpipe.spec.fragment import Arrays, Weights
 from rlpipe.spec.job import Job, Stream, derive_seed
 from rlpipe.spec.metrics import Tally
-from rlpipe.spec.spaces import Observation
+from rlpipe.spec.turns import Cue
+
+_VALUE = ":value"  # a column that is kept only to bootstrap from a row that lies beyond the fragment
 
 
 class LocalExplorer:
     def __init__(
-        self, job: Job, index: int, restart_count: int, rank: np.ndarray, device: str, module: nn.Module | None = None
+        self,
+        job: Job,
+        policy: str,
+        index: int,
+        restart_count: int,
+        rank: np.ndarray,
+        device: str,
+        module: nn.Module | None = None,
     ) -> None:
-        """`rank` [B] places the environments on the exploration ladder. A `module` is shared with other explorers."""
+        """`rank` [B] places the streams on the exploration ladder. A `module` is shared with other explorers."""
+        job = job.for_policy(policy)
+        self._policy, self._rank, self._length = policy, rank, job.config.cluster.rollout_fragment_length
         self._algorithm = algorithm_of(job)
         self._postprocessor = self._algorithm.make_postprocessor()
         self.agent = Agent(self._algorithm, len(rank), device, module)
@@ -32,76 +44,62 @@ class LocalExplorer:
             use_cpu_kernels(self.agent.module, only_acts=True)
             if can_record(self._algorithm, self.agent.module, job.config, device):
                 self.agent.tracer = Tracer(self._algorithm, [self.agent.module])
-        self.whole_stacks = self._postprocessor.whole_stacks
-        self._rank = rank
+        self.whole_stacks, self.has_memory = self._postprocessor.whole_stacks, self._algorithm.state_size > 0
         self._rng = np.random.default_rng(derive_seed(job.config.seed, Stream.EXPLORATION, index, restart_count))
-        self._columns: defaultdict[str, list[np.ndarray]] = defaultdict(list)
-        self._action: np.ndarray
-
-    @property
-    def epsilons(self) -> np.ndarray | None:
-        return self._algorithm.epsilons(self._rank)
+        self._notes, self._is_dense = Table(len(rank), self._length), True
 
     def load(self, weights: Weights) -> int:
+        weights = weights.of(self._policy)
         set_weights(self.agent.module, weights.arrays)
         self._algorithm.run_clock.set(weights.env_steps, weights.version)
         return weights.version
 
-    def act(self, obs: Observation) -> np.ndarray:
-        self._note_state()
-        return self._choose(self.agent.decide(obs))
+    def act(self, cue: Cue) -> np.ndarray:
+        state = self._arrive(cue)
+        return self._choose(cue, self.agent.decide(cue.obs, streams=cue.streams), state)
 
-    def observe(self, reward: np.ndarray, final: np.ndarray) -> None:
-        self.agent.observe(self._action, reward)
-        if np.count_nonzero(final):
-            self.agent.forget(final)
-
-    def postprocess(self, rows: Arrays, obs: Observation, tally: Tally) -> dict[str, Any]:
-        rows = {name: np.stack(column) for name, column in self._columns.items()} | rows
-        self._columns.clear()
-        fields = fields_of(
-            self._algorithm,
-            self.agent.module,
-            self._postprocessor,
-            self._rank,
-            rows,
-            lambda: self.agent.peek(obs).value,
-        )
+    def postprocess(self, rows: Arrays, cue: Cue | None, tally: Tally) -> dict[str, Any]:
+        algorithm, module = self._algorithm, self.agent.module
+        stored = None if self._is_dense else self._notes.following(_VALUE)
+        rows = {name: column for name, column in self._notes.take().items() if name != _VALUE} | rows
+        reward = algorithm.learning_reward(rows["reward"])
+        limited = {"reward": within_limit(reward, module, algorithm.outlier_factor)}
+        fields = self._postprocessor.postprocess(module, rows | limited, lambda: self._next_value(stored, cue))
+        declared = {name: rows[name].astype(kind.dtype, copy=False) for name, kind in algorithm.extra_columns().items()}
         for message in self.agent.tracer.warnings if self.agent.tracer else []:
             tally.warn(message)
-        return fields
+        notes = declared | fields.get("notes", {})
+        return fields | {"reward": reward, "notes": notes, "epsilons": algorithm.epsilons(self._rank)}
 
-    def _note_state(self) -> None:
-        if self._postprocessor.needs_state:
-            self._columns["state"].append(self.agent.state.cpu().numpy())
+    def _next_value(self, stored: Any, cue: Cue | None) -> np.ndarray:  # [B]
+        """That of the observations which follow the fragment. Some have been acted on, and others are in the `cue`."""
+        if cue is None:
+            return stored
+        self.agent.arrive(cue.streams, cue.reward, cue.first)
+        value = self.agent.peek(cue.obs, cue.streams).value
+        if isinstance(cue.streams, slice):
+            return value
+        is_next = cue.at == self._length
+        stored[cue.streams[is_next]] = value[is_next]
+        return stored
 
-    def _choose(self, decision: Decision[np.ndarray]) -> np.ndarray:
-        self._action, notes = self._algorithm.explore(decision, self._rank, self._rng)
-        for name, note in notes.items():
-            self._columns[name].append(np.array(note))  # a copy, since `explore` may use its array again
-        return self._action
+    def _arrive(self, cue: Cue) -> Arrays:
+        """Returns the note of the recurrent state from before the observations, if the algorithm stores that."""
+        self.agent.arrive(cue.streams, cue.reward, cue.first)
+        return {"state": self.agent.state_of(cue.streams)} if self._postprocessor.needs_state else {}
+
+    def _choose(self, cue: Cue, decision: Decision[np.ndarray], row: Arrays) -> np.ndarray:
+        if not isinstance(cue.streams, slice):
+            decision, self._is_dense = dataclasses.replace(decision, streams=cue.streams), False
+            row[_VALUE] = decision.value
+        action, notes = self._algorithm.explore(decision, self._rank[cue.streams], self._rng)
+        self.agent.acted(cue.streams, action)
+        self._notes.write(cue.at, cue.streams, row | {name: np.asarray(note) for name, note in notes.items()})
+        return action
 
 
-def fields_of(
-    algorithm: Algorithm,
-    module: nn.Module,
-    postprocessor: Postprocessor,
-    rank: np.ndarray,
-    rows: Arrays,
-    next_value: Callable[[], np.ndarray],
-) -> dict[str, Any]:
-    """What `Explorer.postprocess` returns. `next_value` [B] is of the observations that follow `rows` [T, B]."""
-    reward = algorithm.learning_reward(rows["reward"])
-    limited = within_limit(reward, module, algorithm.outlier_factor)
-    fields = postprocessor.postprocess(module, rows | {"reward": limited}, next_value)
-    declared = {name: rows[name].astype(kind.dtype, copy=False) for name, kind in algorithm.extra_columns().items()}
-    notes = declared | fields.get("notes", {})
-    return fields | {"reward": reward, "notes": notes, "epsilons": algorithm.epsilons(rank)}
-
-
-def act_together(explorers: Sequence[LocalExplorer], observations: Sequence[Observation]) -> list[np.ndarray]:
+def act_together(explorers: Sequence[LocalExplorer], cues: Sequence[Cue]) -> list[np.ndarray]:
     """`act` for explorers that share a module, in one pass through it."""
-    for explorer in explorers:
-        explorer._note_state()
-    decisions = decide_together([explorer.agent for explorer in explorers], observations)
-    return [explorer._choose(decision) for explorer, decision in zip(explorers, decisions, strict=True)]
+    states = [explorer._arrive(cue) for explorer, cue in zip(explorers, cues, strict=True)]
+    decisions = decide_together([explorer.agent for explorer in explorers], cues)
+    return [each._choose(*rest) for each, *rest in zip(explorers, cues, decisions, states, strict=True)]  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
-"""Central inference, as in SEED RL (Espeholt et al., 2019): one network acts for many runners at once."""
+"""Central inference, as in SEED RL (Espeholt et al., 2019): one network for each policy acts for many runners."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from rlpipe.acting.explorer import LocalExplorer, act_together
-from rlpipe.algorithms.modules import algorithm_of, device_for, make_module, set_weights
+from rlpipe.algorithms.modules import algorithms_of, device_for, make_module, set_weights
 from rlpipe.spec.errors import WorkerLost
-from rlpipe.spec.fragment import Arrays, Turn, Weights
+from rlpipe.spec.fragment import Arrays, Weights
 from rlpipe.spec.job import Job
+from rlpipe.spec.lineup import of_policy
 from rlpipe.spec.metrics import Tally
 from rlpipe.spec.spaces import Observation
+from rlpipe.spec.turns import Cue, Question
 
 
 @dataclass
@@ -27,62 +30,71 @@ class InferenceServer:
 
     def __init__(self, job: Job) -> None:
         self._job, self._device = job, device_for(job.config.cluster.num_gpus_per_learner)
-        self._algorithm = algorithm_of(job)
-        self._module = make_module(self._algorithm, device=self._device)
-        self._seats: dict[int, _Seat] = {}
-        self.version = -1
+        self._modules = {policy: make_module(each, device=self._device) for policy, each in algorithms_of(job).items()}
+        self._seats: dict[tuple[int, str], _Seat] = {}  # by the runner's index and the policy
+        self._clock = Weights(-1, {})  # the newest weights, without their arrays
         self.age: tuple[int, ...] = ()
 
     @property
     def num_runners(self) -> int:
-        return len(self._seats)
+        return len({index for index, _ in self._seats})
 
-    def join(self, index: int, restart_count: int, rank: np.ndarray) -> LocalExplorer:
-        explorer = LocalExplorer(self._job, index, restart_count, rank, self._device, self._module)
-        self._seats[index] = _Seat(
-            restart_count, explorer, {part.name: part.blank(len(rank)) for part in self._job.spec.parts}
-        )
-        explorer.agent.algorithm.run_clock.set(self._algorithm.run_clock.env_steps, self._algorithm.run_clock.updates)
+    def version_of(self, policy: str) -> int:
+        return self._clock.of(policy).version
+
+    def join(self, policy: str, index: int, restart_count: int, rank: np.ndarray) -> LocalExplorer:
+        explorer = LocalExplorer(self._job, policy, index, restart_count, rank, self._device, self._modules[policy])
+        blank = {part.name: part.blank(len(rank)) for part in self._job.specs[policy].parts}
+        self._seats[index, policy] = _Seat(restart_count, explorer, blank)
+        self._set_clocks()
         return explorer
 
     def load(self, weights: Weights) -> None:
         if weights.age > self.age:  # a slow runner may bring older ones
-            set_weights(self._module, weights.arrays)
-            self.version, self.age = weights.version, weights.age
-            for algorithm in (self._algorithm, *(seat.explorer.agent.algorithm for seat in self._seats.values())):
-                algorithm.run_clock.set(weights.env_steps, weights.version)
+            for policy, module in self._modules.items():
+                set_weights(module, of_policy(policy, weights.arrays))
+            self._clock, self.age = dataclasses.replace(weights, arrays={}, rival=None), weights.age
+            self._set_clocks()
 
-    def check(self, turn: Turn) -> None:
-        if turn.index not in self._seats or self._seats[turn.index].restart_count != turn.restart_count:
-            raise WorkerLost(f"env runner {turn.index} has been replaced")
+    def check(self, question: Question) -> None:
+        seat = self._seats.get((question.index, question.policy))
+        if seat is None or seat.restart_count != question.restart_count:
+            raise WorkerLost(f"env runner {question.index} has been replaced")
 
-    def act(self, turns: Sequence[Turn]) -> list[np.ndarray]:
-        """Each runner's actions."""
-        seats = [self._seats[turn.index] for turn in turns]
-        for seat, turn in zip(seats, turns, strict=True):
-            seat.obs = self._take_in(seat, turn)
-        return act_together([seat.explorer for seat in seats], [seat.obs for seat in seats])
+    def act(self, questions: Sequence[Question]) -> list[np.ndarray]:
+        """The actions for each question. No runner asks two."""
+        actions: dict[int, np.ndarray] = {}
+        for policy in dict.fromkeys(question.policy for question in questions):
+            seats = {q.index: self._seats[q.index, policy] for q in questions if q.policy == policy}
+            cues = [self._whole(question) for question in questions if question.policy == policy]
+            for seat, cue in zip(seats.values(), cues, strict=True):
+                seat.obs = cue.obs
+            actions |= zip(seats, act_together([seat.explorer for seat in seats.values()], cues), strict=True)
+        return [actions[question.index] for question in questions]
 
-    def postprocess(self, turn: Turn, rows: Arrays) -> dict[str, Any]:
-        """`turn` is the one that will open the next fragment."""
-        seat = self._seats[turn.index]
+    def postprocess(self, question: Question, rows: Arrays) -> dict[str, Any]:
+        """The question's turns are those that the runner will ask about next."""
         rows = {name: column.copy() for name, column in rows.items()}  # they arrive read-only
-        return seat.explorer.postprocess(rows, self._take_in(seat, turn), Tally())
+        cue = None if question.cue is None else self._whole(question)
+        return self._seats[question.index, question.policy].explorer.postprocess(rows, cue, Tally())
 
-    def _take_in(self, seat: _Seat, turn: Turn) -> Observation:
-        """The turn's whole observations. Taking a turn in twice does no harm."""
-        if turn.outcome is not None:
-            seat.explorer.observe(*turn.outcome)
-        obs = {}
-        for part in self._job.spec.parts:
-            new = turn.frames[part.name]
+    def _set_clocks(self) -> None:
+        for (_, policy), seat in self._seats.items():
+            seat.explorer.agent.algorithm.run_clock.set(self._clock.env_steps, max(0, self.version_of(policy)))
+
+    def _whole(self, question: Question) -> Cue:
+        """With whole frame stacks. Only a dense source has any, so their rows are the same streams at every step."""
+        assert question.cue is not None
+        cue, before, obs = question.cue, self._seats[question.index, question.policy].obs, {}
+        for part in self._job.specs[question.policy].parts:
+            new = cue.obs[part.name]
             if part.stack == 1:
                 obs[part.name] = new.copy()
                 continue
             # The frames lie apart in memory, so that whole frames are copied.
-            old = np.moveaxis(seat.obs[part.name].reshape(*new.shape, part.stack), -1, 1)  # [B, stack, *stored_shape]
+            old = np.moveaxis(before[part.name].reshape(*new.shape, part.stack), -1, 1)  # [B, stack, *stored_shape]
             stack = np.concatenate([old[:, 1:], new[:, None]], 1)
-            starting = slice(None) if turn.outcome is None else turn.outcome[1]
-            stack[starting, :-1] = new[starting, None] if part.repeats_first else 0
+            stack[cue.first, :-1] = new[cue.first, None] if part.repeats_first else 0
             obs[part.name] = np.moveaxis(stack, 1, -1).reshape(len(new), *part.shape)
-        return obs
+        streams = cue.streams if isinstance(cue.streams, slice) else cue.streams.copy()
+        return Cue(streams, cue.at, obs, cue.reward.copy(), cue.first.copy())

@@ -1,93 +1,54 @@
-"""Those who take the seats of a game: a network, a function, or chance."""
+"""Players that need no network: chance, the user's function, and a table that shares the seats among others."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import optree
-from torch import nn
 
-from rlpipe.acting.agent import Agent
-from rlpipe.algorithms.base import BaseAlgorithm, Decision
-from rlpipe.algorithms.modules import make_module, set_weights
-from rlpipe.sources.games import Games, Turns
+from rlpipe.acting.driver import Player
+from rlpipe.sources.base import Source
 from rlpipe.spec.errors import RunError, describe
-from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.spaces import MASK
+from rlpipe.spec.turns import Turns
 
-Choose = Callable[[Decision[np.ndarray], np.ndarray | None], np.ndarray]  # also given the mask [N, options]
-
-
-class Player(Protocol):
-    def act(self, turns: Turns, rows: np.ndarray) -> np.ndarray:  # [N] indices -> [N] or [N, D]
-        """It is shown each turn of its seats, their last ones too."""
-
-
-MakePlayer = Callable[[Games, np.random.Generator], Player]
-
-
-class NetworkPlayer:
-    """Each seat of each game has its own recurrent state."""
-
-    def __init__(self, algorithm: BaseAlgorithm, module: nn.Module, games: Games, choose: Choose) -> None:
-        self.opener: Player | None = None  # makes the first move of each episode in its place
-        self._seats, self._choose = len(games.agents), choose
-        self._agent = Agent(algorithm, games.count * self._seats, module=module)
-
-    def act(self, turns: Turns, rows: np.ndarray) -> np.ndarray:
-        places, obs = turns.game[rows] * self._seats + turns.seat[rows], turns.obs_at(rows)
-        self._agent.arrive(places, turns.reward[rows], turns.first[rows])
-        action = self._choose(self._agent.decide_at(places, obs), self._agent.algorithm.spec.mask_in(obs))
-        if self.opener and (opens := turns.first[rows]).any():
-            action[opens] = self.opener.act(turns, rows[opens])
-        self._agent.act_at(places, action)
-        return action
-
-
-def saved_player(
-    algorithm: BaseAlgorithm, weights: Arrays, stochastic: bool
-) -> Callable[[Games, np.random.Generator], NetworkPlayer]:
-    module = make_module(algorithm)
-    set_weights(module, weights)
-
-    def make(games: Games, rng: np.random.Generator) -> NetworkPlayer:
-        def choose(decision: Decision[np.ndarray], mask: np.ndarray | None) -> np.ndarray:
-            return algorithm.sample(decision, rng) if stochastic else decision.action
-
-        return NetworkPlayer(algorithm, module, games, choose)
-
-    return make
+MakePlayer = Callable[[Source, np.random.Generator], Player]
+OURS = 0  # in a seating, the key of the player that is trained or scored
 
 
 class RandomPlayer:
-    def __init__(self, games: Games, rng: np.random.Generator) -> None:
-        self._games, self._rng = games, rng
+    """It obeys masks."""
 
-    def act(self, turns: Turns, rows: np.ndarray) -> np.ndarray:
-        return self._games.random_actions(turns, rows, self._rng)
+    def __init__(self, source: Source, rng: np.random.Generator) -> None:
+        self._specs, self._rng = source.specs, rng
+
+    def act(self, turns: Turns) -> np.ndarray:
+        spec = self._specs[turns.policy]
+        mask: Any = spec.mask_in(turns.obs)
+        return spec.actions.random(self._rng, len(turns), None if mask is None else mask | turns.done[:, None])
 
 
 class FunctionPlayer:
-    """The user's function of an observation. It also gets `action_mask` and `rng`, if it has such parameters."""
+    """The user's function of an observation. It also gets `action_mask`, `agent` and `rng`, if it asks for them."""
 
-    def __init__(self, name: str, function: Callable[..., Any], games: Games, rng: np.random.Generator) -> None:
-        self._name, self._function, self._games, self._rng = name, function, games, rng
+    def __init__(self, name: str, function: Callable[..., Any], source: Source, rng: np.random.Generator) -> None:
+        self._name, self._function, self._source, self._rng = name, function, source, rng
         self._asked_for = inspect.signature(function).parameters
 
-    def act(self, turns: Turns, rows: np.ndarray) -> np.ndarray:
-        spec = self._games.spec
-        action, masks = spec.actions.blank(len(rows)), spec.mask_in(turns.obs)
-        for index, row in enumerate(rows.tolist()):
-            if not turns.done[row]:
-                action[index] = self._move(turns.raw[row], None if masks is None else masks[row])
+    def act(self, turns: Turns) -> np.ndarray:
+        spec = self._source.specs[turns.policy]
+        action, masks = spec.actions.blank(len(turns)), spec.mask_in(turns.obs)
+        for row in np.flatnonzero(~turns.done).tolist():
+            action[row] = self._move(turns, row, None if masks is None else masks[row])
         return action
 
-    def _move(self, observation: Any, mask: np.ndarray | None) -> np.ndarray:
-        actions, space = self._games.spec.actions, self._games.action_space
-        offered = {MASK: mask, "rng": self._rng}
+    def _move(self, turns: Turns, row: int, mask: np.ndarray | None) -> np.ndarray:
+        assert turns.raw is not None
+        actions, space = self._source.specs[turns.policy].actions, self._source.spaces[turns.policy][1]
+        offered = {MASK: mask, "agent": self._source.lineup.agents[turns.seat[row]], "rng": self._rng}
         try:
-            move = self._function(observation, **{name: x for name, x in offered.items() if name in self._asked_for})
+            move = self._function(turns.raw[row], **{name: x for name, x in offered.items() if name in self._asked_for})
         except Exception as error:
             raise RunError(f"evaluation.opponent={self._name} raised {describe(error)}") from error
         if not space.contains(move):
@@ -100,23 +61,21 @@ class FunctionPlayer:
         return action[0]
 
 
-def act_in_seats(games: Games, turns: Turns, players: Mapping[int, Player], seating: np.ndarray) -> np.ndarray:
-    """The actions for all turns. `seating` [games, seats] holds keys of `players`; others' actions stay blank."""
-    action, whose = games.spec.actions.blank(len(turns)), seating[turns.game, turns.seat]
-    for index, player in players.items():
-        if len(rows := np.flatnonzero(whose == index)):
-            action[rows] = player.act(turns, rows)
-    return action
+class Seating:
+    """Hands each turn to the player that has its seat in that copy."""
 
+    def __init__(self, source: Source, players: dict[int, Player]) -> None:
+        self.players, self._specs = players, source.specs
+        self.table = np.full((source.count, len(source.lineup.agents)), OURS)  # keys of `players`
 
-def play_once(
-    games: Games, players: Sequence[Player], seating: np.ndarray, seed: int, most_steps: int
-) -> Iterator[tuple[Turns, np.ndarray]]:
-    """One episode of each game: all turns, each batch with its actions. The last batch is empty."""
-    turns = games.reset(seed, once=True, most_steps=most_steps)
-    while True:
-        action = act_in_seats(games, turns, dict(enumerate(players)), seating)
-        yield turns, action
-        if not len(turns):
-            return
-        turns = games.step(action)
+    def ours(self, turns: Turns) -> Turns:
+        return turns if len(self.players) == 1 else turns.at(self.table[turns.copy, turns.seat] == OURS)
+
+    def act(self, turns: Turns) -> np.ndarray:
+        if len(self.players) == 1:
+            return self.players[OURS].act(turns)
+        action, whose = self._specs[turns.policy].actions.blank(len(turns)), self.table[turns.copy, turns.seat]
+        for key, player in self.players.items():
+            if (is_its := whose == key).any():
+                action[is_its] = player.act(turns.at(is_its))
+        return action

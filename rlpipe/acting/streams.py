@@ -1,88 +1,102 @@
 """Queues that turn the uneven turns of many agents into the even columns of a fragment."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from rlpipe.spec.errors import RunError
 from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.turns import Rows
 
-_BACKLOG = 4  # fragments that wait in one stream
 _LONGEST_LEAD = 50_000  # rows by which one agent may get ahead of another
 
 
 class Streams:
-    """B queues of rows. An agent holds one from its first turn to its last, so no two share an episode.
+    """Counts the rows of B queues. An agent holds one from its first turn to its last, so no two share an episode.
 
-    An agent's newest row is open: its reward is known only at that agent's next turn.
+    An agent's newest row is open, because its reward is known only at that agent's next turn.
     """
 
     def __init__(self, width: int, length: int) -> None:
-        self._length, self._capacity = length, 2 * length
-        self._rows: Arrays = {}  # [capacity, B, ...]
-        self._count = np.zeros(width, int)  # with the open row
-        self._is_held = np.zeros(width, bool)
-        self._padding: Arrays = {}
+        self._length = length
+        self.count = np.zeros(width, int)  # with the open row
+        self.is_held, self.is_open = np.zeros(width, bool), np.zeros(width, bool)
 
     @property
     def has_fragment(self) -> bool:
         """Whether each agent has a fragment's rows, and some stream has."""
-        is_long = self._count - self._is_held >= self._length
-        return bool(is_long.any() and is_long[self._is_held].all())
+        is_long = self.count - self.is_open >= self._length
+        return bool(is_long.any() and is_long[self.is_held].all())
 
-    @property
-    def has_backlog(self) -> bool:
-        return bool(self._count.max() > _BACKLOG * self._length)
-
-    def hold(self, count: int) -> np.ndarray:  # [count]
-        """The shortest of the free streams."""
-        free = np.flatnonzero(~self._is_held)
-        streams = free[np.argsort(self._count[free], kind="stable")[:count]]
-        self._is_held[streams] = True
+    def hold(self, count: int, most_behind: int | None = None) -> np.ndarray:  # [count]
+        """The shortest free streams. They skip rows, if they are more than `most_behind` shorter than the longest."""
+        free = np.flatnonzero(~self.is_held)
+        streams = free[np.argsort(self.count[free], kind="stable")[:count]]
+        self.is_held[streams] = True
+        if most_behind is not None:
+            self.count[streams] = np.maximum(self.count[streams], self.count.max() - most_behind)
         return streams
 
-    def open_row(self, streams: np.ndarray, row: Arrays) -> None:  # [N], [N, ...] each
-        """A `final` row is whole as it is, and frees its stream."""
-        if not self._rows:
-            size = self._capacity, len(self._count)
-            self._rows = {name: np.zeros(size + x.shape[1:], x.dtype) for name, x in row.items()}
-        if self._count[streams].max() == self._capacity:
+    def lagging(self, lead: int) -> np.ndarray:  # [B] bool
+        """Those that hold up the next fragment, if the longest is more than `lead` rows beyond it."""
+        return self.is_held & (self.count <= self._length) & (self.count.max() > self._length + lead)
+
+    def take(self) -> None:
+        self.count = np.maximum(0, self.count - self._length)
+
+
+class Table:
+    """The values in the rows of B queues."""
+
+    def __init__(self, width: int, length: int) -> None:
+        self._length, self._longest = length, 0
+        self._is_written = np.zeros((length, width), bool)
+        self._columns: Arrays = {}  # [rows, B, ...]
+
+    def write(self, at: np.ndarray | int, streams: Rows, row: Mapping[str, np.ndarray]) -> None:
+        """Begin the row `at` [N] of each of these streams, with values [N, ...]."""
+        self._longest = max(self._longest, 1 + (at if isinstance(at, int) else int(at.max())))
+        while self._longest > len(self._is_written):
             self._grow()
-        at = self._count[streams]
         for name, values in row.items():
-            self._rows[name][at, streams] = values
-        self._count[streams] += 1
-        self._is_held[streams] = ~row["final"]
-        self._padding = row
+            if name not in self._columns:
+                self._columns[name] = np.zeros(self._is_written.shape + values.shape[1:], values.dtype)
+            self._columns[name][at, streams] = values
+        self._is_written[at, streams] = True
 
-    def close_row(self, streams: np.ndarray, **values: np.ndarray) -> None:  # [N], [N] each
+    def amend(self, at: np.ndarray | int, streams: Rows, **values: Any) -> None:
         for name, value in values.items():
-            self._rows[name][self._count[streams] - 1, streams] = value
+            self._columns[name][at, streams] = value
 
-    def abandon(self, streams: np.ndarray) -> None:  # [N]
-        """Their open rows' actions had no result, so those become the episodes' last observations."""
-        self.close_row(streams, final=np.ones(len(streams), bool))
-        self._is_held[streams] = False
+    def following(self, name: str) -> np.ndarray:  # [B, ...]
+        """The values in the row after the next fragment's last, and zeros where there is none yet."""
+        column = self._columns[name]
+        return column[self._length].copy() if len(column) > self._length else np.zeros_like(column[0])
 
-    def take(self) -> tuple[Arrays, Arrays]:
-        """The oldest rows [T, B, ...], and those that follow them [B, ...], which mean nothing after a final row.
+    def take(self, **padding: Any) -> Arrays:
+        """The oldest rows [T, B, ...]. Those that were skipped get `padding`, and other rows' values for the rest."""
+        is_written, self._is_written = self._cut(self._is_written)
+        skipped, taken = is_written.size - np.count_nonzero(is_written), {}
+        for name, column in self._columns.items():
+            taken[name], self._columns[name] = self._cut(column)
+            if skipped and is_written.any():
+                real = taken[name][is_written]
+                taken[name][~is_written] = padding.get(name, real[np.arange(skipped) % len(real)])
+        self._longest = max(0, self._longest - self._length)
+        return taken
 
-        A free stream that falls short is filled up with final rows, which are no steps.
-        """
-        length, following = self._length, {}
-        is_missing = np.arange(length + 1)[:, None] >= self._count  # [T + 1, B]
-        fill = {name: x[-1] for name, x in self._padding.items()} | {"final": True, "episode_step": 0}
-        taken, longest = {}, int(self._count.max())
-        for name, column in self._rows.items():
-            column[: length + 1][is_missing] = fill[name]
-            taken[name], following[name] = column[:length].copy(), column[length].copy()
-            column[: longest - length] = column[length:longest]
-        self._count = np.maximum(0, self._count - length)
-        return taken, following
+    def _cut(self, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first T rows, which are handed over without a copy, and a new column with the others."""
+        rest, left = np.zeros(column.shape, column.dtype), max(0, self._longest - self._length)
+        rest[:left] = column[self._length : self._length + left]
+        return column[: self._length], rest
 
     def _grow(self) -> None:
-        if self._capacity > self._length + _LONGEST_LEAD:
+        if len(self._is_written) > self._length + _LONGEST_LEAD:
             raise RunError(
                 f"in one episode, an agent has had over {_LONGEST_LEAD:,} turns more than another.\n"
                 "Give the environment a time limit."
             )
-        self._capacity *= 2
-        self._rows = {name: np.concatenate([column, np.zeros_like(column)]) for name, column in self._rows.items()}
+        self._is_written = np.concatenate([self._is_written, np.zeros_like(self._is_written)])
+        self._columns = {name: np.concatenate([old, np.zeros_like(old)]) for name, old in self._columns.items()}

@@ -10,6 +10,7 @@ from rlpipe.networks.custom import mark_frozen_scalers
 from rlpipe.spec.config import Experiment
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.job import Job
+from rlpipe.spec.lineup import of_all
 from rlpipe.spec.opt_in import OptIn
 
 
@@ -17,6 +18,18 @@ def algorithm_of(job: Job) -> Algorithm:
     algorithm = make_algorithm(job.config.algorithm, job.spec, job.config.network)
     assert isinstance(algorithm, Algorithm)
     return algorithm
+
+
+def algorithms_of(job: Job) -> dict[str, BaseAlgorithm]:
+    """One for each policy."""
+    return {
+        policy: make_algorithm(job.config.algorithm, spec, job.config.network) for policy, spec in job.specs.items()
+    }
+
+
+def fresh_weights(job: Job) -> Arrays:
+    """Untrained ones, of all policies."""
+    return of_all({policy: get_weights(make_module(algorithm)) for policy, algorithm in algorithms_of(job).items()})
 
 
 def can_record(algorithm: BaseAlgorithm, module: nn.Module, config: Experiment, device: str) -> bool:

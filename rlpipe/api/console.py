@@ -4,6 +4,7 @@ import datetime
 import math
 import shlex
 import sys
+import textwrap
 from typing import Any, Self
 
 from rich.console import Console as Terminal
@@ -20,12 +21,14 @@ from rlpipe.spec.config import Experiment
 from rlpipe.spec.console import say
 from rlpipe.spec.errors import warn
 from rlpipe.spec.job import Job
+from rlpipe.spec.lineup import prefix_of
 from rlpipe.spec.metrics import Row
 from rlpipe.spec.reports import Score
 from rlpipe.spec.targets import is_local, targets_in
 
 _PLAIN_LINE_EVERY_S = 10
 _WAITS_A_LOT = 0.3
+_MOST_POLICIES_SHOWN = 4
 
 
 class Console:
@@ -46,7 +49,7 @@ class Console:
             f"{config.algorithm['_target_'].rpartition('.')[2]} on {config.env.name}: {cluster.num_env_runners} x "
             f"{cluster.num_envs_per_env_runner} environments, {self._job.num_parameters:,} parameters, "
             f"seed {config.seed}, learning on {'GPU' if cluster.num_gpus_per_learner else 'CPU'}\n"
-            f"run folder: {self._job.storage}"
+            f"{_lineup(self._job)}run folder: {self._job.storage}"
         )
         if self._live:
             self._live.start(refresh=True)
@@ -91,9 +94,19 @@ class Console:
             ending += f" at {summary['reason']}"
         if summary["status"] != "failed":
             self._say(
-                f"{self._next_step()}\n"
+                f"{self._next_step()}\n{self._sides(row)}"
                 f"{ending}: {row[m.SAMPLED]:,} env steps in {_clock(row[m.TIME])}, {self._score(summary)}"
             )
+
+    def _sides(self, row: Row) -> str:
+        """A line with the score of each side, if there are several."""
+        sides, lines = self._job.lineup.sides, ""
+        for side in sides if len(sides) > 1 else []:
+            if (values := [row.get(prefix_of(side[0]) + name) for name in m.SCORES[:3]])[0] is not None:
+                mean, low, high = _told_apart(*(value or 0.0 for value in values))
+                opponent = self._config.evaluation.opponent or "random players"
+                lines += f"{' and '.join(side)} against {opponent}: score {mean} (95% interval {low} to {high})\n"
+        return lines
 
     def _score(self, summary: dict[str, Any]) -> str:
         metric = self._config.evaluation.metric
@@ -133,6 +146,20 @@ class Console:
             say(f"{text}\n", sys.stdout)
 
 
+def _lineup(job: Job) -> str:
+    """Lines that say which agents each policy plays, and who plays against whom, where there is a choice."""
+    lineup, lines = job.lineup, ""
+
+    def agents(keys: tuple[Any, ...], key: Any) -> str:
+        return textwrap.shorten(", ".join(a for a, its in zip(lineup.agents, keys, strict=True) if its == key), 60)
+
+    if len(job.specs) > 1:
+        lines += f"policies: {'; '.join(f'{name} plays {agents(lineup.policies, name)}' for name in job.specs)}\n"
+    if lineup.has_rivals and not job.config.env.self_play:
+        lines += f"teams: {' against '.join(agents(lineup.teams, team) for team in dict.fromkeys(lineup.teams))}\n"
+    return lines
+
+
 def pass_on(printed: Printed) -> None:
     """Show what callbacks have printed in the trial's process."""
     for text, stream in zip(printed, (sys.stdout, sys.stderr), strict=True):
@@ -166,6 +193,12 @@ def _fields(row: Row) -> dict[str, str]:
     returns = {"return": f"{_number(row[m.RETURN])} exploring, {_number(row[m.EVAL_RETURN])} evaluated"}
     if row.get(m.EVAL_ELO) is not None:
         returns = {"wins": f"{row[m.EVAL_WINS]:.0%}, losses {row[m.EVAL_LOSSES]:.0%}", "Elo": f"{row[m.EVAL_ELO]:,.0f}"}
+    names = dict.fromkeys(name.split("/")[1] for name in row if name.startswith("policies/"))
+    if 1 < len(names) <= _MOST_POLICIES_SHOWN:
+        pairs = {name: [_number(row.get(prefix_of(name) + key)) for key in (m.RETURN, m.EVAL_RETURN)] for name in names}
+        returns = {
+            name: f"{exploring} exploring, {evaluated} evaluated" for name, (exploring, evaluated) in pairs.items()
+        }
     return {
         "env steps": f"{row[m.SAMPLED] or 0:,} ({row[m.SAMPLED_RATE] or 0:,.0f}/s)",
         "updates": f"{row[m.UPDATES] or 0:,} ({row[m.UPDATE_RATE] or 0:,.0f}/s)",

@@ -13,6 +13,7 @@ def export_onnx(
     path: str | Path,
     checkpoint: str | int = "best",
     *,
+    agent: str | None = None,
     network: type | None = None,
     algorithm: type | None = None,
     core: type | None = None,
@@ -25,6 +26,7 @@ def export_onnx(
         run_dir: The run's folder or URL.
         path: The file to write.
         checkpoint: "best", "latest", or the step of a snapshot.
+        agent: Where the run has several policies, an agent that the wanted one plays, or that policy's name.
         network: The run's `Network` class, if it cannot be imported.
         algorithm: The run's algorithm class, likewise.
         core: The class of the run's recurrent core, likewise.
@@ -40,6 +42,6 @@ def export_onnx(
     out = Path(path).expanduser()
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_onnx(saved, out, stochastic)
+        write_onnx(saved.for_agent(agent), out, stochastic)
     except OSError as error:
         raise ConfigError(f"cannot write to {out}: {error.strerror}.\nChoose another file.") from error

@@ -6,16 +6,22 @@ import os
 import pickle
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import optree
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+from rlpipe.acting.driver import Driver, Observer
 from rlpipe.collector.policies import PolicyCopy, is_module
+from rlpipe.sources.arrays import as_numpy
+from rlpipe.sources.batched import Batched
+from rlpipe.sources.opening import side_by_side
+from rlpipe.sources.vector import Vector
 from rlpipe.spec.job import Stream, allow_imports_from, derive_seed
+from rlpipe.spec.spaces import Observation
+from rlpipe.spec.turns import Step, Turns
 
 _PER_STEP = ("obs", "action", "reward", "terminated", "truncated", "next_obs", "extras")
 # Dicts and tuples are nests. A list is one array, such as a row of actions.
@@ -65,25 +71,29 @@ class Recipe:
     import_paths: tuple[str, ...]
 
 
-class _Copies:
-    """The worker's only way into the environments, so that its stack shows which call hangs."""
+class _AsGiven:
+    """The codec that leaves observations and actions in the environment's own types. Its parts are a nest's leaves."""
 
-    def __init__(self, make_env: Callable[[], Any], num_envs: int) -> None:
-        self.num_envs = num_envs
-        # Resets are ours to make, so that every row is a real step and has its true next observation.
-        self._env = SyncVectorEnv([make_env] * num_envs, autoreset_mode=AutoresetMode.DISABLED)
+    def batch(self, raw: Any, count: int) -> Observation:
+        leaves, self._structure = optree.tree_flatten(_map(as_numpy, raw))
+        return {str(index): leaf for index, leaf in enumerate(leaves)}
 
-    def reset(self, **arguments: Any) -> Any:
-        return self._env.reset(**arguments)
+    def rows(self, raws: Sequence[Any]) -> Observation:
+        return self.batch(_map(lambda *leaves: np.stack([*map(as_numpy, leaves)]), *raws), len(raws))
 
-    def step(self, action: Any) -> Any:
-        return self._env.step(action)
+    def checked(self, obs: Observation, masks: Any, terminated: np.ndarray, done: np.ndarray) -> Observation:
+        return obs
 
-    def close(self) -> None:
-        self._env.close()
+    def decode(self, action: Any) -> Any:
+        return _map(np.copy, action)
+
+    def nest(self, obs: Observation) -> Any:
+        return optree.tree_unflatten(self._structure, obs.values())
 
 
-class CollectorWorker:
+class CollectorWorker(Observer):
+    """The driver's player and its observer. Its copies are reset at once, so that every row is a real step."""
+
     def setup(self, recipe: Recipe, index: int) -> None:
         with contextlib.suppress(OSError):  # another node may lack the folder
             os.chdir(recipe.work_dir)
@@ -94,44 +104,60 @@ class CollectorWorker:
         if is_module(self._copy.policy):
             self._copy.policy.to(self._device)
         _seed_everything(seed)
-        self._envs = _Copies(make_env, recipe.num_envs)
-        self._obs: Any = self._envs.reset(seed=derive_seed(recipe.seed, Stream.ENV, index))[0]
-        self._returns = np.zeros(recipe.num_envs)
+        self._codec, self._width = _AsGiven(), recipe.num_envs
+        self._source = Batched(Vector(side_by_side(make_env, self._width), "of the Collector", self._codec), spec=None)
+        self._driver = Driver(self._source, self, [self])
+        self._rows: list[tuple[Any, ...]] = []
+        self._returns: list[float] = []
+        self._chosen: tuple[Any, Any, dict[str, Any]] | None = None  # observations, and their actions and extras
+        self._last: Turns | None = None  # of the copies whose episodes the newest step has ended
+        self._driver.reset(derive_seed(recipe.seed, Stream.ENV, index))
 
     def collect(self, steps: int, version: int, weights: bytes | None) -> Batch:
         if weights is not None:
             self._version = version
             self._copy.update(weights)
-        rows, returns = [], []
-        for _ in range(steps):
-            action, extras = self._act()
-            outcome: Any = self._envs.step(_map(np.copy, action))
-            next_obs, reward, terminated, truncated, _ = outcome
-            rows.append((self._obs, action, reward.astype(np.float32), terminated, truncated, next_obs, extras))
-            self._obs, done = next_obs, terminated | truncated
-            self._returns += reward
-            if done.any():
-                returns += self._returns[done].tolist()
-                self._returns[done] = 0
-                self._obs = self._envs.reset(options={"reset_mask": done})[0]
-        width = self._envs.num_envs
+        while len(self._rows) < steps:
+            self._driver.step()
+        (rows, returns), self._rows, self._returns = (self._rows, self._returns), [], []
         return Batch(
             **dict(zip(_PER_STEP, _map(lambda *arrays: np.stack(arrays), *rows), strict=True)),
-            worker=np.full(width, self._index),
-            version=np.full(width, self._version),
+            worker=np.full(self._width, self._index),
+            version=np.full(self._width, self._version),
             episode_returns=np.array(returns),
         )
 
     def close(self) -> None:
-        self._envs.close()
+        self._source.close()
 
-    def _act(self) -> tuple[Any, dict[str, Any]]:
-        obs = _map(self._tensor if is_module(self._copy.policy) else np.copy, self._obs)
+    def act(self, turns: Turns) -> Any:
+        if turns.done.any():  # the last turns come by themselves, and need no action
+            return None
+        obs = self._codec.nest(turns.obs)
+        given = _map(self._tensor if is_module(self._copy.policy) else np.copy, obs)
         torch = sys.modules.get("torch")
         with torch.no_grad() if torch else contextlib.nullcontext():
-            output = self._copy.policy(obs)
+            output = self._copy.policy(given)
         has_extras = isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], Mapping)
-        return _map(self._array, (output[0], dict(output[1])) if has_extras else (output, {}))
+        action, extras = _map(self._array, (output[0], dict(output[1])) if has_extras else (output, {}))
+        self._chosen = obs, action, extras
+        return action
+
+    def observe(self, step: Step) -> None:
+        (turns,) = step.turns
+        if turns.done.any():
+            self._last = turns
+            self._returns += turns.episode_return.tolist()
+        elif self._chosen is not None:
+            after, last, self._last = turns.at(turns.copy), self._last, None  # a copy, which takes the last turns
+            if last is not None:
+                for name, part in last.obs.items():
+                    after.obs[name][last.copy] = part
+                after.reward[last.copy] = last.reward
+                after.terminated[last.copy], after.truncated[last.copy] = last.terminated, last.truncated
+            obs, action, extras = self._chosen
+            outcome = after.reward.astype(np.float32), after.terminated, after.truncated
+            self._rows.append((obs, action, *outcome, self._codec.nest(after.obs), extras))
 
     def _tensor(self, array: np.ndarray) -> Any:
         import torch
@@ -140,9 +166,9 @@ class CollectorWorker:
 
     def _array(self, output: Any) -> np.ndarray:
         array = np.array(output.detach().cpu().numpy() if hasattr(output, "detach") else output)
-        if array.shape[:1] != (self._envs.num_envs,):
+        if array.shape[:1] != (self._width,):
             raise ValueError(
-                f"the policy got {self._envs.num_envs} observation(s) and returned an array of shape {array.shape}. "
+                f"the policy got {self._width} observation(s) and returned an array of shape {array.shape}. "
                 "Return a row for each, as `action` or `(action, {name: array})`."
             )
         return array

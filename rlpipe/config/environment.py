@@ -1,18 +1,17 @@
-"""Fits a run to its environment: how its spaces are read, and how many copies a slow or heavy simulator gets."""
+"""Fits a run to its environment: how its spaces are read, and what the check before a run has found."""
 
-import contextlib
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rlpipe.config import games, machine
+from rlpipe.config import copies, games
 from rlpipe.spec.config import EnvConfig, Experiment, parse
 from rlpipe.spec.errors import ConfigError, suggest
+from rlpipe.spec.lineup import Lineup, difference_of, with_critic_only
 from rlpipe.spec.spaces import EnvSpec
 
 if TYPE_CHECKING:
+    from rlpipe.acting.check import Findings
     from rlpipe.algorithms.base import BaseAlgorithm
-    from rlpipe.sources.probe import Probe
 
 _AUTO_KEYS = (
     "env.factored_actions",
@@ -20,14 +19,12 @@ _AUTO_KEYS = (
     "env.float64",
     "env.threaded",
     "env.self_play",
+    "env.global_state",
+    "env.max_copies",
     "network.normalize",
     "algorithm.normalize_rewards",
 )
-_SLOW_STEP_S, _MOST_CPU_SHARE = 0.02, 0.25  # of a step that is worth a thread
-_LONGEST_FRAGMENT_S = 10.0
-_FEWEST_COPIES, _SHORTEST_FRAGMENT = 4, 8
-_PATIENCE = 5  # times the longest call that a healthy worker makes
-_MEMORY_SHARE = 0.5
+_MANY_COPIES = 64  # from which it matters that an id's copies are not batched
 
 Warn = Callable[[str], None]
 
@@ -58,101 +55,137 @@ def settle_for_code(
     for key in wanted.keys() & auto:
         section, name = key.split(".")
         values[section][name] = first_config[section].get(name, True) if first_config else wanted[key]
+    if "env.global_state" in auto and (first_config or not kind.reads_global_state):
+        values["env"]["global_state"] = bool(first_config and first_config["env"].get("global_state"))
 
 
-def fit_to_env(values: dict[str, Any], auto: list[str], warn: Warn, resumes: bool, sizes: bool) -> tuple[EnvSpec, int]:
-    """Try the environment out, and settle in `values` what depends on it. Also returns its number of agents."""
+def fit_to_env(
+    values: dict[str, Any], auto: list[str], warn: Warn, resumes: bool, sizes: bool
+) -> tuple[dict[str, EnvSpec], Lineup]:
+    """Try the environment out, and settle in `values` what depends on it. Returns each policy's spaces."""
+    from rlpipe.acting.check import check, describe
     from rlpipe.algorithms.base import algorithm_class
-    from rlpipe.sources.probe import probe
-    from rlpipe.sources.vector import Envs
 
     env, kind = values["env"], algorithm_class(values["algorithm"])
     if (finds_mask := env.get("action_mask", "auto") == "auto") and kind.workers:
         env["action_mask"] = None
     may_widen = "env.float64" in auto and env.pop("float64", False)
     config = parse(Experiment, values)
-    if config.env.is_game:
-        games.check_can_play(config, kind)
-        game = games.fit_to_game(values, auto, warn)
-        _check_reading(config, kind, game.spec, finds_mask, warn)
-        return game.spec, len(game.agents)
-    spec, found = probe(config.env, config.cluster.timeout_s, warn)
-    if found.running_statistics and not resumes:
-        raise ConfigError(found.running_statistics)
+    if config.env.is_game and kind.workers:
+        raise ConfigError(f"{kind.__name__} cannot play several agents.\nUse algorithm=apex_dqn, r2d2 or ppo.")
+    tries_two = "env.max_copies" in auto and _shares_a_process(config)
+    found = check(config.env, config.cluster.timeout_s, tries_two)
+    if config.env.action_mask == "auto" and found.unused_mask and config.env.is_game:
+        env["action_mask"] = found.unused_mask
+        found = check(parse(EnvConfig, env, "env"), config.cluster.timeout_s, tries_two)
+    _tell_of(found, parse(Experiment, values), resumes, warn)
     if "env.float64" in auto and found.needs_float64 and not may_widen:
         warn(f"{config.env.name} gives values that float32 rounds off. If your code takes float64: env.float64=true")
     if may_widen and found.needs_float64:
         env["float64"] = True
-        with contextlib.closing(Envs(parse(EnvConfig, env), 1)) as envs:
-            spec = envs.spec
-    _check_reading(config, kind, spec, finds_mask, warn)
-    if "env.threaded" in auto and waits(found):
+    if config.env.is_game:
+        games.fit_to_game(values, auto, found, warn)
+    if env.get("float64", False) != config.env.float64 or config.env.is_game:
+        settled = describe(parse(EnvConfig, env, "env"))
+        found.specs, found.lineup = settled.specs, settled.lineup
+    _fit_copies(values, auto, found, warn, sizes)
+    if kind.workers and (env.get("max_copies") == 1 or found.own_count or not found.is_dense):
+        raise ConfigError(
+            f"{kind.__name__} needs to make its own number of copies of {config.env.name}, which reset at the next "
+            "step.\nUse one of rlpipe's algorithms, such as algorithm=ppo."
+        )
+    specs = with_critic_only(found.specs, config.network.critic_only)
+    _check_critic_only(config, kind, specs)
+    _check_reading(config, kind, specs, finds_mask, warn)
+    return specs, found.lineup
+
+
+def _shares_a_process(config: Experiment) -> bool:
+    """Whether some process will have two of the user's environments open."""
+    from rlpipe.sources.gym import is_told_count
+
+    if config.env.kind in ("atari", "minatar"):
+        return False
+    counts = config.cluster.num_envs_per_env_runner, min(config.evaluation.episodes, config.evaluation.max_copies)
+    return config.cluster.runtime == "inline" or (max(counts) > 1 and not is_told_count(config.env))
+
+
+def _tell_of(found: "Findings", config: Experiment, resumes: bool, warn: Warn) -> None:
+    from rlpipe.sources.gym import loses_batching
+
+    name = config.env.name
+    if found.running_statistics and not resumes:
+        raise ConfigError(found.running_statistics)
+    for leaf, its_type in found.unusable.items():
+        warn(f"the policy does not see {leaf}, a {its_type}. To use it, wrap the environment to give numbers there")
+    if config.env.action_mask == "auto" and found.unused_mask:
+        warn(f"{name} offers an action mask that this run ignores. To obey it, add env.action_mask={found.unused_mask}")
+    if config.cluster.num_envs_per_env_runner >= _MANY_COPIES and not found.is_batched and loses_batching(config.env):
+        warn(
+            f"{name} has a batched simulator, but env.wrappers are for single environments, so its copies step one by "
+            "one. Wrappers from gymnasium.wrappers.vector keep it batched"
+        )
+
+
+def _fit_copies(values: dict[str, Any], auto: list[str], found: "Findings", warn: Warn, sizes: bool) -> None:
+    env, cluster, name = values["env"], values["cluster"], parse(EnvConfig, values["env"], "env").name
+    if found.is_batched and (count := found.own_count or env.get("kwargs", {}).get("num_envs")):
+        cluster["num_envs_per_env_runner"] = count
+    agents = found.lineup.size()  # the setting counts agents, in a whole number of copies
+    cluster["num_envs_per_env_runner"] = max(1, cluster["num_envs_per_env_runner"] // agents) * agents
+    if found.only_one and not (found.is_batched and cluster["runtime"] == "ray"):
+        env["max_copies"] = 1
+        warn(
+            f"{name} runs as a single copy, because {found.only_one}. If one copy in each process is safe, this is "
+            "faster: cluster=local cluster.num_envs_per_env_runner=1 evaluation.max_copies=1"
+        )
+    is_single = not found.is_batched and env["kind"] != "pettingzoo"
+    if "env.threaded" in auto and is_single and copies.waits(found) and env.get("max_copies") != 1:
         env["threaded"] = True
-        warn(f"{config.env.name} mostly waits, so its copies get threads. If they share state: env.threaded=false")
-    if sizes and config.cluster.fit_to_env:
-        fit_sizes(values, config, found, warn)
-    return spec, 1
+        warn(f"{name} mostly waits, so its copies get threads. If they share state: env.threaded=false")
+    copies.keep_to_limit(values, parse(Experiment, values), found, warn)
+    if cluster.get("fit_to_env", True) and env["kind"] != "pettingzoo":
+        copies.fit_to_many(values, parse(Experiment, values), found, warn)
+        if sizes:
+            copies.fit_sizes(values, parse(Experiment, values), found, warn)
 
 
-def _check_reading(config: Experiment, kind: type["BaseAlgorithm"], spec: EnvSpec, is_auto: bool, warn: Warn) -> None:
+def _check_critic_only(config: Experiment, kind: type["BaseAlgorithm"], specs: dict[str, EnvSpec]) -> None:
+    if (config.network.critic_only or config.env.global_state) and not kind.has_critic:
+        key = "network.critic_only" if config.network.critic_only else "env.global_state"
+        raise ConfigError(f"{key} needs an algorithm with a critic.\nUse algorithm=ppo, sac or apex_dpg.")
+    keys = sorted({"/".join(map(str, part.path)) for spec in specs.values() for part in spec.parts} - {""})
+    for key in config.network.critic_only:
+        if not any(f"{leaf}/".startswith(f"{key}/") for leaf in keys):
+            cure = suggest(key, keys) if keys else "Give the environment a Dict observation."
+            raise ConfigError(f"network.critic_only names {key}, which is no key of the observations.\n{cure}")
+    for spec in specs.values():
+        read = {part.name for part in spec.for_actor().parts}
+        if not read - {spec.action_mask} or (spec.action_mask and spec.action_mask not in read):
+            raise ConfigError(
+                "network.critic_only takes away what the actor needs.\nLeave it the action mask, and at least one key."
+            )
+
+
+def _check_reading(
+    config: Experiment, kind: type["BaseAlgorithm"], specs: dict[str, EnvSpec], is_auto: bool, warn: Warn
+) -> None:
     """Check the settings that name something in the observations. `is_auto` is about `env.action_mask`."""
-    if is_auto and not spec.action_mask and spec.actions.choices and spec.has_mask_key:
+    if is_auto and any(not spec.action_mask and spec.actions.choices and spec.has_mask_key for spec in specs.values()):
         warn(f"{kind.__name__} ignores the observation's action_mask. Those that obey it include ppo and apex_dqn")
-    names, scaled = [part.name for part in spec.parts], config.network.normalize
+    names, scaled = [part.name for spec in specs.values() for part in spec.parts], config.network.normalize
     if isinstance(scaled, list) and (unknown := [name for name in scaled if name not in names]):
         raise ConfigError(f"network.normalize names {unknown[0]}, which is no leaf.\n{suggest(unknown[0], names)}")
 
 
-def waits(found: "Probe") -> bool:
-    return found.step_s > _SLOW_STEP_S and found.step_cpu_s < _MOST_CPU_SHARE * found.step_s
-
-
-def fit_sizes(values: dict[str, Any], config: Experiment, found: "Probe", warn: Warn) -> None:
-    """Lower the counts and raise the timeout in `values`, where the environment is too slow or heavy for them."""
-    cluster, side_by_side = config.cluster, values["env"].get("threaded")
-    copies, length = cluster.num_envs_per_env_runner, cluster.rollout_fragment_length
-    evaluating = min(config.evaluation.episodes, config.evaluation.max_copies)
-    if found.bytes_per_copy and not cluster.address:
-        room = int(_MEMORY_SHARE * machine.memory_bytes() / found.bytes_per_copy)
-        if cluster.num_env_runners * copies + evaluating > room:
-            evaluating = min(evaluating, max(1, room // 4))
-            copies = min(copies, max(1, (room - evaluating) // max(1, cluster.num_env_runners)))
-    if found.step_s > _SLOW_STEP_S:
-        steps = int(_LONGEST_FRAGMENT_S / found.step_s)  # one after the other
-        if not side_by_side:
-            copies = min(copies, max(_FEWEST_COPIES, steps // length))
-        length = min(length, max(_SHORTEST_FRAGMENT, steps // (1 if side_by_side else copies)))
-    longest_call_s = found.step_s * (length if side_by_side else max(length * copies, evaluating))
-    timeout_s = math.ceil(_PATIENCE * longest_call_s) if found.step_s > _SLOW_STEP_S else 0
-    fitted: dict[tuple[str, str], Any] = {
-        ("cluster", "num_envs_per_env_runner"): (cluster.num_envs_per_env_runner, copies),
-        ("cluster", "rollout_fragment_length"): (cluster.rollout_fragment_length, length),
-        ("cluster", "timeout_s"): (cluster.timeout_s, max(cluster.timeout_s, timeout_s)),
-        ("evaluation", "max_copies"): (min(config.evaluation.episodes, config.evaluation.max_copies), evaluating),
-    }
-    changes = {key: new for key, (old, new) in fitted.items() if new != old}
-    for (section, name), value in changes.items():
-        values[section][name] = value
-    if changes:
-        weight = f" and {found.bytes_per_copy / 1e9:.2g} GB a copy" if found.bytes_per_copy else ""
-        listed = " ".join(f"{section}.{name}={value:g}" for (section, name), value in changes.items())
-        warn(
-            f"{config.env.name} takes {found.step_s:.2g} s a step{weight}, so this run uses {listed}. "
-            "cluster.fit_to_env=false keeps your own"
-        )
-
-
-def check_evaluation_env(config: Experiment, spec: EnvSpec) -> None:
+def check_evaluation_env(config: Experiment, specs: dict[str, EnvSpec]) -> None:
+    from rlpipe.acting.check import describe
     from rlpipe.runtime.evaluators import opponent_of
-    from rlpipe.sources.games import Games
-    from rlpipe.sources.vector import Envs
 
     env = config.evaluation.env_like(config.env)
-    opponent_of(env, config.evaluation, spec)
-    if config.evaluation.env:
-        with contextlib.closing(Games(env, 1) if env.is_game else Envs(env, 1)) as envs:
-            if difference := spec.difference(envs.spec):
-                raise ConfigError(
-                    f"the environment of evaluation.env has other spaces than the training one: {difference}.\n"
-                    "Change only what leaves the observations' shapes and the actions as they are."
-                )
+    opponent_of(env, config.evaluation, specs)
+    if config.evaluation.env and (difference := difference_of(specs, describe(env).specs)):
+        raise ConfigError(
+            f"the environment of evaluation.env has other spaces than the training one: {difference}.\n"
+            "Change only what leaves the observations' shapes and the actions as they are."
+        )

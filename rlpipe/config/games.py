@@ -1,23 +1,27 @@
-"""Fits a run to a game of several agents, and refuses what cannot play one."""
+"""Fits a run to a game of several agents."""
 
+import glob
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlpipe.spec.config import EnvConfig, Experiment, parse
+import numpy as np
+
+from rlpipe.config.teams import are_opposed, teams_in
+from rlpipe.spec.config import EnvConfig, parse
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.store.buckets import is_url
 
 if TYPE_CHECKING:
-    from rlpipe.algorithms.base import BaseAlgorithm
-    from rlpipe.sources.game_probe import GameProbe
+    from rlpipe.acting.check import Findings
 
 Warn = Callable[[str], None]
 
 _SHAPING = "conv_filters", "halve_images", "subtract_background", "_target_"
 _BOARD_KERNEL = 4
 _FAINTEST = 0.02  # the discount of a reward at an episode's first move
+_LARGEST_STATE = 4096  # numbers. A larger global state is usually a picture of the whole world.
 
 
 def locate_opponent(evaluation: Any) -> None:
@@ -27,57 +31,58 @@ def locate_opponent(evaluation: Any) -> None:
         evaluation["opponent"] = str(Path(name).expanduser().absolute())
 
 
-def check_can_play(config: Experiment, kind: type["BaseAlgorithm"]) -> None:
-    from rlpipe.algorithms.agent57 import Agent57
-
-    if kind.workers or issubclass(kind, Agent57):
-        raise ConfigError(f"{kind.__name__} cannot play several agents.\nUse algorithm=apex_dqn, r2d2 or ppo.")
-    if config.transport.kind == "redis" or config.cluster.inference == "central":
-        raise ConfigError(
-            "env=pettingzoo needs runners that hold the network and answer through Ray.\n"
-            "Use transport=ray and cluster.inference=local."
-        )
-    if config.replay.demonstrations is not None:
-        raise ConfigError("env=pettingzoo cannot learn from demonstrations.\nLeave replay.demonstrations at null.")
-
-
-def fit_to_game(values: dict[str, Any], auto: list[str], warn: Warn) -> "GameProbe":
-    """Play the game, and settle in `values` what depends on it."""
-    from rlpipe.sources.game_probe import probe_game
-
-    env, cluster = values["env"], values["cluster"]
-    found = probe_game(config := parse(EnvConfig, env, "env"))
-    if config.action_mask == "auto" and found.has_mask_in_info and not found.spec.action_mask:
-        env["action_mask"] = "info"
-        found = probe_game(parse(EnvConfig, env, "env"))
-    if "env.self_play" in auto:
-        env["self_play"] = found.competes is not False
-        if found.competes is None:
-            warn(
-                f"random play does not show whether the two agents of {config.name} compete, and this run takes it "
-                "that they do. If they are a team: env.self_play=false"
-            )
-    if env.get("self_play") and len(found.agents) != 2:
-        raise ConfigError(
-            f"env.self_play is for two players, and {config.name} has {len(found.agents)}.\nUse env.self_play=false."
-        )
+def fit_to_game(values: dict[str, Any], auto: list[str], found: "Findings", warn: Warn) -> None:
+    """Settle in `values` what depends on the game."""
+    env = values["env"]
+    config = parse(EnvConfig, env, "env")
+    if found.patterns:
+        env["policies"] = found.patterns
+    if found.most_agents and config.max_agents is None:
+        env["max_agents"] = 2 * found.most_agents
+    if "env.global_state" in auto:
+        env.setdefault("global_state", 0 < found.state_size <= _LARGEST_STATE)
+    _find_rivals(env, config, found, "env.self_play" in auto, warn)
     if env.get("self_play") and config.pool_size and not values["evaluation"]["every_env_steps"]:
         warn("a policy joins self-play's pool when it is evaluated, so without evaluation.every_env_steps none does")
-    _warn_of_returns(values, found, config.name, warn)
-    _fit_network(values["network"], found.spec)
-    # It counts streams: a whole number of games, and at least one.
-    cluster["num_envs_per_env_runner"] = max(1, cluster["num_envs_per_env_runner"] // len(found.agents)) * len(
-        found.agents
-    )
-    return found
+    _warn_of_discount(values, found, config.name, warn)
+    _fit_network(values["network"], found.specs)
 
 
-def _warn_of_returns(values: dict[str, Any], found: "GameProbe", name: str, warn: Warn) -> None:
-    if found.sums_to_zero and not values["env"].get("self_play"):
-        warn(
-            f"the returns of {name} sum to 0, so the team's return will show no progress, and the best policy is "
-            "just the latest. Only two players, under env.self_play, are rated"
+def _find_rivals(env: dict[str, Any], config: EnvConfig, found: "Findings", may_self_play: bool, warn: Warn) -> None:
+    """Two rivals who share a policy get self-play. Other rivals are written down as `env.teams`."""
+    lineup, name = found.lineup, config.name
+    returns, seats = np.array(found.returns).reshape(-1, len(lineup.agents)), len(lineup.agents)
+    suits_self_play = seats == 2 and len(found.specs) == 1
+    if config.self_play and not suits_self_play:
+        raise ConfigError(
+            f"env.self_play is for two players who share a policy, and {name} has {seats} with {len(found.specs)}.\n"
+            "Use env.self_play=false."
         )
+    if config.self_play or seats == 1 or (config.teams != "auto" and not (suits_self_play and may_self_play)):
+        return
+    if config.teams != "auto":
+        env["self_play"] = lineup.has_rivals
+        return
+    if seats == 2:
+        competes = are_opposed(np.nan_to_num(returns))
+        if competes is None and may_self_play:
+            warn(
+                f"random play does not show whether the two agents of {name} compete, and this run takes it "
+                "that they do. If they are a team: env.self_play=false"
+            )
+        teams = [[0], [1]] if competes or (competes is None and may_self_play) else [[0, 1]]
+    elif (teams := teams_in(returns)) is None:  # type: ignore[assignment]
+        warn(f"random play does not show whether any agents of {name} compete. If some do, list them under env.teams")
+        return
+    if suits_self_play and may_self_play:
+        env["self_play"] = len(teams) > 1
+    elif len(teams) > 1:
+        is_listed = lineup.crowd == 1
+        of_seat = [[glob.escape(agent)] if is_listed else found.patterns[agent] for agent in lineup.agents]
+        env["teams"] = [[pattern for seat in team for pattern in of_seat[seat]] for team in teams]
+
+
+def _warn_of_discount(values: dict[str, Any], found: "Findings", name: str, warn: Warn) -> None:
     gamma, turns = values["algorithm"].get("gamma"), found.turns_to_reward
     if isinstance(gamma, float) and gamma**turns < _FAINTEST:
         warn(
@@ -86,11 +91,11 @@ def _warn_of_returns(values: dict[str, Any], found: "GameProbe", name: str, warn
         )
 
 
-def _fit_network(network: dict[str, Any], spec: EnvSpec) -> None:
+def _fit_network(network: dict[str, Any], specs: dict[str, EnvSpec]) -> None:
     """`small_cnn` has too few filters for a board's patterns: it would squeeze one of 3x3 into 16 numbers."""
     from rlpipe.networks.convolutions import LARGEST_GRID
 
-    sides = [side for part in spec.parts if part.kind == "image" for side in part.shape[:2]]
+    sides = [side for spec in specs.values() for part in spec.parts if part.kind == "image" for side in part.shape[:2]]
     if network["encoder"] != "auto" or any(map(network.get, _SHAPING)) or max(sides, default=0) > LARGEST_GRID:
         return
     if min(sides, default=0) > _BOARD_KERNEL:

@@ -75,7 +75,11 @@ def check_memory(config: Experiment, algorithm: BaseAlgorithm, module: nn.Module
             "Lower cluster.num_env_runners, or use cluster=inline."
         )
     needs = [_replay(algorithm, config), _network(_bytes_of(module), _copies(algorithm, config), config)]
-    if config.replay.demonstrations is not None and isinstance(algorithm, OffPolicy):
+    if (
+        config.replay.demonstrations is not None
+        and isinstance(algorithm, OffPolicy)
+        and not isinstance(config.env.policies, dict)
+    ):
         needs.append(_demonstrations(algorithm, config))
     if (total := processes + sum(need.nbytes for need in needs)) > memory:
         raise _refusal(needs, processes)

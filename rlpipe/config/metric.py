@@ -2,15 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import Generator
 
 import numpy as np
 
-from rlpipe.sources.games import Games
-from rlpipe.sources.info import SUCCESS, successes, values_in
-from rlpipe.sources.vector import Envs
+from rlpipe.acting.driver import Driver, Observer
+from rlpipe.acting.players import RandomPlayer
+from rlpipe.sources.info import SUCCESS
+from rlpipe.sources.opening import open_source
 from rlpipe.spec.config import EnvConfig, Experiment
 from rlpipe.spec.errors import ConfigError, RunError
+from rlpipe.spec.turns import Step
 
 _MOST_SECONDS, _MOST_EPISODES = 3.0, 200  # of random play
 
@@ -40,38 +41,23 @@ def check_metric(config: Experiment) -> None:
         )
 
 
+class _Search(Observer):
+    def __init__(self, key: str) -> None:
+        self._key, self.has_key, self.episodes = key, False, 0
+
+    def observe(self, step: Step) -> None:
+        self.has_key |= any(turns.info[self._key][0].any() for turns in step.turns if self._key in turns.info)
+        self.episodes += 0 if step.ended is None else len(step.ended.copy)
+
+
 def _episodes_without(key: str, env: EnvConfig) -> int:
     """How many episodes of random play have ended, or 0 if any step gave the key where the run reads it."""
-    play, deadline, episodes = _play_game if env.is_game else _play, time.monotonic() + _MOST_SECONDS, 0
+    search, deadline = _Search(key), time.monotonic() + _MOST_SECONDS
     # A fault of the environment is left to the run, which has its own remedies.
-    with contextlib.suppress(RunError), contextlib.closing(play(key, env)) as steps:
-        for has_key, has_ended in steps:
-            if has_key:
-                return 0
-            episodes += has_ended
-            if episodes >= _MOST_EPISODES or time.monotonic() > deadline:
-                return episodes
+    with contextlib.suppress(RunError), contextlib.closing(open_source(env, 1)) as source:
+        for _ in Driver(source, RandomPlayer(source, np.random.default_rng(0)), [search]).play(0):
+            if search.has_key or (key == SUCCESS and source.tells_success):
+                break
+            if search.episodes >= _MOST_EPISODES or time.monotonic() > deadline:
+                return search.episodes
     return 0
-
-
-def _play(key: str, env: EnvConfig) -> Generator[tuple[bool, bool], None, None]:
-    """For each step, whether it gave the key, and whether it ended an episode."""
-    rng = np.random.default_rng(0)
-    with contextlib.closing(Envs(env, 1)) as envs:
-        obs = envs.reset(0)
-        while True:
-            step = envs.step(envs.spec.actions.random(rng, 1, envs.spec.mask_in(obs)))  # type: ignore[arg-type]
-            counted = step.done | (key not in env.final_info_keys)
-            has_key = any(len(copies) for _, copies, _ in values_in(step.info, [key], counted))
-            yield has_key or (key == SUCCESS and successes(step.info) is not None), bool(step.done[0])
-            obs = envs.reset(int(rng.integers(2**30))) if step.done[0] else step.obs
-
-
-def _play_game(key: str, env: EnvConfig) -> Generator[tuple[bool, bool], None, None]:
-    rng = np.random.default_rng(0)
-    with contextlib.closing(Games(env, 1)) as games:
-        turns = games.reset(0)
-        while True:
-            turns = games.step(games.random_actions(turns, np.arange(len(turns)), rng))
-            counted = np.flatnonzero(turns.done | (key not in env.final_info_keys))
-            yield bool(turns.info_at(counted, [key])), bool(turns.ended)

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rlpipe.spec.config import EnvConfig
-from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.targets import Given, holders_in, import_target, targets_in
 
 
@@ -29,28 +27,3 @@ def check_travels(values: Mapping[str, Any]) -> None:
     for _, target in targets_in(values):
         if isinstance(target, Given):
             target.pack()
-
-
-def check_makes_copies(config: EnvConfig) -> None:
-    """With `env=lambda: maze`, all of a runner's copies would step one environment, and train on nonsense."""
-    if not isinstance(config.target, Given) or isinstance(config.target.load(), type):
-        return
-    from rlpipe.sources.faults import creating
-    from rlpipe.sources.gym import single_maker
-    from rlpipe.sources.restarts import Restarting
-    from rlpipe.sources.zoo import Game, make_game
-
-    def make(index: int) -> Game | Restarting:
-        if config.is_game:
-            return make_game(config, vector_index=index)
-        return Restarting(lambda: single_maker(config)(vector_index=index), limit=0)
-
-    with creating(config.name):
-        first, second = make(0), make(1)
-    first.close()
-    if first.env.unwrapped is second.env.unwrapped:
-        raise ConfigError(
-            f"the factory {config.target} returns the same environment each time, and a run needs many.\n"
-            "Make a new one inside it, as in env=lambda: Maze()."
-        )
-    second.close()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlpipe.config import environment, games, machine, room
 from rlpipe.config.callbacks import check_callbacks
-from rlpipe.config.own_code import bring_along, check_makes_copies, check_travels
+from rlpipe.config.own_code import bring_along, check_travels
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runtime.loggers.wandb_login import find_login
 from rlpipe.sources.watchdog import watching
@@ -18,6 +18,7 @@ from rlpipe.spec.config import Experiment, parse
 from rlpipe.spec.errors import ConfigError, describe
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.job import Job, allow_imports_from, in_work_dir
+from rlpipe.spec.lineup import of_all
 from rlpipe.spec.secrets import without_password
 from rlpipe.spec.targets import LOCAL
 from rlpipe.spec.variables import REFERENCE, hidden, hiding, references_in, resolved, values_of
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 _TRIAL_BATCH = 3
 _MOST_AUTO_RUNNERS = 4  # more would only wait for one learner
 _MOST_AUTO_THREADS = 4
-_AUTO_CAPACITY = 200_000
+_AUTO_CAPACITY, _MOST_AUTO_CAPACITY = 200_000, 10**9
 _ROWS_PER_ENV = 256  # of an automatic replay: some fragments and items from each environment
 
 Warn = Callable[[str], None]
@@ -80,7 +81,7 @@ def _checked(
 ) -> Job:
     fit_capacity = isinstance(values.get("replay"), dict) and values["replay"].get("capacity") == "auto"
     if fit_capacity:
-        values["replay"]["capacity"] = _AUTO_CAPACITY
+        values["replay"]["capacity"] = _MOST_AUTO_CAPACITY  # until the spaces are known
     fit_threads = isinstance(values.get("cluster"), dict) and values["cluster"].get("num_threads_per_learner") == "auto"
     url = _fill_in(values, resumes_in or str(Path.cwd()))
     transport_url = _take_password(values)
@@ -104,6 +105,8 @@ def _checked(
     check_callbacks(config.callbacks, warn)
 
     # These load torch, which the mistakes above need not wait for.
+    from torch.nn import ModuleList
+
     from rlpipe.algorithms.base import algorithm_class, parse_algorithm
     from rlpipe.algorithms.modules import get_weights
     from rlpipe.config.memory import algorithm_that_fits, check_memory, module_that_fits
@@ -124,33 +127,37 @@ def _checked(
     if on_this_machine:
         room.check_gpus(config.cluster, warn)
     with in_work_dir(config.work_dir), watching(config.cluster.timeout_s):
-        spec, num_agents = environment.fit_to_env(
+        specs, lineup = environment.fit_to_env(
             values, auto, warn, resumes=resumes_in is not None, sizes=on_this_machine
         )
         config = parse(Experiment, values)
-        check_makes_copies(config.env)
-        environment.check_evaluation_env(config, spec)
+        environment.check_evaluation_env(config, specs)
         check_metric(config)
-    algorithm = algorithm_that_fits(kind, settings, spec, config)
-    row_bytes = algorithm.replay_bytes_per_step(config.replay)
+    algorithms = {policy: algorithm_that_fits(kind, settings, spec, config) for policy, spec in specs.items()}
+    largest = max(algorithms, key=lambda policy: algorithms[policy].replay_bytes_per_step(config.replay))
     if fit_capacity:
+        row_bytes = algorithms[largest].replay_bytes_per_step(config.replay)
         fitting = min(auto_capacity(config.cluster.num_envs), machine.memory_bytes() // 4 // max(1, row_bytes))
         values["replay"]["capacity"] = max(fitting, 2 * config.replay.learning_starts)
-    module = module_that_fits(algorithm, config, on_this_machine)
-    if fit_threads and alone and _shares_cores_well(algorithm, module, config):
+    modules = {policy: module_that_fits(algorithm, config, on_this_machine) for policy, algorithm in algorithms.items()}
+    if fit_threads and alone and _shares_cores_well(algorithms[largest], modules[largest], config):
         values["cluster"]["num_threads_per_learner"] = _threads(machine.num_cores(), config.cluster.num_learners)
     config = parse(Experiment, values)
-    memory = check_memory(config, algorithm, module) if on_this_machine else 0
-    algorithm.check(config)
-    if config.replay.demonstrations is not None:
-        _check_demonstrations(algorithm, config, warn)
-    _check_decisions(algorithm)
-    check_training(algorithm, module)
-    weights = _initial_weights(config, first, get_weights(module)) if first else None
-    size = sum(parameter.numel() for parameter in module.parameters())
+    everything = ModuleList(modules.values())
+    memory = check_memory(config, algorithms[largest], everything) if on_this_machine else 0
+    for policy, algorithm in algorithms.items():
+        own = Job(config, specs, 0, lineup=lineup).for_policy(policy).config
+        algorithm.check(own)
+        if config.replay.demonstrations is not None:
+            _check_demonstrations(algorithm, own, warn)
+        _check_decisions(algorithm)
+        check_training(algorithm, modules[policy])
+    fresh = of_all({policy: get_weights(module) for policy, module in modules.items()}) if first else {}
+    weights = _initial_weights(config, first, fresh) if first else None
+    size = sum(parameter.numel() for parameter in everything.parameters())
     return Job(
         config,
-        spec,
+        specs,
         size,
         weights,
         export_registration(config.env, evaluation_env),
@@ -160,7 +167,7 @@ def _checked(
         url=url,
         resumes=resumes_in is not None,
         memory_bytes=memory,
-        num_agents=num_agents,
+        lineup=lineup,
     )
 
 

@@ -123,20 +123,21 @@ def _check_may_change(key: str) -> None:
 
 
 def _check_fit(job: Job, saved: Checkpoint) -> None:
-    from rlpipe.algorithms.base import Algorithm, make_algorithm
-    from rlpipe.algorithms.modules import get_weights, make_module
+    from rlpipe.algorithms.base import Algorithm
+    from rlpipe.algorithms.modules import algorithms_of, fresh_weights
     from rlpipe.learning.learner import Learner
 
     cure = "Resume without that override, or start a new run."
-    if job.spec != saved.spec:
+    if job.specs != saved.specs:
         raise ConfigError(f"the spaces of {job.config.env.name} are not those that the run was trained on.\n{cure}")
-    algorithm = make_algorithm(job.config.algorithm, job.spec, job.config.network)
-    if difference := first_difference(get_weights(make_module(algorithm)), saved.snapshot.weights):
+    if difference := first_difference(fresh_weights(job), saved.snapshot.weights):
         raise ConfigError(f"the overrides change the network's shape. In the checkpoint, {difference}.\n{cure}")
-    if isinstance(algorithm, Algorithm):
+    for policy, algorithm in algorithms_of(job).items():
+        if not isinstance(algorithm, Algorithm):
+            continue
         try:
             if job.config.plain()["algorithm"].get("optimizer") != saved.config["algorithm"].get("optimizer"):
                 raise ValueError("it is of another kind")
-            Learner(algorithm, 0).set_state(saved.snapshot, is_blank=False)
+            Learner(algorithm, 0).set_state(saved.snapshot.of(policy), is_blank=False)
         except (KeyError, ValueError, RuntimeError) as error:
             raise ConfigError(f"the checkpoint's optimiser does not fit these settings: {error}.\n{cure}") from error

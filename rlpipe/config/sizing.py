@@ -70,6 +70,7 @@ def measure(job: Job, seconds: float) -> Costs:
     torch.set_num_threads(config.cluster.num_threads_per_learner)
     source = _TimedRunner(job)
     loop = LearnerLoop(job, source)
+    trainees = loop.trainees.values()
 
     def to_next_fragment() -> tuple[int, float]:
         """Both ends of the measurement lie just after a fragment, so that it holds whole cycles."""
@@ -79,7 +80,7 @@ def measure(job: Job, seconds: float) -> Costs:
         return counters.env_steps, counters.time_s
 
     try:
-        while loop.learner.updates < _SETTLING_UPDATES:
+        while min(trainee.learner.updates for trainee in trainees) < _SETTLING_UPDATES:
             loop.advance(0.05)
         first_step, start = to_next_fragment()
         source.seconds = source.cpu_seconds = source.bytes_sent = 0.0
@@ -94,8 +95,10 @@ def measure(job: Job, seconds: float) -> Costs:
         source.seconds / steps,
         (end - start - source.seconds) / steps,
         source.bytes_sent / steps,
-        loop.feed.nbytes / loop.feed.env_steps if config.replay.enabled else 0,
-        sum(array.nbytes for array in loop.learner.get_weights().values()),
+        sum(each.feed.nbytes for each in trainees) / sum(each.feed.env_steps for each in trainees)
+        if config.replay.enabled
+        else 0,
+        sum(array.nbytes for each in trainees for array in each.learner.get_weights().values()),
         cpu / (end - start - source.seconds),
     )
 

@@ -214,7 +214,7 @@ def _runs_read(values: Values) -> dict[str, str]:
 
 def _rehearse(config: Experiment, dry_run: bool, warn: Callable[[str], None]) -> int:
     """Find here, for free, the mistakes that the cluster would. Returns the replay's bytes."""
-    from rlpipe.algorithms.base import make_algorithm
+    from rlpipe.algorithms.modules import algorithms_of
 
     values = config.model_dump(mode="json")
     if dry_run and is_url(config.init_from):  # reading it would take credentials
@@ -225,8 +225,9 @@ def _rehearse(config: Experiment, dry_run: bool, warn: Callable[[str], None]) ->
         values["transport"] = {"kind": "ray"}
         values["cluster"]["num_env_runners"] = max(config.cluster.num_env_runners, config.cluster.num_learners)
     job = preflight.prepare(values, {}, warn, on_this_machine=False)
-    algorithm = make_algorithm(job.config.algorithm, job.spec, job.config.network)
-    return config.replay.capacity * algorithm.replay_bytes_per_step(job.config.replay)
+    return config.replay.capacity * max(
+        each.replay_bytes_per_step(job.config.replay) for each in algorithms_of(job).values()
+    )
 
 
 def _remote_overrides(

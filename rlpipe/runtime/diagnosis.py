@@ -94,7 +94,7 @@ class Diagnosis:
                 ),
             )
             return
-        if len(self._recent) < _FEWEST_EPISODES or config.env.self_play:  # which trains against other opponents
+        if len(self._recent) < _FEWEST_EPISODES or config.env.has_rivals:  # such a run trains against other opponents
             return
         if (config.evaluation.metric, config.evaluation.mode) != ("return", "max"):  # `best` need not be the highest
             return

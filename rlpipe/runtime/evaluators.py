@@ -1,14 +1,19 @@
-"""The evaluator for an environment, and the opponent that `evaluation.opponent` names."""
+"""Builds the evaluator of a run or of a saved policy, with the opponent that `evaluation.opponent` names."""
 
 import functools
+from collections.abc import Mapping
 
-from rlpipe.acting.evaluator import BaseEvaluator, Evaluator
-from rlpipe.acting.game_evaluator import GameEvaluator
-from rlpipe.acting.players import FunctionPlayer, MakePlayer, saved_player
+from rlpipe.acting.evaluator import Evaluator, copies_for
+from rlpipe.acting.network_player import Networks
+from rlpipe.acting.players import FunctionPlayer, MakePlayer
 from rlpipe.algorithms.base import BaseAlgorithm
-from rlpipe.runtime.rebuild import Randomness, algorithm_from
+from rlpipe.runtime.rebuild import Randomness, algorithms_from
+from rlpipe.sources.base import Source
+from rlpipe.sources.opening import open_source
 from rlpipe.spec.config import EnvConfig, EvaluationConfig
 from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.job import Stream, derive_seed, seed_global_generators
+from rlpipe.spec.lineup import difference_of
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.targets import import_target
 from rlpipe.store.checkpoints import load_checkpoint
@@ -16,19 +21,30 @@ from rlpipe.store.checkpoints import load_checkpoint
 _KEY = "evaluation.opponent"
 
 
-def make_evaluator(algorithm: BaseAlgorithm, env: EnvConfig, config: EvaluationConfig, seed: int = 0) -> BaseEvaluator:
-    if not env.is_game:
-        return Evaluator(algorithm, env, config, seed)
-    return GameEvaluator(algorithm, env, config, seed, opponent_of(env, config, algorithm.spec))
+def make_evaluator(
+    algorithms: Mapping[str, BaseAlgorithm],
+    env: EnvConfig,
+    config: EvaluationConfig,
+    seed: int = 0,
+    source: Source | None = None,
+    keeps_raw: bool = False,
+) -> Evaluator:
+    """`env` is the training environment's config, and `seed` is for what an environment's constructor draws."""
+    env, seed = config.env_like(env), derive_seed(seed, Stream.EVALUATION)
+    networks = Networks(algorithms, config.stochastic, config.epsilon)
+    opponent = opponent_of(env, config, {policy: algorithm.spec for policy, algorithm in algorithms.items()})
+    seed_global_generators(seed)
+    source = source or open_source(env, copies_for(config), seed=seed, evaluates=True, keeps_raw=keeps_raw)
+    return Evaluator(networks, source, env, config, opponent)
 
 
-def opponent_of(env: EnvConfig, config: EvaluationConfig, spec: EnvSpec) -> MakePlayer | None:
+def opponent_of(env: EnvConfig, config: EvaluationConfig, specs: Mapping[str, EnvSpec]) -> MakePlayer | None:
     if (name := config.opponent) is None:
         return None
-    if not env.self_play:
+    if not env.has_rivals:
         raise ConfigError(
-            f"{_KEY} is for games of two players who compete, and {env.name} is not played as one.\n"
-            "Leave it out, or use env=pettingzoo with env.self_play=true."
+            f"{_KEY} is for games whose players compete, and {env.name} is not played as one.\n"
+            "Leave it out, or use env=pettingzoo with env.self_play=true or with env.teams."
         )
     if not config.opponent_is_run:
         if not callable(function := import_target(_KEY, name)):
@@ -40,10 +56,9 @@ def opponent_of(env: EnvConfig, config: EvaluationConfig, spec: EnvSpec) -> Make
         saved = load_checkpoint(name)
     except ConfigError as error:
         raise ConfigError(f"{_KEY}: {error}") from error
-    if difference := saved.spec.difference(spec):
+    if difference := difference_of(saved.specs, specs):
         raise ConfigError(
             f"{_KEY}={name} was trained on other spaces than those of {env.name}: {difference}.\n"
             "Name a run of the same game."
         )
-    algorithm = algorithm_from(saved.config, saved.spec, saved.snapshot.counters)
-    return saved_player(algorithm, saved.snapshot.weights, Randomness.of(saved.config).stochastic)
+    return Networks(algorithms_from(saved), Randomness.of(saved.config).stochastic).load(saved.snapshot.weights).player

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlpipe.acting.env_runner import make_runner
-from rlpipe.algorithms.base import make_algorithm
+from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.algorithms.modules import algorithms_of
 from rlpipe.learning.loop import LearnerLoop
 from rlpipe.learning.sources import FragmentSource
 from rlpipe.learning.weight_sync import WeightSync
@@ -27,9 +27,7 @@ class InlineRunners:
     num_dropped = 0
 
     def __init__(self, job: Job) -> None:
-        self.runners = [
-            make_runner(job, index, job.restart_count) for index in range(job.config.cluster.num_env_runners)
-        ]
+        self.runners = [EnvRunner(job, index, job.restart_count) for index in range(job.config.cluster.num_env_runners)]
         self.num_healthy = len(self.runners)
         self._turns = cycle(self.runners)
         self._sync = WeightSync(job.config.cluster, lambda weights: weights)
@@ -50,6 +48,8 @@ class InlineWorkers:
         self._training = self._evaluating = False
         self._calls = ""
         self._pool: Pool = ()
+        self._lender: EnvRunner | None = None  # whose environment evaluations borrow, under env.max_copies=1
+        self._has_borrowed = False
 
     def wait_until_ready(self) -> None:
         config = self._config
@@ -58,9 +58,10 @@ class InlineWorkers:
         self._cleanup.callback(np.random.set_state, np.random.get_state())
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         self._loop, self._num_runners = self._build_loop()
-        algorithm = make_algorithm(config.algorithm, self._job.spec, config.network)
-        self._evaluator = make_evaluator(algorithm, config.env, config.evaluation, config.seed)
-        self._cleanup.callback(self._evaluator.close)
+        borrowed = self._lender.source if self._lender else None
+        self._evaluator = make_evaluator(algorithms_of(self._job), config.env, config.evaluation, config.seed, borrowed)
+        if not borrowed:
+            self._cleanup.callback(self._evaluator.close)
 
     def start(self, restore: Snapshot | None) -> None:
         if restore:
@@ -74,6 +75,9 @@ class InlineWorkers:
             evaluation = self._evaluator.advance(SLICE_S)
             self._evaluating = evaluation is None
             return evaluation
+        if self._lender and self._has_borrowed and self._training:
+            self._lender.restart_episodes()
+            self._has_borrowed = False
         self._loop.calls, self._loop.pool = self._calls, self._pool
         return self._loop.advance(SLICE_S) if self._training else None
 
@@ -82,9 +86,8 @@ class InlineWorkers:
         return []
 
     def evaluate(self, request: EvaluationRequest) -> None:
-        snapshot = request.snapshot
-        self._evaluator.start(snapshot.weights, request.seed, snapshot.counters, snapshot.pool, request.episodes)
-        self._evaluating = True
+        self._evaluator.start(request)
+        self._evaluating = self._has_borrowed = True
 
     def call_envs(self, calls: str) -> None:
         self._calls = calls
@@ -105,4 +108,6 @@ class InlineWorkers:
     def _build_loop(self) -> tuple[Any, int]:
         """The learner's loop, and how many env runners feed it."""
         source = self._cleanup.enter_context(contextlib.closing(self._source or InlineRunners(self._job)))
+        if self._config.env.max_copies == 1 and isinstance(source, InlineRunners):
+            (self._lender,) = source.runners
         return LearnerLoop(self._job, source), self._config.cluster.num_env_runners

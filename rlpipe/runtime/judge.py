@@ -20,7 +20,7 @@ from rlpipe.spec.errors import RunError
 from rlpipe.spec.job import Stream, derive_seed
 from rlpipe.spec.reports import Evaluation, EvaluationRequest, Score, Snapshot
 from rlpipe.spec.results import Results, Scorecard, no_episode_finishes, varies
-from rlpipe.store.best import Best
+from rlpipe.store.best import Champion
 
 # Shares of the env steps of training that may be spent on extra episodes.
 _COMPARISON_SHARE, _SCORE_SHARE = 0.2, 0.1
@@ -38,7 +38,7 @@ class Verdict:
     results: Results  # with the episodes that followed it
     has_reached_goal: bool
 
-    def record(self) -> dict[str, Any]:
+    def record(self, with_confirmation: bool = True) -> dict[str, Any]:
         """The row for evaluations.jsonl. A key that would be empty or 0 is left out."""
         evaluation, results = self.evaluation, self.results
         counters = dataclasses.asdict(results.snapshot.counters)
@@ -47,9 +47,10 @@ class Verdict:
             "lost_steps": counters.pop("lost_steps"),
             "lost_s": counters.pop("lost_s"),
             "agent_returns": evaluation.agent_returns,
+            "policy_returns": evaluation.policy_returns,
             "info": {key: mean if math.isfinite(mean) else None for key, mean in evaluation.info.items()},
             "num_failed_episodes": len(evaluation.failures),
-            "confirmation": results.episodes > len(evaluation.returns) and more,
+            "confirmation": with_confirmation and results.episodes > len(evaluation.returns) and more,
             "reached_goal": int(self.has_reached_goal),
         }
         record = counters | {"mean": evaluation.mean, "returns": evaluation.returns} | evaluation.duels
@@ -58,7 +59,7 @@ class Verdict:
 
 
 class Judge:
-    def __init__(self, config: Experiment, best: Best) -> None:
+    def __init__(self, config: Experiment, best: Champion) -> None:
         self._config, self._best, self._batch = config, best, config.evaluation.episodes
         self.scorecard = Scorecard(config.evaluation)
         self.is_hurried = False  # by an interrupt: it asks for no extra episodes
@@ -74,8 +75,9 @@ class Judge:
     def assess(self, snapshot: Snapshot) -> Decision[Verdict | None]:
         """Evaluate a policy, and make it the best if it is. None if not even its first episodes were played."""
         self._seeds = self._seeds_for(Stream.EVALUATION, snapshot.counters.env_steps)
-        results = Results(dataclasses.replace(snapshot, pool=()))
-        if not (played := (yield EvaluationRequest(snapshot, next(self._seeds), self._batch))):
+        # Self-play meets the pool once, for its rating. In other games with rivals, every episode's merit includes it.
+        results = Results(dataclasses.replace(snapshot, pool=()) if self._config.env.self_play else snapshot)
+        if not (played := (yield EvaluationRequest(snapshot, next(self._seeds), self._batch, self._best.side))):
             return None
         evaluation = self._add(results, played)
         elo = evaluation.duels.get("elo")
@@ -92,7 +94,7 @@ class Judge:
         if not (chosen := self._best.results):
             return None
         self._seeds = self._seeds_for(Stream.SCORING, 1 + env_steps)  # `rlpipe eval` has the index 0
-        fresh, spread = Results(chosen.snapshot), self.scorecard.merits
+        fresh, spread = Results(dataclasses.replace(chosen.snapshot, pool=())), self.scorecard.merits
         if not (first := (yield from self._play(fresh, max(2, self._batch)))):
             return None
         if not self.scorecard.has_finished_an_episode:
@@ -150,7 +152,10 @@ class Judge:
             return True
         if by_return and elo is not None and best.elo is not None:
             return elo >= best.elo
-        if not holder.episodes:  # it comes from before a resume, and only its mean return was saved
+        if holder.snapshot.pool != (pool := candidate.snapshot.pool):  # both must have met the same opponents
+            best.earlier_mean = best.mean
+            holder = best.results = Results(dataclasses.replace(holder.snapshot, pool=pool))
+        if not holder.episodes:  # then, and after a resume, only its mean return is known
             is_known = by_return and (self.is_hurried or self.scorecard.merits.is_noisy is False)
             if is_known or not (yield from self._play(holder, self._batch)):
                 return by_return and candidate.returns.mean() >= best.mean
@@ -188,7 +193,7 @@ class Judge:
         return self._batch * max(0, int(episodes / self._batch))
 
     def _play(self, results: Results, episodes: int) -> Decision[Evaluation | None]:
-        evaluation = yield EvaluationRequest(results.snapshot, next(self._seeds), episodes)
+        evaluation = yield EvaluationRequest(results.snapshot, next(self._seeds), episodes, self._best.side)
         return evaluation and self._add(results, evaluation)
 
     def _add(self, results: Results, evaluation: Evaluation) -> Evaluation:

@@ -12,7 +12,7 @@ from rlpipe.store.mirror import Mirror
 def last_words_for(job: Job) -> LastWords:
     """They can be pickled, because they hold only the names of the user's classes."""
     config = parse(Experiment, job.config.plain())
-    return functools.partial(_record_failure, Job(config, job.spec, job.num_parameters, url=job.url, token=job.token))
+    return functools.partial(_record_failure, Job(config, job.specs, job.num_parameters, url=job.url, token=job.token))
 
 
 def _record_failure(job: Job, reason: str) -> None:

@@ -204,6 +204,7 @@ def load_policy(
     run_dir: str | Path,
     checkpoint: str | int = "best",
     *,
+    agent: str | None = None,
     network: type | None = None,
     algorithm: type | None = None,
     core: type | None = None,
@@ -214,6 +215,7 @@ def load_policy(
     Args:
         run_dir: The run's folder or URL.
         checkpoint: "best" (the highest evaluation; a tie goes to the newer), "latest", or the step of a snapshot.
+        agent: Where the run has several policies, an agent that the wanted one plays, or that policy's name.
         network: The run's `Network` class, if it cannot be imported, as one from another script or a notebook.
         algorithm: The run's algorithm class, likewise.
         core: The class of the run's recurrent core, likewise.
@@ -228,7 +230,7 @@ def load_policy(
         ConfigError: There is no such checkpoint, or a class is missing, is not trusted or does not fit its weights.
     """
     targets = as_targets(network=network, algorithm=algorithm, core=core)
-    return policy_of(for_acting(run_dir, checkpoint, targets, trust))
+    return policy_of(for_acting(run_dir, checkpoint, targets, trust).for_agent(agent))
 
 
 def policy_of(saved: Checkpoint) -> Policy:

@@ -37,6 +37,11 @@ def evaluation_of(saved: Checkpoint) -> EvaluationConfig:
     return parse(EvaluationConfig, saved.config["evaluation"], "evaluation")
 
 
+def algorithms_from(saved: Checkpoint) -> dict[str, BaseAlgorithm]:
+    """One for each policy."""
+    return {policy: algorithm_from(saved.config, spec, saved.snapshot.counters) for policy, spec in saved.specs.items()}
+
+
 def algorithm_from(config: dict[str, Any], spec: EnvSpec, counters: Counters, **network: Any) -> BaseAlgorithm:
     """The algorithm of a saved config, with its clock at `counters` and with changes to its `network`.
 

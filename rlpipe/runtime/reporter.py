@@ -1,14 +1,16 @@
 """Turns the workers' progress into the rows of metrics.jsonl."""
 
-import dataclasses
 import math
+import re
 import time
 
 from rlpipe.spec import metrics
+from rlpipe.spec.lineup import prefix_of
 from rlpipe.spec.metrics import Row, Tally
-from rlpipe.spec.reports import Counters, Evaluation, Progress, Score
+from rlpipe.spec.reports import Counters, Evaluation, Progress
 
 EVAL_INFO_PREFIX = "evaluation/info/"
+_EVALUATION = re.compile(r"(policies/[^/]+/)?evaluation/")
 
 
 def is_optional(name: str) -> bool:
@@ -36,7 +38,7 @@ class Reporter:
         self._tally.episodes = int(row[metrics.EPISODES] or 0)
         self._tally.counts = {name: int(row[name] or 0) for name in metrics.EVENTS if name in row}
         if best > -math.inf:
-            self._gauges |= {name: value for name, value in row.items() if name.startswith("evaluation/")}
+            self._gauges |= {name: value for name, value in row.items() if _EVALUATION.match(name)}
             self._gauges[metrics.EVAL_BEST] = best
 
     def add_event(self, name: str) -> None:
@@ -49,6 +51,7 @@ class Reporter:
         self._gauges |= progress.gauges
 
     def add_evaluation(self, evaluation: Evaluation, env_steps: int, best: float) -> None:
+        self._gauges |= {prefix_of(name) + metrics.EVAL_RETURN: x for name, x in evaluation.policy_returns.items()}
         self.has_new_evaluation = True
         self._gauges |= {
             metrics.EVAL_RETURN: evaluation.mean,
@@ -64,8 +67,9 @@ class Reporter:
         self._gauges |= {f"evaluation/{name}": value for name, value in evaluation.duels.items()}
         self._gauges |= {f"{EVAL_INFO_PREFIX}{key}": mean for key, mean in evaluation.info.items()}
 
-    def add_score(self, score: Score) -> None:
-        self._gauges |= {metrics.SCORE_PREFIX + name: value for name, value in dataclasses.asdict(score).items()}
+    def add_gauges(self, values: Row) -> None:
+        """They stand in every row from the next one on."""
+        self._gauges |= values
 
     def add_logged(self, values: Row) -> None:
         """A callback's metrics join the last row, which may not be written yet, and all later ones."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from rlpipe.runtime.callbacks import Callbacks, Printed
 from rlpipe.runtime.decisions import Decision, Decisions
 from rlpipe.runtime.diagnosis import Diagnosis
-from rlpipe.runtime.judge import Judge, Verdict
+from rlpipe.runtime.jury import Jury, Ruling
 from rlpipe.runtime.last_words import last_words_for
 from rlpipe.runtime.loggers.threads import Loggers
 from rlpipe.runtime.reporter import Reporter
@@ -23,7 +23,6 @@ from rlpipe.spec.errors import ConfigError, DivergedError, RunError, SaveError, 
 from rlpipe.spec.job import Job
 from rlpipe.spec.metrics import Row
 from rlpipe.spec.reports import Counters, Evaluation, Progress, Snapshot, Workers
-from rlpipe.spec.rivals import Pool, Rival, joined
 from rlpipe.spec.variables import hidden
 from rlpipe.store.folder import RunFolder, Status
 from rlpipe.store.locks import TRIAL_EXIT_S, TRIAL_LOCK, locked
@@ -55,7 +54,7 @@ class Trial:
         self._make_workers = make_workers
         self._folder = RunFolder(job.config.run_dir)
         self._saver = Saver(job, self._warn)
-        self._judge = Judge(job.config, self._saver.best)
+        self._jury = Jury(job, self._saver.best)
         self._reporter = Reporter(job.config.cluster.num_env_runners)
         self._workers: Workers
         self._loggers: Loggers | None = None
@@ -66,7 +65,6 @@ class Trial:
         self._callbacks = Callbacks(job, self._reporter, self._warn, relays=not in_caller)
         self._diagnosis = Diagnosis(job.config, is_new=not job.resumes)
         self._calls_sent = ""
-        self._pool: Pool = ()
         self._last_state: Snapshot | None = None  # of a run that has stopped training
         self._restarts = self._losses_since_save = 0
         self._has_opened = self._started = self._stops_early = False
@@ -146,11 +144,11 @@ class Trial:
     def _recall(self) -> None:
         """On resume, learn from the history how noisy the task is, and whether its rewards have ever differed."""
         best = self._saver.best
-        if not best.results:
+        if not best.exists:
             return
         records = self._folder.last_rows("evaluations", _RECALLED_ROWS)
         for record in records:
-            self._judge.scorecard.recall(record)
+            self._jury.recall(record)
             self._diagnosis.recall(record.get("returns", []))
             if record.get("ranked_anew"):
                 break
@@ -166,10 +164,8 @@ class Trial:
             raise RunError(missing_states(self._job.storage))
         if state:
             self._tell_of_loss(state.counters)
-            room = self._config.env.pool_size * self._config.env.self_play
-            self._pool = self._pool or state.pool[max(0, len(state.pool) - room) :]
             state = dataclasses.replace(state, counters=state.counters.continued_to(self._reporter.counters))
-            self._judge.start_at(state.counters.env_steps)
+            self._jury.start_at(state)
             self._reporter.counters = state.counters
             self._saver.continue_from(state.counters.env_steps)
         restart_count = self._reporter.counters.env_steps + self._restarts
@@ -181,7 +177,7 @@ class Trial:
             self._saver.patiently(self._save_state)
         self._calls_sent = ""
         self._send_calls()
-        self._workers.set_pool(self._pool)
+        self._workers.set_pool(self._jury.training_pool)
         self._workers.start(state)
         self._started = True
         self._saved_at = self._progressed_at = time.monotonic()
@@ -245,7 +241,7 @@ class Trial:
         if self._has_reached_goal:
             self._stop("finished", "stop.eval_return", evaluate=False)
         if self._give_up_at == math.inf and self._folder.stop_requested:
-            self._judge.is_hurried = True
+            self._jury.hurry()
             self._stop("interrupted", "interrupted")
             self._ending = ("interrupted", "interrupted")
             self._give_up_at = time.monotonic() + _EVALUATION_AFTER_INTERRUPT_S
@@ -307,41 +303,35 @@ class Trial:
         if self._waiting and not self._decisions.is_busy:
             snapshot, self._waiting = self._waiting, None
             self._decisions.begin(self._evaluate(snapshot))
-        self._judge.is_behind = self._waiting is not None
+        self._jury.set_behind(self._waiting is not None)
 
     def _conclude(self, last: Snapshot | None) -> Decision[None]:
         if last:
             yield from self._evaluate(last)
-        if score := (yield from self._judge.score(self._reporter.counters.env_steps)):
-            self._reporter.add_score(score)
+        self._reporter.add_gauges((yield from self._jury.score(self._reporter.counters.env_steps)))
 
     def _evaluate(self, snapshot: Snapshot) -> Decision[None]:
-        if verdict := (yield from self._judge.assess(dataclasses.replace(snapshot, pool=self._pool))):
-            self._on_verdict(verdict)
+        if ruling := (yield from self._jury.assess(snapshot)):
+            self._on_ruling(ruling)
 
-    def _on_verdict(self, verdict: Verdict) -> None:
+    def _on_ruling(self, ruling: Ruling) -> None:
         if self._reporter.has_new_evaluation:  # each gets a row
             self._report(self._callbacks.on_report)
-        evaluation, snapshot, best = verdict.evaluation, verdict.results.snapshot, self._saver.best
-        counters = snapshot.counters
-        self._evaluated, self._has_reached_goal = (counters.env_steps, counters.updates), verdict.has_reached_goal
-        if evaluation.duels:
-            self._enrol(snapshot, evaluation.duels["elo"])
+        evaluation, counters, best = ruling.evaluation, ruling.snapshot.counters, self._saver.best
+        self._evaluated, self._has_reached_goal = (counters.env_steps, counters.updates), ruling.has_reached_goal
+        if self._jury.enrol(ruling):
+            self._workers.set_pool(self._jury.training_pool)
+            if self._ending and self._last_state:  # it was saved before this evaluation
+                with contextlib.suppress(SaveError):
+                    self._saver.save_state(dataclasses.replace(self._last_state, pool=self._jury.pool))
         self._saver.write("the best policy", best.save)
         self._reporter.add_evaluation(evaluation, counters.env_steps, best.mean)
-        self._saver.append("evaluations", verdict.record() | ({"ranked_anew": 1} if best.is_ranked_anew else {}))
+        self._reporter.add_gauges(self._jury.best_by_policy())
+        self._saver.append("evaluations", ruling.record | ({"ranked_anew": 1} if best.is_ranked_anew else {}))
         best.is_ranked_anew = False
         is_last = self._ending is not None and self._ending[0] == "finished"
         self._warnings += self._diagnosis.warnings(evaluation, best.mean, counters, is_last)
         self._callbacks.on_evaluation(evaluation)
-
-    def _enrol(self, snapshot: Snapshot, elo: float) -> None:
-        rival = Rival(snapshot.counters.env_steps, None if self._config.evaluation.opponent else elo, snapshot.weights)
-        self._pool = joined(self._pool, rival, self._config.env.pool_size)
-        self._workers.set_pool(self._pool)
-        if self._ending and self._last_state:  # it was saved before this evaluation
-            with contextlib.suppress(SaveError):
-                self._saver.save_state(dataclasses.replace(self._last_state, pool=self._pool))
 
     def _stop(self, status: Status, reason: str, evaluate: bool = True) -> None:
         if self._ending:
@@ -351,12 +341,13 @@ class Trial:
         for progress in self._workers.stop_training():
             self._record(progress)
         state = self._last_state = self._saver.patiently(functools.partial(self._save_state, is_last=True))
-        self._waiting, self._judge.is_behind = None, False
+        self._waiting = None
+        self._jury.set_behind(False)
         is_new = (state.counters.env_steps, state.counters.updates) != self._evaluated
         self._decisions.begin(self._conclude(Snapshot(state.counters, state.weights) if evaluate and is_new else None))
 
     def _save_state(self, is_last: bool = False) -> Snapshot:
-        state = dataclasses.replace(self._workers.checkpoint(is_last), pool=self._pool)
+        state = dataclasses.replace(self._workers.checkpoint(is_last), pool=self._jury.pool)
         self._saver.save_state(state)
         self._saver.write("callbacks", self._callbacks.save)
         self._saved_at = time.monotonic()

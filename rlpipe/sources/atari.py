@@ -8,9 +8,10 @@ from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.config import AtariProtocol, EnvConfig
 from rlpipe.spec.errors import ConfigError, suggest
 
+_FRAMES_PER_S = 60
 # Arguments that would break whole-episode returns, raw rewards or the replay's frame stacks.
 _FIXED: dict[str, Any] = {
     "reward_clipping": False,
@@ -27,15 +28,7 @@ def make_atari(config: EnvConfig, num_envs: int) -> AtariVectorEnv:
     assert protocol is not None
     if game not in roms.get_all_rom_ids():
         raise ConfigError(f"unknown Atari game {game}.\n{suggest(game, roms.get_all_rom_ids())}")
-    from_protocol: dict[str, Any] = {
-        "repeat_action_probability": protocol.sticky_actions,
-        "noop_max": protocol.noop_max,
-        "full_action_space": protocol.full_action_space,
-        "use_fire_reset": protocol.fire_on_reset,
-        "max_num_frames_per_episode": protocol.max_frames,
-        "frameskip": protocol.frame_skip,
-        "stack_num": protocol.frame_stack,
-    }
+    from_protocol = _from_protocol(protocol)
     for key in config.kwargs:
         if key in _FIXED or key in from_protocol:
             raise ConfigError(f"env.kwargs.{key} cannot be set on Atari.\nThe protocol is set under env.protocol.")
@@ -71,6 +64,46 @@ class SeparateGames(VectorEnv):
     def close_extras(self, **options: Any) -> None:
         for each in self.emulators:
             each.env.close()
+
+
+class FilmedGame(SeparateGames):
+    """ALE's vector environment cannot render, so a twin with the same seed and actions observes the whole screen."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        super().__init__(config, 1)
+        assert config.protocol is not None
+        self.metadata = {"render_fps": _FRAMES_PER_S / config.protocol.frame_skip}
+        screen: dict[str, Any] = {
+            "grayscale": False,
+            "img_height": 210,
+            "img_width": 160,
+            "stack_num": 1,
+            "num_threads": 1,
+        }
+        self._twin = AtariVectorEnv(config.game or "", 1, **_FIXED | _from_protocol(config.protocol) | screen)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        self._screen: Any = self._twin.reset(seed=seed)[0]
+        return super().reset(seed=seed)
+
+    def step(self, actions: Any) -> Any:
+        self._screen = self._twin.step(actions)[0]
+        return super().step(actions)
+
+    def render(self) -> Any:
+        return (self._screen[0, -1],)
+
+
+def _from_protocol(protocol: AtariProtocol) -> dict[str, Any]:
+    return {
+        "repeat_action_probability": protocol.sticky_actions,
+        "noop_max": protocol.noop_max,
+        "full_action_space": protocol.full_action_space,
+        "use_fire_reset": protocol.fire_on_reset,
+        "max_num_frames_per_episode": protocol.max_frames,
+        "frameskip": protocol.frame_skip,
+        "stack_num": protocol.frame_stack,
+    }
 
 
 def _joined(outcomes: list[Any]) -> tuple[Any, ...]:

@@ -1,17 +1,27 @@
 """Words an environment's faults for the user, whether it has one agent or several."""
 
 import contextlib
+import reprlib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import TracebackType
+from typing import Any
 
 import gymnasium
 import numpy as np
 
 from rlpipe.spec.errors import ConfigError, RunError, describe, users_traceback
-from rlpipe.spec.spaces import EnvSpec, Observation
 
 _BAD_ARGUMENTS = (TypeError, ValueError, KeyError, AssertionError, ImportError, gymnasium.error.Error)
+_RETURNS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
+
+
+class InterfaceError(RunError):
+    """The environment has broken its interface or its own mask, and would do so again."""
+
+
+class MaskError(RunError):
+    """Its message ends the sentence "the environment has a wrong action mask: ..."."""
 
 
 @contextlib.contextmanager
@@ -19,6 +29,8 @@ def creating(name: str) -> Iterator[None]:
     """Words an exception from an environment's module, constructor or wrappers, with its place and its traceback."""
     try:
         yield
+    except InterfaceError as error:
+        raise ConfigError(str(error)) from None
     except ConfigError as error:
         if error.__cause__ is None:
             raise
@@ -48,20 +60,25 @@ def with_traceback(message: str, error: BaseException) -> str:
     return f"{message}\n{users_traceback(error)}".rstrip()
 
 
-class ObservationCheck:
-    def __init__(self, name: str, spec: EnvSpec) -> None:
-        self._name = name
-        self._floats = [part.name for part in spec.parts if part.dtype.startswith("float")]
-        self._ranges = {
-            part.name: (np.array(part.shift), np.add(part.shift, part.sizes))
-            for part in spec.parts
-            if part.kind == "discrete"
-        }
+def unpacked(given: Any, method: str, name: str) -> Any:
+    """What `reset` or `step` has returned, if it has as many items as the interface asks for, and a dict last."""
+    items = _RETURNS[method]
+    if isinstance(given, tuple | list) and len(given) == len(items) and isinstance(given[-1], Mapping):
+        return given
+    raise InterfaceError(
+        f"the {method} of {name} returned {described(given)}.\n"
+        f"Expected ({', '.join(items)}), with a dict as the info. Gym's old interface had fewer."
+    )
 
-    def __call__(self, obs: Observation) -> None:
-        for name in self._floats:
-            if not np.isfinite(obs[name]).all():
-                raise RunError(f"the environment {self._name} returned an observation ({name}) that is NaN or infinite")
-        for name, (low, high) in self._ranges.items():
-            if ((obs[name] < low) | (obs[name] >= high)).any():
-                raise RunError(f"the environment {self._name} returned an observation ({name}) outside its space")
+
+def described(value: Any, depth: int = 2) -> str:
+    """The type and shape of something that an environment has returned, for a message."""
+    kind = type(value).__name__
+    if getattr(value, "shape", None):
+        return f"{'an array' if isinstance(value, np.ndarray) else f'a {kind}'} of shape {list(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"a {kind} with the keys {reprlib.repr(list(value))}"
+    if isinstance(value, tuple | list):
+        shown = f" ({'; '.join(described(item, depth - 1) for item in value)})" if depth and 0 < len(value) < 7 else ""
+        return f"a {kind} of {len(value)}{shown}"
+    return reprlib.repr(value)

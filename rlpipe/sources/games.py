@@ -1,129 +1,115 @@
-"""The one interface to environments with several agents, as `Envs` is to those with one."""
+"""Copies of a game with several agents, as a source."""
 
 import contextlib
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import optree
 
-from rlpipe.sources.faults import ObservationCheck, creating
-from rlpipe.sources.info import SUCCESS, InterfaceError, MaskError, as_mask, as_reward, keys_to_read, numbers_in
+from rlpipe.sources.arrays import as_numpy, row_of
+from rlpipe.sources.base import Actions, Source
+from rlpipe.sources.faults import InterfaceError, MaskError, creating
+from rlpipe.sources.gym import Place
+from rlpipe.sources.info import SUCCESS, as_reward, keys_to_read, numbers_in
+from rlpipe.sources.reading import RAW, Reader
+from rlpipe.sources.seats import Seats
 from rlpipe.sources.spaces import describe_spaces
 from rlpipe.sources.zoo import Game, Turn, make_game
 from rlpipe.spec.calls import Call
 from rlpipe.spec.config import EnvConfig
 from rlpipe.spec.errors import ConfigError, RunError, describe
-from rlpipe.spec.spaces import MASK, Observation
+from rlpipe.spec.spaces import MASK, STATE, EnvSpec, ObsPart
+from rlpipe.spec.turns import Episodes, Numbers, Step, Turns, as_objects
+
+
+@dataclass(slots=True)
+class _Presence:
+    """An agent that is in an episode."""
+
+    seat: int
+    stream: int
+    earned: float = 0.0
 
 
 @dataclass
-class Episode:
-    game: int
-    returns: dict[int, float] = field(default_factory=dict)  # by seat, of the agents that took part
+class _Episode:
+    returns: list[float]  # [seats], NaN until the seat's agent takes part
+    present: dict[Hashable, _Presence] = field(default_factory=dict)
     length: int = 0  # steps of the environment: of all agents at once, or of one if they take turns
-    succeeded: bool | None = None  # what the newest `info` that spoke of it said
+    succeeded: bool = False  # what the newest `info` that spoke of it said
     was_cut: bool = False
     crash: str | None = None  # what the environment raised, which ended it
+    state: np.ndarray | None = None  # the newest global state
 
 
-@dataclass(frozen=True)
-class Turns:
-    """N agents' turns. A seat is an agent's index in `possible_agents`."""
-
-    game: np.ndarray  # [N]
-    seat: np.ndarray  # [N]
-    obs: Observation  # [N, ...]
-    reward: np.ndarray  # [N], since the agent's last turn
-    first: np.ndarray  # [N], the agent joins
-    terminated: np.ndarray  # [N]
-    done: np.ndarray  # [N], the agent leaves: `obs` is its last, and its action is ignored
-    raw: list[Any]  # the observations as the environment gave them
-    info: list[dict[str, float]]  # what each has of `env.info_keys` and `env.final_info_keys`
-    ended: list[Episode]  # before these turns
-    begun: list[int]  # the games whose episodes these turns open
-
-    def __len__(self) -> int:
-        return len(self.game)
-
-    def obs_at(self, rows: np.ndarray) -> Observation:
-        return {name: part[rows] for name, part in self.obs.items()}
-
-    def info_at(self, rows: np.ndarray, keys: Sequence[str]) -> list[tuple[str, float]]:
-        return [(key, self.info[row][key]) for key in keys for row in rows.tolist() if key in self.info[row]]
+class _Row(NamedTuple):
+    copy: int
+    seat: int
+    stream: int
+    reward: float
+    earned: float
+    first: bool
+    turn: Turn
+    numbers: dict[str, float]
 
 
-class Games:
-    """Copies of a game, with encoded observations, actions from 0, and faults as `RunError`."""
-
-    def __init__(self, config: EnvConfig, count: int, worker_index: int = 0, **more: Any) -> None:
-        """`more` are further arguments for the environment."""
-        self.name, self.count = config.name, count
-        self._config, self._worker_index, self._more = config, worker_index, more
+class Games(Source):
+    def __init__(self, config: EnvConfig, count: int, place: Place, keeps_raw: bool = False) -> None:
+        self.name, self.count, self._config, self._place = config.name, count, config, place
         self._games: list[Game] = []
         self._calls: list[Call] = []
         try:
             with creating(self.name):
                 self._games.extend(map(self._make, range(count)))
-                self._seats = _seats_of(self.name, self._games[0].env)
-                self.observation_space, self.action_space = _shared_spaces(self.name, self._games[0].env)
-            self.spec = describe_spaces(self.observation_space, self.action_space, config)
+            self.seats = self._seats()
+            self.lineup, self.spaces = self.seats.lineup, self.seats.spaces
+            self.specs = {policy: self._describe(*spaces) for policy, spaces in self.spaces.items()}
         except BaseException:
             self.close()
             raise
-        self.agents = [str(agent) for agent in self._seats]
-        self.had_illegal_action = self.has_mask_in_info = False
-        self._check = ObservationCheck(self.name, self.spec)
-        self._info_keys = keys_to_read(config)
+        self._readers = {p: Reader(self.name, spec, self.spaces[p][0], keeps_raw) for p, spec in self.specs.items()}
+        self._info_keys, self._has_mask_in_info = keys_to_read(config), False
         self._crashes = [0] * count  # with no whole episode between them
 
     @property
-    def first_env(self) -> Any:
+    def own_env(self) -> Any:
         return self._games[0].env
 
-    def reset(self, seed: int, once: bool = False, most_steps: float = math.inf) -> Turns:
-        """With `once`, each copy plays one episode, of at most `most_steps`. Otherwise one follows another."""
-        self._once, self._most_steps, self._seeds = once, most_steps, np.random.default_rng(seed)
-        self._episodes: dict[int, Episode] = {}
+    def reset(self, seed: int, episodes: int | None = None, most_steps: float = math.inf) -> Step:
+        self._goes_on, self._most_steps, self._seeds = episodes is None, most_steps, np.random.default_rng(seed)
+        self._winds_down = False
+        self._episodes: dict[int, _Episode] = {}
         # An evaluation counts its failed episodes itself. A copy that has crashed is still rebuilt.
         self._is_broken = [bool(crashes) for crashes in self._crashes]
-        self._crashes = [0] * self.count
-        self._present: set[tuple[int, int]] = set()
-        return self._gather({game: self._begin(game, seed + game) for game in range(self.count)}, [])
+        self._crashes, self._restarts = [0] * self.count, list[str]()
+        self._free = {policy: [*range(self.count * self.lineup.size(policy))] for policy in self.specs}  # streams
+        return self._gather({copy: self._begin(copy, seed + copy) for copy in range(episodes or self.count)}, {})
 
-    def step(self, action: np.ndarray) -> Turns:  # [N] or [N, D], for the last turns
-        """Games that are played `once` are all over when there are no turns."""
-        last = self._last
-        decoded = None if last.done.all() else self.spec.actions.decode(action[~last.done])
-        if (mask := self.spec.mask_in(last.obs)) is not None:
-            self.had_illegal_action |= not (self.spec.actions.allowed(action, mask) | last.done).all()
-        moves: dict[int, dict[Hashable, Any]] = {game: {} for game in self._episodes}
-        agents, games, seats = list(self._seats), last.game.tolist(), last.seat.tolist()
-        for index, row in enumerate(np.flatnonzero(~last.done).tolist()):
-            moves[games[row]][agents[seats[row]]] = row_of(decoded, index)
-        turns, ended = {}, []
-        for game, actions in moves.items():
-            turns[game] = self._play(game, actions)
-            if not turns[game]:
-                ended.append(self._episodes.pop(game))
-                self._present -= {(game, seat) for seat in ended[-1].returns}
-                turns[game] = [] if self._once else self._begin(game, None)
+    def step(self, actions: Actions) -> Step:
+        moves: dict[int, dict[Hashable, Any]] = {copy: {} for copy in self._episodes}
+        for last, rows in self._last:
+            spec, action = self.specs[last.policy], actions[last.policy]
+            if (mask := spec.mask_in(last.obs)) is not None:
+                self.had_illegal_action |= not (spec.actions.allowed(action, mask) | last.done).all()
+            if acting := [row for row in rows if not row.turn.done]:
+                decoded = spec.actions.decode(action[~last.done])
+                for index, row in enumerate(acting):
+                    moves[row.copy][row.turn.agent] = row_of(decoded, index)
+        turns = {copy: self._play(copy, its_moves) for copy, its_moves in moves.items()}
+        ended = {copy: self._end(copy) for copy, its_turns in turns.items() if not its_turns}
+        if self._goes_on and not (self._winds_down and self._episodes):
+            idle, self._winds_down = range(self.count) if self._winds_down else ended, False
+            turns |= {copy: self._begin(copy, None) for copy in idle}
         return self._gather(turns, ended)
 
-    def wind_down(self) -> None:
-        """Begin no more episodes until the next `reset`."""
-        self._once = True
-
-    def random_actions(self, turns: Turns, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Legal ones, for these of the turns."""
-        mask: Any = self.spec.mask_in(turns.obs_at(rows))
-        return self.spec.actions.random(rng, len(rows), None if mask is None else mask | turns.done[rows, None])
+    def let_catch_up(self, policy: str, streams: np.ndarray) -> None:
+        """No copy begins an episode until all have ended theirs."""
+        self._winds_down = True
 
     def call(self, call: Call) -> None:
-        """Call a method of every copy, and of those that are rebuilt later."""
-        if call.method.startswith("_") or _method(self.first_env, call.method) is None:
+        if call.method.startswith("_") or _method(self.own_env, call.method) is None:
             raise RunError(f"call_envs: the environment {self.name} has no public method {call.method}.\nAdd it.")
         self._calls.append(call)
         try:
@@ -132,143 +118,176 @@ class Games:
         except (Exception, SystemExit) as error:
             raise RunError(f"call_envs: {call.method} of {self.name} raised {describe(error)}") from error
 
-    def render(self) -> Any:
-        """A picture of the first copy."""
-        return self.first_env.render()
+    def unused_mask(self) -> str | None:
+        could_use = all(spec.actions.choices and not spec.action_mask for spec in self.specs.values())
+        return "info" if could_use and self._has_mask_in_info else None
 
     def close(self) -> None:
         for game in self._games:
             with contextlib.suppress(SystemExit):  # as scripts made with pygame do when they close
                 game.close()
 
-    def _make(self, index: int) -> Game:
-        game = make_game(self._config, self._worker_index, index, **self._more)
+    def _make(self, copy: int) -> Game:
+        game = make_game(self._config, self._place, copy)
         for call in self._calls:
             call.apply(_method(game.env, call.method))
         return game
 
-    def _begin(self, game: int, seed: int | None) -> list[Turn]:
-        self._episodes[game] = Episode(game)
+    def _seats(self) -> Seats:
+        game = self._games[0]
+        with creating(self.name):
+            listed = list(dict.fromkeys(getattr(game.env, "possible_agents", ())))
+            if not listed or self._config.global_state:
+                self._opening_turns(game, 0)
+            self._state_size = np.size(game.env.state()) if self._config.global_state else 0
+            return Seats(self._config, game.env, listed or list(game.env.agents), is_listed=bool(listed))
+
+    def _describe(self, observation_space: Any, action_space: Any) -> EnvSpec:
+        spec = describe_spaces(observation_space, action_space, self._config)
+        if not self._config.global_state:
+            return spec
+        size = self._state_size + len(self.lineup.agents)
+        state = ObsPart(name=STATE, kind="vector", source_shape=(size,), dtype="float32", critic_only=True)
+        return spec.model_copy(update={"parts": (*spec.parts, state)})
+
+    def _opening_turns(self, game: Game, seed: int | None) -> list[Turn]:
+        if turns := game.reset(seed):
+            return turns
+        raise InterfaceError(f"{self.name} has no agents after a reset.\nFill its `agents` there.")
+
+    def _begin(self, copy: int, seed: int | None) -> list[Turn]:
+        self._episodes[copy] = _Episode([math.nan] * len(self.lineup.agents))
         while True:
             try:
-                if self._crashes[game] or self._is_broken[game]:
-                    self._is_broken[game] = False
-                    self._restart(game)
-                    seed = int(self._seeds.integers(2**30))
-                if turns := self._games[game].reset(seed):
-                    return turns
-                raise InterfaceError(f"{self.name} has no agents after a reset.\nFill its `agents` there.")
+                if self._crashes[copy] or self._is_broken[copy]:
+                    self._is_broken[copy] = False
+                    with contextlib.suppress(Exception):
+                        self._games[copy].close()
+                    self._games[copy], seed = self._make(copy), int(self._seeds.integers(2**30))
+                return self._with_state(copy, self._opening_turns(self._games[copy], seed))
             except (Exception, SystemExit) as error:
-                self._note_crash(game, error)
+                self._note_crash(copy, error)
 
-    def _restart(self, game: int) -> None:
-        with contextlib.suppress(Exception):
-            self._games[game].close()
-        self._games[game] = self._make(game)
-
-    def _play(self, game: int, actions: dict[Hashable, Any]) -> list[Turn]:
-        episode = self._episodes[game]
-        if actions and episode.length >= self._most_steps:
+    def _play(self, copy: int, moves: dict[Hashable, Any]) -> list[Turn]:
+        episode = self._episodes[copy]
+        if moves and episode.length >= self._most_steps:
             episode.was_cut = True
             return []
-        episode.length += bool(actions)
+        episode.length += bool(moves)
         try:
-            turns = self._games[game].step(actions)
+            turns = self._with_state(copy, self._games[copy].step(moves))
         except (Exception, SystemExit) as error:
-            episode.crash = self._note_crash(game, error)
+            episode.crash = self._note_crash(copy, error)
             return []
         if not turns:
-            self._crashes[game] = 0
+            self._crashes[copy] = 0
         return turns
 
-    def _note_crash(self, game: int, error: BaseException) -> str:
+    def _with_state(self, copy: int, turns: list[Turn]) -> list[Turn]:
+        """Note the global state that goes with these turns."""
+        if self._state_size and turns:
+            try:
+                state = as_numpy(self._games[copy].env.state(), np.float32)
+            except Exception:
+                if all(turn.done for turn in turns):  # a game may have no state once its agents are gone
+                    return turns
+                raise
+            if state.size != self._state_size:
+                raise InterfaceError(
+                    f"the state() of {self.name} gave {state.size} numbers, and before that {self._state_size}.\n"
+                    "Keep it to one size, or use env.global_state=false."
+                )
+            self._episodes[copy].state = state.ravel()
+        return turns
+
+    def _end(self, copy: int) -> _Episode:
+        episode = self._episodes.pop(copy)
+        for agent in episode.present.values():
+            self._free[self.lineup.policies[agent.seat]].append(agent.stream)
+        return episode
+
+    def _note_crash(self, copy: int, error: BaseException) -> str:
         if isinstance(error, RunError):
             raise error
-        self._crashes[game] += 1
-        if self._crashes[game] > self._config.max_restarts:
+        self._crashes[copy] += 1
+        if self._crashes[copy] > self._config.max_restarts:
             raise RunError(f"the environment {self.name} raised {describe(error)}") from error
-        return describe(error)
+        self._restarts.append(describe(error))
+        return self._restarts[-1]
 
-    def _gather(self, by_game: dict[int, list[Turn]], ended: list[Episode]) -> Turns:
-        begun = [game for game, turns in by_game.items() if turns and not self._episodes[game].returns]
-        rows = [self._enter(game, turn) for game, turns in by_game.items() for turn in turns]
-        game, seat, reward, first, terminated, done, raw, info, masks = list(zip(*rows, strict=True)) or [()] * 9
-        flags = np.array(first, bool), np.array(terminated, bool), np.array(done, bool)
-        obs = self._encode(raw, masks, done=flags[-1])
-        where = np.array(game, int), np.array(seat, int)
-        self._last = Turns(*where, obs, np.array(reward, float), *flags, list(raw), list(info), ended, begun)
-        return self._last
+    def _gather(self, by_copy: dict[int, list[Turn]], ended: dict[int, _Episode]) -> Step:
+        by_policy: dict[str, list[_Row]] = {}
+        for copy, turns in by_copy.items():
+            for turn in turns:
+                row = self._enter(copy, turn)
+                by_policy.setdefault(self.lineup.policies[row.seat], []).append(row)
+        self._last = [(self._turns(policy, rows), rows) for policy, rows in by_policy.items()]
+        for batch, _ in self._last:  # only now, so that no stream has two turns in one step
+            self._free[batch.policy] += batch.stream[batch.done].tolist()
+        restarts, self._restarts = self._restarts, []
+        return Step([batch for batch, _ in self._last], _as_episodes(ended) if ended else None, restarts)
 
-    def _enter(self, game: int, turn: Turn) -> tuple[Any, ...]:
-        """Count a turn into its episode, and give its row of `Turns`."""
-        if (seat := self._seats.get(turn.agent)) is None:
-            raise InterfaceError(f"{self.name} has the agent {turn.agent}.\nList it in `possible_agents`.")
-        episode, reward, done = self._episodes[game], as_reward(turn.reward), turn.done
+    def _enter(self, copy: int, turn: Turn) -> _Row:
+        """Count a turn into its episode."""
+        episode, reward = self._episodes[copy], as_reward(turn.reward)
         if not math.isfinite(reward):
             raise RunError(f"the environment {self.name} returned a reward that is NaN or infinite")
-        episode.returns[seat] = episode.returns.get(seat, 0.0) + reward
-        first = (game, seat) not in self._present
-        (self._present.discard if done else self._present.add)((game, seat))
-        info = numbers_in(turn.info, self._info_keys) if turn.info else {}
-        if SUCCESS in info:
-            episode.succeeded = bool(info[SUCCESS])
-        self.has_mask_in_info |= MASK in turn.info
-        return game, seat, reward, first, bool(turn.terminated), done, turn.obs, info, turn.info.get(MASK)
+        if first := turn.agent not in episode.present:
+            episode.present[turn.agent] = self._seated(turn.agent)
+        agent = episode.present.pop(turn.agent) if turn.done else episode.present[turn.agent]
+        agent.earned += reward
+        before = episode.returns[agent.seat]
+        episode.returns[agent.seat] = reward if math.isnan(before) else before + reward
+        numbers = numbers_in(turn.info, self._info_keys) if turn.info else {}
+        if SUCCESS in numbers:
+            episode.succeeded, self.tells_success = bool(numbers[SUCCESS]), True
+        self._has_mask_in_info |= MASK in turn.info
+        return _Row(copy, agent.seat, agent.stream, reward, agent.earned, first, turn, numbers)
 
-    def _encode(self, raw: tuple[Any, ...], masks: tuple[Any, ...], done: np.ndarray) -> Observation:
-        spec, obs = self.spec, {}
-        for part in spec.observed_parts:
-            try:
-                batch = np.array([part.select(one) for one in raw], part.dtype)
-                obs[part.name] = part.arrange(batch.reshape(len(raw), *part.source_shape))
-            except (KeyError, IndexError, TypeError, ValueError) as error:
-                raise InterfaceError(
-                    f"{self.name} gave an observation whose {part.name} is not {part.describe()}.\n"
-                    "Keep to `observation_space`, in an agent's last turn too."
-                ) from error
-        self._check(obs)
-        with self._blaming_the_mask():
-            if spec.action_mask == MASK:
-                options = sum(spec.actions.choices)
-                given = [
-                    as_mask(mask, f'info["{MASK}"]', options, last) for mask, last in zip(masks, done, strict=True)
-                ]
-                obs[MASK] = np.array(given, np.uint8).reshape(-1, options)
-            mask = spec.mask_in(obs)
-            if mask is not None and not (spec.actions.allows_any(mask) | done).all():
-                raise MaskError("it allows nothing, and the agent must act.\nAllow an action, such as a pass.")
-        return obs
-
-    @contextlib.contextmanager
-    def _blaming_the_mask(self) -> Iterator[None]:
+    def _seated(self, agent: Hashable) -> _Presence:
         try:
-            yield
+            seat = self.seats.seat_of(agent)
+        except ConfigError as error:
+            raise InterfaceError(str(error)) from error
+        if seat is None:
+            raise InterfaceError(f"{self.name} has the agent {agent}.\nList it in `possible_agents`.")
+        if not (free := self._free[self.lineup.policies[seat]]):
+            raise RunError(
+                f"{self.name} has more than {self.lineup.crowd} agents in each copy at once.\nRaise env.max_agents."
+            )
+        return _Presence(seat, free.pop())
+
+    def _turns(self, policy: str, rows: list[_Row]) -> Turns:
+        reader, config = self._readers[policy], self._config
+        *columns, turns, numbers = zip(*rows, strict=True)
+        copy, seat, stream, reward, earned, first = map(np.array, columns)
+        _, raws, _, *ends, infos = zip(*turns, strict=True)
+        terminated, truncated = (np.array(flags, bool) for flags in ends)
+        obs, done = reader.rows(raws), terminated | truncated
+        if self._state_size:
+            states: Any = [self._episodes[row.copy].state for row in rows]
+            obs[STATE] = np.concatenate([states, seat[:, None] == np.arange(len(self.lineup.agents))], 1)
+        try:
+            obs = reader.checked(obs, [info.get(MASK) for info in infos], terminated, done)
         except MaskError as error:
             raise InterfaceError(f"the environment {self.name} has a wrong action mask: {error}") from error
+        info = _numbers(numbers, config.info_keys, ~first) | _numbers(numbers, config.final_info_keys, done)
+        raw = obs.pop(RAW) if RAW in obs else as_objects(raws)
+        outcome = reward.astype(float), earned, first, terminated, truncated, done
+        return Turns(policy, stream, copy, seat, obs, *outcome, info, raw)
 
 
-def row_of(batch: Any, row: int) -> Any:
-    """One of a batch of actions in the environment's own type."""
-    return batch[row] if isinstance(batch, np.ndarray) else optree.tree_map(lambda array: array[row], batch)
+def _numbers(rows: tuple[dict[str, float], ...], keys: list[str], counted: np.ndarray) -> Numbers:
+    return {
+        key: (counted & [key in row for row in rows], np.array([row.get(key, 0.0) for row in rows])) for key in keys
+    }
+
+
+def _as_episodes(ended: dict[int, _Episode]) -> Episodes:
+    rows = [(copy, e.returns, e.length, e.succeeded and not e.crash, e.was_cut) for copy, e in ended.items()]
+    copy, returns, length, succeeded, was_cut = map(np.array, zip(*rows, strict=True))
+    return Episodes(copy, returns, length, succeeded, was_cut, {c: e.crash for c, e in ended.items() if e.crash})
 
 
 def _method(env: Any, name: str) -> Any:
     return getattr(env, name, None) or getattr(env.unwrapped, name, None)
-
-
-def _seats_of(name: str, env: Any) -> dict[Hashable, int]:
-    if not len(agents := getattr(env, "possible_agents", ())):
-        raise ConfigError(f"{name} has no `possible_agents`.\nList there every agent that may ever take part.")
-    return {agent: seat for seat, agent in enumerate(dict.fromkeys(agents))}
-
-
-def _shared_spaces(name: str, env: Any) -> tuple[Any, Any]:
-    first = env.possible_agents[0]
-    for kind, space_of in (("observation", env.observation_space), ("action", env.action_space)):
-        if others := [agent for agent in env.possible_agents if space_of(agent) != space_of(first)]:
-            raise ConfigError(
-                f"the agents of {name} share one policy, and their {kind} spaces differ: {first} has "
-                f"{space_of(first)}, and {others[0]} has {space_of(others[0])}. "
-                f"Unlike {first}: {', '.join(map(str, others))}.\nPad the spaces to one size, in env.wrappers."
-            )
-    return env.observation_space(first), env.action_space(first)

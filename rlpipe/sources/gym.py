@@ -7,14 +7,16 @@ import inspect
 import pickle
 import re
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv, VectorWrapper
 
+from rlpipe.sources.faults import creating
 from rlpipe.sources.info import Tidy
 from rlpipe.sources.restarts import Restarting
 from rlpipe.sources.spaces import check_sizes
@@ -27,89 +29,174 @@ from rlpipe.spec.targets import as_target, import_target
 _MINATAR_GAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders")
 
 
-def make_gym(config: EnvConfig, num_envs: int, worker_index: int = 0) -> VectorEnv:
-    needs_copies = config.target or config.wrappers or config.action_mask in ("info", "method")
-    if not needs_copies and (native := _native(config, num_envs)):
+@dataclass(frozen=True)
+class Place:
+    """What an environment is told of where it runs, if it has parameters for that."""
+
+    worker_index: int = 0
+    seed: int = 0
+    renders: bool = False
+
+
+def make_gym(config: EnvConfig, count: int, place: Place) -> VectorEnv:
+    """The user's own batched simulator, an id's native one, or else single copies side by side."""
+    if not config.target and (native := _native(config, count, place)):
         return native
-    make = single_maker(config)
+    create, creator = creator_of(config)
+    if _takes_count(creator):
+        create = functools.partial(_with, create, num_envs=count)
+    make = maker_of(config, create, creator, place)
+    # Only a copy shows whether it is batched. One that gets a thread must be made there, and is never batched.
+    if isinstance(first := None if config.threaded else make(0), VectorEnv):
+        return first
+
+    def make_single(index: int) -> gymnasium.Env:
+        return _single(make(index), config)
 
     def make_copy(index: int) -> Tidy:
-        copy = Tidy(Restarting(functools.partial(make, worker_index, index), config.max_restarts), config)
+        ready = None if index or first is None else _single(first, config)
+        restarting = Restarting(functools.partial(make_single, index), config.max_restarts, config.reset_options, ready)
+        tidy = Tidy(restarting, config)
         try:
-            check_sizes(copy.observation_space, copy.action_space)  # before Gymnasium allocates batches of them
+            check_sizes(tidy.observation_space, tidy.action_space)  # before Gymnasium allocates batches of them
         except ConfigError:
-            copy.close()
+            tidy.close()
             raise
-        return copy
+        return tidy
 
-    makers = [functools.partial(make_copy, index) for index in range(num_envs)]
+    makers = [functools.partial(make_copy, index) for index in range(count)]
     return ThreadedVectorEnv(makers) if config.threaded else gymnasium.vector.SyncVectorEnv(makers)
 
 
-def single_maker(config: EnvConfig) -> Callable[..., gymnasium.Env]:
-    """Makes one copy, in the user's wrappers. It takes the copy's place, and further arguments for the environment."""
+def copies_in(env: VectorEnv) -> list[Tidy]:
+    """The single copies that `make_gym` has put side by side. A batched simulator has none."""
+    singles = [each if isinstance(each, Tidy) else getattr(each, "env", None) for each in vars(env).get("envs", ())]
+    return [single for single in singles if isinstance(single, Tidy)]
+
+
+def is_envpool(value: Any) -> bool:
+    """Whether it is one of EnvPool's functions, or a simulator that one has made."""
+    kinds = type(value.unwrapped).__mro__ if isinstance(value, VectorEnv) else [value]
+    return any((getattr(kind, "__module__", None) or "").startswith("envpool.") for kind in kinds)
+
+
+def creator_of(config: EnvConfig) -> tuple[Callable[..., Any], Any]:
+    """What to call for a copy, and the class or function whose parameters say which arguments that takes."""
     if config.target:
-        create = creator = import_target("env._target_", config.target)
-    else:
-        registration = _find(config)
-        create, creator = (
-            functools.partial(gymnasium.make, registration, disable_env_checker=True),
-            registration.entry_point,
-        )
-        creator = load_env_creator(creator) if isinstance(creator, str) else creator
-    make_any = maker_of(config, create, creator)
+        return (target := import_target("env._target_", config.target)), target
+    registration = _find(config)
+    return functools.partial(gymnasium.make, registration, disable_env_checker=True), _loaded(registration.entry_point)
 
-    def make(worker_index: int = 0, vector_index: int = 0, **more: Any) -> gymnasium.Env:
-        env = make_any(worker_index, vector_index, **more)
-        if not isinstance(env, gymnasium.Env):
-            cure = " For PettingZoo's, add env=pettingzoo." if hasattr(env, "possible_agents") else ""
-            raise ConfigError(
-                f"{config.name} and its wrappers gave a {type(env).__name__}.\nExpected a gymnasium.Env.{cure}"
-            )
+
+def maker_of(config: EnvConfig, create: Callable[..., Any], creator: Any, place: Place) -> Callable[[int], Any]:
+    """A function from a copy's index to that copy, made with `env.kwargs` and put in the user's wrappers."""
+    asked_for, wrappers = _parameters(creator), _wrappers(config)
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in asked_for.values())
+    forced = {"render_mode": "rgb_array"} if place.renders and (takes_any or "render_mode" in asked_for) else {}
+    if is_envpool(creator):  # it ignores the seed of a reset, so all runners would otherwise play the same episodes
+        forced["seed"] = (place.seed + config.kwargs.get("seed", 0)) % 2**30
+
+    def make(vector_index: int) -> Any:
+        told = {"worker_index": place.worker_index, "vector_index": vector_index}
+        told = {name: index for name, index in told.items() if name in asked_for}
+        env = create(**told | _own_copy(config.kwargs) | forced)
+        for wrapper, options in wrappers:
+            if isinstance(env, VectorEnv) and isinstance(wrapper, type) and issubclass(wrapper, gymnasium.Wrapper):
+                raise ConfigError(
+                    f"{config.name} is a batched simulator, and {wrapper.__name__} wraps a single environment.\n"
+                    "Use a vector wrapper, such as those of gymnasium.wrappers.vector."
+                )
+            env = wrapper(env, **_own_copy(options))
         return env
 
     return make
 
 
-def maker_of(config: EnvConfig, create: Callable[..., Any], creator: Any) -> Callable[..., Any]:
-    """`create` with `env.kwargs` and the wrappers. It is told the copy's place if `creator` has parameters for that."""
-    asked_for = _parameters(creator)
-    wrappers = []
-    for entry in config.wrappers:
-        options = {"_target_": entry} if isinstance(entry, str) else dict(entry)
-        wrapper = import_target("env.wrappers", as_target(options.pop("_target_", None)))
-        wrappers.append(functools.partial(wrapper, **options))
-
-    def make(worker_index: int, vector_index: int, **more: Any) -> Any:
-        place = {"worker_index": worker_index, "vector_index": vector_index}
-        env = create(**{name: index for name, index in place.items() if name in asked_for} | config.kwargs | more)
-        for wrapper in wrappers:
-            env = wrapper(env)
-        return env
-
-    return make
+def is_told_count(config: EnvConfig) -> bool:
+    """Whether the user's code makes a batched simulator with as many copies as it is asked for."""
+    if config.kind != "gym":
+        return False
+    with creating(config.name):
+        return _takes_count(creator_of(config)[1]) if config.target else _find(config).entry_point is None
 
 
-def _parameters(creator: Any) -> Collection[str]:
+def loses_batching(config: EnvConfig) -> bool:
+    """Whether an id has a native vector environment, which its wrappers keep the run from using."""
+    is_wrapped_id = config.kind == "gym" and config.id and config.wrappers
+    return bool(is_wrapped_id and _has_native(_find(config)) and not _wraps_batches(config))
+
+
+def _single(env: Any, config: EnvConfig) -> gymnasium.Env:
+    if not isinstance(env, gymnasium.Env) or isinstance(env, VectorEnv):
+        cure = " For PettingZoo's, add env=pettingzoo." if hasattr(env, "possible_agents") else ""
+        expected = "gymnasium.Env" if config.threaded else "gymnasium.Env or a gymnasium.vector.VectorEnv"
+        raise ConfigError(f"{config.name} and its wrappers gave a {type(env).__name__}.\nExpected a {expected}.{cure}")
+    return env
+
+
+def _with(create: Callable[..., Any], num_envs: int, **arguments: Any) -> Any:
+    """The check before a run has made `env.kwargs.num_envs` the runners' number of copies. Evaluations have theirs."""
+    return create(**arguments | {"num_envs": num_envs})
+
+
+def _takes_count(creator: Any) -> bool:
+    if isinstance(creator, type) and not issubclass(creator, VectorEnv):
+        return False
+    return is_envpool(creator) or "num_envs" in _parameters(creator)
+
+
+def _own_copy(value: Any) -> Any:
+    """New dicts and lists, since a constructor may change those that it gets. Other objects stay the same ones."""
+    if type(value) is dict:
+        return {key: _own_copy(item) for key, item in value.items()}
+    return [_own_copy(item) for item in value] if type(value) is list else value
+
+
+def _wrappers(config: EnvConfig) -> list[tuple[Any, dict[str, Any]]]:
+    entries = [{"_target_": entry} if isinstance(entry, str) else dict(entry) for entry in config.wrappers]
+    return [(import_target("env.wrappers", as_target(entry.pop("_target_", None))), entry) for entry in entries]
+
+
+def _wraps_batches(config: EnvConfig) -> bool:
+    return any(isinstance(kind, type) and issubclass(kind, VectorWrapper) for kind, _ in _wrappers(config))
+
+
+def _parameters(creator: Any) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(creator).parameters
     except (TypeError, ValueError):  # a compiled class may have no signature
-        return ()
+        return {}
 
 
-def _native(config: EnvConfig, num_envs: int) -> VectorEnv | None:
-    """A native vector environment is many times faster, but may lack an argument or reset another way."""
-    registration = _find(config)
+def _loaded(entry_point: Any) -> Any:
+    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+
+def _has_native(registration: Registration) -> bool:
+    """ALE's vector environment does not count: it clips rewards, and has other observations than its single one."""
     creator = registration.vector_entry_point
-    # ALE's vector environment clips rewards, and has other observations than its single one.
-    if creator and not registration.additional_wrappers and "ale_py" not in str(creator):
-        with contextlib.suppress(TypeError), warnings.catch_warnings(action="ignore"):
-            # Checked first, since a half-built vector environment prints a traceback when it is collected.
-            inspect.signature(creator if callable(creator) else load_env_creator(creator)).bind_partial(**config.kwargs)
-            native = gymnasium.make_vec(registration, num_envs, "vector_entry_point", **config.kwargs)
-            if native.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP:
-                return native
-            native.close()
+    return bool(creator) and not registration.additional_wrappers and "ale_py" not in str(creator)
+
+
+def _native(config: EnvConfig, count: int, place: Place) -> VectorEnv | None:
+    """A native vector environment is many times faster than single copies, but may lack what those offer."""
+    if not _has_native(registration := _find(config)):
+        return None
+    creator = _loaded(registration.vector_entry_point)
+
+    def create(num_envs: int, **arguments: Any) -> VectorEnv:
+        with warnings.catch_warnings(action="ignore"):
+            return gymnasium.make_vec(registration, num_envs, "vector_entry_point", **arguments)
+
+    make = maker_of(config, functools.partial(_with, create, num_envs=count), creator, place)
+    if registration.entry_point is None or _wraps_batches(config):
+        return make(0)
+    if config.wrappers or config.action_mask in ("info", "method") or place.renders:
+        return None
+    with contextlib.suppress(TypeError):
+        # Checked first, since a half-built vector environment prints a traceback when it is collected.
+        inspect.signature(creator).bind_partial(**config.kwargs)
+        return make(0)
     return None
 
 

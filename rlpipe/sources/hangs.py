@@ -11,16 +11,16 @@ from rlpipe.compat.stacks import Stack
 from rlpipe.spec.errors import place_in
 
 # The files through which rlpipe enters an environment, and what the functions in them are doing there.
-_BOUNDARY = (
-    *(f"/rlpipe/sources/{name}.py" for name in ("atari", "games", "gym", "info", "render", "restarts", "threaded")),
-    *("/rlpipe/sources/vector.py", "/rlpipe/sources/zoo.py", "/rlpipe/collector/worker.py"),
+_BOUNDARY = tuple(
+    f"/rlpipe/sources/{name}.py"
+    for name in ("atari", "base", "games", "gym", "info", "opening", "restarts", "threaded", "vector", "zoo")
 )
 CONSTRUCTOR, IMPORT, CLOSE, CALL = "constructor", "import", "close", "call"
 _KINDS = {
-    **dict.fromkeys(("__init__", "_make", "make", "make_game"), CONSTRUCTOR),
-    **dict.fromkeys(("single_maker", "import_registering"), IMPORT),
+    **dict.fromkeys(("__init__", "_make", "make", "make_game", "make_gym", "side_by_side"), CONSTRUCTOR),
+    **dict.fromkeys(("creator_of", "import_registering"), IMPORT),
     **dict.fromkeys(("call", "call_and_remember"), CALL),
-    **dict.fromkeys(("render", "picture"), "render"),
+    **dict.fromkeys(("render", "picture", "render_first"), "render"),
     **{name: name for name in ("reset", "step", CLOSE)},
 }
 _SHORTEST_IMPORT_LIMIT_S = 20.0  # a time limit that suits a step may be too short to load a library

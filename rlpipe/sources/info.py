@@ -1,16 +1,18 @@
 """What a run reads of `info`: the numbers that the config asks for, an episode's success, and a mask."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+from rlpipe.sources.arrays import as_numpy
+from rlpipe.sources.faults import InterfaceError, MaskError, unpacked
 from rlpipe.sources.restarts import CAUSE, CRASHED, Restarting
 from rlpipe.spec.config import EnvConfig
 from rlpipe.spec.errors import RunError
-from rlpipe.spec.metrics import Tally
 from rlpipe.spec.spaces import MASK
+from rlpipe.spec.turns import Numbers
 
 SUCCESS = "is_success"
 _OTHER_SUCCESS = "success"  # as Meta-World and ManiSkill call it
@@ -26,7 +28,7 @@ class Tidy(gymnasium.Wrapper):
 
     def __init__(self, env: Restarting, config: EnvConfig) -> None:
         super().__init__(env)
-        self._keys = keys_to_read(config)
+        self._name, self._keys = config.name, keys_to_read(config)
         self._mask_source = config.action_mask if config.action_mask in ("info", "method") else None
         self._options = 0
         self.has_mask_in_info = False
@@ -39,7 +41,7 @@ class Tidy(gymnasium.Wrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if self.rests:
             return self._shown[0], {key: value for key, value in self._shown[1].items() if key == MASK}
-        obs, info = self.env.reset(seed=seed, options=options)
+        obs, info = unpacked(self.env.reset(seed=seed, options=options), "reset", self._name)
         self._shown = obs, self._tidy(info, done=False)
         return self._shown
 
@@ -47,16 +49,11 @@ class Tidy(gymnasium.Wrapper):
         if self.rests:
             obs, info = self.reset()
             return obs, 0.0, False, False, info
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward, terminated, truncated, info = unpacked(self.env.step(action), "step", self._name)
         self._shown = obs, self._tidy(info, terminated or truncated)
         return obs, as_reward(reward), terminated, truncated, self._shown[1]
 
     def _tidy(self, info: Any, done: bool) -> dict[str, Any]:
-        if not isinstance(info, Mapping):
-            raise InterfaceError(
-                f"the environment gave a {type(info).__name__} as `info`.\n"
-                "`reset` returns (observation, info), and `step` (observation, reward, terminated, truncated, info)."
-            )
         self.has_mask_in_info = MASK in info
         kept = {MASK: self._mask(info, done)} if self._mask_source else {}
         if not info:
@@ -70,14 +67,6 @@ class Tidy(gymnasium.Wrapper):
             has_method, source = self.env.has_wrapper_attr("action_masks"), "action_masks()"
             given = self.env.get_wrapper_attr("action_masks")() if has_method else None
         return as_mask(given, source, self._options, done)
-
-
-class InterfaceError(RunError):
-    """The environment has broken Gymnasium's interface or its own mask, and would again."""
-
-
-class MaskError(RunError):
-    """Ends the sentence "the environment broke its mask at step N: ..."."""
 
 
 def as_reward(reward: Any) -> float:
@@ -130,30 +119,24 @@ def _not_a_number(key: str) -> RunError:
     return RunError(f"info[{key!r}] is not a number.\nTake it out of env.info_keys or env.final_info_keys.")
 
 
-def values_in(
-    info: dict[str, Any], keys: Iterable[str], counted: np.ndarray
-) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """Each key that a vector step gave, with those of the `counted` copies [B] that gave it, and a value for each."""
+def numbers_of(info: Mapping[str, Any], keys: Iterable[str], counted: np.ndarray) -> Numbers:
+    """The keys that a batched step gave. Only the `counted` copies [B] are said to have given one."""
+    numbers = {}
     for key in keys:
         if (given := _look_up(info, key)) is not None:
-            copies = np.flatnonzero(counted & info.get(f"_{key}", True))
             try:
-                values = np.asarray(given[copies], float)
-            except (TypeError, ValueError, KeyError) as error:
+                values = as_numpy(given, float)
+                values = values.reshape(len(counted), -1).mean(1) if values.ndim else np.full(len(counted), values)
+            except (TypeError, ValueError) as error:
                 raise _not_a_number(key) from error
-            yield key, copies, values.mean(axis=tuple(range(1, values.ndim)))
+            numbers[key] = counted & as_numpy(info.get(f"_{key}", True), bool), values
+    return numbers
 
 
-def tally_info(tally: Tally, info: dict[str, Any], keys: Iterable[str], counted: np.ndarray, prefix: str = "") -> None:
-    """Add the values that a vector step's `counted` copies [B] gave."""
-    for key, _, values in values_in(info, keys, counted):
-        tally.add(prefix + key, float(values.sum()), values.size)
-
-
-def successes(info: dict[str, Any]) -> np.ndarray | None:
+def successes(info: Mapping[str, Any]) -> np.ndarray | None:
     """[B], if any copy spoke of success at this vector step. One that says nothing has not succeeded."""
     key = _success_key(info)
-    return np.asarray(info[key], bool) & info.get(f"_{key}", True) if key in info else None
+    return as_numpy(info[key], bool).ravel() & as_numpy(info.get(f"_{key}", True), bool) if key in info else None
 
 
 def _success_key(info: Mapping[str, Any]) -> str:

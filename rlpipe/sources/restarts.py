@@ -1,6 +1,7 @@
 """A copy of an environment that is rebuilt when it raises, while the other copies go on."""
 
 import contextlib
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +19,12 @@ _RECOVERED_AFTER = 1000  # steps, for environments whose episodes never end
 class Restarting(gymnasium.Wrapper):
     """Gives up, and raises, when one more than `limit` crashes come with no whole episode between them."""
 
-    def __init__(self, make: Callable[[], gymnasium.Env], limit: int) -> None:
-        super().__init__(make())
-        self._make, self._limit = make, limit
+    def __init__(
+        self, make: Callable[[], gymnasium.Env], limit: int, options: dict[str, Any], first: Any = None
+    ) -> None:
+        """`options` are for every reset. `first` is a copy that has been made already."""
+        super().__init__(make() if first is None else first)
+        self._make, self._limit, self._options = make, limit, options
         self._crashes = self._steps = 0
         self._seeds = np.random.default_rng()
         self._calls: list[Call] = []
@@ -35,7 +39,7 @@ class Restarting(gymnasium.Wrapper):
             self._seeds = np.random.default_rng(seed)
             self._crashes = 0  # an evaluation seeds each episode, and counts the failed ones itself
         try:
-            return self.env.reset(seed=seed, options=options)
+            return self.env.reset(seed=seed, options=copy.deepcopy(self._options) if self._options else None)
         except Exception as error:
             return self._restart(error)
 
@@ -64,7 +68,8 @@ class Restarting(gymnasium.Wrapper):
                 self.env = self._make()
                 for call in self._calls:
                     call.apply(self.env.get_wrapper_attr(call.method))
-                obs, info = self.env.reset(seed=int(self._seeds.integers(2**30)))
+                options = {"options": copy.deepcopy(self._options)} if self._options else {}
+                obs, info = self.env.reset(seed=int(self._seeds.integers(2**30)), **options)
                 return obs, info | {CAUSE: describe(error)}
             except Exception as another:
                 error = another

@@ -1,132 +1,117 @@
-"""The one environment interface that runners and evaluators use."""
+"""Steps a Gymnasium vector environment, whichever way it resets and whichever library its arrays are of."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium
 import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
 
-from rlpipe.sources.faults import ObservationCheck, creating
-from rlpipe.sources.gym import make_gym
-from rlpipe.sources.info import InterfaceError, MaskError, Tidy
-from rlpipe.sources.restarts import CRASHED
-from rlpipe.sources.spaces import describe_spaces
+from rlpipe.sources.arrays import as_numpy, converter_like
+from rlpipe.sources.faults import InterfaceError, MaskError, described, unpacked
+from rlpipe.sources.gym import copies_in, is_envpool
+from rlpipe.sources.reading import RAW, Codec
 from rlpipe.sources.threaded import ThreadedVectorEnv
-from rlpipe.sources.wrappers import frame_stack_of
 from rlpipe.spec.calls import Call
-from rlpipe.spec.config import EnvConfig
-from rlpipe.spec.errors import ConfigError, RunError, WorkerLost, describe
-from rlpipe.spec.spaces import MASK, EnvSpec, Observation
+from rlpipe.spec.errors import RunError, WorkerLost, describe
+from rlpipe.spec.spaces import MASK, Observation
+
+_FINAL_OBS = "final_obs", "final_observation"  # as Gymnasium calls it, and as it did before version 1
 
 
-@dataclass(frozen=True)
-class Step:
-    obs: Observation  # [B, ...], after the action
+@dataclass(slots=True)
+class Outcome:
+    obs: Observation  # [B, ...]
     reward: np.ndarray  # [B]
     terminated: np.ndarray  # [B]
-    done: np.ndarray  # [B], terminated or truncated: `obs` is the episode's last
-    info: dict[str, Any]
+    truncated: np.ndarray  # [B]
+    done: np.ndarray  # [B]
+    info: Mapping[str, Any]
+    # If the copies that are done were reset at once, `obs` opens their next episodes, and these end their last ones.
+    last_obs: Observation | None = None  # [done.sum(), ...]
+    last_info: Mapping[str, Any] | None = None
+    was_cut: np.ndarray | None = None  # [B], those that were truncated because the caller asked for it
 
-    @property
-    def crashed(self) -> np.ndarray | None:
-        """[B], if any copy was rebuilt: its action had no result, and `obs` opens a new episode."""
-        return self.info.get(CRASHED)
 
-
-class Envs:
-    """B copies of an environment, with encoded observations, actions from 0, and faults as `RunError`.
-
-    A copy that is done ignores its next action and starts a new episode instead. That call is no env step.
-    """
-
-    def __init__(self, config: EnvConfig, num_envs: int, worker_index: int = 0, may_rest: bool = False) -> None:
-        """`worker_index` counts the runners from 1. With `may_rest`, Atari's copies are made so that they can."""
-        self.name = config.name
-        self.num_envs = num_envs
-        self._env = self._make(config, worker_index, may_rest)
-        self._resting = np.zeros(num_envs, bool)
-        singles: Any = self._env.envs if isinstance(self._env, gymnasium.vector.SyncVectorEnv) else []
-        self._copies: list[Tidy] = [copy if isinstance(copy, Tidy) else copy.env for copy in singles]
-        try:
-            self.spec = self._describe(config)
-        except ConfigError:
-            self.close()
-            raise
-        for copy in self._copies:
-            copy.expect_mask(sum(self.spec.actions.choices))
-        self._mask: np.ndarray | None = None  # [B, options]; all true for a copy that will ignore its action
+class Vector:
+    def __init__(
+        self, env: VectorEnv, name: str, codec: Codec, options: dict[str, Any] | None = None, calls_mask: bool = False
+    ) -> None:
+        """`options` are for every reset. With `calls_mask`, the masks come from the method `action_masks`."""
+        self.env, self.name, self.count = env, name, int(env.num_envs)
+        self.copies = copies_in(env)  # none in a batched simulator
+        self._codec, self._options = codec, {} if self.copies else options or {}  # single copies have theirs already
+        self._calls_mask = calls_mask and not self.copies
+        # All vector environments of one class may share `metadata`, so an attribute comes first.
+        declared = getattr(env.unwrapped, "autoreset_mode", None) or (env.metadata or {}).get("autoreset_mode")
+        self._is_declared, self._mode = declared is not None, _as_mode(declared, name)
+        self._none = self._was_done = np.zeros(self.count, bool)
         self._steps = 0
-        self.had_illegal_action = False
-        self._check = ObservationCheck(self.name, self.spec)
+        self.info: Mapping[str, Any] = {}  # the newest
 
     @property
-    def observation_space(self) -> gymnasium.Space:
-        return self._env.single_observation_space
+    def resets_at_once(self) -> bool:
+        """False if a copy that is done ignores its next action, and begins a new episode instead."""
+        return self._mode != AutoresetMode.NEXT_STEP
 
     @property
-    def own_env(self) -> gymnasium.Env | None:
-        """The first copy in the user's wrappers alone. A native vector environment has none."""
-        return self._copies[0].env.env if self._copies else None
+    def resets_on_request(self) -> bool:
+        return self._mode == AutoresetMode.DISABLED
 
-    def rest(self, resting: np.ndarray) -> bool:  # [B] bool
-        """Leave these copies alone until the next `reset`. What steps give for them means nothing.
-
-        Returns False for a native vector environment, which can only step all of its copies.
-        """
-        copies: Any = self._copies or getattr(self._env, "emulators", [])
-        if not copies:
-            return False
-        self._resting = resting
-        for copy, rests in zip(copies, resting.tolist(), strict=True):
+    def rest(self, resting: np.ndarray) -> None:  # [B] bool
+        """Leave these copies alone until the next reset, if they can be stepped apart. Their steps mean nothing."""
+        copies: Any = self.copies or getattr(self.env, "emulators", [])
+        for copy, rests in zip(copies, resting.tolist(), strict=False):
             copy.rests = rests
-        if self._mask is not None:
-            self._mask = self._mask | resting[:, None]
-        return True
 
     def reset(self, seed: int) -> Observation:
-        self.rest(np.zeros(self.num_envs, bool))
+        self.rest(self._none)
         try:
-            obs = self._encode(*self._env.reset(seed=seed))
+            # EnvPool takes its seed when it is made, and warns of any other.
+            raw, self.info = self._reset(self._options, **({} if is_envpool(self.env) else {"seed": seed}))
+            self._convert, self._was_done = converter_like(raw), self._none
+            return self._read(raw, self.info, self._none, self._none)
         except MaskError as error:
-            raise self._broken_mask(str(error)) from error
+            raise self._broken_mask(error) from error
         except RunError:
             raise
         except (Exception, SystemExit) as error:
             raise RunError(f"the environment {self.name} failed in reset with {describe(error)}") from error
-        return self._checked(obs, np.zeros(self.num_envs, bool))
 
-    def step(self, action: np.ndarray) -> Step:  # [B] or [B, D]
-        if self._mask is not None and not self.spec.actions.allowed(action, self._mask).all():
-            self.had_illegal_action = True
+    def step(self, action: Any, cut: np.ndarray | None = None, resting: np.ndarray | None = None) -> Outcome:
+        """`cut` [B] truncates these copies' episodes, if it `resets_on_request`. Nothing is asked of `resting` ones."""
         self._steps += 1
         try:
-            raw, reward, terminated, truncated, info = self._env.step(self.spec.actions.decode(action))
-            obs = self._encode(raw, info)
+            given = self.env.step(self._convert(self._codec.decode(action)))
+            raw, reward, terminated, truncated, self.info = unpacked(given, "step", self.name)
+            reward = self._column("reward", reward, float)
+            terminated, truncated = self._column("terminated", terminated), self._column("truncated", truncated)
+            if not np.isfinite(reward).all():
+                raise RunError(f"the environment {self.name} returned a reward that is NaN or infinite")
+            outcome = Outcome({}, reward, terminated, truncated, terminated | truncated, self.info)
+            if self._mode == AutoresetMode.NEXT_STEP:
+                self._check_resets_later(outcome)
+                over = outcome.done if resting is None else outcome.done | resting
+                outcome.obs = self._read(raw, self.info, terminated, over)
+            elif self._mode == AutoresetMode.SAME_STEP:
+                self._after_own_reset(outcome, raw)
+            else:
+                self._reset_those_done(outcome, raw, self._none if cut is None else cut)
+            return outcome
         except MaskError as error:
-            raise self._broken_mask(str(error)) from error
+            raise self._broken_mask(error) from error
         except RunError:
             raise
         except (Exception, SystemExit) as error:
-            # Single copies have had their restarts. A native vector environment's restart is a new runner.
-            kind = RunError if self._copies else WorkerLost
+            # Single copies have had their restarts. A batched simulator's restart is a new runner.
+            kind = RunError if self.copies else WorkerLost
             raise kind(f"the environment {self.name} raised {describe(error)}") from error
-        if not np.isfinite(reward).all():
-            raise RunError(f"the environment {self.name} returned a reward that is NaN or infinite")
-        done = terminated | truncated
-        return Step(self._checked(obs, done), reward, terminated, done, info)
-
-    def unused_mask(self) -> str | None:
-        """The `env.action_mask` that would take up a mask which the environment offers."""
-        for copy in self._copies[:1] if self.spec.actions.choices else []:
-            if copy.has_mask_in_info or copy.has_wrapper_attr("action_masks"):
-                return "info" if copy.has_mask_in_info else "method"
-        return None
 
     def call(self, call: Call) -> None:
-        """Call a method of every copy, or of a native vector environment as a whole."""
-        copies = self._copies
-        known = copies[0].has_wrapper_attr(call.method) if copies else hasattr(self._env.unwrapped, call.method)
+        """Call a method of every copy, or of a batched simulator as a whole."""
+        copies = self.copies
+        known = copies[0].has_wrapper_attr(call.method) if copies else self.method(call.method)
         if not known or call.method.startswith("_"):
             native = "" if copies else " It runs as one native vector environment; env._target_ makes single copies."
             raise RunError(
@@ -135,55 +120,126 @@ class Envs:
             )
         try:
             for index, copy in enumerate(copies):
-                if isinstance(self._env, ThreadedVectorEnv):
-                    self._env.envs[index].call(copy.env.call_and_remember, call)
+                if isinstance(self.env, ThreadedVectorEnv):
+                    self.env.envs[index].call(copy.env.call_and_remember, call)
                 else:
                     copy.env.call_and_remember(call)
             if not copies:
-                call.apply(getattr(self._env.unwrapped, call.method))
+                call.apply(self.method(call.method))
         except (Exception, SystemExit) as error:
             raise RunError(f"call_envs: {call.method} of {self.name} raised {describe(error)}") from error
 
+    def method(self, name: str) -> Any:
+        """That of a batched simulator or of its outermost wrapper that has it, or None."""
+        env: Any = self.env
+        while not hasattr(env, name) and env is not env.unwrapped:
+            env = env.env
+        return getattr(env, name, None)
+
+    def render_first(self) -> Any:
+        """A batched simulator gives a picture of each copy, or one of them all."""
+        pictures: Any = self.env.render()
+        return as_numpy(pictures[0] if isinstance(pictures, tuple | list) or np.ndim(pictures) == 4 else pictures)
+
     def close(self) -> None:
+        close(self.env)
+
+    def _reset(self, options: dict[str, Any], **arguments: Any) -> Any:
+        arguments |= {"options": dict(options)} if options else {}
+        return unpacked(self.env.reset(**arguments), "reset", self.name)
+
+    def _read(self, raw: Any, info: Mapping[str, Any], terminated: np.ndarray, done: np.ndarray) -> Observation:
+        masks = self.method("action_masks")() if self._calls_mask else info.get(MASK)
+        return self._codec.checked(self._codec.batch(raw, self.count), masks, terminated, done)
+
+    def _column(self, what: str, given: Any, dtype: type = bool) -> np.ndarray:  # [B]
         try:
-            with contextlib.suppress(SystemExit):  # as scripts made with pygame do when they close
-                self._env.close()
-        finally:
-            self._env.closed = True  # or garbage collection would try again, with no limit on its time
+            return as_numpy(given, dtype).reshape(self.count)
+        except (TypeError, ValueError) as error:
+            raise InterfaceError(
+                f"the step of {self.name} gave {described(given)} as `{what}`.\n"
+                f"Return an array with one value for each of its {self.count} copies."
+            ) from error
 
-    def _encode(self, raw: Any, info: dict[str, Any]) -> Observation:
-        return self.spec.encode(raw) | ({MASK: info[MASK]} if self.spec.action_mask == MASK else {})
+    def _check_resets_later(self, outcome: Outcome) -> None:
+        """Unnoticed, a simulator that resets within the step would have its episodes joined at the wrong rows."""
+        if self.copies:
+            return
+        was_done, self._was_done = self._was_done, outcome.done
+        went_on = not self._is_declared and (outcome.reward[was_done].any() or outcome.done[was_done].any())
+        if went_on or _FINAL_OBS[0] in outcome.info or _FINAL_OBS[1] in outcome.info:
+            raise InterfaceError(
+                f"{self.name} resets a copy within the step that ends its episode, and does not say so.\n"
+                'Give it metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}.'
+            )
 
-    def _broken_mask(self, cause: str) -> RunError:
+    def _after_own_reset(self, outcome: Outcome, raw: Any) -> None:
+        info, done = outcome.info, outcome.done
+        outcome.obs = self._read(raw, info, self._none, self._none)
+        if not done.any():
+            return
+        final = next((info[key] for key in _FINAL_OBS if info.get(key) is not None), None)
+        one_by_one = isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object)
+        has_final = done & (final is not None)
+        if one_by_one:
+            has_final[done] = [final[row] is not None for row in np.flatnonzero(done)]  # type: ignore[index]
+        if (done & ~outcome.terminated & ~has_final).any():
+            raise InterfaceError(
+                f"{self.name} resets within the step, and gave no final observation for an episode that it cut.\n"
+                'Put the observations from before the reset in info["final_obs"], since learning bootstraps from them.'
+            )
+        last = _rows(outcome.obs, done)  # after a true end nothing is learnt from it, so the next one may stand in
+        if has_final.any():
+            rows: Any = final
+            if one_by_one:
+                given = self._codec.rows([rows[row] for row in np.flatnonzero(has_final)])
+            else:
+                given = _rows(self._codec.batch(final, self.count), has_final)
+            for name, part in given.items():
+                last[name][has_final[done]] = part
+        outcome.last_info = final_info if isinstance(final_info := info.get("final_info"), Mapping) else info
+        masks = None if outcome.last_info is info else outcome.last_info.get(MASK)
+        masks = None if masks is None else as_numpy(masks)[done]
+        outcome.last_obs = self._codec.checked(last, masks, outcome.terminated[done], done[done])
+
+    def _reset_those_done(self, outcome: Outcome, raw: Any, cut: np.ndarray) -> None:
+        obs = outcome.obs = self._read(raw, outcome.info, outcome.terminated, outcome.done)
+        cut = cut & ~outcome.done
+        if not (done := outcome.done | cut).any():
+            return
+        raw, info = self._reset(self._options | {"reset_mask": self._convert(done.copy())})
+        new = self._read(raw, info, ~done, ~done)
+        others = [(new[name][~done], obs[name][~done]) for name in obs if name not in (RAW, MASK)]
+        if cut.any() and not all(np.array_equal(*pair) for pair in others):  # it has reset them all
+            cut, done = ~outcome.done, ~self._none
+        outcome.last_obs, outcome.last_info, outcome.was_cut = _rows(obs, done), outcome.info, cut
+        outcome.truncated, outcome.done = outcome.truncated | cut, done
+        for name, part in obs.items():
+            part[done] = new[name][done]
+
+    def _broken_mask(self, error: MaskError) -> RunError:
         return InterfaceError(
-            f"the environment {self.name} has a wrong action mask at step {self._steps:,} of a copy: {cause}"
+            f"the environment {self.name} has a wrong action mask at step {self._steps:,} of a copy: {error}"
         )
 
-    def _checked(self, obs: Observation, done: np.ndarray) -> Observation:
-        if (mask := self.spec.mask_in(obs)) is not None:
-            self._mask = mask | (done | self._resting)[:, None]
-            if not self.spec.actions.allows_any(self._mask).all():
-                raise self._broken_mask(
-                    "it allows nothing, and the episode goes on.\nEnd the episode, or allow an action."
-                )
-        self._check(obs)
-        return obs
 
-    def _make(self, config: EnvConfig, worker_index: int, may_rest: bool) -> gymnasium.vector.VectorEnv:
-        if config.is_game:
-            raise ConfigError(f"{self.name} has several agents, and this takes an environment with one.\nUse env=gym.")
-        with creating(self.name):
-            if config.kind == "atari":
-                from rlpipe.sources.atari import SeparateGames, make_atari
+def close(env: VectorEnv) -> None:
+    try:
+        with contextlib.suppress(SystemExit):  # as scripts made with pygame do when they close
+            env.close()
+    finally:
+        with contextlib.suppress(AttributeError):
+            env.closed = True  # or garbage collection would try again, with no limit on its time
 
-                return SeparateGames(config, self.num_envs) if may_rest else make_atari(config, self.num_envs)
-            return make_gym(config, self.num_envs, worker_index)
 
-    def _describe(self, config: EnvConfig) -> EnvSpec:
-        stack = frame_stack_of(self.own_env) if self.own_env else None
-        spec = describe_spaces(self.observation_space, self._env.single_action_space, config, stack)
-        if config.kind != "atari":
-            return spec
-        (frames,) = spec.parts
-        stacked = frames.model_copy(update={"channels_first": True, "stack": frames.source_shape[0]})
-        return spec.model_copy(update={"parts": (stacked,)})
+def _rows(obs: Observation, rows: np.ndarray) -> Observation:
+    return {name: part[rows] for name, part in obs.items()}
+
+
+def _as_mode(declared: Any, name: str) -> AutoresetMode:
+    try:
+        return AutoresetMode(declared or AutoresetMode.NEXT_STEP)
+    except ValueError as error:
+        raise InterfaceError(
+            f"{name} declares {declared!r} as its autoreset_mode.\nUse a member of gymnasium.vector.AutoresetMode."
+        ) from error

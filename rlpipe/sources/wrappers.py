@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -20,6 +21,7 @@ _REPLACED_BY = {
     wrappers.NormalizeObservation: "network.normalize",
     wrappers.NormalizeReward: "algorithm.normalize_rewards (PPO, DPG and SAC always do)",
 }
+_REPLACED_BY |= {getattr(wrappers.vector, kind.__name__): setting for kind, setting in _REPLACED_BY.items()}
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def frame_stack_of(env: gymnasium.Env) -> FrameStack | None:
     return None
 
 
-def running_statistics_in(env: gymnasium.Env) -> str | None:
+def running_statistics_in(env: Any) -> str | None:
     """The refusal of a wrapper whose statistics each copy would keep for itself, and no saved policy would have."""
     for layer in _layers(env):
         for kind, setting in _REPLACED_BY.items():
@@ -54,8 +56,8 @@ def running_statistics_in(env: gymnasium.Env) -> str | None:
     return None
 
 
-def _layers(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:
+def _layers(env: Any) -> Iterator[Any]:
     """Outermost first."""
-    while isinstance(env, gymnasium.Wrapper):
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         yield env
         env = env.env

@@ -1,13 +1,16 @@
 """PettingZoo's parallel and turn-based (AEC) environments, as games that say whose turn it is."""
 
+import copy
 import dataclasses
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
-from rlpipe.sources.gym import import_extra, import_registering, maker_of
-from rlpipe.sources.info import InterfaceError
+from rlpipe.sources.faults import InterfaceError, unpacked
+from rlpipe.sources.gym import Place, import_extra, import_registering, maker_of
+from rlpipe.sources.info import as_reward
 from rlpipe.spec.config import EnvConfig
 from rlpipe.spec.errors import ConfigError, suggest
 from rlpipe.spec.targets import import_target
@@ -33,6 +36,7 @@ class Game(ABC):
     """An agent has at most one of the turns that a call returns. No turns at all end the episode."""
 
     env: Any
+    config: EnvConfig
 
     @abstractmethod
     def reset(self, seed: int | None) -> list[Turn]: ...
@@ -44,17 +48,23 @@ class Game(ABC):
     def close(self) -> None:
         self.env.close()
 
+    def _reset(self, seed: int | None) -> Any:
+        options = self.config.reset_options
+        return self.env.reset(seed=seed, **({"options": copy.deepcopy(options)} if options else {}))
+
 
 class _Parallel(Game):
     def reset(self, seed: int | None) -> list[Turn]:
-        observations, infos = self.env.reset(seed=seed)
+        observations, infos = unpacked(self._reset(seed), "reset", self.config.name)
         self._shown = dict(observations)
         return [Turn(agent, observations[agent], 0.0, False, False, infos.get(agent, {})) for agent in self.env.agents]
 
     def step(self, actions: dict[Hashable, Any]) -> list[Turn]:
         if not actions:
             return []
-        observations, rewards, terminations, truncations, infos = self.env.step(actions)
+        observations, rewards, terminations, truncations, infos = unpacked(
+            self.env.step(actions), "step", self.config.name
+        )
         self._shown |= observations
         present, turns = set(self.env.agents), []
         for agent in dict.fromkeys([*actions, *self.env.agents]):
@@ -67,20 +77,41 @@ class _Parallel(Game):
 
 
 class _TurnBased(Game):
+    _fills_rewards = False  # some games write only the sums that `last` gives
+
     def reset(self, seed: int | None) -> list[Turn]:
-        self.env.reset(seed=seed)
+        self._reset(seed)
+        self._owed: dict[Hashable, float] = {}  # the sum of each agent's `rewards` since its last turn
         self._playing: dict[Hashable, Turn] = {}  # the last turn of each
         return self.step({})
 
     def step(self, actions: dict[Hashable, Any]) -> list[Turn]:
         for action in actions.values():
             self.env.step(action)
+            for agent, reward in self.env.rewards.items():
+                if reward := as_reward(reward):
+                    self._owed[agent], self._fills_rewards = self._owed.get(agent, 0.0) + reward, True
         if ends := self._step_out():
             return ends
         if not self.env.agents:
             return []
-        turn = self._playing[self.env.agent_selection] = Turn(self.env.agent_selection, *self.env.last())
+        turn = self._playing[self.env.agent_selection] = self._turn(self.env.agent_selection)
         return [turn]
+
+    def _turn(self, agent: Hashable) -> Turn:
+        turn, owed = Turn(agent, *self.env.last()), self._owed.pop(agent, 0.0)
+        is_new = agent not in self._playing and not owed  # a reset may have paid it
+        if (
+            self._fills_rewards
+            and not is_new
+            and not math.isclose(as_reward(turn.reward), owed, rel_tol=1e-3, abs_tol=1e-6)
+        ):
+            raise InterfaceError(
+                f"the rewards of {self.config.name} do not add up: last() gave {agent} {as_reward(turn.reward):g}, and "
+                f"its `rewards` since its last turn sum to {owed:g}.\nIn `step`, set `_cumulative_rewards[agent]` to 0 "
+                "for the agent that acts, fill `rewards` anew, and then call `_accumulate_rewards()`."
+            )
+        return turn
 
     def _step_out(self) -> list[Turn]:
         """The last turns of those that leave now, the loser's among them."""
@@ -92,28 +123,32 @@ class _TurnBased(Game):
                 raise InterfaceError(
                     f"{agent} is done, and keeps getting turns.\nBegin `step` by passing its None to `_was_dead_step`."
                 )
-            ends[agent] = Turn(agent, *env.last())
+            ends[agent] = self._turn(agent)
             env.step(None)
         for agent in [agent for agent in self._playing if agent in ends or agent not in agents]:
             last = self._playing.pop(agent)
             if agent not in ends:  # dropped without a last turn
-                ends[agent] = last._replace(reward=env.rewards.get(agent, 0.0), terminated=True, info={})
+                ends[agent] = last._replace(reward=self._owed.pop(agent, 0.0), terminated=True, info={})
         return list(ends.values())
 
 
-def make_game(config: EnvConfig, worker_index: int = 0, vector_index: int = 0, **more: Any) -> Game:
-    """One copy, in the user's wrappers. `more` are further arguments for the environment."""
-    zoo = import_extra("pettingzoo", "pettingzoo")
-    create = import_target("env._target_", config.target) if config.target else _registered(zoo, config.id or "")
-    env = maker_of(config, create, create)(worker_index, vector_index, **more)
+def make_game(config: EnvConfig, place: Place, vector_index: int) -> Game:
+    """One copy, in the user's wrappers."""
+    zoo, create = import_extra("pettingzoo", "pettingzoo"), creator_of(config)
+    env = maker_of(config, create, create, place)(vector_index)
     if isinstance(env, zoo.ParallelEnv):
-        return _Parallel(env)
+        return _Parallel(env, config)
     if isinstance(env, zoo.AECEnv):
-        return _TurnBased(env)
+        return _TurnBased(env, config)
     raise ConfigError(
         f"{config.name} and its wrappers gave a {type(env).__name__}.\n"
         "Expected a pettingzoo.ParallelEnv or AECEnv. For a gymnasium.Env, use env=gym."
     )
+
+
+def creator_of(config: EnvConfig) -> Any:
+    zoo = import_extra("pettingzoo", "pettingzoo")
+    return import_target("env._target_", config.target) if config.target else _registered(zoo, config.id or "")
 
 
 def _registered(zoo: Any, full_id: str) -> Any:

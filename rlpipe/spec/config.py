@@ -24,6 +24,10 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_bool)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_bool)]
 Target = Annotated[str, WrapValidator(lambda value, check: value if isinstance(value, Given) else check(value))]
+PolicyName = Annotated[str, Field(pattern=r"^[\w-]+$")]
+Patterns = Annotated[
+    list[str], BeforeValidator(lambda x: list(map(str, x if isinstance(x, list) else [x]))), Field(min_length=1)
+]
 
 
 class AtariProtocol(Section):
@@ -43,6 +47,8 @@ class EnvConfig(Section):
     game: str | None = None
     kwargs: dict[str, Any] = {}
     wrappers: list[str | dict[str, Any]] = []
+    reset_options: dict[str, Any] = {}
+    max_copies: Count | None = None
     max_restarts: Whole = 10
     info_keys: list[str] = []
     final_info_keys: list[str] = []
@@ -52,6 +58,10 @@ class EnvConfig(Section):
     image_stacks: bool = True
     float64: bool = False
     protocol: AtariProtocol | None = None
+    policies: Literal["auto", "shared", "each"] | Annotated[dict[PolicyName, Patterns], Field(min_length=1)] = "auto"
+    teams: Literal["auto"] | Annotated[list[Patterns], Field(min_length=1)] = "auto"
+    max_agents: Count | None = None  # at once, for each policy, in a game that does not list its agents
+    global_state: bool = False
     self_play: bool = False
     pool_size: Whole = 8
     pool_share: Fraction = 0.25
@@ -66,6 +76,10 @@ class EnvConfig(Section):
             raise ValueError("a PettingZoo agent's mask is in its observation or its info; use env.action_mask=auto")
         if self.self_play and not self.is_game:
             raise ValueError("env.self_play is for games of two players; use env=pettingzoo")
+        if not self.is_game and (self.policies not in ("auto", "shared") or self.teams != "auto" or self.global_state):
+            raise ValueError("env.policies, env.teams and env.global_state are for several agents; use env=pettingzoo")
+        if self.kind == "atari" and self.reset_options:
+            raise ValueError("Atari games take no env.reset_options; see env.protocol")
         if self.id and self.target:
             raise ValueError("give env.id or env._target_, not both")
         if self.kind == "atari" and self.wrappers:
@@ -88,6 +102,11 @@ class EnvConfig(Section):
     def is_game(self) -> bool:
         """Of several agents."""
         return self.kind == "pettingzoo"
+
+    @property
+    def has_rivals(self) -> bool:
+        """Whether the interests of its agents differ."""
+        return self.self_play or (self.teams != "auto" and len(self.teams) > 1)
 
     def changed(self, changes: Mapping[str, Any], prefix: str) -> "EnvConfig":
         values = {field.alias or name: getattr(self, name) for name, field in EnvConfig.model_fields.items()}
@@ -117,6 +136,7 @@ class NetworkConfig(Section):
     layer_norm: bool
     precision: Literal["float32", "bfloat16", "auto"]
     normalize: bool | list[str] = True  # or the names of the leaves to scale
+    critic_only: list[str] = []  # keys of a Dict observation that no actor reads
     target: Target | None = Field(default=None, alias="_target_")
     kwargs: dict[str, Any] = {}
 
@@ -219,7 +239,8 @@ class EvaluationConfig(Section):
         return "/" in (self.opponent or "")
 
     def env_like(self, training: EnvConfig) -> EnvConfig:
-        return training.changed(self.env, "evaluation.env")
+        """No actor reads the global state, so an evaluation does without it."""
+        return training.changed({**self.env, "global_state": False}, "evaluation.env")
 
 
 class CheckpointConfig(Section):

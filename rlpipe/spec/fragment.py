@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from rlpipe.spec.lineup import SOLE, of_policy
 from rlpipe.spec.metrics import Tally
 from rlpipe.spec.rivals import Rival
 from rlpipe.spec.spaces import Observation
@@ -25,10 +26,17 @@ class Weights:
     env_steps: int = 0  # the run's, for schedules
     calls: str = ""  # to the environments, all so far: see `spec.calls`
     rival: Rival | None = None  # the member of self-play's pool that new games may meet
+    versions: dict[str, int] = field(
+        default_factory=dict
+    )  # of each policy, if there are several; `version` is their sum
+
+    def of(self, policy: str) -> "Weights":
+        """What concerns one policy."""
+        return Weights(self.versions.get(policy, self.version), of_policy(policy, self.arrays), self.env_steps)
 
     @property
     def age(self) -> tuple[int, int, int]:
-        """Equal for equal news, and greater for later news of one learner."""
+        """A version number that grows whenever this learner publishes."""
         return self.version, self.env_steps, len(self.calls)
 
 
@@ -56,22 +64,13 @@ class Window:
     after: int  # cut short by the episode's end
 
 
-@dataclass(frozen=True)
-class Turn:
-    """What a runner tells its inference server at each step."""
-
-    index: int
-    restart_count: int
-    frames: Observation  # [B, ...], of a frame stack the newest frame alone
-    outcome: tuple[np.ndarray, np.ndarray] | None  # the last row's reward [B] and `final` [B]
-
-
 @dataclass
 class Fragment:
-    """T rows from each of a runner's B environments.
+    """T rows from each of the B streams that one policy has in a runner.
 
     A row is an observation, the action taken there and the reward that followed. An episode's last
-    observation has a row of its own, marked `final`: it is there to bootstrap from, and is no env step.
+    observation has a row of its own, marked `final`: it is there to bootstrap from, and is no env step. A row that is
+    both `first` and `final` only fills up a stream that has fallen behind.
     """
 
     runner: int
@@ -88,6 +87,7 @@ class Fragment:
     item_state: np.ndarray | None = None  # [items, S], each item's stored recurrent state, in row-major order
     notes: Arrays = field(default_factory=dict)  # [T, B, ...], the algorithm's own columns
     tally: Tally = field(default_factory=Tally)
+    policy: str = SOLE  # that acted
 
     @classmethod
     def of(cls, arrays: Arrays, **others: Any) -> Self:

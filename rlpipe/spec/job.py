@@ -1,10 +1,11 @@
 """A checked experiment, with all that a worker needs to take part in it."""
 
 import contextlib
+import math
 import random
 import sys
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
 
@@ -12,13 +13,14 @@ import numpy as np
 
 from rlpipe.spec.config import Experiment
 from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.lineup import SOLE, Lineup, of_policy
 from rlpipe.spec.spaces import EnvSpec
 
 
 @dataclass(frozen=True)
 class Job:
     config: Experiment
-    spec: EnvSpec
+    specs: dict[str, EnvSpec]  # by policy
     num_parameters: int
     initial_weights: Arrays | None = None
     # The pickled Gymnasium registration, for an id that only the caller's process has registered.
@@ -34,7 +36,35 @@ class Job:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # marks the run folder as held by this job
     restart_count: int = 0  # differs each time the workers are built, so that they do not repeat their episodes
     memory_bytes: int = 0  # with the replay full
-    num_agents: int = 1  # that may take part in an episode
+    lineup: Lineup = field(default_factory=Lineup)
+
+    @property
+    def spec(self) -> EnvSpec:
+        """That of a job with one policy."""
+        return self.specs[SOLE]
+
+    @property
+    def copies_per_runner(self) -> int:
+        return max(1, self.config.cluster.num_envs_per_env_runner // self.lineup.size())
+
+    def for_policy(self, policy: str) -> "Job":
+        """The job as one of its policies sees it: with its spaces, its own seed, and its share of the replay."""
+        if policy == SOLE:
+            return self
+        config, lineup, replay = self.config, self.lineup, self.config.replay
+        share = lineup.size(policy) / lineup.size()
+        shared_out = {name: math.ceil(share * getattr(replay, name)) for name in ("capacity", "learning_starts")}
+        taught = {"demonstrations": replay.demonstrations and f"{replay.demonstrations}/{policy}"}
+        streams = {"num_envs_per_env_runner": self.copies_per_runner * lineup.size(policy)}
+        changes = {
+            "seed": derive_seed(config.seed, Stream.POLICY, list(self.specs).index(policy)),
+            "replay": replay.model_copy(update=shared_out | taught),
+            "cluster": config.cluster.model_copy(update=streams),
+        }
+        weights = self.initial_weights and of_policy(policy, self.initial_weights)
+        return replace(
+            self, config=config.model_copy(update=changes), specs={SOLE: self.specs[policy]}, initial_weights=weights
+        )
 
     @property
     def storage(self) -> str:
@@ -52,6 +82,7 @@ class Stream(IntEnum):
     EVALUATION = 4
     SCORING = 5
     LOSS = 6
+    POLICY = 7
 
 
 def derive_seed(seed: int, stream: Stream, index: int = 0, restart_count: int = 0) -> int:

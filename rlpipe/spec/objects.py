@@ -1,5 +1,6 @@
 """The classes and functions that a Python caller passes in, as the `_target_`s of a config."""
 
+import copy
 import functools
 import hashlib
 import sys
@@ -34,7 +35,27 @@ def as_targets(**objects: Any) -> dict[str, str]:
                 f"{argument}= takes a Python object, and got the text {value!r}.\n"
                 f"Names go in the overrides, such as {{'algorithm': 'ppo', 'env': 'gym', 'env.id': 'Acrobot-v1'}}."
             )
+    if (vector := sys.modules.get("gymnasium.vector")) and isinstance(
+        objects.get("env"), vector.VectorEnv
+    ):  # every worker gets a copy of it, as it is now
+        objects["env"] = _copier_of(objects["env"])
     return {KEYS[name]: target_of(KEYS[name], value) for name, value in objects.items() if value is not None}
+
+
+def _copier_of(simulator: Any) -> Any:
+    try:
+        original = copy.deepcopy(simulator)
+    except Exception as error:
+        raise ConfigError(
+            f"every worker needs its own batched simulator, and this one cannot be copied: {describe(error)}.\n"
+            "Pass its class, or a function that makes one, as in env=lambda num_envs: make(num_envs)."
+        ) from error
+
+    def make() -> Any:
+        return copy.deepcopy(original)
+
+    make.__module__, make.__name__ = type(simulator).__module__, type(simulator).__name__
+    return make
 
 
 def target_of(key: str, value: Any) -> str:

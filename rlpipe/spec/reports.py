@@ -5,10 +5,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.lineup import SOLE, of_policy
 from rlpipe.spec.metrics import Tally
 from rlpipe.spec.rivals import Pool
 
 SLICE_S = 0.25  # workers answer this often, which bounds the delay of a report or an interrupt
+AGAINST_POOL = "return_against_pool"  # a key of `Evaluation.by_episode`, in games with rivals and without Elo ratings
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,15 @@ class Snapshot:
     counters: Counters
     weights: Arrays
     learner: Arrays = field(default_factory=dict)  # target network and optimiser, in a full checkpoint
-    parts: list[dict[str, Any]] = field(default_factory=list)  # JSON from each learner: its feed and random state
-    pool: Pool = ()  # of self-play, in a full checkpoint and for an evaluation
+    parts: list[dict[str, Any]] = field(
+        default_factory=list
+    )  # JSON for each learner and policy: its feed and random state
+    pool: Pool = ()  # of earlier policies, in a full checkpoint and for an evaluation
+
+    def of(self, policy: str) -> "Snapshot":
+        """What concerns one policy, with the run's counters."""
+        parts = [part for part in self.parts if part.get("policy", SOLE) == policy]
+        return Snapshot(self.counters, of_policy(policy, self.weights), of_policy(policy, self.learner), parts)
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,7 @@ class EvaluationRequest:
     snapshot: Snapshot
     seed: int
     episodes: int
+    side: tuple[str, ...] = ()  # the policies whose teams are scored; by default, all
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,7 @@ class Evaluation:
         num_cut: How many episodes reached `evaluation.max_episode_steps` before their end.
         action_share: The share of the steps that took the commonest action, for discrete actions.
         agent_returns: With several agents, the mean return of each that the policy played. `returns` are their sums.
+        policy_returns: With several policies, the mean return of each one's agents together.
         duels: Under self-play: `win_rate`, `draw_rate`, `loss_rate`, `elo` and, once there is a pool, `pool_win_rate`.
         failures: What the environment raised, by the index of each episode in which it did.
         by_episode: Each episode's own `success_rate` (0 or 1) and `info/KEY`, which is NaN where it gave no such key.
@@ -99,6 +110,7 @@ class Evaluation:
     duels: dict[str, float] = field(default_factory=dict)
     failures: dict[int, str] = field(default_factory=dict)
     by_episode: dict[str, list[float]] = field(default_factory=dict, compare=False)
+    policy_returns: dict[str, float] = field(default_factory=dict)
 
     @property
     def mean(self) -> float:

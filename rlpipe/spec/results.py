@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlpipe.spec.config import EvaluationConfig
-from rlpipe.spec.reports import Evaluation, Snapshot
+from rlpipe.spec.reports import AGAINST_POOL, Evaluation, Snapshot
 
 _ROUNDING = 1e-9  # relative; sums of the same rewards in another order differ by less
 
@@ -115,6 +115,8 @@ class Scorecard:
     def add(self, results: Results, evaluation: Evaluation) -> Evaluation:
         """Add the evaluation's episodes to `results`, and return it with its failed episodes charged."""
         values = evaluation.returns if self._metric == "return" else evaluation.by_episode.get(self._metric, [])
+        if self._metric == "return" and AGAINST_POOL in evaluation.by_episode:
+            values = ((np.array(values) + evaluation.by_episode[AGAINST_POOL]) / 2).tolist()
         failed = _failed(evaluation)
         merits = self.sign * np.array(values or [math.nan] * len(failed), float)
         merits = self._merit_penalty.charge(merits, failed)

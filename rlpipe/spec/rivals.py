@@ -1,15 +1,10 @@
-"""Self-play's pool of earlier policies, and their Elo ratings."""
+"""The pool of earlier policies, which serve as opponents."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
-
-_ELO_PER_DECADE = 400  # of the odds of winning
-_WIDEST_GAP = 4000
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,29 +18,12 @@ Pool = tuple[Rival, ...]  # oldest first
 
 
 def joined(pool: Pool, rival: Rival, size: int) -> Pool:
-    """With a new member. The one whose loss leaves the smallest gap goes, so that the pool spans the whole run."""
+    """With a new member. A full pool loses the policy that is closest in age to its neighbours, so it spans the run."""
     members = [*(member for member in pool if member.env_steps < rival.env_steps), rival]
     while len(members) > max(1, size):
         steps = np.array([0, *(member.env_steps for member in members)])
         del members[int(np.argmin(steps[2:] - steps[:-2]))]
     return tuple(members[:size])
-
-
-def expected_score(elo: float, other: float) -> float:
-    return 1 / (1 + 10 ** ((other - elo) / _ELO_PER_DECADE))
-
-
-def performance_rating(others: Sequence[float], scores: Sequence[float]) -> float:
-    """The rating under which these games were likeliest. A win scores 1, and a draw a half.
-
-    One more draw, against the strongest of the others, keeps the rating of a clean sweep finite.
-    """
-    others, total = [*others, max(others)], math.fsum(scores) + 0.5
-    low, high = min(others) - _WIDEST_GAP, max(others) + _WIDEST_GAP
-    while high - low > 1e-3:
-        middle = (low + high) / 2
-        low, high = (middle, high) if sum(expected_score(middle, other) for other in others) < total else (low, middle)
-    return (low + high) / 2
 
 
 def flattened(pool: Pool) -> Arrays:

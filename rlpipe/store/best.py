@@ -2,30 +2,62 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 from rlpipe.spec.config import EnvConfig, EvaluationConfig, Experiment, parse
 from rlpipe.spec.job import Job
+from rlpipe.spec.lineup import of_all, of_policy
+from rlpipe.spec.reports import Snapshot
 from rlpipe.spec.results import Results
 from rlpipe.store.checkpoints import CheckpointWriter, DamagedError, read_checkpoint
 
-_NO_PART_OF_THE_TASK = {"max_restarts", "info_keys", "final_info_keys", "threaded", "pool_size", "pool_share"}
+_NO_PART_OF_THE_TASK = {
+    "max_restarts",
+    "info_keys",
+    "final_info_keys",
+    "threaded",
+    "pool_size",
+    "pool_share",
+    "max_copies",
+    "max_agents",
+}
+
+
+class Champion:
+    """The best of one side, which is the policies that play in the same team."""
+
+    def __init__(self, side: tuple[str, ...]) -> None:
+        self.side = side
+        self.results: Results | None = None  # one from before a resume has no episodes, until it plays again
+        self.elo: float | None = None
+        self.earlier_mean = -math.inf  # it stands until then
+        self.is_saved = False
+
+    @property
+    def mean(self) -> float:
+        """The mean return of all episodes that it has played to be chosen."""
+        return float(self.results.returns.mean()) if self.results and self.results.episodes else self.earlier_mean
+
+    def replace(self, results: Results, elo: float | None) -> None:
+        self.results, self.elo, self.is_saved = results, elo, False
 
 
 class Best:
     def __init__(self, job: Job, checkpoints: CheckpointWriter) -> None:
         self._config, self._checkpoints = job.config, checkpoints
-        self.results: Results | None = None  # one from before a resume has no episodes, until it plays again
-        self.elo: float | None = None
+        self.champions = [Champion(side) for side in job.lineup.sides]
         self.is_ranked_anew = False  # since a resume has changed the task, and until the next evaluation is recorded
         self.has_same_metric = True  # as before a resume
-        self._earlier_mean = -math.inf
         self._saved_mean: float | None = None  # the one in its file
 
     @property
+    def exists(self) -> bool:
+        return all(champion.results for champion in self.champions)
+
+    @property
     def mean(self) -> float:
-        """The mean return of all episodes that it has played to be chosen."""
-        return float(self.results.returns.mean()) if self.results and self.results.episodes else self._earlier_mean
+        return sum(champion.mean for champion in self.champions) / len(self.champions)
 
     def take_over(self, warn: Callable[[str], None]) -> None:
         """On resume, keep the saved best policy unless the environment or the way of playing it has changed."""
@@ -41,19 +73,30 @@ class Best:
             step = self._checkpoints.retire_best(saved.snapshot)
             warn(f"the task has changed, so policies are ranked anew. The best one so far is kept as checkpoint {step}")
             return
-        self.results, self.elo = Results(saved.snapshot), saved.elo
+        self._saved_mean = -math.inf if saved.mean is None else saved.mean
+        means = {policy: side["mean"] for side in saved.sides for policy in side["policies"]}
+        for champion in self.champions:
+            first = champion.side[0]
+            champion.replace(Results(Snapshot(saved.counters_of(first), saved.snapshot.weights)), saved.elo)
+            champion.earlier_mean, champion.is_saved = means.get(first, self._saved_mean), True
         before, now = parse(EvaluationConfig, saved.config["evaluation"]), self._config.evaluation
         self.has_same_metric = (before.metric, before.mode) == (now.metric, now.mode)
-        self._earlier_mean = self._saved_mean = -math.inf if saved.mean is None else saved.mean
-
-    def replace(self, results: Results, elo: float | None) -> None:
-        self.results, self.elo, self._saved_mean = results, elo, None
 
     def save(self) -> None:
-        """Write the file if the policy or its mean is new, or if the file has gone."""
-        if self.results and not (self._saved_mean == self.mean and self._checkpoints.best_path.exists()):
-            self._checkpoints.save_best(self.results.snapshot, self.mean, self.elo)
-            self._saved_mean = self.mean
+        """Write the file if a policy or its mean is new, or if the file has gone."""
+        is_saved = all(champion.is_saved for champion in self.champions) and self._saved_mean == self.mean
+        if not self.exists or (is_saved and self._checkpoints.best_path.exists()):
+            return
+        chosen = {champion: champion.results.snapshot for champion in self.champions if champion.results}
+        weights = of_all({name: of_policy(name, own.weights) for each, own in chosen.items() for name in each.side})
+        newest = max((own.counters for own in chosen.values()), key=lambda counters: counters.env_steps)
+        sides = [{"policies": c.side, "mean": c.mean, "counters": asdict(own.counters)} for c, own in chosen.items()]
+        self._checkpoints.save_best(
+            Snapshot(newest, weights), self.mean, self.champions[0].elo, sides if len(sides) > 1 else ()
+        )
+        self._saved_mean = self.mean
+        for champion in self.champions:
+            champion.is_saved = True
 
 
 def is_same_task(saved: dict[str, Any], config: Experiment) -> bool:

@@ -1,10 +1,12 @@
 """Checkpoints: one safetensors file each, with JSON metadata. docs/run-folder.md gives the format."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import zlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,11 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from rlpipe.spec import rivals
+from rlpipe.spec.config import EnvConfig, parse
 from rlpipe.spec.errors import ConfigError, warn
 from rlpipe.spec.fragment import Arrays, under
 from rlpipe.spec.job import Job
+from rlpipe.spec.lineup import SOLE, matching, of_policy, prefix_of
 from rlpipe.spec.plain import from_plain, to_plain
 from rlpipe.spec.reports import Counters, Snapshot
 from rlpipe.spec.spaces import EnvSpec
@@ -34,11 +38,44 @@ class DamagedError(ConfigError):
 @dataclass(frozen=True)
 class Checkpoint:
     config: dict[str, Any]
-    spec: EnvSpec
+    specs: dict[str, EnvSpec]  # by policy
     snapshot: Snapshot
     mean: float | None = None  # of its evaluation, in the best one
     elo: float | None = None  # likewise, under self-play
     saved_format: int = FORMAT_VERSION  # of its file; what is here is always in the present one
+    sides: list[dict[str, Any]] = field(default_factory=list)  # in the best one, if several were chosen apart
+
+    @property
+    def spec(self) -> EnvSpec:
+        """That of a checkpoint with one policy, such as `for_agent` gives."""
+        return self.specs[SOLE]
+
+    def policy_of(self, agent: str | None) -> str:
+        """The name of the policy that plays this agent. A policy's own name stands for itself."""
+        if SOLE in self.specs:
+            return SOLE
+        if agent is None:
+            raise ConfigError(
+                f"this run has several policies: {', '.join(self.specs)}.\n"
+                "Name an agent that the one you want plays, with agent=NAME in Python or --agent NAME."
+            )
+        patterns = parse(EnvConfig, self.config["env"], "env").policies
+        assert isinstance(patterns, dict)
+        with contextlib.suppress(ConfigError) if agent in self.specs else contextlib.nullcontext():
+            return matching(str(agent), patterns, "env.policies")
+        return agent
+
+    def for_agent(self, agent: str | None) -> "Checkpoint":
+        """With only the policy that plays this agent, as if the run had no other."""
+        if (policy := self.policy_of(agent)) == SOLE:
+            return self
+        snapshot = Snapshot(self.counters_of(policy), of_policy(policy, self.snapshot.weights))
+        return dataclasses.replace(self, specs={SOLE: self.specs[policy]}, snapshot=snapshot, sides=[])
+
+    def counters_of(self, policy: str) -> Counters:
+        """The run's, when this policy was taken."""
+        own = [side["counters"] for side in self.sides if policy in side["policies"]]
+        return Counters(**own[0]) if own else self.snapshot.counters
 
 
 class CheckpointWriter:
@@ -56,9 +93,16 @@ class CheckpointWriter:
         for path in list(_numbered(self._folder, "state").values())[:-_STATES_KEPT]:
             path.unlink(missing_ok=True)
 
-    def save_best(self, snapshot: Snapshot, mean: float = -math.inf, elo: float | None = None) -> None:
+    def save_best(
+        self, snapshot: Snapshot, mean: float = -math.inf, elo: float | None = None, sides: Sequence[Any] = ()
+    ) -> None:
         scores = {name: repr(float(score)) for name, score in (("mean", mean), ("elo", elo)) if score is not None}
-        self._save("best", Snapshot(snapshot.counters, snapshot.weights), **scores)
+        self._save(
+            "best",
+            Snapshot(snapshot.counters, snapshot.weights),
+            **scores,
+            **({"sides": json.dumps(sides)} if sides else {}),
+        )
 
     def retire_best(self, snapshot: Snapshot) -> int:
         """Make it a snapshot, under a step that names no other."""
@@ -84,7 +128,7 @@ class CheckpointWriter:
         header = {
             "format_version": str(FORMAT_VERSION),
             "config": self._job.config.model_dump_json(),
-            "spec": self._job.spec.model_dump_json(),
+            **{prefix_of(policy) + "spec": spec.model_dump_json() for policy, spec in self._job.specs.items()},
             "counters": json.dumps(dataclasses.asdict(snapshot.counters)),
             "parts": json.dumps(snapshot.parts),
             "crc32": _checksum(arrays),
@@ -168,15 +212,17 @@ def read_checkpoint(path: Path) -> Checkpoint:
         config = (
             from_plain(json.loads(header["typed_config"])) if "typed_config" in header else json.loads(header["config"])
         )
-        spec, version = EnvSpec.model_validate_json(header["spec"]), int(header["format_version"])
+        policies = [SOLE] if "spec" in header else list(config["env"]["policies"])
+        specs = {policy: EnvSpec.model_validate_json(header[prefix_of(policy) + "spec"]) for policy in policies}
+        version, sides = int(header["format_version"]), json.loads(header.get("sides", "[]"))
         if version == 1:
-            from_format_1(config, spec, arrays, parts)
+            from_format_1(config, specs[SOLE], arrays, parts)
             if path.stem == "best" and "mean" not in header:
                 header["mean"] = repr(highest_evaluation(path.parents[1]))
         pool = rivals.unflattened(under("pool/", arrays))
         snapshot = Snapshot(counters, under("policy/", arrays), under("learner/", arrays), parts, pool)
         mean, elo = (float(header[name]) if name in header else None for name in ("mean", "elo"))
-        return Checkpoint(config, spec, snapshot, mean, elo, version)
+        return Checkpoint(config, specs, snapshot, mean, elo, version, sides)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise DamagedError(f"{path} is damaged ({cause}).\nChoose another checkpoint of the run.") from error

@@ -160,14 +160,14 @@ def _is_allowed(job: Job, key: str, value: float) -> bool:
 
 
 def _check_shapes(sweep: Sweep, samples: list[Job]) -> None:
-    from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
+    from rlpipe.algorithms.modules import fresh_weights
 
     points = sweep.points()[:: max(1, len(sweep.seeds))]
-    weights = [get_weights(make_module(algorithm_of(job))) for job in samples[: len(points)]]
+    weights = [fresh_weights(job) for job in samples[: len(points)]]
     for one, other in itertools.combinations(range(len(points)), 2):
         keys = [key for key in points[one] if points[one][key] != points[other][key]]
         if len(keys) == 1 and (
-            first_difference(weights[one], weights[other]) or samples[one].spec != samples[other].spec
+            first_difference(weights[one], weights[other]) or samples[one].specs != samples[other].specs
         ):
             raise ConfigError(
                 f"{key_of(keys[0])} changes the network's shape, and a population's members take each other's weights."

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import small
-from builders import make_envs, make_experiment, make_job
+from builders import make_experiment, make_job, make_source
 from gymnasium import spaces
 from running import rows_of, train
 
@@ -61,7 +61,9 @@ def test_nested_actions_keep_their_order_bounds_and_types():
     taken = deque()
     inner = spaces.Tuple([spaces.Box(2, 6, (2,)), spaces.Discrete(3, start=-1)])
     space = spaces.Dict(arm=inner, lamps=spaces.MultiBinary(2), steps=spaces.Box(5, 9, (1,), np.int32))
-    envs = make_envs({"kind": "gym", "id": "builders:AnySpaces-v0", "kwargs": {"action_space": space, "taken": taken}})
+    envs = make_source(
+        {"kind": "gym", "id": "builders:AnySpaces-v0", "kwargs": {"action_space": space, "taken": taken}}
+    )
     envs.reset(0)
     envs.step(np.float32([[0, 1, 0, 4, 0.5, -7]]))  # the choices first, then the numbers
     assert taken[0] in space and envs.spec.actions.n == 3 + 2 * 2 + 5 + 2
@@ -195,7 +197,7 @@ def test_a_text_leaf_is_left_out_by_name_and_ales_old_ids_are_found():
     config = make_experiment(env={"id": "builders:AnySpaces-v0", "kwargs": {"observation_space": space}}).env
     assert [part.name for part in probe(config, 60, warnings.append)[0].parts] == ["obs/room"]
     assert "does not see obs/mission, a Text" in warnings[0]
-    assert make_envs({"kind": "gym", "id": "Pong-v4"}).spec.actions.n == 6
+    assert make_source({"kind": "gym", "id": "Pong-v4"}).spec.actions.n == 6
 
 
 def test_an_evaluation_whose_every_episode_raises_ends_the_run():
@@ -216,7 +218,7 @@ def test_a_copys_memory_is_weighed(monkeypatch):
 
 def test_threaded_copies_step_at_once_and_give_the_same_streams(monkeypatch):
     def streams(threaded):
-        envs = make_envs({"kind": "gym", "_target_": "small.Cue", "threaded": threaded}, 3)
+        envs = make_source({"kind": "gym", "_target_": "small.Cue", "threaded": threaded}, 3)
         return [envs.reset(5), *(vars(envs.step(np.array([0, 1, 0]))) for _ in range(25))]
 
     expected, all_in_step, pay = streams(False), threading.Barrier(3, timeout=60), small.Cue.pay

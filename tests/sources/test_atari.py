@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from ale_py import ALEInterface, roms
-from builders import atari_env, every_item, make_envs, make_job
+from builders import atari_env, every_item, make_job, make_source
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
@@ -13,7 +13,7 @@ FIRE = np.array([1])
 
 def test_a_frame_is_the_maximum_of_the_last_two_of_its_skip_and_rewards_are_their_raw_sum():
     # At the screen's own size nothing is resampled, so frames compare exactly.
-    envs = make_envs(atari_env("space_invaders") | {"kwargs": {"img_height": 210, "img_width": 160}})
+    envs = make_source(atari_env("space_invaders") | {"kwargs": {"img_height": 210, "img_width": 160}})
     envs.reset(0)
     ale = ALEInterface()
     ale.setFloat("repeat_action_probability", 0)
@@ -36,7 +36,7 @@ def test_a_frame_is_the_maximum_of_the_last_two_of_its_skip_and_rewards_are_thei
 
 
 def test_the_frame_cap_counts_emulator_frames_and_is_no_termination():
-    envs = make_envs(atari_env("breakout", max_frames=20))
+    envs = make_source(atari_env("breakout", max_frames=20))
     assert envs.reset(0)["obs"].shape == (1, 84, 84, 4)
     steps = [envs.step(FIRE) for _ in range(6)]
     assert [step.done[0] for step in steps] == [False, False, False, False, True, False]
@@ -44,7 +44,7 @@ def test_the_frame_cap_counts_emulator_frames_and_is_no_termination():
 
 
 def test_an_episode_ends_with_the_last_life_and_not_before():
-    envs = make_envs(atari_env("breakout"))
+    envs = make_source(atari_env("breakout"))
     envs.reset(0)
     lives = []
     for _ in range(500):
@@ -60,7 +60,7 @@ def test_an_episode_ends_with_the_last_life_and_not_before():
 def test_stacks_rebuilt_by_the_replay_equal_those_that_the_game_gave(stack):
     env = atari_env("asteroids", max_frames=40, frame_stack=stack)
     job = make_job(env=env, cluster={"num_envs_per_env_runner": 2}, replay={"prioritized": False, "capacity": 48})
-    runner, twin = EnvRunner(job, 0), make_envs(env, 2)
+    runner, twin = EnvRunner(job, 0), make_source(env, 2)
     replay = ReplayBuffer(job.spec, job.config.replay, algorithm_of(job).view(), 0)
     given, keys = [twin.reset(0)["obs"]], []  # with no no-ops and no sticky actions, the seed changes nothing
     for start in range(0, 64, 16):
@@ -79,20 +79,20 @@ def test_stacks_rebuilt_by_the_replay_equal_those_that_the_game_gave(stack):
 
 @pytest.mark.parametrize(("full", "actions"), [(False, 4), (True, 18)])
 def test_the_protocol_chooses_the_action_set(full, actions):
-    assert make_envs(atari_env("breakout", full_action_space=full)).spec.actions.n == actions
+    assert make_source(atari_env("breakout", full_action_space=full)).spec.actions.n == actions
 
 
 def test_an_unknown_game_gets_a_suggestion():
     with pytest.raises(ConfigError, match="unknown Atari game MsPacman.\nDid you mean ms_pacman"):
-        make_envs(atari_env("MsPacman"))
+        make_source(atari_env("MsPacman"))
 
 
 @pytest.mark.parametrize("key", ["reward_clipping", "episodic_life", "stack_num"])
 def test_kwargs_cannot_change_the_protocol(key):
     with pytest.raises(ConfigError, match=f"env.kwargs.{key} cannot be set on Atari"):
-        make_envs(atari_env("pong") | {"kwargs": {key: 1}})
+        make_source(atari_env("pong") | {"kwargs": {key: 1}})
 
 
 def test_an_ale_id_under_env_gym_is_the_environment_that_gymnasium_makes():
-    (part,) = make_envs({"kind": "gym", "id": "ALE/Pong-v5"}).spec.parts
+    (part,) = make_source({"kind": "gym", "id": "ALE/Pong-v5"}).spec.parts
     assert part.source_shape == (210, 160, 3)

@@ -3,7 +3,7 @@ from collections import deque
 import gymnasium
 import numpy as np
 import pytest
-from builders import every_item, gym_env, make_envs, make_job
+from builders import every_item, gym_env, make_job, make_source
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
 from rlpipe.acting.env_runner import EnvRunner
@@ -88,7 +88,7 @@ def test_observations_reach_the_learner_intact_and_train_it(space, expected):
 )
 def test_our_actions_from_zero_cover_the_environments_own(space, expected):
     taken = deque()
-    envs = make_envs(gym_env("builders:AnySpaces-v0", action_space=space, taken=taken) | COMBINED, len(expected))
+    envs = make_source(gym_env("builders:AnySpaces-v0", action_space=space, taken=taken) | COMBINED, len(expected))
     envs.reset(0)
     envs.step(np.arange(envs.spec.actions.n))
     assert [action.tolist() for action in taken] == expected

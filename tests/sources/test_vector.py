@@ -1,7 +1,7 @@
 import gymnasium
 import numpy as np
 import pytest
-from builders import Counter, counter_env, gym_env, make_envs
+from builders import Counter, counter_env, gym_env, make_source
 
 from rlpipe.sources.gym import export_registration, import_registration
 from rlpipe.spec.config import EnvConfig
@@ -18,7 +18,7 @@ def trace(envs, steps):
 
 @pytest.mark.parametrize(("kwargs", "terminated"), [({"length": 2}, True), ({"max_episode_steps": 2}, False)])
 def test_an_episodes_true_last_observation_comes_before_the_reset(kwargs, terminated):
-    assert trace(make_envs(counter_env(**kwargs)), 4) == [
+    assert trace(make_source(counter_env(**kwargs)), 4) == [
         ([0, 1], 1, False, False),
         ([0, 2], 2, terminated, True),
         ([1, 0], 0, False, False),
@@ -27,26 +27,26 @@ def test_an_episodes_true_last_observation_comes_before_the_reset(kwargs, termin
 
 
 def test_a_native_vector_environment_keeps_the_same_rules():
-    steps = trace(make_envs(gym_env("CartPole-v1", max_episode_steps=2)), 4)
+    steps = trace(make_source(gym_env("CartPole-v1", max_episode_steps=2)), 4)
     assert [step[1:] for step in steps] == [(1, False, False), (1, False, True), (0, False, False), (1, False, False)]
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Acrobot-v1"])
 def test_the_seed_decides_the_episodes_and_copies_differ(env_id):
-    envs = make_envs(gym_env(env_id), 2)
+    envs = make_source(gym_env(env_id), 2)
     first, again, other = (envs.reset(seed)["obs"].tolist() for seed in (1, 1, 50))
     assert first == again != other
     assert first[0] != first[1]
 
 
 def test_a_reset_after_an_episodes_end_leaves_no_dummy_step_pending():
-    envs = make_envs(counter_env(length=2))
+    envs = make_source(counter_env(length=2))
     trace(envs, 2)
     assert trace(envs, 1) == [([1, 1], 1, False, False)]
 
 
 def test_an_id_without_a_version_means_the_newest():
-    envs = make_envs(gym_env("CartPole"))
+    envs = make_source(gym_env("CartPole"))
     obs, steps, done = envs.reset(0)["obs"], 0, False
     while not done:
         step = envs.step((obs @ [0.1, 0.5, 10, 2] > 0).astype(int))  # keeps the pole up
@@ -60,7 +60,7 @@ def test_a_registration_travels_to_a_process_that_lacks_it():
     del gymnasium.registry["OnlyHere-v0"]
     import_registration(exported)
     try:
-        assert trace(make_envs(gym_env("OnlyHere-v0")), 1) == [([0, 1], 1, True, True)]
+        assert trace(make_source(gym_env("OnlyHere-v0")), 1) == [([0, 1], 1, True, True)]
     finally:
         del gymnasium.registry["OnlyHere-v0"]
 
@@ -68,7 +68,7 @@ def test_a_registration_travels_to_a_process_that_lacks_it():
 @pytest.mark.parametrize(("game", "channels"), [("breakout", 4), ("space_invaders", 6)])
 def test_minatar_games_are_images_of_bytes(game, channels):
     pytest.importorskip("minatar")
-    obs = make_envs({"kind": "minatar", "game": game}, 2).reset(0)["obs"]
+    obs = make_source({"kind": "minatar", "game": game}, 2).reset(0)["obs"]
     assert (obs.shape, obs.dtype, obs.max()) == ((2, 10, 10, channels), np.uint8, 1)
 
 
@@ -83,13 +83,13 @@ def test_minatar_games_are_images_of_bytes(game, channels):
 )
 def test_a_wrong_setting_names_the_cause_and_the_cure(env, message):
     with pytest.raises(ConfigError, match=message):
-        make_envs(env)
+        make_source(env)
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_mistyped_argument_is_named_with_no_stray_traceback():
     with pytest.raises(ConfigError, match="could not be created: TypeError: .*gravty.*\nCheck env.kwargs"):
-        make_envs(gym_env("CartPole-v1", gravty=3))
+        make_source(gym_env("CartPole-v1", gravty=3))
 
 
 @pytest.mark.parametrize(
@@ -109,6 +109,6 @@ def test_a_mistyped_argument_is_named_with_no_stray_traceback():
 )
 def test_a_fault_in_the_environment_is_a_run_error_that_names_it(fault, message):
     with pytest.raises(RunError, match=f"the environment builders:Faulty-v0 {message}"):
-        envs = make_envs(gym_env("builders:Faulty-v0", fault=fault) | {"max_restarts": 0})
+        envs = make_source(gym_env("builders:Faulty-v0", fault=fault) | {"max_restarts": 0})
         envs.reset(0)
         envs.step(ZERO)

@@ -83,7 +83,9 @@ def _play(saved: Checkpoint, args: argparse.Namespace) -> dict[str, Any]:
     }
     if env.is_game:
         result |= {"agent_returns": evaluation.agent_returns} | evaluation.duels
-    if env.self_play:
+    if evaluation.policy_returns:
+        result["policy_returns"] = evaluation.policy_returns
+    if env.has_rivals:
         result["opponent"] = saved.config["evaluation"]["opponent"]
     if env.protocol:
         result["human_normalised"] = human_normalised(env.game or "", evaluation.mean)
@@ -112,12 +114,15 @@ def _describe(result: dict[str, Any]) -> str:
     ]
     if result["low"] is not None:
         lines.append(f"95% interval of the mean: {result['low']:{number}} to {result['high']:{number}}")
-    if "opponent" in result:
+    if "opponent" in result and "elo" not in result:
+        lines.append(f"each team in turn played against {result['opponent'] or 'random players'}")
+    elif "opponent" in result:
         lines.append(
             f"against {result['opponent'] or 'a random player'}, from both seats: {result['win_rate']:.1%} won, "
             f"{result['draw_rate']:.1%} drawn, {result['loss_rate']:.1%} lost (Elo {result['elo']:+,.0f})"
         )
     lines += [f"mean return of {agent} {mean:.4g}" for agent, mean in result.get("agent_returns", {}).items()]
+    lines += [f"mean return of the policy {name} {x:.4g}" for name, x in result.get("policy_returns", {}).items()]
     if result["success_rate"] is not None:
         lines.append(f"success rate {result['success_rate']:.1%}")
     lines += [f"mean {key} {mean:.4g}" for key, mean in result["info"].items()]

@@ -22,6 +22,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("run_dir")
     parser.add_argument("--format", required=True, choices=["rllib", "onnx", "minari"])
     parser.add_argument("--out", required=True, help="a folder for rllib and minari, a file for onnx")
+    parser.add_argument("--agent", help="where the run has several policies: an agent that the wanted one plays")
     parser.add_argument("--episodes", type=int, help="for minari; default: the run's evaluation.episodes")
     parser.add_argument("--seed", type=int, default=0, help="picks those episodes (default 0)")
     parser.add_argument("--checkpoint", default="best", help="best (the default), latest, or a snapshot's step")
@@ -37,17 +38,20 @@ def main(argv: list[str]) -> None:
     if args.seed < 0:
         parser.error("--seed must be at least 0")
     saved, out = load_checkpoint(args.run_dir, args.checkpoint), Path(args.out).expanduser().absolute()
+    policy = saved.policy_of(args.agent)
     if args.format == "minari":
         saved = for_playing(saved, args.run_dir, acting_overrides(args.stochastic), args.trust)
     else:
-        saved = dataclasses.replace(saved, config=admit(saved.config, args.run_dir, args.trust, ACTING))
+        saved = dataclasses.replace(saved, config=admit(saved.config, args.run_dir, args.trust, ACTING)).for_agent(
+            args.agent
+        )
     try:
         _check_place(args.format, out)
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as staging:  # a failure leaves nothing
             made = Path(staging, "policy")
             if args.format == "minari":
-                _write_episodes(saved, made, out.name, args)
+                _write_episodes(saved, policy, made, out.name, args)
             else:
                 _write(args.format, saved, made, args.stochastic)
             if out.is_dir():
@@ -57,7 +61,7 @@ def main(argv: list[str]) -> None:
                 made.replace(out)
     except OSError as error:
         raise ConfigError(f"cannot write to {out}: {error.strerror}.\nChoose another --out.") from error
-    print(f"wrote {out}, from checkpoint {args.checkpoint} ({saved.snapshot.counters.env_steps:,} env steps)")
+    print(f"wrote {out}, from checkpoint {args.checkpoint} ({saved.counters_of(policy).env_steps:,} env steps)")
 
 
 def _check_place(kind: str, out: Path) -> None:
@@ -69,11 +73,11 @@ def _check_place(kind: str, out: Path) -> None:
         raise ConfigError(f"--out {out} holds something else.\nName a new folder, or an earlier export.")
 
 
-def _write_episodes(saved: Checkpoint, path: Path, name: str, args: argparse.Namespace) -> None:
+def _write_episodes(saved: Checkpoint, policy: str, path: Path, name: str, args: argparse.Namespace) -> None:
     from rlpipe.interop.minari_folder import write_minari
 
     with hiding(variables_of(saved)):
-        returns = write_minari(ready_to_play(saved, args.trust), path, name, args.episodes, args.seed)
+        returns = write_minari(ready_to_play(saved, args.trust), policy, path, name, args.episodes, args.seed)
     print(f"{len(returns)} episodes, with a mean return of {sum(returns) / len(returns):.2f}")
 
 

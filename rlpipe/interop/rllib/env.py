@@ -12,9 +12,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from rlpipe.sources.gym import import_registration
-from rlpipe.sources.vector import Envs
+from rlpipe.sources.opening import open_source
 from rlpipe.spec.config import NetworkConfig
 from rlpipe.spec.job import Job, Stream, allow_imports_from, derive_seed
+from rlpipe.spec.lineup import SOLE
 from rlpipe.spec.spaces import DiscreteActions, EnvSpec
 
 
@@ -66,10 +67,10 @@ class BaselineEnvs(VectorEnv):
         import_registration(job.registration)
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.num_envs = context["num_envs"]
+        index = getattr(context, "worker_index", 0)
         # RLlib would take the step at which a crashed environment is rebuilt for a real one.
-        self._envs = Envs(
-            job.config.env.model_copy(update={"max_restarts": 0}), self.num_envs, getattr(context, "worker_index", 0)
-        )
+        env = job.config.env.model_copy(update={"max_restarts": 0})
+        self._envs = open_source(env, self.num_envs, index, derive_seed(job.config.seed, Stream.ENV, index))
         self._features = Features(job.spec, job.config.network)
         self._seed = 0
         self.single_observation_space, self.single_action_space = spaces_for(job.spec, self._features)
@@ -79,11 +80,11 @@ class BaselineEnvs(VectorEnv):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         # RLlib gives neighbouring runners neighbouring seeds, whose environments would then repeat each other's.
         self._seed = derive_seed(self._seed if seed is None else seed, Stream.ENV)
-        return self._features(self._envs.reset(self._seed)), {}
+        return self._features(self._envs.reset(self._seed).turns[0].obs), {}
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        step = self._envs.step(np.asarray(actions))
-        return self._features(step.obs), step.reward, step.terminated, step.done & ~step.terminated, {}
+        (turns,) = self._envs.step({SOLE: np.asarray(actions)}).turns
+        return self._features(turns.obs), turns.reward, turns.terminated, turns.done & ~turns.terminated, {}
 
     def close_extras(self, **kwargs: Any) -> None:
         self._envs.close()

@@ -6,9 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlpipe.sources.games import Games
-from rlpipe.sources.render import DEFAULT_FPS, FilmedEnv, as_picture, starting_to_film
-from rlpipe.spec.config import EnvConfig, EvaluationConfig
+from rlpipe.acting.driver import Observer
+from rlpipe.acting.players import Seating
+from rlpipe.sources.base import Source
+from rlpipe.sources.opening import open_source
+from rlpipe.sources.render import DEFAULT_FPS, as_picture, starting_to_film
+from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.errors import RunError
+from rlpipe.spec.reports import EvaluationRequest
+from rlpipe.spec.turns import Step, Turns
 from rlpipe.store.checkpoints import Checkpoint
 
 
@@ -20,66 +26,58 @@ class Episode:
 
 
 @dataclass(frozen=True)
-class Film:
+class Video:
     pictures: Iterator[np.ndarray]  # [H, W, 3] each; taking one plays a step
     fps: float
     episode: Episode  # so far
 
 
+class _Progress(Observer):
+    """Keeps the count of the episode, and notes whether the environment has changed since the last picture."""
+
+    def __init__(self, seating: Seating) -> None:
+        self._seating, self.episode, self.has_moved = seating, Episode(), True
+
+    def observe(self, step: Step) -> None:
+        self.episode.total_reward += sum(float(self._seating.ours(turns).reward.sum()) for turns in step.turns)
+        if step.ended is not None and len(step.ended.copy):
+            self.episode.steps, self.episode.ended = int(step.ended.length[0]), not step.ended.was_cut[0]
+            if step.ended.crashes:
+                raise RunError(step.ended.crashes[0])
+
+    def acted(self, turns: Turns, action: np.ndarray) -> None:
+        if not (self.has_moved or turns.done.all()):
+            self.episode.steps, self.has_moved = self.episode.steps + 1, True
+
+
+def _close(source: Source) -> None:
+    with contextlib.suppress(Exception):  # a renderer that failed to start may fail to stop
+        source.close()
+
+
 @contextlib.contextmanager
-def film_env(saved: Checkpoint, config: EnvConfig, settings: EvaluationConfig, seed: int) -> Iterator[Film]:
-    with contextlib.closing(FilmedEnv(config, seed)) as env:
-        _use_one_thread()
-        from rlpipe.runtime.policy import policy_of
-
-        policy, episode = policy_of(saved), Episode()
-
-        def pictures() -> Iterator[np.ndarray]:
-            reward = 0.0
-            yield env.picture()
-            while not (episode.ended or episode.steps >= settings.max_episode_steps):
-                action = policy.act(env.observation, reward, env.action_mask)
-                reward, episode.ended = env.step(action)
-                episode.total_reward += reward
-                episode.steps += 1
-                yield env.picture()
-
-        yield Film(pictures(), env.fps, episode)
-
-
-@contextlib.contextmanager
-def film_game(saved: Checkpoint, config: EnvConfig, settings: EvaluationConfig, seed: int) -> Iterator[Film]:
-    """Under self-play, the policy has the first seat."""
+def filming(saved: Checkpoint, config: EnvConfig, seed: int) -> Iterator[Video]:
+    """Raises ConfigError if the environment cannot render. Against an opponent, the policy plays the first team."""
     with contextlib.ExitStack() as opened:
         with starting_to_film(config.name, opened.close):
-            games = opened.enter_context(contextlib.closing(Games(config, 1, render_mode="rgb_array")))
-            games.reset(seed)
-            as_picture(games.render())
-        _use_one_thread()
-        from rlpipe.acting.players import MakePlayer, RandomPlayer, play_once, saved_player
-        from rlpipe.runtime.evaluators import opponent_of
-        from rlpipe.runtime.rebuild import algorithm_from
+            source = open_source(config.model_copy(update={"threaded": False}), 1, seed=seed, renders=True)
+            opened.callback(_close, source)
+            source.reset(seed)
+            as_picture(source.picture())
+        import torch  # these are late, since they are slow to load and there may be nothing to film
 
-        algorithm = algorithm_from(saved.config, saved.spec, saved.snapshot.counters)
-        makers: list[MakePlayer] = [saved_player(algorithm, saved.snapshot.weights, settings.stochastic)]
-        makers += [opponent_of(config, settings, saved.spec) or RandomPlayer] * config.self_play
-        rng, episode = np.random.default_rng(seed), Episode()
-        seating = np.arange(len(games.agents))[None] * config.self_play
+        from rlpipe.runtime.scoring import evaluator_of, policy_in
+
+        torch.set_num_threads(1)
+        evaluator = evaluator_of(saved, seed, source)
+        evaluator.observers.append(progress := _Progress(evaluator.seating))
 
         def pictures() -> Iterator[np.ndarray]:
-            players = [make(games, rng) for make in makers]
-            for turns, _ in play_once(games, players, seating, seed, settings.max_episode_steps):
-                episode.total_reward += float(turns.reward[seating[0, turns.seat] == 0].sum())
-                for whole in turns.ended:
-                    episode.ended = not (whole.was_cut or whole.crash)
-                yield as_picture(games.render())
-                episode.steps += not (turns.ended or turns.done.all())
-            episode.steps = whole.length
+            evaluator.start(EvaluationRequest(policy_in(saved), seed, 1))
+            while evaluator.advance(0) is None:
+                if progress.has_moved:
+                    progress.has_moved = False
+                    yield as_picture(source.picture())
 
-        yield Film(pictures(), getattr(games.first_env, "metadata", {}).get("render_fps") or DEFAULT_FPS, episode)
-
-
-def _use_one_thread() -> None:
-    import torch  # late, since it is slow to load and there may be nothing to film
-
-    torch.set_num_threads(1)
+        fps = (getattr(source.own_env, "metadata", None) or {}).get("render_fps") or DEFAULT_FPS
+        yield Video(pictures(), fps, progress.episode)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlpipe.runtime.loggers.films import Episode, film_env, film_game
+from rlpipe.runtime.loggers.films import Episode, filming
 from rlpipe.sources.watchdog import watching
 from rlpipe.spec.config import EnvConfig, EvaluationConfig, parse
 from rlpipe.spec.errors import ConfigError, RunError, describe
@@ -32,11 +32,10 @@ def record(saved: Checkpoint, path: Path, seed: int, enough: Callable[[int], boo
     settings = parse(EvaluationConfig, saved.config["evaluation"], "evaluation")
     config, named, path = settings.env_like(parse(EnvConfig, saved.config["env"], "env")), path, path.absolute()
     partial = path.with_name(f".{path.stem}.partial{path.suffix.lower()}")  # the suffix picks the format
-    make_film = film_game if config.is_game else film_env
     with (
         in_work_dir(saved.config["work_dir"]),
         watching(saved.config["cluster"]["timeout_s"]),
-        make_film(saved, config, settings, derive_seed(seed, Stream.SCORING, 1)) as film,
+        filming(saved, config, derive_seed(seed, Stream.SCORING, 1)) as film,
     ):
 
         def frames() -> Iterator[np.ndarray]:

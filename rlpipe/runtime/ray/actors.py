@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from rlpipe.acting.env_runner import make_runner
+from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.learning.sources import FragmentSource
 from rlpipe.runtime.ray.inference import RemoteExplorer
 from rlpipe.runtime.ray.process import Place, enter
@@ -32,14 +32,14 @@ class RunnerActor:
         return this_node()
 
     def setup(self, job: Job, index: int, restart_count: int, server: Any = None) -> Place:
-        place = enter(job, threads=None if server else 1)
+        place = enter(job, threads=None if server and not job.config.env.self_play else 1)
         self._runner: Any
         if job.config.transport.kind == "redis":
             from rlpipe.runtime.redis.runner import RedisRunner
 
             self._runner = RedisRunner(job, index, restart_count)
         else:
-            self._runner = make_runner(
+            self._runner = EnvRunner(
                 job, index, restart_count, functools.partial(RemoteExplorer, server) if server else None
             )
         return place
@@ -112,17 +112,15 @@ class LearnerActor:
 class EvaluatorActor:
     def setup(self, job: Job) -> Place:
         place = enter(job, threads=1)
-        from rlpipe.algorithms.base import make_algorithm
+        from rlpipe.algorithms.modules import algorithms_of
         from rlpipe.runtime.evaluators import make_evaluator
 
         config = job.config
-        algorithm = make_algorithm(config.algorithm, job.spec, config.network)
-        self._evaluator = make_evaluator(algorithm, config.env, config.evaluation, config.seed)
+        self._evaluator = make_evaluator(algorithms_of(job), config.env, config.evaluation, config.seed)
         return place
 
     def start(self, request: EvaluationRequest) -> Evaluation | None:
-        snapshot = request.snapshot
-        self._evaluator.start(snapshot.weights, request.seed, snapshot.counters, snapshot.pool, request.episodes)
+        self._evaluator.start(request)
         return self.advance()
 
     def advance(self) -> Evaluation | None:

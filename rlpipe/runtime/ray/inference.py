@@ -1,6 +1,7 @@
 """`cluster.inference=central` on Ray: a server beside each learner, and its runners' end of it."""
 
 import asyncio
+import dataclasses
 import time
 from typing import Any
 
@@ -10,9 +11,9 @@ from rlpipe.runtime.ray.process import Place, enter
 from rlpipe.runtime.ray.sources import Parcel
 from rlpipe.runtime.ray.supervision import result, start_up_s
 from rlpipe.spec import metrics
-from rlpipe.spec.fragment import Arrays, Turn
+from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.job import Job
-from rlpipe.spec.spaces import Observation
+from rlpipe.spec.turns import Cue, Question
 
 SERVER = "an inference server"
 _LONGEST_WAIT_S = 0.01
@@ -29,7 +30,7 @@ class ServerActor:
         from rlpipe.acting.inference import InferenceServer
 
         self._server = InferenceServer(job)
-        self._waiting: dict[int, tuple[Turn, asyncio.Future[tuple[np.ndarray, int]]]] = {}
+        self._waiting: dict[int, tuple[Question, asyncio.Future[tuple[np.ndarray, int]]]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._wait_s = 0.0
         self._is_set_up.set()
@@ -38,32 +39,32 @@ class ServerActor:
     async def ping(self) -> None:
         """Answers if the server is neither dead nor frozen."""
 
-    async def join(self, index: int, restart_count: int, rank: np.ndarray) -> tuple[bool, np.ndarray | None]:
+    async def join(self, policy: str, index: int, restart_count: int, rank: np.ndarray) -> tuple[bool, bool]:
         await self._is_set_up.wait()
-        self._answer()  # its last life may still have a turn here
-        explorer = self._server.join(index, restart_count, rank)
-        return explorer.whole_stacks, explorer.epsilons
+        self._answer()  # the runner that this one replaces may still have a question here
+        explorer = self._server.join(policy, index, restart_count, rank)
+        return explorer.whole_stacks, explorer.has_memory
 
-    async def load(self, parcel: Parcel) -> int:
+    async def load(self, parcel: Parcel, policy: str) -> int:
         if parcel.age > self._server.age:
             self._server.load(await parcel.weights)
-        return self._server.version
+        return self._server.version_of(policy)
 
-    async def act(self, turn: Turn) -> tuple[np.ndarray, int]:
-        """The actions, and how many environments the batch held."""
-        self._server.check(turn)
+    async def act(self, question: Question) -> tuple[np.ndarray, int]:
+        """The actions, and how many turns the batch held."""
+        self._server.check(question)
         loop = asyncio.get_running_loop()
         answer = loop.create_future()
-        self._waiting[turn.index] = turn, answer
+        self._waiting[question.index] = question, answer
         if len(self._waiting) == self._server.num_runners:
             self._answer()
         elif self._timer is None:
             self._timer = loop.call_later(self._wait_s, self._answer)
         return await answer
 
-    async def postprocess(self, turn: Turn, rows: Arrays) -> dict[str, Any]:
-        self._server.check(turn)
-        return self._server.postprocess(turn, rows)
+    async def postprocess(self, question: Question, rows: Arrays) -> dict[str, Any]:
+        self._server.check(question)
+        return self._server.postprocess(question, rows)
 
     def _answer(self) -> None:
         if self._timer:
@@ -72,7 +73,7 @@ class ServerActor:
         if not batch:
             return
         try:
-            actions = self._server.act([turn for turn, _ in batch])
+            actions = self._server.act([question for question, _ in batch])
         except Exception as error:
             for _, answer in batch:
                 answer.set_exception(error)
@@ -86,34 +87,32 @@ class ServerActor:
 class RemoteExplorer:
     """Stands for the explorer that a server keeps for this runner. It needs no torch."""
 
-    def __init__(self, server: Any, job: Job, index: int, restart_count: int, rank: np.ndarray) -> None:
-        self._server, self._index, self._restart_count = server, index, restart_count
-        self._parts, self._timeout = job.spec.parts, job.config.cluster.timeout_s
-        self._outcome: tuple[np.ndarray, np.ndarray] | None = None
+    def __init__(self, server: Any, job: Job, policy: str, index: int, restart_count: int, rank: np.ndarray) -> None:
+        self._server, self._policy, self._index, self._restart_count = server, policy, index, restart_count
+        self._parts, self._timeout = job.specs[policy].parts, job.config.cluster.timeout_s
         self._sizes: list[int] = []
-        self.whole_stacks, self.epsilons = self._call(
-            "join", index, restart_count, rank, patience=start_up_s(job.config.cluster)
+        self.whole_stacks, self.has_memory = self._call(
+            "join", policy, index, restart_count, rank, patience=start_up_s(job.config.cluster)
         )
 
     def load(self, weights: Parcel) -> int:
-        return self._call("load", weights)
+        return self._call("load", weights, self._policy)
 
-    def act(self, obs: Observation) -> np.ndarray:
-        action, size = self._call("act", self._turn(obs))
+    def act(self, cue: Cue) -> np.ndarray:
+        action, size = self._call("act", self._question(cue))
         self._sizes.append(size)
         return action
 
-    def observe(self, reward: np.ndarray, final: np.ndarray) -> None:
-        self._outcome = reward.copy(), final
-
-    def postprocess(self, rows: Arrays, obs: Observation, tally: metrics.Tally) -> dict[str, Any]:
+    def postprocess(self, rows: Arrays, cue: Cue | None, tally: metrics.Tally) -> dict[str, Any]:
         tally.add(metrics.INFERENCE_BATCH, sum(self._sizes), len(self._sizes))
         self._sizes.clear()
-        return self._call("postprocess", self._turn(obs), rows)
+        return self._call("postprocess", self._question(cue), rows)
 
-    def _turn(self, obs: Observation) -> Turn:
-        frames = {part.name: np.ascontiguousarray(part.newest(obs[part.name])) for part in self._parts}
-        return Turn(self._index, self._restart_count, frames, self._outcome)
+    def _question(self, cue: Cue | None) -> Question:
+        if cue is not None:
+            frames = {part.name: np.ascontiguousarray(part.newest(cue.obs[part.name])) for part in self._parts}
+            cue = dataclasses.replace(cue, obs=frames)
+        return Question(self._index, self._restart_count, self._policy, cue)
 
     def _call(self, method: str, *arguments: Any, patience: float | None = None) -> Any:
         return result(getattr(self._server, method).remote(*arguments), SERVER, patience or self._timeout)

@@ -14,6 +14,7 @@ from rlpipe.runtime.ray.supervision import no_answer, result
 from rlpipe.spec.config import ClusterConfig
 from rlpipe.spec.errors import RunError
 from rlpipe.spec.fragment import Fragment, Weights
+from rlpipe.spec.rivals import Rival
 
 _REQUESTS_IN_FLIGHT = 2  # one fragment waits while the next is made; more would only be staler
 _LONGEST_TICK_S = 1.0
@@ -35,11 +36,12 @@ class Parcel:
 
     age: tuple[int, ...]
     calls: str
+    rival: Rival | None  # the runner plays it itself
     weights: ray.ObjectRef
 
 
 def _parcel(weights: Weights) -> Parcel:
-    return Parcel(weights.age, weights.calls, ray.put(weights))
+    return Parcel(weights.age, weights.calls, weights.rival, ray.put(weights))
 
 
 @dataclass

@@ -14,6 +14,7 @@ from rlpipe.runtime.redis.link import BEAT_S, OUTAGE, Courier, connect, explain,
 from rlpipe.sources.watchdog import watching
 from rlpipe.spec.errors import ConfigError, RunError
 from rlpipe.spec.job import Job
+from rlpipe.spec.lineup import with_critic_only
 
 _FIRST_CONTACT_S = 10.0  # a server that starts beside the actor may need a moment
 _SEAT_TTL_S = 30
@@ -73,7 +74,7 @@ class Guest:
         import torch
 
         from rlpipe.runtime.redis.validator import Validator
-        from rlpipe.sources.vector import Envs
+        from rlpipe.sources.opening import open_source
 
         torch.set_num_threads(1)
         width = self.num_envs or config.cluster.num_envs_per_env_runner
@@ -82,8 +83,10 @@ class Guest:
                 f"a fragment of {width} environments is too large for this run's replay or messages.\n"
                 f"Use --num-envs {most} or fewer."
             )
-        with closing(Envs(config.env, 1)) as envs:
-            if envs.spec != job.spec:
+        with closing(open_source(config.env, 1)) as source:
+            if source.count > 1:  # a batched simulator with a number of its own
+                width = source.count
+            if with_critic_only(source.specs, config.network.critic_only) != job.specs:
                 raise ConfigError(
                     f"{config.env.name} has other spaces here than in the run.\nUse the same code on every machine."
                 )

@@ -128,8 +128,15 @@ def name_in_use(config: Experiment) -> str:
 def check(job: Job) -> None:
     """Raise ConfigError if the run could not use its server. Writes nothing."""
     cluster, transport, url = job.config.cluster, job.config.transport, url_of(job)
-    row = sum(math.prod(part.stored_shape) * np.dtype(part.dtype).itemsize for part in job.spec.parts)
-    least = row * cluster.rollout_fragment_length * cluster.num_envs_per_env_runner
+    least = (
+        cluster.rollout_fragment_length
+        * job.copies_per_runner
+        * max(
+            job.lineup.size(policy)
+            * sum(math.prod(part.stored_shape) * np.dtype(part.dtype).itemsize for part in spec.parts)
+            for policy, spec in job.specs.items()
+        )
+    )
     if least > transport.max_message_bytes:
         raise ConfigError(too_large(least, job.config))
     key = Keys(transport.name).run

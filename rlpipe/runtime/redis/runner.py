@@ -7,17 +7,22 @@ import time
 from typing import Any
 
 from rlpipe.acting.env_runner import EnvRunner
-from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
+from rlpipe.algorithms.modules import fresh_weights
 from rlpipe.runtime.redis import wire
 from rlpipe.runtime.redis.link import BEAT_S, KEY_TTL_S, OUTAGE, Courier, connect, too_large, url_of
 from rlpipe.runtime.redis.validator import Validator
 from rlpipe.spec.errors import RunError
-from rlpipe.spec.fragment import Fragment, Weights
+from rlpipe.spec.fragment import Arrays, Fragment, Weights
 from rlpipe.spec.job import Job
+from rlpipe.spec.rivals import Rival
 
 _LONGEST_INBOX = 4096  # reached only by signs of life, while no learner reads them
 _PAUSE_S = 0.2
 _SHORTEST_BLOCK_S = 0.01  # Redis reads a timeout that rounds to 0 as none
+
+
+def _shapes_of(arrays: Arrays) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in arrays.items()}
 
 
 class RedisRunner:
@@ -26,7 +31,7 @@ class RedisRunner:
     def __init__(self, job: Job, index: int, restart_count: int = 0, run_id: str | None = None) -> None:
         """`run_id` is for a `job` that differs from the learner's, as an outside actor's does."""
         self._config, self._index = job.config, index
-        self._shapes = {name: array.shape for name, array in get_weights(make_module(algorithm_of(job))).items()}
+        self._shapes = _shapes_of(fresh_weights(job))
         self._validator = Validator(job)
         self._runner = EnvRunner(job, index, restart_count)
         self._session = secrets.token_hex(8)
@@ -77,7 +82,8 @@ class RedisRunner:
         """Raises if the learner would drop it: that would go for every fragment, and the run would stand still."""
         assert self._stamp is not None
         self._made += 1
-        label = wire.Label(offset=fragment.offset, weights=self._stamp, tally=fragment.tally)
+        own: dict[str, Any] = {"policy": fragment.policy, "version": fragment.version} if fragment.policy else {}
+        label = wire.Label(offset=fragment.offset, weights=self._stamp, tally=fragment.tally, **own)
         entry = wire.pack(self._head(self._made, label=label), fragment)
         if wire.size_of(entry) > self._config.transport.max_message_bytes:
             raise RunError(too_large(wire.size_of(entry), self._config))
@@ -98,22 +104,23 @@ class RedisRunner:
         return self._order if self._order and self._order.make_up_to > self._made else None
 
     def _fetch(self, wanted: wire.Stamp) -> Weights | None:
-        stamp_data, news_data, data = self._client.hmget(self._weights, "stamp", "news", "arrays")
+        stamp_data, news_data, data, rival_data = self._client.hmget(self._weights, "stamp", "news", "arrays", "rival")
         if stamp_data is None:
             return None
         try:
             stamp, arrays = wire.read(wire.Stamp, stamp_data), wire.unpack_arrays(data)
             news = wire.read(wire.News, news_data, self._config.transport.max_message_bytes)
+            rival = None if news.rival is None else Rival(news.rival, None, wire.unpack_arrays(rival_data))
         except wire.Malformed:
             self._client.delete(self._weights)  # so the learner publishes them again
             return None
         if not stamp.covers(wanted):
             self._order = None  # it is a dead learner's, or a live one will repeat it
             return None
-        if {name: array.shape for name, array in arrays.items()} != self._shapes:
+        if _shapes_of(arrays) != self._shapes or (rival and _shapes_of(rival.weights) != self._shapes):
             raise RunError("the run's weights do not fit the network built here.\nUse the same code on every machine.")
         self._stamp = stamp
-        return Weights(stamp.version, arrays, news.env_steps, news.calls)
+        return Weights(stamp.version, arrays, news.env_steps, news.calls, rival, news.versions)
 
     def _head(self, made: int, **rest: Any) -> wire.Head:
         return wire.Head(runner=self._index, session=self._session, made=made, **rest)

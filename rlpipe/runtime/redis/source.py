@@ -117,9 +117,16 @@ class RedisSource:
         batch = client.pipeline(transaction=False)
         if published and published[0] != self._written:
             key, (stamp, weights) = self._keys.weights(self._rank), published
-            news = wire.News(env_steps=weights.env_steps, calls=weights.calls)
+            rival = weights.rival
+            news = wire.News(
+                env_steps=weights.env_steps,
+                calls=weights.calls,
+                versions=weights.versions,
+                rival=rival.env_steps if rival else None,
+            )
             texts = {"stamp": stamp.model_dump_json(), "news": news.model_dump_json()}
-            batch.hset(key, mapping={**texts, "arrays": wire.pack_arrays(weights.arrays)})
+            arrays = {"arrays": weights.arrays, "rival": rival.weights if rival else {}}
+            batch.hset(key, mapping=texts | {name: wire.pack_arrays(each) for name, each in arrays.items()})
             batch.expire(key, KEY_TTL_S)
         for session, order in orders.items():
             key = self._keys.orders(session)

@@ -9,6 +9,7 @@ from rlpipe.runtime.redis import wire
 from rlpipe.runtime.redis.wire import Malformed
 from rlpipe.spec.fragment import NO_ITEM, Arrays, Fragment
 from rlpipe.spec.job import Job
+from rlpipe.spec.lineup import SOLE, prefix_of
 from rlpipe.spec.metrics import Tally
 from rlpipe.spec.spaces import BoxActions
 
@@ -17,6 +18,40 @@ _TRIAL_ROWS, _TRIAL_ENVS = 2, 3
 
 
 class Validator:
+    def __init__(self, job: Job) -> None:
+        self._most_bytes = job.config.transport.max_message_bytes
+        self._layouts = {policy: _Layout(job.for_policy(policy)) for policy in job.specs}
+        shares = {policy: job.lineup.size(policy) / job.lineup.size() for policy in job.specs}
+        self.most_envs = min(int(layout.most_envs / shares[policy]) for policy, layout in self._layouts.items())
+
+    def fragment_in(self, head: wire.Head, entry: wire.Entry) -> Fragment | None:
+        """None for a message that claims to hold none. Raises Malformed."""
+        if wire.size_of(entry) > self._most_bytes:
+            raise Malformed("it is larger than transport.max_message_bytes")
+        if entry.keys() != ({b"head", b"arrays"} if head.label else {b"head"}):
+            raise Malformed("it has other fields than its head says")
+        if (label := head.label) is None:
+            return None
+        if (layout := self._layouts.get(label.policy)) is None:
+            raise Malformed("the run has no such policy")
+        layout.check_arrays(arrays := wire.unpack_arrays(entry[b"arrays"]))
+        version = label.weights.version if label.version is None else label.version
+        fragment = Fragment.of(
+            arrays, runner=head.runner, offset=label.offset, version=version, tally=label.tally, policy=label.policy
+        )
+        layout.check_values(fragment)
+        _check_tally(fragment.tally, tuple(f"{prefix_of(policy)}env_runners/" for policy in (SOLE, *self._layouts)))
+        return fragment
+
+    def check(self, fragment: Fragment) -> None:
+        """Raise Malformed if the learner would drop it."""
+        self._layouts[fragment.policy].check_arrays(fragment.arrays())
+        self._layouts[fragment.policy].check_values(fragment)
+
+
+class _Layout:
+    """What one policy's fragments hold."""
+
     def __init__(self, job: Job) -> None:
         config, self._spec = job.config, job.spec
         self._length, self._most_bytes = config.cluster.rollout_fragment_length, config.transport.max_message_bytes
@@ -28,30 +63,7 @@ class Validator:
             shard = config.replay.capacity // config.cluster.num_learners
             self.most_envs = min(self.most_envs, shard // self._length)
 
-    def fragment_in(self, head: wire.Head, entry: wire.Entry) -> Fragment | None:
-        """None for a message that claims to hold none. Raises Malformed."""
-        if wire.size_of(entry) > self._most_bytes:
-            raise Malformed("it is larger than transport.max_message_bytes")
-        if entry.keys() != ({b"head", b"arrays"} if head.label else {b"head"}):
-            raise Malformed("it has other fields than its head says")
-        if head.label is None:
-            return None
-        arrays = wire.unpack_arrays(entry[b"arrays"])
-        self._check_layout(arrays)
-        label = head.label
-        fragment = Fragment.of(
-            arrays, runner=head.runner, offset=label.offset, version=label.weights.version, tally=label.tally
-        )
-        self._check_values(fragment)
-        _check_tally(fragment.tally)
-        return fragment
-
-    def check(self, fragment: Fragment) -> None:
-        """Raise Malformed if the learner would drop it."""
-        self._check_layout(fragment.arrays())
-        self._check_values(fragment)
-
-    def _check_layout(self, arrays: Arrays) -> None:
+    def check_arrays(self, arrays: Arrays) -> None:
         if arrays.keys() != self._model.keys():
             raise Malformed("it has other arrays than the algorithm needs")
         width = arrays["final"].size // self._length
@@ -69,7 +81,7 @@ class Validator:
             if model.dtype.kind == "b" and arrays[name].view(np.uint8).max() > 1:
                 raise Malformed(f"its {name} is neither true nor false")
 
-    def _check_values(self, fragment: Fragment) -> None:
+    def check_values(self, fragment: Fragment) -> None:
         actions, action = self._spec.actions, fragment.action
         chosen = action.reshape(*fragment.final.shape, -1)[..., : len(actions.choices)]
         outside = bool(((chosen < 0) | (chosen >= actions.choices)).any())
@@ -87,9 +99,9 @@ class Validator:
             raise Malformed("its episodes do not start where others end")
 
 
-def _check_tally(tally: Tally) -> None:
+def _check_tally(tally: Tally, prefixes: tuple[str, ...]) -> None:
     names = [*tally.sums, *tally.counts]
-    if len(names) > _MOST_METRICS or not all(name.startswith("env_runners/") for name in names):
+    if len(names) > _MOST_METRICS or not all(name.startswith(prefixes) for name in names):
         raise Malformed("it reports metrics that are not a runner's")
     counts = [tally.episodes, *tally.lengths, *tally.counts.values()]
     if len(tally.returns) != len(tally.lengths) or not all(0 <= count < 2**53 for count in counts):

@@ -1,5 +1,6 @@
 """What lies in Redis, and under which keys. All of it is JSON or safetensors, so reading it runs no code."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Mapping
@@ -8,18 +9,19 @@ from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import safetensors.numpy
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from rlpipe.spec.config import Experiment, parse
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.fragment import Arrays, Fragment
 from rlpipe.spec.job import Job
+from rlpipe.spec.lineup import SOLE, Lineup
 from rlpipe.spec.metrics import Tally
 from rlpipe.spec.plain import from_plain, to_plain
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.variables import resolved
 
-FORMAT = 2
+FORMAT = 3
 _LONGEST_HEAD = 1 << 20
 
 Number = Annotated[int, Field(ge=0, lt=2**53)]
@@ -87,6 +89,8 @@ class News(Message):
 
     env_steps: Number
     calls: str
+    versions: dict[str, Number] = {}
+    rival: Number | None = None  # the env steps of the pool's member whose weights lie beside these
 
 
 class Order(Message):
@@ -102,6 +106,8 @@ class Label(Message):
     offset: Number
     weights: Stamp
     tally: Tally
+    policy: str = SOLE
+    version: Number | None = None  # of that policy, if the run has several
 
 
 class Head(Message):
@@ -152,7 +158,8 @@ def announce(job: Job) -> bytes:
     run = {
         "format": FORMAT,
         "config": to_plain(config),
-        "spec": job.spec.model_dump(),
+        "specs": {policy: spec.model_dump() for policy, spec in job.specs.items()},
+        "lineup": dataclasses.asdict(job.lineup),
         "num_parameters": job.num_parameters,
     }
     return json.dumps(run, default=str).encode()
@@ -171,7 +178,9 @@ def read_announcement(data: bytes, admit: Callable[[dict[str, Any]], dict[str, A
             raise ValueError("another format")
         config = resolved(admit(from_plain(run["config"])))
         try:
-            return Job(parse(Experiment, config), EnvSpec.model_validate(run["spec"]), int(run["num_parameters"]))
+            specs = TypeAdapter(dict[str, EnvSpec]).validate_python(run["specs"])
+            lineup = TypeAdapter(Lineup).validate_python(run["lineup"])
+            return Job(parse(Experiment, config), specs, int(run["num_parameters"]), lineup=lineup)
         except ConfigError as error:
             raise ValueError("other settings") from error
     except (ValueError, TypeError, KeyError, RecursionError) as error:

@@ -1,0 +1,258 @@
+"""The check before a run. It plays any source at random, to find its faults and what a run must be fitted to."""
+
+import contextlib
+import dataclasses
+import math
+import random
+import sys
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import psutil
+
+from rlpipe.acting.driver import Driver, Observer
+from rlpipe.acting.players import RandomPlayer
+from rlpipe.sources.base import Source
+from rlpipe.sources.bounds import needs_float64
+from rlpipe.sources.faults import InterfaceError
+from rlpipe.sources.games import Games
+from rlpipe.sources.gym import is_told_count
+from rlpipe.sources.opening import import_code, open_source
+from rlpipe.sources.probe import in_a_child
+from rlpipe.sources.spaces import unusable_leaves
+from rlpipe.sources.wrappers import running_statistics_in
+from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.errors import ConfigError, RunError
+from rlpipe.spec.job import seed_global_generators
+from rlpipe.spec.lineup import Lineup
+from rlpipe.spec.spaces import EnvSpec
+from rlpipe.spec.turns import Step, Turns
+
+_FEWEST_STEPS = 3  # several, since the first may connect or compile
+_BATCH_STEPS, _BATCH_S = 2200, 2.0  # enough to reach the usual time limit of 1,000 steps
+_GAME_STEPS, _GAME_S = 5000, 10.0
+_EPISODES_OF_TWO, _EPISODES_OF_MORE, _EPISODES_OF_A_TEAM = 40, 200, 20
+_COMPARED_STEPS, _COMPARING_S = 16, 0.5  # for each of the four traces that show whether copies share state
+_HEAVY_BYTES = 50e6
+_MOST_AGENTS = 10_000  # at once, in a game that does not list them
+
+
+@dataclass
+class Findings:
+    specs: dict[str, EnvSpec]
+    lineup: Lineup
+    is_dense: bool
+    is_batched: bool
+    own_count: int | None  # the copies of a batched simulator that cannot be told how many to make
+    unusable: dict[str, str]  # the type of each leaf of the observations that no network reads
+    running_statistics: str | None  # the refusal of a wrapper that keeps some
+    patterns: dict[str, list[str]] = field(default_factory=dict)  # of the agents of each policy, if there are several
+    # The rest comes from play.
+    fault: str | None = None  # of its interface
+    unused_mask: str | None = None  # the `env.action_mask` that would take it up
+    needs_float64: bool = False
+    step_s: float = 0.0  # the quickest, which other programs have disturbed least
+    step_cpu_s: float = 0.0
+    returns: list[list[float]] = field(default_factory=list)  # [episodes, seats]
+    fixed_length: int | None = None  # of the episodes, if all copies of a batched simulator end theirs together
+    turns_to_reward: float = 0.0  # an agent's turns in an episode, where only its last one pays
+    most_agents: int = 0  # of one policy at once, in a game that does not list its agents
+    state_size: int = 0  # the numbers in a game's `state()`
+    bytes_per_copy: int = 0  # 0 for a light one
+    only_one: str | None = None  # why two copies cannot be open together
+
+
+def check(config: EnvConfig, patience_s: float, tries_two: bool) -> Findings:
+    """Raises ConfigError for a wrong interface, and RunError for a hang. A crash is left to the run's remedies."""
+    config = config.model_copy(update={"max_restarts": 0, "threaded": False})
+    with contextlib.suppress(Exception):  # making it reports that
+        import_code(config)  # once for both processes, which also keeps its libraries out of a copy's size
+    found = in_a_child(lambda: _examine(config, tries_two), patience_s) or describe(config)
+    if found.fault:
+        raise ConfigError(found.fault)
+    return found
+
+
+def describe(config: EnvConfig) -> Findings:
+    """What the environment shows without being played."""
+    with contextlib.closing(_open(config)) as source:
+        return _described(source, config)
+
+
+def _open(config: EnvConfig, worker_index: int = 0) -> Source:
+    """A batched simulator gets two copies, since code for batches often fails on one."""
+    return open_source(config, 2 if is_told_count(config) else 1, worker_index)
+
+
+def _described(source: Source, config: EnvConfig) -> Findings:
+    own_count = source.count if source.is_batched and config.target and not is_told_count(config) else None
+    unusable = {name: kind for space, _ in source.spaces.values() for name, kind in unusable_leaves(space).items()}
+    refusal = running_statistics_in(source.own_env)
+    patterns = source.seats.patterns if isinstance(source, Games) and len(source.specs) > 1 else {}
+    kind = source.is_dense, source.is_batched
+    return Findings(source.specs, source.lineup, *kind, own_count, unusable, refusal, patterns)
+
+
+def _examine(config: EnvConfig, tries_two: bool) -> Iterator[Findings | None]:
+    """It yields between calls into the environment: what holds if the next call never returns, or else None."""
+    with contextlib.closing(
+        _open(config.model_copy(update={"max_agents": config.max_agents or _MOST_AGENTS}))
+    ) as source:
+        yield None
+        found = _described(source, config)
+        try:
+            yield from _play(source, found, is_brief=config.kind == "atari")
+            if config.max_copies != 1 and (tries_two or _memory() > _HEAVY_BYTES):
+                yield from _try_second_copy(source, config, found, tries_two)
+        except InterfaceError as error:
+            found.fault = str(error)
+        except RunError as error:
+            if "reset() got an unexpected keyword" in str(error):
+                found.fault = f"{error}\nGymnasium calls `reset(*, seed, options)`. Gym's old interface had neither."
+        yield None
+    yield found
+
+
+class _Notes(Observer):
+    def __init__(self, found: Findings, source: Source) -> None:
+        self._found, self._source = found, source
+        self.has_seen_cut = self._pays_early = False
+        self._moves = self._ends = 0
+        self._present = dict.fromkeys(source.specs, 0)
+
+    def observe(self, step: Step) -> None:
+        found, source = self._found, self._source
+        found.unused_mask = found.unused_mask or source.unused_mask()
+        for turns in step.turns:
+            space, spec = source.spaces[turns.policy][0], source.specs[turns.policy]
+            found.needs_float64 |= self._moves < _COMPARED_STEPS and needs_float64(space, spec, turns.obs)
+            self.has_seen_cut |= bool(turns.truncated.any())
+            self._pays_early |= bool(turns.reward[~turns.done].any())
+            self._moves, self._ends = self._moves + int((~turns.done).sum()), self._ends + int(turns.done.sum())
+            self._present[turns.policy] += int(turns.first.sum())
+            found.most_agents = max(found.most_agents, self._present[turns.policy]) * (source.lineup.crowd > 1)
+            self._present[turns.policy] -= int(turns.done.sum())
+        found.turns_to_reward = self._moves / self._ends if self._ends and not self._pays_early else 0.0
+        if step.ended is not None:
+            if source.is_batched and not found.returns and len(step.ended.copy) == source.count:
+                found.fixed_length = int(step.ended.length[0])
+            found.returns += step.ended.returns[:_EPISODES_OF_MORE].tolist()
+
+
+def _play(source: Source, found: Findings, is_brief: bool) -> Iterator[None]:
+    notes, is_game = _Notes(found, source), isinstance(source, Games)
+    driver = Driver(source, RandomPlayer(source, np.random.default_rng(0)), [notes])
+    driver.reset(0)
+    yield None
+    if is_game:
+        with contextlib.suppress(Exception):  # most games have none
+            found.state_size = np.asarray(source.own_env.state(), np.float32).size
+        if found.unused_mask:  # random moves would be illegal ones
+            return
+    most_steps, most_s = (_GAME_STEPS, _GAME_S) if is_game else (_BATCH_STEPS, _BATCH_S)
+    times, deadline, had_ended = [(math.inf, 0.0)], time.monotonic() + most_s, False
+    for steps in range(1, most_steps + 1):
+        is_real, start, cpu = driver.has_actions_to_take, time.perf_counter(), time.process_time()
+        driver.step()
+        times += [(time.perf_counter() - start, time.process_time() - cpu)] * is_real
+        yield None
+        if is_game:
+            is_enough = _shows_teams(np.array(found.returns), len(source.lineup.agents))
+        else:  # a batched simulator is followed through its reset, and one that resets at once through a time limit
+            is_enough = is_brief or not source.is_batched or (had_ended if source.is_dense else notes.has_seen_cut)
+        if steps >= _FEWEST_STEPS and (is_enough or time.monotonic() > deadline):
+            break
+        had_ended = bool(found.returns)
+    found.step_s, found.step_cpu_s = min(times)
+
+
+def _shows_teams(returns: np.ndarray, seats: int) -> bool:  # [episodes, seats]
+    if seats <= 2:
+        return len(returns) >= (_EPISODES_OF_TWO if seats == 2 else _EPISODES_OF_A_TEAM)
+    if len(returns) < _EPISODES_OF_A_TEAM:
+        return False
+    is_one_team = returns.std(1).max() < 0.2 * returns.mean(1).std()
+    return is_one_team or len(returns) >= _EPISODES_OF_MORE
+
+
+def _try_second_copy(first: Source, config: EnvConfig, found: Findings, compares: bool) -> Iterator[Findings | None]:
+    """Weigh a second copy, and see whether the first one plays the same episodes while the second is stepped too."""
+    steps = int(np.clip(_COMPARING_S / max(found.step_s, 1e-9), _FEWEST_STEPS, _COMPARED_STEPS)) * compares
+    alone = yield from _trace(first, None, steps)
+    repeats = compares and alone is not None and _are_equal(alone, (yield from _trace(first, None, steps)))
+    before = _memory()
+    yield dataclasses.replace(found, only_one="a second copy does not open while the first is") if compares else None
+    try:
+        second = _open(config, 1)
+    except (ConfigError, RunError) as error:
+        cause = str(error).splitlines()[0].partition("created: ")[2]
+        found.only_one = f"a second copy does not open while the first is ({cause})" if compares else None
+        return
+    with contextlib.closing(second):
+        yield None
+        second.reset(0)
+        found.bytes_per_copy = grown if (grown := _memory() - before) > _HEAVY_BYTES else 0
+        if compares and _innermost(first) is _innermost(second):
+            found.only_one = "it is the same object each time that it is made"
+        elif repeats and (yield from _is_disturbed(first, second, alone, steps)):
+            found.only_one = "its copies interfere: one plays differently while another is stepped"
+        yield None
+
+
+def _is_disturbed(first: Source, second: Source, alone: list[np.ndarray], steps: int) -> Generator[None, None, bool]:
+    if _are_equal(alone, (yield from _trace(first, second, steps))):
+        return False
+    return _are_equal(alone, (yield from _trace(first, None, steps)))  # or it has only changed with time
+
+
+class _Trace(Observer):
+    def __init__(self) -> None:
+        self.arrays: list[np.ndarray] = []
+
+    def acted(self, turns: Turns, action: Any) -> None:
+        self.arrays += [*turns.obs.values(), turns.reward, turns.done]
+
+
+def _trace(source: Source, other: Source | None, steps: int) -> Generator[None, None, Any]:
+    """Returns what seeded random play has seen, or None if the environment raised."""
+    trace = _Trace()
+    playing = Driver(source, RandomPlayer(source, np.random.default_rng(0)), [trace]).play(0)
+    disturbing = other and Driver(other, RandomPlayer(other, np.random.default_rng(1))).play(1)
+    with _generators_kept():
+        seed_global_generators(0)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(0)
+        try:
+            for _ in zip(range(steps), playing, strict=False):
+                with _generators_kept():  # copies may share the global generators, which does no harm
+                    next(disturbing or iter([None]))
+                yield None
+        except RunError:
+            return None
+    return trace.arrays
+
+
+def _are_equal(first: list[np.ndarray], second: list[np.ndarray] | None) -> bool:
+    return second is not None and len(first) == len(second) and all(map(np.array_equal, first, second))
+
+
+@contextlib.contextmanager
+def _generators_kept() -> Iterator[None]:
+    with contextlib.ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        if torch := sys.modules.get("torch"):
+            restore.callback(torch.set_rng_state, torch.get_rng_state())
+        yield
+
+
+def _innermost(source: Source) -> Any:
+    return getattr(source.own_env, "unwrapped", source.own_env)
+
+
+def _memory() -> int:
+    """What this process does not share with its parent."""
+    return psutil.Process().memory_full_info().uss

@@ -1,0 +1,136 @@
+"""One policy's part of a learner: its networks, its feed and its updates."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from rlpipe.algorithms.base import Algorithm
+from rlpipe.algorithms.modules import algorithm_of, can_record, device_for, make_module
+from rlpipe.learning.cpu_learner import CpuLearner
+from rlpipe.learning.feeds import follow_schedules, make_feed
+from rlpipe.learning.gpu_learner import GpuLearner
+from rlpipe.learning.learner import Learner, Priorities
+from rlpipe.learning.updates import ThreadedUpdates, Updates
+from rlpipe.networks.encoder import use_cpu_kernels
+from rlpipe.replay.feed import Feed
+from rlpipe.spec import metrics
+from rlpipe.spec.fragment import Fragment
+from rlpipe.spec.group import Group
+from rlpipe.spec.job import Job, Stream, derive_seed
+from rlpipe.spec.reports import Snapshot
+from rlpipe.spec.stopwatch import Stopwatch
+from rlpipe.store.buckets import Store
+
+INSERT, SAMPLE, PRIORITIES, UPDATE = "replay/insert", "replay/sample", "replay/priorities", "learner/update"
+
+
+def _make_learner(job: Job, algorithm: Algorithm, group: Group) -> Learner:
+    config, device = job.config, device_for(job.config.cluster.num_gpus_per_learner)
+    arguments = algorithm, derive_seed(config.seed, Stream.NETWORK), device, job.initial_weights, group
+    records = can_record(algorithm, make_module(algorithm), config, device)
+    if device == "cuda":
+        return GpuLearner(*arguments, graphs=records)
+    learner = CpuLearner(*arguments, threads=config.cluster.num_threads_per_learner) if records else Learner(*arguments)
+    for module in (learner.module, learner.target) if config.cluster.cpu_graphs else ():
+        use_cpu_kernels(module, only_acts=False)
+    return learner
+
+
+def _make_updates(job: Job, learner: Learner, is_alone: bool) -> Updates:
+    """A thread launches a GPU's updates, except in three cases.
+
+    An on-policy round needs its newest weights at once. Inline, environments would share the thread's generators.
+    Several policies' threads would capture their CUDA graphs, and call their collectives, in no fixed order.
+    """
+    config = job.config
+    is_threaded = isinstance(learner, GpuLearner) and config.replay.enabled and config.cluster.runtime == "ray"
+    return ThreadedUpdates(learner, algorithm_of(job)) if is_threaded and is_alone else Updates(learner)
+
+
+class Trainee:
+    def __init__(self, run: Job, policy: str, group: Group, watch: Stopwatch) -> None:
+        job = run.for_policy(policy)
+        self._config, self._group, self._watch = job.config, group, watch
+        self.learner = _make_learner(job, algorithm_of(job), group)
+        self.updates = _make_updates(job, self.learner, is_alone=len(run.specs) == 1)
+        self.algorithm = self.updates.algorithm
+        self.feed = self._make_feed()
+        self.learner.scales.expect(max(1, job.config.cluster.num_envs // group.size), self.feed.demonstrated_rewards)
+        self.tally = metrics.Tally()
+
+    def status(self) -> list[float]:
+        """What the other learners must know, for `agree`."""
+        scales = self.learner.scales.status()
+        self._num_scales = len(scales)
+        return scales + self.feed.status()
+
+    def agree(self, statuses: list[list[float]]) -> bool:
+        """Take in every learner's status, and return whether the feeds can give a batch."""
+        self.learner.scales.agree([status[: self._num_scales] for status in statuses])
+        return self.feed.may_train([status[self._num_scales :] for status in statuses])
+
+    def insert(self, fragment: Fragment) -> None:
+        self.learner.scales.observe(fragment, self.feed)
+        rows = {name: getattr(fragment, name) for name in ("action", "reward", "first", "terminated", "final")}
+        with self.updates.lock:
+            logged = self.algorithm.take_in(self.learner.module, rows | fragment.notes)
+        for name, values in logged.items():
+            self.tally.add(metrics.EXPLORATION_PREFIX + name, float(np.sum(values)), np.size(values))
+        lag = self.updates.count - fragment.version
+        if self.feed.add(fragment, lag):
+            self.tally.add(metrics.POLICY_LAG, lag)
+        else:
+            self.tally.count(metrics.STALE)
+        self._watch.lap(INSERT)
+
+    def update(self, env_steps: int) -> int:
+        """Returns the env steps that the batch held."""
+        scales = self.learner.scales
+        if scales.is_due(env_steps):
+            self.flush()
+            scales.fit(env_steps, self.feed)
+        sample = scales.limited(self.feed.sample())
+        self._watch.lap(SAMPLE)
+        self._reprioritise(self.updates.submit(sample, self.tally))
+        if scales.has_changed:
+            self.flush()
+            scales.drop_stale(self.feed, self.updates.count)
+        return sample.batch.env_steps
+
+    def flush(self) -> None:
+        """End the updates that are under way."""
+        self._reprioritise(self.updates.flush(self.tally))
+
+    def pause(self) -> None:
+        self._reprioritise(self.updates.pause(self.tally))
+
+    def follow_schedules(self, env_steps: int) -> None:
+        if env_steps != self.algorithm.run_clock.env_steps:
+            self.algorithm.run_clock.set(env_steps, self.updates.count)
+            follow_schedules(self.feed, self.algorithm, self._config.replay)
+
+    def restore(self, saved: Snapshot, store: Store | None) -> bool:
+        """`saved` is this policy's share of a checkpoint. False if the feed has lost data that it must gather again."""
+        has_learnt = saved.counters.updates and saved.counters.kept_steps  # `updates` also counts those that were lost
+        self.learner.set_state(saved, is_blank=not (has_learnt or self._config.init_from))
+        self.algorithm.run_clock.set(saved.counters.kept_steps, saved.counters.updates)
+        follow_schedules(self.feed, self.algorithm, self._config.replay)
+        parts: list[dict[str, Any]] = saved.parts or [{}]
+        with contextlib.suppress(FileNotFoundError):  # a file may have gone since the trial checked them all
+            return self.feed.load(parts, store)
+        del self.feed  # it is half filled, and two may not fit the memory
+        self.feed = self._make_feed()
+        return self.feed.load(parts, None)
+
+    def _make_feed(self) -> Feed:
+        config, group = self._config, self._group
+        feed = make_feed(self.algorithm, config, group, derive_seed(config.seed, Stream.REPLAY, group.rank))
+        follow_schedules(feed, self.algorithm, config.replay)
+        return feed
+
+    def _reprioritise(self, finished: list[Priorities]) -> None:
+        self._watch.lap(UPDATE)
+        for keys, priorities in finished:
+            self.feed.update_priorities(keys, priorities)
+        self._watch.lap(PRIORITIES)

@@ -1,0 +1,136 @@
+"""Has each side of a run judged, and keeps the pool of earlier policies that serve as opponents.
+
+A side is the policies that play in the same team. Most runs have one, and then this only passes things on.
+"""
+
+import dataclasses
+import math
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+from rlpipe.runtime.decisions import Decision
+from rlpipe.runtime.judge import Judge, Verdict
+from rlpipe.spec import metrics
+from rlpipe.spec.job import Job
+from rlpipe.spec.lineup import prefix_of
+from rlpipe.spec.metrics import Row
+from rlpipe.spec.reports import Evaluation, Score, Snapshot
+from rlpipe.spec.rivals import Pool, Rival, joined
+from rlpipe.store.best import Best
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """On one snapshot. With several sides, its episodes are those of all, so that means are means over the sides."""
+
+    snapshot: Snapshot
+    evaluation: Evaluation
+    has_reached_goal: bool  # every side has
+    record: dict[str, Any]  # for evaluations.jsonl
+
+
+class Jury:
+    def __init__(self, job: Job, best: Best) -> None:
+        self._config, self._best, self._has_rivals = job.config, best, job.lineup.has_rivals
+        self._judges = [Judge(job.config, champion) for champion in best.champions]
+        self.pool: Pool = ()
+
+    @property
+    def training_pool(self) -> Pool:
+        """Only self-play also trains against the pool."""
+        return self.pool if self._config.env.self_play else ()
+
+    def start_at(self, state: Snapshot) -> None:
+        size = self._config.env.pool_size * self._has_rivals
+        self.pool = self.pool or state.pool[max(0, len(state.pool) - size) :]
+        for judge in self._judges:
+            judge.start_at(state.counters.env_steps)
+
+    def recall(self, record: dict[str, Any]) -> None:
+        """Take in a row of evaluations.jsonl from before a resume. It holds the sides' episodes one after the other."""
+        returns = record.get("returns", [])
+        size = len(returns) // len(self._judges)
+        for index, judge in enumerate(self._judges):
+            judge.scorecard.recall(record | {"returns": returns[index * size : (index + 1) * size]})
+
+    def hurry(self) -> None:
+        for judge in self._judges:
+            judge.is_hurried = True
+
+    def set_behind(self, is_behind: bool) -> None:
+        for judge in self._judges:
+            judge.is_behind = is_behind
+
+    def assess(self, snapshot: Snapshot) -> Decision[Ruling | None]:
+        """None if not every side has played its first episodes."""
+        verdicts: list[Verdict] = []
+        for judge in self._judges:
+            if not (verdict := (yield from judge.assess(dataclasses.replace(snapshot, pool=self.pool)))):
+                return None
+            verdicts.append(verdict)
+        whole = verdicts[0]
+        if len(verdicts) > 1:
+            has_reached_goal = all(each.has_reached_goal for each in verdicts)
+            whole = Verdict(_together([each.evaluation for each in verdicts]), whole.results, has_reached_goal)
+        record = whole.record(with_confirmation=len(verdicts) == 1)
+        return Ruling(snapshot, whole.evaluation, whole.has_reached_goal, record)
+
+    def enrol(self, ruling: Ruling) -> bool:
+        """Whether the policy has joined the pool.
+
+        Under self-play each does, with its rating. Other games' best policies must play anew whenever the pool
+        changes, so there one joins only when the run has doubled in length.
+        """
+        steps, elo = ruling.snapshot.counters.env_steps, ruling.evaluation.duels.get("elo")
+        is_due = self._config.env.self_play or steps >= 2 * (self.pool[-1].env_steps if self.pool else 0)
+        if not (self._has_rivals and is_due):
+            return False
+        rival = Rival(steps, None if self._config.evaluation.opponent else elo, ruling.snapshot.weights)
+        self.pool = joined(self.pool, rival, self._config.env.pool_size)
+        return True
+
+    def best_by_policy(self) -> Row:
+        return {prefix_of(p) + metrics.EVAL_BEST: each.mean for each in self._best.champions for p in each.side if p}
+
+    def score(self, env_steps: int) -> Decision[Row]:
+        """The metrics of the run's score, and of each policy's side."""
+        scores, row = [], Row()
+        for judge, champion in zip(self._judges, self._best.champions, strict=True):
+            if not (score := (yield from judge.score(env_steps))):
+                return row
+            scores.append(score)
+            for policy in filter(None, champion.side):
+                row |= _as_row(score, prefix_of(policy))
+        return row | _as_row(scores[0] if len(scores) == 1 else _mean_of(scores), "")
+
+
+def _as_row(score: Score, prefix: str) -> Row:
+    return {prefix + metrics.SCORE_PREFIX + name: value for name, value in score.items()}
+
+
+def _mean_of(scores: list[Score]) -> Score:
+    """The sides play different episodes, so their errors are independent."""
+    mean = statistics.fmean(score.mean for score in scores)
+    below = math.hypot(*(score.mean - score.low for score in scores)) / len(scores)
+    above = math.hypot(*(score.high - score.mean for score in scores)) / len(scores)
+    return Score(mean, mean - below, mean + above, sum(score.episodes for score in scores))
+
+
+def _together(sides: list[Evaluation]) -> Evaluation:
+    """All have played equally many episodes."""
+    size, rates = len(sides[0].returns), [side.success_rate for side in sides if side.success_rate is not None]
+    keys = dict.fromkeys(key for side in sides for key in side.info)
+    columns = dict.fromkeys(key for side in sides for key in side.by_episode)
+    return Evaluation(
+        [value for side in sides for value in side.returns],
+        [length for side in sides for length in side.lengths],
+        sides[0].env_steps,
+        {key: statistics.fmean(side.info[key] for side in sides if key in side.info) for key in keys},
+        success_rate=statistics.fmean(rates) if rates else None,
+        num_cut=sum(side.num_cut for side in sides),
+        agent_returns={agent: mean for side in sides for agent, mean in side.agent_returns.items()},
+        policy_returns={policy: mean for side in sides for policy, mean in side.policy_returns.items()},
+        failures={n * size + index: cause for n, side in enumerate(sides) for index, cause in side.failures.items()},
+        by_episode={key: [x for side in sides for x in side.by_episode.get(key, [math.nan] * size)] for key in columns},
+    )

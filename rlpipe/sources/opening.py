@@ -1,0 +1,91 @@
+"""Opens the source that an `env` config describes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gymnasium import Env
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+
+from rlpipe.sources.base import Source
+from rlpipe.sources.batched import Batched
+from rlpipe.sources.faults import InterfaceError, creating
+from rlpipe.sources.games import Games
+from rlpipe.sources.gym import Place, copies_in, creator_of, make_gym
+from rlpipe.sources.reading import Reader
+from rlpipe.sources.spaces import describe_spaces
+from rlpipe.sources.vector import Vector, close
+from rlpipe.sources.wrappers import frame_stack_of
+from rlpipe.sources.zoo import creator_of as game_creator_of
+from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.spaces import EnvSpec
+
+
+def open_source(
+    config: EnvConfig,
+    count: int,
+    worker_index: int = 0,
+    seed: int = 0,
+    evaluates: bool = False,
+    renders: bool = False,
+    keeps_raw: bool = False,
+) -> Source:
+    """`count` copies, unless a batched simulator has a number of its own.
+
+    Args:
+        config: The environment's settings.
+        count: How many copies are wanted.
+        worker_index: It counts the runners from 1, and is 0 for an evaluation.
+        seed: For a simulator that is seeded when it is made.
+        evaluates: Whether copies will often wait for the others, which Atari's can do only if they are made apart.
+        renders: Whether `picture` will be called.
+        keeps_raw: Whether turns carry the observations as the environment gave them.
+    """
+    place = Place(worker_index, seed, renders)
+    if config.is_game:
+        return Games(config, count, place, keeps_raw)
+    with creating(config.name):
+        env = _make(config, count, place, evaluates)
+    try:
+        spec = _describe(env, config)
+        reader = Reader(config.name, spec, env.single_observation_space, keeps_raw)
+        vector = Vector(env, config.name, reader, config.reset_options, config.action_mask == "method")
+    except (ConfigError, InterfaceError):
+        close(env)
+        raise
+    for copy in vector.copies:
+        copy.expect_mask(sum(spec.actions.choices))
+    return Batched(vector, spec, config.info_keys, config.final_info_keys)
+
+
+def import_code(config: EnvConfig) -> None:
+    """Import the modules that make the environment."""
+    if config.kind != "atari":
+        (game_creator_of if config.is_game else creator_of)(config)
+
+
+def side_by_side(make: Callable[[], Env], count: int) -> VectorEnv:
+    """Copies of a factory's environment, which are reset on request."""
+    return SyncVectorEnv([make] * count, autoreset_mode=AutoresetMode.DISABLED)
+
+
+def _make(config: EnvConfig, count: int, place: Place, evaluates: bool) -> VectorEnv:
+    if config.kind != "atari":
+        return make_gym(config, count, place)
+    from rlpipe.sources.atari import FilmedGame, SeparateGames, make_atari
+
+    if place.renders:
+        return FilmedGame(config)
+    return SeparateGames(config, count) if evaluates else make_atari(config, count)
+
+
+def _describe(env: Any, config: EnvConfig) -> EnvSpec:
+    if missing := [n for n in ("num_envs", "single_observation_space", "single_action_space") if not hasattr(env, n)]:
+        raise ConfigError(f"the batched simulator {config.name} has no {missing[0]}.\nSet it in its constructor.")
+    stack = frame_stack_of(copies[0].env.env) if (copies := copies_in(env)) else None
+    spec = describe_spaces(env.single_observation_space, env.single_action_space, config, stack)
+    if config.kind != "atari":
+        return spec
+    (frames,) = spec.parts
+    stacked = frames.model_copy(update={"channels_first": True, "stack": frames.source_shape[0]})
+    return spec.model_copy(update={"parts": (stacked,)})
