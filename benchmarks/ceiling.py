@@ -13,8 +13,9 @@ from rlpipe.config import machine
 from rlpipe.learning.feeds import make_feed
 from rlpipe.learning.learner import Learner
 from rlpipe.runtime.ray.process import enter
-from rlpipe.sources.vector import Envs
+from rlpipe.sources.opening import open_source
 from rlpipe.spec.group import Group
+from rlpipe.spec.lineup import SOLE
 from rlpipe.spec.metrics import Tally
 
 
@@ -23,12 +24,17 @@ def ceiling(workload: str, seconds: float) -> dict[str, float]:
     job = job_of([f"experiment=bench_{workload}"])
     enter(job, threads=1)
     config, algorithm, width = job.config, algorithm_of(job), job.config.cluster.num_envs_per_env_runner
-    envs, agent, learner = Envs(config.env, width), Agent(algorithm, width), Learner(algorithm, 0)
-    obs, rng, feed = envs.reset(0), np.random.default_rng(0), make_feed(algorithm, config, Group(), 0)
+    source, agent, learner = open_source(config.env, width), Agent(algorithm, width), Learner(algorithm, 0)
+    (turns,) = source.reset(0).turns
+    obs, rng, feed = turns.obs, np.random.default_rng(0), make_feed(algorithm, config, Group(), 0)
     feed.add(EnvRunner(job, 0).sample(), 0)
     sample, tally = feed.sample(), Tally()
+
+    def step() -> None:
+        source.step({SOLE: job.spec.actions.random(rng, width)})
+
     parts = {
-        "env_step_s": 1 / (width * rate_of(lambda: envs.step(job.spec.actions.random(rng, width)), seconds / 4)),
+        "env_step_s": 1 / (width * rate_of(step, seconds / 4)),
         "action_s": 1 / (width * rate_of(lambda: agent.decide(obs), seconds / 4)),
         "sample_s": 1 / (len(sample.keys) * rate_of(lambda: learner.update(sample, tally), seconds / 2)),
     }

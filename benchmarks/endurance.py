@@ -105,6 +105,7 @@ def saving(stored: int = 1_000_000, steps_per_s: int = 1_000) -> dict[str, Any]:
     from rlpipe.config.preflight import prepare
     from rlpipe.learning.loop import LearnerLoop
     from rlpipe.runtime.inline import InlineRunners
+    from rlpipe.spec.lineup import SOLE
     from rlpipe.store.claims import claimed
 
     with tempfile.TemporaryDirectory(dir=ROOT / "outputs") as folder:
@@ -119,7 +120,7 @@ def saving(stored: int = 1_000_000, steps_per_s: int = 1_000) -> dict[str, Any]:
         with claimed(job):
             for steps in [stored, *[interval * steps_per_s] * 3]:
                 for fragment in itertools.islice(stream, int(steps) // recorded[0].final.size):
-                    loop.feed.add(fragment, lag=0)
+                    loop.trainees[SOLE].feed.add(fragment, lag=0)
                 start = time.perf_counter()
                 loop.checkpoint()
                 seconds.append(time.perf_counter() - start)

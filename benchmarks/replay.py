@@ -24,6 +24,7 @@ from rlpipe.runtime.ray.process import enter
 from rlpipe.runtime.ray.sources import RemoteRunners
 from rlpipe.spec.fragment import Fragment
 from rlpipe.spec.job import Job
+from rlpipe.spec.lineup import SOLE
 
 _BATCH, _ROUNDS = 512, 3
 _RECORDED_STEPS = 4096
@@ -82,7 +83,7 @@ def ingest(overrides: list[str]) -> dict[str, list[float]]:
     job = job_of([*overrides, "replay.capacity=100_000", "replay.learning_starts=100_000"])
     rounds: dict[str, list[float]] = {"steps_per_s": [], "cores": []}
     with _fed_through_ray(job) as loop:
-        loop.feed.limiter.warm_up = sys.maxsize
+        loop.trainees[SOLE].feed.limiter.warm_up = sys.maxsize
         while (steps := loop.advance(0.5).counters.env_steps) < job.config.replay.capacity:
             pass
         for _ in range(_ROUNDS):
@@ -103,8 +104,9 @@ def learner(overrides: list[str]) -> dict[str, list[float]]:
     with _fed_through_ray(job) as loop:
         while loop.advance(0.5).counters.updates < 10:
             pass
-        algorithm, module, target = loop.learner.algorithm, loop.learner.module, loop.learner.target
-        sample, optimizer = loop.feed.sample(), torch.optim.Adam(module.parameters(), lr=1e-6, fused=True)
+        trainee = loop.trainees[SOLE]
+        algorithm, module, target = trainee.learner.algorithm, trainee.learner.module, trainee.learner.target
+        sample, optimizer = trainee.feed.sample(), torch.optim.Adam(module.parameters(), lr=1e-6, fused=True)
 
         def bare() -> None:
             optimizer.zero_grad()
@@ -112,7 +114,7 @@ def learner(overrides: list[str]) -> dict[str, list[float]]:
             optimizer.step()
 
         for _ in range(_ROUNDS):
-            start, before = time.perf_counter(), loop.learner.updates
+            start, before = time.perf_counter(), trainee.learner.updates
             rounds["loop"].append((loop.advance(4).counters.updates - before) / (time.perf_counter() - start))
             rounds["bare"].append(rate_of(bare, 4))
     return rounds

@@ -66,11 +66,12 @@ def make(name: str) -> Flat:
     """A task, or any Gymnasium id, as a user of Stable-Baselines3 would wrap it."""
     from rlpipe.config.compose import compose
     from rlpipe.config.environment import take_auto_keys
-    from rlpipe.sources.gym import single_maker
+    from rlpipe.sources.gym import Place, creator_of, maker_of
     from rlpipe.spec.config import EnvConfig, parse
 
     take_auto_keys(values := compose(TASKS.get(name, Task(f"env.id={name}", 0)).overrides)[0])
-    env = single_maker(parse(EnvConfig, values["env"]))()
+    config = parse(EnvConfig, values["env"])
+    env = maker_of(config, *creator_of(config), Place())(0)
     if isinstance(env.observation_space, gymnasium.spaces.Dict) and "mission" in env.observation_space.spaces:
         env = gymnasium.wrappers.FilterObservation(env, ["image", "direction"])
     env.action_space.seed(0)

@@ -13,6 +13,7 @@ from rlpipe.sources.opening import open_source
 from rlpipe.spec.config import EnvConfig, Experiment, NetworkConfig, ReplayConfig, parse
 from rlpipe.spec.fragment import NO_ITEM, Fragment
 from rlpipe.spec.job import Job
+from rlpipe.spec.lineup import SOLE
 from rlpipe.spec.spaces import DiscreteActions, EnvSpec, ObsPart
 
 RETURN_VECTORS = json.loads((Path(__file__).parent / "data" / "return_vectors.json").read_text())
@@ -156,6 +157,11 @@ def make_job(**changes):
 
 def make_source(env, num_envs=1, **options):
     return open_source(parse(EnvConfig, env), num_envs, **options)
+
+
+def agent_of(runner, policy=SOLE):
+    """The network that acts in an env runner."""
+    return runner._cutters[policy]._explorer.agent
 
 
 def gym_env(env_id, **kwargs):

@@ -6,14 +6,14 @@ import pytest
 from builders import gym_env, make_job
 
 from rlpipe.acting.env_runner import EnvRunner
-from rlpipe.acting.evaluator import Evaluator
-from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
+from rlpipe.algorithms.modules import algorithm_of, algorithms_of, fresh_weights, get_weights, make_module
 from rlpipe.learning.loop import LearnerLoop
+from rlpipe.runtime.evaluators import make_evaluator
 from rlpipe.runtime.inline import InlineRunners
 from rlpipe.spec.calls import Call
 from rlpipe.spec.errors import RunError
 from rlpipe.spec.fragment import Weights
-from rlpipe.spec.reports import Counters
+from rlpipe.spec.reports import Counters, EvaluationRequest, Snapshot
 
 
 class Levels(gymnasium.Env):
@@ -89,7 +89,7 @@ def test_a_call_that_cannot_be_made_is_named(env, call, message):
 
 def test_an_evaluation_has_its_step_and_the_means_of_the_info_keys():
     job = make_job(env=gym_env("Levels-v0") | {"info_keys": ["t", "absent"]})
-    evaluator = Evaluator(algorithm := algorithm_of(job), job.config.env, job.config.evaluation)
-    evaluator.start(get_weights(make_module(algorithm)), 0, Counters(env_steps=70))
+    evaluator = make_evaluator(algorithms_of(job), job.config.env, job.config.evaluation)
+    evaluator.start(EvaluationRequest(Snapshot(Counters(env_steps=70), fresh_weights(job)), seed=0, episodes=4))
     evaluation = evaluator.advance(np.inf)
     assert (evaluation.info, evaluation.env_steps) == ({"t": 2}, 70)

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 from builders import constant_q, counter_env, every_item, gym_env, make_job
-from rlpipe.acting.runner import ladder_ranks
 
 from rlpipe.acting.env_runner import EnvRunner
+from rlpipe.acting.ladder import ladder_ranks
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.learning.learner import Learner
 from rlpipe.replay.buffer import ReplayBuffer

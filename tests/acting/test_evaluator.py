@@ -3,17 +3,27 @@ import pytest
 from builders import R2D2_SETTINGS, Bandit, atari_env, constant_q, counter_env, gym_env, make_job
 
 from rlpipe.acting.agent import Agent
-from rlpipe.acting.evaluator import Evaluator
-from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
-from rlpipe.sources.vector import Envs
+from rlpipe.algorithms.modules import algorithm_of, algorithms_of, get_weights, make_module
+from rlpipe.runtime.evaluators import make_evaluator
+from rlpipe.sources.opening import open_source
+from rlpipe.spec.lineup import SOLE
+from rlpipe.spec.reports import Counters, EvaluationRequest, Snapshot
 
 BANDIT = gym_env("builders:Bandit-v0")
 
 
+def evaluator_of(job):
+    return make_evaluator(algorithms_of(job), job.config.env, job.config.evaluation)
+
+
+def request(job, weights, seed=0):
+    return EvaluationRequest(Snapshot(Counters(), weights), seed, job.config.evaluation.episodes)
+
+
 def evaluate(env, q=(0, 1), seed=0, algorithm=None, **evaluation):
     job = make_job(env=env, algorithm=algorithm or {}, evaluation=evaluation)
-    evaluator = Evaluator(algorithm_of(job), job.config.env, job.config.evaluation)
-    evaluator.start(constant_q(algorithm_of(job), q), seed)
+    evaluator = evaluator_of(job)
+    evaluator.start(request(job, constant_q(algorithm_of(job), q), seed))
     return evaluator.advance(np.inf)
 
 
@@ -52,10 +62,10 @@ def test_the_seed_decides_the_episodes():
 def test_a_new_evaluation_replaces_one_that_is_under_way():
     job = make_job(env=BANDIT)
     algorithm = algorithm_of(job)
-    evaluator = Evaluator(algorithm, job.config.env, job.config.evaluation)
-    evaluator.start(constant_q(algorithm, [1, 0]), 0)
+    evaluator = evaluator_of(job)
+    evaluator.start(request(job, constant_q(algorithm, [1, 0])))
     assert evaluator.advance(0) is None
-    evaluator.start(constant_q(algorithm, [0, 1]), 0)
+    evaluator.start(request(job, constant_q(algorithm, [0, 1])))
     assert evaluator.advance(np.inf).returns == [10] * 4
 
 
@@ -81,17 +91,17 @@ def test_each_copy_plays_as_if_the_finished_ones_went_on(env, network, count):
     module = make_module(algorithm, 3)
     for parameter in module.parameters():
         parameter.data *= 6  # so that the action depends on all that was seen
-    evaluator = Evaluator(algorithm, job.config.env, job.config.evaluation)
-    evaluator.start(get_weights(module), 0)
+    evaluator = evaluator_of(job)
+    evaluator.start(request(job, get_weights(module)))
     found = evaluator.advance(np.inf)
 
-    envs, agent = Envs(job.config.env, count), Agent(algorithm, count, module=module)
-    obs, playing = envs.reset(int(np.random.default_rng(0).integers(2**30))), np.ones(count, bool)
+    source, agent = open_source(job.config.env, count), Agent(algorithm, count, module=module)
+    (turns,), playing = source.reset(int(np.random.default_rng(0).integers(2**30))).turns, np.ones(count, bool)
     returns, lengths = np.zeros(count), np.zeros(count, int)
     while playing.any() and lengths.max() < 1000:
-        step = envs.step(action := agent.decide(obs).action)
-        agent.observe(action, step.reward)
-        returns, lengths = returns + playing * step.reward, lengths + playing
-        obs, playing = step.obs, playing & ~step.done
+        (turns,) = source.step({SOLE: (action := agent.decide(turns.obs).action)}).turns
+        agent.observe(action, turns.reward)
+        returns, lengths = returns + playing * turns.reward, lengths + playing
+        playing = playing & ~turns.done
     assert (found.returns, found.lengths) == (returns.tolist(), lengths.tolist())
     assert len(set(found.lengths)) > 1

@@ -2,55 +2,25 @@
 
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from builders import DPG, PPO, R2D2_SETTINGS, atari_env, gym_env, make_job, stacked_env
+from builders import DPG, PPO, R2D2_SETTINGS, agent_of, atari_env, gym_env, make_job, stacked_env
+from serving import Table
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.acting.inference import InferenceServer
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
-from rlpipe.runtime.ray.inference import RemoteExplorer
 from rlpipe.spec.errors import WorkerLost
-from rlpipe.spec.fragment import Turn, Weights
+from rlpipe.spec.fragment import Weights
+from rlpipe.spec.lineup import SOLE
+from rlpipe.spec.turns import Question
 
 RUNNERS = 2
 CARTPOLE, PONG = gym_env("CartPole-v1"), atari_env("pong", max_frames=40)
 MASKED = {"id": None, "_target_": "small.MaskedApart", "action_mask": "info", "max_restarts": 0}
 GREEDY_R2D2 = R2D2_SETTINGS | {"epsilon_base": 0.4}
-
-
-class Table:
-    """A server in this process, which acts once every runner's thread has brought its turn."""
-
-    def __init__(self, job):
-        self.server, self.turns = InferenceServer(job), {}
-        self.barrier = threading.Barrier(RUNNERS, self.answer, timeout=60)
-
-    def answer(self):
-        self.actions = dict(zip(self.turns, self.server.act(list(self.turns.values())), strict=True))
-
-    def join(self, *arguments):
-        explorer = self.server.join(*arguments)
-        return explorer.whole_stacks, explorer.epsilons
-
-    def load(self, weights):
-        return weights.version
-
-    def act(self, turn):
-        self.turns[turn.index] = turn
-        self.barrier.wait()
-        return self.actions[turn.index], 0
-
-    def postprocess(self, turn, rows):
-        return self.server.postprocess(turn, rows)
-
-
-class Seated(RemoteExplorer):
-    def _call(self, method, *arguments, patience=None):
-        return getattr(self._server, method)(*arguments)
 
 
 def weights_of(job, version):
@@ -72,8 +42,8 @@ def weights_of(job, version):
 )
 def test_central_inference_makes_the_same_fragments(algorithm, env):
     job = make_job(algorithm=algorithm, env=env, cluster={"num_env_runners": RUNNERS, "num_envs_per_env_runner": 2})
-    table = Table(job)
-    served = [EnvRunner(job, index, make_explorer=lambda *given: Seated(table, *given)) for index in range(RUNNERS)]
+    table = Table(job, RUNNERS)
+    served = [EnvRunner(job, index, make_explorer=table.seat) for index in range(RUNNERS)]
     alone = [EnvRunner(job, index) for index in range(RUNNERS)]
     episodes = 0
     for version in range(1, 5):
@@ -85,7 +55,7 @@ def test_central_inference_makes_the_same_fragments(algorithm, env):
             assert found.keys() == expected.keys()
             for name, array in expected.items():
                 np.testing.assert_allclose(found[name], array, atol=1e-4, err_msg=name)
-            assert runner._explorer.agent._recorded  # so this also compares replayed decisions with eager ones
+            assert agent_of(runner)._recorded  # so this also compares replayed decisions with eager ones
             episodes += fragment.final.sum()
     assert episodes or algorithm is DPG
 
@@ -93,12 +63,12 @@ def test_central_inference_makes_the_same_fragments(algorithm, env):
 def test_a_server_keeps_its_newest_weights_and_refuses_a_replaced_runner():
     job = make_job()
     server = InferenceServer(job)
-    module = server.join(0, 1, np.zeros(1)).agent.module
+    module = server.join(SOLE, 0, 1, np.zeros(1)).agent.module
     for version in (2, 1):
         server.load(weights_of(job, version))
     np.testing.assert_equal(get_weights(module), weights_of(job, 2).arrays)
     with pytest.raises(WorkerLost):
-        server.check(Turn(0, 0, {}, None))
+        server.check(Question(0, 0, SOLE, None))
 
 
 def test_a_runner_with_no_network_loads_no_torch():

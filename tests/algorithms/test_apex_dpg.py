@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from builders import DPG, every_item, gym_env, make_job
+from builders import DPG, agent_of, every_item, gym_env, make_job
 from gymnasium.spaces import Box
 
 from rlpipe.acting.env_runner import EnvRunner
@@ -68,8 +68,8 @@ def test_the_target_trails_by_tau():
 def test_the_runners_first_priorities_equal_the_learners_on_equal_weights():
     job, algorithm, _ = built()
     runner, replay = EnvRunner(job, 0), ReplayBuffer(job.spec, job.config.replay, algorithm.view(), 0)
-    module = copy.deepcopy(runner._explorer.agent.module)
-    for each in (module, runner._explorer.agent.module):
+    module = copy.deepcopy(agent_of(runner).module)
+    for each in (module, agent_of(runner).module):
         each.reward_unit.fill_(4)
     fragments = [runner.sample() for _ in range(3)]
     for fragment in fragments:

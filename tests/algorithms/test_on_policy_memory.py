@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from builders import PPO, counter_env, gym_env, make_job
+from builders import PPO, agent_of, counter_env, gym_env, make_job
 from gymnasium import spaces
 from running import train
 
@@ -31,7 +31,7 @@ class OwnModule(rlpipe.PPO):
 
 def runner_and_module(job):
     runner = EnvRunner(job, 0)
-    module = runner._explorer.agent.module
+    module = agent_of(runner).module
     module.returns.count.fill_(1)  # as after a first round
     return runner, module
 

@@ -20,7 +20,7 @@ from rlpipe.store.buckets import Store
 def fed(base, name, fragments=3, **changes):
     job = make_job(env=counter_env(length=5), cluster={"num_envs_per_env_runner": 3}, **changes)
     config = job.config.model_copy(update={"algorithm": base | {"_target_": name}})
-    job = type(job)(config, job.spec, 0)
+    job = type(job)(config, job.specs, 0)
     algorithm, runner = algorithm_of(job), EnvRunner(job, 0)
     feed = make_feed(algorithm, config, Group(), 0)
     for _ in range(fragments):

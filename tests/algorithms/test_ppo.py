@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from builders import PPO, atari_env, counter_env, gym_env, make_job
+from builders import PPO, agent_of, atari_env, counter_env, gym_env, make_job
 from gymnasium.spaces import Box
 
 from rlpipe.acting.env_runner import EnvRunner
@@ -20,7 +20,7 @@ from rlpipe.spec.group import Group
 def flat(job, value=0.0, policy=None):
     """A runner whose network gives `value` and `policy` everywhere."""
     runner = EnvRunner(job, 0)
-    module = runner._explorer.agent.module
+    module = agent_of(runner).module
     module.returns.count.fill_(1)  # as after a first round
     for head, bias in ((module.value, [value]), (module.policy, policy)):
         head.weight.zero_()
@@ -54,7 +54,7 @@ def test_continuous_actions_are_stored_as_drawn_and_reach_the_environment_within
     taken = []
     job = make_job(algorithm=PPO, env=gym_env("builders:AnySpaces-v0", action_space=Box(2, 6, (1, 2))))
     runner = flat(job, policy=[0.9, 0])
-    runner._envs._env.envs[0].unwrapped.taken = taken
+    runner.source.own_env.unwrapped.taken = taken
     fragment = runner.sample()
     density = torch.distributions.Normal(torch.tensor([0.9, 0]), 0.5).log_prob(torch.from_numpy(fragment.action))
     np.testing.assert_allclose(fragment.notes["log_prob"], density.sum(-1), rtol=1e-5)
@@ -71,7 +71,7 @@ def test_continuous_actions_are_stored_as_drawn_and_reach_the_environment_within
 )
 def test_the_loss_by_hand(clip_param, policy_loss, slopes):
     job = make_job(algorithm=PPO | {"clip_param": clip_param})
-    module = flat(job, value=1)._explorer.agent.module.requires_grad_(True)
+    module = agent_of(flat(job, value=1)).module.requires_grad_(True)
     notes = {  # the ratios are 2, 2, 0.5 and 0.5
         "log_prob": torch.tensor([0.25, 0.25, 1, 1]).log(),
         "advantage": torch.tensor([1.0, -1, 2, -2]),
@@ -118,7 +118,7 @@ def test_the_observations_moments_come_from_all_runners_and_go_back_to_each():
     assert (saved[name + "seen"][0, 0], saved[name + "shift"].tolist()) == (16, [0, 3.5])
     for runner in source.runners:
         source.receive(0, loop._weights, room=1)
-        assert get_weights(runner._explorer.agent.module)[name + "shift"].tolist() == [0, 3.5]
+        assert get_weights(agent_of(runner).module)[name + "shift"].tolist() == [0, 3.5]
 
 
 def test_each_epoch_trains_once_on_every_step_and_on_no_final_row():

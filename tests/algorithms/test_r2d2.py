@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from builders import R2D2_SETTINGS, constant_q, counter_env, make_job, replay_config
+from builders import R2D2_SETTINGS, agent_of, constant_q, counter_env, make_job, replay_config
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.base import Inputs
@@ -43,9 +43,9 @@ class Played:
             weights = get_weights(self.module)
             set_weights(self.module, constant_q(self.algorithm, q) | {"reward_unit": weights["reward_unit"]})
         runner = EnvRunner(job, 0)
-        runner._explorer._algorithm.__class__, self.seen = Watched, {}
-        runner._explorer._algorithm.seen = self.seen
-        runner._explorer.agent.tracer = None  # it watches from Python
+        agent_of(runner).algorithm.__class__, self.seen = Watched, {}
+        agent_of(runner).algorithm.seen = self.seen
+        agent_of(runner).tracer = None  # it watches from Python
         self.replay = ReplayBuffer(
             job.spec, job.config.replay.model_copy(update={"alpha": 0}), self.algorithm.view(), 0
         )

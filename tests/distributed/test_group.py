@@ -23,6 +23,7 @@ from rlpipe.runtime.inline import InlineRunners
 from rlpipe.runtime.ray.group import TorchGroup
 from rlpipe.spec.errors import RunError, WorkerLost
 from rlpipe.spec.group import Group
+from rlpipe.spec.lineup import SOLE
 from rlpipe.spec.metrics import Tally
 from rlpipe.spec.reports import Counters
 
@@ -117,8 +118,8 @@ def test_a_starved_learner_blocks_nothing_and_all_hold_one_ratio(name):
 
     def run(group):
         loops.append(loop := LearnerLoop(job, sources[group.rank], group))
-        loop.learner.module.load_state_dict(first_weights)
-        loop.learner.target.load_state_dict(first_weights)
+        loop.trainees[SOLE].learner.module.load_state_dict(first_weights)
+        loop.trainees[SOLE].learner.target.load_state_dict(first_weights)
         loop._before = Counters(time_s=group.rank)  # their clocks differ
         while not (progress := loop.advance(0.02)).stop_reason:
             pass
@@ -129,7 +130,7 @@ def test_a_starved_learner_blocks_nothing_and_all_hold_one_ratio(name):
     assert counters == others and counters.updates > 20
     if name == "apex_dqn":
         assert counters.trained_steps == 8 * counters.updates == pytest.approx(counters.env_steps - 32, abs=8)
-    one, two = (loop.learner.get_weights() for loop in loops)
+    one, two = (loop.trainees[SOLE].learner.get_weights() for loop in loops)
     assert all(np.array_equal(one[key], two[key]) for key in one)
     assert one["encoder.branches.0.seen"][0, 0] > 350  # rows of both
 
@@ -147,7 +148,7 @@ def test_learners_follow_a_schedule_by_the_steps_of_all_and_one_logs_it():
         while not (progress := loop.advance(0.02)).stop_reason:
             pass
         assert not progress.tally.warnings
-        return progress, loop.learner
+        return progress, loop.trainees[SOLE].learner
 
     (first, one), (second, two) = together(run)
     rate = 0.02 * (1 - first.counters.env_steps / 800)

@@ -9,6 +9,7 @@ from rlpipe.learning.loop import LearnerLoop
 from rlpipe.runtime.inline import InlineRunners
 from rlpipe.spec import metrics
 from rlpipe.spec.errors import DivergedError
+from rlpipe.spec.lineup import SOLE
 from rlpipe.store.buckets import LOCK
 
 ENDLESS = counter_env(length=10**9, scale=0)
@@ -85,7 +86,7 @@ def test_the_learners_priorities_replace_the_runners():
     loop = LearnerLoop(job, InlineRunners(job))
     assert loop.advance(np.inf).counters.updates == 2
     # Every reward is 1. The runner still values it at 0, and Adam's first step took the learner to 0.5.
-    assert every_item(loop.feed.buffer).weights.tolist() == pytest.approx([1] * 7 + [0.5] * 8)
+    assert every_item(loop.trainees[SOLE].feed.buffer).weights.tolist() == pytest.approx([1] * 7 + [0.5] * 8)
 
 
 def test_the_result_does_not_depend_on_how_the_time_is_sliced():
@@ -109,5 +110,5 @@ def test_a_replay_file_that_goes_while_a_run_resumes_costs_only_the_replay(tmp_p
     loop = LearnerLoop(job, InlineRunners(job))
     loop.restore(saved)
     progress = loop.advance(np.inf)
-    assert (loop.feed.buffer.storage.num_added, progress.counters.updates) == (0, saved.counters.updates)
+    assert (loop.trainees[SOLE].feed.buffer.storage.num_added, progress.counters.updates) == (0, saved.counters.updates)
     assert "waits for it to refill" in str(progress.tally.warnings)

@@ -15,6 +15,7 @@ from rlpipe.learning.rewards import FirstRewards, RewardSizes
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.views import TransitionView
 from rlpipe.runtime.inline import InlineRunners
+from rlpipe.spec.lineup import SOLE
 
 
 def large_after_each(sizes, *fragments):
@@ -80,8 +81,8 @@ def test_apex_has_values_in_units_of_reward_and_the_same_loss_and_priorities_at_
     def first_update(scale):
         job = make_job(algorithm={"normalize_rewards": True} | changes, env=counter_env(length=1, scale=scale))
         loop = LearnerLoop(job, InlineRunners(job))
-        loop.feed.add(EnvRunner(job, 0).sample(), 0)
-        learner, sample = loop.learner, loop.feed.sample()
+        loop.trainees[SOLE].feed.add(EnvRunner(job, 0).sample(), 0)
+        learner, sample = loop.trainees[SOLE].learner, loop.trainees[SOLE].feed.sample()
         obs = {"obs": torch.zeros(1, 2)}
         batch = type(sample.batch)(obs, torch.tensor([0]), torch.tensor([2 * scale]), torch.tensor([0.5]), obs)
         learner._calibrate(batch)
@@ -103,7 +104,7 @@ def test_apex_has_values_in_units_of_reward_and_the_same_loss_and_priorities_at_
 )
 def test_a_far_larger_reward_changes_the_unit_and_no_networks_values(algorithm, env):
     job = make_job(algorithm=algorithm | {"average_over_updates": 9}, env=gym_env(env))
-    learner, feed = Learner(algorithm := algorithm_of(job), 0), LearnerLoop(job, InlineRunners(job)).feed
+    learner, feed = Learner(algorithm := algorithm_of(job), 0), LearnerLoop(job, InlineRunners(job)).trainees[SOLE].feed
     modules, obs = [learner.module, learner.target, learner._average], {"obs": job.spec.parts[0].blank(1) + 1}
     for module in modules:
         module.has_unit.fill_(True)
@@ -129,8 +130,8 @@ def test_a_far_larger_reward_changes_the_unit_and_no_networks_values(algorithm, 
 def test_a_batchs_outliers_are_clipped_and_a_first_prize_among_costs_less_so(scale, clipped):
     job = make_job(env=counter_env(length=8, scale=scale), stop={"env_steps": 500})  # a step pays up to 8
     (loop := LearnerLoop(job, InlineRunners(job))).advance(np.inf)
-    (sample := loop.feed.sample()).batch.reward[:2] = torch.tensor([-1e9, 1e9])
-    assert loop.learner.scales.limited(sample).batch.reward[:2].tolist() == pytest.approx(clipped)
+    (sample := loop.trainees[SOLE].feed.sample()).batch.reward[:2] = torch.tensor([-1e9, 1e9])
+    assert loop.trainees[SOLE].learner.scales.limited(sample).batch.reward[:2].tolist() == pytest.approx(clipped)
 
 
 def test_stored_priorities_follow_the_unit_and_stay_above_the_floor():

@@ -13,6 +13,7 @@ import rlpipe
 from rlpipe.algorithms.modules import get_weights
 from rlpipe.learning.loop import LearnerLoop
 from rlpipe.runtime.inline import InlineRunners
+from rlpipe.spec.lineup import SOLE
 from rlpipe.store.checkpoints import load_checkpoint
 
 RETURN = "evaluation/episode_return_mean"
@@ -28,7 +29,7 @@ def test_the_target_and_the_saved_policy_scale_as_the_trained_network_does():
     changes = {"algorithm": {"average_over_updates": 50}, "network": {"normalize": True}, "stop": {"env_steps": 60}}
     job = make_job(env=gym_env("CartPole-v1"), **changes)
     (loop := LearnerLoop(job, InlineRunners(job))).advance(np.inf)
-    learner, name = loop.learner, "encoder.branches.0.scale"
+    learner, name = loop.trainees[SOLE].learner, "encoder.branches.0.scale"
     online, *others = (
         each[name] for each in (learner.get_weights(), get_weights(learner.target), learner.get_policy())
     )

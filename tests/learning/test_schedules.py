@@ -17,6 +17,7 @@ from rlpipe.learning.optimizers import Optimizers
 from rlpipe.runtime.inline import InlineRunners
 from rlpipe.spec.fragment import Weights
 from rlpipe.spec.group import Group
+from rlpipe.spec.lineup import SOLE
 from rlpipe.spec.metrics import Tally
 from rlpipe.spec.reports import Counters, Snapshot
 from rlpipe.spec.schedule import Schedule
@@ -89,7 +90,8 @@ def test_exploration_moves_during_the_warm_up_and_the_replay_follows_too():
     )
     progress = loop.advance(np.inf)
     assert progress.tally.means()["env_runners/ladder/0/epsilon"] == pytest.approx(1 - 0.16)  # at 0, 8, ..., 32
-    assert (loop.feed.buffer.beta, loop.feed.buffer.view.gamma) == pytest.approx((0.7, 0.4))
+    replay = loop.trainees[SOLE].feed.buffer
+    assert (replay.beta, replay.view.gamma) == pytest.approx((0.7, 0.4))
     logged = {name: value for name, value in progress.gauges.items() if name.startswith("schedules/")}
     assert logged == pytest.approx({"schedules/epsilon_base": 0.6, "schedules/gamma": 0.4, "schedules/beta": 0.7})
 
@@ -100,7 +102,8 @@ def test_weights_move_only_while_the_rate_is_above_zero(settings):
         rate = {"lr": [[48, 0], [49, 0.01], [96, 0.01], [97, 0]]}
         loop = loop_of(algorithm=settings | rate, env=gym_env("CartPole-v1"), stop={"env_steps": env_steps})
         loop.advance(np.inf)
-        return torch.cat([p.detach().flatten() for n, p in loop.learner.module.named_parameters() if "encoder" in n])
+        module = loop.trainees[SOLE].learner.module
+        return torch.cat([p.detach().flatten() for n, p in module.named_parameters() if "encoder" in n])
 
     first, before, after, last = map(weights_at, (1, 40, 104, 160))
     assert torch.equal(first, before) and not torch.equal(before, after) and torch.equal(after, last)
@@ -166,7 +169,7 @@ def test_every_copy_of_a_module_that_holds_the_settings_follows_the_schedule():
     go_on(learner, sample, 3)
     server = InferenceServer(make_job(algorithm={"_target_": "own_parts.Holding", "weight": [[0, 1], [20, 2]]}))
     server.load(Weights(3, learner.get_weights(), env_steps=20))
-    served = server.join(0, 0, np.zeros(1)).agent
+    served = server.join(SOLE, 0, 0, np.zeros(1)).agent
     holders = (learner.module, learner.target, learner._average, served.module, served.algorithm)
     assert [holder.settings.weight for holder in holders] == [2] * 5
 

@@ -8,7 +8,7 @@ from builders import R2D2_SETTINGS, gym_env, make_job
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
-from rlpipe.learning import loop as loop_module
+from rlpipe.learning import trainee
 from rlpipe.learning.feeds import make_feed
 from rlpipe.learning.gpu_learner import GpuLearner
 from rlpipe.learning.learner import Learner
@@ -17,6 +17,7 @@ from rlpipe.learning.updates import ThreadedUpdates, Updates
 from rlpipe.runtime.inline import InlineRunners
 from rlpipe.spec.errors import DivergedError
 from rlpipe.spec.group import Group
+from rlpipe.spec.lineup import SOLE
 from rlpipe.spec.metrics import Tally
 
 FALLING = {"lr": [[0, 1e-2], [300, 1e-4]], "advantage_learning": [[0, 0.1], [300, 0.9]], "target_update_every": 7}
@@ -113,12 +114,15 @@ def test_a_diverged_update_is_named_before_anything_can_be_saved(make):
 def test_values_without_a_unit_never_make_the_loop_wait_for_one():
     job = make_job(algorithm=R2D2_SETTINGS, env=gym_env("CartPole-v1"), stop={"env_steps": 200})
     (loop := LearnerLoop(job, InlineRunners(job))).advance(np.inf)
-    assert loop.learner.updates > 1 and loop.learner.scales.is_calibrated and not loop.learner.scales.is_due(200)
+    learner = loop.trainees[SOLE].learner
+    assert learner.updates > 1 and learner.scales.is_calibrated and not learner.scales.is_due(200)
 
 
 def test_a_threaded_loop_holds_its_ratio_learns_the_true_values_and_resumes(monkeypatch):
-    monkeypatch.setattr(loop_module, "_make_learner", lambda job, algorithm, group: LateLearner(algorithm, 0))
-    monkeypatch.setattr(loop_module, "_make_updates", lambda job, learner: ThreadedUpdates(learner, algorithm_of(job)))
+    monkeypatch.setattr(trainee, "_make_learner", lambda job, algorithm, group: LateLearner(algorithm, 0))
+    monkeypatch.setattr(
+        trainee, "_make_updates", lambda job, learner, is_alone: ThreadedUpdates(learner, algorithm_of(job))
+    )
     job = make_job(
         env=gym_env("builders:Bandit-v0", shortest=1, longest=1),
         algorithm={"lr": 1e-2, "epsilon_base": 1, "normalize_rewards": True},
@@ -128,8 +132,9 @@ def test_a_threaded_loop_holds_its_ratio_learns_the_true_values_and_resumes(monk
     )
     loop = LearnerLoop(job, InlineRunners(job))
     progress = loop.advance(np.inf)
-    assert (progress.counters.env_steps, progress.counters.updates, loop.learner.updates) == (432, 200, 200)
-    values = loop.learner.module(loop.feed.sample().batch.obs)[0]
+    learner, feed = loop.trainees[SOLE].learner, loop.trainees[SOLE].feed
+    assert (progress.counters.env_steps, progress.counters.updates, learner.updates) == (432, 200, 200)
+    values = learner.module(feed.sample().batch.obs)[0]
     assert values.tolist() == pytest.approx([0, 1], abs=0.02)
     resumed = LearnerLoop(job, InlineRunners(job))
     resumed.restore(loop.checkpoint())
