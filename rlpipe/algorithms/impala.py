@@ -8,10 +8,8 @@ from torch import Tensor
 from rlpipe.algorithms.actor_critic import ActorCritic, in_reward_units
 from rlpipe.algorithms.ppo import PPO
 from rlpipe.ops import v_trace
-from rlpipe.replay.queue import RolloutQueue
 from rlpipe.replay.rollouts import Rollouts, Steps
-from rlpipe.spec.config import Experiment
-from rlpipe.spec.group import Group
+from rlpipe.spec.config import ClusterConfig
 
 
 class IMPALA(PPO):
@@ -23,12 +21,10 @@ class IMPALA(PPO):
         """The runner's returns and advantages only set the scales."""
         return super().annotate(rows, next_value) | {"last_value": next_value.expand_as(rows["value"]).clone()}
 
-    def make_feed(self, config: Experiment, group: Group, seed: int) -> RolloutQueue:
+    def fragments_per_round(self, cluster: ClusterConfig, num_learners: int) -> int:
         """A batch is the next few fragments of any runners, so none of them waits for another."""
-        settings, width = self.settings, config.cluster.num_envs_per_env_runner
-        steps = width * config.cluster.rollout_fragment_length * group.size  # with one fragment at each learner
-        fragments, minibatches = max(1, settings.batch_size // steps), min(width, max(1, steps // settings.batch_size))
-        return RolloutQueue(fragments, minibatches, settings.num_epochs, settings.max_policy_lag, seed, Rollouts)
+        steps = cluster.num_envs_per_env_runner * cluster.rollout_fragment_length * num_learners  # with one at each
+        return max(1, self.settings.batch_size // steps)
 
     @torch.no_grad()
     def _targets(

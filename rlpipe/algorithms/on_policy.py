@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Algorithm, Decision, M, Settings
-from rlpipe.spec.config import Count, Experiment, Whole
+from rlpipe.spec.config import ClusterConfig, Count, Experiment, Whole
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.fragment import NO_ITEM, Arrays
 
@@ -51,6 +51,10 @@ class OnPolicy(Algorithm[P, M]):
 
     def make_postprocessor(self) -> "_Notes":
         return _Notes(self)
+
+    def fragments_per_round(self, cluster: ClusterConfig, num_learners: int) -> int:
+        """At each learner."""
+        return cluster.runners_per_learner
 
     def check(self, config: Experiment) -> None:
         if config.replay.enabled:

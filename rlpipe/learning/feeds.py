@@ -33,7 +33,7 @@ def follow_schedules(feed: Feed, algorithm: Algorithm, replay: ReplayConfig) -> 
 
 def _queue(algorithm: OnPolicy, config: Experiment, group: Group, seed: int) -> RolloutQueue:
     cluster, settings = config.cluster, algorithm.settings
-    fragments = cluster.runners_per_learner
+    fragments = algorithm.fragments_per_round(cluster, group.size)
     envs = fragments * cluster.num_envs_per_env_runner
     minibatches = max(1, envs * group.size * cluster.rollout_fragment_length // settings.batch_size)
     view, minibatches = (Rollouts, min(minibatches, envs)) if algorithm.time_major else (Steps, minibatches)
