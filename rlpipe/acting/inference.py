@@ -30,7 +30,8 @@ class InferenceServer:
 
     def __init__(self, job: Job) -> None:
         self._job, self._device = job, device_for(job.config.cluster.num_gpus_per_learner)
-        self._modules = {policy: make_module(each, device=self._device) for policy, each in algorithms_of(job).items()}
+        self._algorithms = algorithms_of(job)  # a module may hold its algorithm's settings, and their schedules
+        self._modules = {policy: make_module(each, device=self._device) for policy, each in self._algorithms.items()}
         self._seats: dict[tuple[int, str], _Seat] = {}  # by the runner's index and the policy
         self._clock = Weights(-1, {})  # the newest weights, without their arrays
         self.age: tuple[int, ...] = ()
@@ -79,8 +80,9 @@ class InferenceServer:
         return self._seats[question.index, question.policy].explorer.postprocess(rows, cue, Tally())
 
     def _set_clocks(self) -> None:
-        for (_, policy), seat in self._seats.items():
-            seat.explorer.agent.algorithm.run_clock.set(self._clock.env_steps, max(0, self.version_of(policy)))
+        seated = [(policy, seat.explorer.agent.algorithm) for (_, policy), seat in self._seats.items()]
+        for policy, algorithm in [*self._algorithms.items(), *seated]:
+            algorithm.run_clock.set(self._clock.env_steps, max(0, self.version_of(policy)))
 
     def _whole(self, question: Question) -> Cue:
         """With whole frame stacks. Only a dense source has any, so their rows are the same streams at every step."""
