@@ -35,7 +35,7 @@ class Ledger:
         self._timeout = cluster.timeout_s
         self._period = -(-cluster.weight_sync_steps // cluster.rollout_fragment_length)  # in fragments
         self._runners: dict[int, _Runner] = {}
-        self._tails: dict[int, tuple[int, str, int]] = {}  # runner -> next offset, session, environments
+        self._tails: dict[tuple[int, str], tuple[int, str, int]] = {}  # runner, policy -> next offset, session, width
 
     def healthy(self) -> dict[int, _Runner]:
         """A runner whose environment hangs still shows life, so it must also answer in time."""
@@ -86,10 +86,10 @@ class Ledger:
 
     def _accept(self, session: str, fragment: Fragment) -> None:
         length, width = fragment.final.shape
-        offset, *stream = self._tails.get(fragment.runner, (None,))
+        offset, *stream = self._tails.get((fragment.runner, fragment.policy), (None,))
         # The replay joins a runner's fragments by their offsets, which two holders of one index may share by chance.
         if offset != fragment.offset or stream == [session, width]:
-            self._tails[fragment.runner] = (fragment.offset + length, session, width)
+            self._tails[fragment.runner, fragment.policy] = (fragment.offset + length, session, width)
             self.waiting.append(fragment)
 
     def _ask(self, runner: _Runner, current: Callable[[], Weights], on_policy: bool) -> None:
