@@ -70,7 +70,7 @@ class Collector:
     """An iterator of `Batch`es, and a context manager that ends its workers. docs/collector.md has the details.
 
     Args:
-        make_env: Returns one Gymnasium environment.
+        make_env: Returns one Gymnasium environment, or a batched simulator with `envs_per_worker` copies.
         policy: From the observations of B environments to B actions, or to `(actions, {name: array})`. A torch
             module is given tensors, and any other callable NumPy arrays.
         frames_per_batch: Env steps in a batch. A multiple of the number of environments that fill it.
@@ -89,7 +89,7 @@ class Collector:
 
     def __init__(
         self,
-        make_env: Callable[[], gymnasium.Env],
+        make_env: Callable[[], gymnasium.Env | gymnasium.vector.VectorEnv],
         policy: Callable[[Any], Any],
         *,
         frames_per_batch: int,

@@ -17,8 +17,10 @@ from rlpipe.acting.driver import Driver, Observer
 from rlpipe.collector.policies import PolicyCopy, is_module
 from rlpipe.sources.arrays import as_numpy
 from rlpipe.sources.batched import Batched
+from rlpipe.sources.faults import InterfaceError
 from rlpipe.sources.opening import side_by_side
 from rlpipe.sources.vector import Vector
+from rlpipe.spec.errors import ConfigError, RunError
 from rlpipe.spec.job import Stream, allow_imports_from, derive_seed
 from rlpipe.spec.spaces import Observation
 from rlpipe.spec.turns import Step, Turns
@@ -74,9 +76,12 @@ class Recipe:
 class _AsGiven:
     """The codec that leaves observations and actions in the environment's own types. Its parts are a nest's leaves."""
 
+    _layout: tuple[Any, list[str]] | None = None  # of the first observations: their structure, and their parts' names
+
     def batch(self, raw: Any, count: int) -> Observation:
-        leaves, self._structure = optree.tree_flatten(_map(as_numpy, raw))
-        return {str(index): leaf for index, leaf in enumerate(leaves)}
+        paths, leaves, structure = optree.tree_flatten_with_path(_map(as_numpy, raw))
+        self._layout = self._layout or (structure, list(map(str, paths)))
+        return dict(zip(map(str, paths), leaves, strict=True))
 
     def rows(self, raws: Sequence[Any]) -> Observation:
         return self.batch(_map(lambda *leaves: np.stack([*map(as_numpy, leaves)]), *raws), len(raws))
@@ -84,15 +89,20 @@ class _AsGiven:
     def checked(self, obs: Observation, masks: Any, terminated: np.ndarray, done: np.ndarray) -> Observation:
         return obs
 
+    def check_rewards(self, reward: np.ndarray) -> None:
+        """What they may be is for the user's loop to say."""
+
     def decode(self, action: Any) -> Any:
         return _map(np.copy, action)
 
     def nest(self, obs: Observation) -> Any:
-        return optree.tree_unflatten(self._structure, obs.values())
+        assert self._layout is not None
+        structure, names = self._layout
+        return optree.tree_unflatten(structure, [obs[name] for name in names])
 
 
 class CollectorWorker(Observer):
-    """The driver's player and its observer. Its copies are reset at once, so that every row is a real step."""
+    """The driver's player and its observer."""
 
     def setup(self, recipe: Recipe, index: int) -> None:
         with contextlib.suppress(OSError):  # another node may lack the folder
@@ -105,23 +115,35 @@ class CollectorWorker(Observer):
             self._copy.policy.to(self._device)
         _seed_everything(seed)
         self._codec, self._width = _AsGiven(), recipe.num_envs
-        self._source = Batched(Vector(side_by_side(make_env, self._width), "of the Collector", self._codec), spec=None)
+        env = side_by_side(make_env, self._width)
+        self._source = Batched(Vector(env, type(env.unwrapped).__name__, self._codec), spec=None)
+        if env.num_envs != self._width:
+            raise ConfigError(
+                f"make_env gave a batched simulator of {env.num_envs} copies, and envs_per_worker is {self._width}.\n"
+                f"Pass envs_per_worker={env.num_envs}."
+            )
         self._driver = Driver(self._source, self, [self])
         self._rows: list[tuple[Any, ...]] = []
+        self._is_step: list[np.ndarray] = []  # [B] for each row; false where a simulator has only reset the copy
+        self._steps = np.zeros(self._width, int)  # of each copy, in the rows
         self._returns: list[float] = []
         self._chosen: tuple[Any, Any, dict[str, Any]] | None = None  # observations, and their actions and extras
-        self._last: Turns | None = None  # of the copies whose episodes the newest step has ended
-        self._driver.reset(derive_seed(recipe.seed, Stream.ENV, index))
+        self._last: Turns | None = None  # of copies that were reset at once. They come apart, and need no action.
+        _with_own_errors(self._driver.reset, derive_seed(recipe.seed, Stream.ENV, index))
 
     def collect(self, steps: int, version: int, weights: bytes | None) -> Batch:
         if weights is not None:
             self._version = version
             self._copy.update(weights)
-        while len(self._rows) < steps:
-            self._driver.step()
-        (rows, returns), self._rows, self._returns = (self._rows, self._returns), [], []
+        while self._steps.min() < steps:
+            _with_own_errors(self._driver.step)
+        columns, returns = _map(lambda *arrays: np.stack(arrays), *self._rows), self._returns
+        if len(self._rows) > steps:  # of each copy, the first real steps
+            rows = np.argsort(~np.stack(self._is_step), axis=0, kind="stable")[:steps]  # [T, B]
+            columns = _map(lambda array: array[rows, np.arange(self._width)], columns)
+        self._rows, self._is_step, self._returns, self._steps[:] = [], [], [], 0
         return Batch(
-            **dict(zip(_PER_STEP, _map(lambda *arrays: np.stack(arrays), *rows), strict=True)),
+            **dict(zip(_PER_STEP, columns, strict=True)),
             worker=np.full(self._width, self._index),
             version=np.full(self._width, self._version),
             episode_returns=np.array(returns),
@@ -131,7 +153,7 @@ class CollectorWorker(Observer):
         self._source.close()
 
     def act(self, turns: Turns) -> Any:
-        if turns.done.any():  # the last turns come by themselves, and need no action
+        if self._last is not None:
             return None
         obs = self._codec.nest(turns.obs)
         given = _map(self._tensor if is_module(self._copy.policy) else np.copy, obs)
@@ -145,9 +167,9 @@ class CollectorWorker(Observer):
 
     def observe(self, step: Step) -> None:
         (turns,) = step.turns
-        if turns.done.any():
+        self._returns += turns.episode_return[turns.done].tolist()
+        if turns.done.any() and not self._source.is_dense:
             self._last = turns
-            self._returns += turns.episode_return.tolist()
         elif self._chosen is not None:
             after, last, self._last = turns.at(turns.copy), self._last, None  # a copy, which takes the last turns
             if last is not None:
@@ -158,6 +180,8 @@ class CollectorWorker(Observer):
             obs, action, extras = self._chosen
             outcome = after.reward.astype(np.float32), after.terminated, after.truncated
             self._rows.append((obs, action, *outcome, self._codec.nest(after.obs), extras))
+            self._is_step.append(~(turns.first & self._source.is_dense))
+            self._steps += self._is_step[-1]
 
     def _tensor(self, array: np.ndarray) -> Any:
         import torch
@@ -172,6 +196,17 @@ class CollectorWorker(Observer):
                 "Return a row for each, as `action` or `(action, {name: array})`."
             )
         return array
+
+
+def _with_own_errors(call: Callable[..., None], *arguments: Any) -> None:
+    """A source words an environment's exception for a run's console. The user's loop gets the exception itself."""
+    try:
+        return call(*arguments)
+    except RunError as error:
+        if isinstance(error, InterfaceError) or error.__cause__ is None:
+            raise
+        cause = error.__cause__
+    raise cause
 
 
 def _seed_everything(seed: int) -> None:

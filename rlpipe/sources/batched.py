@@ -29,7 +29,7 @@ class Batched(Source):
     def __init__(
         self, vector: Vector, spec: EnvSpec | None, info_keys: Sequence[str] = (), final_info_keys: Sequence[str] = ()
     ) -> None:
-        """Without a `spec`, it knows no masks and cannot play a given number of episodes."""
+        """Without a `spec`, it knows no masks and no successes, and cannot play a given number of episodes."""
         self._vector, self._info_keys, self._final_info_keys = vector, info_keys, final_info_keys
         self.name, self.count = vector.name, vector.count
         self.specs = {SOLE: spec} if spec else {}
@@ -94,7 +94,7 @@ class Batched(Source):
     def _in_one_step(self, outcome: Outcome) -> Step:
         info, first, crashed = outcome.info, self._all.done, outcome.info.get(CRASHED)
         stepped = ~first if crashed is None else ~(first | crashed)
-        reward = outcome.reward * stepped
+        reward = np.where(stepped, outcome.reward, 0)
         was_cut = self._count(outcome, reward, stepped)
         ended = self._ended(outcome, info, was_cut, crashed)
         numbers = self._numbers(info, stepped, info, outcome.done)
@@ -111,7 +111,7 @@ class Batched(Source):
         was_cut = self._count(outcome, outcome.reward, ~none)
         leaving, self._lagging = outcome.done | self._lagging, none
         numbers = self._numbers(outcome.info, ~leaving, {}, none)
-        self._all = self._turns(outcome.obs, outcome.reward * ~leaving, leaving, none, none, none, numbers)
+        self._all = self._turns(outcome.obs, np.where(leaving, 0, outcome.reward), leaving, none, none, none, numbers)
         if not (leaving if self._playing is None else leaving & self._playing).any():
             return self._show(self._all)
         ended = self._ended(outcome, last_info, was_cut, None)
@@ -139,7 +139,7 @@ class Batched(Source):
     def _ended(
         self, outcome: Outcome, info: Mapping[str, Any], was_cut: np.ndarray, crashed: np.ndarray | None
     ) -> Episodes | None:
-        succeeded = successes(info)
+        succeeded = successes(info) if self.specs else None
         self.tells_success |= succeeded is not None
         over = outcome.done if crashed is None else outcome.done | crashed
         if not np.count_nonzero(over):
@@ -151,7 +151,7 @@ class Batched(Source):
         return Episodes(copies, *totals, succeeded[copies], was_cut[copies], crashes)
 
     def _forget(self, over: np.ndarray) -> None:  # [B] bool
-        self._returns, self._lengths = self._returns * ~over, self._lengths * ~over
+        self._returns, self._lengths = np.where(over, 0, self._returns), self._lengths * ~over
 
     def _plan_cuts(self, outcome: Outcome, was_cut: np.ndarray) -> None:
         """Once all episodes have ended together, cut the next ones at evenly spread lengths."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from gymnasium import Env
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rlpipe.sources.base import Source
@@ -64,9 +63,11 @@ def import_code(config: EnvConfig) -> None:
         (game_creator_of if config.is_game else creator_of)(config)
 
 
-def side_by_side(make: Callable[[], Env], count: int) -> VectorEnv:
-    """Copies of a factory's environment, which are reset on request."""
-    return SyncVectorEnv([make] * count, autoreset_mode=AutoresetMode.DISABLED)
+def side_by_side(make: Callable[[], Any], count: int) -> VectorEnv:
+    """A factory's batched simulator as it is, or else copies of its environment, which are reset on request."""
+    if isinstance(first := make(), VectorEnv):
+        return first
+    return SyncVectorEnv([lambda: first, *[make] * (count - 1)], autoreset_mode=AutoresetMode.DISABLED)
 
 
 def _make(config: EnvConfig, count: int, place: Place, evaluates: bool) -> VectorEnv:

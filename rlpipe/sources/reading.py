@@ -30,6 +30,8 @@ class Codec(Protocol):
     def checked(self, obs: Observation, masks: Any, terminated: np.ndarray, done: np.ndarray) -> Observation:
         """`masks` are those that came apart from the observations, if any did: one for each row."""
 
+    def check_rewards(self, reward: np.ndarray) -> None: ...
+
     def decode(self, action: Any) -> Any: ...
 
 
@@ -83,6 +85,10 @@ class Reader:
         if (mask := self._spec.mask_in(obs)) is not None and not (self._spec.actions.allows_any(mask) | done).all():
             raise MaskError("it allows nothing, and the episode goes on.\nEnd the episode, or allow an action.")
         return obs
+
+    def check_rewards(self, reward: np.ndarray) -> None:  # [B]
+        if not np.isfinite(reward).all():
+            raise RunError(f"the environment {self._name} returned a reward that is NaN or infinite")
 
     def _masks(self, given: Any, done: np.ndarray) -> np.ndarray:  # [N, options] uint8
         options, source = sum(self._spec.actions.choices), f'info["{MASK}"]'

@@ -87,8 +87,7 @@ class Vector:
             raw, reward, terminated, truncated, self.info = unpacked(given, "step", self.name)
             reward = self._column("reward", reward, float)
             terminated, truncated = self._column("terminated", terminated), self._column("truncated", truncated)
-            if not np.isfinite(reward).all():
-                raise RunError(f"the environment {self.name} returned a reward that is NaN or infinite")
+            self._codec.check_rewards(reward)
             outcome = Outcome({}, reward, terminated, truncated, terminated | truncated, self.info)
             if self._mode == AutoresetMode.NEXT_STEP:
                 self._check_resets_later(outcome)

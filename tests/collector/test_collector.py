@@ -227,3 +227,14 @@ def test_a_close_that_hangs_in_native_code_is_reported_after_the_last_batch():
     with pytest.raises(RunError, match=r"in the environment's close \(test_collector.py:\d+\)"):
         batches += Collector(lambda: Unclosable(make()), constant(), frames_per_batch=1, total_frames=2, timeout_s=4)
     assert len(batches) == 2
+
+
+@on_ray
+def test_each_worker_may_step_a_batched_simulator():
+    sizes = {"frames_per_batch": 8 * 40, "num_workers": 2, "envs_per_worker": 4}
+    with Collector(lambda: gymnasium.make_vec("CartPole-v1", 4), lambda obs: [0] * len(obs), **sizes) as collector:
+        batch = next(collector)
+    assert batch.reward.tolist() == [[1] * 8] * 40  # a step that only resets would pay 0
+    goes_on = ~batch.terminated[:-1]
+    assert np.array_equal(batch.next_obs[:-1][goes_on], batch.obs[1:][goes_on])
+    assert (batch.next_obs[batch.terminated][:, 2] > 0.2).all() and batch.terminated.sum() >= 3 * 8
