@@ -12,7 +12,7 @@ import redis
 from builders import make_job
 from running import PATIENCE_S, wait_until
 
-from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
+from rlpipe.algorithms.modules import fresh_weights
 from rlpipe.runtime.redis import wire
 from rlpipe.runtime.redis.link import connect
 from rlpipe.runtime.redis.runner import RedisRunner
@@ -82,7 +82,7 @@ class Rig:
         self.job = replace(job, transport_url=server.url)
         self.keys = wire.Keys("rlpipe", wire.run_id(self.job))
         self.version, self.runners = 0, []
-        self._arrays = get_weights(make_module(algorithm_of(self.job)))
+        self._arrays = fresh_weights(self.job)
         self._stack = stack
 
     def current(self):

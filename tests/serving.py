@@ -1,6 +1,7 @@
 """Central inference without Ray: the real server and the runners' real end of it, in one process."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from rlpipe.acting.inference import InferenceServer
 from rlpipe.runtime.ray.inference import RemoteExplorer
@@ -17,8 +18,23 @@ class Table:
         """A runner's `make_explorer`."""
         return _Seated(self, *arguments)
 
+    def sample(self, runners, weights):
+        """A fragment of each runner. One that has its own keeps the others company until they have theirs."""
+
+        def sample(runner):
+            fragment = runner.sample(weights)
+            self.barrier.wait()
+            while self.actions:
+                self.barrier.wait()
+            return fragment
+
+        self.server.load(weights)
+        with ThreadPoolExecutor(len(runners)) as pool:
+            return list(pool.map(sample, runners))
+
     def answer(self):
-        self.actions = dict(zip(self.questions, self.server.act(list(self.questions.values())), strict=True))
+        questions, self.questions = self.questions, {}
+        self.actions = dict(zip(questions, self.server.act(list(questions.values())), strict=True))
 
     def join(self, *arguments):
         explorer = self.server.join(*arguments)

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -47,9 +46,7 @@ def test_central_inference_makes_the_same_fragments(algorithm, env):
     alone = [EnvRunner(job, index) for index in range(RUNNERS)]
     episodes = 0
     for version in range(1, 5):
-        table.server.load(weights := weights_of(job, version))
-        with ThreadPoolExecutor(RUNNERS) as pool:
-            fragments = list(pool.map(EnvRunner.sample, served, [weights] * RUNNERS))
+        fragments = table.sample(served, weights := weights_of(job, version))
         for fragment, runner in zip(fragments, alone, strict=True):
             found, expected = fragment.arrays(), runner.sample(weights).arrays()
             assert found.keys() == expected.keys()
