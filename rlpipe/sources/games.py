@@ -99,13 +99,13 @@ class Games(Source):
                     moves[row.copy][row.turn.agent] = row_of(decoded, index)
         turns = {copy: self._play(copy, its_moves) for copy, its_moves in moves.items()}
         ended = {copy: self._end(copy) for copy, its_turns in turns.items() if not its_turns}
-        if self._goes_on and not (self._winds_down and self._episodes):
+        if self._goes_on and not (self._winds_down and (self._episodes or ended)):
             idle, self._winds_down = range(self.count) if self._winds_down else ended, False
             turns |= {copy: self._begin(copy, None) for copy in idle}
         return self._gather(turns, ended)
 
     def let_catch_up(self, policy: str, streams: np.ndarray) -> None:
-        """No copy begins an episode until all have ended theirs."""
+        """No copy begins an episode until all have ended theirs. One step then has no turns, so no stream is held."""
         self._winds_down = True
 
     def call(self, call: Call) -> None:
