@@ -26,7 +26,7 @@ from rlpipe.sources.spaces import unusable_leaves
 from rlpipe.sources.wrappers import running_statistics_in
 from rlpipe.spec.config import EnvConfig
 from rlpipe.spec.errors import ConfigError, RunError
-from rlpipe.spec.job import seed_global_generators
+from rlpipe.spec.job import Stream, derive_seed, seed_global_generators
 from rlpipe.spec.lineup import Lineup
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.turns import Step, Turns
@@ -144,7 +144,8 @@ class _Notes(Observer):
 
 def _play(source: Source, found: Findings, is_brief: bool) -> Iterator[None]:
     notes, is_game = _Notes(found, source), isinstance(source, Games)
-    driver = Driver(source, RandomPlayer(source, np.random.default_rng(0)), [notes])
+    rng = np.random.default_rng(derive_seed(0, Stream.EXPLORATION))  # the environment's seed would repeat its draws
+    driver = Driver(source, RandomPlayer(source, rng), [notes])
     driver.reset(0)
     yield None
     if is_game:
