@@ -156,7 +156,8 @@ class Judge:
             best.earlier_mean = best.mean
             holder = best.results = Results(dataclasses.replace(holder.snapshot, pool=pool))
         if not holder.episodes:  # then, and after a resume, only its mean return is known
-            is_known = by_return and (self.is_hurried or self.scorecard.merits.is_noisy is False)
+            would_repeat = self.scorecard.merits.is_noisy is False and not pool  # that mean leaves out the pool
+            is_known = by_return and (self.is_hurried or would_repeat)
             if is_known or not (yield from self._play(holder, self._batch)):
                 return by_return and candidate.returns.mean() >= best.mean
         earned = _COMPARISON_SHARE * (candidate.snapshot.counters.env_steps - self._first_step)

@@ -80,10 +80,11 @@ class Jury:
         """Whether the policy has joined the pool.
 
         Under self-play each does, with its rating. Other games' best policies must play anew whenever the pool
-        changes, so there one joins only when the run has doubled in length.
+        changes, so there one joins only when the run has doubled in length, and none if an opponent is named.
         """
         steps, elo = ruling.snapshot.counters.env_steps, ruling.evaluation.duels.get("elo")
-        is_due = self._config.env.self_play or steps >= 2 * (self.pool[-1].env_steps if self.pool else 0)
+        has_doubled = steps >= 2 * (self.pool[-1].env_steps if self.pool else 0)
+        is_due = self._config.env.self_play or (has_doubled and not self._config.evaluation.opponent)
         if not (self._has_rivals and is_due):
             return False
         rival = Rival(steps, None if self._config.evaluation.opponent else elo, ruling.snapshot.weights)
