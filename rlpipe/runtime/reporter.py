@@ -5,12 +5,21 @@ import re
 import time
 
 from rlpipe.spec import metrics
-from rlpipe.spec.lineup import prefix_of
+from rlpipe.spec.lineup import SOLE, prefix_of
 from rlpipe.spec.metrics import Row, Tally
 from rlpipe.spec.reports import Counters, Evaluation, Progress
 
 EVAL_INFO_PREFIX = "evaluation/info/"
-_EVALUATION = re.compile(r"(policies/[^/]+/)?evaluation/")
+_POLICY = re.compile(r"policies/([^/]+)/")
+
+
+def policy_of(name: str) -> str:
+    """The policy that a metric belongs to. It is empty for a metric of the whole run."""
+    return found[1] if (found := _POLICY.match(name)) else SOLE
+
+
+def without_policy(name: str) -> str:
+    return name.removeprefix(prefix_of(policy_of(name)))
 
 
 def is_optional(name: str) -> bool:
@@ -38,7 +47,7 @@ class Reporter:
         self._tally.episodes = int(row[metrics.EPISODES] or 0)
         self._tally.counts = {name: int(row[name] or 0) for name in metrics.EVENTS if name in row}
         if best > -math.inf:
-            self._gauges |= {name: value for name, value in row.items() if _EVALUATION.match(name)}
+            self._gauges |= {name: x for name, x in row.items() if without_policy(name).startswith("evaluation/")}
             self._gauges[metrics.EVAL_BEST] = best
 
     def add_event(self, name: str) -> None:

@@ -151,6 +151,10 @@ class PopulationConsole(SweepConsole):
     def started(self, name: str, resumed: bool) -> None:
         self._next_line[name] = time.monotonic() + _PROGRESS_EVERY_S
 
+    def played(self, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            self._about(name, f"{_number(value)} against other members and a random player")
+
     def taken_over(self, name: str, takeover: Takeover) -> None:
         setting = " ".join(space.overrides_of(self._sweep.shown(takeover.setting)))
         self._about(name, f"takes the weights of {takeover.source}, and goes on with {setting}")

@@ -9,11 +9,12 @@ from rlpipe.config import machine
 from rlpipe.config.compose import compose, is_sweep_setting
 from rlpipe.config.preflight import prepare
 from rlpipe.config.resume import Unresumable, resumed_job
-from rlpipe.runtime.reporter import EVAL_INFO_PREFIX
+from rlpipe.runtime.reporter import EVAL_INFO_PREFIX, without_policy
 from rlpipe.spec import metrics, resources
 from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError, suggest, warn
 from rlpipe.spec.job import Job
+from rlpipe.spec.lineup import prefix_of
 from rlpipe.spec.variables import resolved
 from rlpipe.store.trust import Trust
 from rlpipe.sweeps import space
@@ -26,12 +27,16 @@ from rlpipe.sweeps.space import Point
 from rlpipe.sweeps.trust import SweepCheck
 
 _AUTO_GRACE = 1 / 9  # of stop.env_steps: two rungs at the default reduction factor
+_OF_EACH_POLICY = (
+    *(*metrics.SCORES, metrics.EVAL_RETURN, metrics.EVAL_BEST, metrics.RETURN, metrics.POLICY_LAG),
+    *(metrics.LOSS, metrics.GRAD_NORM, metrics.UPDATES, metrics.REPLAY_SIZE, metrics.REPLAY_BYTES),
+)
 
 
 class Jobs:
     def __init__(self, sweep: Sweep, trust: Trust = None, check: SweepCheck | None = None) -> None:
         """`check` is for a sweep that was read from a folder."""
-        self._sweep, self._trust, self._check = sweep, trust, check
+        self._sweep, self.trust, self._check = sweep, trust, check
         self._files: dict[str, Any] = {}  # so that editing a recipe does not change the trials that have yet to start
         self._warned: set[str] = set()
 
@@ -49,7 +54,7 @@ class Jobs:
             with naming(point):
                 values, choices = self._compose(point)
                 jobs.append(self._prepare(values | {"run_dir": None}, choices))
-                self._check_measured(jobs[-1].config)
+                self._check_measured(jobs[-1])
                 if jobs[-1].config.cluster.address != jobs[0].config.cluster.address:
                     raise ConfigError("a sweep's trials share one Ray cluster.\nStart a sweep for each.")
         return jobs
@@ -77,13 +82,13 @@ class Jobs:
         run_dir = f"{folder.run_dir}/{trial.name}"
         try:
             with naming(trial.point):
-                job = resumed_job(run_dir, overrides, trust=self._trust)
+                job = resumed_job(run_dir, overrides, trust=self.trust)
         except ConfigError as error:
             if not isinstance(cause := error.__cause__ if trial.point else error, Unresumable):
                 raise
             raise Unresumable(f"{cause}\nTo start this trial anew, delete its folder and resume the sweep.") from error
         with naming(trial.point):
-            self._check_measured(job.config)
+            self._check_measured(job)
         return job
 
     def grace_env_steps(self, jobs: list[Job]) -> int:
@@ -95,7 +100,7 @@ class Jobs:
                 raise ConfigError("early stopping counts env steps.\nSet stop.env_steps, or sweep.grace_env_steps.")
             grace = self._sweep.auto_grace_env_steps = math.ceil(min(first_limits) * _AUTO_GRACE)
         first = grace
-        if self._sweep.logged_metric.startswith("evaluation/"):
+        if without_policy(self._sweep.logged_metric).startswith("evaluation/"):
             first = max(grace, min(job.config.evaluation.every_env_steps or 0 for job in jobs))
         if len(limits) == len(jobs) and first >= max(limits):
             self._warn(
@@ -122,45 +127,57 @@ class Jobs:
             self._check(values)
         # A resume may come from another folder than the one that holds the user's modules.
         with contextlib.chdir(self._sweep.home):
-            return prepare(values, choices, self._warn, alone=False, trust=self._trust)
+            return prepare(values, choices, self._warn, alone=False, trust=self.trust)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
 
-    def _check_measured(self, config: Experiment) -> None:
-        metric, scored = self._sweep.config.metric, config.evaluation.env_like(config.env)
+    def _check_measured(self, job: Job) -> None:
+        metric, config = self._sweep.config.metric, job.config
         if metric == SCORE and config.evaluation.metric != self._sweep.evaluation_metric:
             raise ConfigError(
                 f"scores of evaluation.metric={config.evaluation.metric} cannot be ranked among this sweep's, which "
                 f"are of {self._sweep.evaluation_metric}.\nGive it one value, or rank by a logged metric: sweep.metric."
             )
-        known = [
-            SCORE,
-            *metrics.SCORES,
-            *metrics.IN_EVERY_ROW,
-            metrics.SUCCESS,
-            metrics.EVAL_SUCCESS,
-            metrics.EVAL_FAILED,
-        ]
-        known += [metrics.INFO_PREFIX + key for key in (*config.env.info_keys, *config.env.final_info_keys)]
-        known += [EVAL_INFO_PREFIX + key for key in (*scored.info_keys, *scored.final_info_keys)]
-        known += metrics.EVAL_DUELS if config.env.self_play else ()
+        known = _metrics_of(job)
         if metric not in known:
             endings = [name for name in known if name.endswith(f"/{metric}")]
             hint = f"Did you mean {' or '.join(endings)}?" if endings else None
             hint = hint or suggest(metric, known, "docs/metrics.md lists them.")
             raise ConfigError(f"unknown metric sweep.metric={metric}.\n{hint}")
+        if _is_against_itself(without_policy(metric), config):
+            raise ConfigError(
+                f"sweep.metric={metric} comes from games among one run's own policies, so it cannot rank runs.\n"
+                f"Use sweep.metric={SCORE}, which comes from opponents that are the same for all runs."
+            )
         logged = self._sweep.logged_metric
-        if self._sweep.config.early_stopping and logged in metrics.SCORES:
+        if self._sweep.config.early_stopping and without_policy(logged) in metrics.SCORES:
             raise ConfigError(f"early stopping needs {logged} during the run.\nUse sweep.metric={SCORE}.")
         if (
             self._sweep.config.early_stopping
-            and logged.startswith("evaluation/")
+            and without_policy(logged).startswith("evaluation/")
             and not config.evaluation.every_env_steps
         ):
             raise ConfigError(f"early stopping needs {logged} during the run.\nSet evaluation.every_env_steps.")
+
+
+def _metrics_of(job: Job) -> list[str]:
+    """Those that the job logs whatever its algorithm."""
+    env, scored = job.config.env, job.config.evaluation.env_like(job.config.env)
+    known = [SCORE, *metrics.SCORES, *metrics.IN_EVERY_ROW, metrics.SUCCESS, metrics.EVAL_SUCCESS, metrics.EVAL_FAILED]
+    known += [metrics.INFO_PREFIX + key for key in (*env.info_keys, *env.final_info_keys)]
+    known += [EVAL_INFO_PREFIX + key for key in (*scored.info_keys, *scored.final_info_keys)]
+    known += metrics.EVAL_DUELS if env.self_play else ()
+    return known + [prefix_of(policy) + name for policy in job.specs if policy for name in _OF_EACH_POLICY]
+
+
+def _is_against_itself(metric: str, config: Experiment) -> bool:
+    """Whether the metric depends on opponents that the run has trained itself, so that weak ones flatter it."""
+    if metric == metrics.EVAL_ELO:
+        return config.evaluation.opponent is None
+    return config.env.has_rivals and metric in (metrics.RETURN, metrics.SUCCESS, metrics.EVAL_POOL_WINS)
 
 
 def at_a_time(sweep: Sweep, samples: list[Job], num_left: int) -> int:

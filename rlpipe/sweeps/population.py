@@ -12,10 +12,12 @@ from rlpipe.config.preflight import first_difference
 from rlpipe.spec.errors import ConfigError, RunError
 from rlpipe.spec.job import Job
 from rlpipe.spec.section import parse, takes_schedule
+from rlpipe.spec.variables import hiding
 from rlpipe.store.checkpoints import take_over
 from rlpipe.store.folder import RunFolder
 from rlpipe.store.lineage import Rounds, Takeover
 from rlpipe.sweeps import pbt
+from rlpipe.sweeps.config import SCORE
 from rlpipe.sweeps.console import PopulationConsole
 from rlpipe.sweeps.folder import SweepFolder
 from rlpipe.sweeps.jobs import Jobs
@@ -91,7 +93,11 @@ class Population(SweepTrials):
             {trial.name: trial for trial in sweep.trials},
             np.random.default_rng([sweep.config.seed, rounds.until]),
         )
-        for weak, strong in pbt.exploit({name: self._fitness(name) for name in members}, rng):
+        values = self._values(rng)
+        if self._interrupted:
+            return False
+        fitness = {name: sweep.config.sign * values[name] if name in values else None for name in members}
+        for weak, strong in pbt.exploit(fitness, rng):
             setting, own = self._perturbed(members[strong], rng), self.outcomes[weak].env_steps
             takeover = Takeover(env_steps=rounds.until, source=strong, setting=setting, own_env_steps=own)
             members[weak].takeovers.append(takeover)
@@ -112,15 +118,23 @@ class Population(SweepTrials):
         rows = (RunFolder(self._folder.path / trial.name).last_row("evaluations") for trial in self._sweep.trials)
         return any(row and row.get("reached_goal") for row in rows)
 
-    def _fitness(self, name: str) -> float | None:
-        """The member's last evaluation, which is of the weights that a takeover copies.
+    def _values(self, rng: np.random.Generator) -> dict[str, float]:
+        """What ranks the members that have finished the round. It measures the weights that a takeover copies.
 
-        Its score would not do, because that is of its best weights, which may be much older.
+        A member's score would not do, because that is of its best weights, which may be much older.
         """
-        outcome = self.outcomes[name]
-        if outcome.status != "finished" or outcome.last is None:
-            return None
-        return self._sweep.config.sign * outcome.last
+        finished = {name: outcome for name, outcome in self.outcomes.items() if outcome.status == "finished"}
+        evaluation = self._sample.config.evaluation
+        has_rivals = evaluation.env_like(self._sample.config.env).has_rivals
+        if self._sweep.config.metric != SCORE or evaluation.opponent or not has_rivals:
+            return {name: outcome.last for name, outcome in finished.items() if outcome.last is not None}
+        from rlpipe.sweeps.tournament import play_tournament  # late, since it loads torch
+
+        run_dirs = {name: f"{self._folder.run_dir}/{name}" for name in finished}
+        with hiding(self._sample.secrets):
+            values = play_tournament(run_dirs, rng, self._jobs.trust, lambda: self._interrupted)
+        self.console.played(values)
+        return values
 
     def _perturbed(self, source: TrialRecord, rng: np.random.Generator) -> Point:
         setting = dict(source.current)

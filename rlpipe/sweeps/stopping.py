@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from rlpipe.runtime.reporter import without_policy
 from rlpipe.spec import metrics
 from rlpipe.sweeps.config import SweepConfig
 from rlpipe.sweeps.rows import NewRows
@@ -23,7 +24,8 @@ class EarlyStopping:
             self._file, self._steps, self._score = "evaluations.jsonl", "env_steps", "mean"
         else:
             self._file, self._score = "metrics.jsonl", config.metric
-            self._steps = metrics.EVAL_STEPS if config.metric.startswith("evaluation/") else metrics.SAMPLED
+            is_evaluated = without_policy(config.metric).startswith("evaluation/")
+            self._steps = metrics.EVAL_STEPS if is_evaluated else metrics.SAMPLED
         self._asha: Any = ASHAScheduler(
             "env_steps", "score", config.mode, _NO_LIMIT, grace_env_steps, config.reduction_factor, 1, False
         )
