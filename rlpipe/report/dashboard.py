@@ -7,6 +7,7 @@ import wandb_workspaces.workspaces as workspaces
 
 from rlpipe.runtime.loggers.wandb_run import BY_EPSILON, VIDEO
 from rlpipe.spec import metrics as m
+from rlpipe.spec.lineup import prefix_of
 
 _RUNGS = [f"{m.LADDER_PREFIX}{index}" for index in range(4)]
 _POLICIES = [f"{m.EXPLORATION_PREFIX}policy/{index}" for index in range(4)]
@@ -33,6 +34,11 @@ def make_workspace(entity: str, project: str) -> workspaces.Workspace:
             _line("Elo rating", m.EVAL_ELO, x=m.EVAL_STEPS),
             _line("Against the opponent", m.EVAL_WINS, m.EVAL_DRAWS, m.EVAL_LOSSES, x=m.EVAL_STEPS),
             _line("Win rate against the pool", m.EVAL_POOL_WINS, x=m.EVAL_STEPS),
+        ],
+        "Policies": [
+            _each_policy("Evaluation return of each policy", m.EVAL_RETURN, x=m.EVAL_STEPS),
+            _each_policy("Training return of each policy", m.RETURN),
+            _each_policy("Loss of each policy", m.LOSS),
         ],
         "Exploration": [
             by_epsilon,
@@ -69,6 +75,13 @@ def make_workspace(entity: str, project: str) -> workspaces.Workspace:
         settings=workspaces.WorkspaceSettings(x_axis=m.SAMPLED, max_runs=50),
         runset_settings=workspaces.RunsetSettings(groupby=[workspaces.Metric("Group")]),
     )
+
+
+def _each_policy(title: str, key: str, x: str = m.SAMPLED) -> panels.LinePlot:
+    """A line for each of a run's several policies, whose names a workspace cannot know in advance."""
+    panel = _line(title, x=x)
+    panel.metric_regex = f"^{prefix_of('[^/]+')}{key}$"
+    return panel
 
 
 def _line(title: str, *keys: str, x: str = m.SAMPLED, log: bool = False) -> panels.LinePlot:

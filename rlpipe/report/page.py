@@ -11,7 +11,7 @@ import jinja2
 import numpy as np
 
 from rlpipe.report import figures, tables
-from rlpipe.report.progress import ELO, EVALUATION, SUCCESS, TRAINING, WINS, is_share
+from rlpipe.report.progress import ELO, EVALUATION, SUCCESS, TRAINING, WINS, curve_of, is_share
 from rlpipe.report.runs import Run
 from rlpipe.report.statistics import band
 from rlpipe.report.study import (
@@ -73,9 +73,9 @@ def make_report(runs: Sequence[Run], problems: Sequence[str] = ()) -> Report:
             files[section.curves[-1]] = figures.scores_by_key(ranking, keys[:_MOST_KEYS], section.colours)
             if len(keys) > _MOST_KEYS:
                 section.notes.append(f"The scores are drawn against the first {_MOST_KEYS} of {len(keys)} keys.")
-        for metric in _CURVES if task else ():
+        for metric, ending in _curves_in(task).items() if task else ():
             if svg := _curves(ranking.title, task or {}, metric, section.colours, points):
-                section.curves.append(f"{stem}-{_CURVES[metric]}.svg")
+                section.curves.append(f"{stem}-{ending}.svg")
                 files[section.curves[-1]] = svg
         for index, svg in enumerate(_histories(task or {}), 1):
             section.curves.append(f"{stem}-setting-{index}.svg")
@@ -114,6 +114,16 @@ def files_named_in(html: str) -> set[str]:
     return set(re.findall(r'(?:<a class="file" download|<span class="dim" data-file)="([\w-]+\.(?:csv|svg))"', html))
 
 
+def _curves_in(task: Task) -> dict[str, str]:
+    """The end of the file's name for each curve that the task may have, those of each of several policies too."""
+    policies = sorted({policy for runs in task.values() for run in runs for policy in run.progress.policies})
+    return _CURVES | {
+        curve_of(policy, metric): f"policy-{number}-{_CURVES[metric]}"
+        for metric in (EVALUATION, TRAINING)
+        for number, policy in enumerate(policies, 1)
+    }
+
+
 def _curves(name: str, task: Task, metric: str, colours: Mapping[str, str], points: list[str]) -> str | None:
     """The figure, if there is anything to draw. Its lines of curves.csv are added to `points`."""
 
@@ -121,7 +131,7 @@ def _curves(name: str, task: Task, metric: str, colours: Mapping[str, str], poin
         if metric == SUCCESS and not tells_success(runs):
             return []
         chosen = [run for run in runs if (run.status == "failed") == failed]
-        return [curve for run in chosen if len(curve := run.progress.curves[metric, axis])]
+        return [curve for run in chosen if len(curve := run.progress.curves.get((metric, axis), ()))]
 
     bands = {
         axis: {setting: band(curves) for setting, runs in task.items() if (curves := curves_of(runs, axis, False))}
@@ -195,6 +205,12 @@ def _evaluation_notes(runs: Sequence[Run]) -> list[str]:
         )
     if opponents := {run.settings.get("evaluation.opponent") for run in runs if run.task.get("env.self_play")}:
         notes.append(f"Evaluated against {', '.join(sorted(name or 'a random player' for name in opponents))}.")
+    if opponents := {run.settings.get("evaluation.opponent") for run in runs if run.has_teams}:
+        notes.append(
+            "The agents' interests differ, so each side was scored by itself against "
+            f"{', '.join(sorted(name or 'random players' for name in opponents))}. Scores and evaluation returns are "
+            "means over the sides. Training returns come from games among a run's own policies, and do not rank runs."
+        )
     if count := sum(run.is_stochastic for run in runs):
         notes.append(f"Evaluated with actions drawn from the policy: {count} of {len(runs)} runs.")
     return notes

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from rlpipe.report.statistics import thinned
+from rlpipe.runtime.reporter import policy_of, without_policy
 from rlpipe.spec import metrics
 from rlpipe.store.history import Values, rows_backwards
 
@@ -31,6 +32,11 @@ class Progress:
     best: float | None
     tells_success: bool
     curves: dict[tuple[str, str], np.ndarray]  # metric and axis -> [N, 2], thinned
+    policies: tuple[str, ...] = ()  # if the run has several; each has the curves that `curve_of` names
+
+
+def curve_of(policy: str, metric: str) -> str:
+    return f"{metric} of {policy}"
 
 
 def column_of(evaluation_metric: str) -> str:
@@ -40,6 +46,11 @@ def column_of(evaluation_metric: str) -> str:
 
 def is_share(name: str) -> bool:
     return name in (metrics.RUNNER_WAIT, metrics.LEARNER_WAIT) or name.startswith(metrics.PROFILE_PREFIX)
+
+
+@functools.cache
+def _is_a_policys_return(name: str) -> bool:
+    return bool(policy_of(name)) and without_policy(name) in (metrics.RETURN, metrics.EVAL_RETURN)
 
 
 def read_progress(folder: Path, evaluation_metric: str = "return") -> Progress:
@@ -65,8 +76,10 @@ def read_progress(folder: Path, evaluation_metric: str = "return") -> Progress:
     if not returns:  # the folder has no evaluations.jsonl
         returns, successes, scoring, best = rows.returns, rows.successes, rows.scoring, rows.best
     curves = {EVALUATION: returns, TRAINING: rows.training, SUCCESS: successes, WINS: wins, ELO: ratings}
+    curves |= {curve_of(policy, metric): curve for (policy, metric), curve in rows.by_policy.items()}
+    policies = tuple(sorted({policy for policy, _ in rows.by_policy}))
     by_axis = {(name, axis): points for name, curve in curves.items() for axis, points in curve.by_axis()}
-    return Progress(rows.last, rows.shares(), scoring, best, tells_success, by_axis)
+    return Progress(rows.last, rows.shares(), scoring, best, tells_success, by_axis, policies)
 
 
 class _Curve:
@@ -98,6 +111,7 @@ class _Metrics:
     def __init__(self, path: Path, names: set[str]) -> None:
         self.last: Values = {}
         self.training, self.returns, self.successes = _Curve(), _Curve(), _Curve()
+        self.by_policy: dict[tuple[str, str], _Curve] = defaultdict(_Curve)  # by policy, and EVALUATION or TRAINING
         self.scoring: Values = {}
         self.best: float | None = None
         # A resume on another task ranks policies anew. The evaluations up to this step then no longer score the run.
@@ -105,11 +119,13 @@ class _Metrics:
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])  # share times seconds, and seconds
         self._evaluated_at: float | None = None
         later: Values = {}
-        for row in rows_backwards(path, wanted=functools.cache(lambda name: name in names or is_share(name))):
+        wanted = functools.cache(lambda name: name in names or is_share(name) or _is_a_policys_return(name))
+        for row in rows_backwards(path, wanted=wanted):
             self.last = self.last or row
             self._add_shares(later, row.get(metrics.TIME, 0))
             if metrics.RETURN in row:
                 self.training.add(row[metrics.SAMPLED], row.get(metrics.TIME, math.nan), row[metrics.RETURN])
+            self._add_policies(row)
             if metrics.EVAL_RETURN in row:
                 self._add_evaluation(row, later or row)
             later = row
@@ -125,6 +141,16 @@ class _Metrics:
                 sums = self._sums[name]
                 sums[0] += row[name] * seconds
                 sums[1] += seconds
+
+    def _add_policies(self, row: Values) -> None:
+        steps, time_s = row.get(metrics.EVAL_STEPS), row.get(metrics.TIME, math.nan)
+        for name in filter(_is_a_policys_return, row):
+            if without_policy(name) == metrics.RETURN:
+                self.by_policy[policy_of(name), TRAINING].add(row[metrics.SAMPLED], time_s, row[name])
+            elif (curve := self.by_policy[policy_of(name), EVALUATION]) and steps == self._evaluated_at:
+                curve.redate(time_s)
+            elif steps is not None:
+                curve.add(steps, time_s, row[name])
 
     def _add_evaluation(self, row: Values, later: Values) -> None:
         steps, time_s = row.get(metrics.EVAL_STEPS, row[metrics.SAMPLED]), row.get(metrics.TIME, 0)

@@ -33,6 +33,10 @@ _NOT_OF_THE_TASK = (
     "env.float64",
     "env.pool_size",
     "env.pool_share",
+    "env.policies",
+    "env.global_state",
+    "env.max_agents",
+    "env.max_copies",
 )
 
 
@@ -78,6 +82,12 @@ class Run:
     def held_out(self) -> dict[str, Any]:
         """What sets the environment of its evaluations apart from that of its training."""
         return {key: value for key, value in self.task.items() if self.settings.get(key) != value}
+
+    @property
+    def has_teams(self) -> bool:
+        """Whether its game has opposing teams, and is not played as self-play."""
+        teams = self.task.get("env.teams")
+        return isinstance(teams, list) and len(teams) > 1 and not self.task.get("env.self_play")
 
     @property
     def is_stochastic(self) -> bool:
@@ -195,8 +205,8 @@ def _defaults(section: type[Section]) -> dict[str, Any]:
 
 
 def _task(env: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    settings = settings_of({"algorithm": {}, "env": changed_env(env, changes)})
-    return {key: value for key, value in settings.items() if key not in ("algorithm", *_NOT_OF_THE_TASK)}
+    played = {key: value for key, value in changed_env(env, changes).items() if f"env.{key}" not in _NOT_OF_THE_TASK}
+    return {key: value for key, value in settings_of({"algorithm": {}, "env": played}).items() if key != "algorithm"}
 
 
 def _moved_limits(sweep_dir: Path) -> dict[str, float | None]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -30,6 +31,9 @@ def test_a_dry_run_prints_panels_whose_metrics_a_run_logs(capsys):
     logged = {*train().metrics, *train("algorithm=agent57", "replay.samples_per_insert=0.5").metrics}
     logged |= {*train("env=pettingzoo", "env.id=classic/tictactoe_v3", "evaluation.every_env_steps=500").metrics}
     assert drawn - logged == {"env_runners/success_rate", "evaluation/success_rate"}
+    several = train("env=pettingzoo", "env._target_=tiny_games.Crew", "stop.env_steps=600").metrics
+    patterns = [line["metricRegex"] for line in lines if line.get("useMetricRegex")]
+    assert [sum(bool(re.search(pattern, name)) for name in several) for pattern in patterns] == [2, 2, 2]
     assert "evaluation/video" in json.dumps(panels) and "return_by_epsilon_table" in json.dumps(panels)
 
 
@@ -39,7 +43,7 @@ def test_evaluations_are_drawn_at_their_own_steps_for_the_entity_that_runs_log_t
     view = json.loads(capsys.readouterr().out)
     assert view["entity"] == "lab"
     lines = [panel["config"] for panel in panels_of(view["spec"]) if "metrics" in panel["config"]]
-    assert len(lines) + 2 == 30
+    assert len(lines) + 2 == 33
     assert {
         (name.startswith("evaluation/"), line["xAxis"], line["xAxisTitle"])
         for line in lines
@@ -75,6 +79,6 @@ def test_the_workspace_is_saved_for_the_keys_entity_and_a_dead_server_is_named()
     assert saved.returncode == 0, saved.stderr
     assert "/team/rlpipe?nw=" in saved.stdout
     (view,) = server.views
-    assert (view["entityName"], len(panels_of(json.loads(view["spec"])))) == ("team", 30)
+    assert (view["entityName"], len(panels_of(json.loads(view["spec"])))) == ("team", 33)
     assert failed.returncode == 1
     assert "did not save the workspace" in failed.stderr and "Traceback" not in failed.stderr

@@ -173,7 +173,7 @@ def test_seeds_share_a_group_and_other_settings_do_not():
 
 def test_each_evaluation_is_drawn_once_at_its_own_step_and_a_resume_does_not_repeat_it():
     def row(steps, evaluated_at, score):
-        evaluation = {"evaluation/env_steps": evaluated_at, RETURN: score}
+        evaluation = {"evaluation/env_steps": evaluated_at, RETURN: score, f"policies/prey/{RETURN}": -score}
         return {"timestamp": steps, STEPS: steps, "evaluation/of_a_callback": steps} | evaluation
 
     config = empty_run()
@@ -185,10 +185,12 @@ def test_each_evaluation_is_drawn_once_at_its_own_step_and_a_resume_does_not_rep
     resumed.close(failed=False)
     drawn = [(row["evaluation/env_steps"], row[RETURN]) for row in history("run") if RETURN in row]
     assert drawn == [(4, 1), (24, 2), (28, 2)]
-    assert {metric.step_metric for metric in records("run", "metric") if metric.name == RETURN} == {
+    assert {metric.step_metric for metric in records("run", "metric") if metric.name.endswith(RETURN)} == {
         "evaluation/env_steps"
     }
     assert points("run", RETURN) == [(24, 2), (28, 2)]
+    assert points("run", f"policies/prey/{RETURN}") == [(24, -2), (28, -2)]
+    assert f"policies/prey/{RETURN}" in {metric.name for metric in records("run", "metric")}
     assert points("run", "evaluation/of_a_callback") == [(20, 20), (30, 30), (40, 40), (50, 50)]
 
 

@@ -1,6 +1,6 @@
 """The rows of metrics.jsonl repeat an evaluation until the next. A chart gets it once, at its policy's step."""
 
-from rlpipe.runtime.reporter import is_optional
+from rlpipe.runtime.reporter import is_optional, without_policy
 from rlpipe.spec import metrics
 from rlpipe.store.history import Values
 
@@ -16,7 +16,7 @@ _NAMES = (
 
 
 def is_evaluation(name: str) -> bool:
-    return name in _NAMES or is_optional(name)
+    return without_policy(name) in _NAMES or is_optional(name)
 
 
 def without_repeat(row: Values, before: Values) -> Values:
