@@ -11,12 +11,13 @@ import tiny_games
 from running import COMMAND, rows_of, train
 
 import rlpipe
+from rlpipe.acting.ratings import performance_rating
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
 from rlpipe.config.resume import resumed_job
 from rlpipe.report.page import make_report
 from rlpipe.report.runs import load_runs
-from rlpipe.spec.rivals import Rival, joined, performance_rating
+from rlpipe.spec.rivals import Rival, joined
 from rlpipe.store.checkpoints import load_checkpoint
 from rlpipe.store.states import newest_state
 
@@ -138,16 +139,24 @@ def test_the_network_suits_the_board_and_keeps_what_was_asked_for(game, override
     ("overrides", "warning"),
     [
         ([], "only after 50 turns, which algorithm.gamma=0.9 hardly sees. Try algorithm.gamma=0.98"),
-        (["algorithm.gamma=0.98", "env.self_play=false"], "sum to 0"),
         (["algorithm.gamma=0.98"], None),
     ],
 )
-def test_a_reward_beyond_the_horizon_and_a_team_whose_returns_cancel_are_warned_of(overrides, warning):
+def test_a_reward_beyond_the_horizon_is_warned_of(overrides, warning):
     said = []
     prepare(
         *compose(["env=pettingzoo", "env._target_=tiny_games.Marathon", *overrides]), said.append, on_this_machine=False
     )
     assert [warning in text for text in said] == [True] * bool(warning)
+
+
+def test_without_self_play_two_rivals_are_each_scored_against_chance_and_not_by_their_sum():
+    marathon = ["env=pettingzoo", "env._target_=tiny_games.Marathon", "algorithm.gamma=0.98", "env.self_play=false"]
+    assert prepare(*compose(marathon), pytest.fail, on_this_machine=False).config.env.teams == [["a"], ["b"]]
+
+
+def test_agent57_plays_a_game():
+    assert train(*NIM, "algorithm=agent57", "replay.samples_per_insert=0.5").metrics["num_updates_lifetime"] > 0
 
 
 def test_a_team_obeys_the_masks_in_its_infos_and_is_scored_as_a_whole_and_by_agent():
@@ -171,11 +180,13 @@ def test_self_play_on_ray_with_a_function_as_the_opponent():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["env._target_=tiny_games.Relay", "+env.kwargs.odd_one=late"], r"action spaces differ.*Unlike stays: late"),
+        (
+            ["env._target_=tiny_games.Relay", "+env.kwargs.odd_one=late", "env.policies=shared"],
+            "stays and late.*action spaces differ",
+        ),
         (["env._target_=tiny_games.Relay", "env.self_play=true"], "is for two players"),
-        (["env._target_=tiny_games.Relay", "evaluation.opponent=nim.perfect"], "two players who compete"),
+        (["env._target_=tiny_games.Relay", "evaluation.opponent=nim.perfect"], "games whose players compete"),
         (["env._target_=nim.Nim", "evaluation.opponent=nim.prefect"], "does not import"),
-        (["env._target_=nim.Nim", "algorithm=agent57"], "cannot play several agents"),
         (["env.id=classic/connect_for_v3"], "unknown PettingZoo environment"),
         ([], "needs an id"),
     ],

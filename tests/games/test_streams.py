@@ -2,21 +2,16 @@
 
 import numpy as np
 import pytest
-from builders import PPO, make_experiment
-from rlpipe.sources.game_probe import are_opposed
+from builders import PPO, make_job
 
 from rlpipe.acting.env_runner import EnvRunner
-from rlpipe.sources.games import Games
-from rlpipe.spec.job import Job
+from rlpipe.config.teams import are_opposed
 
 
 def runner_of(name, kwargs=None, **changes):
     env = {"kind": "pettingzoo", "id": None, "_target_": f"tiny_games.{name}", "kwargs": kwargs or {}}
-    games = Games(make_experiment(env=env).env, 1)
-    cluster = {"num_envs_per_env_runner": len(games.agents), "rollout_fragment_length": 7}
-    return EnvRunner(
-        Job(make_experiment(env=env, cluster=cluster, **changes), games.spec, 0, num_agents=len(games.agents)), 0
-    )
+    cluster = {"num_envs_per_env_runner": make_job(env=env).lineup.size(), "rollout_fragment_length": 7}
+    return EnvRunner(make_job(env=env, cluster=cluster, **changes), 0)
 
 
 def episodes_in(fragments):

@@ -22,6 +22,7 @@ from rlpipe.runtime.inline import InlineRunners
 from rlpipe.sources.dataset import demonstrations
 from rlpipe.sources.spaces import describe_spaces
 from rlpipe.spec.group import Group
+from rlpipe.spec.lineup import SOLE
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 COUNTER = spaces.Box(-np.inf, np.inf, (2,)), spaces.Discrete(2)
@@ -53,7 +54,7 @@ def taught(share=0.5, **changes):
     job = make_job(**{"env": counter_env(), "replay": replay, "stop": {"env_steps": 64}} | changes)
     loop = LearnerLoop(job, InlineRunners(job))
     loop.advance(np.inf)
-    return loop.feed
+    return loop.trainees[SOLE].feed
 
 
 def test_demonstrations_have_the_returns_of_a_termination_and_of_a_time_limit():

@@ -16,8 +16,9 @@ from running import PATIENCE_S, SMALL, train
 from rlpipe.cli.commands.eval import main as evaluate
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.sources.gym import export_registration, import_registration
-from rlpipe.sources.vector import Envs
+from rlpipe.sources.opening import open_source
 from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.lineup import SOLE
 
 MODULE = """
 from ray.tune import register_env
@@ -43,9 +44,9 @@ def forget_adopted():
 
 
 def first_reward(config):
-    envs = Envs(config, 1)
-    envs.reset(0)
-    return envs.step(np.ones(1, int)).reward[0]
+    source = open_source(config, 1)
+    source.reset(0)
+    return source.step({SOLE: np.ones(1, int)}).turns[0].reward[0]
 
 
 def test_a_modules_name_gets_the_kwargs_and_travels_to_a_process_that_never_adopted_it():

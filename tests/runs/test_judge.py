@@ -36,7 +36,7 @@ class Run:
         evaluation |= {"episodes": episodes}
         job = make_job(run_dir=".", seed=seed, stop={"eval_return": goal}, evaluation=evaluation)
         self.best = Best(job, CheckpointWriter(job))
-        self.judge, self.length, self.every = Judge(job.config, self.best), length, every
+        self.judge, self.length, self.every = Judge(job.config, *self.best.champions), length, every
         self.policies, self.requests, self.steps = {}, [], 0
 
     def assess(self, policy, **more):
@@ -49,7 +49,7 @@ class Run:
 
     @property
     def best_index(self):
-        return self.best.results.snapshot.counters.env_steps // self.every - 1
+        return self.best.champions[0].results.snapshot.counters.env_steps // self.every - 1
 
     @property
     def episodes(self):

@@ -56,10 +56,11 @@ def test_a_restored_learner_makes_the_updates_that_the_saved_one_would_have(sett
     job = resumed_job("run", ["stop.env_steps=700"])
 
     def after_updates(loop):
-        loop.learner.scales.fit_observations = lambda env_steps: None  # rows that are not pooled yet are not saved
+        (trainee,) = loop.trainees.values()
+        trainee.learner.scales.fit_observations = lambda env_steps: None  # rows that are not pooled yet are not saved
         for _ in range(5):
-            loop._update(env_steps=700)
-        return loop.learner.get_state() | loop.learner.get_policy()
+            trainee.update(env_steps=700)
+        return trainee.learner.get_state() | trainee.learner.get_policy()
 
     with claimed(job):
         first = LearnerLoop(job, InlineRunners(job))

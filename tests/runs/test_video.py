@@ -16,8 +16,10 @@ from running import alive, train, wait_until
 import rlpipe
 from rlpipe.cli.commands.eval import main
 from rlpipe.runtime.loggers.recorder import Recorder
-from rlpipe.sources.render import FilmedEnv
+from rlpipe.sources.opening import open_source
+from rlpipe.sources.render import as_picture
 from rlpipe.spec.config import AtariProtocol, EnvConfig
+from rlpipe.spec.lineup import SOLE
 
 CARTPOLE = Path(__file__).parent.parent / "data" / "format-1" / "r2d2"
 
@@ -60,12 +62,14 @@ def test_eval_records_games_in_colour(env, size, capfd):
 def test_the_atari_picture_shows_the_game_that_the_policy_sees():
     protocol = {"sticky_actions": 0.25, "noop_max": 30, "full_action_space": False, "fire_on_reset": True}
     protocol = AtariProtocol(**protocol, max_frames=108_000, frame_skip=4, frame_stack=4)
-    env, rng = FilmedEnv(EnvConfig(kind="atari", game="pong", protocol=protocol), seed=3), np.random.default_rng(0)
-    for _ in range(150):
-        env.step(rng.integers(6))
-        shown = cv2.resize(cv2.cvtColor(env.picture(), cv2.COLOR_RGB2GRAY), (84, 84), interpolation=cv2.INTER_AREA)
-        assert np.abs(shown.astype(int) - env.observation[-1]).max() < 40  # a ball in the wrong place gives 149
-    env.close()
+    source = open_source(EnvConfig(kind="atari", game="pong", protocol=protocol), 1, renders=True)
+    source.reset(3)
+    for action in np.random.default_rng(0).integers(6, size=(150, 1)):
+        (turns,) = source.step({SOLE: action}).turns
+        grey = cv2.cvtColor(as_picture(source.picture()), cv2.COLOR_RGB2GRAY)
+        shown, seen = cv2.resize(grey, (84, 84), interpolation=cv2.INTER_AREA), turns.obs["obs"][0, ..., -1]
+        assert np.abs(shown.astype(int) - seen).max() < 40  # a ball in the wrong place gives 149
+    source.close()
 
 
 @pytest.mark.parametrize(
