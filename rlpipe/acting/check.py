@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import random
+import re
 import sys
 import time
 from collections.abc import Generator, Iterator
@@ -17,7 +18,7 @@ from rlpipe.acting.driver import Driver, Observer
 from rlpipe.acting.players import RandomPlayer
 from rlpipe.sources.base import Source
 from rlpipe.sources.bounds import needs_float64
-from rlpipe.sources.faults import InterfaceError
+from rlpipe.sources.faults import InterfaceError, UndeclaredMask
 from rlpipe.sources.games import Games
 from rlpipe.sources.gym import is_told_count
 from rlpipe.sources.opening import import_code, open_source
@@ -35,9 +36,21 @@ _FEWEST_STEPS = 3  # several, since the first may connect or compile
 _BATCH_STEPS, _BATCH_S = 2200, 2.0  # enough to reach the usual time limit of 1,000 steps
 _GAME_STEPS, _GAME_S = 5000, 10.0
 _EPISODES_OF_TWO, _EPISODES_OF_MORE, _EPISODES_OF_A_TEAM = 40, 200, 20
-_COMPARED_STEPS, _COMPARING_S = 16, 0.5  # for each of the four traces that show whether copies share state
+_COMPARED_STEPS, _COMPARING_S = 16, 0.5  # for each of the traces that show whether copies share state
+_CONFIRMATIONS = 8  # rounds in which it must show, since an unseeded environment may repeat itself by chance
 _HEAVY_BYTES = 50e6
 _MOST_AGENTS = 10_000  # at once, in a game that does not list them
+_WRONG_METHODS = (  # what an exception says if the environment lacks a method or takes other arguments, and the cure
+    (
+        r"reset\(\) (got an unexpected|missing)",
+        "Expected `reset(seed=None, options=None)`. Gym's old interface had neither.",
+    ),
+    (r"step\(\) (takes|missing) \d", "Expected `step(self, action)`."),
+    (
+        r"NotImplementedError:  \((core|env|vector_env)\.py",
+        "Define `reset` and `step`, and in a turn-based game `observe`.",
+    ),
+)
 
 
 @dataclass
@@ -53,6 +66,7 @@ class Findings:
     # The rest comes from play.
     fault: str | None = None  # of its interface
     unused_mask: str | None = None  # the `env.action_mask` that would take it up
+    mask_beside: str | None = None  # the setting for a mask that the space leaves out; play stops where it finds one
     needs_float64: bool = False
     step_s: float = 0.0  # the quickest, which other programs have disturbed least
     step_cpu_s: float = 0.0
@@ -107,11 +121,14 @@ def _examine(config: EnvConfig, tries_two: bool) -> Iterator[Findings | None]:
             yield from _play(source, found, is_brief=config.kind == "atari")
             if config.max_copies != 1 and (tries_two or _memory() > _HEAVY_BYTES):
                 yield from _try_second_copy(source, config, found, tries_two)
+        except UndeclaredMask as error:
+            found.mask_beside = str(error)
         except InterfaceError as error:
             found.fault = str(error)
         except RunError as error:
-            if "reset() got an unexpected keyword" in str(error):
-                found.fault = f"{error}\nGymnasium calls `reset(*, seed, options)`. Gym's old interface had neither."
+            found.fault = next(
+                (f"{error}\n{cure}" for sign, cure in _WRONG_METHODS if re.search(sign, str(error))), None
+            )
         yield None
     yield found
 
@@ -148,9 +165,9 @@ def _play(source: Source, found: Findings, is_brief: bool) -> Iterator[None]:
     driver = Driver(source, RandomPlayer(source, rng), [notes])
     driver.reset(0)
     yield None
-    if is_game:
+    if isinstance(source, Games):
         with contextlib.suppress(Exception):  # most games have none
-            found.state_size = np.asarray(source.own_env.state(), np.float32).size
+            found.state_size = source.state_size()
         if found.unused_mask:  # random moves would be illegal ones
             return
     most_steps, most_s = (_GAME_STEPS, _GAME_S) if is_game else (_BATCH_STEPS, _BATCH_S)
@@ -204,9 +221,12 @@ def _try_second_copy(first: Source, config: EnvConfig, found: Findings, compares
 
 
 def _is_disturbed(first: Source, second: Source, alone: list[np.ndarray], steps: int) -> Generator[None, None, bool]:
-    if _are_equal(alone, (yield from _trace(first, second, steps))):
-        return False
-    return _are_equal(alone, (yield from _trace(first, None, steps)))  # or it has only changed with time
+    for _ in range(_CONFIRMATIONS):
+        if _are_equal(alone, (yield from _trace(first, second, steps))):
+            return False
+        if not _are_equal(alone, (yield from _trace(first, None, steps))):  # it changes by itself
+            return False
+    return True
 
 
 class _Trace(Observer):
@@ -228,8 +248,9 @@ def _trace(source: Source, other: Source | None, steps: int) -> Generator[None, 
             torch.default_generator.manual_seed(0)
         try:
             for _ in zip(range(steps), playing, strict=False):
-                with _generators_kept():  # copies may share the global generators, which does no harm
-                    next(disturbing or iter([None]))
+                # Copies may share the global generators, and the other may crash for reasons of its own.
+                with _generators_kept(), contextlib.suppress(RunError):
+                    next(disturbing or iter(()), None)
                 yield None
         except RunError:
             return None

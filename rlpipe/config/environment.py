@@ -74,7 +74,16 @@ def fit_to_env(
     if config.env.is_game and kind.workers:
         raise ConfigError(f"{kind.__name__} cannot play several agents.\nUse algorithm=apex_dqn, r2d2 or ppo.")
     tries_two = "env.max_copies" in auto and _shares_a_process(config)
-    found = check(config.env, config.cluster.timeout_s, tries_two)
+    seeks_mask = not resumes and config.env.mask_beside in (None, "auto")
+    trial = config.env.model_copy(update={"mask_beside": "auto"} if seeks_mask else {})
+    found = check(trial, config.cluster.timeout_s, tries_two)
+    if seeks_mask:
+        env["mask_beside"] = (
+            found.mask_beside if found.mask_beside or env.get("action_mask", "auto") == "auto" else None
+        )
+        config = parse(Experiment, values)
+    if found.mask_beside is not None:
+        found = check(config.env, config.cluster.timeout_s, tries_two)
     if config.env.action_mask == "auto" and found.unused_mask and config.env.is_game:
         env["action_mask"] = found.unused_mask
         found = check(parse(EnvConfig, env, "env"), config.cluster.timeout_s, tries_two)
@@ -161,7 +170,7 @@ def _check_critic_only(config: Experiment, kind: type["BaseAlgorithm"], specs: d
             raise ConfigError(f"network.critic_only names {key}, which is no key of the observations.\n{cure}")
     for spec in specs.values():
         read = {part.name for part in spec.for_actor().parts}
-        if not read - {spec.action_mask} or (spec.action_mask and spec.action_mask not in read):
+        if not read > set(spec.mask_names):
             raise ConfigError(
                 "network.critic_only takes away what the actor needs.\nLeave it the action mask, and at least one key."
             )

@@ -15,6 +15,7 @@ from rlpipe.spec import metrics
 from rlpipe.spec.callback import Callback
 from rlpipe.spec.errors import ConfigError, warn
 from rlpipe.spec.job import Job
+from rlpipe.spec.lineup import are_alike
 from rlpipe.spec.objects import KEYS, check_rebuildable, put
 from rlpipe.spec.variables import resolved
 from rlpipe.store.checkpoints import Checkpoint, DamagedError, read_checkpoint, state_paths
@@ -67,6 +68,8 @@ def resumed_job(
     add_objects(values, callbacks, resumes=True)
     job = prepare(values, {}, warn, resumes_in=work_dir, trust=trust)
     if saved:
+        if are_alike(job.specs, saved.specs):  # the weights go with the bounds that they were trained on
+            job = dataclasses.replace(job, specs=saved.specs)
         _check_fit(job, saved)
     return dataclasses.replace(job, config=job.config.model_copy(update={"init_from": init_from}))
 

@@ -37,7 +37,18 @@ def summarise(x: np.ndarray, steps: float, kept: np.ndarray) -> np.ndarray:  # [
 
 def are_usual(x: np.ndarray) -> np.ndarray:  # [N, D] -> [N]
     """For each of N observations, whether none of its D entries is an outlier among these observations."""
-    return _distances(x.T.astype(np.float64), np.zeros((5, x.shape[1]))).max(0) <= _OUTLYING
+    return _distances(_finite(x.T.astype(np.float64))[0], np.zeros((5, x.shape[1]))).max(0) <= _OUTLYING
+
+
+def _finite(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [D, N] -> [D, N], [D]
+    """With each entry's finite values repeated in the place of its infinite ones, and whether it has any.
+
+    An infinite reading, as of a beam that hits nothing, must not move the scale of the others. The scaler clips it.
+    """
+    is_infinite = np.isinf(x)
+    for entry in np.flatnonzero(is_infinite.any(1)):
+        x[entry, is_infinite[entry]] = np.resize(x[entry, ~is_infinite[entry]], is_infinite[entry].sum())
+    return x, ~is_infinite.all(1)
 
 
 def _distances(x: np.ndarray, seen: np.ndarray) -> np.ndarray:  # [D, N], [5, D] -> [D, N]
@@ -96,7 +107,11 @@ class Readings:
         if self._part.dtype != "uint8":
             every = obs.reshape(-1, rows.shape[1]) if obs.shape[2:] == self._part.shape else rows
             every = every.T.copy() if every.shape[1] < 32 else every.T  # NumPy reduces short rows slowly
-            self._low, self._high = np.minimum(self._low, every.min(1)), np.maximum(self._high, every.max(1))
+            low, high = every.min(1), every.max(1)
+            if np.isinf(low).any() or np.isinf(high).any():
+                every = np.where(np.isinf(every), np.nan, every)
+                low, high = np.fmin.reduce(every, 1), np.fmax.reduce(every, 1)
+            self._low, self._high = np.fmin(self._low, low), np.fmax(self._high, high)
 
     def fit(self) -> str | None:
         """Take the window in. Returns a description of its far outliers, if it has any."""
@@ -118,12 +133,12 @@ class Readings:
         Far values that vary, in two windows in a row, are a rare signal such as a contact force. One that repeats,
         such as -9999, is a code for a fault.
         """
-        x = np.ascontiguousarray(np.concatenate(self._rows).T, np.float64)
+        x, was_read = _finite(np.ascontiguousarray(np.concatenate(self._rows).T, np.float64))
         distances = _distances(x, seen)
         is_far = (distances > _OUTLYING) & (distances <= _FARTHEST_SIGNAL)
         varies = x.max(1, where=is_far, initial=-np.inf) > x.min(1, where=is_far, initial=np.inf)
         recurs, self._has_varied = varies & self._has_varied, varies
-        return summarise(x, self._steps, (distances <= _OUTLYING) | (is_far & recurs[:, None])), recurs
+        return summarise(x, self._steps, (distances <= _OUTLYING) | (is_far & recurs[:, None])) * was_read, recurs
 
     def _followed(self, seen: np.ndarray, window: np.ndarray, recurs: np.ndarray) -> np.ndarray:  # [5, D], [5, D], [D]
         is_wider = ~recurs & (_range(seen) > 0) & (_range(merged(seen, window)) > _CHANGE * _range(seen))

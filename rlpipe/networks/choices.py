@@ -14,7 +14,9 @@ FORBIDDEN = -1e30  # the output for an option that a mask rules out; finite, so 
 
 
 def mask_of(spec: EnvSpec, obs: dict[str, Tensor]) -> Tensor | None:  # [..., options], true where allowed
-    return None if spec.action_mask is None else opened(obs[spec.action_mask] != 0, spec.actions.choices)
+    if not (parts := [obs[name] != 0 for name in spec.mask_names]):
+        return None
+    return opened(parts[0] if len(parts) == 1 else torch.cat(parts, -1), spec.actions.choices)
 
 
 def opened(mask: Tensor, choices: Sequence[int]) -> Tensor:  # [..., options]

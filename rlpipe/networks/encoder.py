@@ -12,7 +12,7 @@ from rlpipe.compat.fallbacks import drop
 from rlpipe.compat.kernels import cpu_has_bfloat16, has_hooks
 from rlpipe.networks.convolutions import LARGEST_GRID, convolutions
 from rlpipe.networks.layers import Dense
-from rlpipe.networks.scaling import WIDEST, Calibrated, Standardised, is_scaled
+from rlpipe.networks.scaling import CLIP, WIDEST, Calibrated, Standardised, is_scaled
 from rlpipe.spec.config import NetworkConfig
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.group import Group
@@ -33,11 +33,14 @@ class _Numbers(nn.Module):
         self.size = math.prod(part.shape)
         self.as_is = not any(part.shift) and set(part.scale) == {1.0}
         self.centred = not any(part.shift)
+        self._may_be_infinite = part.may_be_infinite
         wide = torch.float64 if part.dtype == "float64" else None
         self.register_buffer("shift", torch.tensor(part.shift, dtype=wide).squeeze(0))
         self.register_buffer("scale", torch.tensor(part.scale, dtype=wide).squeeze(0))
 
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, *shape]
+        if self._may_be_infinite:  # such a reading becomes what the scaler would make of it
+            x = x.nan_to_num(math.nan, CLIP, -CLIP)
         if self.as_is:
             return x.to(dtype)
         if x.dtype == torch.float64:

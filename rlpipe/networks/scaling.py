@@ -10,7 +10,7 @@ from rlpipe.spec.config import NetworkConfig
 from rlpipe.spec.group import Group
 from rlpipe.spec.spaces import EnvSpec, ObsPart
 
-_CLIP = 10.0
+CLIP = 10.0
 WIDEST = 8.0  # the most that an entry's whole range becomes, so that a rare value is not blown up
 
 
@@ -35,7 +35,7 @@ class Standardised(nn.Module):
         self.register_buffer("seen", torch.zeros(5, width, dtype=torch.float64))
 
     def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:  # [N, *shape]
-        x = (x - self.shift).mul_(self.scale).clamp_(-_CLIP, _CLIP)
+        x = (x - self.shift).mul_(self.scale).clamp_(-CLIP, CLIP)
         return x.float() if x.dtype == torch.float64 else x  # autocast narrows it to `dtype` where needed
 
 
@@ -67,7 +67,7 @@ def put_scaler_before(network: nn.Module, spec: EnvSpec, config: NetworkConfig) 
     parts = [
         part
         for part in spec.parts
-        if is_scaled(part, config) and part.kind != "discrete" and part.name != spec.action_mask
+        if is_scaled(part, config) and part.kind != "discrete" and part.name not in spec.mask_names
         if (part.kind, part.dtype) != ("image", "uint8")
     ]
     if parts:

@@ -23,7 +23,8 @@ def far_outside(space: Space, spec: EnvSpec, obs: Observation) -> list[str]:
     messages = []
     for name, (low, high, _) in _boxes(space, spec).items():
         with np.errstate(over="ignore"):
-            is_far = ((obs[name] < low - (high - low)) | (obs[name] > high + (high - low))).any(0)
+            is_beyond = (obs[name] < low - (high - low)) | (obs[name] > high + (high - low))
+            is_far = (is_beyond & np.isfinite(obs[name])).any(0)  # the reader has judged infinite ones
         if is_far.any():
             entry = f"entry {is_far.argmax()} of {name}" if is_far.ndim == 1 else f"a pixel of {name}"
             messages.append(f"{entry} lies far outside its bounds. Check the environment, or its observation_space")
@@ -33,6 +34,7 @@ def far_outside(space: Space, spec: EnvSpec, obs: Observation) -> list[str]:
 def needs_float64(space: Space, spec: EnvSpec, obs: Observation) -> bool:
     """Whether a part is of a wider type than float32, and so far from 0 that narrowing may lose its changes."""
     return any(
-        not np.can_cast(dtype, np.float32) and np.abs(obs[name]).max() > _LARGEST_FOR_FLOAT32
+        not np.can_cast(dtype, np.float32)
+        and np.abs(obs[name]).max(where=np.isfinite(obs[name]), initial=0) > _LARGEST_FOR_FLOAT32
         for name, (_, _, dtype) in _boxes(space, spec).items()
     )

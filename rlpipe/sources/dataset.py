@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
@@ -12,12 +13,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlpipe.sources.reading import as_part, undefined
 from rlpipe.sources.spaces import describe_spaces
 from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError, describe
-from rlpipe.spec.spaces import MASK, EnvSpec, Observation
+from rlpipe.spec.spaces import MASK, EnvSpec, Observation, ObsPart
 
 _CURE = "Record it in this environment, with the same wrappers."
+_UNDEFINED = "a number that is NaN or infinite"
 _LOSSLESS = "Record it with jpeg_encoding=False, or with `rlpipe export --format minari`."
 _LEAST_JPEG_SPAN = 32  # in levels of a byte. JPEG's errors drown a fainter image, such as a grid of object codes.
 
@@ -41,7 +44,7 @@ def demonstrations(config: Experiment, spec: EnvSpec) -> Iterator[Episode]:
     """Those of `replay.demonstrations` that have a step. Raises ConfigError unless there is one, and all fit."""
     with _opened(config) as dataset:
         for recorded in _recordings(dataset, config, spec):
-            yield _encoded(recorded, spec)
+            yield _encoded(recorded, spec, dataset.observation_space)
 
 
 def count_rows(config: Experiment, final_rows: int) -> int:
@@ -55,7 +58,7 @@ def check_demonstrations(config: Experiment, spec: EnvSpec, warn: Callable[[str]
     with _opened(config) as dataset:
         spans = dict.fromkeys(_jpeg_paths(dataset.observation_space, ()) if dataset.storage.jpeg_encoding else (), 0)
         for recorded in _recordings(dataset, config, spec):
-            _encoded(recorded, spec)
+            _encoded(recorded, spec, dataset.observation_space)
             for path in spans:
                 spans[path] = max(spans[path], int(np.ptp(reduce(getitem, path, recorded.observations))))
         for path, span in spans.items():
@@ -132,18 +135,27 @@ def _open(config: Experiment) -> Any:
 
 
 def _check_spaces(dataset: Any, config: Experiment, spec: EnvSpec) -> None:
-    env = config.env.model_copy(update={"action_mask": None})
+    env = config.env.model_copy(update={"action_mask": None, "float64": False})
     paths = [leaf.path for leaf in getattr(spec.actions, "leaves", ())]
     found = describe_spaces(dataset.observation_space, _in_order(dataset.action_space, paths), env)
     theirs, ours = ({part.name: part.describe() for part in each.observed_parts} for each in (found, spec))
     for name in sorted(theirs.keys() | ours.keys()):
-        if theirs.get(name) != ours.get(name):
+        if theirs.get(name) != ours.get(name, "").replace("float64", "float32"):
             raise ConfigError(
                 f"has other observations: its {name} is {theirs.get(name, 'absent')}, "
                 f"and the environment's is {ours.get(name, 'absent')}.\n{_CURE}"
             )
-    if found.actions != spec.actions:
+    if not _are_alike(found.actions.model_dump(), spec.actions.model_dump()):
         raise ConfigError(f"has other actions: {found.actions}, and the environment's have {spec.actions}.\n{_CURE}")
+
+
+def _are_alike(theirs: Any, ours: Any) -> bool:
+    """For two descriptions of actions. They may differ in their number types, and so in how a bound is rounded."""
+    if isinstance(theirs, dict):
+        return theirs.keys() == ours.keys() and all(_are_alike(theirs[k], ours[k]) for k in ours if k != "dtype")
+    if isinstance(theirs, tuple):
+        return len(theirs) == len(ours) and all(map(_are_alike, theirs, ours))
+    return math.isclose(theirs, ours, rel_tol=1e-6) if isinstance(theirs, float) else bool(theirs == ours)
 
 
 def _in_order(space: spaces.Space, paths: list[_Path]) -> spaces.Space:
@@ -160,24 +172,57 @@ def _in_order(space: spaces.Space, paths: list[_Path]) -> spaces.Space:
     return spaces.Dict([(key, member(key, space[key])) for key in keys])
 
 
-def _encoded(recorded: Any, spec: EnvSpec) -> Episode:
-    obs, action = spec.encode(recorded.observations), spec.actions.encode(recorded.actions)
-    if spec.action_mask == MASK:
-        if MASK not in (recorded.infos or {}):
-            raise ConfigError(f"has no {MASK} in its infos, and this run uses one.\nRecord it with its infos.")
-        obs[MASK] = np.asarray(recorded.infos[MASK], np.uint8)
-    episode = Episode(obs, action, np.asarray(recorded.rewards, np.float32), bool(recorded.terminations[-1]))
-    if fault := _fault_of(episode, spec):
+def _encoded(recorded: Any, spec: EnvSpec, space: spaces.Space) -> Episode:
+    if spec.action_mask == MASK and MASK not in (recorded.infos or {}):
+        raise ConfigError(f"has no {MASK} in its infos, and this run uses one.\nRecord it with its infos.")
+    try:
+        reward, ends = _column(recorded.rewards, "rewards"), _column(recorded.terminations, "terminations")
+        obs = {part.name: _observed(recorded, part, space, bool(ends[-1])) for part in spec.observed_parts}
+        if spec.action_mask == MASK:
+            obs[MASK] = spec.actions.flat_mask(recorded.infos[MASK], len(reward) + 1).astype(np.uint8)
+        episode = Episode(obs, _actions(recorded, spec), reward.astype(np.float32), bool(ends[-1]))
+        fault = _fault_of(episode, spec)
+    except ValueError as error:
+        fault = str(error).removeprefix("has ")
+    if fault:
         raise ConfigError(f"has {fault} in episode {recorded.id}.\n{_CURE}")
     return episode
+
+
+def _column(given: Any, what: str) -> np.ndarray:  # [T] or [T, 1] -> [T]
+    if np.size(given) != len(given):
+        raise ValueError(f"{what} of shape {list(np.shape(given))}, and not one for each step,")
+    return np.ravel(given)
+
+
+def _observed(recorded: Any, part: ObsPart, space: spaces.Space, terminated: bool) -> np.ndarray:  # [T + 1, *shape]
+    given, leaf = np.array(part.select(recorded.observations)), part.select(space)
+    try:
+        array = as_part(given, part, leaf, len(given))
+    except ValueError as error:
+        raise ValueError(f"an observation ({part.name}) that does not fit its space ({error})") from error
+    if array.dtype.kind == "f":
+        is_wrong = undefined(array, part, leaf)
+        if is_wrong[: len(array) - terminated].any():
+            raise ValueError(_UNDEFINED)
+        array[-1] = np.where(is_wrong[-1], array[0], array[-1])  # nothing is learnt from a terminal observation
+    return array
+
+
+def _actions(recorded: Any, spec: EnvSpec) -> np.ndarray:  # [T] or [T, D]
+    leaves = getattr(getattr(spec.actions, "discrete", spec.actions), "leaves", None)
+    paths = [leaf.path for leaf in leaves] if leaves is not None else [()] * bool(spec.actions.choices)
+    if any(np.mod(reduce(getitem, path, recorded.actions), 1).any() for path in paths):
+        raise ValueError("a fraction as a discrete action")
+    return spec.actions.encode(recorded.actions)
 
 
 def _fault_of(episode: Episode, spec: EnvSpec) -> str | None:
     obs, action, choices = episode.obs, episode.action, spec.actions.choices
     if {len(part) - 1 for part in obs.values()} | {len(action)} != {len(episode.reward)}:
         return "other than one observation more than it has steps"
-    if not all(np.isfinite(array).all() for array in (*obs.values(), action, episode.reward)):
-        return "a number that is NaN or infinite"
+    if not (np.isfinite(action).all() and np.isfinite(episode.reward).all()):
+        return _UNDEFINED
     for part in spec.parts:
         if part.kind == "discrete" and _is_outside(obs[part.name] - part.shift, part.sizes):
             return f"an observation ({part.name}) outside its space"

@@ -20,6 +20,10 @@ class InterfaceError(RunError):
     """The environment has broken its interface or its own mask, and would do so again."""
 
 
+class UndeclaredMask(InterfaceError):
+    """The observations hold an action mask that their space leaves out. Its message is `env.mask_beside`'s value."""
+
+
 class MaskError(RunError):
     """Its message ends the sentence "the environment has a wrong action mask: ..."."""
 
@@ -65,9 +69,10 @@ def unpacked(given: Any, method: str, name: str) -> Any:
     items = _RETURNS[method]
     if isinstance(given, tuple | list) and len(given) == len(items) and isinstance(given[-1], Mapping):
         return given
+    is_old = method == "reset" or (isinstance(given, tuple | list) and len(given) == len(items) - 1)
     raise InterfaceError(
         f"the {method} of {name} returned {described(given)}.\n"
-        f"Expected ({', '.join(items)}), with a dict as the info. Gym's old interface had fewer."
+        f"Expected ({', '.join(items)}), with a dict as the info." + " Gym's old interface had fewer." * is_old
     )
 
 

@@ -12,7 +12,7 @@ from rlpipe.sources.arrays import as_numpy, row_of
 from rlpipe.sources.base import Actions, Source
 from rlpipe.sources.faults import InterfaceError, MaskError, creating
 from rlpipe.sources.gym import Place
-from rlpipe.sources.info import SUCCESS, as_reward, keys_to_read, numbers_in
+from rlpipe.sources.info import SUCCESS, keys_to_read, numbers_in
 from rlpipe.sources.reading import RAW, Reader
 from rlpipe.sources.seats import Seats
 from rlpipe.sources.spaces import describe_spaces
@@ -69,7 +69,7 @@ class Games(Source):
         except BaseException:
             self.close()
             raise
-        self._readers = {p: Reader(self.name, spec, self.spaces[p][0], keeps_raw) for p, spec in self.specs.items()}
+        self._readers = {p: Reader(config, spec, self.spaces[p][0], keeps_raw) for p, spec in self.specs.items()}
         self._info_keys, self._has_mask_in_info = keys_to_read(config), False
         self._crashes = [0] * count  # with no whole episode between them
 
@@ -118,6 +118,10 @@ class Games(Source):
         except (Exception, SystemExit) as error:
             raise RunError(f"call_envs: {call.method} of {self.name} raised {describe(error)}") from error
 
+    def state_size(self) -> int:
+        """How many numbers the game's `state()` gives."""
+        return as_numpy(self.own_env.state(), np.float32).size
+
     def unused_mask(self) -> str | None:
         could_use = all(spec.actions.choices and not spec.action_mask for spec in self.specs.values())
         return "info" if could_use and self._has_mask_in_info else None
@@ -139,7 +143,7 @@ class Games(Source):
             listed = list(dict.fromkeys(getattr(game.env, "possible_agents", ())))
             if not listed or self._config.global_state:
                 self._opening_turns(game, 0)
-            self._state_size = np.size(game.env.state()) if self._config.global_state else 0
+            self._state_size = self.state_size() if self._config.global_state else 0
             return Seats(self._config, game.env, listed or list(game.env.agents), is_listed=bool(listed))
 
     def _describe(self, observation_space: Any, action_space: Any) -> EnvSpec:
@@ -229,7 +233,7 @@ class Games(Source):
 
     def _enter(self, copy: int, turn: Turn) -> _Row:
         """Count a turn into its episode."""
-        episode, reward = self._episodes[copy], as_reward(turn.reward)
+        episode, reward = self._episodes[copy], turn.reward
         if not math.isfinite(reward):
             raise RunError(f"the environment {self.name} returned a reward that is NaN or infinite")
         if first := turn.agent not in episode.present:

@@ -19,7 +19,8 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from rlpipe.sources.faults import creating
 from rlpipe.sources.info import Tidy
 from rlpipe.sources.restarts import Restarting
-from rlpipe.sources.spaces import check_sizes
+from rlpipe.sources.singles import Singles
+from rlpipe.sources.spaces import check_sizes, declared
 from rlpipe.sources.threaded import ThreadedVectorEnv
 from rlpipe.spec.config import EnvConfig
 from rlpipe.spec.errors import ConfigError, describe, suggest
@@ -58,20 +59,20 @@ def make_gym(config: EnvConfig, count: int, place: Place) -> VectorEnv:
         restarting = Restarting(functools.partial(make_single, index), config.max_restarts, config.reset_options, ready)
         tidy = Tidy(restarting, config)
         try:
-            check_sizes(tidy.observation_space, tidy.action_space)  # before Gymnasium allocates batches of them
+            spaces = (declared(restarting.env, name, config.name) for name in ("observation_space", "action_space"))
+            check_sizes(*spaces)  # before their bounds are compared
         except ConfigError:
             tidy.close()
             raise
         return tidy
 
     makers = [functools.partial(make_copy, index) for index in range(count)]
-    return ThreadedVectorEnv(makers) if config.threaded else gymnasium.vector.SyncVectorEnv(makers)
+    return ThreadedVectorEnv(makers) if config.threaded else Singles(makers)
 
 
 def copies_in(env: VectorEnv) -> list[Tidy]:
     """The single copies that `make_gym` has put side by side. A batched simulator has none."""
-    singles = [each if isinstance(each, Tidy) else getattr(each, "env", None) for each in vars(env).get("envs", ())]
-    return [single for single in singles if isinstance(single, Tidy)]
+    return [each if isinstance(each, Tidy) else each.env for each in env.envs] if isinstance(env, Singles) else []
 
 
 def is_envpool(value: Any) -> bool:

@@ -13,7 +13,7 @@ from rlpipe.spec.errors import place_in
 # The files through which rlpipe enters an environment, and what the functions in them are doing there.
 _BOUNDARY = tuple(
     f"/rlpipe/sources/{name}.py"
-    for name in ("atari", "base", "games", "gym", "info", "opening", "restarts", "threaded", "vector", "zoo")
+    for name in ("atari", "base", "games", "gym", "info", "opening", "restarts", "singles", "threaded", "vector", "zoo")
 )
 CONSTRUCTOR, IMPORT, CLOSE, CALL = "constructor", "import", "close", "call"
 _KINDS = {
@@ -21,6 +21,7 @@ _KINDS = {
     **dict.fromkeys(("creator_of", "import_registering"), IMPORT),
     **dict.fromkeys(("call", "call_and_remember"), CALL),
     **dict.fromkeys(("render", "picture", "render_first"), "render"),
+    "state_size": "state",
     **{name: name for name in ("reset", "step", CLOSE)},
 }
 _SHORTEST_IMPORT_LIMIT_S = 20.0  # a time limit that suits a step may be too short to load a library

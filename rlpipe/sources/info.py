@@ -5,10 +5,12 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import optree
 
 from rlpipe.sources.arrays import as_numpy
-from rlpipe.sources.faults import InterfaceError, MaskError, unpacked
+from rlpipe.sources.faults import InterfaceError, MaskError, described, unpacked
 from rlpipe.sources.restarts import CAUSE, CRASHED, Restarting
+from rlpipe.spec.actions import Actions
 from rlpipe.spec.config import EnvConfig
 from rlpipe.spec.errors import RunError
 from rlpipe.spec.spaces import MASK
@@ -25,18 +27,18 @@ class Tidy(gymnasium.Wrapper):
     """
 
     env: Restarting
+    _actions: Actions
 
     def __init__(self, env: Restarting, config: EnvConfig) -> None:
         super().__init__(env)
         self._name, self._keys = config.name, keys_to_read(config)
         self._mask_source = config.action_mask if config.action_mask in ("info", "method") else None
-        self._options = 0
         self.has_mask_in_info = False
         self.rests = False  # its environment is left alone, and shows what it showed last
         self._shown: tuple[Any, dict[str, Any]] = None, {}
 
-    def expect_mask(self, options: int) -> None:
-        self._options = options
+    def expect_mask(self, actions: Actions) -> None:
+        self._actions = actions
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if self.rests:
@@ -50,8 +52,10 @@ class Tidy(gymnasium.Wrapper):
             obs, info = self.reset()
             return obs, 0.0, False, False, info
         obs, reward, terminated, truncated, info = unpacked(self.env.step(action), "step", self._name)
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated, truncated = as_ends(terminated, truncated, self._name)
         self._shown = obs, self._tidy(info, terminated or truncated)
-        return obs, as_reward(reward), terminated, truncated, self._shown[1]
+        return obs, as_reward(reward, self._name), terminated, truncated, self._shown[1]
 
     def _tidy(self, info: Any, done: bool) -> dict[str, Any]:
         self.has_mask_in_info = MASK in info
@@ -66,29 +70,58 @@ class Tidy(gymnasium.Wrapper):
         else:
             has_method, source = self.env.has_wrapper_attr("action_masks"), "action_masks()"
             given = self.env.get_wrapper_attr("action_masks")() if has_method else None
-        return as_mask(given, source, self._options, done)
+        return as_mask(given, source, self._actions, done)
 
 
-def as_reward(reward: Any) -> float:
+def as_reward(reward: Any, name: str) -> float:
     if isinstance(reward, float | int):
         return reward
-    if np.size(reward) != 1 or reward is None:
-        raise InterfaceError(f"the environment gave {reward!r} as a reward.\nReturn one number.")
-    return np.asarray(reward).item()
+    if (number := _as_number(reward)) is None:
+        raise InterfaceError(f"the environment {name} gave {described(reward)} as a reward.\nExpected one number.")
+    return number
 
 
-def as_mask(given: Any, source: str, options: int, done: bool) -> np.ndarray:  # [options] uint8
+def as_ends(terminated: Any, truncated: Any, name: str) -> tuple[bool, bool]:
+    return _as_flag(terminated, "terminated", name), _as_flag(truncated, "truncated", name)
+
+
+def _as_flag(given: Any, what: str, name: str) -> bool:
+    if isinstance(given, bool | np.bool_):
+        return bool(given)
+    if given is None or (isinstance(given, Mapping) and not given):  # as many write for `truncated`
+        return False
+    if (number := _as_number(given)) is None:
+        raise InterfaceError(f"the environment {name} gave {described(given)} as `{what}`.\nExpected True or False.")
+    return bool(number)
+
+
+def _as_number(given: Any) -> float | None:
+    """None unless it is one real number, or an array or tensor of one."""
+    try:
+        item = as_numpy(given).item()
+        return None if isinstance(item, str | bytes) else float(item)
+    except (TypeError, ValueError):
+        return None
+
+
+def as_mask(given: Any, source: str, actions: Actions, done: bool, batch: int | None = None) -> np.ndarray:
+    """[options] or [batch, options], as uint8, from any form that `flat_mask` takes."""
+    options = sum(actions.choices)
     if given is None and done:
         return np.ones(options, np.uint8)
     if given is None:
         raise MaskError(f"it has no {source}.\nGive one at each reset and step, or change env.action_mask.")
-    mask = np.concatenate([np.ravel(part) for part in given]) if isinstance(given, tuple | list) else np.ravel(given)
-    if len(mask) != options:
+    if type(given) is np.ndarray and given.shape == (options,) and given.dtype != object:
+        return (given != 0).astype(np.uint8)
+    given = optree.tree_map(lambda leaf: as_numpy(leaf) if getattr(leaf, "ndim", 0) else leaf, given)
+    try:
+        return actions.flat_mask(given, batch).astype(np.uint8)
+    except ValueError as error:
+        is_flat = isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind in "biuf"
+        cause = f"has {len(given)} entries, and its actions have {options} options" if is_flat else error
         raise MaskError(
-            f"its {source} has {len(mask)} entries, and its actions have {options} options.\n"
-            "Give an entry for each, the choices end to end."
-        )
-    return (mask != 0).astype(np.uint8)
+            f"its {source} {cause}.\nGive an entry for each option: in one array, or in an array for each choice."
+        ) from error
 
 
 def keys_to_read(config: EnvConfig) -> list[str]:
@@ -100,7 +133,7 @@ def numbers_in(info: Mapping[str, Any], keys: Iterable[str]) -> dict[str, float]
     for key in keys:
         if (value := info.get(_success_key(info)) if key == SUCCESS else _look_up(info, key)) is not None:
             try:
-                numbers[key] = float(np.asarray(value, float).mean())
+                numbers[key] = float(as_numpy(value, float).mean())
             except (TypeError, ValueError) as error:
                 if key != SUCCESS:
                     raise _not_a_number(key) from error

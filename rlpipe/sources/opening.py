@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from gymnasium import Space
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rlpipe.sources.base import Source
@@ -11,12 +12,13 @@ from rlpipe.sources.faults import InterfaceError, creating
 from rlpipe.sources.games import Games
 from rlpipe.sources.gym import Place, copies_in, creator_of, make_gym
 from rlpipe.sources.reading import Reader
-from rlpipe.sources.spaces import describe_spaces
+from rlpipe.sources.spaces import declared, describe_spaces, with_mask_declared
 from rlpipe.sources.vector import Vector, close
 from rlpipe.sources.wrappers import frame_stack_of
 from rlpipe.sources.zoo import creator_of as game_creator_of
 from rlpipe.spec.config import EnvConfig
 from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.lineup import SOLE
 from rlpipe.spec.spaces import EnvSpec
 
 
@@ -46,15 +48,18 @@ def open_source(
     with creating(config.name):
         env = _make(config, count, place, evaluates)
     try:
-        spec = _describe(env, config)
-        reader = Reader(config.name, spec, env.single_observation_space, keeps_raw)
+        spaces = _spaces_of(env, config)
+        spec = _describe(env, spaces, config)
+        reader = Reader(config, spec, spaces[0], keeps_raw)
         vector = Vector(env, config.name, reader, config.reset_options, config.action_mask == "method")
     except (ConfigError, InterfaceError):
         close(env)
         raise
     for copy in vector.copies:
-        copy.expect_mask(sum(spec.actions.choices))
-    return Batched(vector, spec, config.info_keys, config.final_info_keys)
+        copy.expect_mask(spec.actions)
+    source = Batched(vector, spec, config.info_keys, config.final_info_keys)
+    source.spaces = {SOLE: spaces}
+    return source
 
 
 def import_code(config: EnvConfig) -> None:
@@ -80,11 +85,16 @@ def _make(config: EnvConfig, count: int, place: Place, evaluates: bool) -> Vecto
     return SeparateGames(config, count) if evaluates else make_atari(config, count)
 
 
-def _describe(env: Any, config: EnvConfig) -> EnvSpec:
-    if missing := [n for n in ("num_envs", "single_observation_space", "single_action_space") if not hasattr(env, n)]:
-        raise ConfigError(f"the batched simulator {config.name} has no {missing[0]}.\nSet it in its constructor.")
+def _spaces_of(env: Any, config: EnvConfig) -> tuple[Space, Space]:
+    if not hasattr(env, "num_envs"):
+        raise ConfigError(f"the batched simulator {config.name} has no num_envs.\nSet it in its constructor.")
+    seen, actions = (declared(env, f"single_{kind}_space", config.name) for kind in ("observation", "action"))
+    return with_mask_declared(seen, actions, config.mask_beside), actions
+
+
+def _describe(env: Any, spaces: tuple[Space, Space], config: EnvConfig) -> EnvSpec:
     stack = frame_stack_of(copies[0].env.env) if (copies := copies_in(env)) else None
-    spec = describe_spaces(env.single_observation_space, env.single_action_space, config, stack)
+    spec = describe_spaces(*spaces, config, stack)
     if config.kind != "atari":
         return spec
     (frames,) = spec.parts

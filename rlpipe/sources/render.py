@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rlpipe.sources.arrays import as_numpy
 from rlpipe.sources.faults import as_first_raised, with_traceback
 from rlpipe.spec.errors import ConfigError, describe
 
@@ -36,7 +37,9 @@ def starting_to_film(name: str, close: Callable[[], None]) -> Iterator[None]:
 
 
 def as_picture(rendered: Any) -> np.ndarray:  # [H, W, 3] uint8
-    frame = np.asarray(rendered)
+    frame = as_numpy(rendered)
+    if frame.ndim == 2 or frame.shape[2:] == (1,):
+        frame = np.dstack([frame] * 3)
     if frame.ndim != 3 or frame.shape[-1] not in (3, 4):
         raise ValueError("render() gave no RGB picture")
     if frame.dtype.kind == "f" and frame.max() <= 1:  # MinAtar's

@@ -8,11 +8,13 @@ from typing import Any
 
 from gymnasium import Space
 
+from rlpipe.sources.spaces import declared_for, with_mask_declared
 from rlpipe.spec.config import EnvConfig
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.lineup import SOLE, Lineup, matching
 
 Spaces = tuple[Space, Space]
+_SPACES = "observation_space", "action_space"
 _UNLISTED = "agents"  # the name of the only seat of a game that does not list its agents
 
 
@@ -22,6 +24,7 @@ class Seats:
     def __init__(self, config: EnvConfig, env: Any, agents: Sequence[Hashable], is_listed: bool) -> None:
         """`agents` are all that may take part if the game `is_listed`, and otherwise those of its first turns."""
         self._name, self._env, self.is_listed = config.name, env, is_listed
+        self._mask_beside = config.mask_beside
         self.patterns = self._patterns(config, agents)  # by policy; a run with one policy needs none
         self.spaces: dict[str, Spaces] = {}
         self._examples: dict[str, Hashable] = {}  # for each policy, the agent whose spaces it has
@@ -48,7 +51,8 @@ class Seats:
         return self.lineup.policies.index(self._admit(agent))
 
     def _spaces_of(self, agent: Hashable) -> Spaces:
-        return self._env.observation_space(agent), self._env.action_space(agent)
+        seen, actions = (declared_for(agent, self._env, name, self._name) for name in _SPACES)
+        return with_mask_declared(seen, actions, self._mask_beside), actions
 
     def _patterns(self, config: EnvConfig, agents: Sequence[Hashable]) -> dict[str, list[str]]:
         if isinstance(config.policies, dict):

@@ -1,12 +1,15 @@
 """From Gymnasium spaces to an `EnvSpec`."""
 
+import functools
 import math
-from collections.abc import Iterator
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
+from rlpipe.sources.faults import described
 from rlpipe.sources.wrappers import FrameStack
 from rlpipe.spec.actions import Actions, BoxActions, DiscreteActions, FactoredActions, Leaf, MixedActions
 from rlpipe.spec.config import EnvConfig
@@ -43,6 +46,73 @@ def describe_spaces(
     if not parts:
         raise ConfigError(f"the observation space {observation_space} is empty.\nGive it at least one entry.")
     return _with_mask(EnvSpec(parts=parts, actions=_actions(action_space, config.factored_actions)), config.action_mask)
+
+
+def declared(env: Any, attribute: str, name: str) -> Space:
+    """The space that an environment with one agent keeps in this attribute."""
+    if isinstance(space := getattr(env, attribute, None), Space):
+        return space
+    found = (
+        f"no {attribute}"
+        if space is None
+        else f"{'a method' if callable(space) else described(space)} as its {attribute}"
+    )
+    raise ConfigError(f"{name} has {found}.\nSet self.{attribute} in its constructor, to one of gymnasium.spaces.")
+
+
+def declared_for(agent: Hashable, env: Any, method: str, name: str) -> Space:
+    """The space that a game's method gives for this agent."""
+    cure = f"Define the method {method}(self, agent), and return one of gymnasium.spaces."
+    if not callable(ask := getattr(env, method)):
+        raise ConfigError(f"{name} has {described(ask)} as its {method}.\n{cure}")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # PettingZoo's default warns, and then looks in a dict
+            space = ask(agent)
+    except AttributeError as error:
+        if error.name != f"{method}s":
+            raise
+        raise ConfigError(f"{name} has no {method}.\n{cure}") from None
+    if not isinstance(space, Space):
+        raise ConfigError(f"the {method} of {name} gave {described(space)} for {agent}.\n{cure}")
+    return space
+
+
+def with_mask_declared(observation_space: Space, action_space: Space, key: str | None) -> Space:
+    """The space of observations that also hold a mask. `key` is `env.mask_beside`."""
+    if key is None or key == "auto" or not (options := sum(_actions(action_space, factored=True).choices)):
+        return observation_space
+    if isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces:  # one agent's may have it
+        return observation_space
+    members = {key: observation_space} if key else dict(getattr(observation_space, "spaces", {}))
+    return spaces.Dict([*members.items(), (MASK, spaces.MultiBinary(options))])
+
+
+def covering(given: Sequence[Space]) -> Space:
+    """The space that holds all the copies' observations. Only the bounds of their Boxes may differ."""
+    first = given[0]
+    if all(space is first for space in given):
+        return first
+    for other in given:
+        if _outline(other) != _outline(first):
+            raise ConfigError(
+                f"one copy of the environment has the observations {first}, and another {other}.\n"
+                "Give all copies the same shapes and types. Only the bounds of a Box may differ."
+            )
+    each: Any = given
+    if isinstance(first, spaces.Dict):
+        return spaces.Dict([(key, covering([space[key] for space in each])) for key in first.spaces])
+    if isinstance(first, spaces.Tuple):
+        return spaces.Tuple(map(covering, zip(*each, strict=True)))
+    if not isinstance(first, spaces.Box):
+        return first
+    low = functools.reduce(np.minimum, (space.low for space in each))
+    high = functools.reduce(np.maximum, (space.high for space in each))
+    return spaces.Box(np.asarray(low), np.asarray(high), first.shape, each[0].dtype)
+
+
+def _outline(space: Space) -> dict[Path, Any]:
+    usable = ((path, leaf) for path, leaf in _leaves(space) if isinstance(leaf, _USABLE))
+    return {path: (leaf.shape, leaf.dtype) if isinstance(leaf, spaces.Box) else leaf for path, leaf in usable}
 
 
 def check_sizes(observation_space: Space, action_space: Space) -> None:
@@ -93,14 +163,27 @@ def _with_mask(spec: EnvSpec, source: str | None) -> EnvSpec:
     found = [part for part in spec.parts if part.path[:1] == (MASK,)]
     if source is None or not (found and options):
         return spec
-    if [part.shape for part in found] != [(options,)]:
+    if not (ordered := _in_order_of_choices(found, spec.actions)):
         shapes = " and ".join(str(list(part.source_shape)) for part in found)
         raise ConfigError(
             f"the observation's {MASK} has shape {shapes}, and the actions have {options} options.\n"
-            "Make it one array with an entry for each, the choices end to end. "
+            "Give an entry for each: in one array, or in a Dict or Tuple like the actions'. "
             "If it is no mask, use env.action_mask=null."
         )
-    return spec.model_copy(update={"action_mask": found[0].name})
+    if len(ordered) == 1:
+        return spec.model_copy(update={"action_mask": ordered[0].name})
+    return spec.model_copy(update={"action_mask": f"obs/{MASK}", "mask_leaves": tuple(part.name for part in ordered)})
+
+
+def _in_order_of_choices(parts: list[ObsPart], actions: Actions) -> list[ObsPart]:
+    """The leaves of a mask, so that they give the options end to end. Empty if they do not fit the actions."""
+    leaves = getattr(actions, "discrete", actions).leaves if hasattr(actions, "leaves") else ()  # type: ignore[union-attr]
+    if len(parts) > 1 and any(isinstance(key, str) for part in parts for key in part.path[1:]):
+        parts = [part for leaf in leaves for part in parts if part.path[1:][: len(leaf.path)] == leaf.path != ()]
+    ends = np.cumsum([math.prod(part.shape) for part in parts]).tolist()
+    choice_ends = np.cumsum(actions.choices).tolist()
+    fits = ends[-1:] == choice_ends[-1:] and set(ends) <= set(choice_ends)
+    return parts if fits and all(len(part.shape) == 1 for part in parts) else []
 
 
 def _part(space: Any, path: Path, config: EnvConfig, stack: FrameStack | None) -> dict[str, Any]:

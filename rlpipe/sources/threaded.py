@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from typing import Any
 
 import gymnasium
-import numpy as np
-from gymnasium.vector import SyncVectorEnv
-from gymnasium.vector.utils import iterate
+
+from rlpipe.sources.arrays import row_of
+from rlpipe.sources.singles import Singles
 
 
 class _OnAThread(gymnasium.Wrapper):
@@ -52,27 +52,23 @@ class _OnAThread(gymnasium.Wrapper):
                 future.set_exception(error)
 
 
-class ThreadedVectorEnv(SyncVectorEnv):
-    """Begins every copy's call on its thread, and leaves gathering the results to Gymnasium."""
+class ThreadedVectorEnv(Singles):
+    """Begins every copy's call on its thread, and leaves gathering the results to its base."""
 
-    envs: list[_OnAThread]  # type: ignore[assignment]
+    envs: list[_OnAThread]
 
     def __init__(self, makers: Sequence[Callable[[], gymnasium.Env]]) -> None:
-        super().__init__([lambda make=make: _OnAThread(make) for make in makers])
-        self._done = np.zeros(self.num_envs, bool)
+        super().__init__([functools.partial(_OnAThread, make) for make in makers])
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         for index, copy in enumerate(self.envs):
-            copy.begin(copy.env.reset, seed=None if seed is None else seed + index)
-        self._done[:] = False
-        return super().reset()
+            copy.begin(copy.env.reset, seed=seed + index)
+        return super().reset(seed=seed)
 
     def step(self, actions: Any) -> Any:
-        for copy, action, done in zip(self.envs, iterate(self.action_space, actions), self._done, strict=True):
-            if done:
+        for index, copy in enumerate(self.envs):
+            if self._done[index]:
                 copy.begin(copy.env.reset)
             else:
-                copy.begin(copy.env.step, action)
-        outcome: Any = super().step(actions)
-        self._done = outcome[2] | outcome[3]
-        return outcome
+                copy.begin(copy.env.step, row_of(actions, index))
+        return super().step(actions)

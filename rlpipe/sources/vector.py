@@ -91,8 +91,8 @@ class Vector:
             outcome = Outcome({}, reward, terminated, truncated, terminated | truncated, self.info)
             if self._mode == AutoresetMode.NEXT_STEP:
                 self._check_resets_later(outcome)
-                over = outcome.done if resting is None else outcome.done | resting
-                outcome.obs = self._read(raw, self.info, terminated, over)
+                ends = (terminated, outcome.done) if resting is None else (terminated | resting, outcome.done | resting)
+                outcome.obs = self._read(raw, self.info, *ends)
             elif self._mode == AutoresetMode.SAME_STEP:
                 self._after_own_reset(outcome, raw)
             else:

@@ -4,16 +4,19 @@ import copy
 import dataclasses
 import functools
 import math
+import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
-from rlpipe.sources.faults import InterfaceError, unpacked
+from rlpipe.sources.faults import InterfaceError, described, unpacked
 from rlpipe.sources.gym import Place, import_extra, import_registering, maker_of
-from rlpipe.sources.info import as_reward
+from rlpipe.sources.info import as_ends, as_reward
 from rlpipe.spec.config import EnvConfig
 from rlpipe.spec.errors import ConfigError, suggest
 from rlpipe.spec.targets import import_target
+
+_TABLES = "rewards", "terminations", "truncations", "infos"  # of a turn-based game, each by agent
 
 
 class Turn(NamedTuple):
@@ -21,14 +24,14 @@ class Turn(NamedTuple):
 
     agent: Hashable
     obs: Any
-    reward: Any  # all that it has earned since its last turn
+    reward: float  # all that it has earned since its last turn
     terminated: bool
     truncated: bool
     info: Mapping[str, Any]
 
     @property
     def done(self) -> bool:
-        return bool(self.terminated or self.truncated)
+        return self.terminated or self.truncated
 
 
 @dataclasses.dataclass
@@ -48,6 +51,27 @@ class Game(ABC):
     def close(self) -> None:
         self.env.close()
 
+    def _agents(self) -> Collection[Hashable]:
+        agents = getattr(self.env, "agents", None)
+        if isinstance(agents, str) or not isinstance(agents, Collection):
+            found = "no `agents`" if agents is None else f"{described(agents)} as its `agents`"
+            raise InterfaceError(f"{self.config.name} has {found}.\nSet it in `reset` to a list of those that play.")
+        return agents
+
+    def _check_by_agent(self, **given: Any) -> None:
+        for what, value in given.items():
+            if not isinstance(value, Mapping):
+                raise InterfaceError(
+                    f"{self.config.name} gave {described(value)} as its {what}.\n"
+                    "Expected a dict with an entry for each agent, by its name."
+                )
+
+    def _checked(self, agent: Hashable, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Turn:
+        name = self.config.name
+        if not isinstance(info, Mapping):
+            raise InterfaceError(f"{name} gave {described(info)} as the info of {agent}.\nExpected a dict.")
+        return Turn(agent, obs, as_reward(reward, name), *as_ends(terminated, truncated, name), info)
+
     def _reset(self, seed: int | None) -> Any:
         options = self.config.reset_options
         return self.env.reset(seed=seed, **({"options": copy.deepcopy(options)} if options else {}))
@@ -56,24 +80,41 @@ class Game(ABC):
 class _Parallel(Game):
     def reset(self, seed: int | None) -> list[Turn]:
         observations, infos = unpacked(self._reset(seed), "reset", self.config.name)
+        self._check_by_agent(observations=observations)
         self._shown = dict(observations)
-        return [Turn(agent, observations[agent], 0.0, False, False, infos.get(agent, {})) for agent in self.env.agents]
+        return [self._turn(agent, 0.0, False, False, infos) for agent in self._agents()]
 
     def step(self, actions: dict[Hashable, Any]) -> list[Turn]:
         if not actions:
             return []
-        observations, rewards, terminations, truncations, infos = unpacked(
-            self.env.step(actions), "step", self.config.name
-        )
+        given = unpacked(self.env.step(actions), "step", self.config.name)
+        observations, rewards, terminations, truncations, infos = given
+        if not all(type(each) is dict for each in given):
+            self._check_by_agent(
+                observations=observations, rewards=rewards, terminations=terminations, truncations=truncations
+            )
         self._shown |= observations
-        present, turns = set(self.env.agents), []
-        for agent in dict.fromkeys([*actions, *self.env.agents]):
-            truncated = bool(truncations.get(agent))
-            terminated = bool(terminations.get(agent)) or (agent not in present and not truncated)
-            if agent in actions or not (terminated or truncated):  # one that has left may linger in `agents`
-                reward, info = rewards.get(agent, 0.0), infos.get(agent, {})
-                turns.append(Turn(agent, self._shown[agent], reward, terminated, truncated, info))
+        if rewards and self._shown.keys().isdisjoint(rewards):  # or every reward would count as 0
+            raise InterfaceError(
+                f"{self.config.name} gave {described(rewards)} as its rewards.\n"
+                f"Expected its agents' names as the keys, {reprlib.repr(list(actions))}."
+            )
+        present, turns = dict.fromkeys(self._agents()), []
+        for agent in dict.fromkeys([*actions, *present]):
+            turn = self._turn(agent, rewards.get(agent, 0.0), terminations.get(agent), truncations.get(agent), infos)
+            if agent not in present and not turn.done:
+                turn = turn._replace(terminated=True)
+            if agent in actions or not turn.done:  # one that has left may linger in `agents`
+                turns.append(turn)
         return turns
+
+    def _turn(self, agent: Hashable, reward: Any, terminated: Any, truncated: Any, infos: Mapping[Any, Any]) -> Turn:
+        if agent not in self._shown:
+            raise InterfaceError(
+                f"{self.config.name} gave no observation for {agent!r}, only for {reprlib.repr(list(self._shown))}.\n"
+                "Expected one for each of its `agents`."
+            )
+        return self._checked(agent, self._shown[agent], reward, terminated, truncated, infos.get(agent, {}))
 
 
 class _TurnBased(Game):
@@ -81,6 +122,13 @@ class _TurnBased(Game):
 
     def reset(self, seed: int | None) -> list[Turn]:
         self._reset(seed)
+        self._agents()
+        if missing := [name for name in (*_TABLES, "agent_selection") if not hasattr(self.env, name)]:
+            raise InterfaceError(
+                f"{self.config.name} has no `{missing[0]}` after a reset.\n"
+                f"Set {', '.join(_TABLES)} and agent_selection there, as PettingZoo's AECEnv expects."
+            )
+        self._check_by_agent(**{name: getattr(self.env, name) for name in _TABLES})
         self._owed: dict[Hashable, float] = {}  # the sum of each agent's `rewards` since its last turn
         self._playing: dict[Hashable, Turn] = {}  # the last turn of each
         return self.step({})
@@ -89,25 +137,26 @@ class _TurnBased(Game):
         for action in actions.values():
             self.env.step(action)
             for agent, reward in self.env.rewards.items():
-                if reward := as_reward(reward):
+                if reward := as_reward(reward, self.config.name):
                     self._owed[agent], self._fills_rewards = self._owed.get(agent, 0.0) + reward, True
         if ends := self._step_out():
             return ends
         if not self.env.agents:
             return []
+        if self.env.agent_selection not in self.env.agents:
+            raise InterfaceError(
+                f"{self.config.name} has {described(self.env.agent_selection)} as its agent_selection.\n"
+                f"Expected one of its `agents`, {reprlib.repr(self.env.agents)}."
+            )
         turn = self._playing[self.env.agent_selection] = self._turn(self.env.agent_selection)
         return [turn]
 
     def _turn(self, agent: Hashable) -> Turn:
-        turn, owed = Turn(agent, *self.env.last()), self._owed.pop(agent, 0.0)
+        turn, owed = self._checked(agent, *self.env.last()), self._owed.pop(agent, 0.0)
         is_new = agent not in self._playing and not owed  # a reset may have paid it
-        if (
-            self._fills_rewards
-            and not is_new
-            and not math.isclose(as_reward(turn.reward), owed, rel_tol=1e-3, abs_tol=1e-6)
-        ):
+        if self._fills_rewards and not is_new and not math.isclose(turn.reward, owed, rel_tol=1e-3, abs_tol=1e-6):
             raise InterfaceError(
-                f"the rewards of {self.config.name} do not add up: last() gave {agent} {as_reward(turn.reward):g}, and "
+                f"the rewards of {self.config.name} do not add up: last() gave {agent} {turn.reward:g}, and "
                 f"its `rewards` since its last turn sum to {owed:g}.\nIn `step`, set `_cumulative_rewards[agent]` to 0 "
                 "for the agent that acts, fill `rewards` anew, and then call `_accumulate_rewards()`."
             )
@@ -117,7 +166,7 @@ class _TurnBased(Game):
         """The last turns of those that leave now, the loser's among them."""
         env, ends = self.env, {}
         while (agents := env.agents) and (agent := env.agent_selection) in agents:
-            if not (env.terminations[agent] or env.truncations[agent]):
+            if not any(as_ends(env.terminations[agent], env.truncations[agent], self.config.name)):
                 break
             if agent in ends:
                 raise InterfaceError(

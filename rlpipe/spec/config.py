@@ -53,6 +53,9 @@ class EnvConfig(Section):
     info_keys: list[str] = []
     final_info_keys: list[str] = []
     action_mask: Literal["auto", "info", "method"] | None = "auto"
+    # For observations that hold an `action_mask` which their space leaves out: the key whose value the space
+    # describes, or "" if it describes all other keys. The check before a run sets it, and says "auto" while it looks.
+    mask_beside: str | None = None
     factored_actions: bool = True
     threaded: bool = False
     image_stacks: bool = True

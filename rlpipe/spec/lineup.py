@@ -60,6 +60,11 @@ def difference_of(ours: Mapping[str, EnvSpec], theirs: Mapping[str, EnvSpec]) ->
     return next(filter(None, differences), None)
 
 
+def are_alike(ours: Mapping[str, EnvSpec], theirs: Mapping[str, EnvSpec]) -> bool:
+    """Whether they differ in no more than the bounds of observations."""
+    return ours.keys() == theirs.keys() and all(ours[p].without_bounds() == theirs[p].without_bounds() for p in ours)
+
+
 def with_critic_only(specs: Mapping[str, EnvSpec], keys: Sequence[str]) -> dict[str, EnvSpec]:
     """With the parts under these keys of a Dict observation marked as the critics' own."""
 

@@ -60,6 +60,11 @@ class ObsPart(BaseModel):
             return self.shape
         return (*self.shape[:2], self.shape[2] // self.stack) if len(self.source_shape) == 4 else self.shape[:2]
 
+    @property
+    def may_be_infinite(self) -> bool:
+        """False if each entry is scaled by its bounds, and so has some."""
+        return self.dtype.startswith("float") and 1.0 in self.scale
+
     def describe(self) -> str:
         values = f" of {list(self.sizes)} values from {list(map(int, self.shift))}" if self.kind == "discrete" else ""
         return f"{self.dtype} {list(self.source_shape)}{values}"
@@ -98,7 +103,8 @@ class EnvSpec(BaseModel):
             If its `critic_only` is true, no action may depend on it.
         actions: Its `n` is the number of a network's outputs: one for each option of each discrete choice, and one
             for each real number. `random(rng, count, mask=None)` draws some.
-        action_mask: The name of the part that is 1 for each allowed option, or None.
+        action_mask: The name of the part that is 1 for each allowed option, or None. Where the mask is a Dict or
+            Tuple, the start of its parts' names.
     """
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
@@ -106,6 +112,7 @@ class EnvSpec(BaseModel):
     parts: tuple[ObsPart, ...]
     actions: Actions
     action_mask: str | None = None
+    mask_leaves: tuple[str, ...] = ()  # of a mask that has several parts, in the order of the actions' choices
 
     @property
     def frame_stack(self) -> int:
@@ -125,6 +132,11 @@ class EnvSpec(BaseModel):
         return self.model_copy(update={"parts": tuple(part for part in self.parts if not part.critic_only)})
 
     @property
+    def mask_names(self) -> tuple[str, ...]:
+        """Those of the parts that make up the mask."""
+        return self.mask_leaves or ((self.action_mask,) if self.action_mask else ())
+
+    @property
     def has_mask_key(self) -> bool:
         return any(part.path[:1] == (MASK,) for part in self.parts)
 
@@ -132,7 +144,15 @@ class EnvSpec(BaseModel):
         return {part.name: part.encode(observation) for part in self.parts if part.name not in (MASK, STATE)}
 
     def mask_in(self, obs: Observation) -> np.ndarray | None:  # [B, options]
+        if self.mask_leaves:
+            return np.concatenate([obs[name] != 0 for name in self.mask_leaves], -1)
         return None if self.action_mask is None else obs[self.action_mask] != 0
+
+    def without_bounds(self) -> "EnvSpec":
+        """For comparisons, since an environment may take its observations' bounds from data that changes."""
+        plain = {"shift": (0.0,), "scale": (1.0,)}
+        parts = (part if part.kind == "discrete" else part.model_copy(update=plain) for part in self.parts)
+        return self.model_copy(update={"parts": tuple(parts)})
 
     def difference(self, other: "EnvSpec") -> str | None:
         """Why a policy for these spaces cannot act in the other's. Other bounds on an observation do no harm."""

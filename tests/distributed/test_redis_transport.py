@@ -273,7 +273,7 @@ FAULTS = {
     ],
     DPG: [
         (put("action", 1.5), "action lies outside"),
-        (put("obs:obs", np.inf), "obs is NaN"),
+        (put("obs:obs", np.nan), "obs is NaN"),
         (put("priority", -2), "priority is negative"),
         (put("priority", np.inf), "priority is NaN"),
     ],

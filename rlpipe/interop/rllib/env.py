@@ -11,6 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from rlpipe.networks.scaling import CLIP
 from rlpipe.sources.gym import import_registration
 from rlpipe.sources.opening import open_source
 from rlpipe.spec.config import NetworkConfig
@@ -45,6 +46,8 @@ class Features:
             x, (first, second) = obs[part.name], self._constants[library][part.name]
             x = x[:, first] == second if part.kind == "discrete" else (x - first) * second
             x = x.float() if library is torch else x.astype(np.float32, copy=False)
+            if part.dtype.startswith("float"):
+                x = library.nan_to_num(x, posinf=CLIP, neginf=-CLIP)
             columns.append(x if self.is_image else x.reshape(x.shape[0], -1))
         return columns[0] if len(columns) == 1 else library.concatenate(columns, 1)
 

@@ -14,7 +14,7 @@ from rlpipe.runtime.redis.link import BEAT_S, OUTAGE, Courier, connect, explain,
 from rlpipe.sources.watchdog import watching
 from rlpipe.spec.errors import ConfigError, RunError
 from rlpipe.spec.job import Job
-from rlpipe.spec.lineup import with_critic_only
+from rlpipe.spec.lineup import are_alike, with_critic_only
 
 _FIRST_CONTACT_S = 10.0  # a server that starts beside the actor may need a moment
 _SEAT_TTL_S = 30
@@ -86,7 +86,7 @@ class Guest:
         with closing(open_source(config.env, 1)) as source:
             if source.count > 1:  # a batched simulator with a number of its own
                 width = source.count
-            if with_critic_only(source.specs, config.network.critic_only) != job.specs:
+            if not are_alike(with_critic_only(source.specs, config.network.critic_only), job.specs):
                 raise ConfigError(
                     f"{config.env.name} has other spaces here than in the run.\nUse the same code on every machine."
                 )

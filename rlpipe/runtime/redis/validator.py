@@ -55,6 +55,7 @@ class _Layout:
     def __init__(self, job: Job) -> None:
         config, self._spec = job.config, job.spec
         self._length, self._most_bytes = config.cluster.rollout_fragment_length, config.transport.max_message_bytes
+        self._unbounded = {f"obs:{part.name}" for part in job.spec.parts if part.may_be_infinite}
         self._model = _blank_fragment(algorithm_of(job)).arrays()
         self._off_policy = config.replay.enabled
         row_bytes = sum(array[0, 0].nbytes for name, array in self._model.items() if name != "item_state")
@@ -76,7 +77,10 @@ class _Layout:
                 shape = (self._length, width, *model.shape[2:])
             if (arrays[name].dtype, arrays[name].shape) != (model.dtype, shape):
                 raise Malformed(f"its {name} has the wrong type or shape")
-            if model.dtype.kind == "f" and not np.isfinite(arrays[name]).all():
+            if name in self._unbounded:
+                if np.isnan(arrays[name]).any():
+                    raise Malformed(f"its {name} is NaN")
+            elif model.dtype.kind == "f" and not np.isfinite(arrays[name]).all():
                 raise Malformed(f"its {name} is NaN or infinite")
             if model.dtype.kind == "b" and arrays[name].view(np.uint8).max() > 1:
                 raise Malformed(f"its {name} is neither true nor false")
