@@ -41,6 +41,7 @@ class _Hanging:
         return np.zeros((8, 8, 3), np.uint8)
 
     def close(self):
+        self.closed = True  # or a batch would be closed again when it is collected
         self.hang("close")
 
 
@@ -60,6 +61,19 @@ class Stuck(_Hanging, gymnasium.Env):
         return 0, float(action), True, False, {}
 
 
+class StuckBatch(_Hanging, gymnasium.vector.VectorEnv):
+    num_envs = 2
+    single_observation_space = single_action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.hang("reset")
+        return np.zeros(2, int), {}
+
+    def step(self, actions):
+        self.hang("step")
+        return np.zeros(2, int), np.zeros(2), np.zeros(2, bool), np.zeros(2, bool), {}
+
+
 class StuckGame(_Hanging, ParallelEnv):
     metadata, possible_agents = {}, ["a", "b"]
 
@@ -67,6 +81,10 @@ class StuckGame(_Hanging, ParallelEnv):
         return spaces.Discrete(2)
 
     action_space = observation_space
+
+    def state(self):
+        self.hang("state")
+        raise NotImplementedError
 
     def reset(self, seed=None, options=None):
         self.hang("reset")

@@ -132,7 +132,7 @@ def test_an_actor_refuses_a_run_that_it_cannot_serve(server):
 
     job = make_job(env=CARTPOLE)
     assert "--num-envs 125 or fewer" in refusal(wire.announce(job), num_envs=126)
-    assert "other spaces here" in refusal(wire.announce(replace(job, spec=make_job().spec)))
+    assert "other spaces here" in refusal(wire.announce(replace(job, specs=make_job().specs)))
     assert "'this:Env'" in refusal(wire.announce(replace(job, config=make_experiment(env={"id": "this:Env"}))))
     assert "this" not in sys.modules
     for data in (b"\xff", b"[]", wire.announce(job).replace(b'"format": 2', b'"format": 1')):

@@ -1,5 +1,6 @@
 """Environments as they are: their actions, `info`, files, generators, speed and size."""
 
+import dataclasses
 import json
 import os
 import threading
@@ -13,17 +14,19 @@ import small
 from builders import make_experiment, make_job, make_source
 from gymnasium import spaces
 from running import rows_of, train
+from stepping import reset, spec_of, step
 
 import rlpipe
+from rlpipe.acting.check import check, describe
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.api.train import run
 from rlpipe.cli.commands.eval import main as score
-from rlpipe.config import environment, machine
+from rlpipe.config import copies, machine
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
-from rlpipe.sources.probe import Probe, probe
 from rlpipe.store.checkpoints import load_checkpoint
 
+CUE = make_experiment(env={"id": None, "_target_": "small.Cue"}).env
 RETURN = "evaluation/episode_return_mean"
 
 
@@ -65,8 +68,8 @@ def test_nested_actions_keep_their_order_bounds_and_types():
         {"kind": "gym", "id": "builders:AnySpaces-v0", "kwargs": {"action_space": space, "taken": taken}}
     )
     envs.reset(0)
-    envs.step(np.float32([[0, 1, 0, 4, 0.5, -7]]))  # the choices first, then the numbers
-    assert taken[0] in space and envs.spec.actions.n == 3 + 2 * 2 + 5 + 2
+    step(envs, np.float32([[0, 1, 0, 4, 0.5, -7]]))  # the choices first, then the numbers
+    assert taken[0] in space and spec_of(envs).actions.n == 3 + 2 * 2 + 5 + 2
     np.testing.assert_equal(taken[0], {"arm": ([5, 2], -1), "lamps": [1, 0], "steps": [9]})
 
 
@@ -192,12 +195,13 @@ def test_each_copy_can_learn_an_index_of_its_own():
     assert places == {(worker, copy) for worker in range(3) for copy in range(2)}
 
 
-def test_a_text_leaf_is_left_out_by_name_and_ales_old_ids_are_found():
-    space, warnings = spaces.Dict(mission=spaces.Text(5), room=spaces.Discrete(3)), []
-    config = make_experiment(env={"id": "builders:AnySpaces-v0", "kwargs": {"observation_space": space}}).env
-    assert [part.name for part in probe(config, 60, warnings.append)[0].parts] == ["obs/room"]
+def test_a_text_leaf_is_left_out_by_name_and_ales_old_ids_are_found(monkeypatch):
+    monkeypatch.setattr(small.Cue, "observation_space", spaces.Dict(mission=spaces.Text(5), room=spaces.Discrete(3)))
+    monkeypatch.setattr(small.Cue, "observe", lambda self: {"mission": "go", "room": self.cue})
+    job = prepare(*compose(["env=gym", "env._target_=small.Cue"]), (warnings := []).append)
+    assert [part.name for part in job.spec.parts] == ["obs/room"]
     assert "does not see obs/mission, a Text" in warnings[0]
-    assert make_source({"kind": "gym", "id": "Pong-v4"}).spec.actions.n == 6
+    assert spec_of(make_source({"kind": "gym", "id": "Pong-v4"})).actions.n == 6
 
 
 def test_an_evaluation_whose_every_episode_raises_ends_the_run():
@@ -207,19 +211,19 @@ def test_an_evaluation_whose_every_episode_raises_ends_the_run():
 
 def test_a_first_step_that_exits_leaves_the_check_unharmed(monkeypatch):
     monkeypatch.setattr(small.Cue, "pay", lambda *_: os._exit(1))
-    assert probe(make_experiment(env={"id": None, "_target_": "small.Cue"}).env, 60, print)[1] == Probe()
+    assert check(CUE, 60, tries_two=False) == describe(CUE)
 
 
 def test_a_copys_memory_is_weighed(monkeypatch):
     monkeypatch.setattr(small.Cue, "__init__", lambda self: setattr(self, "world", np.ones(25_000_000)), raising=False)
-    found = probe(make_experiment(env={"id": None, "_target_": "small.Cue"}).env, 60, print)[1]
+    found = check(CUE, 60, tries_two=False)
     assert found.bytes_per_copy == pytest.approx(200e6, rel=0.2)
 
 
 def test_threaded_copies_step_at_once_and_give_the_same_streams(monkeypatch):
     def streams(threaded):
         envs = make_source({"kind": "gym", "_target_": "small.Cue", "threaded": threaded}, 3)
-        return [envs.reset(5), *(vars(envs.step(np.array([0, 1, 0]))) for _ in range(25))]
+        return [*map(dataclasses.asdict, [reset(envs, 5), *(step(envs, np.array([0, 1, 0])) for _ in range(25))])]
 
     expected, all_in_step, pay = streams(False), threading.Barrier(3, timeout=60), small.Cue.pay
     monkeypatch.setattr(small.Cue, "pay", lambda *arguments: (all_in_step.wait(), pay(*arguments))[1])
@@ -242,9 +246,9 @@ def test_a_simulator_that_waits_gets_threads():
 )
 def test_counts_and_the_timeout_follow_the_measured_step_and_size(found, sizes, monkeypatch):
     monkeypatch.setattr(machine, "memory_bytes", lambda: 24e9)
-    config, warnings = prepare(*compose(["env=gym", "env.id=CartPole-v1", "cluster=inline"]), print).config, []
+    config, warnings = prepare(*compose(["env=gym", "env._target_=small.Cue", "cluster=inline"]), print).config, []
     values = config.plain()
-    environment.fit_sizes(values, config, Probe(**found), warnings.append)
+    copies.fit_sizes(values, config, dataclasses.replace(describe(config.env), **found), warnings.append)
     cluster = [values["cluster"][key] for key in ("num_envs_per_env_runner", "rollout_fragment_length", "timeout_s")]
     assert (*cluster, values["evaluation"]["max_copies"]) == sizes
     assert len(warnings) == (sizes != (32, 32, 60, 32))
@@ -257,7 +261,7 @@ def test_a_held_out_setting_keeps_its_nested_neighbours():
 
 def test_a_slow_first_step_is_no_slow_simulator(monkeypatch):
     monkeypatch.setattr(small.Cue, "pay", lambda self, action: time.sleep(0.3 * (self.t == 0)) or 0.0)
-    assert not environment.waits(probe(make_experiment(env={"id": None, "_target_": "small.Cue"}).env, 60, print)[1])
+    assert not copies.waits(check(CUE, 60, tries_two=False))
 
 
 def test_the_success_rate_counts_the_failures_before_the_first_success_and_is_absent_without_the_key():

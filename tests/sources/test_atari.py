@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from ale_py import ALEInterface, roms
 from builders import atari_env, every_item, make_job, make_source
+from stepping import reset, spec_of, step
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
@@ -21,14 +22,14 @@ def test_a_frame_is_the_maximum_of_the_last_two_of_its_skip_and_rewards_are_thei
     ale.reset_game()
     flickers, rewards = 0, []
     for action in np.random.default_rng(0).integers(6, size=120):
-        step = envs.step(np.array([action]))
+        turns = step(envs, np.array([action]))
         reward, screens = 0, []
         for _ in range(4):
             reward += ale.act(ale.getMinimalActionSet()[action])
             screens.append(ale.getScreenGrayscale())
-        frame = step.obs["obs"][0, ..., -1]
+        frame = turns.obs["obs"][0, ..., -1]
         assert np.array_equal(frame, np.maximum(screens[2], screens[3]))
-        assert step.reward[0] == reward
+        assert turns.reward[0] == reward
         flickers += not any(np.array_equal(frame, other) for other in (*screens, np.max(screens, 0)))
         rewards.append(reward)
     assert flickers > 10  # or the comparison could not tell one pooling from another
@@ -37,22 +38,22 @@ def test_a_frame_is_the_maximum_of_the_last_two_of_its_skip_and_rewards_are_thei
 
 def test_the_frame_cap_counts_emulator_frames_and_is_no_termination():
     envs = make_source(atari_env("breakout", max_frames=20))
-    assert envs.reset(0)["obs"].shape == (1, 84, 84, 4)
-    steps = [envs.step(FIRE) for _ in range(6)]
-    assert [step.done[0] for step in steps] == [False, False, False, False, True, False]
-    assert not any(step.terminated[0] for step in steps)
+    assert reset(envs, 0).obs["obs"].shape == (1, 84, 84, 4)
+    steps = [step(envs, FIRE) for _ in range(6)]
+    assert [turns.done[0] for turns in steps] == [False, False, False, False, True, False]
+    assert not any(turns.terminated[0] for turns in steps)
 
 
 def test_an_episode_ends_with_the_last_life_and_not_before():
-    envs = make_source(atari_env("breakout"))
+    envs = make_source(atari_env("breakout") | {"info_keys": ["lives"]})
     envs.reset(0)
     lives = []
     for _ in range(500):
-        step = envs.step(FIRE)
-        lives.append(step.info["lives"][0])
-        if step.done[0]:
+        turns = step(envs, FIRE)
+        lives.append(turns.info["lives"][1][0])
+        if turns.done[0]:
             break
-    assert step.terminated[0]
+    assert turns.terminated[0]
     assert list(dict.fromkeys(lives)) == [5, 4, 3, 2, 1, 0]
 
 
@@ -62,11 +63,11 @@ def test_stacks_rebuilt_by_the_replay_equal_those_that_the_game_gave(stack):
     job = make_job(env=env, cluster={"num_envs_per_env_runner": 2}, replay={"prioritized": False, "capacity": 48})
     runner, twin = EnvRunner(job, 0), make_source(env, 2)
     replay = ReplayBuffer(job.spec, job.config.replay, algorithm_of(job).view(), 0)
-    given, keys = [twin.reset(0)["obs"]], []  # with no no-ops and no sticky actions, the seed changes nothing
+    given, keys = [reset(twin, 0).obs["obs"]], []  # with no no-ops and no sticky actions, the seed changes nothing
     for start in range(0, 64, 16):
         fragment = runner.sample()
         replay.add(fragment)
-        given += [twin.step(action).obs["obs"] for action in fragment.action]
+        given += [step(twin, action).obs["obs"] for action in fragment.action]
         keys += [(start // 2 + t, b) for b in range(2) for t in range(8)]
 
     sample = every_item(replay, draws=64)
@@ -79,7 +80,7 @@ def test_stacks_rebuilt_by_the_replay_equal_those_that_the_game_gave(stack):
 
 @pytest.mark.parametrize(("full", "actions"), [(False, 4), (True, 18)])
 def test_the_protocol_chooses_the_action_set(full, actions):
-    assert make_source(atari_env("breakout", full_action_space=full)).spec.actions.n == actions
+    assert spec_of(make_source(atari_env("breakout", full_action_space=full))).actions.n == actions
 
 
 def test_an_unknown_game_gets_a_suggestion():
@@ -94,5 +95,5 @@ def test_kwargs_cannot_change_the_protocol(key):
 
 
 def test_an_ale_id_under_env_gym_is_the_environment_that_gymnasium_makes():
-    (part,) = make_source({"kind": "gym", "id": "ALE/Pong-v5"}).spec.parts
+    (part,) = spec_of(make_source({"kind": "gym", "id": "ALE/Pong-v5"})).parts
     assert part.source_shape == (210, 160, 3)

@@ -10,20 +10,23 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import stuck
 from builders import make_experiment
 from running import COMMAND, PATIENCE_S, SMALL, started, summary_of, train
 
 from rlpipe import ConfigError, RunError
+from rlpipe.acting.check import check
 from rlpipe.cli.commands.eval import main as evaluate
-from rlpipe.sources.games import Games
-from rlpipe.sources.probe import probe
-from rlpipe.sources.render import FilmedEnv
-from rlpipe.sources.vector import Envs
+from rlpipe.collector.worker import CollectorWorker, Recipe
+from rlpipe.runtime.loggers.films import filming
+from rlpipe.sources.opening import open_source
 from rlpipe.sources.watchdog import watching
 from rlpipe.spec.calls import Call
 from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.lineup import SOLE
+from rlpipe.spec.pickling import dumps
 from rlpipe.store.checkpoints import load_checkpoint
 
 RUN = [*COMMAND, *SMALL, "env=gym", "env._target_=stuck.Stuck", "logger=none", "run_dir=run"]
@@ -45,35 +48,53 @@ def hang_in(where):
 def use(envs):
     with contextlib.closing(envs):
         envs.reset(0)
-        envs.step(envs.spec.actions.blank(2))
+        envs.step({SOLE: np.zeros(2, int)})
         envs.call(Call("set_level", (1,), {}))
 
 
 @pytest.mark.parametrize("where", ["constructor", "reset", "step", "set_level", "close"])
-@pytest.mark.parametrize("form", ["copies", "threads", "game"])
+@pytest.mark.parametrize("form", ["copies", "threads", "game", "batch"])
 def test_each_call_that_hangs_is_named_with_its_line(form, where):
     kwargs = {"where": where}
     with pytest.raises(RunError, match=hang_in(where)), watching(0.2):
         if form == "game":
-            use(Games(config_of("stuck.StuckGame", "pettingzoo", kwargs=kwargs), 1))
+            use(open_source(config_of("stuck.StuckGame", "pettingzoo", kwargs=kwargs), 1))
+        elif form == "batch":
+            use(open_source(config_of("stuck.StuckBatch", kwargs=kwargs), 2))
         else:
-            use(Envs(config_of(kwargs=kwargs, threaded=form == "threads"), 2))
+            use(open_source(config_of(kwargs=kwargs, threaded=form == "threads"), 2))
 
 
-def test_a_hang_in_render_is_named():
-    with pytest.raises(RunError, match=hang_in("render")), watching(0.2):
-        FilmedEnv(config_of(kwargs={"where": "render"}), 0)
+@pytest.mark.parametrize("form", [("stuck.Stuck",), ("stuck.StuckBatch",), ("stuck.StuckGame", "pettingzoo")])
+def test_a_hang_in_render_is_named(form):
+    config = config_of(*form, kwargs={"where": "render"})
+    with pytest.raises(RunError, match=hang_in("render")), watching(0.2), filming(None, config, 0):
+        pass
+
+
+@pytest.mark.parametrize("where", ["constructor", "reset", "step", "close"])
+def test_a_hang_in_a_collectors_worker_is_named(where):
+    make, policy = dumps(lambda: stuck.Stuck(where)), dumps(lambda obs: obs)
+    with pytest.raises(RunError, match=hang_in(where)), watching(0.2):
+        (worker := CollectorWorker()).setup(Recipe(make, policy, 2, 0, "cpu", ".", ()), 0)
+        worker.collect(1, 0, None)
+        worker.close()
+
+
+def test_a_hang_in_a_games_state_is_named_by_the_check():
+    with pytest.raises(RunError, match=hang_in("state")):
+        check(config_of("stuck.StuckGame", "pettingzoo", kwargs={"where": "state"}), 0.5, tries_two=True)
 
 
 def test_native_code_that_holds_the_gil_is_interrupted():
     with pytest.raises(RunError, match=hang_in("set_level")), watching(0.2):
-        use(Envs(config_of(kwargs={"where": "set_level", "how": "native"}), 2))
+        use(open_source(config_of(kwargs={"where": "set_level", "how": "native"}), 2))
 
 
 def test_the_limit_is_for_each_copy_and_for_nothing_but_the_environment(monkeypatch):
     monkeypatch.setattr(stuck.Stuck, "hang", lambda self, place: time.sleep(0.05))
     with watching(0.5):
-        Envs(config_of(), 16).close()
+        open_source(config_of(), 16).close()
         time.sleep(0.8)
     assert len(Path("made").read_text().split()) == 16
 
@@ -84,14 +105,14 @@ def test_other_native_code_may_hold_the_gil_for_longer():
         deadline = time.monotonic() + 9
         while time.monotonic() < deadline:
             ctypes.PyDLL(None).sleep(9)
-        use(envs := Envs(config_of(), 2))
-    assert envs.spec.actions.n == 2
+        use(envs := open_source(config_of(), 2))
+    assert envs.specs[SOLE].actions.n == 2
 
 
 @pytest.mark.parametrize(("where", "how"), [("constructor", "spin"), ("step", "native"), ("close", "sleep")])
 def test_after_a_trial_copy_has_hung_no_other_is_made(where, how):
     with pytest.raises(RunError, match=hang_in(where)):
-        probe(config_of(kwargs={"where": where, "how": how}), 0.5, print)
+        check(config_of(kwargs={"where": where, "how": how}), 0.5, tries_two=False)
     assert Path("made").read_text() == "0\n"
 
 
@@ -101,12 +122,12 @@ def test_a_command_that_is_suspended_for_longer_than_the_limit_goes_on():
         import sys, time
         sys.path.append({str(Path(stuck.__file__).parent)!r})
         import builders, stuck
-        from rlpipe.sources import vector
+        from rlpipe.sources import opening
         from rlpipe.sources import watchdog
         stuck.Stuck.hang = lambda self, place: print(flush=True) or [time.sleep(0.1) for _ in range(10)]
         config = builders.make_experiment(env=dict(id=None, _target_="stuck.Stuck")).env
         with watchdog.watching(3):
-            vector.Envs(config, 1).close()"""
+            opening.open_source(config, 1).close()"""
     with started("-c", script, command=[sys.executable]) as (process, _):
         process.stdout.readline()
         process.send_signal(signal.SIGSTOP)
@@ -138,10 +159,12 @@ def test_a_hang_in_a_runner_ends_the_command_and_keeps_what_it_has_learnt(cluste
         assert load_checkpoint("run", "latest").snapshot.counters.env_steps >= 1500
 
 
-def test_a_video_whose_rendering_hangs_ends_the_command():
+def test_an_evaluation_or_a_video_that_hangs_ends_the_command():
     train("env=gym", "env._target_=stuck.Stuck", "run_dir=run", "stop.env_steps=10", "cluster.timeout_s=1")
     with pytest.raises(RunError, match=hang_in("render")):
         evaluate(["run", "env.kwargs.where=render", "--video", "episode.gif"])
+    with pytest.raises(RunError, match=hang_in("step")):
+        evaluate(["run", "env.kwargs.where=step"])
 
 
 @pytest.mark.slow
@@ -165,7 +188,7 @@ def test_on_ray_a_slow_close_may_finish():
 def test_a_constructors_exception_is_shown_with_its_line_and_traceback(settings, error, function):
     config = config_of(**settings)
     with pytest.raises(error, match=r"^[^\n]*could not be created: [^\n]*\(stuck.py:\d+\)\n") as raised:
-        (Games if config.is_game else Envs)(config, 1)
+        open_source(config, 1)
     first_frame = str(raised.value).partition("Traceback (most recent call last):\n")[2].splitlines()[0]
     assert "stuck.py" in first_frame and first_frame.endswith(f"in {function}")
     assert "with kwargs" not in str(raised.value)  # Gymnasium's own message quotes them, credentials too
@@ -177,4 +200,4 @@ def test_so_is_an_exception_in_the_import_of_its_module(settings, line, cause, m
     Path("broken.py").write_text(f"import os\n{line}\n")
     monkeypatch.syspath_prepend(Path.cwd())
     with pytest.raises(ConfigError, match=rf'(?s){cause}.*\n  File "[^\n]*broken.py", line 2'):
-        Envs(config_of(**settings), 1)
+        open_source(config_of(**settings), 1)

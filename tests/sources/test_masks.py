@@ -12,16 +12,18 @@ from running import train
 
 import rlpipe
 from rlpipe.acting.env_runner import EnvRunner
-from rlpipe.acting.evaluator import Evaluator
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module, set_weights
 from rlpipe.config.from_python import compose_from_python
 from rlpipe.config.preflight import prepare
 from rlpipe.learning.feeds import make_feed
 from rlpipe.networks.layers import QHead
+from rlpipe.runtime.evaluators import make_evaluator
 from rlpipe.runtime.redis.validator import Validator
 from rlpipe.spec.fragment import Weights
 from rlpipe.spec.group import Group
+from rlpipe.spec.lineup import SOLE
 from rlpipe.spec.objects import as_targets
+from rlpipe.spec.reports import Counters, EvaluationRequest, Snapshot
 
 MASKED = {"id": None, "_target_": "small.Masked", "action_mask": "auto", "max_restarts": 0}
 Q = [1, 2, 30, 40]  # a cue of 0 rules out the third action, and a cue of 1 the fourth
@@ -88,15 +90,16 @@ def test_ppos_probabilities_and_entropy_are_over_the_legal_actions():
 def test_an_evaluations_random_actions_are_legal():
     job = masked_job()
     config = job.config.evaluation.model_copy(update={"epsilon": 1, "episodes": 30})
-    evaluator = Evaluator(algorithm := algorithm_of(job), job.config.env, config)
-    evaluator.start(constant_q(algorithm, Q), 0)
+    evaluator = make_evaluator({SOLE: (algorithm := algorithm_of(job))}, job.config.env, config)
+    evaluator.start(EvaluationRequest(Snapshot(Counters(), constant_q(algorithm, Q)), 0, 30))
     assert evaluator.advance(np.inf).mean == pytest.approx(10 / 3, abs=0.8)
 
 
 def test_an_algorithm_that_ignores_the_mask_is_named(monkeypatch):
     runner = EnvRunner(masked_job(epsilon_base=1), 0)
     monkeypatch.setattr(small.Masked, "pay", small.Cue.pay)
-    monkeypatch.setattr(runner._explorer._algorithm, "spec", runner._envs.spec.model_copy(update={"action_mask": None}))
+    unmasked = runner.source.specs[SOLE].model_copy(update={"action_mask": None})
+    monkeypatch.setattr(runner._cutters[SOLE]._explorer._algorithm, "spec", unmasked)
     assert any("must obey `inputs.action_mask`" in warning for warning in runner.sample().tally.warnings)
 
 

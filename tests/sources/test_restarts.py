@@ -1,19 +1,24 @@
 import numpy as np
 import pytest
-from builders import counter_env, every_item, gym_env, make_experiment, make_job
+from builders import counter_env, every_item, gym_env, make_job
 
 from rlpipe.acting.env_runner import EnvRunner
-from rlpipe.acting.evaluator import Evaluator
 from rlpipe.algorithms.modules import algorithm_of, get_weights, make_module
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.runtime.evaluators import make_evaluator
-from rlpipe.sources.games import Games
-from rlpipe.sources.vector import Envs
 from rlpipe.spec import metrics
 from rlpipe.spec.errors import RunError
-from rlpipe.spec.job import Job
+from rlpipe.spec.lineup import SOLE
+from rlpipe.spec.reports import Counters, EvaluationRequest, Snapshot
 
 FLAKY = gym_env("tiny_envs:Troubled-v0", fault="raise", steps=4)
+
+
+def evaluated(job):
+    algorithm, config = algorithm_of(job), job.config.evaluation
+    evaluator = make_evaluator({SOLE: algorithm}, job.config.env, config)
+    evaluator.start(EvaluationRequest(Snapshot(Counters(), get_weights(make_module(algorithm))), 0, config.episodes))
+    return evaluator.advance(np.inf)
 
 
 def test_a_crash_ends_its_episode_like_a_time_limit_and_invents_no_step():
@@ -41,9 +46,7 @@ def test_crashes_with_whole_episodes_between_them_go_on_for_ever_and_others_fail
 
 def test_an_evaluation_counts_a_crashed_episode_and_does_not_replace_it():
     job = make_job(env=FLAKY, evaluation={"episodes": 40})
-    evaluator = Evaluator(algorithm_of(job), job.config.env, job.config.evaluation)
-    evaluator.start(get_weights(make_module(algorithm_of(job))), seed=0)
-    evaluation = evaluator.advance(np.inf)
+    evaluation = evaluated(job)
     assert (evaluation.lengths, list(evaluation.failures)) == ([3] * 20 + [1] * 20, list(range(20, 40)))
     assert "RuntimeError: the simulator broke" in evaluation.first_failure
 
@@ -52,11 +55,8 @@ def test_an_evaluation_counts_a_crashed_episode_and_does_not_replace_it():
 def test_an_evaluation_may_fail_more_episodes_in_a_row_than_max_restarts(game):
     script = {"kind": "pettingzoo", "id": None, "_target_": "tiny_games.Script", "kwargs": {"crash_in": 1}}
     env = script if game else counter_env(crash_at=3)
-    config = make_experiment(env=env | {"max_restarts": 1}, evaluation={"episodes": 5, "max_copies": 1})
-    job = Job(config, (Games if game else Envs)(config.env, 1).spec, 0)
-    evaluator = make_evaluator(algorithm_of(job), job.config.env, job.config.evaluation)
-    evaluator.start(get_weights(make_module(algorithm_of(job))), seed=0)
-    assert list(evaluator.advance(np.inf).failures) == [0, 1, 2, 3, 4]
+    job = make_job(env=env | {"max_restarts": 1}, evaluation={"episodes": 5, "max_copies": 1})
+    assert list(evaluated(job).failures) == [0, 1, 2, 3, 4]
 
 
 def test_a_runner_reads_final_info_keys_at_each_episodes_end():

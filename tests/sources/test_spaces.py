@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 from builders import every_item, gym_env, make_job, make_source
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
+from stepping import spec_of, step
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.learning.learner import Learner
 from rlpipe.replay.buffer import ReplayBuffer
+from rlpipe.sources.opening import open_source
 from rlpipe.sources.spaces import describe_spaces
-from rlpipe.sources.vector import Envs
 from rlpipe.spec.config import EnvConfig
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.metrics import Tally
@@ -90,7 +91,7 @@ def test_our_actions_from_zero_cover_the_environments_own(space, expected):
     taken = deque()
     envs = make_source(gym_env("builders:AnySpaces-v0", action_space=space, taken=taken) | COMBINED, len(expected))
     envs.reset(0)
-    envs.step(np.arange(envs.spec.actions.n))
+    step(envs, np.arange(spec_of(envs).actions.n))
     assert [action.tolist() for action in taken] == expected
     assert all(action in space for action in taken)
 
@@ -151,4 +152,4 @@ class Vast(gymnasium.Env):
 def test_a_vast_space_is_refused_before_it_is_batched(threaded, monkeypatch):
     monkeypatch.setitem(gymnasium.registry, "Vast-v0", gymnasium.envs.registration.EnvSpec("Vast-v0", Vast))
     with pytest.raises(ConfigError, match="a run takes at most 10,000,000"):
-        Envs(EnvConfig(kind="gym", id="Vast-v0", threaded=threaded), 2)
+        open_source(EnvConfig(kind="gym", id="Vast-v0", threaded=threaded), 2)

@@ -2,6 +2,7 @@ import gymnasium
 import numpy as np
 import pytest
 from builders import Counter, counter_env, gym_env, make_source
+from stepping import reset, step
 
 from rlpipe.sources.gym import export_registration, import_registration
 from rlpipe.spec.config import EnvConfig
@@ -12,7 +13,7 @@ ZERO = np.array([0])
 
 def trace(envs, steps):
     envs.reset(0)
-    results = [envs.step(ZERO) for _ in range(steps)]
+    results = [step(envs, ZERO) for _ in range(steps)]
     return [(s.obs["obs"][0].tolist(), s.reward[0], s.terminated[0], s.done[0]) for s in results]
 
 
@@ -28,13 +29,13 @@ def test_an_episodes_true_last_observation_comes_before_the_reset(kwargs, termin
 
 def test_a_native_vector_environment_keeps_the_same_rules():
     steps = trace(make_source(gym_env("CartPole-v1", max_episode_steps=2)), 4)
-    assert [step[1:] for step in steps] == [(1, False, False), (1, False, True), (0, False, False), (1, False, False)]
+    assert [row[1:] for row in steps] == [(1, False, False), (1, False, True), (0, False, False), (1, False, False)]
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Acrobot-v1"])
 def test_the_seed_decides_the_episodes_and_copies_differ(env_id):
     envs = make_source(gym_env(env_id), 2)
-    first, again, other = (envs.reset(seed)["obs"].tolist() for seed in (1, 1, 50))
+    first, again, other = (reset(envs, seed).obs["obs"].tolist() for seed in (1, 1, 50))
     assert first == again != other
     assert first[0] != first[1]
 
@@ -47,10 +48,10 @@ def test_a_reset_after_an_episodes_end_leaves_no_dummy_step_pending():
 
 def test_an_id_without_a_version_means_the_newest():
     envs = make_source(gym_env("CartPole"))
-    obs, steps, done = envs.reset(0)["obs"], 0, False
+    obs, steps, done = reset(envs, 0).obs["obs"], 0, False
     while not done:
-        step = envs.step((obs @ [0.1, 0.5, 10, 2] > 0).astype(int))  # keeps the pole up
-        obs, steps, done = step.obs["obs"], steps + 1, step.done[0]
+        turns = step(envs, (obs @ [0.1, 0.5, 10, 2] > 0).astype(int))  # keeps the pole up
+        obs, steps, done = turns.obs["obs"], steps + 1, turns.done[0]
     assert steps == 500  # v0 stops at 200
 
 
@@ -68,7 +69,7 @@ def test_a_registration_travels_to_a_process_that_lacks_it():
 @pytest.mark.parametrize(("game", "channels"), [("breakout", 4), ("space_invaders", 6)])
 def test_minatar_games_are_images_of_bytes(game, channels):
     pytest.importorskip("minatar")
-    obs = make_source({"kind": "minatar", "game": game}, 2).reset(0)["obs"]
+    obs = reset(make_source({"kind": "minatar", "game": game}, 2)).obs["obs"]
     assert (obs.shape, obs.dtype, obs.max()) == ((2, 10, 10, channels), np.uint8, 1)
 
 
@@ -111,4 +112,4 @@ def test_a_fault_in_the_environment_is_a_run_error_that_names_it(fault, message)
     with pytest.raises(RunError, match=f"the environment builders:Faulty-v0 {message}"):
         envs = make_source(gym_env("builders:Faulty-v0", fault=fault) | {"max_restarts": 0})
         envs.reset(0)
-        envs.step(ZERO)
+        step(envs, ZERO)
