@@ -102,12 +102,12 @@ def test_bad_input_exits_2_with_its_cause_and_cure(overrides, named, monkeypatch
 def test_each_policy_has_its_own_spaces_and_scales(tag):
     """The hunters' observations and rewards are 1,000 times the prey's."""
     assert_plays_tag_perfectly(tag)
-    values = {}
-    for policy, lamps in {"hunters": UNIT * np.eye(3), "prey": np.eye(2)}.items():
-        player = rlpipe.load_policy(tag, "latest", agent=policy)
-        player.act(lamps)
-        values[policy] = np.abs(player.last_value).max()
-    assert 2 < values["hunters"] < UNIT and values["prey"] < 1
+    saved = load_checkpoint(tag, "latest")
+    hunters, prey = (saved.for_agent(agent).snapshot.weights for agent in ("adversary_0", "agent_0"))
+    assert hunters["reward_unit"] / prey["reward_unit"] == pytest.approx(UNIT, rel=0.3)
+    # One of three lamps is lit for the hunters, and one of two for the prey.
+    assert hunters["encoder.branches.0.shift"] == pytest.approx([UNIT / 3] * 3, rel=0.15)
+    assert prey["encoder.branches.0.shift"] == pytest.approx([1 / 2] * 2, rel=0.15)
 
 
 def test_each_policy_has_its_own_replay_and_metrics(tag):
@@ -136,6 +136,7 @@ def test_a_resume_keeps_each_replay_and_each_sides_best_policy(tag):
     assert all(load_checkpoint("run").counters_of(policy) == saved.counters_of(policy) for policy in saved.specs)
 
 
+@pytest.mark.slow
 def test_a_takeover_brings_every_policy_and_the_pool_and_leaves_every_replay(tag):
     weak = str(train(*TAG, "stop.env_steps=600", "algorithm.lr=1e-12").run_dir)
     before, theirs = (load_checkpoint(run_dir, "latest").snapshot for run_dir in (weak, tag))
@@ -149,6 +150,7 @@ def test_a_takeover_brings_every_policy_and_the_pool_and_leaves_every_replay(tag
     assert_plays_tag_perfectly(weak)
 
 
+@pytest.mark.slow
 def test_init_from_gives_each_policy_its_own_weights(tag):
     pupil = train(*TAG, f"init_from={tag}", "stop.env_steps=600", "algorithm.lr=1e-12").run_dir
     assert_plays_tag_perfectly(pupil, "latest")
@@ -182,6 +184,7 @@ def test_the_report_draws_each_policy_and_says_whom_the_sides_met(tag):
     assert "each side was scored by itself against random players" in report.html
 
 
+@pytest.mark.slow
 def test_each_policy_is_exported_as_episodes_and_taught_by_its_own_dataset(tag):
     import minari
 
@@ -215,10 +218,12 @@ def test_a_game_with_one_policy_is_taught_by_one_dataset():
     assert {reward for each in samples for reward in each.batch.reward[each.keys < 0].tolist()} == {1, 1.5, 1.75}
 
 
+@pytest.mark.slow
 def test_agents_that_the_game_does_not_list_are_trained_and_scored_as_a_team():
     assert train(*game("Newcomers"), *QUICK).score.mean == 5
 
 
+@pytest.mark.slow
 def test_a_teams_policies_are_scored_and_chosen_together():
     run_dir = train(*game("Crew"), *QUICK, "evaluation.every_env_steps=500", "stop.env_steps=2000").run_dir
     saved, row = load_checkpoint(run_dir), rows_of(run_dir)[-1]

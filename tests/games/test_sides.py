@@ -136,7 +136,11 @@ def test_a_teams_policies_come_from_one_moment():
 
 
 @pytest.mark.parametrize(
-    ("game", "teams"), [("Hunt", [["hare"], ["fox_0", "fox_1", "fox_2"]]), ("Race", [["p0"], ["p1"], ["p2"]])]
+    ("game", "teams"),
+    [
+        ("Hunt", [["hare"], ["fox_0", "fox_1", "fox_2"]]),
+        pytest.param("Race", [["p0"], ["p1"], ["p2"]], marks=pytest.mark.slow),
+    ],
 )
 def test_the_best_policy_is_the_trained_one_although_training_lowers_the_sum_of_all_returns(game, teams):
     """The first policy is evaluated before any update."""

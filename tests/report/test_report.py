@@ -427,3 +427,10 @@ def test_a_wrong_argument_is_named(arguments, message):
     Path("empty").mkdir()
     with pytest.raises(rlpipe.ConfigError, match=message):
         main(arguments)
+
+
+def test_runs_that_share_out_a_games_agents_differently_are_settings_of_one_task():
+    make_run("shared", 1)
+    make_run("apart", 2, env={"policies": {"a": ["a*"], "b": ["b*"]}, "global_state": True})
+    (task,) = tasks().values()
+    assert len(task) == 2
