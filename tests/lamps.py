@@ -290,7 +290,8 @@ class Pair(ParallelEnv):
 
     metadata, possible_agents = {}, ["left", "right"]
 
-    def __init__(self, of, **kwargs):
+    def __init__(self, of, vector_index=0, **kwargs):
+        kwargs |= {"vector_index": vector_index} if of == "OwnBounds" else {}
         self.envs = {agent: globals()[of](**kwargs) for agent in self.possible_agents}
 
     def observation_space(self, agent):

@@ -65,6 +65,9 @@ class Games(Source):
                 self._games.extend(map(self._make, range(count)))
             self.seats = self._seats()
             self.lineup, self.spaces = self.seats.lineup, self.seats.spaces
+            # A game that makes its spaces in `reset` has none yet in its other copies.
+            with contextlib.suppress(ConfigError, AttributeError, LookupError, TypeError):
+                self.spaces = self.seats.spaces_among([game.env for game in self._games])
             self.specs = {policy: self._describe(*spaces) for policy, spaces in self.spaces.items()}
         except BaseException:
             self.close()

@@ -8,7 +8,7 @@ from typing import Any
 
 from gymnasium import Space
 
-from rlpipe.sources.spaces import declared_for, with_mask_declared
+from rlpipe.sources.spaces import covering, declared_for, with_mask_declared
 from rlpipe.spec.config import EnvConfig
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.lineup import SOLE, Lineup, matching
@@ -50,8 +50,16 @@ class Seats:
             return self._seats.get(agent)
         return self.lineup.policies.index(self._admit(agent))
 
-    def _spaces_of(self, agent: Hashable) -> Spaces:
-        seen, actions = (declared_for(agent, self._env, name, self._name) for name in _SPACES)
+    def spaces_among(self, envs: Sequence[Any]) -> dict[str, Spaces]:
+        """By policy, with bounds that hold the observations of all these copies of the game."""
+        return {
+            policy: (covering([self._spaces_of(agent, env)[0] for env in envs]), self.spaces[policy][1])
+            for policy, agent in self._examples.items()
+        }
+
+    def _spaces_of(self, agent: Hashable, env: Any = None) -> Spaces:
+        env = self._env if env is None else env
+        seen, actions = (declared_for(agent, env, name, self._name) for name in _SPACES)
         return with_mask_declared(seen, actions, self._mask_beside), actions
 
     def _patterns(self, config: EnvConfig, agents: Sequence[Hashable]) -> dict[str, list[str]]:

@@ -177,7 +177,7 @@ def _with_mask(spec: EnvSpec, source: str | None) -> EnvSpec:
 
 def _in_order_of_choices(parts: list[ObsPart], actions: Actions) -> list[ObsPart]:
     """The leaves of a mask, so that they give the options end to end. Empty if they do not fit the actions."""
-    leaves = getattr(actions, "discrete", actions).leaves if hasattr(actions, "leaves") else ()  # type: ignore[union-attr]
+    leaves = getattr(actions, "discrete", actions).leaves if hasattr(actions, "leaves") else ()
     if len(parts) > 1 and any(isinstance(key, str) for part in parts for key in part.path[1:]):
         parts = [part for leaf in leaves for part in parts if part.path[1:][: len(leaf.path)] == leaf.path != ()]
     ends = np.cumsum([math.prod(part.shape) for part in parts]).tolist()

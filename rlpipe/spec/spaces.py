@@ -79,8 +79,19 @@ class ObsPart(BaseModel):
         return observation
 
     def encode(self, observation: Any) -> np.ndarray:
-        """[B, *shape] from a batch of the environment's observations, or from one (B = 1)."""
-        return self.arrange(np.asarray(self.select(observation), self.dtype))
+        """[B, *shape] from a batch of the environment's observations, or from one (B = 1).
+
+        Raises:
+            ValueError: The part holds whole numbers, and a cast would change a value.
+        """
+        given = self.select(observation)
+        if self.dtype.startswith("float"):
+            return self.arrange(np.asarray(given, self.dtype))
+        with np.errstate(invalid="ignore"):
+            array = (given := np.asarray(given)).astype(self.dtype, copy=False)
+        if array is not given and (is_changed := array != given).any():
+            raise ValueError(f"{self.name} takes whole numbers of {self.dtype}, and got {given[is_changed][0]}")
+        return self.arrange(array)
 
     def arrange(self, array: np.ndarray) -> np.ndarray:  # [B, *source_shape] or source_shape -> [B, *shape]
         if self.kind == "image":

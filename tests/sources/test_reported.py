@@ -105,8 +105,8 @@ def test_copies_that_only_look_alike_are_not_taken_for_interfering(name):
 @pytest.mark.parametrize(
     "overrides",
     [
-        "SharedWorld",
         "OneRig env.max_copies=1 cluster=local",
+        pytest.param("SharedWorld", marks=pytest.mark.slow),
         pytest.param("same_object", marks=pytest.mark.slow),
         pytest.param("OneRig cluster=local", marks=pytest.mark.slow),
         pytest.param("OneRig +env.kwargs.rigs=3 env.max_copies=3", marks=pytest.mark.slow),
@@ -136,6 +136,19 @@ def test_an_environment_with_no_render_mode_is_filmed():
     evaluate([str(run_dir), "--episodes=1", "--video", "film.gif"])
     with Image.open("film.gif") as film:
         assert film.n_frames > 1 and sorted(film.convert("RGB").getpixel((0, 0))) == [0, 0, 255]
+
+
+@pytest.mark.parametrize("form", ["single", "game"])
+def test_a_sources_bounds_hold_those_of_all_its_copies(form):
+    ((space, _),) = make_source(env_of(form, "OwnBounds"), 3).spaces.values()
+    assert space == Box(0, 30, (3,))
+
+
+def test_a_saved_policy_cuts_no_value_either():
+    (part,) = spec_of(make_source(env_of("single", "Shows", space=Box(0, 255, (2,), np.uint8), value=None))).parts
+    assert part.encode([1.0, 255.0]).tolist() == [[1, 255]]
+    with pytest.raises(ValueError, match="takes whole numbers of uint8, and got 0.5"):
+        part.encode([1, 0.5])
 
 
 def test_copies_with_their_own_bounds_train_in_silence_and_resume_when_the_bounds_have_moved(capsys):
