@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from rlpipe.compat.dispatch import TorchDispatchMode
 from rlpipe.compat.fallbacks import Untraceable
 
 

@@ -48,7 +48,8 @@ def test_a_run_without_a_name_of_torch_warns_and_learns_the_same_weights(name, s
     expected = weights_after(*DPG)
     assert "warning" not in capsys.readouterr().err
     monkeypatch.delattr(name)
-    monkeypatch.delitem(sys.modules, "rlpipe.engine.tape")
+    for module in ("rlpipe.engine.tape", "rlpipe.compat.dispatch"):
+        monkeypatch.delitem(sys.modules, module)
     np.testing.assert_allclose(weights_after(*DPG), expected, atol=1e-4)
     assert f"warning: going on without {speed_up}" in capsys.readouterr().err
 
