@@ -22,6 +22,7 @@ from rlpipe.runtime.policy import Policy, policy_of
 from rlpipe.spec.actions import BoxActions, DiscreteActions, FactoredActions, Leaf
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.group import Group
+from rlpipe.spec.lineup import SOLE
 from rlpipe.spec.reports import Counters, Snapshot
 from rlpipe.spec.spaces import MASK, STATE, EnvSpec, ObsPart
 from rlpipe.store.checkpoints import Checkpoint
@@ -94,7 +95,7 @@ def saved(case, **evaluation):
     settings, _, _, network = CASES[case]
     algorithm, module = built(*CASES[case])
     config = make_experiment(algorithm=settings, network={"normalize": True, **network}, evaluation=evaluation)
-    return Checkpoint(config.plain(), algorithm.spec, Snapshot(Counters(), get_weights(module)))
+    return Checkpoint(config.plain(), {SOLE: algorithm.spec}, Snapshot(Counters(), get_weights(module)))
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -10,7 +10,7 @@ import pytest
 import two_kinds
 from builders import PPO, R2D2_SETTINGS, agent_of, constant_q, make_job
 from redis_server import Rig, Server
-from running import COMMAND, PATIENCE_S, SMALL, rows_of, summary_of, train
+from running import COMMAND, PATIENCE_S, SMALL, rows_of, started, summary_of, train
 from serving import Table
 
 import rlpipe
@@ -136,6 +136,14 @@ def test_a_member_of_the_pool_reaches_a_redis_runner(server):
 def test_two_policies_learn_through_redis(server, algorithm):
     result = train(*QUIZ, f"algorithm={algorithm}", "transport=redis", f"transport.url={server.url}")
     assert (result.metrics["evaluation/episode_return_mean"], result.metrics[DROPPED]) == (9, 0)
+    assert_knows_the_answers(result.run_dir)
+
+
+@pytest.mark.slow
+def test_an_outside_actor_plays_two_policies(server):
+    with started("actor", "--url", server.url):
+        result = train(*QUIZ, "transport=redis", f"transport.url={server.url}", "cluster.num_env_runners=0")
+    assert result.metrics[DROPPED] == 0
     assert_knows_the_answers(result.run_dir)
 
 
