@@ -21,6 +21,12 @@ def policies(count, algorithm, observations, actions):
     class Spaces(gymnasium.Env):
         observation_space, action_space = observations, actions
 
+        def reset(self, *, seed=None, options=None):
+            return observations.sample(), {}
+
+        def step(self, action):
+            return observations.sample(), 0.0, False, False, {}
+
     overrides = {"algorithm": algorithm, "cluster": "inline", "logger": "none", "replay.capacity": 20_000}
     job = prepare(*compose_from_python(overrides, as_targets(env=Spaces)), warn=print)
     made = make_algorithm(job.config.algorithm, job.spec, job.config.network)

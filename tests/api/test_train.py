@@ -104,13 +104,18 @@ def test_a_dicts_values_arrive_exactly():
         ({"env": "atari"}, {"env": Corridor}, "makes its own games"),
         ({"env._target_": "a.B"}, {"env": Corridor}, "Give one of them"),
         ({"env.id": "CartPole-v1"}, {"env": Corridor}, "not both"),
-        (SMALL, {"env": lambda one=Corridor(): one}, "the same environment each time"),  # noqa: B008
     ],
 )
 def test_wrong_arguments_are_refused_before_training(overrides, objects, message):
     with pytest.raises(rlpipe.ConfigError, match=message):
         rlpipe.train(overrides, **objects)
     assert not Path("outputs").exists()
+
+
+def test_a_function_that_gives_the_same_environment_each_time_trains_as_one_copy(capsys):
+    one = Corridor()
+    assert rlpipe.train(SMALL, env=lambda: one).metrics["evaluation/episode_return_mean"] == 3
+    assert "runs as a single copy, because it is the same object" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
