@@ -1,0 +1,33 @@
+"""The examples of a batched simulator and of two teams learn, with the commands that their files give."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+
+import rlpipe
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def train(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def train(example, *overrides):
+        (command,) = [line for line in (EXAMPLES / example).read_text().splitlines() if line.startswith("rlpipe ")]
+        return rlpipe.train([*shlex.split(command)[1:], "cluster=inline", "logger=none", *overrides], quiet=True)
+
+    return train
+
+
+def test_the_pucks_reach_their_goals(train):
+    result = train("pucks.py", "stop.env_steps=2e5")
+    assert result.metrics["evaluation/success_rate"] > 0.9 and result.score.mean > -15
+
+
+def test_both_teams_of_the_hunt_beat_random_players(train):
+    """At random, the hounds earn about 5 together, and the hare loses about 2.4."""
+    result = train("hunt.py", "stop.env_steps=6e4")
+    assert result.metrics["policies/hounds/score/low"] > 6 and result.metrics["policies/hare/score/low"] > -1.5
+    assert rlpipe.load_policy(result.run_dir, agent="hound_1").act([3]) in (-1, 0, 1)
