@@ -15,7 +15,7 @@ TIME_LIMIT, NEAR = 50, 0.1
 
 
 class Pucks(VectorEnv):
-    """Each step costs 1, until the puck is near its goal. A good policy scores about -7."""
+    """Each step costs 1, until the puck is near its goal. A good policy scores about -5.5."""
 
     metadata: ClassVar = {"autoreset_mode": AutoresetMode.SAME_STEP}
     single_observation_space = spaces.Box(-3, 3, (4,))  # the way to the goal, and the velocity

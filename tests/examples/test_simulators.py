@@ -21,11 +21,21 @@ def train(monkeypatch):
     return train
 
 
+@pytest.mark.parametrize(("example", "shortest", "longest"), [("pucks.py", 1, 50), ("hunt.py", 20, 20)])
+def test_the_example_runs(train, example, shortest, longest):
+    result = train(example, "stop.env_steps=1", "algorithm.num_epochs=1")
+    assert (
+        shortest <= result.metrics["evaluation/episode_len_mean"] <= longest and result.metrics["num_updates_lifetime"]
+    )
+
+
+@pytest.mark.slow
 def test_the_pucks_reach_their_goals(train):
-    result = train("pucks.py", "stop.env_steps=2e5")
-    assert result.metrics["evaluation/success_rate"] > 0.9 and result.score.mean > -15
+    result = train("pucks.py", "stop.env_steps=5e5")
+    assert result.metrics["evaluation/success_rate"] > 0.9 and result.score.mean > -8
 
 
+@pytest.mark.slow
 def test_both_teams_of_the_hunt_beat_random_players(train):
     """At random, the hounds earn about 5 together, and the hare loses about 2.4."""
     result = train("hunt.py", "stop.env_steps=6e4")
