@@ -135,7 +135,7 @@ def test_an_actor_refuses_a_run_that_it_cannot_serve(server):
     assert "other spaces here" in refusal(wire.announce(replace(job, specs=make_job().specs)))
     assert "'this:Env'" in refusal(wire.announce(replace(job, config=make_experiment(env={"id": "this:Env"}))))
     assert "this" not in sys.modules
-    for data in (b"\xff", b"[]", wire.announce(job).replace(b'"format": 2', b'"format": 1')):
+    for data in (b"\xff", b"[]", wire.announce(job).replace(b'"format": %d' % wire.FORMAT, b'"format": 1')):
         assert "version of rlpipe" in refusal(data)
 
 
