@@ -148,6 +148,7 @@ def test_a_command_that_is_suspended_for_longer_than_the_limit_goes_on():
 )
 def test_a_hang_in_a_runner_ends_the_command_and_keeps_what_it_has_learnt(cluster, where, how, worker):
     hang = [f"+env.kwargs={{where:{where},how:{how},worker:{worker}}}", "cluster.timeout_s=8", f"cluster={cluster}"]
+    hang += ["env.max_copies=null"]  # or the check's second copy, which is told that it is runner 1's, would hang first
     hang += ["callbacks=[{_target_:stuck.SetsLevel}]", "stop.env_steps=null"] * (where == "set_level")
     done = subprocess.run([*RUN, *hang], capture_output=True, text=True, timeout=PATIENCE_S)
     assert done.returncode == 1 and "replacing it" not in done.stderr
@@ -169,7 +170,8 @@ def test_an_evaluation_or_a_video_that_hangs_ends_the_command():
 
 @pytest.mark.slow
 def test_on_ray_a_slow_close_may_finish():
-    train("env=gym", "env._target_=stuck.Stuck", "+env.kwargs={where:close,how:slow,worker:1}", "cluster=local")
+    slow = "+env.kwargs={where:close,how:slow,worker:1}", "env.max_copies=null"  # no copy of the check's is slow
+    train("env=gym", "env._target_=stuck.Stuck", *slow, "cluster=local")
     assert Path("returned").exists()
 
 
