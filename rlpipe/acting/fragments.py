@@ -15,6 +15,7 @@ from rlpipe.spec.turns import EVERY_ROW, Cue, Rows, Turns
 # How many rows the streams may get ahead of one that holds up a fragment, before that one's episode is ended.
 _LEAD_IN_FRAGMENTS = 4
 _LEAD_WITH_MEMORY = 128  # ending a stream's episode blanks its recurrent state, so that must stay rare
+_RETURN = ":return"  # a column for the metrics alone. In a final row it has the episode's return, if that is whole.
 
 
 class Explorer(Protocol):
@@ -42,7 +43,8 @@ class Cutter:
         """`rank` [B] places the fragments' columns on the exploration ladder."""
         self._source, self._policy, self._explorer, self._length = source, policy, explorer, length
         self._parts, self._is_dense, width = source.specs[policy].parts, source.is_dense, len(rank)
-        self._streams, self._table, self._ladder = Streams(width, length), Table(width, length), Ladder(rank)
+        self._streams, self._ladder = Streams(width, length), Ladder(rank)
+        self._table = Table(width, length, reward=np.float32, terminated=bool)
         # Unless the source is dense, each of its streams gets a column for the length of an episode.
         self._column_of, self._stream_in, self._copy_in = np.arange(width), np.arange(width), np.arange(width)
         self._episode_step = np.zeros(width, np.int64)
@@ -74,9 +76,6 @@ class Cutter:
                 self._table.amend(streams.count[old] - 1, old, reward=reward, terminated=terminated)
         streams.is_open[columns] = False
         self._episode_step[columns] = (self._episode_step[columns] + 1) * goes_on
-        if np.count_nonzero(turns.done):
-            has_ended = turns.done & ~np.isnan(turns.episode_return)
-            self._ladder.add(self._column_of[turns.stream[has_ended]], turns.episode_return[has_ended])
         self._waiting = turns, columns
         if not self._is_dense and (lagging := streams.lagging(self._lead)).any():
             lagging[self._column_of[turns.stream[turns.done]]] = False
@@ -89,8 +88,7 @@ class Cutter:
         action, whole = self._explorer.act(cue), self._explorer.whole_stacks
         row = {f"obs:{p.name}": turns.obs[p.name] if whole else p.newest(turns.obs[p.name]) for p in self._parts}
         row |= {"action": action, "final": turns.done, "episode_step": self._episode_step[columns]}
-        unknown = {"reward": np.zeros(len(turns), np.float32), "terminated": np.zeros(len(turns), bool)}
-        self._table.write(cue.at, columns, row | unknown)
+        self._table.write(cue.at, columns, row | {_RETURN: turns.episode_return})
         self._streams.count[columns] += 1
         self._streams.is_held[columns] = self._streams.is_open[columns] = ~turns.done
         return action
@@ -99,7 +97,7 @@ class Cutter:
         """The actions in these copies had no result, so their rows become their episodes' last observations."""
         streams, is_lost = self._streams, np.isin(self._copy_in, copies)
         if len(rows := np.flatnonzero(is_lost & streams.is_open)):
-            self._table.amend(streams.count[rows] - 1, rows, final=True)
+            self._table.amend(streams.count[rows] - 1, rows, final=True, **{_RETURN: np.nan})
         streams.is_held[is_lost] = streams.is_open[is_lost] = False
 
     def interrupt(self) -> None:
@@ -110,11 +108,12 @@ class Cutter:
         self.abandon(np.arange(self._source.count))
 
     def take(self, runner: int, tally: Tally) -> Fragment:
-        rows = self._table.take(final=True, episode_step=0, reward=0, terminated=False)
+        rows = self._table.take(final=True, episode_step=0, reward=0, terminated=False, **{_RETURN: np.nan})
+        returns = np.where(rows["final"], rows[_RETURN], np.nan)
         obs, rows = under("obs:", rows), {name: column for name, column in rows.items() if ":" not in name}
         fields = self._explorer.postprocess(rows, self._cue(*self._waiting) if self._waiting else None, tally)
         self._streams.take()
-        self._ladder.report(fields.pop("epsilons"), tally, prefix_of(self._policy))
+        self._ladder.report(returns, fields.pop("epsilons"), tally, prefix_of(self._policy))
         self._offset += self._length
         return Fragment(
             runner=runner,

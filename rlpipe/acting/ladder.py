@@ -27,17 +27,16 @@ class Ladder:
 
     def __init__(self, rank: np.ndarray) -> None:
         self._rungs = np.minimum(_RUNGS - 1, (rank * _RUNGS).astype(int))
-        self._finished = np.zeros((2, len(rank)))  # each environment's episodes since the last report, and returns
 
-    def add(self, where: np.ndarray, returns: np.ndarray) -> None:  # [N] indices, [N]
-        self._finished[0, where] += 1
-        self._finished[1, where] += returns
-
-    def report(self, epsilons: np.ndarray | None, tally: metrics.Tally, prefix: str) -> None:
-        if epsilons is not None:
-            for rung in np.unique(self._rungs).tolist():
-                on_it, name = self._rungs == rung, f"{prefix}{metrics.LADDER_PREFIX}{rung}/"
-                tally.add(name + "epsilon", float(epsilons[on_it].sum()), int(on_it.sum()))
-                if episodes := int(self._finished[0, on_it].sum()):
-                    tally.add(name + "episode_return_mean", float(self._finished[1, on_it].sum()), episodes)
-        self._finished[:] = 0
+    def report(self, returns: np.ndarray, epsilons: np.ndarray | None, tally: metrics.Tally, prefix: str) -> None:
+        """`returns` [T, B] are those of a fragment's episodes, and NaN in the rows where none has ended."""
+        if epsilons is None:
+            return
+        counts, totals = np.count_nonzero(~np.isnan(returns), 0), np.nansum(returns, 0)
+        streams, *sums = (np.bincount(self._rungs, each).tolist() for each in (None, epsilons, counts, totals))
+        for rung, (count, epsilon, episodes, total) in enumerate(zip(streams, *sums, strict=True)):
+            name = f"{prefix}{metrics.LADDER_PREFIX}{rung}/"
+            if count:
+                tally.add(name + "epsilon", epsilon, count)
+            if episodes:
+                tally.add(name + "episode_return_mean", total, episodes)

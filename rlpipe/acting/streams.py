@@ -49,10 +49,13 @@ class Streams:
 class Table:
     """The values in the rows of B queues."""
 
-    def __init__(self, width: int, length: int) -> None:
+    def __init__(self, width: int, length: int, **zeros: type) -> None:
+        """`zeros` are the types of the columns that `write` leaves at 0, for `amend` to fill in."""
         self._length, self._longest = length, 0
         self._is_written = np.zeros((length, width), bool)
-        self._columns: Arrays = {}  # [rows, B, ...]
+        self._columns: Arrays = {
+            name: np.zeros((length, width), kind) for name, kind in zeros.items()
+        }  # [rows, B, ...]
 
     def write(self, at: np.ndarray | int, streams: Rows, row: Mapping[str, np.ndarray]) -> None:
         """Begin the row `at` [N] of each of these streams, with values [N, ...]."""

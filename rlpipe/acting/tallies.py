@@ -1,5 +1,7 @@
 """The metrics and warnings of an env runner's episodes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from rlpipe.acting.driver import Observer
@@ -19,6 +21,7 @@ class Tallies(Observer):
     def __init__(self, source: Source, seating: Seating) -> None:
         self._source, self._seating, self._taken = source, seating, 0
         self._newest: dict[str, Turns] = {}
+        self._ended: list[tuple[Episodes, np.ndarray]] = []  # with the player in each seat, until the next `take`
         self.tally = metrics.Tally()
 
     def observe(self, step: Step) -> None:
@@ -26,7 +29,7 @@ class Tallies(Observer):
             self.tally.count(metrics.ENV_RESTARTS)
             self.tally.warn(f"a copy of {self._source.name} raised {cause}, and was restarted")
         if step.ended is not None:
-            self._count(step.ended)
+            self._ended.append((step.ended, self._seating.table[step.ended.copy]))
         for turns in step.turns:
             self._newest[turns.policy] = turns
             for key, (given, values) in self._seating.ours(turns).info.items() if turns.info else ():
@@ -34,6 +37,9 @@ class Tallies(Observer):
 
     def take(self) -> metrics.Tally:
         """All since the last call."""
+        if self._ended:
+            self._count(*zip(*self._ended, strict=True))
+            self._ended.clear()
         source, (tally, self.tally) = self._source, (self.tally, metrics.Tally())
         if source.tells_success:
             tally.add(metrics.TELLS_SUCCESS, 1)
@@ -48,20 +54,23 @@ class Tallies(Observer):
         self._taken += 1
         return tally
 
-    def _count(self, ended: Episodes) -> None:
-        tally, lineup, is_whole = self.tally, self._source.lineup, ~ended.was_cut
-        if ended.crashes:
-            is_whole &= ~np.isin(ended.copy, list(ended.crashes))
+    def _count(self, ended: Sequence[Episodes], players: Sequence[np.ndarray]) -> None:
+        """Episodes that the run has cut, or in which the environment raised, are left out."""
+        columns = [
+            (e.returns, e.length, e.succeeded, e.was_cut | np.isin(e.copy, [*e.crashes]) if e.crashes else e.was_cut)
+            for e in ended
+        ]
+        returns, lengths, succeeded, is_partial = map(np.concatenate, zip(*columns, strict=True))
+        tally, lineup, is_whole = self.tally, self._source.lineup, ~is_partial
         if not (count := int(np.count_nonzero(is_whole))):
             return
-        returns = ended.returns[is_whole]  # [E, seats]
-        tally.add(metrics.SUCCESS, int(np.count_nonzero(ended.succeeded[is_whole])), count)
-        if len(lineup.agents) == 1:
-            tally.add_episodes(returns[:, 0].tolist(), ended.length[is_whole].tolist())
-            return
-        played = ~np.isnan(returns) & (self._seating.table[ended.copy[is_whole]] == OURS)
+        returns = returns[is_whole]  # [E, seats]
+        played = ~np.isnan(returns) & (np.concatenate(players)[is_whole] == OURS)
+        tally.add(metrics.SUCCESS, int(np.count_nonzero(succeeded[is_whole])), count)
         returns = np.where(played, returns, 0)
-        tally.add_episodes(returns.sum(1).tolist(), ended.length[is_whole].tolist())
+        tally.add_episodes(returns.sum(1).tolist(), lengths[is_whole].tolist())
+        if len(lineup.agents) == 1:
+            return
         for agent, total, episodes in zip(lineup.agents, returns.sum(0).tolist(), played.sum(0).tolist(), strict=True):
             tally.add(metrics.AGENT_RETURN_PREFIX + agent, total, episodes)
         for policy in filter(None, self._source.specs):

@@ -14,7 +14,7 @@ def _is_tensor(value: Any) -> bool:
 
 def as_numpy(value: Any, dtype: Any = None) -> np.ndarray:
     """Always a copy, because a simulator may write its next step into the same memory."""
-    if _is_tensor(value):
+    if type(value) is not np.ndarray and _is_tensor(value):
         value = value.detach().cpu()
         value = (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
     return np.array(value, dtype)
