@@ -63,6 +63,7 @@ class Findings:
     unusable: dict[str, str]  # the type of each leaf of the observations that no network reads
     running_statistics: str | None  # the refusal of a wrapper that keeps some
     patterns: dict[str, list[str]] = field(default_factory=dict)  # of the agents of each policy, if there are several
+    assumes_next_step: bool = False  # a batched simulator has declared no way of resetting
     # The rest comes from play.
     fault: str | None = None  # of its interface
     unused_mask: str | None = None  # the `env.action_mask` that would take it up
@@ -102,16 +103,19 @@ def _open(config: EnvConfig, worker_index: int = 0) -> Source:
 
 
 def _described(source: Source, config: EnvConfig) -> Findings:
-    own_count = source.count if source.is_batched and config.target and not is_told_count(config) else None
+    is_users = config.target or "num_envs" in config.kwargs
+    own_count = source.count if source.is_batched and is_users and not is_told_count(config) else None
     unusable = {name: kind for space, _ in source.spaces.values() for name, kind in unusable_leaves(space).items()}
     refusal = running_statistics_in(source.own_env)
     patterns = source.seats.patterns if isinstance(source, Games) and len(source.specs) > 1 else {}
     kind = source.is_dense, source.is_batched
-    return Findings(source.specs, source.lineup, *kind, own_count, unusable, refusal, patterns)
+    return Findings(
+        source.specs, source.lineup, *kind, own_count, unusable, refusal, patterns, source.assumes_next_step
+    )
 
 
 def _examine(config: EnvConfig, tries_two: bool) -> Iterator[Findings | None]:
-    """It yields between calls into the environment: what holds if the next call never returns, or else None."""
+    """Yields after each call into the environment: the findings to use if the next hangs, or None to fail then."""
     with contextlib.closing(
         _open(config.model_copy(update={"max_agents": config.max_agents or _MOST_AGENTS}))
     ) as source:

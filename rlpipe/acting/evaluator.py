@@ -15,6 +15,7 @@ from rlpipe.sources.base import Source
 from rlpipe.spec.config import EnvConfig, EvaluationConfig
 from rlpipe.spec.job import seed_global_generators
 from rlpipe.spec.reports import AGAINST_POOL, Evaluation, EvaluationRequest
+from rlpipe.spec.results import Penalty, charge_failures
 from rlpipe.spec.rivals import Pool
 
 
@@ -76,7 +77,7 @@ class Evaluator:
             return dataclasses.replace(evaluation, duels=(yield from self._rate(scores, pool, request, rng)))
         if pool:
             more = yield from self._meet(self._players_of(pool, rng), request, rng)
-            evaluation.by_episode[AGAINST_POOL] = more.returns.tolist()
+            evaluation.by_episode[AGAINST_POOL] = charge_failures(more.evaluation(0, False), Penalty()).returns
         return evaluation
 
     def _rate(

@@ -78,7 +78,7 @@ class Table:
         return column[self._length].copy() if len(column) > self._length else np.zeros_like(column[0])
 
     def take(self, **padding: Any) -> Arrays:
-        """The oldest rows [T, B, ...]. Those that were skipped get `padding`, and other rows' values for the rest."""
+        """The oldest rows [T, B, ...]. Skipped rows get `padding` where it is named, or else real rows' values."""
         is_written, self._is_written = self._cut(self._is_written)
         skipped, taken = is_written.size - np.count_nonzero(is_written), {}
         for name, column in self._columns.items():

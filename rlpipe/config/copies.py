@@ -75,7 +75,9 @@ def fit_to_many(values: dict[str, Any], config: Experiment, found: "Findings", w
     copies, streams = config.cluster.num_envs_per_env_runner, config.cluster.num_envs
     if not found.is_batched or copies < _MANY_COPIES:
         return
-    length = min(config.cluster.rollout_fragment_length, max(_SHORTEST_FRAGMENT, _STEPS_PER_FRAGMENT // copies))
+    length = config.cluster.rollout_fragment_length
+    if length == _AS_SHIPPED["cluster", "rollout_fragment_length"]:
+        length = min(length, max(_SHORTEST_FRAGMENT, _STEPS_PER_FRAGMENT // copies))
     # Copies that start together show only their episodes' first steps, so the warm-up waits for the rest.
     warm_up = streams * min(found.fixed_length or _SHORTEST_FRAGMENT, _LONGEST_WARM_UP)
     fitted: _Sizes = {
@@ -100,16 +102,19 @@ def keep_to_limit(values: dict[str, Any], config: Experiment, found: "Findings",
     cluster, agents = config.cluster, found.lineup.size()
     each = 1 if found.is_batched else cluster.num_envs_per_env_runner // agents
     evaluating = 1 if found.is_batched else min(config.evaluation.episodes, config.evaluation.max_copies)
-    if limit > 1 and cluster.num_env_runners * each + evaluating + config.logger.videos <= limit:
+    has_videos = config.logger.wandb and config.logger.videos  # recording one opens another copy
+    if limit > 1 and cluster.num_env_runners * each + evaluating + has_videos <= limit:
         return
     evaluating = min(evaluating, max(1, limit // 4))
     runners = min(cluster.num_env_runners, max(1, limit - evaluating))
-    fitted: _Sizes = {("cluster", "num_env_runners"): runners, ("logger", "videos"): False}
+    fitted: _Sizes = {("cluster", "num_env_runners"): runners}
+    if has_videos:
+        fitted["logger", "videos"] = False
     if not found.is_batched:
         each = min(each, max(1, (limit - evaluating) // max(1, runners)))
         fitted |= {("cluster", "num_envs_per_env_runner"): each * agents, ("evaluation", "max_copies"): evaluating}
     if limit == 1:
-        _check_can_lend(config)
+        _check_can_lend(config, found.only_one)
         fitted["cluster", "runtime"] = "inline"
     if runners < min(cluster.num_learners, cluster.num_env_runners):
         raise ConfigError(f"env.max_copies={limit} leaves a learner without a runner.\nLower cluster.num_learners.")
@@ -117,8 +122,9 @@ def keep_to_limit(values: dict[str, Any], config: Experiment, found: "Findings",
         warn(f"to keep to env.max_copies={limit}, this run uses {listed}")
 
 
-def _check_can_lend(config: Experiment) -> None:
+def _check_can_lend(config: Experiment, reason: str | None) -> None:
     cause = "with env.max_copies=1, evaluations borrow the training copy, so the whole run is one process"
+    cause = f"{config.env.name} needs env.max_copies=1, because {reason}; and {cause}" if reason else cause
     if config.cluster.address or config.transport.kind == "redis":
         raise ConfigError(f"{cause}.\nUse cluster=local and transport=ray, or raise env.max_copies.")
     if config.evaluation.env:

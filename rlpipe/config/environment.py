@@ -92,12 +92,16 @@ def fit_to_env(
         warn(f"{config.env.name} gives values that float32 rounds off. If your code takes float64: env.float64=true")
     if may_widen and found.needs_float64:
         env["float64"] = True
+    may_drop_state = "global_state" not in env
     if config.env.is_game:
         games.fit_to_game(values, auto, found, warn)
     if env.get("float64", False) != config.env.float64 or config.env.is_game:
         settled = describe(parse(EnvConfig, env, "env"))
         found.specs, found.lineup = settled.specs, settled.lineup
-    _fit_copies(values, auto, found, warn, sizes)
+    if may_drop_state and env.get("global_state") and not _has_use_for_state(parse(Experiment, values), found.specs):
+        env["global_state"] = False
+        found.specs = describe(parse(EnvConfig, env, "env")).specs
+    _fit_copies(values, auto, found, warn, sizes, resumes)
     if kind.workers and (env.get("max_copies") == 1 or found.own_count or not found.is_dense):
         raise ConfigError(
             f"{kind.__name__} needs to make its own number of copies of {config.env.name}, which reset at the next "
@@ -107,6 +111,14 @@ def fit_to_env(
     _check_critic_only(config, kind, specs)
     _check_reading(config, kind, specs, finds_mask, warn)
     return specs, found.lineup
+
+
+def _has_use_for_state(config: Experiment, specs: dict[str, EnvSpec]) -> bool:
+    """A subclass of PPO may have a module of its own, which knows nothing of a global state."""
+    from rlpipe.algorithms.base import make_algorithm
+    from rlpipe.learning.checks import has_use_for_state
+
+    return all(has_use_for_state(make_algorithm(config.algorithm, spec, config.network)) for spec in specs.values())
 
 
 def _shares_a_process(config: Experiment) -> bool:
@@ -125,6 +137,11 @@ def _tell_of(found: "Findings", config: Experiment, resumes: bool, warn: Warn) -
     name = config.env.name
     if found.running_statistics and not resumes:
         raise ConfigError(found.running_statistics)
+    if found.assumes_next_step:
+        warn(
+            f'{name} declares no metadata["autoreset_mode"], so this run assumes that it resets a copy at the step '
+            "after its episode's end. If it does so within that step, declare AutoresetMode.SAME_STEP"
+        )
     for leaf, its_type in found.unusable.items():
         warn(f"the policy does not see {leaf}, a {its_type}. To use it, wrap the environment to give numbers there")
     if config.env.action_mask == "auto" and found.unused_mask:
@@ -136,7 +153,9 @@ def _tell_of(found: "Findings", config: Experiment, resumes: bool, warn: Warn) -
         )
 
 
-def _fit_copies(values: dict[str, Any], auto: list[str], found: "Findings", warn: Warn, sizes: bool) -> None:
+def _fit_copies(
+    values: dict[str, Any], auto: list[str], found: "Findings", warn: Warn, sizes: bool, resumes: bool
+) -> None:
     env, cluster, name = values["env"], values["cluster"], parse(EnvConfig, values["env"], "env").name
     if found.is_batched and (count := found.own_count or env.get("kwargs", {}).get("num_envs")):
         cluster["num_envs_per_env_runner"] = count
@@ -146,7 +165,8 @@ def _fit_copies(values: dict[str, Any], auto: list[str], found: "Findings", warn
         env["max_copies"] = 1
         warn(
             f"{name} runs as a single copy, because {found.only_one}. If one copy in each process is safe, this is "
-            "faster: cluster=local cluster.num_envs_per_env_runner=1 evaluation.max_copies=1"
+            "faster: cluster=local cluster.num_envs_per_env_runner=1 evaluation.max_copies=1. If its copies "
+            "share only a source of noise, env.max_copies=null allows any number"
         )
     is_single = not found.is_batched and env["kind"] != "pettingzoo"
     if "env.threaded" in auto and is_single and copies.waits(found) and env.get("max_copies") != 1:
@@ -154,7 +174,8 @@ def _fit_copies(values: dict[str, Any], auto: list[str], found: "Findings", warn
         warn(f"{name} mostly waits, so its copies get threads. If they share state: env.threaded=false")
     copies.keep_to_limit(values, parse(Experiment, values), found, warn)
     if cluster.get("fit_to_env", True) and env["kind"] != "pettingzoo":
-        copies.fit_to_many(values, parse(Experiment, values), found, warn)
+        if not resumes and env["kind"] != "atari":  # whose episodes are too dear to play more of
+            copies.fit_to_many(values, parse(Experiment, values), found, warn)
         if sizes:
             copies.fit_sizes(values, parse(Experiment, values), found, warn)
 

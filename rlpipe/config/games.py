@@ -49,7 +49,7 @@ def fit_to_game(values: dict[str, Any], auto: list[str], found: "Findings", warn
 
 
 def _find_rivals(env: dict[str, Any], config: EnvConfig, found: "Findings", may_self_play: bool, warn: Warn) -> None:
-    """Two rivals who share a policy get self-play. Other rivals are written down as `env.teams`."""
+    """Two rivals who share a policy get self-play. Otherwise the teams are written down as `env.teams`."""
     lineup, name = found.lineup, config.name
     returns, seats = np.array(found.returns).reshape(-1, len(lineup.agents)), len(lineup.agents)
     suits_self_play = seats == 2 and len(found.specs) == 1
@@ -58,11 +58,12 @@ def _find_rivals(env: dict[str, Any], config: EnvConfig, found: "Findings", may_
             f"env.self_play is for two players who share a policy, and {name} has {seats} with {len(found.specs)}.\n"
             "Use env.self_play=false."
         )
-    if config.self_play or seats == 1 or (config.teams != "auto" and not (suits_self_play and may_self_play)):
+    if config.self_play or (config.teams != "auto" and not (suits_self_play and may_self_play)):
         return
     if config.teams != "auto":
         env["self_play"] = lineup.has_rivals
         return
+    teams = [list(range(seats))]
     if seats == 2:
         competes = are_opposed(np.nan_to_num(returns))
         if competes is None and may_self_play:
@@ -70,13 +71,16 @@ def _find_rivals(env: dict[str, Any], config: EnvConfig, found: "Findings", may_
                 f"random play does not show whether the two agents of {name} compete, and this run takes it "
                 "that they do. If they are a team: env.self_play=false"
             )
-        teams = [[0], [1]] if competes or (competes is None and may_self_play) else [[0, 1]]
-    elif (teams := teams_in(returns)) is None:  # type: ignore[assignment]
+        teams = [[0], [1]] if competes or (competes is None and may_self_play) else teams
+    elif seats > 2 and (shown := teams_in(returns)):
+        teams = shown
+    elif seats > 2:
         warn(f"random play does not show whether any agents of {name} compete. If some do, list them under env.teams")
-        return
     if suits_self_play and may_self_play:
         env["self_play"] = len(teams) > 1
-    elif len(teams) > 1:
+    if len(teams) == 1:
+        env["teams"] = [["*"]]
+    elif not env.get("self_play"):
         is_listed = lineup.crowd == 1
         of_seat = [[glob.escape(agent)] if is_listed else found.patterns[agent] for agent in lineup.agents]
         env["teams"] = [[pattern for seat in team for pattern in of_seat[seat]] for team in teams]

@@ -1,5 +1,6 @@
 """Turns the overrides of `rlpipe launch` into a plan, refusing what cannot work before anything is created."""
 
+import copy
 import json
 import time
 from collections.abc import Callable, Sequence
@@ -79,7 +80,10 @@ def make_plan(
         cure = " ".join(f"launch.{key}={_PLACEHOLDERS[key][2]}" for key in missing)
         raise ConfigError(f"launch.{missing[0]} is not set, and {why}.\nAdd {cure}.")
     with hiding(private):
-        replays = [_rehearse(trial, dry_run, lambda text: warn(hidden(text, private))) for trial in trials]
+        replays = [
+            _rehearse(trial, values, dry_run, lambda text: warn(hidden(text, private)))
+            for trial, values in zip(trials, configs, strict=True)
+        ]
     demands = [Demand.of(trial.cluster, size) for trial, size in zip(trials, replays, strict=True)]
     groups, at_once = lay_out(settings, demands * copies, at_once)
     for key in missing:
@@ -212,11 +216,13 @@ def _runs_read(values: Values) -> dict[str, str]:
     return {key: str(run) for key, run in named.items() if run}
 
 
-def _rehearse(config: Experiment, dry_run: bool, warn: Callable[[str], None]) -> int:
+def _rehearse(config: Experiment, composed: Values, dry_run: bool, warn: Callable[[str], None]) -> int:
     """Find here, for free, the mistakes that the cluster would. Returns the replay's bytes."""
     from rlpipe.algorithms.modules import algorithms_of
 
     values = config.model_dump(mode="json")
+    for section, name in (key.split(".") for key in take_auto_keys(copy.deepcopy(composed))):
+        values[section][name] = "auto"  # so that they are settled here as they will be on the cluster
     if dry_run and is_url(config.init_from):  # reading it would take credentials
         values["init_from"] = None
     if dry_run and is_url(config.evaluation.opponent):

@@ -30,27 +30,44 @@ def check_training(algorithm: BaseAlgorithm, module: nn.Module) -> None:
         _warn_of_frozen_schedules(algorithm)
 
 
-def _check_critic_only_parts(algorithm: Algorithm) -> None:
-    """An actor that reads them would train well, and then act badly once it is saved and gets none."""
-    spec, name, rng = algorithm.spec, type(algorithm).__name__, np.random.default_rng(0)
-    if not spec.critic_only_parts:
-        return
+def has_use_for_state(algorithm: BaseAlgorithm) -> bool:
+    """Whether its module shows a game's global state to the critic, and to the critic alone."""
+    try:
+        return _dependence(algorithm)[STATE] == (False, True)
+    except Exception:  # a module of the user's own may not expect that part
+        return False
+
+
+def _dependence(algorithm: BaseAlgorithm) -> dict[str, tuple[bool, bool]]:
+    """For each part that only critics may read: whether the actions depend on it, and whether the values do."""
+    spec, rng, found = algorithm.spec, np.random.default_rng(0), {}
     count = min(_LEAK_BATCH, max(_TRIAL_BATCH, _LEAK_NUMBERS // sum(math.prod(part.shape) for part in spec.parts)))
     module, obs = _stirred_module(algorithm), {part.name: _random(part, count, rng) for part in spec.parts}
     *acting, value = _outcomes(algorithm, module, obs)
     for part in spec.critic_only_parts:
         *changed, changed_value = _outcomes(algorithm, module, obs | {part.name: _random(part, count, rng)})
+        acts_alike = all(np.array_equal(a, b, equal_nan=True) for a, b in zip(acting, changed, strict=True))
+        found[part.name] = not acts_alike, not np.array_equal(value, changed_value)
+    return found
+
+
+def _check_critic_only_parts(algorithm: Algorithm) -> None:
+    """An actor that reads them would train well, and then act badly once it is saved and gets none."""
+    name = type(algorithm).__name__
+    for part, (moves_actions, moves_values) in (
+        _dependence(algorithm).items() if algorithm.spec.critic_only_parts else ()
+    ):
         what, opt_out = (
-            ("the game's global state", "set `reads_global_state = False` in the class")
-            if part.name == STATE
-            else (part.name, "take it out of network.critic_only")
+            ("the game's global state", "set env.global_state=false")
+            if part == STATE
+            else (part, "take it out of network.critic_only")
         )
-        if not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(acting, changed, strict=True)):
+        if moves_actions:
             raise ConfigError(
                 f"{name}'s actions depend on {what}, which only a critic may read.\n"
                 f"Build the actor with rlpipe.make_network(self.spec, self.network), or {opt_out}."
             )
-        if np.array_equal(value, changed_value):
+        if not moves_values:
             warn(
                 f"{name}'s value does not depend on {what}. Build the critic with "
                 "rlpipe.make_network(self.spec, self.network, critic=True), from a network that reads all its parts"
@@ -58,7 +75,7 @@ def _check_critic_only_parts(algorithm: Algorithm) -> None:
 
 
 @torch.no_grad()
-def _stirred_module(algorithm: Algorithm) -> nn.Module:
+def _stirred_module(algorithm: BaseAlgorithm) -> nn.Module:
     """A new module in which no layer that starts at zero, and no empty statistic, hides an input."""
     module, generator = make_module(algorithm), torch.Generator().manual_seed(0)
     for parameter in module.parameters():
@@ -79,7 +96,7 @@ def _random(part: ObsPart, count: int, rng: np.random.Generator) -> np.ndarray: 
     return (part.shift + rng.uniform(-1, 1, shape) / part.scale).astype(part.dtype)
 
 
-def _outcomes(algorithm: Algorithm, module: nn.Module, obs: Observation) -> list[np.ndarray]:
+def _outcomes(algorithm: BaseAlgorithm, module: nn.Module, obs: Observation) -> list[np.ndarray]:
     """The greedy actions, their distribution, the recurrent states, and last the values."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)

@@ -195,8 +195,9 @@ class LearnerLoop:
         start = time.perf_counter()
         if self._group.size > 1:
             timeout = min(timeout, _GROUP_PATIENCE_S)
-        rooms = [trainee.feed.room for trainee in self.trainees.values()]
-        fragment = self._source.receive(timeout, self._weights, None if None in rooms else sum(filter(None, rooms)))
+        # A runner makes all policies' fragments together, so it may begin only what every feed has room for.
+        rooms = [room for trainee in self.trainees.values() if (room := trainee.feed.room) is not None]
+        fragment = self._source.receive(timeout, self._weights, min(rooms, default=None))
         self._tally.add(metrics.LEARNER_WAIT, time.perf_counter() - start, 0)
         self._watch.lap(_RECEIVE)
         self._intake = 0 if fragment is None else max(0, self._intake - 1)
@@ -258,7 +259,7 @@ class LearnerLoop:
 
 
 def _shares_of(saved: Snapshot, policies: list[str]) -> dict[str, Snapshot]:
-    """What a checkpoint holds of each policy. Updates that were counted and then lost are shared out evenly."""
+    """Split a checkpoint by policy. Updates that were made after it was saved are divided evenly."""
     shares = {policy: saved.of(policy) for policy in policies}
     counts = [share.parts[0].get("updates", 0) if share.parts else 0 for share in shares.values()]
     lost = saved.counters.updates - sum(counts)

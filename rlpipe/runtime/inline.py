@@ -17,6 +17,7 @@ from rlpipe.learning.loop import LearnerLoop
 from rlpipe.learning.sources import FragmentSource
 from rlpipe.learning.weight_sync import WeightSync
 from rlpipe.runtime.evaluators import make_evaluator
+from rlpipe.spec.errors import RunError
 from rlpipe.spec.fragment import Fragment, Weights
 from rlpipe.spec.job import Job
 from rlpipe.spec.reports import SLICE_S, Evaluation, EvaluationRequest, Progress, Snapshot
@@ -90,6 +91,11 @@ class InlineWorkers:
         self._evaluating = self._has_borrowed = True
 
     def call_envs(self, calls: str) -> None:
+        if self._config.env.max_copies == 1:
+            raise RunError(
+                "call_envs would change the evaluations too, since with env.max_copies=1 they borrow the training copy."
+                "\nLeave the call out, or raise env.max_copies if the environment allows that."
+            )
         self._calls = calls
 
     def set_pool(self, pool: Pool) -> None:

@@ -59,7 +59,9 @@ class Verdict:
 
 
 class Judge:
-    def __init__(self, config: Experiment, best: Champion) -> None:
+    def __init__(self, config: Experiment, best: Champion, is_alone: bool = True) -> None:
+        """`is_alone` is false if the run has other sides."""
+        self._is_alone = is_alone
         self._config, self._best, self._batch = config, best, config.evaluation.episodes
         self.scorecard = Scorecard(config.evaluation)
         self.is_hurried = False  # by an interrupt: it asks for no extra episodes
@@ -84,8 +86,9 @@ class Judge:
         has_reached_goal = yield from self._reaches_goal(results)
         goal, best = self._config.stop.eval_return, self._best
         # The run ends because of this policy, so it becomes the best even if another has a higher rating.
+        # With several sides it may go on, since all must reach the goal.
         is_first_at_goal = has_reached_goal and goal is not None and best.mean < goal and self.scorecard.ranks_by_return
-        if is_first_at_goal or (yield from self._beats_best(results, elo)):
+        if (is_first_at_goal and self._is_alone) or (yield from self._beats_best(results, elo)):
             best.replace(results, elo)
         return Verdict(evaluation, results, has_reached_goal)
 
@@ -155,11 +158,11 @@ class Judge:
         if holder.snapshot.pool != (pool := candidate.snapshot.pool):  # both must have met the same opponents
             best.earlier_mean = best.mean
             holder = best.results = Results(dataclasses.replace(holder.snapshot, pool=pool))
-        if not holder.episodes:  # then, and after a resume, only its mean return is known
+        if not holder.episodes:  # after a change of the pool or a resume, only its mean return is known
             would_repeat = self.scorecard.merits.is_noisy is False and not pool  # that mean leaves out the pool
             is_known = by_return and (self.is_hurried or would_repeat)
             if is_known or not (yield from self._play(holder, self._batch)):
-                return by_return and candidate.returns.mean() >= best.mean
+                return by_return and not pool and candidate.returns.mean() >= best.mean
         earned = _COMPARISON_SHARE * (candidate.snapshot.counters.env_steps - self._first_step)
         limit = min(earned, self._spent + max(self._steps_per_decision, _FEW_EVALUATIONS * candidate.env_steps))
         while len(candidate.merits) and len(holder.merits):

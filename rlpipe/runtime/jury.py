@@ -22,7 +22,7 @@ from rlpipe.store.best import Best
 
 @dataclass(frozen=True)
 class Ruling:
-    """On one snapshot. With several sides, its episodes are those of all, so that means are means over the sides."""
+    """The evaluation of one snapshot. With several sides it joins all their episodes, so means are over the sides."""
 
     snapshot: Snapshot
     evaluation: Evaluation
@@ -33,7 +33,7 @@ class Ruling:
 class Jury:
     def __init__(self, job: Job, best: Best) -> None:
         self._config, self._best, self._has_rivals = job.config, best, job.lineup.has_rivals
-        self._judges = [Judge(job.config, champion) for champion in best.champions]
+        self._judges = [Judge(job.config, champion, len(best.champions) == 1) for champion in best.champions]
         self.pool: Pool = ()
 
     @property
@@ -77,9 +77,9 @@ class Jury:
         return Ruling(snapshot, whole.evaluation, whole.has_reached_goal, record)
 
     def enrol(self, ruling: Ruling) -> bool:
-        """Whether the policy has joined the pool.
+        """Add the evaluated policy to the pool if it is due, and return whether it was added.
 
-        Under self-play each does, with its rating. Other games' best policies must play anew whenever the pool
+        Under self-play each is, with its rating. Other games' best policies must play anew whenever the pool
         changes, so there one joins only when the run has doubled in length, and none if an opponent is named.
         """
         steps, elo = ruling.snapshot.counters.env_steps, ruling.evaluation.duels.get("elo")

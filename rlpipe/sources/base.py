@@ -24,8 +24,9 @@ class Source(ABC):
     lineup: Lineup
     specs: dict[str, EnvSpec]  # by policy
     spaces: dict[str, tuple[Space, Space]]  # by policy: the environment's own, for an observation and an action
-    is_dense = False  # true if, in training, every stream has a turn at every step
+    is_dense = False  # true if, in training, every stream has exactly one turn at every step
     is_batched = False  # true if one call of the simulator steps all copies
+    assumes_next_step = False  # true for a batched simulator that has not declared how it resets
     had_illegal_action = False
     tells_success = False  # true once an `info` has said whether an episode succeeded
 

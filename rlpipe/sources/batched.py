@@ -35,6 +35,7 @@ class Batched(Source):
         self.specs = {SOLE: spec} if spec else {}
         self.spaces = {SOLE: (vector.env.single_observation_space, vector.env.single_action_space)}
         self.is_dense, self.is_batched = not vector.resets_at_once, not vector.copies
+        self.assumes_next_step = not vector.declares_mode
         self._masked = spec if spec and spec.action_mask else None
         self._copy, self._seat = np.arange(self.count), np.zeros(self.count, int)
         self._none = np.zeros(self.count, bool)
@@ -128,7 +129,7 @@ class Batched(Source):
         return self._show(last, ended)
 
     def _count(self, outcome: Outcome, reward: np.ndarray, stepped: np.ndarray) -> np.ndarray:  # [B] each
-        """Add the step to the episodes, and truncate those that reach their limit. Returns all that the run has cut."""
+        """Add the step to the episodes, and truncate those that reach their limit. Returns which the run has cut."""
         self._returns, self._lengths = self._returns + reward, self._lengths + stepped
         if self._playing is None:
             return self._none if outcome.was_cut is None else outcome.was_cut
@@ -139,7 +140,7 @@ class Batched(Source):
     def _ended(
         self, outcome: Outcome, info: Mapping[str, Any], was_cut: np.ndarray, crashed: np.ndarray | None
     ) -> Episodes | None:
-        succeeded = successes(info) if self.specs else None
+        succeeded = successes(info, self.count) if self.specs else None
         self.tells_success |= succeeded is not None
         over = outcome.done if crashed is None else outcome.done | crashed
         if not np.count_nonzero(over):

@@ -45,7 +45,7 @@ def make_gym(config: EnvConfig, count: int, place: Place) -> VectorEnv:
         return native
     create, creator = creator_of(config)
     if _takes_count(creator):
-        create = functools.partial(_with, create, num_envs=count)
+        create = functools.partial(_with, create, config, count)
     make = maker_of(config, create, creator, place)
     # Only a copy shows whether it is batched. One that gets a thread must be made there, and is never batched.
     if isinstance(first := None if config.threaded else make(0), VectorEnv):
@@ -118,7 +118,10 @@ def is_told_count(config: EnvConfig) -> bool:
     if config.kind != "gym":
         return False
     with creating(config.name):
-        return _takes_count(creator_of(config)[1]) if config.target else _find(config).entry_point is None
+        creator = creator_of(config)[1] if config.target else None
+        if "num_envs" in config.kwargs and not is_envpool(creator):
+            return False
+        return _takes_count(creator) if config.target else _find(config).entry_point is None
 
 
 def loses_batching(config: EnvConfig) -> bool:
@@ -135,9 +138,18 @@ def _single(env: Any, config: EnvConfig) -> gymnasium.Env:
     return env
 
 
-def _with(create: Callable[..., Any], num_envs: int, **arguments: Any) -> Any:
-    """The check before a run has made `env.kwargs.num_envs` the runners' number of copies. Evaluations have theirs."""
-    return create(**arguments | {"num_envs": num_envs})
+def _with(create: Callable[..., Any], config: EnvConfig, count: int, **arguments: Any) -> Any:
+    """Make `count` copies, unless the user has fixed their number. EnvPool takes any, so it always gets `count`."""
+    if "num_envs" in arguments and not is_envpool(create):
+        return create(**arguments)
+    env = create(**arguments | {"num_envs": count})
+    if isinstance(env, VectorEnv) and (made := getattr(env, "num_envs", count)) != count:
+        env.close()
+        raise ConfigError(
+            f"{config.name} was asked for num_envs={count}, and made {made} copies.\n"
+            "Make as many as it is asked for, or fix the argument with +env.kwargs.num_envs=N."
+        )
+    return env
 
 
 def _takes_count(creator: Any) -> bool:
@@ -189,7 +201,7 @@ def _native(config: EnvConfig, count: int, place: Place) -> VectorEnv | None:
         with warnings.catch_warnings(action="ignore"):
             return gymnasium.make_vec(registration, num_envs, "vector_entry_point", **arguments)
 
-    make = maker_of(config, functools.partial(_with, create, num_envs=count), creator, place)
+    make = maker_of(config, functools.partial(_with, create, config, count), creator, place)
     if registration.entry_point is None or _wraps_batches(config):
         return make(0)
     if config.wrappers or config.action_mask in ("info", "method") or place.renders:

@@ -162,14 +162,21 @@ def numbers_of(info: Mapping[str, Any], keys: Iterable[str], counted: np.ndarray
                 values = values.reshape(len(counted), -1).mean(1) if values.ndim else np.full(len(counted), values)
             except (TypeError, ValueError) as error:
                 raise _not_a_number(key) from error
-            numbers[key] = counted & as_numpy(info.get(f"_{key}", True), bool), values
+            numbers[key] = counted & as_numpy(_givers_of(info, key), bool), values
     return numbers
 
 
-def successes(info: Mapping[str, Any]) -> np.ndarray | None:
+def _givers_of(info: Mapping[str, Any], key: str) -> Any:  # [B] bool
+    """Gymnasium marks the copies that gave a key under `_KEY`, beside that key in its own dict."""
+    parents, dot, leaf = ("", "", key) if key in info else key.rpartition(".")
+    return True if (givers := _look_up(info, f"{parents}{dot}_{leaf}")) is None else givers
+
+
+def successes(info: Mapping[str, Any], count: int) -> np.ndarray | None:
     """[B], if any copy spoke of success at this vector step. One that says nothing has not succeeded."""
-    key = _success_key(info)
-    return as_numpy(info[key], bool).ravel() & as_numpy(info.get(f"_{key}", True), bool) if key in info else None
+    if (key := _success_key(info)) not in info or (told := as_numpy(info[key], bool)).size != count:
+        return None  # one number for a whole batch is a rate, and says nothing of any one episode
+    return told.ravel() & as_numpy(_givers_of(info, key), bool)
 
 
 def _success_key(info: Mapping[str, Any]) -> str:

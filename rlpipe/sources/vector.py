@@ -1,17 +1,18 @@
 """Steps a Gymnasium vector environment, whichever way it resets and whichever library its arrays are of."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rlpipe.sources.arrays import as_numpy, converter_like
 from rlpipe.sources.faults import InterfaceError, MaskError, described, unpacked
 from rlpipe.sources.gym import copies_in, is_envpool
-from rlpipe.sources.reading import RAW, Codec
+from rlpipe.sources.reading import Codec
 from rlpipe.sources.threaded import ThreadedVectorEnv
 from rlpipe.spec.calls import Call
 from rlpipe.spec.errors import RunError, WorkerLost, describe
@@ -43,16 +44,17 @@ class Vector:
         self.copies = copies_in(env)  # none in a batched simulator
         self._codec, self._options = codec, {} if self.copies else options or {}  # single copies have theirs already
         self._calls_mask = calls_mask and not self.copies
+        self._action_masks = self.method("action_masks") if self._calls_mask else None
         # All vector environments of one class may share `metadata`, so an attribute comes first.
         declared = getattr(env.unwrapped, "autoreset_mode", None) or (env.metadata or {}).get("autoreset_mode")
-        self._is_declared, self._mode = declared is not None, _as_mode(declared, name)
+        self.declares_mode, self._mode = declared is not None, _as_mode(declared, name)
         self._none = self._was_done = np.zeros(self.count, bool)
         self._steps = 0
         self.info: Mapping[str, Any] = {}  # the newest
 
     @property
     def resets_at_once(self) -> bool:
-        """False if a copy that is done ignores its next action, and begins a new episode instead."""
+        """Whether a copy is reset within the step that ends its episode. Otherwise its next action resets it."""
         return self._mode != AutoresetMode.NEXT_STEP
 
     @property
@@ -80,7 +82,7 @@ class Vector:
             raise RunError(f"the environment {self.name} failed in reset with {describe(error)}") from error
 
     def step(self, action: Any, cut: np.ndarray | None = None, resting: np.ndarray | None = None) -> Outcome:
-        """`cut` [B] truncates these copies' episodes, if it `resets_on_request`. Nothing is asked of `resting` ones."""
+        """`cut` [B] truncates episodes, if it `resets_on_request`. The masks of `resting` copies are not checked."""
         self._steps += 1
         try:
             given = self.env.step(self._convert(self._codec.decode(action)))
@@ -129,10 +131,13 @@ class Vector:
             raise RunError(f"call_envs: {call.method} of {self.name} raised {describe(error)}") from error
 
     def method(self, name: str) -> Any:
-        """That of a batched simulator or of its outermost wrapper that has it, or None."""
+        """The method of a batched simulator, of one of its wrappers, or of all its single copies. None if none has it."""
         env: Any = self.env
         while not hasattr(env, name) and env is not env.unwrapped:
             env = env.env
+        is_gymnasiums = isinstance(env, SyncVectorEnv | AsyncVectorEnv) and not hasattr(env, name)
+        if is_gymnasiums and env.call("has_wrapper_attr", name)[0]:
+            return functools.partial(env.call, name)
         return getattr(env, name, None)
 
     def render_first(self) -> Any:
@@ -148,7 +153,9 @@ class Vector:
         return unpacked(self.env.reset(**arguments), "reset", self.name)
 
     def _read(self, raw: Any, info: Mapping[str, Any], terminated: np.ndarray, done: np.ndarray) -> Observation:
-        masks = self.method("action_masks")() if self._calls_mask else info.get(MASK)
+        if self._calls_mask and not self._action_masks:
+            raise MaskError("it has no action_masks().\nGive it that method, or change env.action_mask.")
+        masks = self._action_masks() if self._action_masks else info.get(MASK)
         return self._codec.checked(self._codec.batch(raw, self.count), masks, terminated, done)
 
     def _column(self, what: str, given: Any, dtype: type = bool) -> np.ndarray:  # [B]
@@ -165,7 +172,7 @@ class Vector:
         if self.copies:
             return
         was_done, self._was_done = self._was_done, outcome.done
-        went_on = not self._is_declared and (outcome.reward[was_done].any() or outcome.done[was_done].any())
+        went_on = not self.declares_mode and (outcome.reward[was_done].any() or outcome.done[was_done].any())
         if went_on or _FINAL_OBS[0] in outcome.info or _FINAL_OBS[1] in outcome.info:
             raise InterfaceError(
                 f"{self.name} resets a copy within the step that ends its episode, and does not say so.\n"
@@ -208,13 +215,25 @@ class Vector:
             return
         raw, info = self._reset(self._options | {"reset_mask": self._convert(done.copy())})
         new = self._read(raw, info, ~done, ~done)
-        others = [(new[name][~done], obs[name][~done]) for name in obs if name not in (RAW, MASK)]
-        if cut.any() and not all(np.array_equal(*pair) for pair in others):  # it has reset them all
-            cut, done = ~outcome.done, ~self._none
+        if not self._has_kept_others(obs, new, ~done):
+            if not cut.any():
+                raise InterfaceError(
+                    f"{self.name} was asked to reset some of its copies, and the others' observations have changed too."
+                    '\nObey options["reset_mask"] in `reset`, and give the other copies\' observations as they were.'
+                )
+            cut, done = ~outcome.done, ~self._none  # it can only reset all, and its own episodes may never need more
         outcome.last_obs, outcome.last_info, outcome.was_cut = _rows(obs, done), outcome.info, cut
         outcome.truncated, outcome.done = outcome.truncated | cut, done
         for name, part in obs.items():
             part[done] = new[name][done]
+
+    def _has_kept_others(self, before: Observation, after: Observation, others: np.ndarray) -> bool:  # [B] bool
+        if isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):  # they obey, though a wrapper may add noise
+            return True
+        numbers = [name for name, part in before.items() if name != MASK and part.dtype != object]
+        return all(
+            np.allclose(after[name][others], before[name][others], atol=1e-4, equal_nan=True) for name in numbers
+        )
 
     def _broken_mask(self, error: MaskError) -> RunError:
         return InterfaceError(

@@ -40,7 +40,7 @@ class Job:
 
     @property
     def spec(self) -> EnvSpec:
-        """That of a job with one policy."""
+        """The spaces of the only policy. It raises KeyError if there are several."""
         return self.specs[SOLE]
 
     @property

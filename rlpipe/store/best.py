@@ -31,7 +31,7 @@ class Champion:
         self.side = side
         self.results: Results | None = None  # one from before a resume has no episodes, until it plays again
         self.elo: float | None = None
-        self.earlier_mean = -math.inf  # it stands until then
+        self.earlier_mean = -math.inf  # its last known mean, which is used until it has played again
         self.is_saved = False
 
     @property

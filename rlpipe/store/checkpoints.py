@@ -43,7 +43,7 @@ class Checkpoint:
     mean: float | None = None  # of its evaluation, in the best one
     elo: float | None = None  # likewise, under self-play
     saved_format: int = FORMAT_VERSION  # of its file; what is here is always in the present one
-    sides: list[dict[str, Any]] = field(default_factory=list)  # in the best one, if several were chosen apart
+    sides: list[dict[str, Any]] = field(default_factory=list)  # in `best`: each side's policies, mean and counters
 
     @property
     def spec(self) -> EnvSpec:

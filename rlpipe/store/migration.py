@@ -56,6 +56,8 @@ def fill_in(config: Config) -> None:
         config[section] = copy.deepcopy(_LEFT_OUT[section]) | config[section]
     if env_id := config.get("env", {}).get("id"):
         config["env"]["id"] = env_id.removeprefix("rlpipe.envs.cartpole:")  # that module has moved
+    if config.get("env", {}).get("kind") == "pettingzoo" and not config["env"].get("self_play"):
+        config["env"].setdefault("teams", [["*"]])  # all agents' returns were summed
     if "advantage_learning" in config["algorithm"]:  # Q-learning
         config["algorithm"].setdefault("normalize_rewards", False)
     if "core_size" in config["algorithm"]:

@@ -37,8 +37,8 @@ _BASES = {
     "env.wrappers": _ENVIRONMENTS,
     "callbacks": ("rlpipe.Callback",),
 }
-_OUR_IDS = re.compile(r"rlpipe\.envs\.[a-z]\w*", re.ASCII)
-_ARGUMENTS = ("kwargs", "options", "wrappers", "callbacks", "core")  # what lies below these goes to the named code
+# What lies below these keys goes to the named code.
+_ARGUMENTS = ("kwargs", "options", "reset_options", "wrappers", "callbacks", "core")
 _ACTIVATIONS = ("relu", "tanh", "elu", "silu", "swish", "linear")  # RLlib may take other text for a class to import
 _THIS_MACHINE = re.compile(r"auto|unix://.*|(rediss?://([^/]*@)?)?(localhost|127\.0\.0\.1|\[::1\])(:\d+)?(/\d*)?")
 _HOMES = {"standard": "is part of Python's standard library", "installed": "is in an installed package"}
@@ -145,7 +145,7 @@ class _Check:
 
     def _check_code(self, place: _Place, name: str) -> None:
         module, key = _module(place, name), _key(place)
-        if self._is_allowed(module) or (_OUR_IDS.fullmatch(module) if key == "env.id" else LOCAL in name):
+        if self._is_allowed(module) or (key != "env.id" and LOCAL in name):
             return
         if self.trusts_nothing and module.partition(".")[0] != "rlpipe":
             raise self._refusal(place, name, "is not part of rlpipe")

@@ -282,3 +282,36 @@ def test_an_export_is_the_agents_policy_and_takes_no_global_state(run, agent, la
     assert [given.name for given in session.get_inputs()] == ["obs"] and module.observation_space.shape == (lamps,)
     assert session.run(None, {"obs": obs})[0].tolist() == expected
     assert module.forward_inference({"obs": torch.tensor(obs)})["actions"].tolist() == expected
+
+
+def test_a_ppo_whose_module_knows_no_global_state_plays_without_one(monkeypatch):
+    class Blind(rlpipe.PPO):
+        def decide(self, module, inputs):
+            inputs.obs[STATE] = 0 * inputs.obs[STATE] if STATE in inputs.obs else None
+            return super().decide(module, inputs)
+
+    def reads_state(*overrides):
+        values, choices = compose(["algorithm=ppo", "cluster=inline", "logger=none", *game("Blindfold"), *overrides])
+        return prepare(values, choices, pytest.fail).config.env.global_state
+
+    monkeypatch.setattr(rlpipe, "Blind", Blind, raising=False)
+    assert reads_state() and not reads_state("algorithm._target_=rlpipe.Blind")
+
+
+def test_with_no_lag_allowed_no_runner_begins_a_round_before_all_policies_have_trained():
+    class Eager(InlineRunners):
+        """As on Ray, a fragment is begun as soon as there is room for it."""
+
+        def receive(self, timeout, current, room):
+            begun = vars(self).setdefault("begun", [])
+            while len(begun) < min(2, room):
+                begun.append(super().receive(timeout, current, room))
+            return begun.pop(0)
+
+    settings = ["algorithm=ppo", "cluster=inline", "logger=none", "algorithm.max_policy_lag=0", "stop.env_steps=2000"]
+    job = prepare(*compose([*settings, *TAG]), lambda message: None)
+    loop, counts = LearnerLoop(job, Eager(job)), {}
+    while not counts.get("stopped"):
+        progress = loop.advance(1)
+        counts |= progress.tally.counts | {"stopped": progress.stop_reason}
+    assert "learners/num_stale_fragments" not in counts

@@ -313,3 +313,9 @@ def test_no_file_of_the_users_is_replaced_and_placeholders_are_never_started():
     dry_run("cluster=aws")
     with pytest.raises(ConfigError, match="made up launch.bucket"):
         main(["up", "out", "--yes"])
+
+
+def test_the_rehearsal_settles_a_game_as_the_cluster_will(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    dry_run("cluster=aws", "env=pettingzoo", "env._target_=tiny_games.Tag", "evaluation.opponent=tiny_games.cheat")
+    assert "evaluation.opponent=tiny_games.cheat" in capsys.readouterr().out

@@ -21,6 +21,7 @@ from rlpipe.algorithms.modules import algorithms_of, fresh_weights
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
 from rlpipe.runtime.evaluators import make_evaluator
+from rlpipe.sources.info import numbers_of, successes
 from rlpipe.spec.reports import Counters, EvaluationRequest, Snapshot
 from rlpipe.spec.targets import Given
 
@@ -65,6 +66,11 @@ class Clocks(VectorEnv):
             info |= {"final_obs": self.to(self.x.copy())} if self.has_final else {}
             self._restart(self.done)
         return self.to(self.x), self.to(reward), self.to(self.done & is_even), self.to(self.done & ~is_even), info
+
+
+class ResetsAll(Clocks):
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
 
 
 class Clock(gymnasium.Env):
@@ -184,11 +190,7 @@ def test_episodes_of_one_length_stop_ending_together_where_copies_can_be_reset_a
 
 
 def test_a_simulator_that_can_only_reset_all_its_copies_keeps_its_true_transitions():
-    class Together(Clocks):
-        def reset(self, *, seed=None, options=None):
-            return super().reset()
-
-    runner = EnvRunner(job_for(Together, copies=20, mode=DISABLED, lengths=(10,)), 0)
+    runner = EnvRunner(job_for(ResetsAll, copies=20, mode=DISABLED, lengths=(10,)), 0)
     fragments = [runner.sample() for _ in range(6)]
     steps_in(fragments, (10,))
     assert [total for fragment in fragments for total in fragment.tally.returns].count(55) > 60
@@ -299,3 +301,42 @@ def test_envpool_trains_as_it_is_on_ray_and_its_seed_picks_the_episodes():
 
     assert json.loads(Path("run/summary.json").read_text())["score"]["mean"] > 400
     assert returns(0) == returns(0) != returns(1)
+
+
+@pytest.mark.parametrize(
+    ("target", "overrides", "message"),
+    [
+        (lambda num_envs: ResetsAll(num_envs, DISABLED), [], "the others' observations have changed too"),
+        (lambda num_envs: Clocks(2 * num_envs), [], "was asked for num_envs=2, and made 4 copies"),
+        (Clocks, ["env.action_mask=method"], r"it has no action_masks\(\)"),
+    ],
+)
+def test_a_simulator_that_does_not_do_as_it_is_asked_is_refused(target, overrides, message):
+    with pytest.raises(rlpipe.ConfigError, match=message):
+        job_of(target, *overrides)
+
+
+def test_a_number_of_copies_among_the_arguments_holds_everywhere():
+    def only_six(num_envs):
+        assert num_envs == 6
+        return Clocks(num_envs)
+
+    job = job_of(only_six, "+env.kwargs.num_envs=6")
+    assert make_evaluator(algorithms_of(job), job.config.env, job.config.evaluation).source.count == 6
+
+
+def test_the_masks_of_gymnasiums_own_copies_are_obeyed():
+    class Masked(Clock):
+        def action_masks(self):
+            return np.array([self.t % 2, 1 - self.t % 2])
+
+    job = job_of(lambda: SyncVectorEnv([lambda i=i: Masked(i) for i in range(3)]), "env.action_mask=method")
+    fragment = EnvRunner(job, 0).sample()
+    assert (fragment.action == 1 - fragment.obs["obs"][..., 2] % 2)[~fragment.final].all()
+
+
+def test_info_counts_only_for_the_copies_that_gave_it():
+    info = {"episode": {"r": np.array([7.0, 0.0]), "_r": np.array([True, False])}, "success": 0.1}
+    given, values = numbers_of(info, ["episode.r"], np.ones(2, bool))["episode.r"]
+    assert values[given].tolist() == [7]
+    assert successes(info, 2) is None
