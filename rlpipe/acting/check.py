@@ -3,11 +3,9 @@
 import contextlib
 import dataclasses
 import math
-import random
 import re
-import sys
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +13,7 @@ import numpy as np
 import psutil
 
 from rlpipe.acting.driver import Driver, Observer
+from rlpipe.acting.interference import are_equal, is_disturbed, trace_of
 from rlpipe.acting.players import RandomPlayer
 from rlpipe.sources.base import Source
 from rlpipe.sources.bounds import needs_float64
@@ -27,17 +26,16 @@ from rlpipe.sources.spaces import unusable_leaves
 from rlpipe.sources.wrappers import running_statistics_in
 from rlpipe.spec.config import EnvConfig
 from rlpipe.spec.errors import ConfigError, RunError
-from rlpipe.spec.job import Stream, derive_seed, seed_global_generators
+from rlpipe.spec.job import Stream, derive_seed
 from rlpipe.spec.lineup import Lineup
 from rlpipe.spec.spaces import EnvSpec
-from rlpipe.spec.turns import Step, Turns
+from rlpipe.spec.turns import Step
 
 _FEWEST_STEPS = 3  # several, since the first may connect or compile
 _BATCH_STEPS, _BATCH_S = 2200, 2.0  # enough to reach the usual time limit of 1,000 steps
 _GAME_STEPS, _GAME_S = 5000, 10.0
 _EPISODES_OF_TWO, _EPISODES_OF_MORE, _EPISODES_OF_A_TEAM = 40, 200, 20
 _COMPARED_STEPS, _COMPARING_S = 16, 0.5  # for each of the traces that show whether copies share state
-_CONFIRMATIONS = 8  # rounds in which it must show, since an unseeded environment may repeat itself by chance
 _HEAVY_BYTES = 50e6
 _MOST_AGENTS = 10_000  # at once, in a game that does not list them
 _WRONG_METHODS = (  # what an exception says if the environment lacks a method or takes other arguments, and the cure
@@ -203,8 +201,8 @@ def _shows_teams(returns: np.ndarray, seats: int) -> bool:  # [episodes, seats]
 def _try_second_copy(first: Source, config: EnvConfig, found: Findings, compares: bool) -> Iterator[Findings | None]:
     """Weigh a second copy, and see whether the first one plays the same episodes while the second is stepped too."""
     steps = int(np.clip(_COMPARING_S / max(found.step_s, 1e-9), _FEWEST_STEPS, _COMPARED_STEPS)) * compares
-    alone = yield from _trace(first, None, steps)
-    repeats = compares and alone is not None and _are_equal(alone, (yield from _trace(first, None, steps)))
+    alone = yield from trace_of(first, None, steps)
+    repeats = compares and alone is not None and are_equal(alone, (yield from trace_of(first, None, steps)))
     before = _memory()
     yield dataclasses.replace(found, only_one="a second copy does not open while the first is") if compares else None
     try:
@@ -219,60 +217,9 @@ def _try_second_copy(first: Source, config: EnvConfig, found: Findings, compares
         found.bytes_per_copy = grown if (grown := _memory() - before) > _HEAVY_BYTES else 0
         if compares and _innermost(first) is _innermost(second):
             found.only_one = "it is the same object each time that it is made"
-        elif repeats and (yield from _is_disturbed(first, second, alone, steps)):
+        elif repeats and (yield from is_disturbed(first, second, alone, steps)):
             found.only_one = "its copies interfere: one plays differently while another is stepped"
         yield None
-
-
-def _is_disturbed(first: Source, second: Source, alone: list[np.ndarray], steps: int) -> Generator[None, None, bool]:
-    for _ in range(_CONFIRMATIONS):
-        if _are_equal(alone, (yield from _trace(first, second, steps))):
-            return False
-        if not _are_equal(alone, (yield from _trace(first, None, steps))):  # it changes by itself
-            return False
-    return True
-
-
-class _Trace(Observer):
-    def __init__(self) -> None:
-        self.arrays: list[np.ndarray] = []
-
-    def acted(self, turns: Turns, action: Any) -> None:
-        self.arrays += [*turns.obs.values(), turns.reward, turns.done]
-
-
-def _trace(source: Source, other: Source | None, steps: int) -> Generator[None, None, Any]:
-    """Returns what seeded random play has seen, or None if the environment raised."""
-    trace = _Trace()
-    playing = Driver(source, RandomPlayer(source, np.random.default_rng(0)), [trace]).play(0)
-    disturbing = other and Driver(other, RandomPlayer(other, np.random.default_rng(1))).play(1)
-    with _generators_kept():
-        seed_global_generators(0)
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(0)
-        try:
-            for _ in zip(range(steps), playing, strict=False):
-                # Copies may share the global generators, and the other may crash for reasons of its own.
-                with _generators_kept(), contextlib.suppress(RunError):
-                    next(disturbing or iter(()), None)
-                yield None
-        except RunError:
-            return None
-    return trace.arrays
-
-
-def _are_equal(first: list[np.ndarray], second: list[np.ndarray] | None) -> bool:
-    return second is not None and len(first) == len(second) and all(map(np.array_equal, first, second))
-
-
-@contextlib.contextmanager
-def _generators_kept() -> Iterator[None]:
-    with contextlib.ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())
-        if torch := sys.modules.get("torch"):
-            restore.callback(torch.set_rng_state, torch.get_rng_state())
-        yield
 
 
 def _innermost(source: Source) -> Any:

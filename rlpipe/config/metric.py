@@ -55,7 +55,7 @@ def _episodes_without(key: str, env: EnvConfig) -> int:
     search, deadline = _Search(key), time.monotonic() + _MOST_SECONDS
     # A fault of the environment is left to the run, which has its own remedies.
     with contextlib.suppress(RunError), contextlib.closing(open_source(env, 1)) as source:
-        for _ in Driver(source, RandomPlayer(source, np.random.default_rng(0)), [search]).play(0):
+        for _ in Driver(source, RandomPlayer(source, np.random.default_rng(1)), [search]).play(0):
             if search.has_key or (key == SUCCESS and source.tells_success):
                 break
             if search.episodes >= _MOST_EPISODES or time.monotonic() > deadline:

@@ -131,7 +131,7 @@ class Vector:
             raise RunError(f"call_envs: {call.method} of {self.name} raised {describe(error)}") from error
 
     def method(self, name: str) -> Any:
-        """The method of a batched simulator, of one of its wrappers, or of all its single copies. None if none has it."""
+        """The method of a batched simulator, of one of its wrappers or of all its single copies, if any has it."""
         env: Any = self.env
         while not hasattr(env, name) and env is not env.unwrapped:
             env = env.env
