@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +20,23 @@ _SPEAKER, _SPREAD, _TAG = (
 _WEATHER = ["env=pettingzoo", "env._target_=benchmarks.simulator_tasks.Weather"]
 _PPO, _BLIND = ["algorithm=ppo"], ["algorithm=ppo", "env.global_state=false"]
 _FIVE_MINUTES = ["stop.env_steps=null", "stop.time_s=300"]
+_SPEAKER, _SPREAD = [*_SPEAKER, *_FIVE_MINUTES, "stop.eval_return=-18"], [*_SPREAD, "cluster=inline"]
 _FIRST_POLICY = 50_000  # env steps, at which a game is first evaluated
 # The page, the task, the algorithm, the budget, and the overrides.
 ROWS = {
     "points_apex": ("batched.md", "Points, 4,096 copies", "Ape-X", "1M steps", _POINTS),
     "points_ppo": ("batched.md", "Points, 4,096 copies", "PPO", "1M steps", [*_PPO, *_POINTS]),
-    "cheetah": ("batched.md", "EnvPool's HalfCheetah, 32 copies", "PPO", "300 s", [*_PPO, *_CHEETAH, *_FIVE_MINUTES]),
-    "speaker_ppo": ("agents.md", "simple_speaker_listener", "PPO", "1M steps", [*_PPO, *_SPEAKER]),
-    "speaker_apex": ("agents.md", "simple_speaker_listener", "Ape-X", "300 s", [*_SPEAKER, *_FIVE_MINUTES]),
-    "spread": ("agents.md", "simple_spread", "PPO", "1M steps", [*_PPO, *_SPREAD]),
-    "spread_blind": ("agents.md", "simple_spread", "PPO without the state", "1M steps", [*_BLIND, *_SPREAD]),
+    "cheetah": (
+        "batched.md",
+        "EnvPool's HalfCheetah, 32 copies",
+        "PPO",
+        "Up to 3,300, or 300 s",
+        [*_PPO, *_CHEETAH, *_FIVE_MINUTES, "stop.eval_return=3300"],
+    ),
+    "speaker_ppo": ("agents.md", "simple_speaker_listener", "PPO", "Up to -18, or 300 s", [*_PPO, *_SPEAKER]),
+    "speaker_apex": ("agents.md", "simple_speaker_listener", "Ape-X", "Up to -18, or 300 s", _SPEAKER),
+    "spread": ("agents.md", "simple_spread", "PPO", "1M steps, inline", [*_PPO, *_SPREAD]),
+    "spread_blind": ("agents.md", "simple_spread", "PPO without the state", "1M steps, inline", [*_BLIND, *_SPREAD]),
     "weather": ("agents.md", "Weather", "PPO", "200k steps", [*_PPO, *_WEATHER, "stop.env_steps=2e5"]),
     "weather_blind": (
         "agents.md",
@@ -47,7 +56,9 @@ def _train(name: str, seed: int, overrides: list[str]) -> tuple[Path, dict[str, 
 
 def run_tag(seed: int) -> dict[str, Any]:
     """Each side's first and best policies, against random players and against the other side's best policy."""
-    run_dir, run = _train("tag", seed, [*_TAG, f"checkpoint.snapshot_every_env_steps={_FIRST_POLICY}"])
+    run_dir, run = _train(
+        "tag", seed, [*_TAG, "stop.env_steps=5e5", f"checkpoint.snapshot_every_env_steps={_FIRST_POLICY}"]
+    )
     for against, opponent in (("random", "null"), ("best", run_dir)):
         for which, checkpoint in (("first", _FIRST_POLICY), ("best", "best")):
             options = ["--json", "--episodes=600", f"--checkpoint={checkpoint}", f"evaluation.opponent={opponent}"]
@@ -93,15 +104,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="+", choices=[*ROWS, "tag", "collecting"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    args, results = parser.parse_args(), load("simulators") or {}
+    args = parser.parse_args()
     for name in args.rows:
         if name == "collecting":
-            results[name] = {"Ape-X": collecting_rate(_POINTS), "PPO": collecting_rate([*_PPO, *_POINTS])}
-        for seed in args.seeds if name != "collecting" else []:
-            run = run_tag(seed) if name == "tag" else _train(name, seed, ROWS[name][-1])[1]
-            results.setdefault(name, {})[str(seed)] = run
-        save("simulators", results)
-    redraw(results)
+            found = {"Ape-X": collecting_rate(_POINTS), "PPO": collecting_rate([*_PPO, *_POINTS])}
+        else:
+            run = run_tag if name == "tag" else lambda seed, name=name: _train(name, seed, ROWS[name][-1])[1]
+            is_inline = name != "tag" and "cluster=inline" in ROWS[name][-1]  # such a run takes one core
+            with ThreadPoolExecutor(os.cpu_count() if is_inline else 1) as pool:
+                found = dict(zip(map(str, args.seeds), pool.map(run, args.seeds), strict=True))
+        results = load("simulators") or {}
+        save("simulators", results | {name: results.get(name, {}) | found})
+    redraw(load("simulators") or {})
 
 
 if __name__ == "__main__":
