@@ -16,9 +16,13 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 
 
+def new_run_dir(name: str) -> Path:
+    return ROOT / "outputs" / "benchmarks" / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
+
+
 def train(name: str, overrides: list[str]) -> tuple[Path, float]:
     """Run `rlpipe` as a user would. Returns the run's folder, and the seconds from the command's start to its end."""
-    run_dir = ROOT / "outputs" / "benchmarks" / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
+    run_dir = new_run_dir(name)
     start = time.perf_counter()
     subprocess.run([sys.executable, "-m", "rlpipe", *overrides, f"run_dir={run_dir}"], check=True, cwd=ROOT)
     return run_dir, time.perf_counter() - start
@@ -75,10 +79,13 @@ def load(name: str) -> dict[str, Any] | None:
     return json.loads(path.read_text()) if path.exists() else None
 
 
+def markdown(rows: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
+
+
 def replace_table(page: str, name: str, rows: list[list[str]]) -> None:
     """Rewrite the table between a docs page's two `<!-- name -->` lines."""
     path, mark = ROOT / "docs" / page, f"<!-- {name} -->\n"
     before, _, after = path.read_text().split(mark)
-    lines = [f"| {' | '.join(row)} |\n" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:])]
-    path.write_text(mark.join([before, "".join(lines), after]))
-    print(*lines, sep="")
+    path.write_text(mark.join([before, markdown(rows), after]))
+    print(markdown(rows))

@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any
 
 from common import in_process, read_rows, replace_table, train
-from throughput import TIME, measure_ours
+from workloads import TIME, measure_ours
 
 _PONG = ["env=atari", "env.game=pong"]
 _RUNNERS = (1, 2, 4, 8, 16)
