@@ -1,5 +1,6 @@
 """The on-policy feed: a bounded queue of fragments, read in rounds of shuffled minibatches."""
 
+import math
 from collections import deque
 from typing import Any
 
@@ -32,7 +33,7 @@ class RolloutQueue:
         self._view = view
         self._round: Steps | Rollouts
         self._turns: deque[Steps | Rollouts] = deque()  # the epoch's remaining minibatches
-        self._epochs_left = 0
+        self._orders: list[np.ndarray] = []  # the rows of each epoch that has yet to begin
         self._oldest_version = 0
 
     @property
@@ -50,7 +51,7 @@ class RolloutQueue:
         return (self._max_lag + 1) * self._round_size - len(self._waiting)
 
     def status(self) -> list[float]:
-        return [bool(self._turns or self._epochs_left) or len(self._waiting) >= self._round_size]
+        return [bool(self._turns or self._orders) or len(self._waiting) >= self._round_size]
 
     def may_train(self, statuses: list[list[float]]) -> bool:
         return all(ready for (ready,) in statuses)
@@ -67,19 +68,23 @@ class RolloutQueue:
         return True
 
     def sample(self) -> Sample:
-        begins = not (self._turns or self._epochs_left)
+        begins = not (self._turns or self._orders)
         if begins:
             fragments, self._waiting = self._waiting[: self._round_size], self._waiting[self._round_size :]
-            self._round, self._epochs_left = self._view.of(fragments), self._epochs
+            self._round = self._view.of(fragments)
+            self._orders = self._shuffle()
         if not self._turns:
-            # Learners update in step, so each makes the same number of minibatches, however few its steps.
-            count = self._round.size
-            order = np.resize(self._rng.permutation(count), max(count, self._minibatches))
-            self._turns.extend(self._round.split(order, self._minibatches))
-            self._epochs_left -= 1
+            self._turns.extend(self._round.split(self._orders.pop(0), self._minibatches))
         batch = self._turns.popleft()
         size = batch.size
         return Sample(np.arange(size), np.ones(size, np.float32), batch, self._round if begins else None)
+
+    def _shuffle(self) -> list[np.ndarray]:
+        """The epochs are cut from permutations laid end to end, so no row is used twice before all are used once."""
+        count, length = self._round.size, self._round.epoch_length(self._minibatches)
+        needed = self._epochs * length
+        rows = np.concatenate([self._rng.permutation(count) for _ in range(math.ceil(needed / count))])
+        return np.split(rows[:needed], self._epochs)
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         """Every step is trained on equally often."""
@@ -89,7 +94,7 @@ class RolloutQueue:
 
     def forget(self, newest: int, version: int) -> None:
         """A fragment's returns and advantages rest on the values of the weights that made it."""
-        self._waiting, self._oldest_version, self._epochs_left = [], version, 0
+        self._waiting, self._oldest_version, self._orders = [], version, []
         self._turns.clear()
 
     def save(self, store: Store | None) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from torch import Tensor
 from rlpipe.spec.fragment import Fragment
 from rlpipe.spec.trees import map_tensors, node
 
+_SIZE_BITS = 5  # significant ones in a minibatch's size, which is then at most 3% from an even split
+
 
 @node
 @dataclass(frozen=True)
@@ -44,6 +46,15 @@ class Steps:
     @property
     def env_steps(self) -> int:
         return len(self.action)
+
+    def epoch_length(self, minibatches: int) -> int:
+        """The rows in an epoch of equal minibatches.
+
+        The number of steps differs from round to round, and an update is recorded for each size of minibatch, so the
+        size is rounded. It is at least 1, since all learners must make the same number of updates.
+        """
+        unit = 2 ** max(0, (self.size // minibatches).bit_length() - _SIZE_BITS)
+        return minibatches * unit * max(1, round(self.size / minibatches / unit))
 
     def split(self, order: np.ndarray, count: int) -> list["Steps"]:
         """The rows in `order`, as `count` batches that are views of one copy."""
@@ -118,6 +129,10 @@ class Rollouts:
 
     def steps(self) -> Steps:
         return map_tensors(lambda x: x[~self.final], Steps(self.obs, self.action, self.notes))
+
+    def epoch_length(self, minibatches: int) -> int:
+        """The environments in an epoch. Every round has as many, so its minibatches have at most two sizes."""
+        return max(self.size, minibatches)
 
     def split(self, order: np.ndarray, count: int) -> list["Rollouts"]:
         """The environments in `order`, as `count` batches."""

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import numpy as np
@@ -133,6 +134,33 @@ def test_each_epoch_trains_once_on_every_step_and_on_no_final_row():
         assert seen == [[episode, step] for episode in range(4) for step in range(3)]
         assert [sample.whole_round is not None for sample in samples] == [epoch == 0, False, False]
     assert not queue.may_train([queue.status()])
+
+
+def minibatches_of_a_round(fragment, steps, minibatches, epochs):
+    """The rows in each, from a fragment of 2,048 numbered rows, of which the first `steps` are not final."""
+    number = np.arange(2048).reshape(-1, 1)
+    queue = RolloutQueue(fragments=1, minibatches=minibatches, epochs=epochs, max_lag=0, seed=steps)
+    queue.add(dataclasses.replace(fragment, obs={}, notes={}, action=number, final=number >= steps), lag=0)
+    batches = []
+    while queue.may_train([queue.status()]):
+        batches.append(queue.sample().batch.action.numpy())
+    return batches
+
+
+def test_minibatches_keep_to_a_few_sizes_while_the_number_of_steps_drifts():
+    fragment, sizes = EnvRunner(make_job(algorithm=PPO), 0).sample(), set()
+    for steps in range(1920, 2049):  # episodes of 15 steps or more
+        batches = minibatches_of_a_round(fragment, steps, minibatches=8, epochs=4)
+        uses = np.bincount(np.concatenate(batches))
+        assert (len(batches), len(uses)) == (32, steps)
+        assert set(uses) in ({4}, {3, 4}, {4, 5}) and uses.mean() == pytest.approx(4, rel=0.02)
+        sizes |= set(map(len, batches))
+    assert sizes == {240, 248, 256}
+
+
+def test_a_learner_with_hardly_any_steps_makes_as_many_updates_as_the_others():
+    batches = minibatches_of_a_round(EnvRunner(make_job(algorithm=PPO), 0).sample(), 3, minibatches=8, epochs=3)
+    assert list(map(len, batches)) == [1] * 24 and np.bincount(np.concatenate(batches)).tolist() == [8, 8, 8]
 
 
 def test_the_queue_is_bounded_and_refuses_a_fragment_that_would_be_too_old_at_its_turn():
