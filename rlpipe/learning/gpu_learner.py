@@ -1,7 +1,6 @@
 """Updates on a GPU that the host never waits for: it launches the next while the device works on the last."""
 
 import functools
-import math
 import warnings
 from collections import deque
 from collections.abc import Callable
@@ -37,12 +36,17 @@ class _Pending:
 
 
 class GpuLearner(RecordingLearner):
-    most_shapes, eager_updates_to_replace = 1, math.inf  # a graph keeps all of its activations' memory
+    most_shapes, eager_updates_to_replace = 4, 200  # an on-policy run has two or three sizes of minibatch at a time
 
     def __init__(self, *arguments: Any, graphs: bool = True) -> None:
         super().__init__(*arguments, records=graphs)
         self._copier, self._stream = self._new_stream(), self._new_stream()
         self._pending: deque[_Pending] = deque()
+        self._pool: Any = None
+
+    @property
+    def has_graph(self) -> bool:
+        return self._tracer.is_trusted and bool(self._recordings)
 
     def submit(self, sample: Sample, tally: metrics.Tally) -> list[Priorities]:
         return self.stage(sample)(tally)
@@ -120,10 +124,13 @@ class GpuLearner(RecordingLearner):
     def _record_update(self, batch: Batch, weights: Tensor) -> Recording:
         self._check_that_it_never_waits(batch, weights)
         graph, recorded = torch.cuda.CUDAGraph(), map_tensors(Tensor.clone, (batch, weights))
+        # The graphs share their activations' memory, so a replay overwrites the results of the others. That is safe,
+        # since one stream runs the updates in turn, and each has used its loss and gradients before the next begins.
+        self._pool = torch.cuda.graph_pool_handle() if self._pool is None else self._pool
         self._stream.wait_stream(torch.cuda.current_stream())
         with (
             torch.cuda.stream(torch.cuda.current_stream()),  # a capture that fails does not restore it
-            torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
+            torch.cuda.graph(graph, self._pool, stream=self._stream, capture_error_mode="thread_local"),
         ):
             loss = map_tensors(Tensor.detach, self._eager(*recorded))
         grads, places = [parameter.grad for parameter in self._parameters], tensors_of(recorded)
@@ -139,6 +146,7 @@ class GpuLearner(RecordingLearner):
 
     def _check_that_it_never_waits(self, batch: Batch, weights: Tensor) -> None:
         """A capture that fails half-way may leave the device's generator unusable."""
+        mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
             torch.cuda.set_sync_debug_mode("error")
         try:
@@ -148,4 +156,4 @@ class GpuLearner(RecordingLearner):
         except RuntimeError as error:
             raise Untraceable(f"it waits for the GPU: {describe(error)}") from error
         finally:
-            torch.cuda.set_sync_debug_mode("default")
+            torch.cuda.set_sync_debug_mode(mode)
