@@ -156,8 +156,13 @@ class _Image(nn.Module):
         x = x.contiguous()
         if not self.halve:
             return x
-        x = x if x.is_cpu else x.float()  # only the CPU has a kernel for bytes
-        return F.interpolate(x.permute(0, 3, 1, 2), self.sides, mode="bilinear").permute(0, 2, 3, 1)
+        x = x.permute(0, 3, 1, 2)
+        if x.is_cpu or x.dtype != torch.uint8:
+            return F.interpolate(x if x.is_cpu else x.float(), self.sides, mode="bilinear").permute(0, 2, 3, 1)
+        # Only the CPU has a kernel for bytes. It resizes the rows and then the columns, and rounds after each.
+        for sides in ((x.shape[2], self.sides[1]), self.sides):
+            x = F.interpolate(x.float(), sides, mode="bilinear").add_(0.5).floor_()
+        return x.byte().permute(0, 2, 3, 1)
 
 
 class Encoder(Calibrated):
