@@ -18,6 +18,7 @@ from rlpipe.algorithms.r2d2 import R2D2, R2D2Settings, RecurrentQ
 from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.layers import Dense, ValueHead
 from rlpipe.networks.novelty import Cells, EpisodicNovelty, LifelongNovelty
+from rlpipe.networks.transfers import LateDownloads, upload
 from rlpipe.ops.losses import sequence_priority
 from rlpipe.replay.sequences import Sequences
 from rlpipe.spec.config import Count, Fraction, NetworkConfig, Positive
@@ -103,7 +104,7 @@ class Agent57(R2D2):
 
     def __init__(self, settings: Agent57Settings, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)
-        self._episodes = _Episodes()
+        self._episodes, self._logged = _Episodes(), LateDownloads()
 
     def make_module(self) -> FamilyQ:
         return FamilyQ(self.settings, self.spec, self.network)
@@ -167,18 +168,23 @@ class Agent57(R2D2):
     def take_in(self, module: FamilyQ, rows: Arrays) -> Arrays:  # type: ignore[override]
         is_padding = rows["first"] & rows["final"]  # such a row's notes are leftovers
         rows = {name: column[~is_padding] for name, column in rows.items()}  # [N] each
-        cell, episodic = (torch.tensor(rows[name], device=module.place.device) for name in ("cell", "episodic"))
+        device = module.place.device  # a GPU has updates queued, so nothing here may wait for it
+        cell, episodic = upload(rows["cell"], device), upload(rows["episodic"], device)
         if len(cell):
             module.lifelong.record(cell)
         policy, returns = rows["policy"][rows["final"]], rows["return"][rows["final"]]  # of the episodes that ended
-        large = module.get_buffer("reward_limit").item() / self.outlier_factor
-        if ((rows["reward"] > 0) & (rows["reward"] <= large)).any():  # a prize that recurs
-            module.reward_weight.copy_((module.reward_unit / large).clamp(max=1))
+        if len(prizes := rows["reward"][rows["reward"] > 0]):
+            large = module.get_buffer("reward_limit") / self.outlier_factor
+            has_recurred = large >= float(prizes.min())
+            module.reward_weight.copy_(
+                (module.reward_unit / large).clamp(max=1).where(has_recurred, module.reward_weight)
+            )
         if len(policy):
             least = _LEAST_DEVIATION * module.reward_unit / module.reward_weight
-            module.bandit.record(torch.from_numpy(policy), torch.from_numpy(returns), least)
-        bonus = self.bonus(module, cell, episodic).cpu().numpy()[~rows["first"]]  # no step leads to a first row
-        logged = {"bonus": bonus, "cells": module.lifelong.visits.count_nonzero()[None].cpu().numpy()}
+            module.bandit.record(upload(policy, device), upload(returns, device), least)
+        stepped_to = upload(np.flatnonzero(~rows["first"]), device)  # no step leads to a first row
+        bonus = self.bonus(module, cell, episodic)[stepped_to]
+        logged = self._logged.exchange({"bonus": bonus, "cells": module.lifelong.visits.count_nonzero()[None]})
         for j in range(self.settings.num_policies):
             logged |= {f"policy/{j}/share": policy == j, f"policy/{j}/episode_return_mean": returns[policy == j]}
         return logged
@@ -236,7 +242,7 @@ class Agent57(R2D2):
         return target - q
 
     def _first_errors(self, module: FamilyQ, rows: Mapping[str, Tensor]) -> Tensor:  # type: ignore[override]
-        rows = {name: x.to(module.place.device) for name, x in rows.items()}
+        rows = {name: upload(x, module.place.device) for name, x in rows.items()}
         errors = self.td_errors(module, rows["values"], rows["values"], rows["family_greedy"], rows)
         return self._error_size(module, errors).cpu()
 
