@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rlpipe.api.interrupts import Interrupted, Interrupts
+from rlpipe.compat.gpu_probe import usable_gpus
 from rlpipe.config.compose import key_of
 from rlpipe.runtime.ray.connect import connect
 from rlpipe.spec import resources
@@ -111,7 +112,7 @@ def _run_on_ray(sweep: Sweep, trials: SweepTrials, samples: list[Job], grace: in
     if any(map(resources.num_gpus, clusters)):
         import torch
 
-        num_gpus = torch.cuda.device_count()  # a trial waits in Tune until its share of them is free
+        num_gpus, _ = usable_gpus(torch.cuda.device_count())  # a trial waits in Tune until its share of them is free
     with connect(samples[0], concurrency * max(map(resources.num_processes, clusters)), num_gpus):
         import ray
 

@@ -3,6 +3,7 @@
 import resource
 from collections.abc import Callable
 
+from rlpipe.compat.gpu_probe import usable_gpus
 from rlpipe.config import machine
 from rlpipe.runtime.ray.connect import check_reachable
 from rlpipe.spec.config import ClusterConfig
@@ -43,14 +44,20 @@ def check_gpus(cluster: ClusterConfig, warn: Callable[[str], None]) -> None:
 
     if cluster.address:
         return
-    found = torch.cuda.device_count()
-    if not num_gpus(cluster) and (found or machine.has_nvidia_gpu()):
+    found, needed = torch.cuda.device_count(), num_gpus(cluster)
+    if not needed and (found or machine.has_nvidia_gpu()):
         cure = "Use cluster=gpu" if found else f"torch {torch.__version__} cannot use it: install a CUDA build"
         warn(f"this machine's GPU stays idle, and the run trains on the CPU. {cure}. CUDA_VISIBLE_DEVICES= hides it.")
-    if num_gpus(cluster) > found:
+    if needed > found:
         raise ConfigError(
-            f"this run needs {num_gpus(cluster)} GPU(s) ({cluster.num_learners} learners x "
+            f"this run needs {needed} GPU(s) ({cluster.num_learners} learners x "
             f"{cluster.num_gpus_per_learner:g}, {cluster.num_env_runners} env runners x "
             f"{cluster.num_gpus_per_env_runner:g}) and torch finds {found}.\n"
             "Use cluster=local, or lower cluster.num_gpus_per_learner or cluster.num_gpus_per_env_runner."
+        )
+    usable, cause = usable_gpus(needed)
+    if usable < needed:
+        raise ConfigError(
+            f"torch {torch.__version__} finds GPU {usable}, and cannot run a kernel on it: {cause}\n"
+            "Install a build of torch that suits this card and its driver, or hide the card with CUDA_VISIBLE_DEVICES."
         )

@@ -65,8 +65,10 @@ def num_processes(cluster: ClusterConfig) -> int:
 
 
 def num_gpus(cluster: ClusterConfig) -> int:
-    """Whole devices."""
+    """Whole devices. Inline, all workers are in one process, and so on one device."""
     users = [worker for worker in workers(cluster) if worker.gpus]
+    if cluster.runtime == "inline":
+        return min(1, len(users))
     node = Node(math.inf, len(users))
     for worker in users:
         node.take(worker)

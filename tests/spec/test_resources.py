@@ -14,6 +14,12 @@ def test_a_fraction_of_a_gpu_lies_on_one_device(learner, runner, devices):
     assert resources.num_gpus(cluster(num_learners=2, num_env_runners=2, **shares)) == devices
 
 
+@pytest.mark.parametrize(("learner", "runner", "devices"), [(0, 0, 0), (1, 0, 1), (0, 1, 1), (1, 1, 1)])
+def test_inline_workers_share_one_gpu(learner, runner, devices):
+    shares = {"num_gpus_per_learner": learner, "num_gpus_per_env_runner": runner}
+    assert resources.num_gpus(cluster(runtime="inline", num_env_runners=3, **shares)) == devices
+
+
 def test_one_machine_shares_out_its_cpus():
     bundles = resources.reservations(cluster(num_env_runners=2), {"CPU": 2}, share=2)
     assert bundles == [{"CPU": 0.2}] * 5
