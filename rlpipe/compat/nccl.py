@@ -7,6 +7,8 @@ import torch.distributed as dist
 
 
 def nccl_group(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    # From torch 2.15 on, the name "nccl" means a newer backend, which picks its device by the rank. This class stays
+    # as "nccl-legacy", and uses the device of the tensors that it is given.
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout  # or a frozen learner would hold the others for ten minutes
     return dist.ProcessGroupNCCL(store, rank, size, options)

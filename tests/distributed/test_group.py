@@ -20,7 +20,7 @@ from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.views import TransitionView
 from rlpipe.runtime.inline import InlineRunners
-from rlpipe.runtime.ray.group import TorchGroup
+from rlpipe.runtime.ray.group import TorchGroup, gpus_of_the_node
 from rlpipe.spec.errors import RunError, WorkerLost
 from rlpipe.spec.group import Group
 from rlpipe.spec.lineup import SOLE
@@ -157,7 +157,14 @@ def test_learners_follow_a_schedule_by_the_steps_of_all_and_one_logs_it():
     np.testing.assert_equal(one.get_weights(), two.get_weights())
 
 
-@pytest.mark.gpu
+def test_a_learner_sees_its_own_gpu_first_and_then_those_of_its_node():
+    store, places = dist.HashStore(), [("a", "2"), ("b", "0"), ("a", "0"), ("a", "5")]
+    with ThreadPoolExecutor(4) as pool:
+        visible = list(pool.map(lambda rank: gpus_of_the_node(store, rank, 4, *places[rank]), range(4)))
+    assert visible == ["2,0,5", "0", "0,2,5", "5,2,0"]
+
+
+@pytest.mark.gpu(only="real")
 def test_gpu_tensors_pass_through_nccl_and_through_gloo():
     alone, tensor = TorchGroup(dist.HashStore(), 0, 1, 60, nccl=True), torch.ones(3, device="cuda")
     alone.all_reduce(tensor)

@@ -4,7 +4,9 @@ Each is built in `setup`, since Ray garbles a constructor's error. torch is impo
 trial's process does not pay for it.
 """
 
+import datetime
 import functools
+import os
 from typing import Any
 
 import ray
@@ -99,14 +101,19 @@ class LearnerActor:
     def _join(self, rendezvous: str | tuple[str, int]) -> Group:
         import torch.distributed as dist
 
-        from rlpipe.runtime.ray.group import TorchGroup, use_interface_of
+        from rlpipe.runtime.ray.group import TorchGroup, gpus_of_the_node, use_interface_of
 
         cluster = self._job.config.cluster
         use_interface_of(ray.util.get_node_ip_address())
         store = self._rendezvous or (
             dist.FileStore(rendezvous) if isinstance(rendezvous, str) else dist.TCPStore(*rendezvous)
         )
-        return TorchGroup(store, self._rank, cluster.num_learners, cluster.timeout_s, cluster.num_gpus_per_learner == 1)
+        nccl = cluster.num_gpus_per_learner == 1
+        if nccl and (own := os.environ.get("CUDA_VISIBLE_DEVICES")):  # CUDA reads it once, when it starts
+            store.set_timeout(datetime.timedelta(seconds=cluster.timeout_s))
+            visible = gpus_of_the_node(store, self._rank, cluster.num_learners, this_node(), own)
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible
+        return TorchGroup(store, self._rank, cluster.num_learners, cluster.timeout_s, nccl)
 
 
 class EvaluatorActor:

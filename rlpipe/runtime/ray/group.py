@@ -1,6 +1,7 @@
 """Several learners, joined by torch.distributed."""
 
 import datetime
+import json
 import os
 import socket
 from typing import Any
@@ -55,6 +56,17 @@ def _connected_nccl(store: dist.Store, rank: int, size: int, timeout: datetime.t
             "NCCL_DEBUG=INFO says why, in Ray's worker logs. cluster.num_gpus_per_learner=0.99 uses gloo in its place."
         ) from error
     return group
+
+
+def gpus_of_the_node(store: dist.Store, rank: int, size: int, node: str, own: str) -> str:
+    """A value for CUDA_VISIBLE_DEVICES: this learner's `own` GPU, and then those of the other learners on its node.
+
+    Ray shows a worker only its own GPU, and NCCL must see a neighbour's to reach it without going through the host.
+    With its own in front, "cuda" still means that one, in every thread.
+    """
+    store.set(f"gpus/{rank}", json.dumps([node, own]))
+    everyone = [json.loads(store.get(f"gpus/{other}")) for other in range(size)]
+    return ",".join(dict.fromkeys([own, *(gpus for place, gpus in everyone if place == node)]))
 
 
 def use_interface_of(address: str) -> None:
