@@ -1,55 +1,88 @@
 """Within ten minutes and with no network: runs the GPU tests, times the learners beside an eager loop, and trains Pong.
 
-Each stage has a time limit, and one that fails leaves the others to run. The timings need only torch, NumPy, numba,
-optree and pydantic. Without Ray, the tests that need it are left out and Pong trains in one process.
+Each stage has a time limit, and one that fails leaves the others to run. It works from a bare clone and installs
+nothing. On a machine that has only torch, NumPy, numba and pytest, give it the folder that gpu_wheels.py fills.
+Without Ray, the tests that need it are skipped and Pong trains in one process.
 """
 
 import argparse
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
+import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 _HAS_RAY = importlib.util.find_spec("ray") is not None
 _PONG_S, _PONG_TARGET = 150, 18
+_SIMULATED_PATIENCE = 5  # times each limit
+_SIMULATED_PONG = ["cluster.num_envs_per_env_runner=2", "algorithm.batch_size=8", "replay.samples_per_insert=1"]
+_SIMULATED_PONG += ["replay.capacity=2000", "replay.learning_starts=100", "stop.env_steps=200"]
+_SIMULATED_PONG += ["evaluation.max_episode_steps=20"]
+_DESCRIBE = """
+import json, torch
+from rlpipe.config.machine import num_cores
+print(json.dumps([torch.cuda.is_available() and torch.cuda.get_device_name(), num_cores(), torch.__version__]))
+"""
 
 
-def python(limit_s: float, *arguments: Any, **options: Any) -> Any:
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    command, env = [sys.executable, *map(str, arguments)], os.environ | {"PYTHONPATH": path}
-    return subprocess.run(command, cwd=ROOT, env=env, timeout=limit_s, check=True, text=True, **options).stdout
+@dataclass
+class Machine:
+    site: Path  # holds the clone's package, and the wheels' packages
+    is_simulated: bool
+
+    def python(self, limit_s: float, module: str, *arguments: Any, **options: Any) -> Any:
+        path = [self.site, ROOT / "tests", ROOT / "benchmarks", *filter(None, [os.environ.get("PYTHONPATH")])]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))}
+        # Without -P, the clone's own rlpipe/ would come first, and it lacks the configs.
+        command = [sys.executable, "-P", "-m", *["simulated_gpu"] * self.is_simulated, module, *map(str, arguments)]
+        limit_s *= _SIMULATED_PATIENCE if self.is_simulated else 1
+        return subprocess.run(command, cwd=ROOT, env=env, timeout=limit_s, check=True, text=True, **options).stdout
+
+    def result_of(self, limit_s: float, module: str, *arguments: Any) -> Any:
+        return json.loads(self.python(limit_s, module, *arguments, stdout=subprocess.PIPE).splitlines()[-1])
 
 
-def tests(_: Path) -> str:
-    python(180, "-m", "pytest", "-m", "gpu", "-v", "tests/learning", "tests/replay", *["tests/distributed"] * _HAS_RAY)
-    return "passed" if _HAS_RAY else "passed, but for those that need Ray"
+def lay_out(site: Path, wheels: list[Path]) -> None:
+    """As an install would, though this needs no pip."""
+    for wheel in wheels:
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(site)
+    for folder, place in (("rlpipe", "rlpipe"), ("conf", "rlpipe/conf"), ("launchers", "rlpipe/launchers")):
+        shutil.copytree(ROOT / folder, site / place)
+    (site / "describe_machine.py").write_text(_DESCRIBE)
 
 
-def learners(_: Path) -> dict[str, dict[str, float]]:
-    results = json.loads(python(170, "benchmarks/gpu_learners.py", stdout=subprocess.PIPE).splitlines()[-1])
+def tests(machine: Machine, cores: int) -> str:
+    machine.python(180, "pytest", "-m", "gpu", "-v", "-p", "no:cacheprovider")
+    return "passed" if _HAS_RAY and not machine.is_simulated else "passed, but for those that need Ray or a real GPU"
+
+
+def learners(machine: Machine, cores: int) -> dict[str, dict[str, float]]:
+    results = machine.result_of(170, "gpu_learners", f"--threads={min(4, cores)}", *["--tiny"] * machine.is_simulated)
     print(f"| Updates a second | {' | '.join(results)} |\n|---|---|---|")
     for row in next(iter(results.values())):
         print(f"| {row} | {' | '.join(f'{rates[row]:.1f}' for rates in results.values())} |")
     return results
 
 
-def pong(folder: Path) -> dict[str, Any]:
+def pong(machine: Machine, cores: int) -> dict[str, Any]:
     """With sticky actions of 0.25."""
-    cores = max(1, (os.cpu_count() or 1) - 3)
-    alone = ["cluster.runtime=inline", "cluster.num_env_runners=1", "cluster.num_envs_per_env_runner=128"]
-    alone += ["cluster.num_gpus_per_env_runner=1", f"+env.kwargs.num_threads={cores}", "evaluation.episodes=3"]
-    layout = [f"cluster.num_env_runners={cores}"] if _HAS_RAY else alone
-    stop = [f"stop.time_s={_PONG_S}", f"stop.eval_return={_PONG_TARGET}", "checkpoint.replay=false"]
-    python(
-        240, "-m", "rlpipe", "experiment=atari_gpu", "env.game=pong", *layout, *stop, "logger=none", f"run_dir={folder}"
-    )
+    folder, acting = ROOT / "outputs" / "benchmarks" / time.strftime("%Y%m%d-%H%M%S-gpu-pong"), max(1, cores - 3)
+    folder = machine.site / "pong" if machine.is_simulated else folder  # such a run is not worth keeping
+    alone = ["cluster.runtime=inline", "cluster.num_env_runners=1", "cluster.num_gpus_per_env_runner=1"]
+    alone += [f"+env.kwargs.num_threads={acting}", "evaluation.episodes=3"]
+    alone += _SIMULATED_PONG if machine.is_simulated else ["cluster.num_envs_per_env_runner=128"]
+    layout = [f"cluster.num_env_runners={acting}"] if _HAS_RAY and not machine.is_simulated else alone
+    run = ["experiment=atari_gpu", "env.game=pong", "logger=none", "checkpoint.replay=false", f"run_dir={folder}"]
+    machine.python(240, "rlpipe", *run, *layout, f"stop.time_s={_PONG_S}", f"stop.eval_return={_PONG_TARGET}")
     rows = map(json.loads, (folder / "evaluations.jsonl").read_text().splitlines())
     return {"layout": layout, "evaluations": [[row[key] for key in ("time_s", "env_steps", "mean")] for row in rows]}
 
@@ -58,21 +91,34 @@ def main() -> None:
     stages = {stage.__name__: stage for stage in (tests, learners, pong)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="*", help=f"default: {' '.join(stages)}")
-    parser.add_argument("--out", type=Path, default=ROOT / "benchmarks" / "results" / "gpu.json")
+    parser.add_argument("--wheels", type=Path, help="the folder that gpu_wheels.py has filled")
+    parser.add_argument("--simulated", action="store_true", help="try the stages out, tiny and on a simulated device")
+    parser.add_argument("--out", type=Path, help="default: benchmarks/results/gpu.json, or in outputs/ if simulated")
     args = parser.parse_args()
     if unknown := set(args.stages) - set(stages):
         parser.error(f"unknown stage {unknown.pop()}")
-    if not torch.cuda.is_available():
-        parser.error("torch finds no GPU")
-    results: dict[str, Any] = {
-        "machine": f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores, torch {torch.__version__}"
-    }
-    for name in args.stages or stages:
+    wheels = sorted(args.wheels.glob("*.whl")) if args.wheels else []
+    if args.wheels and not any("-cp{0}{1}-cp{0}{1}-".format(*sys.version_info) in wheel.name for wheel in wheels):
+        version = "{}.{}".format(*sys.version_info)
+        parser.error(f"{args.wheels} has no wheels for this Python. Run gpu_wheels.py with --python {version}.")
+    out = args.out or ROOT / ("outputs/simulated-gpu.json" if args.simulated else "benchmarks/results/gpu.json")
+
+    with tempfile.TemporaryDirectory(prefix="rlpipe-gpu-") as site:
+        lay_out(Path(site), wheels)
+        machine = Machine(Path(site), args.simulated)
         try:
-            results[name] = stages[name](ROOT / "outputs" / "benchmarks" / time.strftime(f"%Y%m%d-%H%M%S-gpu-{name}"))
-        except subprocess.SubprocessError as error:
-            results.setdefault("failed", {})[name] = str(error)
-        args.out.write_text(json.dumps(results) + "\n")
+            gpu, cores, torch_version = machine.result_of(60, "describe_machine")
+        except subprocess.CalledProcessError:
+            parser.error("a package is missing or broken, as the traceback above says. --wheels brings the usual ones.")
+        if not gpu:
+            parser.error("torch finds no GPU. --simulated tries the stages out without one.")
+        results: dict[str, Any] = {"machine": f"{gpu}, {cores} cores, torch {torch_version}"}
+        for name in args.stages or stages:
+            try:
+                results[name] = stages[name](machine, cores)
+            except (subprocess.SubprocessError, OSError) as error:
+                results.setdefault("failed", {})[name] = str(error)
+            out.write_text(json.dumps(results) + "\n")
     print(json.dumps(results))
     sys.exit("failed" in results)
 

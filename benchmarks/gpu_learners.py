@@ -1,18 +1,15 @@
-"""Checks and times the learner and the replay on a GPU. It needs only torch, NumPy, numba, optree and pydantic.
+"""Checks and times the learner and the replay on a GPU. gpu.py runs it."""
 
-gpu.py runs it.
-"""
-
+import argparse
 import json
 import sys
 import time
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from rlpipe.algorithms.apex_dqn import ApexDQN
 from rlpipe.algorithms.r2d2 import R2D2
 from rlpipe.learning.gpu_learner import GpuLearner
@@ -24,7 +21,6 @@ from rlpipe.spec.config import NetworkConfig, ReplayConfig
 from rlpipe.spec.fragment import NO_ITEM, Fragment
 from rlpipe.spec.spaces import DiscreteActions, EnvSpec, ObsPart
 
-_SECONDS = 3  # of each measurement
 _FRAMES = {"source_shape": (4, 84, 84), "channels_first": True, "stack": 4, "shift": (127.5,), "scale": (2 / 255,)}
 SPEC = EnvSpec(
     parts=(ObsPart(name="obs", kind="image", dtype="uint8", **_FRAMES),),
@@ -36,30 +32,46 @@ _Q |= {"optimizer": "adam", "optimizer_eps": 1e-3}
 _SEQUENCES = {"sequence_length": 80, "burn_in": 40, "overlap": 40, "stored_state": True, "priority_eta": 0.9}
 _SEQUENCES |= {"core": "lstm", "core_size": 512, "skip_connection": False, "sum_over_time": False}
 _SEQUENCES |= {"value_rescaling": True, "normalize_rewards": False}
+_NATURE = {"encoder": "nature_cnn", "conv_filters": None, "halve_images": False, "subtract_background": False}
+_NATURE |= {"hidden": [], "head_hidden": [512], "layer_norm": False}
+_THIN = _NATURE | {"conv_filters": [[2, 8, 8]], "head_hidden": [4]}
+_SHORT = _SEQUENCES | {"sequence_length": 4, "burn_in": 2, "overlap": 2, "core_size": 4}
+
+
+class Workload(NamedTuple):
+    kind: Any
+    settings: dict[str, Any]
+    network: dict[str, Any]
+    steps: int = 40_000  # in the replay
+    seconds: float = 3  # of each measurement
+
+
 # The papers' networks and batches.
 WORKLOADS = {
-    "Ape-X, 512 transitions": (ApexDQN, _Q | {"batch_size": 512, "n_step": 3}, []),
-    "R2D2, 64 sequences of 40 + 80": (R2D2, _Q | _SEQUENCES | {"batch_size": 64, "n_step": 5}, [512]),
+    "Ape-X, 512 transitions": Workload(ApexDQN, _Q | {"batch_size": 512, "n_step": 3}, _NATURE),
+    "R2D2, 64 sequences of 40 + 80": Workload(
+        R2D2, _Q | _SEQUENCES | {"batch_size": 64, "n_step": 5}, _NATURE | {"hidden": [512]}
+    ),
+}
+TINY = {
+    "A tiny Ape-X": Workload(ApexDQN, _Q | {"batch_size": 8, "n_step": 3}, _THIN, 4_000, 0),
+    "A tiny R2D2": Workload(R2D2, _Q | _SHORT | {"batch_size": 2, "n_step": 2}, _THIN | {"hidden": [4]}, 4_000, 0),
 }
 
 
-def build(workload: str, precision: str) -> Any:
-    kind, settings, hidden = WORKLOADS[workload]
-    network = NetworkConfig(
-        **{"encoder": "nature_cnn", "conv_filters": None, "halve_images": False, "subtract_background": False},
-        **{"hidden": hidden, "head_hidden": [512], "layer_norm": False, "precision": precision},
-    )
-    return kind(kind.settings_type(**settings), SPEC, network)
+def build(workload: Workload, precision: str) -> Any:
+    kind, network = workload.kind, NetworkConfig(**workload.network, precision=precision)
+    return kind(kind.settings_type(**workload.settings), SPEC, network)
 
 
-def filled(algorithm: Any, compress: bool, device: str | None = None) -> ReplayBuffer:
-    """40,000 steps of 16 small squares that jump about, in episodes of 250."""
-    sizes = {"capacity": 40_000, "learning_starts": 1, "samples_per_insert": None}
+def filled(algorithm: Any, steps: int, compress: bool, device: str | None = None) -> ReplayBuffer:
+    """Steps of 16 small squares that jump about, in episodes of 250. Each fragment brings 4,000."""
+    sizes = {"capacity": steps, "learning_starts": 1, "samples_per_insert": None}
     config = ReplayConfig(prioritized=True, alpha=0.6, beta=0.4, compress_frames=compress, **sizes)
     replay = ReplayBuffer(SPEC, config, algorithm.view(), 0, device=device)
     rng, (length, width) = np.random.default_rng(0), (250, 16)
     stride = getattr(algorithm.settings, "stride", 1)
-    for number in range(10):
+    for number in range(steps // (length * width)):
         frames, t = np.full((length, width, 84, 84), 87, np.uint8), np.arange(length)[:, None].repeat(width, 1)
         for frame, corners in zip(frames.reshape(-1, 84, 84), rng.integers(80, size=(t.size, 16, 2)), strict=True):
             for y, x in corners:
@@ -73,20 +85,27 @@ def filled(algorithm: Any, compress: bool, device: str | None = None) -> ReplayB
     return replay
 
 
-def check(workload: str, replay: ReplayBuffer) -> float:
-    """Eight updates by the fast path, five of them replayed from a graph, against the CPU's. Returns the gap."""
-    algorithm, tally = build(workload, "float32"), metrics.Tally()
-    samples, plain, fast = [replay.sample(8) for _ in range(8)], Learner(algorithm, 0), GpuLearner(algorithm, 0, "cuda")
+def check(workload: Workload, replay: ReplayBuffer) -> float:
+    """Nine updates by the fast path against the CPU's. Returns the gap in the weights, as a share of their change.
+
+    The first six record a graph and check it against the code, which waits for the device. The last three only replay.
+    """
+    tally, samples = metrics.Tally(), [replay.sample(8) for _ in range(9)]
+    plain, fast = Learner(build(workload, "float32"), 0), GpuLearner(build(workload, "float32"), 0, "cuda")
+    start = plain.get_weights()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        found = [done for sample in samples[:5] for done in fast.submit(sample, tally)]
+        found = [done for sample in samples[:6] for done in fast.submit(sample, tally)]
         torch.cuda.set_sync_debug_mode("error")  # an update that waits for the device raises
-        found += [done for sample in samples[5:] for done in fast.submit(sample, tally)]
-        torch.cuda.set_sync_debug_mode("default")
+        try:
+            found += [done for sample in samples[6:] for done in fast.submit(sample, tally)]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
     found += fast.flush(tally)
+    require_graph(fast, tally)
     for sample, (keys, priorities) in zip(samples, found, strict=True):
         assert keys is sample.keys
         np.testing.assert_allclose(priorities, plain.update(sample, tally), rtol=2e-3, atol=2e-4)
-    start, ours, theirs = Learner(algorithm, 0).get_weights(), fast.get_weights(), plain.get_weights()
+    ours, theirs = fast.get_weights(), plain.get_weights()
     gap, moved = (
         sum(float(np.abs(np.subtract(theirs[n], other[n], dtype=float)).sum()) for n in theirs)
         for other in (ours, start)
@@ -95,53 +114,77 @@ def check(workload: str, replay: ReplayBuffer) -> float:
     return gap / moved
 
 
-def rate(step: Any, seconds: float) -> float:
+def require_graph(learner: GpuLearner, tally: metrics.Tally) -> None:
+    """A learner that drops its graph goes on eagerly with the same results, so nothing else here would notice."""
+    assert learner.has_graph, f"the learner has no CUDA graph: {tally.warnings}"
+
+
+def rate(step: Callable[[], Any], finish: Callable[[], Any], seconds: float) -> float:
+    """Steps a second, after a warm-up. `finish` ends those that are still queued."""
     for _ in range(6):
         step()
+    finish()
     torch.cuda.synchronize()
     count, start = 0, time.perf_counter()
-    while time.perf_counter() - start < seconds:
+    while not count or time.perf_counter() - start < seconds:
         step()
         count += 1
+    finish()
     torch.cuda.synchronize()
     return count / (time.perf_counter() - start)
 
 
-def measure(workload: str, seconds: float) -> dict[str, float]:
+def measure(name: str, workload: Workload) -> dict[str, float]:
     """Updates a second, sampling and priorities included unless the name says otherwise."""
     algorithm, tally = build(workload, "float32"), metrics.Tally()
-    size, packed, raw = algorithm.settings.batch_size, filled(algorithm, True), filled(algorithm, False)
-    print(
-        f"{workload}: the weights differ from the CPU's by {check(workload, packed):.2%} of their change",
-        file=sys.stderr,
-    )
+    size, steps, seconds = algorithm.settings.batch_size, workload.steps, workload.seconds
+    packed, raw, on_device = (filled(algorithm, steps, *how) for how in ([True], [False], [False, "cuda"]))
+    gap = check(workload, packed)
+    print(f"{name}: the weights differ from the CPU's by {gap:.2%} of their change", file=sys.stderr)
 
     def training(learner: Learner | Updates, replay: ReplayBuffer) -> float:
         def step() -> None:
             for keys, priorities in learner.submit(replay.sample(size), tally):
                 replay.update_priorities(keys, priorities)
 
-        found = rate(step, seconds)
-        learner.flush(tally)
+        return rate(step, lambda: learner.flush(tally), seconds)
+
+    def eager(precision: str) -> float:
+        return training(GpuLearner(build(workload, precision), 0, "cuda", graphs=False), raw)
+
+    def graphed(time_it: Callable[[GpuLearner], float]) -> float:
+        found = time_it(learner := GpuLearner(build(workload, "bfloat16"), 0, "cuda"))
+        require_graph(learner, tally)
         return found
 
-    def narrow(graphs: bool = True) -> GpuLearner:
-        return GpuLearner(build(workload, "bfloat16"), 0, "cuda", graphs=graphs)
+    def threaded(replay: ReplayBuffer) -> float:
+        return graphed(lambda learner: training(ThreadedUpdates(learner, algorithm), replay))
 
-    one, alone, on_device = raw.sample(size), narrow(), filled(algorithm, False, "cuda")
+    def on_one_batch(learner: GpuLearner) -> float:
+        one = raw.sample(size)
+        return rate(lambda: learner.submit(one, tally), lambda: learner.flush(tally), seconds)
+
     return {
-        "Plain PyTorch, float32": training(Learner(algorithm, 0, "cuda"), raw),
-        "Pinned memory, copy stream, late priorities": training(GpuLearner(algorithm, 0, "cuda", graphs=False), raw),
-        "and bfloat16": training(narrow(graphs=False), raw),
-        "and a CUDA graph": training(narrow(), raw),
-        "and frames on the device": training(narrow(), on_device),
-        "and a thread that launches (the default)": training(ThreadedUpdates(narrow(), algorithm), on_device),
-        "The same with compressed frames on the host": training(ThreadedUpdates(narrow(), algorithm), packed),
-        "The learner alone, on one batch from the host": rate(lambda: alone.submit(one, tally), seconds),
-        "The replay alone, compressed": rate(lambda: packed.sample(size), seconds),
+        "Plain PyTorch, float32": training(Learner(build(workload, "float32"), 0, "cuda"), raw),
+        "Pinned memory, copy stream, late priorities": eager("float32"),
+        "and bfloat16": eager("bfloat16"),
+        "and a CUDA graph": graphed(lambda learner: training(learner, raw)),
+        "and frames on the device": graphed(lambda learner: training(learner, on_device)),
+        "and a thread that launches (the default)": threaded(on_device),
+        "The same with compressed frames on the host": threaded(packed),
+        "The learner alone, on one batch from the host": graphed(on_one_batch),
+        "The replay alone, compressed": rate(lambda: packed.sample(size), lambda: None, seconds),
     }
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=4, help="on the host; a run gives its learner at most 4")
+    parser.add_argument("--tiny", action="store_true", help="tiny networks and batches, which show only that all runs")
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+    print(json.dumps({name: measure(name, each) for name, each in (TINY if args.tiny else WORKLOADS).items()}))
+
+
 if __name__ == "__main__":
-    torch.set_num_threads(4)  # as many as a run gives its learner
-    print(json.dumps({workload: measure(workload, _SECONDS) for workload in WORKLOADS}))
+    main()

@@ -116,7 +116,7 @@ def main() -> dict[str, list[float]]:
         local_ray(num_cpus=_RUNNERS, num_gpus=0),
         mock.patch("rlpipe.learning.trainee._make_learner", return_value=learner),
         mock.patch("rlpipe.learning.trainee._make_updates", return_value=ThreadedUpdates(learner, algorithm_of(job))),
-        mock.patch("rlpipe.algorithms.off_policy.replay_device", return_value="meta"),
+        mock.patch("rlpipe.learning.feeds.replay_device", return_value="meta"),
     ):
         enter(job, threads=1)
         source = RemoteRunners(job.config.cluster)
