@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 CAN_TRAIN := .venv/can-train
 
-.PHONY: install train test test-slow lint docs bench
+.PHONY: install train test test-gpu test-slow lint docs bench gpu-wheels
 
 install: $(INSTALLED)
 
@@ -24,6 +24,10 @@ train: $(CAN_TRAIN)
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
+# The tests that need a GPU, on a simulated one. `make test` runs them too, as one test.
+test-gpu: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python -m simulated_gpu pytest -m gpu $(ARGS)
+
 # Faults, several nodes and outside tools: about an hour on two cores.
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
@@ -40,3 +44,7 @@ docs: $(INSTALLED)
 # About 40 minutes on two cores. make bench ARGS='pong start_up' runs a part.
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# For benchmarks/gpu.py on a machine with no network: make gpu-wheels ARGS='--python 3.12'
+gpu-wheels:
+	$(PYTHON) benchmarks/gpu_wheels.py $(ARGS)

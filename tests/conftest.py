@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -6,9 +7,20 @@ import torch
 torch.set_num_threads(1)
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files that have such tests, since a GPU's machine may lack what the others need."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text() or None
+    return None
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    if marker := item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU, or the simulated one")
+        kind = "simulated" if "simulated_gpu.patches" in sys.modules else "real"
+        if marker.kwargs.get("only", kind) != kind:
+            pytest.skip(f"needs a {marker.kwargs['only']} GPU")
 
 
 @pytest.fixture(autouse=True)

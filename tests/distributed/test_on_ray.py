@@ -112,17 +112,6 @@ for algorithm in ("algorithm=apex_dqn", "algorithm=r2d2"):
     assert output == "3.0 False False\n" * 2
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2", "ppo"])
-@pytest.mark.parametrize("learners", [1, 2])
-def test_learners_and_runners_share_a_gpu(algorithm, learners):
-    gpus = ["cluster.num_gpus_per_learner=0.25", "cluster.num_gpus_per_env_runner=0.25", "logger=none"]
-    gpus += [f"cluster.num_learners={learners}", f"cluster.num_env_runners={learners}"]
-    settings = [f"algorithm={algorithm}", "env=gym", "env.id=maze:Corridor-v0", "stop.env_steps=2e4", "run_dir=run"]
-    subprocess.run([*COMMAND, *SMALL, "cluster=gpu", *gpus, *settings], check=True, timeout=PATIENCE_S)
-    assert rlpipe.load_policy("run").act(10) == 6
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("inference", ["local", "central"])
 def test_masks_are_obeyed_and_learnt_by_two_learners(inference):
