@@ -1,23 +1,21 @@
 """A module acting in B streams. Runners, the evaluator and loaded policies all act through it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlpipe.acting.recorded import MOST_SIZES, RecordedDecisions
 from rlpipe.algorithms.base import BaseAlgorithm, Decision, Inputs
 from rlpipe.algorithms.modules import make_module
-from rlpipe.engine.tracing import Tracer
 from rlpipe.networks.choices import mask_of, opened
+from rlpipe.spec.fragment import under
 from rlpipe.spec.spaces import Observation
 from rlpipe.spec.turns import EVERY_ROW, Cue, Rows
 
-_Outputs = tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]
-_Replay = Callable[[list[Tensor]], _Outputs]
-_RECORDED_SIZES = 8
+_OBS, _EXTRA = "obs ", "extra "  # what the names of these start with, among a decision's inputs and outputs
 
 
 class Agent:
@@ -30,8 +28,7 @@ class Agent:
         self.module = (make_module(algorithm, device=device) if module is None else module).requires_grad_(False).eval()
         self.state = torch.zeros(num_envs, algorithm.state_size, device=device)
         self._device = device
-        self._recorded: dict[Any, _Replay | None] = {}  # by the layout of the inputs
-        self.tracer: Tracer | None = None  # with one, decisions are recorded
+        self.recorded: RecordedDecisions | None = None
         self._prev_action = algorithm.spec.actions.blank(num_envs)
         self._no_action = algorithm.spec.actions.blank(1)[0]
         self._prev_reward = np.zeros(num_envs, np.float32)
@@ -49,10 +46,10 @@ class Agent:
 
     def peek(self, obs: Observation, streams: Rows = EVERY_ROW, mask: np.ndarray | None = None) -> Decision[np.ndarray]:
         """`decide`, with no trace in the state."""
-        if isinstance(streams, slice) or not (self.tracer and self.tracer.is_trusted):
+        if isinstance(streams, slice) or not (self.recorded and self.recorded.tracer.is_trusted):
             return self._decide(obs, *self._memory(streams), mask)
         # A recording is for one size of batch, so the last row is repeated up to one of a few sizes.
-        count, step = len(streams), -(-len(self.state) // _RECORDED_SIZES)
+        count, step = len(streams), -(-len(self.state) // MOST_SIZES)
         rows = np.minimum(np.arange(-(-count // step) * step), count - 1)
         padded = {name: part[rows] for name, part in obs.items()}
         return _part_of(
@@ -104,66 +101,29 @@ class Agent:
         state: Tensor,
         mask: np.ndarray | None = None,
     ) -> Decision[np.ndarray]:
-        tensors = {name: self._tensor(array) for name, array in obs.items()}
-        spec = self.algorithm.spec
-        allowed = mask_of(spec, tensors) if mask is None else opened(self._tensor(mask), spec.actions.choices)
-        inputs = Inputs(tensors, self._tensor(prev_action), self._tensor(prev_reward), state, allowed)
-        tracer = self.tracer
-        action, value, state, extras = (
-            self._replay(inputs, tracer) if tracer and tracer.is_trusted else self._run(inputs)
-        )
-        if self._device != "cpu":
-            action, value, extras = action.cpu(), value.cpu(), {name: x.cpu() for name, x in extras.items()}
-        return Decision(action.numpy(), value.numpy(), state, {name: x.numpy() for name, x in extras.items()})
+        inputs = {_OBS + name: array for name, array in obs.items()}
+        inputs |= {"action": prev_action, "reward": prev_reward} | ({} if mask is None else {"mask": mask})
+        recorded = self.recorded if self.recorded and self.recorded.tracer.is_trusted else None
+        if recorded and (outputs := recorded.replay(self._run, inputs | {"state": state.numpy()})):
+            state = torch.from_numpy(outputs["state"])
+        else:
+            made = self._run({name: self._tensor(array) for name, array in inputs.items()} | {"state": state})
+            state = made.pop("state")
+            outputs = {name: tensor.cpu().numpy() for name, tensor in made.items()}
+        return Decision(outputs["action"], outputs["value"], state, under(_EXTRA, outputs))
 
-    def _run(self, inputs: Inputs) -> _Outputs:
-        with torch.no_grad():
-            made = self.algorithm.decide(self.module, inputs)
-        return made.action, made.value, made.state, made.extras
-
-    def _replay(self, inputs: Inputs, tracer: Tracer) -> _Outputs:
-        flat = [inputs.prev_action, inputs.prev_reward, inputs.state, *inputs.obs.values()]
-        flat += [] if inputs.action_mask is None else [inputs.action_mask]
-        layout = tuple((tensor.shape, tensor.stride()) for tensor in flat)
-        if layout not in self._recorded and len(self._recorded) < _RECORDED_SIZES:
-            self._recorded[layout] = tracer.record(lambda: self._run(inputs), lambda: self._record(inputs, flat))
-            tracer.check_next()
-        if (replay := self._recorded.get(layout)) is None:
-            return self._run(inputs)
-        if tracer.may_replay():
-            return replay(flat)
-        with tracer.undone():
-            replayed = _named(replay(flat))
-        with tracer.watching():
-            outputs = self._run(inputs)
-        tracer.compare(replayed, _named(outputs))
-        return outputs
-
-    def _record(self, inputs: Inputs, flat: list[Tensor]) -> _Replay:
-        from rlpipe.engine.tape import Tape  # late, since it may not load
-
-        names: list[str] = []
-
-        def run() -> list[Tensor]:
-            *outputs, extras = self._run(inputs)
-            names.extend(extras)
-            return [*outputs, *extras.values()]
-
-        tape = Tape(run, flat)
-
-        def replay(flat: list[Tensor]) -> _Outputs:
-            action, value, state, *extras = tape(flat)
-            return action, value, state, dict(zip(names, extras, strict=True))
-
-        return replay
+    @torch.no_grad()
+    def _run(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        spec, obs = self.algorithm.spec, under(_OBS, inputs)
+        allowed = opened(inputs["mask"], spec.actions.choices) if "mask" in inputs else mask_of(spec, obs)
+        given = Inputs(obs, inputs["action"], inputs["reward"], inputs["state"], allowed)
+        made = self.algorithm.decide(self.module, given)
+        extras = {_EXTRA + name: extra for name, extra in made.extras.items()}
+        return {"action": made.action, "value": made.value, "state": made.state} | extras
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
         return tensor if self._device == "cpu" else tensor.to(self._device)
-
-
-def _named(outputs: _Outputs) -> dict[str, Tensor]:
-    return outputs[3] | dict(zip(("action", "value", "state"), outputs[:3], strict=True))
 
 
 def _part_of(whole: Decision[np.ndarray], start: int, end: int) -> Decision[np.ndarray]:

@@ -8,6 +8,7 @@ import numpy as np
 from torch import nn
 
 from rlpipe.acting.agent import Agent, decide_together
+from rlpipe.acting.recorded import RecordedDecisions
 from rlpipe.acting.streams import Table
 from rlpipe.algorithms.base import Decision
 from rlpipe.algorithms.modules import algorithm_of, can_record, set_weights
@@ -41,9 +42,10 @@ class LocalExplorer:
         self.agent = Agent(self._algorithm, len(rank), device, module)
         # A server's batches keep changing their size.
         if module is None and device == "cpu" and job.config.cluster.cpu_graphs:
-            use_cpu_kernels(self.agent.module, only_acts=True)
-            if can_record(self._algorithm, self.agent.module, job.config, device):
-                self.agent.tracer = Tracer(self._algorithm, [self.agent.module])
+            is_recorded = can_record(self._algorithm, self.agent.module, job.config, device)
+            use_cpu_kernels(self.agent.module, acts_eagerly=not is_recorded)
+            if is_recorded:
+                self.agent.recorded = RecordedDecisions(Tracer(self._algorithm, [self.agent.module]))
         self.whole_stacks, self.has_memory = self._postprocessor.whole_stacks, self._algorithm.state_size > 0
         self._rng = np.random.default_rng(derive_seed(job.config.seed, Stream.EXPLORATION, index, restart_count))
         self._notes, self._is_dense = Table(len(rank), self._length), True
@@ -66,7 +68,7 @@ class LocalExplorer:
         limited = {"reward": within_limit(reward, module, algorithm.outlier_factor)}
         fields = self._postprocessor.postprocess(module, rows | limited, lambda: self._next_value(stored, cue))
         declared = {name: rows[name].astype(kind.dtype, copy=False) for name, kind in algorithm.extra_columns().items()}
-        for message in self.agent.tracer.warnings if self.agent.tracer else []:
+        for message in self.agent.recorded.tracer.warnings if self.agent.recorded else []:
             tally.warn(message)
         notes = declared | fields.get("notes", {})
         return fields | {"reward": reward, "notes": notes, "epsilons": algorithm.epsilons(self._rank)}

@@ -22,7 +22,7 @@ class Networks:
         self.algorithms, self.stochastic, self.epsilon = algorithms, stochastic, epsilon
         self.modules = {policy: make_module(algorithm) for policy, algorithm in algorithms.items()}
         for module in self.modules.values():
-            use_cpu_kernels(module, only_acts=True)
+            use_cpu_kernels(module, acts_eagerly=True)
 
     def load(self, weights: Arrays) -> "Networks":
         for policy, module in self.modules.items():

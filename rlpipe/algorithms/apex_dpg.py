@@ -52,7 +52,7 @@ class ApexDPG(Continuous[DPGSettings, ActorCritics]):
     """
 
     settings_type = DPGSettings
-    traceable = sliceable = True
+    traceable = True
 
     def make_module(self) -> ActorCritics:
         self._need_bounded_actions("Ape-X DPG")

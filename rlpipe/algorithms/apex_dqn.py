@@ -47,7 +47,7 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
     """
 
     settings_type = QSettings
-    traceable = sliceable = True
+    traceable = True
     unit_is_largest_reward = False
 
     def make_module(self) -> nn.Module:

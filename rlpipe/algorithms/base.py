@@ -135,9 +135,6 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
             identity, as one more `critic_only` part named `state`.
         traceable: True if `loss` and `decide` decide nothing in Python, so that they may be recorded.
             No subclass inherits it.
-        sliceable: True if the loss and its metrics are plain means over the batch's first axis, so that threads
-            may each take a slice of a recorded update, and False to forbid that. With None, slices are used for as long
-            as they give the whole batch's results. No subclass inherits it.
     """
 
     settings_type: ClassVar[type[Settings]] = Settings
@@ -166,10 +163,6 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
             module: What `make_module` gave, in evaluation mode.
             inputs: What the policy knows in B environments.
         """
-
-    def may_slice(self) -> bool:
-        """Whether threads may try to share a recorded update."""
-        return False
 
     def sample(self, decision: Decision[np.ndarray], rng: np.random.Generator) -> np.ndarray:
         """Actions drawn from the policy. A deterministic one has only its greedy action."""

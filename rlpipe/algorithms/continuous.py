@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rlpipe.algorithms.base import M
 from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings, as_priorities, n_step_target
-from rlpipe.compat.kernels import lerp_
+from rlpipe.engine.following import Follower
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.encoder import MLP_HIDDEN
 from rlpipe.networks.layers import Dense, ValueHead
@@ -62,9 +62,10 @@ class Continuous(OffPolicy[C, M]):
         target = n_step_target(rows, rows["value"] / unit, n, self.settings.gamma, unit)
         return as_priorities(target - q, rows["final"], n)
 
-    @torch.no_grad()
     def update_target(self, module: M, target: M, updates: int) -> None:
-        lerp_(list(target.parameters()), list(module.parameters()), self.settings.tau)
+        if "follower" not in vars(target):
+            vars(target)["follower"] = Follower(target.parameters(), module.parameters())
+        vars(target)["follower"].move(self.settings.tau)
 
     def _need_bounded_actions(self, name: str) -> None:
         actions = self.spec.actions

@@ -45,9 +45,6 @@ class OffPolicy(Algorithm[R, M]):
         """
         return as_priorities(torch.full_like(rows["reward"][:-1], UNRATED), rows["final"], self.settings.n_step)
 
-    def may_slice(self) -> bool:
-        return self.sliceable is not False and isinstance(self.view(), TransitionView)
-
     def batch_steps(self) -> int:
         """The most env steps that one batch trains on."""
         return self.settings.batch_size

@@ -43,9 +43,6 @@ class OnPolicy(Algorithm[P, M]):
             next_value: `[B]`, the value of the observation after the last row.
         """
 
-    def may_slice(self) -> bool:
-        return self.sliceable is not False and not self.time_major
-
     def sample(self, decision: Decision[np.ndarray], rng: np.random.Generator) -> np.ndarray:
         return self.explore(decision, np.ones(len(decision.value)), rng)[0]
 

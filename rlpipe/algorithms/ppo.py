@@ -34,7 +34,7 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
     """
 
     settings_type = PPOSettings
-    traceable = sliceable = factored_actions = True
+    traceable = factored_actions = True
     has_critic = reads_global_state = True
     unit_is_largest_reward = False
 
@@ -148,7 +148,7 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
 class A2C(PPO):
     """PPO with other defaults: one pass over each round, with no clipping."""
 
-    traceable = sliceable = True
+    traceable = True
 
 
 def _mean_over_steps(batch: Steps | Rollouts) -> tuple[Callable[[Tensor], Tensor], Tensor | None]:

@@ -66,7 +66,7 @@ class SAC(Continuous[SACSettings, SoftActorCritics]):
     """
 
     settings_type = SACSettings
-    traceable = sliceable = True
+    traceable = True
 
     def make_module(self) -> SoftActorCritics:
         self._need_bounded_actions("SAC")

@@ -203,12 +203,12 @@ def _threads(cores: int, learners: int) -> int:
 
 
 def _shares_cores_well(algorithm: "BaseAlgorithm", module: Any, config: Experiment) -> bool:
-    """Threads that each take a slice of the batch can fill whatever time the runners leave."""
+    """The threads of a recorded update sleep while they wait, so they can fill the time that the runners leave."""
     from rlpipe.algorithms.modules import can_record
 
     cluster = config.cluster
     is_local = not (cluster.address or cluster.num_gpus_per_learner or cluster.num_inference_servers)
-    return is_local and can_record(algorithm, module, config, "cpu") and algorithm.may_slice()
+    return is_local and can_record(algorithm, module, config, "cpu")
 
 
 def _take_password(values: dict[str, Any]) -> str | None:

@@ -16,16 +16,20 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from rlpipe.compat.fallbacks import Untraceable, drop
+from rlpipe.engine.stepwise import Stepwise
 from rlpipe.spec.errors import describe
 from rlpipe.spec.opt_in import OptIn
 
 T = TypeVar("T")
+Outputs = Callable[[], Mapping[str, Tensor]]
 _State = dict[tuple[int, str], Any]
 
 CHECK_EVERY = 509  # replays, a prime so as to meet every phase of a period; before that, at each power of two
+# How far a replay may lie from the code. Kernels that add in another order round otherwise, which can flip an argmax.
+_SAME_KERNELS, _OTHER_KERNELS = 1e-4, 2e-2
+_MOST_MISSES = 3  # checks in a row, after which rounding no longer explains a native replay's results
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__format__"}
 _LOOKED_AT, _DEPTH = 64, 5  # entries of a container or an array; objects within objects
 _WATCHED_ELSEWHERE = (ModuleType, nn.Module, OptIn, BaseModel)
@@ -38,7 +42,7 @@ class Tracer:
         self.is_trusted = True
         self.warnings: list[str] = []
         self._algorithm, self._modules, self._device = algorithm, modules, device
-        self._replays = self._due = 0
+        self._replays = self._due = self._misses = 0
         self._attributes: list[list[Any]] = []  # of the algorithm and the modules, as they were recorded
         self._recorded_state: _State = {}
 
@@ -52,7 +56,7 @@ class Tracer:
         try:
             if self.is_trusted:
                 self._attributes = [list(vars(holder).values()) for holder in (self._algorithm, *self._modules)]
-                self._recorded_state = self._python_state()
+                self._recorded_state, self._due = self._python_state(), self._replays
                 with self.undone(), self._algorithm.run_clock.as_tensors(self._device):
                     return make_recording()
         except Untraceable as error:
@@ -63,7 +67,7 @@ class Tracer:
         return None
 
     def may_replay(self) -> bool:
-        """False when an eager call is due, to be compared with a replay unless the trust has ended."""
+        """False when a `check` is due, or the trust has ended."""
         for holder, recorded in zip((self._algorithm, *self._modules), self._attributes, strict=True):
             now = vars(holder)
             if len(now) != len(recorded) or any(map(is_not, now.values(), recorded)):
@@ -75,13 +79,48 @@ class Tracer:
         self._due += min(self._replays, CHECK_EVERY)
         return False
 
-    def check_next(self) -> None:
-        self._due = self._replays
+    def check(self, eager: Outputs, replay: Outputs, in_torch: Outputs | None = None) -> bool:
+        """Compare a replay with the code, and return whether it may stand in for it. No call leaves a trace.
 
-    def compare(self, replayed: Mapping[str, Tensor], eager: Mapping[str, Tensor]) -> None:
-        # A CPU runs the very same kernels. A GPU's sums have no fixed order.
-        if name := first_mismatch(replayed, eager, 1e-4 if self._device == "cpu" else 2e-2):
+        Args:
+            eager: Runs the code.
+            replay: Replays its recording.
+            in_torch: Replays it with the code's own kernels, if `replay` has others. Where the first two differ,
+                this tells a decision in Python from rounding and from a fault in a native kernel.
+        """
+        if not self.is_trusted:
+            return False
+        with self.undone(), self.watching():
+            expected = eager()
+        try:
+            with self.undone():
+                found = replay()
+            name = first_mismatch(found, expected, _SAME_KERNELS if self._device == "cpu" else _OTHER_KERNELS)
+            if name and in_torch:
+                with self.undone():
+                    name = first_mismatch(in_torch(), expected, _SAME_KERNELS)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self.distrust(f"its recording raises {describe(error).splitlines()[0]}")
+            return False
+        if name:
             self.distrust(f"its {name} differs from the recorded one, so it decides something in Python")
+        return self.is_trusted and self._is_within_rounding(found, expected)
+
+    def _is_within_rounding(self, found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> bool:
+        floats = [{name: x for name, x in each.items() if x.is_floating_point()} for each in (found, expected)]
+        if not (name := first_mismatch(floats[0], floats[1], _OTHER_KERNELS)):
+            self._misses = 0
+            return True
+        self._misses, self._due = self._misses + 1, self._replays
+        if self._misses == _MOST_MISSES:
+            self.is_trusted = False
+            self.warnings.append(
+                f"rlpipe's native kernels give another {name} than torch's for {type(self._algorithm).__name__}. "
+                "It runs eagerly from here on, which is right but slower"
+            )
+        return False
 
     def distrust(self, cause: str) -> None:
         if self.is_trusted:
@@ -161,23 +200,26 @@ def says_traceable(kind: type) -> bool:
 
 
 def first_mismatch(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> str | None:
-    """The first name whose tensors lie further apart than `tolerance` of their size. What is not finite passes."""
+    """The first name whose tensors lie further apart than `tolerance` of their size.
+
+    If the expected ones are not finite, any pass: the learner stops at that update in any case.
+    """
     for name in {**expected, **found}:
         if name not in found or name not in expected or found[name].shape != expected[name].shape:
             return name
         ours, theirs = found[name].double().cpu(), expected[name].double().cpu()
-        if (ours - theirs).norm() > tolerance * (theirs.norm() + 1e-3):
+        if theirs.isfinite().all() and not (ours - theirs).norm() <= tolerance * (theirs.norm() + 1e-3):
             return name
     return None
 
 
-class _Reads(TorchFunctionMode):
+class _Reads(Stepwise):
     seen: str | None = None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(function, "__name__", None)) in _READS:
             self.seen = self.seen or name.strip("_")
-        return function(*args, **kwargs or {})
+        return super().__torch_function__(function, types, args, kwargs)
 
 
 def _names_in(code: CodeType) -> list[str]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rlpipe.algorithms.base import Loss
 from rlpipe.compat.fallbacks import Untraceable
-from rlpipe.compat.kernels import copy_, scale_
+from rlpipe.compat.kernels import copy_
 from rlpipe.learning.learner import Launch, Priorities
 from rlpipe.learning.recording import Recording, RecordingLearner
 from rlpipe.replay.feed import Sample
@@ -73,9 +73,8 @@ class GpuLearner(RecordingLearner):
         self._prepare(batch, sample.whole_round)
         loss = self._backward(batch, weights)
         total, norm, grads = self._reduce(loss, len(weights))
-        if (limit := self.algorithm.settings.max_grad_norm) is not None:
-            scale_(grads, (limit / norm).clamp(max=1))
-        self._step()
+        limit = self.algorithm.settings.max_grad_norm
+        self._step(grads, 1 if limit is None else (limit / norm).clamp(max=1))
 
         on_device = {
             name: value.squeeze() if value.ndim > 1 else value

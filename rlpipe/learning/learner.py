@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from rlpipe.algorithms.base import Algorithm, Loss
 from rlpipe.algorithms.modules import get_weights, make_module, set_weights, to_array
 from rlpipe.compat.fallbacks import dropped
-from rlpipe.compat.kernels import lerp_, norms, scale_
+from rlpipe.compat.kernels import copy_, norms
+from rlpipe.engine.following import Follower
 from rlpipe.learning.optimizers import Optimizers
 from rlpipe.learning.scales import Scales
 from rlpipe.replay.feed import Sample
@@ -82,10 +83,8 @@ class Learner:
         total, norm = mean_loss.item(), grad_norm.item()
         self._check(total, norm, self.updates + 1)
         limit = self.algorithm.settings.max_grad_norm
-        if limit is not None and norm > limit:
-            scale_(grads, limit / norm)
-        self._step()
-        priorities = None if loss.priorities is None else loss.priorities.detach().cpu().numpy()
+        self._step(grads, limit / norm if limit is not None and norm > limit else 1)
+        priorities = None if loss.priorities is None else loss.priorities.numpy(force=True).copy()
         values = {name: value.item() if isinstance(value, Tensor) else value for name, value in loss.metrics.items()}
         self._record(tally, total, norm, values, priorities)
         return priorities
@@ -127,8 +126,8 @@ class Learner:
                 "Try a lower algorithm.lr, or smaller rewards."
             )
 
-    def _step(self) -> None:
-        self._optimizers.step()
+    def _step(self, grads: list[Tensor], clipping: float | Tensor) -> None:
+        self._optimizers.step(grads, clipping)
         self.updates += 1
         self.algorithm.run_clock.set(self.algorithm.run_clock.env_steps, self.updates)
         self._update_target()
@@ -165,18 +164,17 @@ class Learner:
     def _update_average(self) -> None:
         # A young run averages over its last tenth, so that the random initial weights soon drop out.
         span = min(self.algorithm.settings.average_over_updates or 1, self.updates / 10)
-        means, parameters, layers = self._averaged
-        lerp_(means, parameters, min(1.0, _AVERAGE_EVERY / span))
-        for mean, layer in layers:
-            _copy_buffers(layer, mean, recurse=False)
+        follower, copies, buffers = self._averaged
+        follower.move(min(1.0, _AVERAGE_EVERY / span))
+        if buffers:
+            copy_(copies, buffers)
 
     @functools.cached_property
-    def _averaged(self) -> tuple[list[Tensor], list[Tensor], list[tuple[nn.Module, nn.Module]]]:
-        """The average's and the module's parameters, and layers with buffers. Finding them costs more than the sums."""
+    def _averaged(self) -> tuple[Follower, list[Tensor], list[Tensor]]:
+        """What moves the average's parameters, its buffers, and the module's. Finding them costs more than the sums."""
         average = self._average or self.module
-        layers = zip(average.modules(), self.module.modules(), strict=True)
-        with_buffers = [(mean, layer) for mean, layer in layers if list(layer.buffers(recurse=False))]
-        return list(average.parameters()), list(self.module.parameters()), with_buffers
+        follower = Follower(average.parameters(), self.module.parameters())
+        return follower, list(average.buffers()), list(self.module.buffers())
 
     def get_weights(self) -> Arrays:
         """For the runners."""
@@ -227,8 +225,8 @@ def _flat_weights(module: nn.Module) -> Tensor:
     return torch.cat([parameter.flatten() for parameter in module.parameters()])
 
 
-def _copy_buffers(source: nn.Module, destination: nn.Module, recurse: bool = True) -> None:
-    for copied, buffer in zip(destination.buffers(recurse), source.buffers(recurse), strict=True):
+def _copy_buffers(source: nn.Module, destination: nn.Module) -> None:
+    for copied, buffer in zip(destination.buffers(), source.buffers(), strict=True):
         copied.copy_(buffer)
 
 

@@ -6,9 +6,11 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Algorithm, Optimizer
+from rlpipe.compat.kernels import scale_
+from rlpipe.ops.adam import Adam
 from rlpipe.spec.errors import ConfigError, warn
 from rlpipe.spec.fragment import Arrays, under
 from rlpipe.spec.plain import from_plain, to_plain
@@ -29,6 +31,7 @@ class Optimizers:
         self._algorithm, self._module = algorithm, module
         self._named = algorithm.make_optimizers(module)
         self._asked = _options_of(self._named)
+        self._are_adam = all(type(optimizer) is Adam for optimizer in self._named.values())
         made = {name: algorithm.make_scheduler(optimizer) for name, optimizer in self._named.items()}
         self._schedulers = {name: scheduler for name, scheduler in made.items() if scheduler is not None}
         self._scheduled = algorithm.run_clock.scheduled
@@ -61,7 +64,19 @@ class Optimizers:
         except TypeError as error:
             raise ConfigError(f"the state of {name}'s optimisers cannot be saved: {error}.") from error
 
-    def step(self) -> None:
+    def step_natively(self, crew: Any) -> None:
+        """Let a native kernel make the steps of rlpipe's Adam."""
+        from rlpipe.engine.passes import Pass, adam  # late, since it may not load
+
+        for optimizer in self._named.values():
+            if type(optimizer) is Adam:
+                optimizer.native = Pass(adam, crew)
+
+    def step(self, grads: list[Tensor], clipping: float | Tensor) -> None:
+        """The gradients count `clipping` times. rlpipe's Adam applies a number within its step."""
+        if isinstance(clipping, Tensor) or (clipping != 1 and not self._are_adam):
+            scale_(grads, clipping)
+            clipping = 1
         if (scheduled := self._algorithm.run_clock.scheduled) != self._scheduled:
             self._scheduled = scheduled
             self._take_over(self._ask())
@@ -72,7 +87,7 @@ class Optimizers:
         for group, lr in rates:
             group["lr"] = lr * factor
         for optimizer in self._named.values():
-            optimizer.step()
+            optimizer.step() if clipping == 1 else optimizer.step(clipping)  # type: ignore[call-arg]
         for group, lr in rates:
             group["lr"] = lr
         for scheduler in self._schedulers.values():

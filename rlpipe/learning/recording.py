@@ -10,27 +10,21 @@ from torch import Tensor
 
 from rlpipe.algorithms.base import Loss
 from rlpipe.compat.fallbacks import drop
-from rlpipe.engine.tracing import Tracer, first_mismatch
+from rlpipe.engine.tracing import Tracer
 from rlpipe.learning.learner import Learner
 from rlpipe.replay.views import Batch
-from rlpipe.spec.errors import describe
 from rlpipe.spec.metrics import Tally
 from rlpipe.spec.trees import tensors_of
 
 Replay = Callable[[list[Tensor]], Loss]  # from the batch's tensors; it sets the parameters' gradients too
 
 _EAGER_UPDATES = 2  # of one shape, before it is recorded: libraries allocate and tune at their first calls
-# How far slices may lie from the whole, and how many checks in a row may miss that. bfloat16 rounds each slice's
-# gradient, and rounding may flip an argmax. A class that has promised nothing gets no such allowance.
-_IF_SLICEABLE, _OTHERWISE = (2e-2, 3), (1e-4, 1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Recording:
-    whole: Replay
-    sliced: Replay | None = None
-    draws: bool = False  # random numbers, which slices get in another order, so that they cannot be checked
-    misses: int = 0
+    replay: Replay
+    in_torch: Replay | None = None  # the same with torch's kernels, if `replay` has others
 
 
 class RecordingLearner(Learner):
@@ -58,19 +52,11 @@ class RecordingLearner(Learner):
     def _backward(self, batch: Batch, weights: Tensor) -> Loss:
         inputs = tensors_of((batch, weights))
         recording = self._recording_for(inputs, batch, weights) if self._tracer.is_trusted else None
-        if recording is None:
-            return self._eager(batch, weights)
-        if self._tracer.may_replay():
-            return (recording.sliced or recording.whole)(inputs)
-        try:
-            return self._checked(recording, inputs, batch, weights)
-        except torch.OutOfMemoryError as error:  # a CUDA graph keeps its own activations beside the eager ones
-            self._tracer.is_trusted = False
-            drop("recorded updates", error)
-        finally:
-            if not self._tracer.is_trusted:
-                self._recordings.clear()
-        del recording
+        if recording and (self._tracer.may_replay() or self._passes_check(recording, inputs, batch, weights)):
+            return recording.replay(inputs)
+        if not self._tracer.is_trusted:
+            del recording  # a CUDA graph holds memory that the eager update may need
+            self._recordings.clear()
         return self._eager(batch, weights)
 
     def _recording_for(self, inputs: list[Tensor], batch: Batch, weights: Tensor) -> Recording | None:
@@ -89,36 +75,18 @@ class RecordingLearner(Learner):
             self._recordings[key] = made
         return self._recordings[key]
 
-    def _checked(self, recording: Recording, inputs: list[Tensor], batch: Batch, weights: Tensor) -> Loss:
-        """An eager update, which the recording must match."""
-        tracer, replayed = self._tracer, []
+    def _passes_check(self, recording: Recording, inputs: list[Tensor], batch: Batch, weights: Tensor) -> bool:
+        in_torch = recording.in_torch
         try:
-            for replay in filter(None, [recording.whole, None if recording.draws else recording.sliced]):
-                with tracer.undone():
-                    replayed.append(self._outputs(replay(inputs)))
-        except Exception as error:
-            tracer.distrust(f"its recording raises {describe(error).splitlines()[0]}")
-        if not tracer.is_trusted:
-            return self._eager(batch, weights)
-        with tracer.watching():
-            loss = self._eager(batch, weights)
-        tracer.compare(replayed[0], eager := self._outputs(loss))
-        if tracer.is_trusted and replayed[1:]:
-            self._judge_slices(recording, replayed[1], eager)
-        return loss
-
-    def _judge_slices(self, recording: Recording, sliced: dict[str, Tensor], eager: dict[str, Tensor]) -> None:
-        tolerance, most_misses = _IF_SLICEABLE if self.algorithm.sliceable else _OTHERWISE
-        mismatch = first_mismatch(sliced, eager, tolerance)
-        recording.misses = recording.misses + 1 if mismatch else 0
-        if mismatch:
-            self._tracer.check_next()
-        if recording.misses == most_misses:
-            self._stop_slicing(f"its {mismatch} is no plain mean over the batch")
-
-    def _stop_slicing(self, cause: str) -> None:
-        for recording in self._recordings.values():
-            recording.sliced = None
+            return self._tracer.check(
+                lambda: self._outputs(self._eager(batch, weights)),
+                lambda: self._outputs(recording.replay(inputs)),
+                (lambda: self._outputs(in_torch(inputs))) if in_torch else None,
+            )
+        except torch.OutOfMemoryError as error:  # a CUDA graph keeps its own activations beside the eager ones
+            self._tracer.is_trusted = False
+            drop("recorded updates", error)
+            return False
 
     def _outputs(self, loss: Loss) -> dict[str, Tensor]:
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]

@@ -33,7 +33,7 @@ def _make_learner(job: Job, algorithm: Algorithm, group: Group) -> Learner:
         return GpuLearner(*arguments, graphs=records)
     learner = CpuLearner(*arguments, threads=config.cluster.num_threads_per_learner) if records else Learner(*arguments)
     for module in (learner.module, learner.target) if config.cluster.cpu_graphs else ():
-        use_cpu_kernels(module, only_acts=False)
+        use_cpu_kernels(module, acts_eagerly=False)
     return learner
 
 

@@ -204,12 +204,12 @@ class Encoder(Calibrated):
         return self.dense.forward(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
 
 
-def use_cpu_kernels(module: nn.Module, only_acts: bool) -> None:
+def use_cpu_kernels(module: nn.Module, acts_eagerly: bool) -> None:
     """For a module that stays on the CPU, and is never exported."""
     for layer in module.modules():
         if isinstance(layer, _Image):
             layer.use_cpu_kernels()
-        elif isinstance(layer, Dense) and only_acts:
+        elif isinstance(layer, Dense) and acts_eagerly:
             layer.transpose_in_memory()
 
 

@@ -5,16 +5,18 @@ network a tenth of each update. It is the base class only because torch's schedu
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlpipe.compat.kernels import adam_step_
+from rlpipe.compat.kernels import adam_step_, scale_
 
 
 class Adam(torch.optim.Optimizer):
+    native: Callable[..., bool] | None = None  # a kernel that a learner may set; it returns False if it does not apply
+
     def __init__(self, parameters: Iterable[Tensor], lr: float, eps: float) -> None:
         self._parameters = list(parameters)
         self.defaults = {"lr": lr, "eps": eps, "betas": (0.9, 0.999)}
@@ -25,13 +27,22 @@ class Adam(torch.optim.Optimizer):
     def _moments(self) -> list[list[Tensor]]:
         return [[torch.zeros_like(p) for p in self._parameters] for _ in ("mean", "square")]
 
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+    def step(self, clipping: float = 1) -> None:  # type: ignore[override]
+        """The gradients count `clipping` times."""
+        grads = [torch.zeros_like(p) if (grad := p.grad) is None else grad for p in self._parameters]
         tensors = [self._parameters, grads, *self._moments]
         (group,) = self.param_groups
-        beta1, beta2 = group["betas"]
-        adam_step_(tensors, self._step.add_(1), lr=group["lr"], beta1=beta1, beta2=beta2, eps=group["eps"])
+        lr, eps, (beta1, beta2) = group["lr"], group["eps"], group["betas"]
+        self._step.add_(1)
+        if self.native:
+            step = self._step.item()
+            rate, correction = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
+            if self.native(tensors, clipping, rate, correction, 1 - beta1, 1 - beta2, eps):
+                return
+        with torch.no_grad():
+            if clipping != 1:
+                scale_(grads, clipping)
+            adam_step_(tensors, self._step, lr=lr, beta1=beta1, beta2=beta2, eps=eps)
 
     def state_dict(self) -> dict[str, Any]:
         pairs = enumerate(zip(*self._moments, strict=True))

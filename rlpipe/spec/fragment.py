@@ -13,7 +13,7 @@ from rlpipe.spec.spaces import Observation
 Arrays = dict[str, np.ndarray]
 
 
-def under(prefix: str, arrays: Arrays) -> Arrays:
+def under(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 

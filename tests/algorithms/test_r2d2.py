@@ -45,7 +45,7 @@ class Played:
         runner = EnvRunner(job, 0)
         agent_of(runner).algorithm.__class__, self.seen = Watched, {}
         agent_of(runner).algorithm.seen = self.seen
-        agent_of(runner).tracer = None  # it watches from Python
+        agent_of(runner).recorded = None  # it watches from Python
         self.replay = ReplayBuffer(
             job.spec, job.config.replay.model_copy(update={"alpha": 0}), self.algorithm.view(), 0
         )

@@ -88,7 +88,7 @@ def test_central_inference_and_recorded_decisions_give_the_fragments_of_eager_lo
     eager, recording, seen = [EnvRunner(job, index) for index in range(2)], EnvRunner(job, 0), []
     for runner in eager:
         for policy in job.specs:
-            agent_of(runner, policy).tracer = None
+            agent_of(runner, policy).recorded = None
     for version in range(1, 7):
         fragments = table.sample(served, weights := weights_of(job, version))
         expected = [runner.sample(weights) for runner in eager]
@@ -98,7 +98,7 @@ def test_central_inference_and_recorded_decisions_give_the_fragments_of_eager_lo
     assert {fragment.policy for fragment in seen if fragment.terminated.any()} == job.specs.keys()
     for policy in job.specs:
         agent = agent_of(recording, policy)
-        assert agent.tracer.is_trusted and agent._recorded and all(agent._recorded.values())
+        assert agent.recorded.tracer.is_trusted and all(agent.recorded._recordings.values() or [None])
 
 
 @each_algorithm

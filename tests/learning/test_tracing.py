@@ -115,7 +115,7 @@ def test_a_change_that_shows_nowhere_else_is_found_by_the_next_eager_update(monk
 def test_a_network_that_decides_in_python_acts_eagerly_in_a_runner():
     job = job_of(network="Fickle")
     fragment, eager = EnvRunner(job, 0).sample(), EnvRunner(job, 0)
-    agent_of(eager).tracer = None
+    agent_of(eager).recorded = None
     np.testing.assert_equal(fragment.arrays(), eager.sample().arrays())
     assert "Fickle" in fragment.tally.warnings[0] and "`traceable = True`" in fragment.tally.warnings[0]
 

@@ -25,7 +25,7 @@ def pair(shape, scale=(1.0,), **options):
     scene = torch.randint(256, shape) * options.get("subtract_background", False)
     images = torch.where(torch.rand(9, *shape) < 0.1, torch.randint(256, (9, *shape)), scene).to(torch.uint8)
     plain.calibrate({"obs": images}, Group(), is_blank=True)
-    use_cpu_kernels(fast := copy.deepcopy(plain), only_acts=True)
+    use_cpu_kernels(fast := copy.deepcopy(plain), acts_eagerly=True)
     return plain, fast, images
 
 
@@ -80,7 +80,7 @@ def test_a_module_that_a_users_class_has_changed_keeps_all_its_layers():
 
     job = make_job(env=gym_env("MinAtar/Breakout-v0"))
     algorithm = Blind(algorithm_of(job).settings, job.spec, job.config.network)
-    use_cpu_kernels(module := algorithm.make_module(), only_acts=True)
+    use_cpu_kernels(module := algorithm.make_module(), acts_eagerly=True)
     first, second = module({"obs": torch.randint(2, (2, 10, 10, 4), dtype=torch.uint8)})
     torch.testing.assert_close(first, second)
 

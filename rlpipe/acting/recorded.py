@@ -1,0 +1,69 @@
+"""Decisions on a CPU that replay a recording as native code, from NumPy arrays to NumPy arrays."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlpipe.engine.tracing import Tracer
+from rlpipe.spec.fragment import Arrays
+
+Decide = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+MOST_SIZES = 8  # of a batch; any others run eagerly
+
+
+@dataclass(frozen=True)
+class _Recording:
+    tape: Any
+    inputs: list[np.ndarray]  # the memory that the tape reads
+    outputs: Arrays  # and that which it writes
+
+    def named(self, run: Callable[[], list[Tensor]]) -> dict[str, Tensor]:
+        return {name: output.clone() for name, output in zip(self.outputs, run(), strict=True)}
+
+
+class RecordedDecisions:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self._recordings: dict[Any, _Recording | None] = {}  # by the layout of the inputs
+
+    def replay(self, decide: Decide, inputs: Arrays) -> Arrays | None:
+        """What `decide` gives for the inputs, or None if it must run eagerly this time."""
+        tracer, layout = self.tracer, tuple([(array.shape, array.dtype) for array in inputs.values()])
+        if layout not in self._recordings and len(self._recordings) < MOST_SIZES:
+            record = functools.partial(_record, decide, inputs)
+            self._recordings[layout] = tracer.record(lambda: decide(_copies(inputs)), record)
+        if (recording := self._recordings.get(layout)) is None:
+            return None
+        for place, array in zip(recording.inputs, inputs.values(), strict=True):
+            place[...] = array
+        tape = recording.tape
+        if not tracer.may_replay() and not tracer.check(
+            lambda: decide(_copies(inputs)), lambda: recording.named(tape), lambda: recording.named(tape.in_torch)
+        ):
+            return None
+        tape()
+        return {name: output.copy() for name, output in recording.outputs.items()}
+
+
+def _copies(inputs: Arrays) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(np.copy(array)) for name, array in inputs.items()}
+
+
+def _record(decide: Decide, inputs: Arrays) -> _Recording:
+    from rlpipe.engine.tape import Tape  # late, since it may not load
+
+    places, names = _copies(inputs), []
+
+    def run() -> list[Tensor]:
+        outputs = decide({name: place.clone() for name, place in places.items()})  # it may change them in place
+        names.extend(outputs)
+        return list(outputs.values())
+
+    tape = Tape(run)
+    outputs = {name: output.numpy() for name, output in zip(names, tape.outputs, strict=True)}
+    return _Recording(tape, [place.numpy() for place in places.values()], outputs)

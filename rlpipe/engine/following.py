@@ -1,0 +1,33 @@
+"""Moves a copy of a network towards the network, as a target network and a running average do."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from rlpipe.compat.fallbacks import with_fallback
+from rlpipe.compat.kernels import lerp_
+
+
+class Follower:
+    """It keeps its lists of tensors, since finding them in the modules takes longer than moving them."""
+
+    def __init__(self, copies: Iterable[Tensor], originals: Iterable[Tensor]) -> None:
+        self._columns = [list(copies), list(originals)]
+        self._pass: Callable[..., bool] | None = None
+        self._natively = with_fallback("native kernels", self._try_natively, lambda weight: False)
+
+    def move(self, weight: float) -> None:
+        """A weight of 1 makes the copies equal to the originals."""
+        if not self._natively(weight):
+            with torch.no_grad():
+                lerp_(self._columns[0], self._columns[1], weight)
+
+    def _try_natively(self, weight: float) -> bool:
+        if self._pass is None:
+            if not all(tensor.is_cpu for tensor in self._columns[0]):
+                return False
+            from rlpipe.engine.passes import Pass, follow  # late, since it may not load
+
+            self._pass = Pass(follow)
+        return self._pass(self._columns, weight)

@@ -1,0 +1,1 @@
+"""The native kernels. Each function adds the steps of one kind of operation to a plan."""

@@ -1,0 +1,112 @@
+"""Kernels that compute each entry from the entries at the same place, and copies between layouts."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from rlpipe.engine.kernels.grid import over
+from rlpipe.engine.native.language import Value
+from rlpipe.engine.native.memory import STORED, Pointer, computed_kind
+from rlpipe.engine.plan import Plan, Unsupported
+from rlpipe.engine.views import View, merged_axes, views_in
+
+_OPERAND = object()  # stands for an argument that the kernel reads when it runs
+_BLOCK = 4  # a square of so many entries a side is transposed in registers
+
+
+def apply(plan: Plan, formula: Callable[..., Any], out: View, *arguments: Any, dtype: Any = None) -> None:
+    """`out = formula(*arguments)` for each entry, computed in `dtype`, which is that of `out` unless given.
+
+    Views and numbers reach the formula as values, and anything else as it is. The formula must be defined once, at
+    the top of a module, since compiled kernels are found by it.
+    """
+    dtype = dtype or out.dtype
+    is_mixed = any(view.dtype.is_complex != dtype.is_complex for view in views_in((out, arguments)))
+    if dtype not in STORED or is_mixed or out.is_conjugate:
+        raise Unsupported
+    given = [scalar(each, dtype) if isinstance(each, int | float) else each for each in arguments]
+    pattern = tuple(_OPERAND if isinstance(each, View) else each for each in given)
+    operands = [each for each in given if isinstance(each, View)]
+    conjugates = tuple(view.is_conjugate for view in operands)
+    over(plan, _apply, [out], operands, formula=formula, pattern=pattern, conjugates=conjugates, dtype=dtype)
+
+
+def _apply(
+    out: Pointer,
+    *operands: Pointer,
+    formula: Callable[..., Any],
+    pattern: tuple[Any, ...],
+    conjugates: tuple[bool, ...],
+    dtype: torch.dtype,
+) -> None:
+    values = [each.load() if dtype.is_complex else each.load().to(computed_kind(dtype)) for each in operands]
+    loaded = (value.conjugate() if flipped else value for value, flipped in zip(values, conjugates, strict=True))
+    out.store(formula(*(next(loaded) if each is _OPERAND else each for each in pattern)))
+
+
+def scalar(number: float, dtype: torch.dtype) -> View:
+    return _scalar(repr(number), number, dtype)  # the text tells 0.0 from -0.0
+
+
+@functools.lru_cache(1024)
+def _scalar(_: str, number: float, dtype: torch.dtype) -> View:
+    try:
+        return View.holding(torch.tensor(number, dtype=dtype))
+    except RuntimeError as error:  # the number does not fit the dtype, and each operator has its own rule for that
+        raise Unsupported from error
+
+
+def _same(x: Any) -> Any:
+    return x
+
+
+def copy(plan: Plan, out: View, source: View | float) -> None:
+    """As `out.copy_(source)` or `out.fill_(source)`."""
+    if not isinstance(source, View):
+        return apply(plan, _same, out, source)
+    if out.dtype == source.dtype and out.dtype.itemsize == 2:  # half-precision floats are copied as bits
+        out, source = replace(out, dtype=torch.int16), replace(source, dtype=torch.int16)
+    if not (out.dtype == source.dtype == torch.float32 and _transposed(plan, out, source.expand(out.shape))):
+        apply(plan, _same, out, source, dtype=source.dtype)
+
+
+def contiguous(plan: Plan, view: View) -> View:
+    if view.is_contiguous:
+        return view
+    copy(plan, packed := View.new(view.shape, view.dtype), view)
+    return packed
+
+
+@contextlib.contextmanager
+def writing(plan: Plan, out: View) -> Iterator[View]:
+    """A contiguous view for the block to write to, whose entries end up in `out`."""
+    yield (place := out if out.is_contiguous else View.new(out.shape, out.dtype))
+    if place is not out:
+        copy(plan, out, place)
+
+
+def _transposed(plan: Plan, out: View, source: View) -> bool:
+    """Copy by blocks, if the two views are contiguous along different axes. Returns whether it did."""
+    *outer, (columns, (along, down)) = merged_axes(out.shape, [out.strides, source.strides])
+    crossing = [axis for axis in outer if axis[1][1] == 1 and axis[0] % _BLOCK == 0]
+    if along != 1 or down == 1 or columns % _BLOCK or not crossing:
+        return False
+    rows, (across, _) = crossing[0]
+    outer.remove(crossing[0])
+    axes = [*outer, (rows // _BLOCK, (across * _BLOCK, _BLOCK)), (columns // _BLOCK, (_BLOCK, down * _BLOCK))]
+    lengths, strides = zip(*axes, strict=True)
+    blocks = [view.laid_out(lengths, own) for view, own in zip((out, source), zip(*strides, strict=True), strict=True)]
+    over(plan, _transpose, blocks[:1], blocks[1:], (across, down), registers=0, cycles=8)
+    return True
+
+
+def _transpose(out: Pointer, source: Pointer, across: Value, down: Value) -> None:
+    a, b, c, d = (source.wide(_BLOCK)[down * i] for i in range(_BLOCK))
+    for half, places in enumerate([(0, 4, 1, 5), (2, 6, 3, 7)]):
+        first, second = a.shuffle(b, places), c.shuffle(d, places)
+        for row, pairs in enumerate([(0, 1, 4, 5), (2, 3, 6, 7)], 2 * half):
+            out.wide(_BLOCK)[across * row] = first.shuffle(second, pairs)

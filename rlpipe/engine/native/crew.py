@@ -1,0 +1,151 @@
+"""Runs a list of compiled tasks without Python, and lets other threads help with the steps that have several.
+
+The calling thread leads, and takes every task that no helper has claimed. So a helper whose core is busy with a
+runner delays nothing, unless it is stopped in the middle of a task. The tasks of a step write to different entries,
+so the result does not depend on who ran which.
+"""
+
+import ctypes
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from rlpipe.engine.native.compiler import Kernel, address_of
+from rlpipe.engine.native.language import (
+    INTEGER,
+    TRUTH,
+    Value,
+    Variable,
+    alike,
+    assign,
+    call,
+    constant,
+    repeat,
+    when,
+    write,
+)
+from rlpipe.engine.native.memory import Pointer
+
+_WORDS = 5  # of a task: its kernel, the address of its arguments, its start and stop, and the tasks in its step
+# The board that the threads share. Tickets only ever grow. Each counter has a cache line of its own.
+_CLAIMED, _RELEASED, _DONE, _SLEEPERS, _ORIGIN, _BOARD = 0, 16, 32, 48, 64, 80
+_POLLS = 60_000  # some tens of microseconds, after which a waiting thread leaves its core to others
+_NAP_US = 30
+_LEAST_CYCLES = 30_000  # a shorter task does not repay moving its data to another core
+_MOST_CYCLES = 400_000  # a longer one would keep the others waiting at the step's end
+
+Task = tuple[int, int, int, int, int]
+_Native = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)  # the call releases the GIL
+
+
+class Crew:
+    """Only one thread at a time may run the tasks of a crew that has helpers."""
+
+    def __init__(self, threads: int = 1) -> None:
+        self.threads = threads
+        self._board, self._bell = np.zeros(_BOARD, np.int64), -1
+
+    def tasks_of(self, kernel: int, arguments: int, count: int, cycles: float, grain: int = 1) -> list[Task]:
+        """Split a step of `count` items, which takes about so many `cycles`, at multiples of `grain`."""
+        wanted = max(min(self.threads, cycles // _LEAST_CYCLES), cycles // _MOST_CYCLES) if self.threads > 1 else 1
+        parts = max(1, min(int(wanted), count // grain))
+        edges = [count // grain * part // parts * grain for part in range(parts)] + [count]
+        return [(kernel, arguments, start, stop, parts) for start, stop in pairwise(edges)]
+
+    def runner(self, tasks: list[Task]) -> Callable[[], None]:
+        """A function that runs the tasks. The caller keeps their arguments alive."""
+        if self._bell < 0 and any(task[-1] > 1 for task in tasks):
+            self._hire()
+        return _bound(_lead, [self._board, np.array(tasks, np.int64)], self._bell, len(tasks) * _WORDS, self)
+
+    def _hire(self) -> None:
+        """Helpers sleep on a pipe, which every system has, and end when the crew's end of it is closed."""
+        listening, self._bell = os.pipe()
+        weakref.finalize(self, os.close, self._bell)
+        for _ in range(self.threads - 1):
+            own = os.dup(listening)
+            work = _bound(_help, [self._board], own, 0, None)
+            threading.Thread(target=_serve, args=(work, own), name="learner", daemon=True).start()
+        os.close(listening)
+
+
+def _serve(work: Callable[[], None], pipe: int) -> None:
+    work()
+    os.close(pipe)
+
+
+def _bound(kernel: Kernel, arrays: list[np.ndarray], pipe: int, stop: int, owner: Crew | None) -> Callable[[], None]:
+    words = np.array([*(array.ctypes.data for array in arrays), pipe], np.int64)
+    native = _Native(address_of(kernel, (*[torch.int64] * len(arrays), int)))
+    bound = functools.partial(native, words.ctypes.data, 0, stop)
+    vars(bound)["kept_alive"] = words, arrays, owner
+    return bound
+
+
+def _lead(start: Value, stop: Value, board: Pointer, tasks: Pointer, bell: Value) -> None:
+    at = Variable(start)
+    with repeat(lambda: at.value < stop):
+        task = tasks + at.value
+        count = task[_WORDS - 1]
+        with when(count.equals(1)):
+            _run(task)
+        with when(count > 1):
+            first = _read(board + _RELEASED)
+            board[_ORIGIN] = assign(f"ptrtoint {(task + first * -_WORDS).address} to i64", INTEGER)
+            _change("add", board + _RELEASED, count)
+            with when(_read(board + _SLEEPERS) > 0):  # one byte, of any value, wakes one helper
+                call("write", INTEGER, bell.to("i32"), board.address, _change("xchg", board + _SLEEPERS, 0))
+            _claim_tasks(board)
+            polls = Variable(0)
+            with repeat(lambda: _read(board + _DONE) < first + count):
+                polls.value += 1
+                with when(polls.value > _POLLS):  # the helper has lost its core, and the system can give it this one
+                    call("usleep", "i32", constant(_NAP_US, "i32"))
+        at.value += count * _WORDS
+
+
+def _help(start: Value, stop: Value, board: Pointer, pipe: Value) -> None:
+    heard = Variable(1)
+    with repeat(lambda: heard.value.differs(0)):
+        idle = Variable(0)
+        with repeat(lambda: idle.value < _POLLS):
+            idle.value += 1
+            with when(_read(board + _CLAIMED) < _read(board + _RELEASED)):
+                _claim_tasks(board)
+                idle.value = 0
+        _change("add", board + _SLEEPERS, 1)
+        heard.value = call("read", INTEGER, pipe.to("i32"), (board + (_BOARD - 1)).address, constant(1, INTEGER))
+
+
+def _claim_tasks(board: Pointer) -> None:
+    ticket = Variable(_read(board + _CLAIMED))
+    with repeat(lambda: ticket.value < _read(board + _RELEASED)):
+        mine = ticket.value
+        swap = assign(f"cmpxchg {(board + _CLAIMED).address}, {mine}, {mine + 1} seq_cst seq_cst", "{i64, i1}")
+        with when(assign(f"extractvalue {swap}, 1", TRUTH)):
+            _run(Pointer(_as_address(board[_ORIGIN]), torch.int64) + mine * _WORDS)
+            _change("add", board + _DONE, 1)
+        ticket.value = _read(board + _CLAIMED)
+
+
+def _run(task: Pointer) -> None:
+    write(f"call void {_as_address(task[0]).text}({_as_address(task[1])}, {task[2]}, {task[3]})")
+
+
+def _as_address(word: Value) -> Value:
+    return assign(f"inttoptr {word} to ptr", "ptr")
+
+
+def _read(counter: Pointer) -> Value:
+    return assign(f"load atomic i64, {counter.address} seq_cst, align 8", INTEGER)
+
+
+def _change(how: str, counter: Pointer, operand: Value | int) -> Value:
+    """Returns the counter's value before the change."""
+    return assign(f"atomicrmw {how} {counter.address}, {alike(operand)[0]} seq_cst", INTEGER)

@@ -1,0 +1,75 @@
+"""A plan is the list of native steps, and of calls left to torch, that stands for a recorded function."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from rlpipe.engine.native.compiler import Kernel, Options
+from rlpipe.engine.recorder import Call
+from rlpipe.engine.views import Buffer, View, views_in
+
+
+class Unsupported(Exception):
+    """No native kernel takes these arguments, so the call is left to torch."""
+
+
+@dataclass(frozen=True)
+class Step:
+    kernel: Kernel
+    arguments: tuple[Any, ...]  # nested tuples of views, whole numbers and None
+    options: Options
+    writes: tuple[View, ...]
+    count: int  # the items from which threads take ranges
+    cycles: float  # a rough estimate, which decides how many threads share it
+    grain: int = 1  # a thread's range starts at a multiple of this
+
+    has_side_effects = False
+
+    @functools.cached_property
+    def views(self) -> tuple[View, ...]:
+        return tuple(views_in(self.arguments))
+
+
+@dataclass(frozen=True)
+class Activation:
+    """What a kernel applies to its result before it stores it: a ReLU, or the gradient of one."""
+
+    rectifies: bool = False
+    gate: View | None = None  # laid out like the result, which becomes 0 wherever this is not above 0
+
+
+NO_ACTIVATION = Activation()
+
+
+@dataclass
+class Plan:
+    steps: list[Step | Call] = field(default_factory=list)
+    readers: Counter[View] = field(default_factory=Counter)  # how many of the recorded calls read each view
+    # A kernel that meets an index out of range sets this, and touches no memory with that index.
+    bad_index: View = field(default_factory=lambda: View.holding(torch.zeros((), dtype=torch.int64)))
+    _derived: dict[Buffer, dict[Any, View]] = field(default_factory=dict)
+
+    def add(self, step: Step | Call) -> None:
+        self.steps.append(step)
+        for view in step.writes:
+            self._derived.pop(view.buffer, None)
+
+    def derived_from(self, view: View) -> dict[Any, View]:
+        """Rearranged copies of the view's buffer, which later steps may use until that buffer is written to."""
+        return self._derived.setdefault(view.buffer, {})
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If the block raises Unsupported, the steps that it has added are taken back."""
+        before = len(self.steps)
+        try:
+            yield
+        except Unsupported:
+            if len(self.steps) > before:
+                del self.steps[before:]
+                self._derived.clear()

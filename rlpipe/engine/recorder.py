@@ -1,0 +1,111 @@
+"""Writes down the torch operators that a function calls, those of its backward pass included.
+
+Nothing public in torch sees a backward pass, so this rests on its dispatch modes. Import it late: where it fails,
+the caller stays eager.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlpipe.compat.dispatch import TorchDispatchMode
+from rlpipe.compat.fallbacks import Untraceable
+from rlpipe.engine.views import Buffer, View, views_in
+
+
+@dataclass(frozen=True)
+class Call:
+    """One operator, with views in the place of tensors."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[View | None, ...]
+    changes: tuple[View, ...]  # the arguments that it changes in place
+
+    @property
+    def name(self) -> str:
+        """An operator of torch has the same name here as its variant that works in place."""
+        name = self.op.overloadpacket.__name__
+        return str(name.removesuffix("_") if self.op.namespace == "aten" else self.op.name())
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return *views_in(self.results), *self.changes
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return tuple(views_in((self.args, self.kwargs, self.results)))
+
+    @property
+    def has_side_effects(self) -> bool:
+        """Whether it draws random numbers, or exists only to raise."""
+        return torch.Tag.nondeterministic_seeded in self.op.tags or not self.writes
+
+
+class Recorder(TorchDispatchMode):
+    """Memory that no recorded operator made is held: the program reads and writes it where it is."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self._held: dict[int, Buffer] = {}  # by the id of the storage, which the buffer keeps alive
+        self._mark = object()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call imports torch's compiler
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, op.overloadpacket.__name__
+        if name == "lift_fresh":  # a constant from Python, which the function may go on to change in place
+            return self.__torch_dispatch__(torch.ops.aten.clone.default, types, args)
+        result = op(*args, **kwargs)
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            return result  # a view is known by its memory and its layout once an operator reads it
+        outputs = list(result) if isinstance(result, tuple | list) else [result]
+        if not all(output is None or isinstance(output, Tensor) for output in outputs):
+            raise Untraceable(f"it reads a tensor's value in Python ({name})")
+        is_by_place = name == "index" and all(index is None or index.dtype != torch.bool for index in args[1])
+        if torch.Tag.dynamic_output_shape in op.tags and not is_by_place:
+            raise Untraceable(f"a tensor's shape depends on values ({name})")
+        seen, named = self.described(args), {key: self.described(value) for key, value in kwargs.items()}
+        made = [self._adopt(output) for output in outputs if output is not None]
+        changes = _changed_by(op, seen, named)
+        if changes or any(made) or not made:  # `_unsafe_view` and its like make nothing, and do not say so
+            self.calls.append(Call(op, seen, named, self.described(outputs), changes))
+        return result
+
+    def described(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(self.described, value))
+        if not isinstance(value, Tensor):
+            return value
+        storage = value.untyped_storage()
+        buffer = self._buffer_of(storage) or self._held.setdefault(id(storage), Buffer(0, storage))
+        buffer.nbytes = max(buffer.nbytes, storage.nbytes())
+        return View.of(value, buffer)
+
+    def _adopt(self, output: Tensor) -> bool:
+        """Give new memory a buffer. A table of storages would keep every intermediate result alive."""
+        storage = output.untyped_storage()
+        if self._buffer_of(storage):
+            return False
+        vars(storage)["_recorded"] = self._mark, Buffer(storage.nbytes())
+        return True
+
+    def _buffer_of(self, storage: torch.UntypedStorage) -> Buffer | None:
+        mark, buffer = getattr(storage, "_recorded", (None, None))
+        return buffer if mark is self._mark else self._held.get(id(storage))
+
+
+def _changed_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[View, ...]:
+    if op.overloadpacket.__name__ == "native_batch_norm":  # its schema does not say that it updates the statistics
+        return tuple(views_in(args[3:5]))
+    if not op._schema.is_mutable:
+        return ()
+    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+    written = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    return tuple(views_in([given.get(name) for name in written]))
