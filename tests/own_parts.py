@@ -180,35 +180,6 @@ class ReadsOutside(Weighed):
         return float(os.environ.get("WEIGHT", 1))
 
 
-class Sums(rlpipe.ApexDQN):
-    traceable = sliceable = True
-
-    def penalty(self, error, weights, unit):
-        return error.square().sum()
-
-
-class SumsUnasked(Sums):
-    traceable = True
-
-
-class KnowsItsSize(rlpipe.ApexDQN):
-    traceable = True
-
-    def penalty(self, error, weights, unit):
-        return super().penalty(error.view(self.settings.batch_size), weights)
-
-
-class Whole(Weighed):
-    traceable, sliceable = True, False
-
-
-class SumsAndDraws(Sums):
-    traceable = sliceable = True
-
-    def penalty(self, error, weights, unit):
-        return (error + 0 * torch.rand_like(error)).square().sum()
-
-
 class Normalising(rlpipe.Network):
     traceable, size = True, 8
 
@@ -376,7 +347,7 @@ class Unrated(rlpipe.ApexDQN):
 
 
 class Unmeasured(rlpipe.ApexDQN):
-    traceable = sliceable = True
+    traceable = True
 
     def loss(self, module, target, batch, weights):
         return rlpipe.Loss(super().loss(module, target, batch, weights).total)

@@ -14,7 +14,7 @@ from rlpipe.algorithms.base import Decision
 from rlpipe.algorithms.modules import algorithm_of, can_record, set_weights
 from rlpipe.algorithms.reward_unit import within_limit
 from rlpipe.engine.tracing import Tracer
-from rlpipe.networks.encoder import use_cpu_kernels
+from rlpipe.networks.layers import speed_up_eager_acting
 from rlpipe.spec.fragment import Arrays, Weights
 from rlpipe.spec.job import Job, Stream, derive_seed
 from rlpipe.spec.metrics import Tally
@@ -42,10 +42,10 @@ class LocalExplorer:
         self.agent = Agent(self._algorithm, len(rank), device, module)
         # A server's batches keep changing their size.
         if module is None and device == "cpu" and job.config.cluster.cpu_graphs:
-            is_recorded = can_record(self._algorithm, self.agent.module, job.config, device)
-            use_cpu_kernels(self.agent.module, acts_eagerly=not is_recorded)
-            if is_recorded:
+            if can_record(self._algorithm, self.agent.module, job.config, device):
                 self.agent.recorded = RecordedDecisions(Tracer(self._algorithm, [self.agent.module]))
+            else:
+                speed_up_eager_acting(self.agent.module)
         self.whole_stacks, self.has_memory = self._postprocessor.whole_stacks, self._algorithm.state_size > 0
         self._rng = np.random.default_rng(derive_seed(job.config.seed, Stream.EXPLORATION, index, restart_count))
         self._notes, self._is_dense = Table(len(rank), self._length), True

@@ -8,7 +8,7 @@ from rlpipe.acting.agent import Agent
 from rlpipe.acting.driver import Player
 from rlpipe.algorithms.base import BaseAlgorithm
 from rlpipe.algorithms.modules import make_module, set_weights
-from rlpipe.networks.encoder import use_cpu_kernels
+from rlpipe.networks.layers import speed_up_eager_acting
 from rlpipe.sources.base import Source
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.lineup import of_policy
@@ -22,7 +22,7 @@ class Networks:
         self.algorithms, self.stochastic, self.epsilon = algorithms, stochastic, epsilon
         self.modules = {policy: make_module(algorithm) for policy, algorithm in algorithms.items()}
         for module in self.modules.values():
-            use_cpu_kernels(module, acts_eagerly=True)
+            speed_up_eager_acting(module)
 
     def load(self, weights: Arrays) -> "Networks":
         for policy, module in self.modules.items():

@@ -48,8 +48,3 @@ norms = with_fallback(
 )
 # torch has no public word on whether the CPU multiplies bfloat16 itself, and emulating it is slower than float32.
 cpu_has_bfloat16 = with_fallback("bfloat16 on the CPU", lambda: torch.cpu._is_avx512_bf16_supported(), lambda: False)
-
-
-def has_hooks(layer: torch.nn.Module) -> bool:
-    """torch has no public way to ask for a module's hooks."""
-    return any(value for name, value in vars(layer).items() if name.endswith("_hooks"))

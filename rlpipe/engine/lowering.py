@@ -21,8 +21,8 @@ _TAKE_EMPTY_TENSORS = {"cat", "new_zeros", "new_ones", "new_full", "new_empty"}
 _signature = functools.cache(inspect.signature)
 
 
-def lower(calls: Sequence[Call], outputs: Sequence[View]) -> Plan:
-    plan = Plan(readers=Counter(view for call in calls for view in views_in(call.args)))
+def lower(calls: Sequence[Call], outputs: Sequence[View], densities: dict[Buffer, float]) -> Plan:
+    plan = Plan(readers=Counter(view for call in calls for view in views_in(call.args)), densities=densities)
     users: dict[Buffer, list[int]] = defaultdict(list)
     for index, views in enumerate([*(call.views for call in calls), outputs]):
         for buffer in dict.fromkeys(view.buffer for view in views):

@@ -50,6 +50,7 @@ NO_ACTIVATION = Activation()
 class Plan:
     steps: list[Step | Call] = field(default_factory=list)
     readers: Counter[View] = field(default_factory=Counter)  # how many of the recorded calls read each view
+    densities: dict[Buffer, float] = field(default_factory=dict)  # as recorded; they only choose between kernels
     # A kernel that meets an index out of range sets this, and touches no memory with that index.
     bad_index: View = field(default_factory=lambda: View.holding(torch.zeros((), dtype=torch.int64)))
     _derived: dict[Buffer, dict[Any, View]] = field(default_factory=dict)
@@ -58,6 +59,9 @@ class Plan:
         self.steps.append(step)
         for view in step.writes:
             self._derived.pop(view.buffer, None)
+
+    def density_of(self, view: View) -> float:
+        return self.densities.get(view.buffer, 1)
 
     def derived_from(self, view: View) -> dict[Any, View]:
         """Rearranged copies of the view's buffer, which later steps may use until that buffer is written to."""

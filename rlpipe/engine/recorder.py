@@ -14,6 +14,8 @@ from rlpipe.compat.dispatch import TorchDispatchMode
 from rlpipe.compat.fallbacks import Untraceable
 from rlpipe.engine.views import Buffer, View, views_in
 
+_PRODUCTS = {"mm", "addmm", "convolution", "convolution_backward"}
+
 
 @dataclass(frozen=True)
 class Call:
@@ -51,6 +53,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
+        self.densities: dict[Buffer, float] = {}  # the share of entries that are not zero, for the factors of products
         self._held: dict[int, Buffer] = {}  # by the id of the storage, which the buffer keeps alive
         self._mark = object()
 
@@ -72,6 +75,8 @@ class Recorder(TorchDispatchMode):
         if torch.Tag.dynamic_output_shape in op.tags and not is_by_place:
             raise Untraceable(f"a tensor's shape depends on values ({name})")
         seen, named = self.described(args), {key: self.described(value) for key, value in kwargs.items()}
+        if name in _PRODUCTS:
+            self._measure(args, seen)
         made = [self._adopt(output) for output in outputs if output is not None]
         changes = _changed_by(op, seen, named)
         if changes or any(made) or not made:  # `_unsafe_view` and its like make nothing, and do not say so
@@ -87,6 +92,12 @@ class Recorder(TorchDispatchMode):
         buffer = self._buffer_of(storage) or self._held.setdefault(id(storage), Buffer(0, storage))
         buffer.nbytes = max(buffer.nbytes, storage.nbytes())
         return View.of(value, buffer)
+
+    def _measure(self, args: Any, seen: tuple[Any, ...]) -> None:
+        """Weights count as dense, even if they start as zeros."""
+        for tensor, view in zip(args, seen, strict=True):
+            if isinstance(view, View) and view.size and view.buffer.held is None and view.buffer not in self.densities:
+                self.densities[view.buffer] = int(torch.count_nonzero(tensor)) / view.size
 
     def _adopt(self, output: Tensor) -> bool:
         """Give new memory a buffer. A table of storages would keep every intermediate result alive."""

@@ -436,3 +436,31 @@ def _convolution_backward(
         convolutions.filter_gradient(plan, _as_image(of_filters), grad, _as_image(x), window)
     if of_bias:
         reduce(plan, of_bias.unsqueeze(0), [_in_rows(plan, grad, of_bias.size)])
+
+
+def _mean_of_bytes(a: Value, b: Value) -> Value:
+    """Of each of the four lowest bytes, rounded up."""
+    return (a | b) - (((a ^ b) & 0xFEFEFEFE) >> 1)
+
+
+def _mean_of_square(*corners: Value) -> Value:
+    return _mean_of_bytes(_mean_of_bytes(*corners[:2]), _mean_of_bytes(*corners[2:]))
+
+
+def _mean_of_pairs(upper: Value, lower: Value) -> Value:
+    return _mean_of_square(upper, upper >> 32, lower, lower >> 32)
+
+
+@rule("upsample_bilinear2d")
+def _halve(plan: Plan, out: View, x: View, size: Sequence[int], align_corners: bool, *scales: float | None) -> None:
+    """Bytes are rounded as torch rounds them: after the mean along a row, and again after that of two rows."""
+    _need(x.dtype == torch.uint8 and x.shape[2:] == (2 * size[0], 2 * size[1]) and not (align_corners or any(scales)))
+    out, x = _as_image(out), _as_image(x)
+    if x.shape[3] == 4 and x.is_contiguous and out.is_contiguous and x.offset % 8 == 0:  # a pixel is one int32
+        rows, columns = x.shape[0] * size[0], size[1]
+        pairs = [
+            View(x.buffer, torch.int64, x.offset // 8 + i * columns, (rows, columns), (2 * columns, 1)) for i in (0, 1)
+        ]
+        return apply(plan, _mean_of_pairs, View(out.buffer, torch.int32, 0, (rows, columns), (columns, 1)), *pairs)
+    corners = [x.narrow(1, i, size[0], 2).narrow(2, j, size[1], 2) for i in (0, 1) for j in (0, 1)]
+    apply(plan, _mean_of_square, out, *corners)

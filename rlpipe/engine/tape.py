@@ -16,8 +16,6 @@ from rlpipe.engine.program import Program
 from rlpipe.engine.recorder import Call, Recorder
 from rlpipe.engine.stepwise import Stepwise
 
-_LITTLE = 0.3  # of the entries that all calls read and write
-
 
 class Tape:
     """A replay reads the very tensors that the function read, so new inputs and weights are copied into those."""
@@ -27,7 +25,8 @@ class Tape:
         with Stepwise(), Recorder() as recorder:
             results = function()
         self._calls, self._results = recorder.calls, recorder.described(results)
-        self._program = Program(lower(self._calls, self._results), self._results, crew or Crew())
+        plan = lower(self._calls, self._results, recorder.densities)
+        self._program = Program(plan, self._results, crew or Crew())
         self.outputs = self._program.outputs
 
     def __call__(self) -> list[Tensor]:
@@ -38,12 +37,6 @@ class Tape:
     def in_torch(self) -> Callable[[], list[Tensor]]:
         """A slow replay with torch's kernels, which round exactly as the function's own do."""
         return Program(Plan(list(self._calls)), self._results, Crew())
-
-    @property
-    def is_mostly_native(self) -> bool:
-        """False if torch is left with much of the work, as it is with layers in bfloat16."""
-        entries = [sum(view.size for view in call.views) for call in self.left_to_torch]
-        return sum(entries) < _LITTLE * sum(view.size for call in self._calls for view in call.views)
 
     @property
     def left_to_torch(self) -> list[Call]:

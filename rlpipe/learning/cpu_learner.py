@@ -56,8 +56,6 @@ class CpuLearner(RecordingLearner):
 
         layout, recorded = _Layout(), map_tensors(Tensor.clone, (batch, weights))
         tape = Tape(functools.partial(self._differentiate, layout, *recorded), self._crew)
-        if self._crew.threads > 1 and tape.is_mostly_native:
-            torch.set_num_threads(1)  # torch's own spin between two operators, on the cores that the crew needs
         replay = functools.partial(self._replay, layout, tensors_of(recorded))
         return Recording(functools.partial(replay, tape), functools.partial(replay, lambda: tape.in_torch()))
 

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Algorithm, Optimizer
+from rlpipe.compat.fallbacks import with_fallback
 from rlpipe.compat.kernels import scale_
 from rlpipe.ops.adam import Adam
 from rlpipe.spec.errors import ConfigError, warn
@@ -70,7 +71,7 @@ class Optimizers:
 
         for optimizer in self._named.values():
             if type(optimizer) is Adam:
-                optimizer.native = Pass(adam, crew)
+                optimizer.native = with_fallback("native kernels", Pass(adam, crew), lambda *_: False)
 
     def step(self, grads: list[Tensor], clipping: float | Tensor) -> None:
         """The gradients count `clipping` times. rlpipe's Adam applies a number within its step."""

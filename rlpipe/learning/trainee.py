@@ -1,9 +1,11 @@
 """One policy's part of a learner: its networks, its feed and its updates."""
 
 import contextlib
+import os
 from typing import Any
 
 import numpy as np
+import torch
 
 from rlpipe.algorithms.base import Algorithm
 from rlpipe.algorithms.modules import algorithm_of, can_record, device_for, make_module
@@ -12,7 +14,6 @@ from rlpipe.learning.feeds import follow_schedules, make_feed
 from rlpipe.learning.gpu_learner import GpuLearner
 from rlpipe.learning.learner import Learner, Priorities
 from rlpipe.learning.updates import ThreadedUpdates, Updates
-from rlpipe.networks.encoder import use_cpu_kernels
 from rlpipe.replay.feed import Feed
 from rlpipe.spec import metrics
 from rlpipe.spec.fragment import Fragment
@@ -31,10 +32,13 @@ def _make_learner(job: Job, algorithm: Algorithm, group: Group) -> Learner:
     records = can_record(algorithm, make_module(algorithm), config, device)
     if device == "cuda":
         return GpuLearner(*arguments, graphs=records)
-    learner = CpuLearner(*arguments, threads=config.cluster.num_threads_per_learner) if records else Learner(*arguments)
-    for module in (learner.module, learner.target) if config.cluster.cpu_graphs else ():
-        use_cpu_kernels(module, acts_eagerly=False)
-    return learner
+    if not records:
+        return Learner(*arguments)
+    cluster = config.cluster
+    if cluster.runtime == "ray" and not cluster.address:  # torch's threads spin, so they get no runner's core
+        spare = ((os.cpu_count() or 1) - cluster.num_env_runners - 1) // cluster.num_learners
+        torch.set_num_threads(max(1, min(spare, cluster.num_threads_per_learner)))
+    return CpuLearner(*arguments, threads=cluster.num_threads_per_learner)
 
 
 def _make_updates(job: Job, learner: Learner, is_alone: bool) -> Updates:

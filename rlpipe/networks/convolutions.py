@@ -1,10 +1,6 @@
 """The convolutional stacks behind `small_cnn`, `nature_cnn` and `impala_cnn`."""
 
-import functools
-import math
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlpipe.spec.config import NetworkConfig
@@ -25,8 +21,6 @@ def convolutions(config: NetworkConfig, shape: tuple[int, ...]) -> tuple[nn.Sequ
                     "Use smaller kernels or strides."
                 )
             side = (side - kernel) // stride + 1
-        if max(shape[:2]) <= LARGEST_GRID and [stride for *_, stride in config.conv_filters] == [1]:
-            return nn.Sequential(_GridConv(shape, *config.conv_filters[0][:2])), 256
         return _plain(channels, config.conv_filters), 256
     if name == "impala_cnn":
         return _impala(channels), 256
@@ -41,7 +35,7 @@ def convolutions(config: NetworkConfig, shape: tuple[int, ...]) -> tuple[nn.Sequ
         return _plain(channels, [(16, 8, 4), (32, 4, 2), (32, 3, 2)]), 256
     if side > LARGEST_GRID:
         return _plain(channels, [(16, 4, 2), (32, 3, 2)]), 256
-    return nn.Sequential(_GridConv(shape, 16, min(3, side))), 128
+    return _plain(channels, [(16, min(3, side), 1)]), 128
 
 
 def _plain(channels: int, layers: list[tuple[int, int, int]]) -> nn.Sequential:
@@ -50,28 +44,6 @@ def _plain(channels: int, layers: list[tuple[int, int, int]]) -> nn.Sequential:
         stack.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)])
         channels = filters
     return stack
-
-
-class _GridConv(nn.Conv2d):
-    """With its ReLU. On a CPU it is a gather and one product: oneDNN takes longer to plan so small a convolution."""
-
-    def __init__(self, shape: tuple[int, ...], filters: int, kernel: int) -> None:
-        super().__init__(shape[2], filters, kernel)
-        self._shape, self._kernel = shape, kernel
-
-    def forward(self, x: Tensor) -> Tensor:  # [N, C, H, W] -> [N, filters, H', W'], both channels-last in memory
-        if not x.is_cpu:
-            return super().forward(x).relu_()
-        weight, sides = self.weight.permute(0, 2, 3, 1).flatten(1), [n - self._kernel + 1 for n in self._shape[:2]]
-        patches = x.permute(0, 2, 3, 1).flatten(1).index_select(1, _patch_places(self._shape, self._kernel))
-        features = F.linear(patches.view(-1, weight.shape[1]), weight, self.bias).relu_()
-        return features.view(-1, *sides, len(weight)).permute(0, 3, 1, 2)
-
-
-@functools.cache
-def _patch_places(shape: tuple[int, ...], kernel: int) -> Tensor:  # [H' W' k k C]
-    """One tensor for all networks, so that a recorded update gathers an observation once."""
-    return torch.arange(math.prod(shape)).view(shape).unfold(0, kernel, 1).unfold(1, kernel, 1).movedim(2, -1).flatten()
 
 
 class _Residual(nn.Module):

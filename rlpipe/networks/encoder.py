@@ -2,15 +2,13 @@
 
 import functools
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rlpipe.compat.fallbacks import drop
-from rlpipe.compat.kernels import cpu_has_bfloat16, has_hooks
-from rlpipe.networks.convolutions import LARGEST_GRID, convolutions
+from rlpipe.compat.kernels import cpu_has_bfloat16
+from rlpipe.networks.convolutions import convolutions
 from rlpipe.networks.layers import Dense
 from rlpipe.networks.scaling import CLIP, WIDEST, Calibrated, Standardised, is_scaled
 from rlpipe.spec.config import NetworkConfig
@@ -75,11 +73,7 @@ class _Image(nn.Module):
         super().__init__()
         normalize = is_scaled(part, config)
         self.numbers = Standardised(part) if normalize and not config.subtract_background else _Numbers(part)
-        self.halve, self._part = config.halve_images, part
-        self._halves_fast = self._skips_background = False
-        # A grid's cells are mostly empty. Few of a picture's pixels are, unless its background is taken away.
-        is_grid = max(part.shape[:2]) <= LARGEST_GRID and not normalize and not any(part.shift)
-        self._is_sparse = (is_grid or config.subtract_background) and config.encoder != "impala_cnn"
+        self.halve = config.halve_images
         height, width, channels = part.shape
         shape = (max(1, height // 2), max(1, width // 2), channels) if self.halve else part.shape
         self.sides = shape[:2]
@@ -90,69 +84,28 @@ class _Image(nn.Module):
             for layer in self.stack.modules():
                 if isinstance(layer, nn.Conv2d) and layer.bias is not None:
                     nn.init.zeros_(layer.bias)  # so that an empty scene has no features
-        self._built = [(type(layer), repr(layer), False) for layer in [self.numbers, *self.stack][:3]]
         with torch.no_grad():
             self.size = self(torch.zeros(1, *part.shape), torch.float32).numel()
 
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, H, W, C] -> [N, H', W', C']
-        if self._skips_background and self._is_as_observed(x):
-            return self._from_foreground(self._resized(x))
         x = self._resized(x)
-        if self.background is None:
-            x = self.numbers(x, dtype)
-        else:
-            x = x.to(dtype, copy=True).sub_(self.background).mul_(_FOREGROUND_GAIN * self.numbers.scale)
         # The permutations only relabel axes: memory stays channels-last, the fast layout on CPU and GPU.
-        return self.stack(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        if self.background is None:
+            return self.stack(self.numbers(x, dtype).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        x = x.to(torch.float32 if x.is_cpu else dtype, copy=True)
+        x = x.sub_(self.background).mul_(_FOREGROUND_GAIN * self.numbers.scale).permute(0, 3, 1, 2)
+        if x.dtype == dtype:
+            return self.stack(x).permute(0, 2, 3, 1)
+        with torch.autocast("cpu", enabled=False):  # the CPU's kernel that skips the background takes float32
+            x = self.stack[:2](x)
+        return self.stack[2:](x).permute(0, 2, 3, 1)
 
     def calibrate(self, x: Tensor, group: Group) -> None:  # [N, H, W, C]
         if self.background is not None:
             self.background.copy_(self._resized(x).median(0).values / group.size)
             group.all_reduce(self.background)
 
-    def use_cpu_kernels(self) -> None:
-        """Each is tried first, so that one that cannot be compiled is left out."""
-        height, width, channels = self._part.shape
-        may_halve, may_skip = self.halve and height % 2 == width % 2 == 0, self._is_sparse and self._is_as_built()
-        if self._part.dtype != "uint8" or not (may_halve or may_skip):
-            return
-        try:
-            from rlpipe.engine.cpu_kernels import can_convolve, halve
-
-            if may_halve:
-                halve(torch.zeros(1, height, width, channels, dtype=torch.uint8))
-                self._halves_fast = True
-            if may_skip and can_convolve((*self.sides, channels), len(self.stack.get_parameter("0.weight"))):
-                self._from_foreground(torch.zeros(1, *self.sides, channels, dtype=torch.uint8))
-                self._skips_background = True
-        except Exception as error:
-            drop("compiled loops for images", error)
-
-    def _is_as_built(self) -> bool:
-        """The compiled loop stands in for the first layers, so it is wrong if those were replaced or have hooks."""
-        layers = [self.numbers, *self.stack][:3]
-        return len(layers) > 1 and [(type(x), repr(x), has_hooks(x)) for x in layers] == self._built
-
-    def _is_as_observed(self, x: Tensor) -> bool:
-        """The loops check no bound, and a loss may have cropped or padded its images."""
-        return x.dtype == torch.uint8 and x.shape[1:] == self._part.shape and len(x) > 0
-
-    def _from_foreground(self, x: Tensor) -> Tensor:  # bytes [N, H, W, C] -> [N, H', W', C']
-        from rlpipe.engine.cpu_kernels import convolve_foreground
-
-        first: Any = self.stack[0]
-        background, scale = self.background, self.numbers.scale
-        background, scale = (
-            (torch.zeros(x.shape[1:]), scale) if background is None else (background, _FOREGROUND_GAIN * scale)
-        )
-        x = convolve_foreground(x, background, first.weight * scale.view(-1, 1, 1), first.bias, first.stride[0])
-        return self.stack[2:](x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # past its ReLU
-
     def _resized(self, x: Tensor) -> Tensor:  # [N, H, W, C]
-        if self._halves_fast and self._is_as_observed(x):
-            from rlpipe.engine.cpu_kernels import halve
-
-            return halve(x)
         x = x.contiguous()
         if not self.halve:
             return x
@@ -202,15 +155,6 @@ class Encoder(Calibrated):
     def _features(self, obs: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
         parts = [branch.forward(obs[name], dtype).flatten(1) for name, branch in self._named]
         return self.dense.forward(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
-
-
-def use_cpu_kernels(module: nn.Module, acts_eagerly: bool) -> None:
-    """For a module that stays on the CPU, and is never exported."""
-    for layer in module.modules():
-        if isinstance(layer, _Image):
-            layer.use_cpu_kernels()
-        elif isinstance(layer, Dense) and acts_eagerly:
-            layer.transpose_in_memory()
 
 
 def _branch(part: ObsPart, config: NetworkConfig) -> _Numbers | Standardised | _OneHot | _Image:

@@ -43,9 +43,14 @@ class Dense(nn.Module):
             x = x.relu_()
         return x
 
-    def transpose_in_memory(self) -> None:
-        """On a CPU, BLAS would otherwise repack the weights for each small batch. A backward pass loses as much."""
-        for linear, _ in self._layers:
+
+def speed_up_eager_acting(module: nn.Module) -> None:
+    """Transpose the dense layers' weights in memory, or a CPU's BLAS would repack them for each small batch.
+
+    A backward pass would lose as much, and so would a recording.
+    """
+    for stack in module.modules():
+        for linear, _ in stack._layers if isinstance(stack, Dense) else ():
             linear.weight.data = linear.weight.data.t().contiguous().t()
 
 

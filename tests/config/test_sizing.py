@@ -51,7 +51,7 @@ def test_a_profile_accounts_for_all_of_each_workers_time(capsys):
 
 @pytest.mark.parametrize(
     ("override", "alone", "threads"),
-    [("seed=0", True, 2), ("seed=0", False, 1), ("algorithm=r2d2", True, 1), ("cluster.cpu_graphs=false", True, 1)],
+    [("seed=0", True, 2), ("seed=0", False, 1), ("algorithm=r2d2", True, 2), ("cluster.cpu_graphs=false", True, 1)],
 )
 def test_only_threads_that_sleep_share_the_runners_cores(override, alone, threads, monkeypatch):
     monkeypatch.setattr(machine, "num_cores", lambda: 2)

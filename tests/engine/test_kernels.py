@@ -64,6 +64,14 @@ def test_products_of_any_layout(cpu, rows, depth, columns, is_left_turned, is_ri
 
 
 @random_shapes
+@given(sizes, st.integers(32, 200), st.sampled_from([32, 64, 100, 128, 210]), st.booleans())
+def test_products_that_skip_zeros(cpu, rows, depth, columns, is_turned):
+    a = torch.randn(depth, rows).t() if is_turned else torch.randn(rows, depth)
+    b, bias = torch.randn(depth, columns), torch.randn(columns)
+    assert_replays(lambda a, b, bias: torch.addmm(bias, (a - 0.5).relu(), b).relu(), a, b, bias)
+
+
+@random_shapes
 @given(sizes, st.lists(sizes, min_size=3, max_size=4), st.booleans(), st.booleans())
 def test_dense_stacks(cpu, rows, widths, has_norms, in_place):
     torch.manual_seed(0)
@@ -80,18 +88,20 @@ def test_dense_stacks(cpu, rows, widths, has_norms, in_place):
 @given(
     st.integers(1, 5),
     st.tuples(st.integers(5, 13), st.integers(5, 13)),
-    st.lists(st.integers(1, 20) | st.just(70), min_size=3, max_size=3),
+    st.lists(st.integers(1, 20) | st.sampled_from([32, 64, 70]), min_size=3, max_size=3),
     st.tuples(st.integers(1, 3), st.integers(1, 4)),
     st.integers(1, 3),
     st.integers(0, 2),
     st.sampled_from([torch.contiguous_format, torch.channels_last]),
+    st.sampled_from([0.05, 1]),
 )
-def test_convolutions(cpu, size, sides, channels, kernel, stride, padding, layout):
+def test_convolutions(cpu, size, sides, channels, kernel, stride, padding, layout, density):
     torch.manual_seed(0)
     first = nn.Conv2d(*channels[:2], kernel, stride, padding)
     stack = nn.Sequential(first, nn.ReLU(), nn.Conv2d(*channels[1:], 3, padding=1, bias=False)).to(memory_format=layout)
     x = torch.randn(size, channels[0], *sides).contiguous(memory_format=layout)
-    assert_replays(stack, x, parameters=stack.parameters())
+    kept = torch.rand_like(x) < density
+    assert_replays(lambda x: stack(x * kept), x, parameters=stack.parameters())
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru", "lru"])

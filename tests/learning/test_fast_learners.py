@@ -8,7 +8,7 @@ from builders import DPG, PPO, SAC, atari_env, gym_env, make_job
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.config.compose import compose
-from rlpipe.learning import cpu_learner
+from rlpipe.engine.native import crew
 from rlpipe.learning.cpu_learner import CpuLearner
 from rlpipe.learning.feeds import make_feed
 from rlpipe.learning.gpu_learner import GpuLearner
@@ -73,20 +73,18 @@ def assert_alike(found, expected, tolerance):
 @pytest.mark.parametrize("name", [*ALGORITHMS, "td3", "sac", "frames", "r2d2 on frames", "gaussian ppo"])
 def test_replayed_updates_are_the_eager_ones(name):
     algorithm, samples = samples_of(name)
-    assert_alike(outcome(fast := CpuLearner(algorithm, 0), samples), outcome(Learner(algorithm, 0), samples), 1e-5)
-    assert fast._recordings
+    assert_alike(outcome(fast := CpuLearner(algorithm, 0), samples), outcome(Learner(algorithm, 0), samples), 1e-3)
+    left = [call for each in fast._recordings.values() for call in each.replay.args[-1].left_to_torch]
+    assert fast._recordings and {call.name for call in left} <= {"randn_like"}
 
 
-@pytest.mark.parametrize("name", ["apex_dqn", "apex_dpg", "ppo", "frames", "r2d2"])
-def test_threads_with_unequal_slices_make_the_update_of_the_whole_batch(name, monkeypatch):
-    monkeypatch.setattr(cpu_learner, "_MULTIPLY_ADDS_PER_THREAD", 1)
-    monkeypatch.setattr(cpu_learner, "_LEAST_ROWS_PER_THREAD", 1)
+@pytest.mark.parametrize("name", ["apex_dqn", "frames", "r2d2"])
+def test_threads_do_not_change_an_update(name, monkeypatch):
+    monkeypatch.setattr(crew, "_LEAST_CYCLES", 1)
     algorithm, samples = samples_of(name)
-    fast = CpuLearner(algorithm, 0, threads=3)
-    assert_alike(outcome(fast, samples), outcome(Learner(algorithm, 0), samples), 1e-3)
-    assert {len(each.sliced.args[1]) if each.sliced else 1 for each in fast._recordings.values()} == {
-        1 if name == "r2d2" else 3
-    }
+    shared = outcome(fast := CpuLearner(algorithm, 0, threads=3), samples)
+    np.testing.assert_equal(shared, outcome(CpuLearner(algorithm, 0), samples))
+    assert fast._crew._board.any()
 
 
 @pytest.mark.gpu

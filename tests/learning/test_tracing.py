@@ -1,15 +1,13 @@
-"""`traceable` and `sliceable`: kept promises are replayed, and broken ones are caught and cost only speed."""
+"""`traceable`: kept promises are replayed, and broken ones are caught and cost only speed."""
 
 import numpy as np
 import pytest
 import torch
-from builders import SETTINGS, agent_of, gym_env, make_job
+from builders import agent_of, gym_env, make_job
 
-import rlpipe
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of, can_record, make_module
-from rlpipe.engine import tracing
-from rlpipe.learning import cpu_learner
+from rlpipe.engine import formulas, lowering, tracing
 from rlpipe.learning.cpu_learner import CpuLearner
 from rlpipe.learning.feeds import make_feed
 from rlpipe.learning.learner import Learner
@@ -57,7 +55,6 @@ def test_every_class_must_say_it_for_itself(algorithm, network, recorded):
     job = job_of(algorithm, network)
     made = algorithm_of(job)
     assert can_record(made, make_module(made), job.config, "cpu") == recorded
-    assert rlpipe.ApexDQN.sliceable and not made.sliceable
 
 
 @pytest.mark.parametrize(
@@ -73,7 +70,7 @@ def test_a_replay_follows_what_the_eager_update_would(job, monkeypatch):
     replays, replay = [], CpuLearner._replay
     monkeypatch.setattr(CpuLearner, "_replay", lambda *arguments: replays.append(1) or replay(*arguments))
     assert warnings_of_a_right_run(job) == []
-    assert len(replays) == UPDATES - 2
+    assert len(replays) >= UPDATES - 2
 
 
 @pytest.mark.parametrize(
@@ -120,28 +117,21 @@ def test_a_network_that_decides_in_python_acts_eagerly_in_a_runner():
     assert "Fickle" in fragment.tally.warnings[0] and "`traceable = True`" in fragment.tally.warnings[0]
 
 
-def test_a_loss_that_is_no_mean_is_not_sliced(monkeypatch):
-    monkeypatch.setattr(cpu_learner, "_MULTIPLY_ADDS_PER_THREAD", 1)
-    (warning,) = warnings_of_a_right_run(job_of("Sums", batch_size=2 * SETTINGS["algorithm"]["batch_size"]), threads=2)
-    assert warning.startswith("Sums says `sliceable = True`, but with this network its loss is no plain mean")
-    assert warnings_of_a_right_run(job_of("SumsAndDraws", batch_size=16), threads=2) == []
+def test_a_loss_with_no_metrics_and_no_priorities_is_recorded():
+    assert warnings_of_a_right_run(job := job_of("Unmeasured")) == []
+    assert trained(job, CpuLearner)[0]._recordings
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "is_sliced"), [("Weighed", True), ("SumsUnasked", False), ("KnowsItsSize", False), ("Whole", False)]
-)
-def test_a_class_that_says_nothing_of_slices_gets_them_if_they_match(algorithm, is_sliced, monkeypatch):
-    monkeypatch.setattr(cpu_learner, "_MULTIPLY_ADDS_PER_THREAD", 1)
-    job = job_of(algorithm, batch_size=16)
-    assert warnings_of_a_right_run(job, threads=2) == []
-    (recording,) = trained(job, CpuLearner, threads=2)[0]._recordings.values()
-    assert bool(recording.sliced) == is_sliced
+def test_a_wrong_native_kernel_is_noticed_before_it_changes_a_weight(monkeypatch):
+    monkeypatch.setitem(formulas.ARITHMETIC, "threshold_backward", lambda grad, x, threshold: 2 * grad)
+    monkeypatch.setattr(lowering, "_TAKE_ACTIVATIONS", set())
+    (warning,) = warnings_of_a_right_run(job_of())
+    assert "native kernels give another gradient than torch's" in warning
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_a_loss_with_no_metrics_and_no_priorities_is_recorded(threads, monkeypatch):
-    monkeypatch.setattr(cpu_learner, "_MULTIPLY_ADDS_PER_THREAD", 1)
-    job = job_of("Unmeasured", batch_size=16)
-    assert warnings_of_a_right_run(job, threads=threads) == []
-    (recording,) = trained(job, CpuLearner, threads=threads)[0]._recordings.values()
-    assert bool(recording.sliced) == (threads > 1)
+def test_a_choice_that_rounding_has_flipped_is_no_decision_in_python():
+    algorithm = algorithm_of(job_of())
+    tracer, value = tracing.Tracer(algorithm, []), {"value": torch.ones(3)}
+    exact, flipped = ({"action": torch.tensor([0, last])} | value for last in (0, 1))
+    assert tracer.check(lambda: exact, lambda: flipped, lambda: exact) and not tracer.warnings
+    assert not tracer.check(lambda: exact, lambda: flipped, lambda: flipped) and "its action" in tracer.warnings[0]

@@ -3,22 +3,21 @@
 Images are [N, H, W, C] here, and filters [F, k, k, C], in any order in memory.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from rlpipe.engine.kernels import foreground
 from rlpipe.engine.kernels.pointwise import contiguous, copy, writing
 from rlpipe.engine.kernels.products import Matrix, multiply
 from rlpipe.engine.plan import Activation, Plan
 from rlpipe.engine.views import View
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """Each field has one number for the height and one for the width."""
 
-    kernel: Sequence[int]
-    stride: Sequence[int]
-    padding: Sequence[int]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
 
     def padded_shape(self, image: View) -> tuple[int, ...]:
         size, height, width, channels = image.shape
@@ -42,15 +41,23 @@ def convolve(
     weights = _as_rows(plan, filters, filters.shape[0]).permute(1, 0)
     with writing(plan, out) as place:
         bias = bias and contiguous(plan, bias)
-        multiply(plan, Matrix.of(place, 3), _patches(plan, image, window), weights, bias, activation)
+        if foreground.is_worthwhile(plan, image, filters.shape[0]):
+            image, weights = contiguous(plan, image), contiguous(plan, weights)
+            foreground.convolve(plan, place, image, weights, bias, window, activation.rectifies)
+        else:
+            multiply(plan, Matrix.of(place, 3), _patches(plan, image, window), weights, bias, activation)
 
 
 def filter_gradient(plan: Plan, out: View, grad: View, image: View, window: Window) -> None:
     """`grad` is contiguous."""
     count = out.shape[0]
     by_entry = View.new((*out.shape[1:], count))
-    patches = _patches(plan, image, window).transposed()
-    multiply(plan, Matrix.of(by_entry, 3), patches, _as_rows(plan, grad, grad.size // count))
+    if foreground.is_worthwhile(plan, image, count):
+        copy(plan, by_entry, 0.0)
+        foreground.add_filter_gradient(plan, by_entry, grad, contiguous(plan, image), window)
+    else:
+        patches = _patches(plan, image, window).transposed()
+        multiply(plan, Matrix.of(by_entry, 3), patches, _as_rows(plan, grad, grad.size // count))
     copy(plan, out, by_entry.permute(3, 0, 1, 2))
 
 
@@ -61,9 +68,10 @@ def image_gradient(plan: Plan, out: View, grad: View, filters: View, window: Win
     copy(plan, padded, 0.0)
     patches, weights = window.patches(padded), _as_rows(plan, filters, filters.shape[0])
     length, places = weights.shape[1] // window.kernel[0], grad.shape[1] * grad.shape[2]
+    slopes = Matrix.of(grad, 3, plan.density_of(grad))
     for row in range(window.kernel[0]):
         lines = Matrix.of(patches.narrow(3, row, 1), 3)
-        multiply(plan, lines, Matrix.of(grad, 3), weights.narrow(1, row * length, length), overlap=places)
+        multiply(plan, lines, slopes, weights.narrow(1, row * length, length), overlap=places)
     if not is_direct:
         copy(plan, out, window.inside(padded))
 
@@ -74,10 +82,10 @@ def _as_rows(plan: Plan, view: View, rows: int) -> View:
 
 def _patches(plan: Plan, image: View, window: Window) -> Matrix:
     if not any(window.padding):
-        return Matrix.of(window.patches(image), 3)
-    known, key = plan.derived_from(image), (image, tuple(window.padding))
+        return Matrix.of(window.patches(image), 3, plan.density_of(image))
+    known, key = plan.derived_from(image), (image, window.padding)
     if key not in known:
         known[key] = View.new(window.padded_shape(image))
         copy(plan, known[key], 0.0)
         copy(plan, window.inside(known[key]), image)
-    return Matrix.of(window.patches(known[key]), 3)
+    return Matrix.of(window.patches(known[key]), 3, plan.density_of(image))

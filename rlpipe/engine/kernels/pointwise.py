@@ -78,6 +78,7 @@ def contiguous(plan: Plan, view: View) -> View:
     if view.is_contiguous:
         return view
     copy(plan, packed := View.new(view.shape, view.dtype), view)
+    plan.densities[packed.buffer] = plan.density_of(view)
     return packed
 
 
