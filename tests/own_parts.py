@@ -185,7 +185,9 @@ class Normalising(rlpipe.Network):
 
     def __init__(self, spec):
         super().__init__()
-        self.layers = nn.Sequential(nn.Linear(spec.parts[0].shape[0], 8), nn.BatchNorm1d(8), nn.Dropout(0.2))
+        self.layers = nn.Sequential(
+            nn.Linear(spec.parts[0].shape[0], 8, bias=False), nn.BatchNorm1d(8), nn.Dropout(0.2)
+        )
 
     def forward(self, obs):
         return self.layers(obs["obs"])

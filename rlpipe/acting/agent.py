@@ -49,7 +49,7 @@ class Agent:
         if isinstance(streams, slice) or not (self.recorded and self.recorded.tracer.is_trusted):
             return self._decide(obs, *self._memory(streams), mask)
         # A recording is for one size of batch, so the last row is repeated up to one of a few sizes.
-        count, step = len(streams), -(-len(self.state) // MOST_SIZES)
+        count, step = len(streams), -(-len(self._prev_reward) // MOST_SIZES)
         rows = np.minimum(np.arange(-(-count // step) * step), count - 1)
         padded = {name: part[rows] for name, part in obs.items()}
         return _part_of(
@@ -60,7 +60,7 @@ class Agent:
         """These streams have a turn. They have earned `reward` since their last one, unless it is their `first`."""
         self._prev_reward[streams] = self.algorithm.learning_reward(reward)
         if np.count_nonzero(first):
-            starting = np.zeros(len(self.state), bool)
+            starting = np.zeros(len(self._prev_reward), bool)
             starting[streams] = first
             self.forget(starting)
 

@@ -57,7 +57,8 @@ def _copies(inputs: Arrays) -> dict[str, Tensor]:
 def _record(decide: Decide, inputs: Arrays) -> _Recording:
     from rlpipe.engine.tape import Tape  # late, since it may not load
 
-    places, names = _copies(inputs), []
+    places = _copies(inputs)
+    names: list[str] = []
 
     def run() -> list[Tensor]:
         outputs = decide({name: place.clone() for name, place in places.items()})  # it may change them in place

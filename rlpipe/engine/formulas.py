@@ -3,6 +3,7 @@
 A formula gets a `Value` for each tensor or number, and anything else, such as None, as it is.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -10,12 +11,19 @@ from typing import Any
 
 from rlpipe.engine.native.language import TRUTH, Value, intrinsic, select
 from rlpipe.engine.native.maths import absolute, at_least, exp, from_c, maximum, minimum, sigmoid, sqrt, tanh
+from rlpipe.engine.native.memory import Complex
 
 Formulas = dict[str, Callable[..., Any]]
 
 
 def _scaled(x: Any, factor: Any) -> Any:
     return x if factor is None else x * factor
+
+
+def _where(condition: Any, a: Any, b: Any) -> Any:
+    if not isinstance(a, Complex):
+        return select(condition, a, b)
+    return Complex(select(condition.real, a.real, b.real), select(condition.real, a.imaginary, b.imaginary))
 
 
 def _clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
@@ -52,6 +60,7 @@ def _normal_cdf(x: Value) -> Value:
 COMPLEX: Formulas = {
     "add": lambda a, b, alpha=None: a + _scaled(b, alpha),
     "mul": operator.mul,
+    "where": _where,
     "addcmul": lambda a, b, c, value=None: a + _scaled(b, value) * c,
 }
 # They compute in the dtype of their result.
@@ -69,7 +78,6 @@ ARITHMETIC: Formulas = COMPLEX | {
     "clamp_max": minimum,
     "relu": lambda x: at_least(x, 0),
     "threshold_backward": lambda grad, x, threshold: select(x <= threshold, 0, grad),
-    "where": lambda condition, a, b: select(condition, a, b),
     "masked_fill": lambda x, mask, value: select(mask, value, x),
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
@@ -106,7 +114,8 @@ REAL: Formulas = {
     "silu_backward": lambda grad, x: grad * (gate := sigmoid(x)) * (1 + x * (1 - gate)),
     "gelu": lambda x: x * _normal_cdf(x),
     "gelu_backward": lambda grad, x: grad * (_normal_cdf(x) + x * exp(-0.5 * x * x) / math.sqrt(math.tau)),
-} | {name: lambda x, name=name: from_c(name, x) for name in ("log", "log1p", "expm1", "sin", "cos", "erf")}
+    **{name: functools.partial(from_c, name) for name in ("log", "log1p", "expm1", "sin", "cos", "erf")},
+}
 # They compute in the common dtype of their arguments, and give booleans.
 TESTS: Formulas = {
     "eq": Value.equals,

@@ -82,7 +82,7 @@ def _nothing(plan: Plan, out: View, *_: Any, **__: Any) -> None:
 
 @rule("arange")
 def _arange(plan: Plan, out: View, *ends: float, **_: Any) -> None:
-    copy(plan, out, View.holding(torch.arange(*ends, dtype=out.dtype)))  # type: ignore[call-overload]
+    copy(plan, out, View.holding(torch.arange(*ends, dtype=out.dtype)))
 
 
 @rule("cat")

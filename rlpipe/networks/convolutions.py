@@ -1,6 +1,5 @@
 """The convolutional stacks behind `small_cnn`, `nature_cnn` and `impala_cnn`."""
 
-
 from torch import Tensor, nn
 
 from rlpipe.spec.config import NetworkConfig

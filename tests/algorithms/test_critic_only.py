@@ -232,7 +232,7 @@ def checked(name, part):
     check_training(algorithm, make_module(algorithm))
 
 
-@pytest.mark.parametrize(("part", "cure"), [(SECRET, "network.critic_only"), (GLOBAL, "reads_global_state = False")])
+@pytest.mark.parametrize(("part", "cure"), [(SECRET, "network.critic_only"), (GLOBAL, "env.global_state=false")])
 def test_an_actor_that_reads_a_critics_part_is_refused(part, cure):
     with pytest.raises(ConfigError, match=f"Peeking's actions depend on .*\n.*{cure}"):
         checked("Peeking", part)

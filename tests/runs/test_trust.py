@@ -211,7 +211,7 @@ def test_classes_of_the_expected_base_and_the_users_modules_need_no_flag(changes
 @pytest.mark.parametrize("changes", [MKDIR, {"env.id": None, "env._target_": "theirs.make"}])
 def test_a_trusted_run_calls_whatever_it_names(changes):
     run_with(changes, "apex_dqn")
-    with contextlib.suppress(rlpipe.ConfigError):  # os.mkdir gives no environment
+    with contextlib.suppress(rlpipe.ConfigError, rlpipe.RunError):  # os.mkdir gives no environment
         evaluate("--trust")
     assert not nothing_ran()
 

@@ -66,13 +66,13 @@ def _grid(
     options: Options,
 ) -> None:
     def visit(axis: int, here: Sequence[Pointer]) -> None:
-        ends = (0, lengths[axis]) if axis else (start, stop)
+        first, end = (0, lengths[axis]) if axis else (start, stop)
         if axis < len(lengths) - 1:
-            for i in loop(*ends):
+            for i in loop(first, end):
                 visit(axis + 1, [pointer + i * stride for pointer, stride in zip(here, strides[axis], strict=True)])
             return
         known = [stride if step is None else step for step, stride in zip(steps, strides[axis], strict=True)]
-        for i, lanes in spans(*ends, widths):
+        for i, lanes in spans(first, end, widths):
             moved = [(pointer + i * step, step) for pointer, step in zip(here, known, strict=True)]
             body(*(Pointer(at.address, at.dtype, lanes, step) for at, step in moved), *extras, **dict(options))
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from rlpipe.engine.kernels.grid import over
-from rlpipe.engine.native.language import Value
-from rlpipe.engine.native.memory import STORED, Pointer, computed_kind
+from rlpipe.engine.native.language import Value, alike
+from rlpipe.engine.native.memory import STORED, Complex, Pointer, computed_kind
 from rlpipe.engine.plan import Plan, Unsupported
 from rlpipe.engine.views import View, merged_axes, views_in
 
@@ -25,7 +25,8 @@ def apply(plan: Plan, formula: Callable[..., Any], out: View, *arguments: Any, d
     the top of a module, since compiled kernels are found by it.
     """
     dtype = dtype or out.dtype
-    is_mixed = any(view.dtype.is_complex != dtype.is_complex for view in views_in((out, arguments)))
+    is_mixed = any(view.dtype.is_complex for view in views_in(arguments)) > dtype.is_complex
+    is_mixed |= out.dtype.is_complex != dtype.is_complex
     if dtype not in STORED or is_mixed or out.is_conjugate:
         raise Unsupported
     given = [scalar(each, dtype) if isinstance(each, int | float) else each for each in arguments]
@@ -43,7 +44,9 @@ def _apply(
     conjugates: tuple[bool, ...],
     dtype: torch.dtype,
 ) -> None:
-    values = [each.load() if dtype.is_complex else each.load().to(computed_kind(dtype)) for each in operands]
+    values = [each.load() if each.dtype.is_complex else each.load().to(computed_kind(dtype)) for each in operands]
+    if dtype.is_complex:
+        values = [x if isinstance(x, Complex) else Complex(*alike(x, 0)) for x in values]
     loaded = (value.conjugate() if flipped else value for value, flipped in zip(values, conjugates, strict=True))
     out.store(formula(*(next(loaded) if each is _OPERAND else each for each in pattern)))
 

@@ -61,7 +61,7 @@ class _Strip(NamedTuple):
     """Some columns of the result, and the tile that covers them."""
 
     first: int
-    count: int
+    columns: int
     height: int
     registers: int
     packed_axis: int | None  # of the left matrix, if its zeros are skipped
@@ -104,7 +104,7 @@ def multiply(
     block = overlap * math.ceil(_BLOCK / overlap) if overlap else _BLOCK
     for strip in _strips(left, right.shape[1]):
         width = strip.registers * vectors().lanes
-        panels = _panels(plan, right.narrow(1, strip.first, strip.count), width, rows)  # [P, K, width]
+        panels = _panels(plan, right.narrow(1, strip.first, strip.columns), width, rows)  # [P, K, width]
         place, own_bias, gate = (v and v.laid_out((), (), strip.first) for v in (out.view, bias, activation.gate))
         slab = math.ceil(depth / math.ceil(depth * width / _PANEL)) if strip.packed_axis is None else SPARSE_SLAB
         arguments = (
@@ -113,10 +113,10 @@ def multiply(
             (panels, *panels.strides[:2]),
             own_bias,
             gate,
-            (rows, block, depth, slab, panels.shape[0], strip.count),
+            (rows, block, depth, slab, panels.shape[0], strip.columns),
         )
         options = {"height": strip.height, "registers": strip.registers, "packed_axis": strip.packed_axis}
-        options |= {"is_narrow": strip.count < width, "adds": bool(overlap), "rectifies": activation.rectifies}
+        options |= {"is_narrow": strip.columns < width, "adds": bool(overlap), "rectifies": activation.rectifies}
         items, grain = math.ceil(rows / block) * panels.shape[0], panels.shape[0] if overlap else 1
         plan.add(Step(multiply_panels, arguments, tuple(options.items()), (out.view,), items, strip.cycles, grain))
 

@@ -120,8 +120,10 @@ def multiply_panels(
             k_end = at_most(k + slab, depth)
             floor = select(k_end.equals(depth), constant(0, FLOAT), -math.inf) if rectifies else None
             for panel in loop(at_least(start - before, 0), at_most(stop - before, panel_count)):
-                where = panels + panel * panel_stride, panel_step, panel * (registers * vectors().lanes), column_count
-                part = _Part(*left, *rows, k, k_end, *where, *out, bias, floor, gate, adds)
+                own, first = panels + panel * panel_stride, panel * (registers * vectors().lanes)
+                part = _Part(
+                    *left, *rows, k, k_end, own, panel_step, first, column_count, *out, bias, floor, gate, adds
+                )
                 if packed_axis is None:
                     _dense(part, height, registers, is_narrow)
                 else:
