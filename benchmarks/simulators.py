@@ -19,8 +19,9 @@ _SPEAKER, _SPREAD, _TAG = (
 )
 _WEATHER = ["env=pettingzoo", "env._target_=benchmarks.simulator_tasks.Weather"]
 _PPO, _BLIND = ["algorithm=ppo"], ["algorithm=ppo", "env.global_state=false"]
+_HALF_A_MILLION = ["stop.env_steps=5e5", "cluster=inline"]
 _FIVE_MINUTES = ["stop.env_steps=null", "stop.time_s=300"]
-_SPEAKER, _SPREAD = [*_SPEAKER, *_FIVE_MINUTES, "stop.eval_return=-18"], [*_SPREAD, "cluster=inline"]
+_SPEAKER, _SPREAD = [*_SPEAKER, *_FIVE_MINUTES, "stop.eval_return=-18"], [*_SPREAD, *_HALF_A_MILLION]
 _FIRST_POLICY = 50_000  # env steps, at which a game is first evaluated
 # The page, the task, the algorithm, the budget, and the overrides.
 ROWS = {
@@ -35,15 +36,21 @@ ROWS = {
     ),
     "speaker_ppo": ("agents.md", "simple_speaker_listener", "PPO", "Up to -18, or 300 s", [*_PPO, *_SPEAKER]),
     "speaker_apex": ("agents.md", "simple_speaker_listener", "Ape-X", "Up to -18, or 300 s", _SPEAKER),
-    "spread": ("agents.md", "simple_spread", "PPO", "1M steps, inline", [*_PPO, *_SPREAD]),
-    "spread_blind": ("agents.md", "simple_spread", "PPO without the state", "1M steps, inline", [*_BLIND, *_SPREAD]),
-    "weather": ("agents.md", "Weather", "PPO", "200k steps", [*_PPO, *_WEATHER, "stop.env_steps=2e5"]),
+    "spread": ("agents.md", "simple_spread", "PPO", "500k steps, inline", [*_PPO, *_SPREAD]),
+    "spread_blind": ("agents.md", "simple_spread", "PPO without the state", "500k steps, inline", [*_BLIND, *_SPREAD]),
+    "weather": (
+        "agents.md",
+        "Weather",
+        "PPO",
+        "200k steps, inline",
+        [*_PPO, *_WEATHER, "stop.env_steps=2e5", "cluster=inline"],
+    ),
     "weather_blind": (
         "agents.md",
         "Weather",
         "PPO without the state",
-        "200k steps",
-        [*_BLIND, *_WEATHER, "stop.env_steps=2e5"],
+        "200k steps, inline",
+        [*_BLIND, *_WEATHER, "stop.env_steps=2e5", "cluster=inline"],
     ),
 }
 
@@ -57,11 +64,13 @@ def _train(name: str, seed: int, overrides: list[str]) -> tuple[Path, dict[str, 
 def run_tag(seed: int) -> dict[str, Any]:
     """Each side's first and best policies, against random players and against the other side's best policy."""
     run_dir, run = _train(
-        "tag", seed, [*_TAG, "stop.env_steps=5e5", f"checkpoint.snapshot_every_env_steps={_FIRST_POLICY}"]
+        "tag",
+        seed,
+        [*_TAG, "stop.env_steps=3e5", "cluster=inline", f"checkpoint.snapshot_every_env_steps={_FIRST_POLICY}"],
     )
     for against, opponent in (("random", "null"), ("best", run_dir)):
         for which, checkpoint in (("first", _FIRST_POLICY), ("best", "best")):
-            options = ["--json", "--episodes=600", f"--checkpoint={checkpoint}", f"evaluation.opponent={opponent}"]
+            options = ["--json", "--episodes=300", f"--checkpoint={checkpoint}", f"evaluation.opponent={opponent}"]
             output = subprocess.check_output([sys.executable, "-m", "rlpipe", "eval", str(run_dir), *options], cwd=ROOT)
             run[f"{which} against {against}"] = json.loads(output)["policy_returns"]
     return run
@@ -110,7 +119,7 @@ def main() -> None:
             found = {"Ape-X": collecting_rate(_POINTS), "PPO": collecting_rate([*_PPO, *_POINTS])}
         else:
             run = run_tag if name == "tag" else lambda seed, name=name: _train(name, seed, ROWS[name][-1])[1]
-            is_inline = name != "tag" and "cluster=inline" in ROWS[name][-1]  # such a run takes one core
+            is_inline = name == "tag" or "cluster=inline" in ROWS[name][-1]  # such a run takes one core
             with ThreadPoolExecutor(os.cpu_count() if is_inline else 1) as pool:
                 found = dict(zip(map(str, args.seeds), pool.map(run, args.seeds), strict=True))
         results = load("simulators") or {}
