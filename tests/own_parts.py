@@ -180,6 +180,14 @@ class ReadsOutside(Weighed):
         return float(os.environ.get("WEIGHT", 1))
 
 
+class ReplacesMemory(rlpipe.ApexDQN):
+    traceable = True
+
+    def update_target(self, module, target, updates):
+        for copy, parameter in zip(target.parameters(), module.parameters(), strict=True):
+            copy.data = 0.5 * (copy.data + parameter.data)
+
+
 class Normalising(rlpipe.Network):
     traceable, size = True, 8
 

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlpipe.engine.tracing import Tracer
+from rlpipe.engine.tracing import Checks, Tracer
 from rlpipe.spec.fragment import Arrays
 
 Decide = Callable[[dict[str, Tensor]], dict[str, Tensor]]
@@ -20,7 +20,8 @@ MOST_SIZES = 8  # of a batch; any others run eagerly
 class _Recording:
     tape: Any
     inputs: list[np.ndarray]  # the memory that the tape reads
-    outputs: Arrays  # and that which it writes
+    outputs: Arrays  # the memory that it writes
+    checks: Checks = field(default_factory=Checks)
 
     def named(self, run: Callable[[], list[Tensor]]) -> dict[str, Tensor]:
         return {name: output.clone() for name, output in zip(self.outputs, run(), strict=True)}
@@ -33,7 +34,7 @@ class RecordedDecisions:
 
     def replay(self, decide: Decide, inputs: Arrays) -> Arrays | None:
         """What `decide` gives for the inputs, or None if it must run eagerly this time."""
-        tracer, layout = self.tracer, tuple([(array.shape, array.dtype) for array in inputs.values()])
+        tracer, layout = self.tracer, tuple([(name, array.shape, array.dtype) for name, array in inputs.items()])
         if layout not in self._recordings and len(self._recordings) < MOST_SIZES:
             record = functools.partial(_record, decide, inputs)
             self._recordings[layout] = tracer.record(lambda: decide(_copies(inputs)), record)
@@ -42,8 +43,11 @@ class RecordedDecisions:
         for place, array in zip(recording.inputs, inputs.values(), strict=True):
             place[...] = array
         tape = recording.tape
-        if not tracer.may_replay() and not tracer.check(
-            lambda: decide(_copies(inputs)), lambda: recording.named(tape), lambda: recording.named(tape.in_torch)
+        if not tracer.may_replay(recording.checks) and not tracer.check(
+            recording.checks,
+            lambda: decide(_copies(inputs)),
+            lambda: recording.named(tape),
+            lambda: recording.named(tape.in_torch),
         ):
             return None
         tape()

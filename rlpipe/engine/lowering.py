@@ -47,6 +47,8 @@ def _lowered(plan: Plan, call: Call) -> bool:
         has_empty = any(not view.size for view in call.views)
         if "out" in call.kwargs or call.has_side_effects or (has_empty and call.name not in _TAKE_EMPTY_TENSORS):
             raise Unsupported
+        if any(isinstance(each, complex) for each in call.args) or _is_tangled(call):
+            raise Unsupported
         out: Any = call.results[0] if len(call.results) == 1 else call.results
         if call.name in RULES:
             _bind(RULES[call.name], plan, out, *call.args, **call.kwargs)
@@ -55,6 +57,15 @@ def _lowered(plan: Plan, call: Call) -> bool:
             _entry_by_entry(plan, out, call)
         return True
     return False
+
+
+def _is_tangled(call: Call) -> bool:
+    """Whether it works in place, and reads a wider dtype, or other entries of those that it changes."""
+    return any(
+        (view.dtype == torch.float64 != changed.dtype) or (view != changed and view.may_overlap(changed))
+        for changed in call.changes
+        for view in views_in(call.args)
+    )
 
 
 def _bind(function: Callable[..., Any], *args: Any, **kwargs: Any) -> inspect.BoundArguments:
@@ -87,7 +98,7 @@ def _common_dtype(operands: Sequence[Any]) -> torch.dtype:
 
 
 def _with_activation(calls: Sequence[Call], index: int, users: dict[Buffer, list[int]]) -> tuple[int, Call] | None:
-    """If a ReLU or its gradient is the next to use a call's result: that follower's index, and the two as one call."""
+    """Join a call to the ReLU, or the ReLU's gradient, that uses its result next. Returns that one's index too."""
     call = calls[index]
     made = call.results[0]
     if made is None or call.changes or not made.fills_buffer:

@@ -69,7 +69,7 @@ def _each_entry(start: Value, stop: Value, pointers: Any, numbers: Pointer, *, b
 
 
 def adam(parameter: Pointer, grads: Pointer, means: Pointer, squares: Pointer, *numbers: Value) -> None:
-    """`rate` and `correction` hold the corrections for the moments' start at zero."""
+    """One entry's step. The caller has folded Adam's two bias corrections into the second and third number."""
     clipping, rate, correction, mean_weight, square_weight, eps = numbers
     grad, mean, square = grads.load() * clipping, means.load(), squares.load()
     means.store(mean := multiply_add(mean_weight, grad - mean, mean))

@@ -35,10 +35,10 @@ class Program:
         self.outputs = [self._tensor(view) for view in outputs]
 
     def __call__(self) -> list[Tensor]:
+        self._bad_index.fill(0)
         for part in self._parts:
             part()
         if self._bad_index:
-            self._bad_index[...] = 0
             raise IndexError("an index is out of range, in gather, scatter, index_select or an embedding")
         return self.outputs
 

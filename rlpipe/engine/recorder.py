@@ -14,6 +14,7 @@ from rlpipe.compat.dispatch import TorchDispatchMode
 from rlpipe.compat.fallbacks import Untraceable
 from rlpipe.engine.views import Buffer, View, views_in
 
+_MASKS = torch.bool, torch.uint8
 _PRODUCTS = {"mm", "addmm", "convolution", "convolution_backward"}
 
 
@@ -29,7 +30,7 @@ class Call:
 
     @property
     def name(self) -> str:
-        """An operator of torch has the same name here as its variant that works in place."""
+        """The operator's name, without the underscore that marks torch's variants that work in place."""
         name = self.op.overloadpacket.__name__
         return str(name.removesuffix("_") if self.op.namespace == "aten" else self.op.name())
 
@@ -65,13 +66,17 @@ class Recorder(TorchDispatchMode):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         if name == "lift_fresh":  # a constant from Python, which the function may go on to change in place
             return self.__torch_dispatch__(torch.ops.aten.clone.default, types, args)
+        if torch.is_inference_mode_enabled():  # there `reshape` and its like arrive whole, and hide that they copy
+            with self:
+                if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
         result = op(*args, **kwargs)
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return result  # a view is known by its memory and its layout once an operator reads it
         outputs = list(result) if isinstance(result, tuple | list) else [result]
         if not all(output is None or isinstance(output, Tensor) for output in outputs):
             raise Untraceable(f"it reads a tensor's value in Python ({name})")
-        is_by_place = name == "index" and all(index is None or index.dtype != torch.bool for index in args[1])
+        is_by_place = name == "index" and all(index is None or index.dtype not in _MASKS for index in args[1])
         if torch.Tag.dynamic_output_shape in op.tags and not is_by_place:
             raise Untraceable(f"a tensor's shape depends on values ({name})")
         seen, named = self.described(args), {key: self.described(value) for key, value in kwargs.items()}
@@ -88,6 +93,8 @@ class Recorder(TorchDispatchMode):
             return tuple(map(self.described, value))
         if not isinstance(value, Tensor):
             return value
+        if value.is_neg():
+            raise Untraceable("it reads the imaginary part of `conj()`, and not of `conj_physical()`")
         storage = value.untyped_storage()
         buffer = self._buffer_of(storage) or self._held.setdefault(id(storage), Buffer(0, storage))
         buffer.nbytes = max(buffer.nbytes, storage.nbytes())
@@ -100,7 +107,7 @@ class Recorder(TorchDispatchMode):
                 self.densities[view.buffer] = int(torch.count_nonzero(tensor)) / view.size
 
     def _adopt(self, output: Tensor) -> bool:
-        """Give new memory a buffer. A table of storages would keep every intermediate result alive."""
+        """If the output is new memory, give it a buffer and return True. The storage carries it, so that it can die."""
         storage = output.untyped_storage()
         if self._buffer_of(storage):
             return False

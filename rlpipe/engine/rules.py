@@ -66,7 +66,7 @@ def _conjugate(plan: Plan, out: View, x: View) -> None:
 
 
 def _filled(number: float | None) -> Rule:
-    """Without a number, it is the operator's last argument."""
+    """A rule that fills the result with the number, or with the operator's last argument if the number is None."""
     return lambda plan, out, *arguments, **_: copy(plan, out, arguments[-1] if number is None else number)
 
 
@@ -439,7 +439,7 @@ def _convolution_backward(
 
 
 def _mean_of_bytes(a: Value, b: Value) -> Value:
-    """Of each of the four lowest bytes, rounded up."""
+    """The means of the four lowest pairs of bytes, each rounded up."""
     return (a | b) - (((a ^ b) & 0xFEFEFEFE) >> 1)
 
 

@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import gc
+import math
 import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from operator import is_not, length_hint
 from types import CellType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType
@@ -26,13 +28,24 @@ T = TypeVar("T")
 Outputs = Callable[[], Mapping[str, Tensor]]
 _State = dict[tuple[int, str], Any]
 
+GRADIENT = "gradient of "  # what the name of a parameter's gradient starts with, among the outputs that are compared
 CHECK_EVERY = 509  # replays, a prime so as to meet every phase of a period; before that, at each power of two
 # How far a replay may lie from the code. Kernels that add in another order round otherwise, which can flip an argmax.
 _SAME_KERNELS, _OTHER_KERNELS = 1e-4, 2e-2
+_MOST_FLIPPED = 0.25  # the share of whole numbers, such as actions, that rounding may change
 _MOST_MISSES = 3  # checks in a row, after which rounding no longer explains a native replay's results
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__format__"}
 _LOOKED_AT, _DEPTH = 64, 5  # entries of a container or an array; objects within objects
 _WATCHED_ELSEWHERE = (ModuleType, nn.Module, OptIn, BaseModel)
+
+
+@dataclass
+class Checks:
+    """One recording's schedule of checks. The first is due before its first replay."""
+
+    replays: int = 0
+    due: int = 0  # the number of replays after which the next check comes
+    misses: int = 0  # checks in a row at which the native results were too far off
 
 
 class Tracer:
@@ -42,7 +55,8 @@ class Tracer:
         self.is_trusted = True
         self.warnings: list[str] = []
         self._algorithm, self._modules, self._device = algorithm, modules, device
-        self._replays = self._due = self._misses = 0
+        self._tensors: list[Tensor] = []  # the modules' parameters and buffers, whose memory a recording holds
+        self._addresses: list[int] = []
         self._attributes: list[list[Any]] = []  # of the algorithm and the modules, as they were recorded
         self._recorded_state: _State = {}
 
@@ -56,7 +70,9 @@ class Tracer:
         try:
             if self.is_trusted:
                 self._attributes = [list(vars(holder).values()) for holder in (self._algorithm, *self._modules)]
-                self._recorded_state, self._due = self._python_state(), self._replays
+                self._recorded_state = self._python_state()
+                self._tensors = [x for module in self._modules for x in (*module.parameters(), *module.buffers())]
+                self._addresses = self._addresses or list(map(Tensor.data_ptr, self._tensors))
                 with self.undone(), self._algorithm.run_clock.as_tensors(self._device):
                     return make_recording()
         except Untraceable as error:
@@ -66,23 +82,26 @@ class Tracer:
             drop("recorded updates and decisions", error)
         return None
 
-    def may_replay(self) -> bool:
+    def may_replay(self, checks: Checks) -> bool:
         """False when a `check` is due, or the trust has ended."""
         for holder, recorded in zip((self._algorithm, *self._modules), self._attributes, strict=True):
             now = vars(holder)
             if len(now) != len(recorded) or any(map(is_not, now.values(), recorded)):
                 changed = [name for name, value in now.items() if not any(value is old for old in recorded)]
                 self.distrust(f"it changes {', '.join(changed) or 'its attributes'} in Python")
-        self._replays += 1
-        if self._replays <= self._due:
+        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
+            self.distrust("it gives a parameter or a buffer new memory, as `.data = ...` does and `copy_` does not")
+        checks.replays += 1
+        if checks.replays <= checks.due:
             return self.is_trusted
-        self._due += min(self._replays, CHECK_EVERY)
+        checks.due += min(checks.replays, CHECK_EVERY)
         return False
 
-    def check(self, eager: Outputs, replay: Outputs, in_torch: Outputs | None = None) -> bool:
+    def check(self, checks: Checks, eager: Outputs, replay: Outputs, in_torch: Outputs | None = None) -> bool:
         """Compare a replay with the code, and return whether it may stand in for it. No call leaves a trace.
 
         Args:
+            checks: The recording's.
             eager: Runs the code.
             replay: Replays its recording.
             in_torch: Replays it with the code's own kernels, if `replay` has others. Where the first two differ,
@@ -106,15 +125,14 @@ class Tracer:
             return False
         if name:
             self.distrust(f"its {name} differs from the recorded one, so it decides something in Python")
-        return self.is_trusted and self._is_within_rounding(found, expected)
+        return self.is_trusted and self._is_within_rounding(checks, found, expected)
 
-    def _is_within_rounding(self, found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> bool:
-        floats = [{name: x for name, x in each.items() if x.is_floating_point()} for each in (found, expected)]
-        if not (name := first_mismatch(floats[0], floats[1], _OTHER_KERNELS)):
-            self._misses = 0
+    def _is_within_rounding(self, checks: Checks, found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> bool:
+        if not (name := first_mismatch(found, expected, _OTHER_KERNELS, _MOST_FLIPPED)):
+            checks.misses = 0
             return True
-        self._misses, self._due = self._misses + 1, self._replays
-        if self._misses == _MOST_MISSES:
+        checks.misses, checks.due = checks.misses + 1, checks.replays
+        if checks.misses == _MOST_MISSES:
             self.is_trusted = False
             self.warnings.append(
                 f"rlpipe's native kernels give another {name} than torch's for {type(self._algorithm).__name__}. "
@@ -199,16 +217,26 @@ def says_traceable(kind: type) -> bool:
     return bool(vars(kind).get("traceable"))
 
 
-def first_mismatch(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> str | None:
-    """The first name whose tensors lie further apart than `tolerance` of their size.
+def first_mismatch(
+    found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float, most_flipped: float = 0
+) -> str | None:
+    """The first name whose tensors lie further apart than `tolerance` of their size, where the expected are finite.
 
-    If the expected ones are not finite, any pass: the learner stops at that update in any case.
+    Of whole numbers, the share `most_flipped` may differ. A parameter's gradient may be nothing but rounding, so a
+    hundredth of the size of all gradients counts towards its own.
     """
     for name in {**expected, **found}:
         if name not in found or name not in expected or found[name].shape != expected[name].shape:
             return name
+    sizes = {name: float(x.double().nan_to_num(0, 0, 0).norm()) for name, x in expected.items()}
+    of_gradients = math.hypot(*(size for name, size in sizes.items() if name.startswith(GRADIENT)))
+    for name, size in sizes.items():
         ours, theirs = found[name].double().cpu(), expected[name].double().cpu()
-        if theirs.isfinite().all() and not (ours - theirs).norm() <= tolerance * (theirs.norm() + 1e-3):
+        errors = (ours - theirs)[theirs.isfinite()]
+        if expected[name].is_floating_point():
+            if not errors.norm() <= tolerance * (size + 1e-3 + name.startswith(GRADIENT) * of_gradients / 100):
+                return name
+        elif errors.count_nonzero() > most_flipped * len(errors):
             return name
     return None
 

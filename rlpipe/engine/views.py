@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,8 +31,6 @@ class View:
 
     @classmethod
     def of(cls, tensor: Tensor, buffer: Buffer) -> "View":
-        if tensor.is_neg():
-            raise NotImplementedError("a tensor is negated lazily")
         offset = int(tensor.storage_offset())
         return cls(buffer, tensor.dtype, offset, tuple(tensor.shape), tensor.stride(), tensor.is_conj())
 
@@ -65,6 +64,19 @@ class View:
     @property
     def fills_buffer(self) -> bool:
         return self.size * self.dtype.itemsize == self.buffer.nbytes and self.is_dense
+
+    def may_overlap(self, other: "View") -> bool:
+        """False only if the two views surely share no entry."""
+        if self.buffer is not other.buffer or self.dtype != other.dtype:
+            return self.buffer is other.buffer
+        return bool(np.intersect1d(self.offsets() + self.offset, other.offsets() + other.offset).size)
+
+    def offsets(self) -> np.ndarray:  # [size]
+        """Where each entry lies, counted from the first."""
+        offsets = np.zeros(1, np.int64)
+        for length, stride in zip(self.shape, self.strides, strict=True):
+            offsets = (offsets[:, None] + np.arange(length) * stride).ravel()
+        return offsets
 
     def laid_out(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "View":
         return View(self.buffer, self.dtype, self.offset + shift, tuple(shape), tuple(strides), self.is_conjugate)

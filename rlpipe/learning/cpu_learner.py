@@ -34,7 +34,7 @@ class CpuLearner(RecordingLearner):
 
     def __init__(self, *arguments: Any, threads: int = 1) -> None:
         super().__init__(*arguments)
-        self._reduced: tuple[Tensor, Tensor, list[Tensor]] | None = None  # if the last replay has done that too
+        self._reduced: tuple[Tensor, Tensor, list[Tensor]] | None = None  # what `_reduce` gives, from the last replay
         try:
             from rlpipe.engine.native.crew import Crew  # late, since it may not load
 
@@ -85,9 +85,10 @@ class CpuLearner(RecordingLearner):
 
 def _own(grads: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
     """As `backward` leaves them: laid out like their parameters, each in memory of its own."""
-    owned: dict[int, Tensor] = {}
+    owned, taken = [], set()
     for parameter, grad in grads:
-        if grad.stride() != parameter.stride() or grad.untyped_storage().data_ptr() in owned:
+        if grad.stride() != parameter.stride() or grad.untyped_storage().data_ptr() in taken:
             grad = torch.empty_like(parameter).copy_(grad)
-        owned[grad.untyped_storage().data_ptr()] = grad
-    return list(owned.values())
+        owned.append(grad)
+        taken.add(grad.untyped_storage().data_ptr())
+    return owned

@@ -74,7 +74,7 @@ class Optimizers:
                 optimizer.native = with_fallback("native kernels", Pass(adam, crew), lambda *_: False)
 
     def step(self, grads: list[Tensor], clipping: float | Tensor) -> None:
-        """The gradients count `clipping` times. rlpipe's Adam applies a number within its step."""
+        """The gradients are first multiplied by `clipping`. rlpipe's Adam does that in its own pass, for a number."""
         if isinstance(clipping, Tensor) or (clipping != 1 and not self._are_adam):
             scale_(grads, clipping)
             clipping = 1

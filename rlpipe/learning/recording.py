@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlpipe.algorithms.base import Loss
 from rlpipe.compat.fallbacks import drop
-from rlpipe.engine.tracing import Tracer
+from rlpipe.engine.tracing import GRADIENT, Checks, Tracer
 from rlpipe.learning.learner import Learner
 from rlpipe.replay.views import Batch
 from rlpipe.spec.metrics import Tally
@@ -25,6 +25,7 @@ _EAGER_UPDATES = 2  # of one shape, before it is recorded: libraries allocate an
 class Recording:
     replay: Replay
     in_torch: Replay | None = None  # the same with torch's kernels, if `replay` has others
+    checks: Checks = field(default_factory=Checks)
 
 
 class RecordingLearner(Learner):
@@ -52,7 +53,9 @@ class RecordingLearner(Learner):
     def _backward(self, batch: Batch, weights: Tensor) -> Loss:
         inputs = tensors_of((batch, weights))
         recording = self._recording_for(inputs, batch, weights) if self._tracer.is_trusted else None
-        if recording and (self._tracer.may_replay() or self._passes_check(recording, inputs, batch, weights)):
+        if recording and (
+            self._tracer.may_replay(recording.checks) or self._passes_check(recording, inputs, batch, weights)
+        ):
             return recording.replay(inputs)
         if not self._tracer.is_trusted:
             del recording  # a CUDA graph holds memory that the eager update may need
@@ -79,6 +82,7 @@ class RecordingLearner(Learner):
         in_torch = recording.in_torch
         try:
             return self._tracer.check(
+                recording.checks,
                 lambda: self._outputs(self._eager(batch, weights)),
                 lambda: self._outputs(recording.replay(inputs)),
                 (lambda: self._outputs(in_torch(inputs))) if in_torch else None,
@@ -89,8 +93,9 @@ class RecordingLearner(Learner):
             return False
 
     def _outputs(self, loss: Loss) -> dict[str, Tensor]:
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
         outputs = {"loss": loss.total, "priority": loss.priorities, "count": loss.count}
         outputs |= {f"metric {name}": torch.as_tensor(value) for name, value in loss.metrics.items()}
-        outputs["gradient"] = torch.cat([grad.flatten() for grad in grads])
+        for name, p in self.module.named_parameters():
+            if p.requires_grad:
+                outputs[GRADIENT + name] = torch.zeros_like(p) if p.grad is None else p.grad
         return {name: value.detach().flatten().clone() for name, value in outputs.items() if value is not None}

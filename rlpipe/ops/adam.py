@@ -28,7 +28,7 @@ class Adam(torch.optim.Optimizer):
         return [[torch.zeros_like(p) for p in self._parameters] for _ in ("mean", "square")]
 
     def step(self, clipping: float = 1) -> None:  # type: ignore[override]
-        """The gradients count `clipping` times."""
+        """The gradients are first multiplied by `clipping`."""
         grads = [torch.zeros_like(p) if (grad := p.grad) is None else grad for p in self._parameters]
         tensors = [self._parameters, grads, *self._moments]
         (group,) = self.param_groups

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from rlpipe.compat.fallbacks import Untraceable
 from rlpipe.engine.native import compiler
 from rlpipe.engine.native.compiler import Vectors
 from rlpipe.engine.native.crew import Crew
@@ -218,10 +220,39 @@ def test_a_nan_passes_the_activation_that_a_product_applies():
     assert tape()[0].isnan().any(1).tolist() == [row == 3 for row in range(32)]
 
 
-def test_a_long_sum_does_not_stall():
-    ones = torch.full((2**21, 2), 0.1)
-    total, columns = Tape(lambda: [ones.sum(), ones.sum(0)])()
-    assert [total.item(), *columns.tolist()] == pytest.approx([0.1 * 2**22, 0.1 * 2**21, 0.1 * 2**21], rel=1e-3)
+@pytest.mark.parametrize("rows", [2**20, 2**20 + 1, 1_048_583])
+def test_a_long_sum_keeps_its_precision(rows):
+    tenths = torch.full((rows, 2), 0.1)
+    total, columns = Tape(lambda: [tenths.sum(), tenths.sum(0)])()
+    assert [total.item(), *columns.tolist()] == pytest.approx([0.2 * rows, 0.1 * rows, 0.1 * rows], rel=1e-4)
+
+
+def _in_inference_mode(x):
+    with torch.inference_mode():
+        return x.t().reshape(-1).double() * 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        _in_inference_mode,
+        lambda x: (z := x.clone())[:, 1:].add_(z[:, :-1]),
+        lambda x: (z := x.clone())[:, :9].sub_(z[:, :1]),
+        lambda x: (x + 1e4).sub_(x.double() + 1e4),
+        lambda x: (x * torch.full((37,), 1j)).imag,
+    ],
+)
+def test_unusual_code_gives_what_torch_gives(function):
+    x = torch.randn(5, 37)
+    tape = Tape(lambda: [function(x)])
+    x.normal_()
+    torch.testing.assert_close(tape()[0], function(x))
+
+
+def test_a_mask_of_bytes_is_refused_like_one_of_booleans():
+    x = torch.randn(5)
+    with pytest.raises(Untraceable, match="shape depends on values"), warnings.catch_warnings(action="ignore"):
+        Tape(lambda: [x[(x > 0).byte()].sum()])
 
 
 @pytest.mark.parametrize("index", [3, -1, 2**40])

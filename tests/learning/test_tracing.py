@@ -89,6 +89,7 @@ def test_a_replay_follows_what_the_eager_update_would(job, monkeypatch):
         ("Draws", "changes random in Python"),
         ("Periodic", "changes UPDATES in Python"),
         ("ChangesBetweenUpdates", "changes factor in Python"),
+        ("ReplacesMemory", "new memory, as `.data = ...` does"),
     ],
 )
 def test_a_loss_that_decides_in_python_is_named_and_trains_as_if_it_had_promised_nothing(algorithm, cause):
@@ -126,12 +127,30 @@ def test_a_wrong_native_kernel_is_noticed_before_it_changes_a_weight(monkeypatch
     monkeypatch.setitem(formulas.ARITHMETIC, "threshold_backward", lambda grad, x, threshold: 2 * grad)
     monkeypatch.setattr(lowering, "_TAKE_ACTIVATIONS", set())
     (warning,) = warnings_of_a_right_run(job_of())
-    assert "native kernels give another gradient than torch's" in warning
+    assert "native kernels give another gradient of " in warning
+
+
+def passes_check(tracer, checks, eager, replayed, in_torch):
+    return tracer.check(checks, *(lambda each=each: each for each in (eager, replayed, in_torch)))
 
 
 def test_a_choice_that_rounding_has_flipped_is_no_decision_in_python():
-    algorithm = algorithm_of(job_of())
-    tracer, value = tracing.Tracer(algorithm, []), {"value": torch.ones(3)}
-    exact, flipped = ({"action": torch.tensor([0, last])} | value for last in (0, 1))
-    assert tracer.check(lambda: exact, lambda: flipped, lambda: exact) and not tracer.warnings
-    assert not tracer.check(lambda: exact, lambda: flipped, lambda: flipped) and "its action" in tracer.warnings[0]
+    tracer, checks = tracing.Tracer(algorithm_of(job_of()), []), tracing.Checks()
+    exact, flipped, wrong = ({"action": (torch.arange(8) < count).long()} for count in (0, 1, 8))
+    assert passes_check(tracer, checks, exact, flipped, exact) and not passes_check(tracer, checks, exact, wrong, exact)
+    assert not tracer.warnings
+    assert not passes_check(tracer, checks, exact, flipped, flipped) and "its action" in tracer.warnings[0]
+
+
+def test_a_recording_that_has_missed_a_check_is_not_used_because_another_has_passed_its_own():
+    tracer, right = tracing.Tracer(algorithm_of(job_of()), []), {"value": torch.tensor([1, -torch.inf])}
+    tracer.record(lambda: None, lambda: None)
+    recordings = [(tracing.Checks(), right), (tracing.Checks(), {"value": torch.tensor([9, -torch.inf])})]
+    used = [tracer.may_replay(c) or passes_check(tracer, c, right, found, right) for c, found in recordings * 4]
+    assert used == [True, False] * 3 + [False] * 2 and "native kernels" in tracer.warnings[0]
+
+
+def test_a_wrong_gradient_of_a_small_parameter_is_a_mismatch():
+    large, small = tracing.GRADIENT + "weight", tracing.GRADIENT + "bias"
+    expected = {large: torch.ones(100), small: torch.tensor([0.05])}
+    assert tracing.first_mismatch(expected | {small: torch.zeros(1)}, expected, 2e-2) == small

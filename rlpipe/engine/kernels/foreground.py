@@ -49,7 +49,7 @@ def _sizes(features: View, image: View) -> tuple[int, int]:
 
 @functools.lru_cache(16)
 def _tables(shape: tuple[int, ...], geometry: Geometry) -> tuple[View, ...]:
-    """Entry i of an image is in the products from `starts[i]` on. Each has an output place and a row of weights."""
+    """The pairs `starts[i]` to `starts[i + 1]` list the outputs that entry i adds to, with the row of weights."""
     kernel, stride, padding = geometry
     margins = [(padding[0],) * 2, (padding[1],) * 2, (0, 0)]
     entries = np.pad(np.arange(math.prod(shape)).reshape(shape), margins, constant_values=-1)

@@ -13,7 +13,7 @@ from rlpipe.engine.kernels.pointwise import apply, copy
 from rlpipe.engine.kernels.tiles import SPARSE_SLAB, activated, multiply_panels
 from rlpipe.engine.native.compiler import vectors
 from rlpipe.engine.plan import NO_ACTIVATION, Activation, Plan, Step
-from rlpipe.engine.views import View
+from rlpipe.engine.views import Buffer, View
 
 _BLOCK = 96  # rows, whose part of the left matrix stays in the second cache while the panels pass by
 _PANEL = 4096  # entries of a panel that are used at a time, which fill half of the first cache
@@ -50,9 +50,7 @@ class Matrix:
 
 @functools.lru_cache(256)
 def _axis(shape: tuple[int, ...], strides: tuple[int, ...], lanes: int) -> _Axis:
-    offsets = np.zeros(1, np.int64)
-    for length, stride in zip(shape, strides, strict=True):
-        offsets = (offsets[:, None] + np.arange(length) * stride).ravel()
+    offsets = View(Buffer(0), torch.float32, 0, shape, strides).offsets()
     whole = offsets[: len(offsets) // lanes * lanes].reshape(-1, lanes)
     return _Axis(View.holding(torch.from_numpy(offsets)), bool(whole.size and (np.diff(whole) == 1).all()))
 
@@ -98,7 +96,8 @@ def multiply(
 ) -> None:
     """`out = activation(left @ right + bias)`. The entries of a row of `out` are neighbours in memory.
 
-    With an `overlap`, the product is added to `out`, and each group of so many rows may share entries.
+    With an `overlap`, the product is added to `out`. Its rows then come in groups of that number, and the rows of one
+    group may overlap in memory, so one thread takes the whole group.
     """
     rows, depth = left.rows.offsets.size, right.shape[0]
     block = overlap * math.ceil(_BLOCK / overlap) if overlap else _BLOCK
@@ -141,7 +140,7 @@ def _strips(left: Matrix, columns: int) -> Iterator[_Strip]:
 
 
 def _cycles(plan: Plan, left: Matrix, right: View) -> float:
-    """The steps of a recurrent core share the cost of packing its weights."""
+    """About how long `multiply` would take. The steps of a recurrent core share the cost of packing its weights."""
     is_packed = not _is_read_in_place(right, left.rows.offsets.size)
     packing = is_packed * (0.3 if right.strides[1] == 1 else 0.6) * right.size / max(1, plan.readers[right])
     return packing + sum(strip.cycles for strip in _strips(left, right.shape[1]))

@@ -37,7 +37,10 @@ def reduce(
     *outer, (count, strides) = merged_axes(reduced, [view.strides for view in operands])
     is_along = set(strides) <= {0, 1} and count >= 2 * vectors().lanes
     run = count // (_REGISTERS * vectors().lanes) if is_along else count
-    if run > _LONGEST_RUN and (parts := math.gcd(count, 64)) > 1:
+    if run > _LONGEST_RUN and combine is operator.add and out.dtype == torch.float32:
+        parts = next((n for n in range(math.isqrt(run), 1, -1) if count % n == 0), 1)
+        if run > _LONGEST_RUN * parts:
+            raise Unsupported
         count //= parts
         outer.append((parts, tuple(stride * count for stride in strides)))
     lengths = [length for length, _ in outer]

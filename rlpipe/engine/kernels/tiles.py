@@ -41,7 +41,7 @@ def activated(x: Value, bias: Value | None, floor: Value | None, gate: Value | N
 
 
 def nonzero_bits(place_of: Callable[[Value], Pointer], start: Value, stop: Value) -> Value:
-    """A mask whose bit i says that the float at `place_of(start + i)` is not zero. A vector's lie in one piece."""
+    """A mask whose bit i says that the float at `place_of(start + i)` is not zero. It reads whole vectors there."""
     bits = Variable(0)
     for i, lanes in spans(start, stop, [vectors().lanes, 1]):
         found = assign(f"bitcast {place_of(i).wide(lanes).load().differs(0)} to i{lanes}", f"i{lanes}")
@@ -80,7 +80,7 @@ class _Part:
     adds: bool
 
     def stages(self) -> Iterator[bool]:
-        """Whether this slab is the first to write its entries. The caller's loop writes the code for each case."""
+        """Write the caller's loop body for the first slab, which yields True, and for the later ones, which add."""
         for is_first in [False] if self.adds else [True, False]:
             with when(self.k.equals(0) if is_first else self.k >= (0 if self.adds else 1)):
                 yield is_first

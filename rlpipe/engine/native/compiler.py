@@ -112,7 +112,6 @@ def _engine() -> tuple[Any, Any, Callable[[Any], None]]:
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_loop_rotate_pass()
-        passes.add_new_gvn_pass()
         passes.add_instruction_combine_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
 

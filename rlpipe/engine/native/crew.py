@@ -67,7 +67,7 @@ class Crew:
     def _hire(self) -> None:
         """Helpers sleep on a pipe, which every system has, and end when the crew's end of it is closed."""
         listening, self._bell = os.pipe()
-        weakref.finalize(self, os.close, self._bell)
+        weakref.finalize(self, os.close, self._bell).atexit = False
         for _ in range(self.threads - 1):
             own = os.dup(listening)
             work = _bound(_help, [self._board], own, 0, None)
