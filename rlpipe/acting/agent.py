@@ -11,6 +11,7 @@ from rlpipe.acting.recorded import MOST_SIZES, RecordedDecisions
 from rlpipe.algorithms.base import BaseAlgorithm, Decision, Inputs
 from rlpipe.algorithms.modules import make_module
 from rlpipe.networks.choices import mask_of, opened
+from rlpipe.networks.transfers import Download, upload
 from rlpipe.spec.fragment import under
 from rlpipe.spec.spaces import Observation
 from rlpipe.spec.turns import EVERY_ROW, Cue, Rows
@@ -19,14 +20,17 @@ _OBS, _EXTRA = "obs ", "extra "  # what the names of these start with, among a d
 
 
 class Agent:
-    """Carries the recurrent state and the previous action and reward from step to step."""
+    """Carries the recurrent state and the previous action and reward from step to step.
+
+    All three stay on the host. So with a module on a GPU, a decision waits for the device once, for all its outputs.
+    """
 
     def __init__(
         self, algorithm: BaseAlgorithm, num_envs: int, device: str = "cpu", module: nn.Module | None = None
     ) -> None:
         self.algorithm = algorithm
         self.module = (make_module(algorithm, device=device) if module is None else module).requires_grad_(False).eval()
-        self.state = torch.zeros(num_envs, algorithm.state_size, device=device)
+        self.state = torch.zeros(num_envs, algorithm.state_size)
         self._device = device
         self.recorded: RecordedDecisions | None = None
         self._prev_action = algorithm.spec.actions.blank(num_envs)
@@ -77,21 +81,21 @@ class Agent:
         self._prev_action[starting] = self._no_action
         self._prev_reward[starting] = 0
         if self.algorithm.state_size:
-            self.state = self.state.masked_fill(self._tensor(starting).unsqueeze(1), 0)
+            self.state = self.state.masked_fill(torch.from_numpy(starting).unsqueeze(1), 0)
 
     def state_of(self, streams: Rows) -> np.ndarray:  # [N, state_size]
-        return self._memory(streams)[2].cpu().numpy()
+        return self._memory(streams)[2].numpy()
 
     def _memory(self, streams: Rows) -> tuple[np.ndarray, np.ndarray, Tensor]:
         if isinstance(streams, slice):
             return self._prev_action, self._prev_reward, self.state
-        return self._prev_action[streams], self._prev_reward[streams], self.state[self._tensor(streams)]
+        return self._prev_action[streams], self._prev_reward[streams], self.state[torch.from_numpy(streams)]
 
     def _remember(self, streams: Rows, state: Tensor) -> None:
         if isinstance(streams, slice):
             self.state = state
         elif self.algorithm.state_size:
-            self.state[self._tensor(streams)] = state.to(self.state.dtype)
+            self.state[torch.from_numpy(streams)] = state.to(self.state.dtype)
 
     def _decide(
         self,
@@ -107,9 +111,10 @@ class Agent:
         if recorded and (outputs := recorded.replay(self._run, inputs | {"state": state.numpy()})):
             state = torch.from_numpy(outputs["state"])
         else:
-            made = self._run({name: self._tensor(array) for name, array in inputs.items()} | {"state": state})
+            given = {name: upload(values, self._device) for name, values in (inputs | {"state": state}).items()}
+            made = Download(self._run(given)).tensors()
             state = made.pop("state")
-            outputs = {name: tensor.cpu().numpy() for name, tensor in made.items()}
+            outputs = {name: tensor.numpy() for name, tensor in made.items()}
         return Decision(outputs["action"], outputs["value"], state, under(_EXTRA, outputs))
 
     @torch.no_grad()
@@ -120,10 +125,6 @@ class Agent:
         made = self.algorithm.decide(self.module, given)
         extras = {_EXTRA + name: extra for name, extra in made.extras.items()}
         return {"action": made.action, "value": made.value, "state": made.state} | extras
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        return tensor if self._device == "cpu" else tensor.to(self._device)
 
 
 def _part_of(whole: Decision[np.ndarray], start: int, end: int) -> Decision[np.ndarray]:

@@ -52,7 +52,8 @@ def test_central_inference_makes_the_same_fragments(algorithm, env):
             assert found.keys() == expected.keys()
             for name, array in expected.items():
                 np.testing.assert_allclose(found[name], array, atol=1e-4, err_msg=name)
-            assert agent_of(runner)._recorded  # so this also compares replayed decisions with eager ones
+            recorded = agent_of(runner).recorded  # so this also compares replayed decisions with eager ones
+            assert recorded.tracer.is_trusted and any(recorded._recordings.values())
             episodes += fragment.final.sum()
     assert episodes or algorithm is DPG
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from on_a_gpu import SEQUENCES, small_job
+import torch
+from on_a_gpu import SEQUENCES, calls, small_job, waits
 
 from rlpipe.acting.inference import InferenceServer
 from rlpipe.algorithms.modules import fresh_weights
@@ -61,3 +62,13 @@ def test_a_server_acts_and_rates_as_on_the_cpu(name):
     assert found.keys() == expected.keys()
     for key, array in expected.items():
         np.testing.assert_allclose(found[key], array, atol=1e-3, err_msg=key)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_step_of_all_runners_waits_once_and_has_no_copy_that_blocks(name):
+    job = small_job(f"algorithm={name}", *RUNS[name])
+    server = server_of(job, gpus=1)
+    with waits() as lines, calls(torch.cuda.Event, "synchronize") as synchronize:
+        for step in range(LENGTH):
+            server.act(questions_at(job, step))
+    assert (lines, synchronize.call_count) == ([], LENGTH)
