@@ -40,6 +40,7 @@ lint: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/make_reference.py
+	$(BIN)/python docs/make_settings.py
 
 # About 40 minutes on two cores. make bench ARGS='pong start_up' runs a part.
 bench: $(INSTALLED)

@@ -1,4 +1,4 @@
-# Later entries win. docs/configuration.md explains every key.
+# Later entries win. docs/settings.md explains every key.
 defaults:
   - _self_
   - replay: prioritized

@@ -1,5 +1,5 @@
 # @package _global_
-# Read by `rlpipe launch`. docs/launch/slurm.md explains every key.
+# Read by `rlpipe launch`. docs/settings.md explains every key.
 defaults:
   - existing@cluster
   - _self_

@@ -1,4 +1,4 @@
-# Read by `rlpipe -m` only. docs/sweeps.md explains every key.
+# Read by `rlpipe -m` only. docs/settings.md explains every key.
 search: grid
 metric: score # of each trial's best policy on fresh episodes; or the name of a metric, for its last value
 mode: auto # evaluation.mode for the score, and otherwise max

@@ -20,10 +20,29 @@ from rlpipe.spec.spaces import EnvSpec
 
 
 class PPOSettings(OnPolicySettings):
+    """The settings of PPO, A2C and IMPALA.
+
+    Attributes:
+        gae_lambda: The lambda of the advantage estimates (GAE), or of V-trace in IMPALA. A lower one relies more on the
+            critic, and less on the rewards that followed.
+        clip_param: How far an action's probability ratio may move from 1 before the loss stops pushing it. `null` is
+            A2C's plain policy gradient, with importance weights cut at 1.
+        entropy_coeff: The weight of the entropy bonus. A higher one keeps the policy exploring for longer.
+        vf_loss_coeff: The weight of the critic's loss.
+        initial_std: The first standard deviation of continuous actions, where the bounds count as -1 and 1. It is then
+            learnt, and does not depend on the state.
+        normalize_observations: False turns `network.normalize` off.
+        clip_rewards: Whether to learn from rewards that are clipped to [-1, 1]. Reported returns are never clipped.
+        core: A recurrent core, which gives the policy a memory. A mapping with a `_target_` names one of your own, and
+            `null` is none. See docs/ppo.md#memory.
+        core_size: The width of the recurrent core.
+        feed_reward: Whether a core gets the previous reward. If it does, `policy.act` needs that reward too.
+    """
+
     _fixed: ClassVar[tuple[str, ...]] = ("initial_std",)
 
     gae_lambda: Fraction
-    clip_param: Positive | None  # None is A2C's plain policy gradient
+    clip_param: Positive | None
     entropy_coeff: NonNegative
     vf_loss_coeff: NonNegative
     initial_std: Positive

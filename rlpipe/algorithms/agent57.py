@@ -30,6 +30,19 @@ _LEAST_DEVIATION = 0.1  # of the bandit's returns, or slight costs would settle 
 
 
 class Agent57Settings(R2D2Settings):
+    """The settings of Agent57's family of policies, which range from no curiosity to the most.
+
+    Attributes:
+        num_policies: The number of policies in the family. The dashboard draws the first four.
+        curiosity: The last policy's weight on its intrinsic value. The weights are evenly spaced from 0, in the first
+            policy, to this.
+        curious_gamma: The last policy's discount, where `gamma` is the first one's. The horizons between them are
+            evenly spaced on a log scale.
+        bonus_scale: The intrinsic reward for a novelty bonus of 1.
+        bandit_window: The number of recent episodes by which the bandit chooses a policy for the next one.
+        bandit_epsilon: The share of the bandit's choices that are random.
+    """
+
     num_policies: Annotated[Count, Field(ge=2, le=64)]
     curiosity: Fraction
     curious_gamma: Fraction

@@ -18,6 +18,19 @@ _NOISE_CLIP = 2.5  # deviations, as in TD3
 
 
 class DPGSettings(ContinuousSettings):
+    """The settings of Ape-X DPG. Noise is measured on a scale where the actions' bounds are -1 and 1.
+
+    Attributes:
+        exploration_noise: The standard deviation of the Gaussian noise on the actions of the environment that explores
+            most, where the bounds count as -1 and 1. The paper has 0.3 in all environments.
+        least_exploration_noise: The same for the environment that explores least. The others are evenly spaced between
+            the two.
+        twin_q: Whether to train two critics and take the lower of their values as the target, as TD3 does.
+        target_noise: The standard deviation of the noise on the target's action, as in TD3. 0 turns it off.
+        saturation_penalty: The weight of a penalty on the square of the action before tanh, whose flat ends pass no
+            gradient.
+    """
+
     exploration_noise: NonNegative
     least_exploration_noise: NonNegative
     twin_q: bool

@@ -24,6 +24,17 @@ from rlpipe.spec.trees import node
 
 
 class Settings(ScheduledSection):
+    """The settings that every algorithm has.
+
+    Attributes:
+        lr: The learning rate of all of the algorithm's optimisers.
+        gamma: The discount for each step. Rewards count for about 1 / (1 - gamma) steps ahead.
+        batch_size: The steps that one update trains on, over all learners.
+        max_grad_norm: A gradient with a larger norm is scaled down to this one. `null` turns that off.
+        average_over_updates: The policy that is evaluated and saved is a running average of the weights over about this
+            many updates. Runners act on the raw weights. `null` turns the average off.
+    """
+
     lr: Positive
     gamma: Fraction
     batch_size: Count

@@ -18,6 +18,12 @@ from rlpipe.spec.spaces import BoxActions, EnvSpec
 
 
 class ContinuousSettings(OffPolicySettings):
+    """The settings that Ape-X DPG and SAC share.
+
+    Attributes:
+        tau: The share of the way by which the target networks move towards the trained ones at each update.
+    """
+
     tau: Fraction
 
 

@@ -17,6 +17,13 @@ from rlpipe.spec.fragment import NO_ITEM, UNRATED, Arrays
 
 
 class OffPolicySettings(Settings):
+    """The settings of every algorithm that learns from a replay.
+
+    Attributes:
+        n_step: The steps of real reward in a target, after which it bootstraps from a value estimate. If the episode
+            ends sooner, the target bootstraps at a time limit and not at a termination.
+    """
+
     n_step: Count
 
 

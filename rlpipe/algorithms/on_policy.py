@@ -15,6 +15,18 @@ from rlpipe.spec.fragment import NO_ITEM, Arrays
 
 
 class OnPolicySettings(Settings):
+    """The settings of every algorithm that learns from fresh steps. A round is one fragment from each runner.
+
+    Attributes:
+        batch_size: About how many steps one update trains on. A round is split evenly, and the size is then rounded by
+            up to 3% or to a whole step, so that a few recorded updates serve the whole run. Some steps are therefore
+            used once more or once less than `num_epochs` says.
+        num_epochs: The learner's passes over each round, which is one fragment from each runner.
+        max_policy_lag: The most rounds by which a fragment's weights may trail the learner's. The learner asks for no
+            more fragments than it can use, and drops those that are late. With 0, acting and learning take turns.
+            `null` accepts any lag.
+    """
+
     num_epochs: Count
     max_policy_lag: Whole | None
 

@@ -24,6 +24,32 @@ from rlpipe.spec.spaces import EnvSpec
 
 
 class QSettings(OffPolicySettings):
+    """The settings of Q-learning.
+
+    Attributes:
+        dueling: Whether the head has separate streams for the state's value and the actions' advantages.
+        target_update_every: The updates between two copies to the target network. At 1 the targets come from the online
+            network, which saves a pass, unless it has BatchNorm or dropout. A loss of your own still gets a frozen
+            copy.
+        epsilon_base: The chance of a random action in the environment that explores most. Environment i of N has the
+            chance base^(1 + alpha i / (N - 1)), where alpha is `epsilon_alpha`. A lone environment takes 0.2 for i / (N
+            - 1).
+        epsilon_alpha: How steeply the chance of a random action falls from the first environment to the last. With 0,
+            all explore alike.
+        advantage_learning: An action's target is lowered by this share of its gap to the best action (Bellemare et al.,
+            2016, arXiv:1512.04860). The best action's value stays true. 0 turns it off.
+        clip_rewards: Whether to learn from rewards that are clipped to [-1, 1]. Reported returns are never clipped.
+        normalize_rewards: Whether errors and priorities count in a unit that is taken from the rewards, so that their
+            scale does not matter. Reported values stay in the environment's units. `auto` is true, unless `init_from`
+            names a run without it. See docs/environments.md#rewards.
+        huber_delta: The error beyond which the loss grows linearly, in the reward unit if there is one. `null` is the
+            squared error.
+        optimizer: Adam, or the Ape-X paper's centred RMSProp, whose epsilon is inside the root.
+        optimizer_eps: The optimiser's epsilon.
+        lr_factor: A factor on every learning rate. Some environments' defaults give it a falling schedule, so that the
+            rate decays from whatever `lr` you choose. A schedule of `lr` itself sets the factor to 1.
+    """
+
     dueling: bool
     target_update_every: Count
     epsilon_base: Fraction

@@ -25,6 +25,31 @@ from rlpipe.spec.spaces import EnvSpec
 
 
 class R2D2Settings(QSettings):
+    """The settings of Q-learning with a recurrent core.
+
+    Attributes:
+        batch_size: The sequences that one update trains on.
+        sequence_length: The trained steps in a sequence. The gradient reaches no further back, so make it span what
+            must be remembered.
+        burn_in: The steps before a sequence that only warm up the recurrent state, and are not trained on.
+        overlap: The steps that neighbouring sequences share, which must be fewer than `sequence_length`. `null` is half
+            of it.
+        stored_state: True starts each sequence, or its burn-in, from the state that the runner had there. False starts
+            it from zeros.
+        core: The recurrent core. A mapping with a `_target_` names one of your own. See
+            docs/extending.md#a-recurrent-core.
+        core_size: The width of the recurrent core.
+        feed_reward: Whether the core gets the previous reward. If it does, `policy.act` needs that reward too, so set
+            it to false for a policy that will be deployed without rewards.
+        skip_connection: Whether the head also sees the encoder's features, so that it need not wait for the core to
+            learn to pass them on.
+        value_rescaling: Whether the network learns h(Q) in place of Q, where h(x) = sign(x) (sqrt(abs(x) + 1) - 1) +
+            0.001 x.
+        priority_eta: A sequence's priority is this share of its largest absolute TD error, plus the remaining share of
+            its mean one.
+        sum_over_time: True sums the loss over each sequence, as the paper does. False averages it over the steps.
+    """
+
     sequence_length: Count
     burn_in: Whole
     overlap: Whole | None

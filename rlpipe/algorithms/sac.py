@@ -23,8 +23,17 @@ _LOG_STD_RANGE = -10, 2
 
 
 class SACSettings(ContinuousSettings):
+    """The settings of SAC's temperature, which weighs the policy's entropy against the reward.
+
+    Attributes:
+        initial_temperature: The first weight of the entropy against the reward, in the unit that is taken from the
+            rewards. It is then learnt, at the rate `lr`.
+        target_entropy: The entropy at which the temperature holds the policy, in nats for each entry of an action,
+            where the bounds count as -1 and 1. The paper has -1.
+    """
+
     initial_temperature: Positive
-    target_entropy: Annotated[float, Field(lt=math.log(2), allow_inf_nan=False)]  # uniform play has no more
+    target_entropy: Annotated[float, Field(lt=math.log(2), allow_inf_nan=False)]
 
 
 class Temperature(ValueHead):

@@ -21,11 +21,27 @@ _REPLAY_OVERHEAD_BYTES = 400  # a guess at the Python objects that RLlib keeps f
 
 
 class BaselineSettings(Settings):
+    """The settings of every RLlib baseline.
+
+    Attributes:
+        average_over_updates: It must be `null`, because the baselines keep no average of their weights.
+        options: Any other attributes of RLlib's config, as in `+algorithm.options.double_q=false`.
+    """
+
     average_over_updates: None = None
-    options: dict[str, Any]  # any other attribute of RLlib's config
+    options: dict[str, Any]
 
 
 class DQNSettings(BaselineSettings):
+    """The settings of RLlib's DQN.
+
+    Attributes:
+        n_step: The steps of real reward in a target.
+        target_network_update_freq: The env steps between two copies to the target network.
+        final_epsilon: The chance of a random action once it has stopped falling.
+        epsilon_steps: The env steps over which the chance of a random action falls from 1 to `final_epsilon`.
+    """
+
     n_step: Count
     target_network_update_freq: Count
     final_epsilon: Fraction
@@ -33,17 +49,42 @@ class DQNSettings(BaselineSettings):
 
 
 class SACSettings(BaselineSettings):
+    """The settings of RLlib's SAC.
+
+    Attributes:
+        n_step: The steps of real reward in a target.
+        tau: The share of the way by which the target networks move towards the trained ones.
+        initial_alpha: The first weight of the entropy against the reward.
+    """
+
     n_step: Count
     tau: Fraction
     initial_alpha: Positive
 
 
 class IMPALASettings(BaselineSettings):
+    """The settings of RLlib's IMPALA, which its PPO has too.
+
+    Attributes:
+        vf_loss_coeff: The weight of the critic's loss.
+        entropy_coeff: The weight of the entropy bonus.
+    """
+
     vf_loss_coeff: NonNegative
     entropy_coeff: NonNegative
 
 
 class PPOSettings(IMPALASettings):
+    """The settings of RLlib's PPO.
+
+    Attributes:
+        train_batch_size: The env steps in a round.
+        num_epochs: The passes over each round.
+        gae_lambda: The lambda of the advantage estimates (GAE).
+        clip_param: How far an action's probability ratio may move from 1 before the loss stops pushing it.
+        vf_clip_param: The cap on the critic's squared error. A larger error gives no gradient.
+    """
+
     train_batch_size: Count
     num_epochs: Count
     gae_lambda: Fraction

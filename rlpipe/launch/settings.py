@@ -1,4 +1,4 @@
-"""The typed schema of the `launch` section. Defaults live in conf/cluster/, meanings in docs/launch/."""
+"""The typed schema of the `launch` section. Defaults live in conf/cluster/."""
 
 import ipaddress
 from collections.abc import Mapping
@@ -31,6 +31,20 @@ Variable = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
 
 
 class Nodes(Section):
+    """The machines of one kind.
+
+    Attributes:
+        instance_type: The type of machine on AWS and GCP. Common x86 families are known by name.
+        cpus: The CPUs of a pod, or of an instance type that is not known by name. On Slurm, the most that a node
+            offers.
+        gpus: The GPUs of a pod, or of an instance type that is not known by name. On Slurm, the most that a node
+            offers.
+        memory_gb: The memory of a pod, a Slurm node, or an instance type that is not known by name.
+        min_nodes: The machines that stay up even when they are idle.
+        max_nodes: The most machines. `null` follows the job, and a cap that cannot hold the job is refused.
+        spot: Whether to use spot machines, on AWS and GCP.
+    """
+
     instance_type: Word | None = None
     cpus: Count | None = None
     gpus: Whole | None = None
@@ -41,6 +55,21 @@ class Nodes(Section):
 
 
 class Settings(Section):
+    """What `rlpipe launch` starts. See docs/launch/README.md.
+
+    Attributes:
+        target: Where the job runs. Choosing `cluster=NAME` sets it.
+        name: The name of the cluster and the run, as 3 to 25 lower-case letters, digits and hyphens. `null` is
+            `rlpipe-<date>-<time>`.
+        max_restarts: How many times the job is resumed. On Slurm it counts requeues at the time limit, and a run that
+            fails or is killed waits for `rlpipe launch up`.
+        env: Environment variables for the job, as in `+launch.env.MUJOCO_GL=egl`. A literal value is written into
+            files, so give a secret as a reference. See docs/launch/README.md#secrets.
+        exclude: Further globs of files that do not travel with the job, as in `'launch.exclude=[data,*.npz]'`.
+        pip: Further packages to install, as in `'launch.pip=[Box2D,popgym]'`. A bare name gets the version that you
+            have. It is refused on Slurm and on a cluster that is already up.
+    """
+
     target: str
     name: Name | None = None
     max_restarts: Whole = 0
@@ -50,7 +79,12 @@ class Settings(Section):
 
 
 class Pools(Settings):
-    """A head, and separate machines for learners and env runners."""
+    """A head, and separate machines for learners and env runners.
+
+    Attributes:
+        bucket: The bucket for the results, which go to `BUCKET/NAME`. On Kubernetes, write it as an `s3://` or `gs://`
+            URL. A URL in `run_dir` names the place exactly.
+    """
 
     bucket: Word | None
     head: Nodes
@@ -59,6 +93,16 @@ class Pools(Settings):
 
 
 class Cloud(Pools):
+    """The settings that AWS and GCP share.
+
+    Attributes:
+        ssh_cidr: The range of addresses that may use SSH. Give your public address, followed by `/32`.
+        image: The machines' image: an AMI's id or SSM parameter on AWS, or the path of an image or a family on GCP. It
+            needs pip and NVIDIA's driver, and on AWS also cloud-init and the user `ubuntu`.
+        disk_gb: The size of each machine's disk.
+        setup: Shell commands that every machine runs first, and again if its setup fails.
+    """
+
     ssh_cidr: Annotated[str, AfterValidator(_narrow_range)] | None
     image: Word
     disk_gb: Count
@@ -66,18 +110,42 @@ class Cloud(Pools):
 
 
 class AwsSettings(Cloud):
+    """The settings of a launch on EC2.
+
+    Attributes:
+        region: The AWS region.
+        vpc: The VPC, whose subnets must give public addresses. `null` is the region's default one.
+    """
+
     target: Literal["aws"]
     region: Annotated[str, Field(pattern=r"^[a-z]{2}(-[a-z]+)+-\d$")]
     vpc: Word | None
 
 
 class GcpSettings(Cloud):
+    """The settings of a launch on Compute Engine.
+
+    Attributes:
+        project: The Google Cloud project.
+        zone: The Compute Engine zone.
+    """
+
     target: Literal["gcp"]
     project: Word | None
     zone: Annotated[str, Field(pattern=r"^[a-z]+-[a-z]+\d+-[a-z]$")]
 
 
 class KubernetesSettings(Pools):
+    """The settings of a launch through KubeRay.
+
+    Attributes:
+        image: The pods' container image.
+        context: The kubectl context, which later commands use too. `null` is the current one.
+        namespace: The job's namespace, which later commands use too.
+        service_account: The pods' service account. It is created if it is absent, and kept afterwards.
+        env_secret: A Secret of yours whose keys become the pods' variables, such as a bucket's credentials.
+    """
+
     target: Literal["kubernetes"]
     image: Word | None
     context: str | None
@@ -87,6 +155,17 @@ class KubernetesSettings(Pools):
 
 
 class SlurmSettings(Settings):
+    """The settings of a Slurm job.
+
+    Attributes:
+        partition: The Slurm partition. `null` is the site's default.
+        account: The Slurm account. `null` is the site's default.
+        time_limit_min: The job's time limit in minutes. The job is requeued when it reaches that.
+        save_s: How many seconds before the time limit the run is told to save. It may be at most half of the limit.
+        options: Further options for sbatch, as in `'launch.options=["--qos=long"]'`.
+        setup: Shell commands that run first, as in `'launch.setup=["module load cuda"]'`.
+    """
+
     target: Literal["slurm"]
     nodes: Nodes
     partition: Word | None
@@ -97,7 +176,7 @@ class SlurmSettings(Settings):
     setup: list[str]
 
 
-_SCHEMAS: dict[str, type[Settings]] = {
+SCHEMAS: dict[str, type[Settings]] = {
     "aws": AwsSettings,
     "gcp": GcpSettings,
     "kubernetes": KubernetesSettings,
@@ -108,11 +187,11 @@ _SCHEMAS: dict[str, type[Settings]] = {
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:
     target = str(values.get("target"))
-    if target not in _SCHEMAS:
-        raise ConfigError(f"unknown launch.target {target}.\n{suggest(target, _SCHEMAS)}")
+    if target not in SCHEMAS:
+        raise ConfigError(f"unknown launch.target {target}.\n{suggest(target, SCHEMAS)}")
     # `parse` would read the variables, which only a start needs.
     kept = {key: values[key] for key in KEPT_SETTINGS if key in values}
-    settings = parse(_SCHEMAS[target], {**values, **without_references(kept)}, "launch").model_copy(update=kept)
+    settings = parse(SCHEMAS[target], {**values, **without_references(kept)}, "launch").model_copy(update=kept)
     for key, nodes in settings:
         if isinstance(nodes, Nodes) and nodes.max_nodes is not None and nodes.min_nodes > nodes.max_nodes:
             raise ConfigError(

@@ -1,4 +1,4 @@
-"""The schema of the `sweep` group. Defaults live in conf/sweep/, meanings in docs/sweeps.md."""
+"""The schema of the `sweep` group. Defaults live in conf/sweep/."""
 
 from typing import Annotated, Any, Literal
 
@@ -17,6 +17,29 @@ CountOrAuto = Annotated[Count | None, BeforeValidator(_auto_is_none)]
 
 
 class SweepConfig(Section):
+    """How `rlpipe -m` chooses, stops and ranks its trials. See docs/sweeps.md.
+
+    Attributes:
+        search: How the settings to try are chosen. `sweep=asha sweep.search=optuna` combines Optuna with early
+            stopping. See docs/sweeps.md#searches.
+        metric: What ranks the trials. `score` is the score of each one's best policy. Any other name is the last value
+            of a metric that every swept algorithm logs, such as `evaluation/episode_return_mean`,
+            `env_runners/info/KEY` or `policies/prey/score/mean`.
+        mode: Whether a higher or a lower `sweep.metric` is better. `auto` is `evaluation.mode` for the score, and `max`
+            for a metric.
+        num_samples: The number of settings to try, each on every seed. A grid ignores it. In a population it is the
+            number of members if a key is an interval.
+        max_concurrent: The most trials that run at once. `auto` is what the cores and the memory hold.
+        seed: The seed of the search, which is apart from the trials' own seeds.
+        early_stopping: Whether ASHA stops the trials that fall behind.
+        grace_env_steps: The env steps at which early stopping first compares trials. `auto` is a ninth of the
+            `stop.env_steps` that the sweep began with.
+        reduction_factor: At each comparison, one trial in this many goes on. The next comparison comes at this many
+            times the env steps.
+        interval_env_steps: The env steps in a round of population-based training. `auto` and `null` are a tenth of
+            `stop.env_steps`. See docs/pbt.md.
+    """
+
     search: Literal["grid", "random", "optuna", "pbt"]
     metric: str
     mode: Literal["max", "min"]

@@ -1,4 +1,4 @@
-"""The tutorial runs, the reference is fresh, and the links lead somewhere."""
+"""The tutorial runs, the generated pages are fresh, and the links lead somewhere."""
 
 import re
 import runpy
@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 from running import PATIENCE_S
+
+from rlpipe.spec.config import StopConfig
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("launchers/*.md")])
@@ -46,6 +48,29 @@ def test_the_tutorial_runs_as_it_stands_and_learns():
 def test_the_reference_is_fresh_and_every_public_name_has_a_docstring():
     script = runpy.run_path(str(ROOT / "docs/make_reference.py"))
     assert script["PAGE"].read_text() == script["render"](), "run `make docs`"
+
+
+def test_the_settings_page_is_fresh_and_every_key_has_a_meaning():
+    script = runpy.run_path(str(ROOT / "docs/make_settings.py"))
+    assert script["PAGE"].read_text() == script["render"](), "run `make docs`"
+
+
+def test_a_key_without_a_meaning_and_a_meaning_without_a_key_are_refused():
+    class Unexplained(StopConfig):
+        episodes: int
+
+    class Outdated(StopConfig):
+        """Limits.
+
+        Attributes:
+            episodes: A key that is gone.
+        """
+
+    keys_of = runpy.run_path(str(ROOT / "docs/make_settings.py"))["keys_of"]
+    with pytest.raises(ValueError, match=r"stop\.episodes has no meaning"):
+        keys_of(Unexplained, "stop.")
+    with pytest.raises(ValueError, match="episodes, which is no key"):
+        keys_of(Outdated, "stop.")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
