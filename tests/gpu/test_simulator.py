@@ -1,5 +1,7 @@
 """The rules that the simulated device keeps. On a real GPU, these tests show that they are the true ones."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from on_a_gpu import waits
@@ -85,3 +87,16 @@ def test_a_copy_that_does_not_block_arrives_only_when_the_host_waits_for_it():
     assert copy.isnan()
     late.synchronize()
     assert copy == 1
+
+
+def test_a_copy_arrives_whole_while_another_thread_waits_too():
+    x = torch.ones(50_000, device="cuda")
+
+    def download(_):
+        copy, arrived = x.to("cpu", non_blocking=True), torch.cuda.Event()
+        arrived.record()
+        arrived.synchronize()
+        return copy.sum().item()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(download, range(500))) == {50_000}

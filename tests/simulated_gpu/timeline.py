@@ -1,6 +1,7 @@
 """What the host knows of the device's progress: its waits, its events, and the copies that are still under way."""
 
 import sys
+import threading
 import warnings
 from collections import deque
 from pathlib import Path
@@ -16,6 +17,7 @@ class Timeline:
         self.capturing = None  # the graph, during its capture
         self.copies_begun = 0
         self._copies = deque()  # the number, the host's tensor and its true values, for each that has yet to arrive
+        self._lock = threading.Lock()  # or a thread could read a copy that another has only begun to complete
 
     def set_debug_mode(self, mode):
         self.debug_mode = mode if isinstance(mode, int) else ("default", "warn", "error").index(mode)
@@ -33,15 +35,17 @@ class Timeline:
         """The host waits on purpose, for the first `until` copies or for all."""
         if self.capturing is not None:
             raise RuntimeError("operation not permitted when stream is capturing")
-        while self._copies and (until is None or self._copies[0][0] < until):
-            _, tensor, values = self._copies.popleft()
-            tensor.data.copy_(values)
+        with self._lock:
+            while self._copies and (until is None or self._copies[0][0] < until):
+                _, tensor, values = self._copies.popleft()
+                tensor.data.copy_(values)
 
     def begin_copy(self, tensor):
         """Hide the values of the host's `tensor` until the host has waited."""
-        self._copies.append((self.copies_begun, tensor, tensor.detach().clone()))
-        self.copies_begun += 1
-        spoil(tensor.data)
+        with self._lock:
+            self._copies.append((self.copies_begun, tensor, tensor.detach().clone()))
+            self.copies_begun += 1
+            spoil(tensor.data)
 
 
 TIMELINE = Timeline()
