@@ -59,9 +59,9 @@ class Verdict:
 
 
 class Judge:
-    def __init__(self, config: Experiment, best: Champion, is_alone: bool = True) -> None:
-        """`is_alone` is false if the run has other sides."""
-        self._is_alone = is_alone
+    def __init__(self, config: Experiment, best: Champion, sides: int = 1) -> None:
+        """Each of the run's `sides` has a judge, and they divide the budgets for extra episodes evenly."""
+        self._sides = sides
         self._config, self._best, self._batch = config, best, config.evaluation.episodes
         self.scorecard = Scorecard(config.evaluation)
         self.is_hurried = False  # by an interrupt: it asks for no extra episodes
@@ -88,7 +88,7 @@ class Judge:
         # The run ends because of this policy, so it becomes the best even if another has a higher rating.
         # With several sides it may go on, since all must reach the goal.
         is_first_at_goal = has_reached_goal and goal is not None and best.mean < goal and self.scorecard.ranks_by_return
-        if (is_first_at_goal and self._is_alone) or (yield from self._beats_best(results, elo)):
+        if (is_first_at_goal and self._sides == 1) or (yield from self._beats_best(results, elo)):
             best.replace(results, elo)
         return Verdict(evaluation, results, has_reached_goal)
 
@@ -103,7 +103,7 @@ class Judge:
         if not self.scorecard.has_finished_an_episode:
             raise RunError(no_episode_finishes(self._config.evaluation.env_like(self._config.env).name, first))
         if spread.is_noisy and not self.is_hurried:
-            steps = min(_SCORE_SHARE * (env_steps - self._first_step), self._steps_per_decision)
+            steps = min(_SCORE_SHARE / self._sides * (env_steps - self._first_step), self._steps_per_decision)
             if episodes := self._affordable(fresh, steps - fresh.env_steps):
                 yield from self._play(fresh, episodes)
         if not len(fresh.merits):
@@ -163,7 +163,8 @@ class Judge:
             is_known = by_return and (self.is_hurried or would_repeat)
             if is_known or not (yield from self._play(holder, self._batch)):
                 return by_return and not pool and candidate.returns.mean() >= best.mean
-        earned = _COMPARISON_SHARE * (candidate.snapshot.counters.env_steps - self._first_step)
+        share = _COMPARISON_SHARE / self._sides / (2 if pool else 1)  # each episode is played against the pool too
+        earned = share * (candidate.snapshot.counters.env_steps - self._first_step)
         limit = min(earned, self._spent + max(self._steps_per_decision, _FEW_EVALUATIONS * candidate.env_steps))
         while len(candidate.merits) and len(holder.merits):
             lead = candidate.merits.mean() - holder.merits.mean()

@@ -33,7 +33,7 @@ class Ruling:
 class Jury:
     def __init__(self, job: Job, best: Best) -> None:
         self._config, self._best, self._has_rivals = job.config, best, job.lineup.has_rivals
-        self._judges = [Judge(job.config, champion, len(best.champions) == 1) for champion in best.champions]
+        self._judges = [Judge(job.config, champion, len(best.champions)) for champion in best.champions]
         self.pool: Pool = ()
 
     @property

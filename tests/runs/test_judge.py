@@ -32,11 +32,11 @@ def rarely_falls(rng, count):
 class Run:
     """Stands for the trial and the evaluator. A policy is a function that draws returns."""
 
-    def __init__(self, length=1, every=25_000, episodes=20, goal=None, seed=0, **evaluation):
+    def __init__(self, length=1, every=25_000, episodes=20, goal=None, seed=0, sides=1, **evaluation):
         evaluation |= {"episodes": episodes}
         job = make_job(run_dir=".", seed=seed, stop={"eval_return": goal}, evaluation=evaluation)
         self.best = Best(job, CheckpointWriter(job))
-        self.judge, self.length, self.every = Judge(job.config, *self.best.champions), length, every
+        self.judge, self.length, self.every = Judge(job.config, *self.best.champions, sides), length, every
         self.policies, self.requests, self.steps = {}, [], 0
 
     def assess(self, policy, **more):
@@ -153,6 +153,14 @@ def test_extra_episodes_cost_a_bounded_share_of_training(length):
         run.assess(normal(0, 1))
     run.score()
     assert 0 < (run.episodes - 21 * 10) * length <= 0.3 * run.steps
+
+
+def test_the_sides_of_a_game_divide_that_share():
+    run = Run(100, every=25_000, episodes=10, sides=2)
+    for _ in range(20):
+        run.assess(normal(0, 1))
+    run.score()
+    assert 0.1 * run.steps < (run.episodes - 21 * 10) * 100 <= 0.15 * run.steps
 
 
 def test_an_interrupt_plays_no_extra_episode():
