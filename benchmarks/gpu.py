@@ -28,7 +28,7 @@ _SIMULATED_PONG += ["replay.capacity=2000", "replay.learning_starts=100", "stop.
 _SIMULATED_PONG += ["evaluation.max_episode_steps=20"]
 _DESCRIBE = """
 import json, torch
-from rlpipe.config.machine import num_cores
+from rlpipe.compat.machine import num_cores
 print(json.dumps([torch.cuda.is_available() and torch.cuda.get_device_name(), num_cores(), torch.__version__]))
 """
 

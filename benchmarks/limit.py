@@ -18,7 +18,7 @@ from workloads import WORKLOADS
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
-from rlpipe.config import machine
+from rlpipe.compat import machine
 from rlpipe.engine.tape import Tape
 from rlpipe.learning.feeds import make_feed
 from rlpipe.learning.learner import Learner

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rlpipe.config import machine
+from rlpipe.compat import machine
 from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError
 

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from rlpipe.algorithms.base import Algorithm, BaseAlgorithm, Settings
 from rlpipe.algorithms.modules import make_module
 from rlpipe.algorithms.off_policy import OffPolicy
-from rlpipe.config import machine
+from rlpipe.compat import machine
 from rlpipe.replay.sizes import bytes_per_row, state_bytes
 from rlpipe.sources.dataset import count_rows
 from rlpipe.spec.config import Experiment

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlpipe.config import environment, games, machine, room
+from rlpipe.compat import machine
+from rlpipe.config import environment, games, room
 from rlpipe.config.callbacks import check_callbacks
 from rlpipe.config.own_code import bring_along, check_travels
 from rlpipe.interop.rllib.registry import adopt

@@ -3,8 +3,8 @@
 import resource
 from collections.abc import Callable
 
+from rlpipe.compat import machine
 from rlpipe.compat.gpu_probe import usable_gpus
-from rlpipe.config import machine
 from rlpipe.runtime.ray.connect import check_reachable
 from rlpipe.spec.config import ClusterConfig
 from rlpipe.spec.errors import ConfigError

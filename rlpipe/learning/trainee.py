@@ -1,7 +1,6 @@
 """One policy's part of a learner: its networks, its feed and its updates."""
 
 import contextlib
-import os
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 
 from rlpipe.algorithms.base import Algorithm
 from rlpipe.algorithms.modules import algorithm_of, can_record, device_for, make_module
+from rlpipe.compat import machine
 from rlpipe.learning.cpu_learner import CpuLearner
 from rlpipe.learning.feeds import follow_schedules, make_feed
 from rlpipe.learning.gpu_learner import GpuLearner
@@ -36,7 +36,7 @@ def _make_learner(job: Job, algorithm: Algorithm, group: Group) -> Learner:
         return Learner(*arguments)
     cluster = config.cluster
     if cluster.runtime == "ray" and not cluster.address:  # torch's threads spin, so they get no runner's core
-        spare = ((os.cpu_count() or 1) - cluster.num_env_runners - 1) // cluster.num_learners
+        spare = (machine.num_cores() - cluster.num_env_runners - 1) // cluster.num_learners
         torch.set_num_threads(max(1, min(spare, cluster.num_threads_per_learner)))
     return CpuLearner(*arguments, threads=cluster.num_threads_per_learner)
 

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from rlpipe.config import machine
+from rlpipe.compat import machine
 from rlpipe.config.compose import compose, is_sweep_setting
 from rlpipe.config.preflight import prepare
 from rlpipe.config.resume import Unresumable, resumed_job

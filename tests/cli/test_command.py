@@ -12,7 +12,7 @@ from running import COMMAND, SMALL, summary_of, train
 
 import rlpipe
 from rlpipe.cli.main import main
-from rlpipe.config import machine
+from rlpipe.compat import machine
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
 

@@ -8,9 +8,10 @@ from builders import make_job
 from running import SMALL
 
 import rlpipe
+from rlpipe.compat import machine
 from rlpipe.compat.gpu_probe import usable_gpus
 from rlpipe.compat.ray_local import local_ray
-from rlpipe.config import machine, room
+from rlpipe.config import room
 from rlpipe.runtime.ray.connect import connect
 from rlpipe.spec.errors import ConfigError
 

@@ -5,7 +5,7 @@ import resource
 import pytest
 
 import rlpipe
-from rlpipe.config import machine
+from rlpipe.compat import machine
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
 

@@ -6,7 +6,7 @@ from builders import make_experiment
 from running import COMMAND, PATIENCE_S, SMALL
 
 import rlpipe
-from rlpipe.config import machine
+from rlpipe.compat import machine
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
 from rlpipe.config.sizing import Costs, plan

@@ -21,7 +21,8 @@ from rlpipe.acting.check import check, describe
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.api.train import run
 from rlpipe.cli.commands.eval import main as score
-from rlpipe.config import copies, machine
+from rlpipe.compat import machine
+from rlpipe.config import copies
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
 from rlpipe.store.checkpoints import load_checkpoint

@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from rlpipe.cli.arguments import Parser
-from rlpipe.config import machine
+from rlpipe.compat import machine
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
 from rlpipe.spec import resources
