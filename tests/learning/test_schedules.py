@@ -71,7 +71,7 @@ def test_the_factor_scales_every_optimisers_step_unless_the_rate_has_a_schedule(
     for parameter in module.parameters():
         parameter.data.zero_()
         parameter.grad = -torch.ones_like(parameter)
-    optimizers.step()
+    optimizers.step([], 1)
     assert parameter.max().item() == pytest.approx(rate)
     assert list(algorithm.run_clock.scheduled) == ["lr" if isinstance(settings["lr"], list) else "lr_factor"]
 
