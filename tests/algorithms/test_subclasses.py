@@ -22,13 +22,13 @@ INLINE = ["cluster=inline", "logger=none", *SMALL]
 
 
 def unchanged(parent):
-    """A subclass that overrides every public method with a call of its parent's."""
+    """A subclass that overrides every public method with a call of its parent's. Recorded, it rounds the same."""
 
     def override(name):
         return lambda self, *arguments, **options: getattr(parent, name)(self, *arguments, **options)
 
     names = [name for name, _ in inspect.getmembers(parent, inspect.isfunction) if not name.startswith("_")]
-    return type("Unchanged", (parent,), {name: override(name) for name in names})
+    return type("Unchanged", (parent,), {name: override(name) for name in names} | {"traceable": True})
 
 
 def saved(result):

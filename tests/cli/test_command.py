@@ -145,7 +145,11 @@ def test_hydras_own_flags_work(arguments, expected):
     assert expected in subprocess.run([*COMMAND, *arguments.split()], capture_output=True, text=True, check=True).stdout
 
 
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in (CONF / "experiment").glob("*.yaml")))
+RECIPES = sorted(path.stem for path in (CONF / "experiment").glob("*.yaml"))
+LARGE = "atari_apex_paper", "atari_r2d2_paper", "atari_gpu"  # their networks are for a GPU
+
+
+@pytest.mark.parametrize("recipe", [pytest.param(name, marks=[pytest.mark.slow] * (name in LARGE)) for name in RECIPES])
 def test_every_recipe_trains_at_reduced_capacity(recipe):
     reduced = ["replay.capacity=2000", "replay.learning_starts=400", "cluster.num_envs_per_env_runner=2"]
     reduced += ["cluster.num_env_runners=1", "algorithm.batch_size=2", "replay.samples_per_insert=0.5"]

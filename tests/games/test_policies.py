@@ -126,12 +126,15 @@ def test_a_resume_keeps_each_replay_and_each_sides_best_policy(tag):
     """An untrained run's weights take the place of the latest ones, so nothing after the resume is as good."""
     shutil.copytree(tag, "run")
     before, saved = rows_of("run")[-1], load_checkpoint("run")
-    assert take_over("run", str(train(*TAG, "stop.env_steps=1", "algorithm.lr=1e-12").run_dir), 0)
+    assert take_over("run", str(train(*TAG, "stop.env_steps=1", "algorithm.lr=1e-12", "seed=1").run_dir), 0)
     after = rlpipe.resume("run", ["stop.env_steps=3600", "algorithm.lr=1e-12"], quiet=True).metrics
     for name in ("replay/size", "num_updates_lifetime"):
         for policy in ("hunters", "prey"):
             assert 1 < after[f"policies/{policy}/{name}"] / before[f"policies/{policy}/{name}"] < 1.5
-    assert after[f"policies/hunters/{RETURN}"] < after[f"policies/hunters/{BEST}"]
+    # With two lamps, an untrained prey may be perfect by chance. This seed's is not.
+    assert all(
+        after[f"policies/{side}/{RETURN}"] < after[f"policies/{side}/{BEST}"] - 1 for side in ("hunters", "prey")
+    )
     np.testing.assert_equal(load_checkpoint("run").snapshot.weights, saved.snapshot.weights)
     assert all(load_checkpoint("run").counters_of(policy) == saved.counters_of(policy) for policy in saved.specs)
 

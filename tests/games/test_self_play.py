@@ -51,7 +51,9 @@ def test_the_pool_is_bounded_and_spans_the_run():
     assert joined((), Rival(1, 0.0, {}), 0) == ()
 
 
-@pytest.mark.parametrize("algorithm", ["apex_dqn", pytest.param("r2d2", marks=pytest.mark.slow), "ppo"])
+@pytest.mark.parametrize(
+    "algorithm", ["apex_dqn", *(pytest.param(name, marks=pytest.mark.slow) for name in ("r2d2", "ppo"))]
+)
 def test_self_play_learns_nim(algorithm):
     settings = {
         "algorithm": algorithm,

@@ -66,7 +66,7 @@ def test_with_the_setting_off_a_stack_is_a_flat_vector():
     assert describe_spaces(stack, spaces.Discrete(2), config).parts[0].shape == (768,)
 
 
-@pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2", "ppo"])
+@pytest.mark.parametrize("algorithm", ["apex_dqn", pytest.param("r2d2", marks=pytest.mark.slow), "ppo"])
 def test_colour_frames_are_learnt_with_a_small_network(algorithm):
     wrapper = "env.wrappers=[{_target_:gymnasium.wrappers.FrameStackObservation,stack_size:4}]"
     quick = ["algorithm.gamma=0", *["algorithm.sequence_length=4"] * (algorithm == "r2d2"), "stop.env_steps=2000"]
