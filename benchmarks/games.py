@@ -48,14 +48,14 @@ def _score(run_dir: Path, *overrides: str) -> dict[str, float]:
 
 
 def redraw(results: dict[str, Any]) -> None:
-    duels = [["Game", "Training", "Against", "Seed", "Won", "Drawn", "Lost", "Machine"]]
+    duels = [["Game", "Training", "Against", "Seed", "Env steps", "Won", "Drawn", "Lost", "Machine"]]
     teams = [["Game", "Training", "Seed", "rlpipe", "Stable-Baselines3", "Machine"]]
     for name, (env_id, seconds, opponents) in ROWS.items():
         for seed, run in sorted(results.get(name, {}).items()):
             game = [f"`{env_id}`", f"{seconds} s"]
             for who in opponents:
                 shares = [f"{run[who][key]:.1%}" for key in ("win_rate", "draw_rate", "loss_rate")]
-                duels.append([*game, who, seed, *shares, run["machine"]])
+                duels.append([*game, who, seed, f"{run[who]['env_steps']:,}", *shares, run["machine"]])
             if not opponents:
                 teams.append([*game, seed, f"{run['team']['mean']:.1f}", f"{run['sb3']:.1f}", run["machine"]])
     for page, rows in (("self_play.md", duels), ("agents.md", teams)):
