@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rlpipe.algorithms.base import Algorithm, Loss
 from rlpipe.algorithms.modules import get_weights, make_module, set_weights, to_array
 from rlpipe.compat.fallbacks import dropped
-from rlpipe.compat.kernels import copy_, norms
+from rlpipe.compat.kernels import norms
 from rlpipe.engine.following import Follower
 from rlpipe.learning.optimizers import Optimizers
 from rlpipe.learning.scales import Scales
@@ -164,17 +164,18 @@ class Learner:
     def _update_average(self) -> None:
         # A young run averages over its last tenth, so that the random initial weights soon drop out.
         span = min(self.algorithm.settings.average_over_updates or 1, self.updates / 10)
-        follower, copies, buffers = self._averaged
+        follower, layers = self._averaged
         follower.move(min(1.0, _AVERAGE_EVERY / span))
-        if buffers:
-            copy_(copies, buffers)
+        for mean, layer in layers:  # a layer may have replaced a buffer since the last time
+            _copy_buffers(layer, mean, recurse=False)
 
     @functools.cached_property
-    def _averaged(self) -> tuple[Follower, list[Tensor], list[Tensor]]:
-        """What moves the average's parameters, its buffers, and the module's. Finding them costs more than the sums."""
+    def _averaged(self) -> tuple[Follower, list[tuple[nn.Module, nn.Module]]]:
+        """What moves the average's parameters, and the layers with buffers. Finding them costs more than the sums."""
         average = self._average or self.module
-        follower = Follower(average.parameters(), self.module.parameters())
-        return follower, list(average.buffers()), list(self.module.buffers())
+        layers = zip(average.modules(), self.module.modules(), strict=True)
+        with_buffers = [(mean, layer) for mean, layer in layers if list(layer.buffers(recurse=False))]
+        return Follower(average.parameters(), self.module.parameters()), with_buffers
 
     def get_weights(self) -> Arrays:
         """For the runners."""
@@ -225,8 +226,8 @@ def _flat_weights(module: nn.Module) -> Tensor:
     return torch.cat([parameter.flatten() for parameter in module.parameters()])
 
 
-def _copy_buffers(source: nn.Module, destination: nn.Module) -> None:
-    for copied, buffer in zip(destination.buffers(), source.buffers(), strict=True):
+def _copy_buffers(source: nn.Module, destination: nn.Module, recurse: bool = True) -> None:
+    for copied, buffer in zip(destination.buffers(recurse), source.buffers(recurse), strict=True):
         copied.copy_(buffer)
 
 

@@ -154,3 +154,10 @@ def test_a_wrong_gradient_of_a_small_parameter_is_a_mismatch():
     large, small = tracing.GRADIENT + "weight", tracing.GRADIENT + "bias"
     expected = {large: torch.ones(100), small: torch.tensor([0.05])}
     assert tracing.first_mismatch(expected | {small: torch.zeros(1)}, expected, 2e-2) == small
+
+
+def test_the_average_follows_a_buffer_that_a_layer_replaces():
+    learner, _ = trained(job_of("Quiet", "Unsworn", average_over_updates=10), Learner)
+    learner.module.encoder.layers[1].running_mean = torch.full((8,), 7.0)
+    learner._update_average()
+    assert learner.get_policy()["encoder.layers.1.running_mean"].tolist() == [7] * 8
