@@ -18,7 +18,7 @@ class Follower:
         self._natively = with_fallback("native kernels", self._try_natively, lambda weight: False)
 
     def move(self, weight: float) -> None:
-        """A weight of 1 makes the copies equal to the originals."""
+        """Move each copy the share `weight` of the way to its original."""
         if not self._natively(weight):
             with torch.no_grad():
                 lerp_(self._columns[0], self._columns[1], weight)

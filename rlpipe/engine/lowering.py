@@ -42,7 +42,7 @@ def lower(calls: Sequence[Call], outputs: Sequence[View], densities: dict[Buffer
 
 
 def _lowered(plan: Plan, call: Call) -> bool:
-    """Add the call's native steps, and return whether it has any rule that applies."""
+    """Add the call's native steps to the plan. Returns False, and adds nothing, if no kernel covers the call."""
     with plan.attempt():
         has_empty = any(not view.size for view in call.views)
         if "out" in call.kwargs or call.has_side_effects or (has_empty and call.name not in _TAKE_EMPTY_TENSORS):

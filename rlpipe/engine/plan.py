@@ -40,7 +40,7 @@ class Activation:
     """What a kernel applies to its result before it stores it: a ReLU, or the gradient of one."""
 
     rectifies: bool = False
-    gate: View | None = None  # laid out like the result, which becomes 0 wherever this is not above 0
+    gate: View | None = None  # the ReLU's output, laid out like the result; where it is 0, so is the gradient
 
 
 NO_ACTIVATION = Activation()

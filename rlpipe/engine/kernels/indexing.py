@@ -26,7 +26,7 @@ def scatter(plan: Plan, out: View, axis: int, index: View, source: View, adds: b
 
 def _at_start(view: View, axis: int, like: View) -> View:
     """The view with the shape of `like`, in which every index along the axis leads to the first entry."""
-    return view.narrow(axis, 0, 1, step=0).laid_out(like.shape, view.narrow(axis, 0, 1, step=0).strides)
+    return view.laid_out(like.shape, view.narrow(axis, 0, 1, step=0).strides)
 
 
 def _gather(

@@ -112,7 +112,10 @@ def multiply_panels(
     adds: bool,
     rectifies: bool,
 ) -> None:
-    """Its items are the pairs of a block of rows and a panel. With a `packed_axis`, it skips the zeros."""
+    """Multiply the items from `start` to `stop`, where an item is one block of rows with one panel.
+
+    If `packed_axis` names the left matrix's contiguous axis, the sparse kernel is used, and otherwise the dense one.
+    """
     (panels, panel_stride, panel_step), (row_count, block, depth, slab, panel_count, column_count) = right, sizes
     for index in loop(start // panel_count, (stop + panel_count - 1) // panel_count):
         rows, before = (index * block, at_most((index + 1) * block, row_count)), index * panel_count
@@ -181,14 +184,14 @@ def _sparse(part: _Part, registers: int, packed_axis: int) -> None:
 
 
 def _mask_by_rows(part: _Part, masks: Pointer, first: Value, count: Value) -> None:
-    """For a left matrix whose neighbours in a row are neighbours in memory."""
+    """Write the masks of `count` rows, for a left matrix whose rows are contiguous in memory."""
     for i in loop(0, count):
         row = part.entries + part.rows[first + i]
         masks[i] = nonzero_bits(lambda k, row=row: row + part.columns[k], part.k, part.k_end)  # type: ignore[misc]
 
 
 def _mask_by_columns(part: _Part, masks: Pointer, first: Value, count: Value) -> None:
-    """For one whose neighbours in a column are. A last, shorter group of rows skips nothing."""
+    """Write the masks for a left matrix whose columns are contiguous. A last, shorter group of rows skips nothing."""
     lanes = vectors().lanes
     masks.wide(lanes).store((constant(2, INTEGER) << (part.k_end - part.k - 1)) - 1)
     with when(count.equals(lanes)):

@@ -54,7 +54,7 @@ def exp(x: Value) -> Value:
     if x.kind != FLOAT:
         return from_c("exp", x)
     rest, exponent = _split(at_most(at_least(x, -110), 89))
-    half = exponent >> 1  # two factors reach further than one, to infinity and to zero
+    half = exponent >> 1  # 2 ** exponent may not fit a float32, so it is applied in two halves
     return (rest + 1) * _power_of_two(half) * _power_of_two(exponent - half)
 
 

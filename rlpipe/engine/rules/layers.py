@@ -126,7 +126,7 @@ def _convolution_backward(
 
 
 def _mean_of_bytes(a: Value, b: Value) -> Value:
-    """The means of the four lowest pairs of bytes, each rounded up."""
+    """Average the four lowest bytes of `a` with those of `b`, byte by byte, and round up."""
     return (a | b) - (((a ^ b) & 0xFEFEFEFE) >> 1)
 
 
