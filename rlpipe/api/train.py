@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from rlpipe.api.console import Console
 from rlpipe.api.interrupts import Interrupted, Interrupts
 from rlpipe.config.callbacks import add_objects
+from rlpipe.config.compose import Choices
 from rlpipe.config.from_python import Overrides, compose_from_python, read_overrides
 from rlpipe.config.preflight import prepare
 from rlpipe.config.resume import resumed_job
@@ -124,9 +125,7 @@ def resume(
         return run(resumed_job(str(run_dir), words, entries, callbacks, trust), quiet)
 
 
-def prepare_and_run(
-    values: dict[str, Any], choices: dict[str, str], quiet: bool = False, trust: Trust = None
-) -> Result:
+def prepare_and_run(values: dict[str, Any], choices: Choices, quiet: bool = False, trust: Trust = None) -> Result:
     with forgiving_console(), no_orphans(), head_start(values):
         return run(prepare(values, choices, warn, trust=trust), quiet)
 

@@ -26,9 +26,20 @@ from rlpipe.spec.errors import ConfigError, suggest
 from rlpipe.spec.variables import hidden, names_in, values_of
 
 CONFIG_PATH = "pkg://rlpipe.conf"
+FEW_STEPS = "few_steps"  # the choice of `experiment`
 _PATH_KEYS = ("run_dir", "init_from", "work_dir", "transport.url")
 
 OmegaConf.register_new_resolver("rlpipe.if_equal", lambda a, b, value: value if a == b else None, replace=True)
+
+
+class Choices(dict[str, str]):
+    """The choice made in each group. It also knows which values are rlpipe's defaults, which a run may adjust."""
+
+    given: frozenset[str] | None = None  # keys, which in a group's file lack their section; None stands for all
+
+    def is_default(self, key: str) -> bool:
+        """False if an override, a file of the user's or a recipe has set the key, even to its default value."""
+        return self.given is not None and not any(f".{key}".endswith(f".{name}") for name in self.given)
 
 
 def compose(
@@ -37,13 +48,15 @@ def compose(
     config_name: str | None = None,
     resolve: bool = True,
     files: dict[str, Any] | None = None,
-) -> tuple[dict[str, Any], dict[str, str]]:
+) -> tuple[dict[str, Any], Choices]:
     """The config, and the choice made in each group. Calls that share `files` read each YAML file once.
 
     Interpolations are resolved, but references to environment variables stay: `spec.variables.resolved` reads them.
     """
-    with _loading(overrides, make_loader(config_dir, files), config_name) as config:
-        choices = {str(group): str(choice) for group, choice in config.hydra.runtime.choices.items()}
+    given: set[str] = set()
+    with _loading(overrides, make_loader(config_dir, files, given), config_name) as config:
+        choices = Choices({str(group): str(choice) for group, choice in config.hydra.runtime.choices.items()})
+        choices.given = frozenset(given.union(*map(_keys_in, overrides)))
         with _as_hydras(config):
             with open_dict(config):
                 del config["hydra"]
@@ -96,12 +109,22 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def _keys_in(override: str) -> list[str]:
+    is_mapping = override.partition("=")[2].startswith("{")
+    return _dotted({key_of(override): read_override(override).value() if is_mapping else None})
+
+
 def is_sweep_setting(override: str) -> bool:
     return key_of(override).partition(".")[0] == "sweep"
 
 
-def make_loader(config_dir: str | None, files: dict[str, Any] | None = None) -> ConfigLoader:
-    """A loader of our own leaves Hydra's global one to callers that are Hydra apps themselves."""
+def make_loader(
+    config_dir: str | None, files: dict[str, Any] | None = None, given: set[str] | None = None
+) -> ConfigLoader:
+    """A loader of our own leaves Hydra's global one to callers that are Hydra apps themselves.
+
+    It adds to `given` the keys of each file that it reads, unless that file holds rlpipe's defaults.
+    """
     if config_dir is not None and not Path(config_dir).is_dir():
         raise ConfigError(f"--config-dir {config_dir} is not a folder.")
     known = {} if files is None else files
@@ -112,9 +135,17 @@ def make_loader(config_dir: str | None, files: dict[str, Any] | None = None) -> 
                 known[name] = read(name)
             except UnicodeDecodeError as error:
                 raise ConfigError(f"the YAML file {name} is not UTF-8.\nSave it as UTF-8.") from error
+        if given is not None and known[name] and not _holds_defaults(name, known[name].provider):
+            given.update(_dotted(OmegaConf.to_container(known[name].config)))
         return copy.deepcopy(known[name])
 
     return own_loader(CONFIG_PATH, None if config_dir is None else Path(config_dir).resolve(), read_once)
+
+
+def _holds_defaults(name: str, provider: str) -> bool:
+    """A recipe's values are meant as they stand, except those of the one that is for any task and budget."""
+    is_recipe = name.startswith("experiment/") and Path(name).stem != FEW_STEPS
+    return provider in ("main", "hydra") and not is_recipe
 
 
 @contextlib.contextmanager

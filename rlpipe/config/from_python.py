@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from rlpipe.config.compose import compose, is_in_schema, key_of
+from rlpipe.config.compose import Choices, compose, is_in_schema, key_of
 from rlpipe.config.mapping import Entry, groups, read_entries
 from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError, suggest
@@ -48,7 +48,7 @@ def read_overrides(
 
 def compose_from_python(
     overrides: Overrides, targets: Mapping[str, str], for_tune: bool = False
-) -> tuple[dict[str, Any], dict[str, str]]:
+) -> tuple[dict[str, Any], Choices]:
     """As `compose`. With `for_tune`, text in a dict is read as the command line reads it."""
     words, entries = read_overrides(overrides, targets, for_tune)
     if not entries:

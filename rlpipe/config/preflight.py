@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.compat import machine
-from rlpipe.config import environment, games, room
+from rlpipe.config import budget, environment, games, room
 from rlpipe.config.callbacks import check_callbacks
+from rlpipe.config.compose import Choices
 from rlpipe.config.own_code import bring_along, check_travels
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runtime.loggers.wandb_login import find_login
@@ -43,7 +44,7 @@ Warn = Callable[[str], None]
 
 def prepare(
     values: dict[str, Any],
-    choices: dict[str, str],
+    choices: Choices,
     warn: Warn,
     resumes_in: str | None = None,
     on_this_machine: bool = True,
@@ -64,7 +65,13 @@ def prepare(
     variables = values_of(references.values())
     with hiding(variables):
         job = _checked(
-            resolved(values), lambda text: warn(hidden(text, variables)), resumes_in, on_this_machine, alone, trust
+            resolved(values),
+            choices,
+            lambda text: warn(hidden(text, variables)),
+            resumes_in,
+            on_this_machine,
+            alone,
+            trust,
         )
     config = job.config.referring(references)
     if config.cluster.address and "WANDB_API_KEY" in os.environ:
@@ -78,7 +85,13 @@ def prepare(
 
 
 def _checked(
-    values: dict[str, Any], warn: Warn, resumes_in: str | None, on_this_machine: bool, alone: bool, trust: Trust
+    values: dict[str, Any],
+    choices: Choices,
+    warn: Warn,
+    resumes_in: str | None,
+    on_this_machine: bool,
+    alone: bool,
+    trust: Trust,
 ) -> Job:
     fit_capacity = isinstance(values.get("replay"), dict) and values["replay"].get("capacity") == "auto"
     if fit_capacity:
@@ -131,7 +144,11 @@ def _checked(
         specs, lineup = environment.fit_to_env(
             values, auto, warn, resumes=resumes_in is not None, sizes=on_this_machine
         )
-        config = parse(Experiment, values)
+        if resumes_in:
+            budget.follow_new_budget(values, config)
+        else:
+            budget.follow_budget(values, config, choices)
+        config, settings = parse(Experiment, values), parse_algorithm(values["algorithm"])[1]
         environment.check_evaluation_env(config, specs)
         check_metric(config)
     algorithms = {policy: algorithm_that_fits(kind, settings, spec, config) for policy, spec in specs.items()}

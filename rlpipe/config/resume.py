@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.config.callbacks import add_objects
-from rlpipe.config.compose import compose, key_of, read_override
+from rlpipe.config.compose import Choices, compose, key_of, read_override
 from rlpipe.config.mapping import Entry
 from rlpipe.config.preflight import first_difference, prepare
 from rlpipe.config.saved import read_config
@@ -29,6 +29,7 @@ _CODE = ("env", "network", "algorithm")
 _FIXED = ("algorithm", "env", "network", "replay", "experiment", "run_dir", "init_from", "work_dir")
 # An algorithm's tuning sets these, so they outlast a change of cluster.
 _TUNED = ("num_envs_per_env_runner", "rollout_fragment_length", "weight_sync_steps")
+_GAP = "every_env_steps"
 
 
 class Unresumable(ConfigError):
@@ -56,9 +57,13 @@ def resumed_job(
     for entry in entries:
         _set(values, entry)
     runners, learners = (values["cluster"].get(key) for key in ("num_env_runners", "num_learners"))
-    is_given = any("num_env_runners" in override for override in [*overrides, *(entry.key for entry in entries)])
+    given = [*overrides, *(entry.key for entry in entries)]
+    is_given = any("num_env_runners" in override for override in given)
     if not is_given and isinstance(runners, int) and isinstance(learners, int) and 0 < runners < learners:
         values["cluster"]["num_env_runners"] = learners  # each needs one
+    is_edited = saved and values["evaluation"].get(_GAP) != saved.config["evaluation"][_GAP]
+    if is_edited or f"evaluation.{_GAP}" in map(key_of, given):
+        values["evaluation"][f"usual_{_GAP}"] = None  # the user's own gap follows no budget
     init_from = values["init_from"]
     values["init_from"] = None if saved else init_from  # that run may be gone by now
     values = admit(values, run_dir, trust, vouched=[*map(key_of, overrides), *(entry.key for entry in entries)])
@@ -66,7 +71,7 @@ def resumed_job(
     work_dir = values["work_dir"] if values["work_dir"] and Path(values["work_dir"]).is_dir() else str(Path.cwd())
     check_rebuildable(resolved(values, _CODE), _CODE, "call rlpipe.resume(run_dir, {})")
     add_objects(values, callbacks, resumes=True)
-    job = prepare(values, {}, warn, resumes_in=work_dir, trust=trust)
+    job = prepare(values, Choices(), warn, resumes_in=work_dir, trust=trust)
     if saved:
         if are_alike(job.specs, saved.specs):  # the weights go with the bounds that they were trained on
             job = dataclasses.replace(job, specs=saved.specs)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlpipe.config import preflight
-from rlpipe.config.compose import compose, key_of
+from rlpipe.config.compose import Choices, compose, key_of
 from rlpipe.config.environment import take_auto_keys
 from rlpipe.config.games import locate_opponent
 from rlpipe.launch import variables
@@ -230,7 +230,7 @@ def _rehearse(config: Experiment, composed: Values, dry_run: bool, warn: Callabl
     if config.transport.kind == "redis":  # the server may be within the cluster's reach only
         values["transport"] = {"kind": "ray"}
         values["cluster"]["num_env_runners"] = max(config.cluster.num_env_runners, config.cluster.num_learners)
-    job = preflight.prepare(values, {}, warn, on_this_machine=False)
+    job = preflight.prepare(values, Choices(), warn, on_this_machine=False)
     return config.replay.capacity * max(
         each.replay_bytes_per_step(job.config.replay) for each in algorithms_of(job).values()
     )

@@ -243,7 +243,8 @@ class ReplayConfig(ScheduledSection):
         capacity: The most env steps that are stored, over all learners. Each episode's last observation takes the room
             of one more. `auto` is 200,000, or 256 for each environment if that is more, cut to what fits a quarter of
             the memory.
-        learning_starts: The env steps to collect before the first update.
+        learning_starts: The env steps to collect before the first update. The default shrinks to fit a short run. See
+            docs/configuration.md#short-runs.
         samples_per_insert: The steps that are trained on for each env step after `replay.learning_starts`, not counting
             burn-in. The faster of the learner and the runners waits to keep this ratio. `null` lets both run freely.
         alpha: The exponent of the priorities. With 0, all steps are equally likely to be drawn.
@@ -420,6 +421,9 @@ class EvaluationConfig(Section):
 
     Attributes:
         every_env_steps: The env steps between two evaluations. `null` leaves only the evaluation that ends every run.
+            The default shrinks to fit a short run. See docs/configuration.md#short-runs.
+        usual_every_env_steps: rlpipe sets this itself when it shortens `evaluation.every_env_steps` to fit the budget.
+            It is the default that was replaced, towards which a resume with a larger budget returns.
         episodes: The episodes in an evaluation.
         epsilon: The chance of a random action at each step of an evaluation.
         max_episode_steps: The steps after which an evaluation's episode is cut off.
@@ -437,6 +441,7 @@ class EvaluationConfig(Section):
     """
 
     every_env_steps: Count | None
+    usual_every_env_steps: Count | None = None
     episodes: Count
     epsilon: Fraction
     max_episode_steps: Count

@@ -108,6 +108,9 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
         "env": str(env.get("id") or env.get("_target_") or f"{env.get('kind')}/{env.get('game')}"),
     }
     settings: dict[str, Any] = names | _flatten(config, "")
+    # A gap that follows the budget must not set apart the seeds that a resume has extended.
+    if usual := settings.pop("evaluation.usual_every_env_steps", None):
+        settings["evaluation.every_env_steps"] = usual
     # A callback is the same by its path or as an object, and runs from before the key existed had none.
     if callbacks := settings.pop("callbacks", None):
         settings["callbacks"] = [each | {"_target_": str(each["_target_"]).rpartition(".")[2]} for each in callbacks]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlpipe.compat import machine
-from rlpipe.config.compose import compose, is_sweep_setting
+from rlpipe.config.compose import Choices, compose, is_sweep_setting
 from rlpipe.config.preflight import prepare
 from rlpipe.config.resume import Unresumable, resumed_job
 from rlpipe.runtime.reporter import EVAL_INFO_PREFIX, without_policy
@@ -62,8 +62,6 @@ class Jobs:
     def new(self, trial: TrialRecord, folder: SweepFolder) -> Job:
         values, choices = self._compose(trial.point)
         values["run_dir"] = f"{folder.run_dir}/{trial.name}"
-        if self._sweep.rounds:
-            values["stop"]["env_steps"] = self._sweep.rounds.until
         logger, transport = values["logger"], values["transport"]
         prefix = logger.get("group") or _short_name(folder.run_dir)
         logger["group"] = space.shorten(f"{prefix}:{space.name_of(self._sweep.shown(trial.setting))}".removesuffix(":"))
@@ -72,7 +70,10 @@ class Jobs:
             transport["name"] = f"{transport['name']}-{self._sweep.trials.index(trial)}"
         job = self._prepare(values, choices)
         # A URL's local folder depends on the working directory, which was the sweep's first one just now.
-        return replace(job, config=job.config.model_copy(update={"run_dir": str(folder.path / trial.name)}))
+        changes: dict[str, Any] = {"run_dir": str(folder.path / trial.name)}
+        if self._sweep.rounds:  # only now, so that the defaults have followed the budget of all rounds
+            changes["stop"] = job.config.stop.model_copy(update={"env_steps": self._sweep.rounds.until})
+        return replace(job, config=job.config.model_copy(update=changes))
 
     def resumed(self, trial: TrialRecord, folder: SweepFolder) -> Job:
         """Raises Unresumable if the trial could not continue whatever the resume said."""
@@ -118,11 +119,11 @@ class Jobs:
         limits = (resolved(original._compose(point)[0], only=["stop"])["stop"]["env_steps"] for point in points)
         return [int(float(limit)) for limit in limits if limit]
 
-    def _compose(self, point: Point) -> tuple[dict[str, Any], dict[str, str]]:
+    def _compose(self, point: Point) -> tuple[dict[str, Any], Choices]:
         sweep = self._sweep
         return compose(sweep.overrides_at(point), sweep.recipes, sweep.config_name, files=self._files)
 
-    def _prepare(self, values: dict[str, Any], choices: dict[str, str]) -> Job:
+    def _prepare(self, values: dict[str, Any], choices: Choices) -> Job:
         if self._check:
             self._check(values)
         # A resume may come from another folder than the one that holds the user's modules.
