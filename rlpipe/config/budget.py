@@ -9,7 +9,7 @@ from rlpipe.spec.config import Experiment
 _USUAL_BUDGET = 1_000_000  # env steps. The defaults are made for runs of at least this length.
 _WARM_UP_SHARE, _EXPLORATION_SHARE, _EVALUATION_SHARE = 0.1, 0.2, 0.1  # of the budget
 _MOST_SHORTENING = 10  # an environment's default shows what its episodes cost, so it still sets the scale
-_SHORTEST_EXPLORATION = 200
+_SHORTEST_EXPLORATION = 2_000
 
 
 def follow_budget(values: dict[str, Any], before: Experiment, choices: Choices) -> None:

@@ -73,14 +73,14 @@ def test_a_short_run_trains_and_records_its_values_and_a_resume_spaces_its_evalu
     small = ["network.hidden=[8]", "evaluation.episodes=1", "replay.samples_per_insert=0.5", "cluster.cpu_graphs=false"]
     rlpipe.train([*GYM, *small, "stop.env_steps=5000", "run_dir=run"], quiet=True)
     saved = yaml.safe_load(Path("run/config.yaml").read_text())
-    assert lengths(saved) == (500, 2500, [[0, 1], [1000, 0.4]])
+    assert lengths(saved) == (500, 2500, [[0, 1], [2000, 0.4]])
     assert [row["updates"] > 0 for row in rows_of("run", "evaluations")] == [True, True]
 
     def resumed(*overrides):
         return resumed_job("run", overrides).config.plain()
 
     longer = resumed("stop.env_steps=100_000")
-    assert lengths(longer) == (500, 10_000, [[0, 1], [1000, 0.4]])
+    assert lengths(longer) == (500, 10_000, [[0, 1], [2000, 0.4]])
     assert settings_of(longer) == settings_of(saved) | {"stop.env_steps": 100_000}
     assert lengths(resumed("stop.env_steps=null"))[1] == 25_000
     assert lengths(resumed("stop.env_steps=1e6", "evaluation.every_env_steps=2500"))[1] == 2500
