@@ -119,14 +119,14 @@ class QLearning(OffPolicy[Q, M]):
         kind = CentredRMSProp if self.settings.optimizer == "rmsprop" else Adam
         return kind(parameters, lr=self.settings.lr, eps=self.settings.optimizer_eps)
 
-    @torch.no_grad()
     def update_target(self, module: M, target: M, updates: int) -> None:
         if "mirrored" not in vars(target):
             always = self.settings.target_update_every == 1 and not _depends_on_mode(module)
             # Finding the tensors at every update would cost more than copying them.
             vars(target)["mirrored"] = _tensors(target, module) if always else None
         if updates % self.settings.target_update_every == 0:
-            copy_(*vars(target)["mirrored"] or _tensors(target, module))
+            with torch.no_grad():
+                copy_(*vars(target)["mirrored"] or _tensors(target, module))
 
 
 def is_current(target: nn.Module) -> bool:

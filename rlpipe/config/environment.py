@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rlpipe.config import copies, games
 from rlpipe.spec.config import EnvConfig, Experiment, parse
 from rlpipe.spec.errors import ConfigError, suggest
-from rlpipe.spec.lineup import Lineup, difference_of, with_critic_only
+from rlpipe.spec.lineup import difference_of, with_critic_only
 from rlpipe.spec.spaces import EnvSpec
 
 if TYPE_CHECKING:
@@ -59,10 +59,8 @@ def settle_for_code(
         values["env"]["global_state"] = bool(first_config and first_config["env"].get("global_state"))
 
 
-def fit_to_env(
-    values: dict[str, Any], auto: list[str], warn: Warn, resumes: bool, sizes: bool
-) -> tuple[dict[str, EnvSpec], Lineup]:
-    """Try the environment out, and settle in `values` what depends on it. Returns each policy's spaces."""
+def fit_to_env(values: dict[str, Any], auto: list[str], warn: Warn, resumes: bool, sizes: bool) -> "Findings":
+    """Try the environment out, and settle in `values` what depends on it. Returns what was found."""
     from rlpipe.acting.check import check, describe
     from rlpipe.algorithms.base import algorithm_class
 
@@ -107,10 +105,10 @@ def fit_to_env(
             f"{kind.__name__} needs to make its own number of copies of {config.env.name}, which reset at the next "
             "step.\nUse one of rlpipe's algorithms, such as algorithm=ppo."
         )
-    specs = with_critic_only(found.specs, config.network.critic_only)
-    _check_critic_only(config, kind, specs)
-    _check_reading(config, kind, specs, finds_mask, warn)
-    return specs, found.lineup
+    found.specs = with_critic_only(found.specs, config.network.critic_only)
+    _check_critic_only(config, kind, found.specs)
+    _check_reading(config, kind, found.specs, finds_mask, warn)
+    return found
 
 
 def _has_use_for_state(config: Experiment, specs: dict[str, EnvSpec]) -> bool:

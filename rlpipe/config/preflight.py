@@ -96,7 +96,8 @@ def _checked(
     fit_capacity = isinstance(values.get("replay"), dict) and values["replay"].get("capacity") == "auto"
     if fit_capacity:
         values["replay"]["capacity"] = _MOST_AUTO_CAPACITY  # until the spaces are known
-    fit_threads = isinstance(values.get("cluster"), dict) and values["cluster"].get("num_threads_per_learner") == "auto"
+    cluster = values["cluster"] if isinstance(values.get("cluster"), dict) else {}
+    fit_threads, fit_runners = (cluster.get(key) == "auto" for key in ("num_threads_per_learner", "num_env_runners"))
     url = _fill_in(values, resumes_in or str(Path.cwd()))
     transport_url = _take_password(values)
     bring_along(values)
@@ -125,6 +126,7 @@ def _checked(
     from rlpipe.algorithms.modules import get_weights
     from rlpipe.config.memory import algorithm_that_fits, check_memory, module_that_fits
     from rlpipe.config.metric import check_metric
+    from rlpipe.config.runners import use_idle_cores
     from rlpipe.learning.checks import check_training
     from rlpipe.sources.gym import export_registration
 
@@ -141,9 +143,8 @@ def _checked(
     if on_this_machine:
         room.check_gpus(config.cluster, warn)
     with in_work_dir(config.work_dir), watching(config.cluster.timeout_s):
-        specs, lineup = environment.fit_to_env(
-            values, auto, warn, resumes=resumes_in is not None, sizes=on_this_machine
-        )
+        found = environment.fit_to_env(values, auto, warn, resumes=resumes_in is not None, sizes=on_this_machine)
+        specs, lineup = found.specs, found.lineup
         if resumes_in:
             budget.follow_new_budget(values, config)
         else:
@@ -160,6 +161,8 @@ def _checked(
     modules = {policy: module_that_fits(algorithm, config, on_this_machine) for policy, algorithm in algorithms.items()}
     if fit_threads and alone and _shares_cores_well(algorithms[largest], modules[largest], config):
         values["cluster"]["num_threads_per_learner"] = _threads(machine.num_cores(), config.cluster.num_learners)
+    if fit_runners and alone and on_this_machine and not (kind.workers or found.is_batched):
+        use_idle_cores(values, config, modules[largest], found.step_cpu_s)
     config = parse(Experiment, values)
     everything = ModuleList(modules.values())
     memory = check_memory(config, algorithms[largest], everything) if on_this_machine else 0

@@ -24,7 +24,7 @@ def check_place(cluster: ClusterConfig, warn: Callable[[str], None]) -> None:
         _allow_open_files(_FILES + _FILES_PER_WORKER * workers)
     if cluster.address:
         check_reachable(cluster.address)
-    elif workers > cores and cluster.runtime == "ray":
+    elif max(cluster.num_env_runners, cluster.num_learners) > cores and cluster.runtime == "ray":
         warn(f"{workers} workers share {cores} cores, so each runs slower. Lower cluster.num_env_runners to avoid it.")
 
 

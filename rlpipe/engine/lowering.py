@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rlpipe.engine import formulas
-from rlpipe.engine.kernels.pointwise import apply
+from rlpipe.engine.kernels.pointwise import apply, join_passes
 from rlpipe.engine.plan import Activation, Plan, Unsupported
 from rlpipe.engine.recorder import Call
 from rlpipe.engine.rules import RULES
@@ -38,6 +38,7 @@ def lower(calls: Sequence[Call], outputs: Sequence[View], densities: dict[Buffer
                 continue
         if not _lowered(plan, call):
             plan.add(call)
+    join_passes(plan)
     return plan
 
 

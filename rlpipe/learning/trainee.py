@@ -89,14 +89,16 @@ class Trainee:
         self._watch.lap(INSERT)
 
     def update(self, env_steps: int) -> int:
-        """Returns the env steps that the batch held."""
+        """Make one update, or a few small ones. Returns the env steps that their batches held."""
         scales = self.learner.scales
         if scales.is_due(env_steps):
             self.flush()
             scales.fit(env_steps, self.feed)
-        sample = scales.limited(self.feed.sample())
+        count = self.feed.batches_at_once
+        sample = scales.limited(self.feed.sample(count))
+        batches = sample.split(count)
         self._watch.lap(SAMPLE)
-        self._reprioritise(self.updates.submit(sample, self.tally))
+        self._reprioritise([rated for batch in batches for rated in self.updates.submit(batch, self.tally)])
         if scales.has_changed:
             self.flush()
             scales.drop_stale(self.feed, self.updates.count)
@@ -135,6 +137,6 @@ class Trainee:
 
     def _reprioritise(self, finished: list[Priorities]) -> None:
         self._watch.lap(UPDATE)
-        for keys, priorities in finished:
-            self.feed.update_priorities(keys, priorities)
+        if finished:
+            self.feed.update_priorities(*map(np.concatenate, zip(*finished, strict=True)))
         self._watch.lap(PRIORITIES)

@@ -27,15 +27,21 @@ class Adam(torch.optim.Optimizer):
     def _moments(self) -> list[list[Tensor]]:
         return [[torch.zeros_like(p) for p in self._parameters] for _ in ("mean", "square")]
 
+    @functools.cached_property
+    def _count(self) -> Any:
+        """The step count's memory on a CPU, which NumPy changes in a fraction of torch's time."""
+        return self._step.numpy()
+
     def step(self, clipping: float = 1) -> None:  # type: ignore[override]
         """The gradients are first multiplied by `clipping`."""
         grads = [torch.zeros_like(p) if (grad := p.grad) is None else grad for p in self._parameters]
         tensors = [self._parameters, grads, *self._moments]
         (group,) = self.param_groups
         lr, eps, (beta1, beta2) = group["lr"], group["eps"], group["betas"]
-        self._step.add_(1)
-        if self.native:
-            step = self._step.item()
+        if not self.native:
+            self._step.add_(1)
+        else:
+            self._count[()] = step = float(self._count) + 1
             rate, correction = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
             if self.native(tensors, clipping, rate, correction, 1 - beta1, 1 - beta2, eps):
                 return

@@ -71,14 +71,17 @@ class ReplayBuffer:
             self.unsaved_states.update(slots.tolist())
             self.states.update(zip(slots.tolist(), map(np.copy, fragment.item_state[whole]), strict=True))
 
-    def sample(self, size: int, group: Group | None = None, corrects_fully: bool = False) -> Sample:
-        slots, chances, lowest = self.tree.draw(self.rng.random(size))  # unbiased, with less variance than free draws
+    def sample(self, size: int, group: Group | None = None, corrects_fully: bool = False, batches: int = 1) -> Sample:
+        """With several `batches`, they lie end to end, and each is drawn and weighted as if it were alone."""
+        slots, chances = self.tree.draw(self.rng.random((batches, size)))  # with less variance than free draws
+        lowest = chances.min(1, keepdims=True)
         if group is not None and group.size > 1:
-            lowest = min(group.gather([lowest]))[0]
+            lowest = np.min(group.gather(lowest.ravel().tolist()), 0)[:, None]
         if corrects_fully:  # scaled by their largest, the weights would favour the batches that lack unlikely items
             weights = (size / np.count_nonzero(self.tree.leaves) / chances).astype(np.float32)
         else:
             weights = np.power(lowest / chances, self.beta, dtype=np.float32)
+        slots, weights = slots.ravel(), weights.ravel()
         states = np.stack([self.states[slot] for slot in slots.tolist()]) if self.states else None
         return Sample(self.storage.keys_of(slots), weights, self.view.gather(self.storage, slots, states))
 

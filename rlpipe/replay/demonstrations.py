@@ -15,6 +15,7 @@ class TaughtShard(Shard):
     """Every learner holds all the demonstrations. Their keys are negative."""
 
     demonstrations: ReplayBuffer
+    batches_at_once = 1  # each batch has its own number of demonstrations
 
     @property
     def nbytes(self) -> int:
@@ -43,7 +44,7 @@ class TaughtShard(Shard):
         super().scale_priorities(factor)
         self.demonstrations.scale_priorities(factor)
 
-    def _draw(self, size: int) -> Sample:
+    def _draw(self, size: int, batches: int = 1) -> Sample:
         """Each item is a demonstration by chance, so a share below one item in a batch works too."""
         count = min(int(self.buffer.rng.binomial(size, self.demonstration_share)), size - 1)
         own = super()._draw(size - count)

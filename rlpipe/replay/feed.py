@@ -8,6 +8,7 @@ import numpy as np
 
 from rlpipe.replay.views import Batch
 from rlpipe.spec.fragment import Fragment
+from rlpipe.spec.trees import split_tensors
 from rlpipe.store.buckets import Store
 
 
@@ -17,6 +18,13 @@ class Sample:
     weights: np.ndarray  # [B], importance weights
     batch: Batch
     whole_round: Batch | None = None  # with the first batch of an on-policy round
+
+    def split(self, count: int) -> list["Sample"]:
+        """The `count` batches that `Feed.sample` has laid end to end."""
+        if count == 1:
+            return [self]
+        keys, weights = self.keys.reshape(count, -1), self.weights.reshape(count, -1)
+        return list(map(Sample, keys, weights, split_tensors(self.batch, count)))
 
 
 class Feed(Protocol):
@@ -42,6 +50,10 @@ class Feed(Protocol):
         """Whether it takes fragments while it could train."""
 
     @property
+    def batches_at_once(self) -> int:
+        """How many batches are best drawn in one `sample` now. All learners give the same answer."""
+
+    @property
     def demonstrated_rewards(self) -> Sequence[np.ndarray]:
         """The rewards of each episode that it holds as a demonstration."""
 
@@ -54,7 +66,8 @@ class Feed(Protocol):
     def add(self, fragment: Fragment, lag: int) -> bool:
         """Take a fragment whose weights are `lag` updates old, unless that is too old."""
 
-    def sample(self) -> Sample: ...
+    def sample(self, batches: int = 1) -> Sample:
+        """At most `batches_at_once` batches, end to end."""
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None: ...
 

@@ -16,7 +16,7 @@ class RolloutQueue:
     """No fragment is trained on more than `max_lag` rounds after the weights that made it. None takes any."""
 
     runs_free = corrects_fully = False
-    demonstrated_rewards = ()
+    demonstrated_rewards, batches_at_once = (), 1
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class RolloutQueue:
             self._waiting.append(fragment)
         return True
 
-    def sample(self) -> Sample:
+    def sample(self, batches: int = 1) -> Sample:
         begins = not (self._turns or self._orders)
         if begins:
             fragments, self._waiting = self._waiting[: self._round_size], self._waiting[self._round_size :]

@@ -1,5 +1,6 @@
 """One learner's part of the replay, under the rate limiter that all share."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -7,13 +8,17 @@ import numpy as np
 
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.limiter import RateLimiter
+from rlpipe.replay.views import Transitions
 from rlpipe.spec.config import ReplayConfig
 from rlpipe.spec.fragment import Fragment
 from rlpipe.spec.group import Group
+from rlpipe.spec.trees import tensors_of
 from rlpipe.store.buckets import Store
 
 if TYPE_CHECKING:  # it loads numba, which only a learner needs
     from rlpipe.replay.buffer import ReplayBuffer
+
+_MOST_AT_ONCE, _BYTES_AT_ONCE = 8, 1 << 19  # batches, and their size; more would leave the cache before they are used
 
 
 class Shard:
@@ -32,6 +37,10 @@ class Shard:
         self._batch_size = len(range(group.rank, batch_size, group.size))
         self._group, self._layout = group, layout
         self._archive: Any = None
+        self._whole_batch_size, self._fitting = (
+            batch_size,
+            0,
+        )  # how many fit `_BYTES_AT_ONCE`, once it is known
 
     @property
     def env_steps(self) -> int:
@@ -40,6 +49,14 @@ class Shard:
     @property
     def nbytes(self) -> int:
         return self.buffer.nbytes
+
+    @property
+    def batches_at_once(self) -> int:
+        """Drawing a small batch of transitions is mostly the cost of calls, so several share one draw.
+
+        These are only batches that the limiter already owes, so none of them misses a fragment.
+        """
+        return max(1, min(self._fitting, _MOST_AT_ONCE, math.ceil(self.limiter.owed / self._whole_batch_size)))
 
     def status(self) -> list[float]:
         return [self.inserted, self.sampled, self.buffer.has_items]
@@ -54,8 +71,11 @@ class Shard:
         self.inserted += fragment.env_steps
         return True
 
-    def sample(self) -> Sample:
-        sample = self._draw(self._batch_size)
+    def sample(self, batches: int = 1) -> Sample:
+        sample = self._draw(self._batch_size, batches)
+        if not self._fitting and isinstance(sample.batch, Transitions):
+            item_bytes = sum(tensor.nbytes for tensor in tensors_of(sample.batch)) // len(sample.keys)
+            self._fitting = max(1, _BYTES_AT_ONCE // (item_bytes * self._whole_batch_size))
         self.sampled += sample.batch.env_steps
         return sample
 
@@ -93,8 +113,8 @@ class Shard:
             self.sampled = round(self.limiter.earned - parts[0]["owed"])
         return True
 
-    def _draw(self, size: int) -> Sample:
-        return self.buffer.sample(size, self._group, self.corrects_fully)
+    def _draw(self, size: int, batches: int = 1) -> Sample:
+        return self.buffer.sample(size, self._group, self.corrects_fully, batches)
 
     def _archive_in(self, store: Store) -> Any:
         from rlpipe.replay.archive import Archive  # late, so that learning needs only torch, NumPy and numba

@@ -35,8 +35,8 @@ class SumTree:
         """The slot whose stretch of the running sum holds each target. Never one without mass."""
         return _find(self._nodes, self._starts, targets)
 
-    def draw(self, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:  # [N] in [0, 1) -> [N], [N]
-        """One slot from each of N equal stretches of the mass, each slot's expected draws, and the least of those."""
+    def draw(self, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [K, N] in [0, 1) -> [K, N], [K, N]
+        """For each of K batches, a slot from each of N equal stretches of the mass, and its expected draws."""
         return _draw(self._nodes, self._starts, uniform)
 
 
@@ -81,8 +81,7 @@ def _find(nodes: np.ndarray, starts: np.ndarray, targets: np.ndarray) -> np.ndar
 
 
 @njit(cache=True, nogil=True)
-def _draw(nodes: np.ndarray, starts: np.ndarray, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-    stretch = nodes[-1] / len(uniform)
-    slots = _find(nodes, starts, (np.arange(len(uniform)) + uniform) * stretch)
-    chances = nodes[slots] / stretch
-    return slots, chances, chances.min()
+def _draw(nodes: np.ndarray, starts: np.ndarray, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    stretch = nodes[-1] / uniform.shape[1]
+    slots = _find(nodes, starts, ((np.arange(uniform.shape[1]) + uniform) * stretch).ravel())
+    return slots.reshape(uniform.shape), (nodes[slots] / stretch).reshape(uniform.shape)

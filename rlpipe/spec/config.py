@@ -281,8 +281,10 @@ class ClusterConfig(Section):
     Attributes:
         runtime: `ray` gives each worker a process. `inline` runs everything in one process, where a seed repeats a run
             on a CPU.
-        num_env_runners: The number of env runners. `auto` is half the cores, at most 4 for each learner. More workers
-            than cores get a warning, and more than 16 for each core are refused. It can be 0 only with Redis.
+        num_env_runners: The number of env runners. `auto` is half the cores, at most 4 for each learner. If the runners
+            would keep the learner waiting, it is twice that, with half the copies in each: see
+            docs/engine.md#threads-and-runners. More runners than cores get a warning, and more than 16 workers for each
+            core are refused. It can be 0 only with Redis.
         num_envs_per_env_runner: The copies of the environment in each runner, which share one forward pass. In a game
             it counts agents, and is rounded to whole games.
         num_learners: The number of learners, which share each batch and average their gradients. See

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import optree
 
 _NAMESPACE = "rlpipe"
+_NUMBERS = int, float
 T = TypeVar("T")
 
 
@@ -23,7 +24,7 @@ def node(kind: type[T]) -> type[T]:
 
 
 def tensors_of(tree: Any) -> list[Any]:
-    return [leaf for leaf in optree.tree_leaves(tree, namespace=_NAMESPACE) if _is_tensor(leaf)]
+    return [leaf for leaf in optree.tree_leaves(tree, namespace=_NAMESPACE) if not isinstance(leaf, _NUMBERS)]
 
 
 def map_tensors(change: Callable[[Any], Any], tree: Any) -> Any:
@@ -35,5 +36,12 @@ def join_tensors(join: Callable[[tuple[Any, ...]], Any], *trees: Any) -> Any:
     return optree.tree_map(lambda *xs: join(xs) if _is_tensor(xs[0]) else sum(xs), *trees, namespace=_NAMESPACE)
 
 
+def split_tensors(tree: T, count: int) -> list[T]:
+    """`count` trees, which share out the first axis of each tensor as views."""
+    leaves, structure = optree.tree_flatten(tree, namespace=_NAMESPACE)  # type: ignore[arg-type]
+    pieces: Any = (leaf.tensor_split(count) for leaf in leaves)  # type: ignore[attr-defined]
+    return [structure.unflatten(own) for own in zip(*pieces, strict=True)]  # type: ignore[misc]
+
+
 def _is_tensor(leaf: Any) -> bool:
-    return not isinstance(leaf, int | float)
+    return not isinstance(leaf, _NUMBERS)

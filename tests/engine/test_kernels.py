@@ -66,6 +66,13 @@ def test_products_of_any_layout(cpu, rows, depth, columns, is_left_turned, is_ri
 
 
 @random_shapes
+@given(sizes, st.integers(16, 200), st.integers(1, 8))
+def test_narrow_heads(cpu, rows, depth, columns):
+    inputs = torch.randn(rows, depth), torch.randn(columns, depth), torch.randn(columns)
+    assert_replays(lambda x, weight, bias: (F.linear(x, weight, bias).relu(), F.linear(x, weight)), *inputs)
+
+
+@random_shapes
 @given(sizes, st.integers(32, 200), st.sampled_from([32, 64, 100, 128, 210]), st.booleans())
 def test_products_that_skip_zeros(cpu, rows, depth, columns, is_turned):
     a = torch.randn(depth, rows).t() if is_turned else torch.randn(rows, depth)
@@ -187,6 +194,17 @@ OPERATORS = {
 def test_operators_and_their_gradients(name):
     torch.manual_seed(1)
     assert_replays(OPERATORS[name], torch.randn(5, 37), torch.randn(5, 37))
+
+
+def test_passes_over_one_large_tensor_are_joined_unless_one_reads_other_entries_of_it():
+    def function(x, shift):
+        scaled = x.float().sub_(shift).mul_(0.5).clamp_(max=60)
+        turned = x.float().mul_(2)
+        turned[1:] = turned[:1]
+        return scaled, turned
+
+    tape = assert_replays(function, torch.randint(256, (3, 1 << 17), dtype=torch.uint8), torch.arange(1 << 17) % 7)
+    assert len(tape._program.steps) == 3
 
 
 def test_operators_without_a_kernel_run_in_torch_between_native_steps():

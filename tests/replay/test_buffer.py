@@ -52,6 +52,19 @@ def test_importance_weights_undo_the_sampling_probability_to_the_power_beta(beta
     assert every_item(replay_with([1, 16, 81], alpha=0.5, beta=beta)).weights.tolist() == pytest.approx(expected)
 
 
+def test_batches_that_are_drawn_together_are_each_stratified_and_weighted_alone():
+    replay = replay_with([1, 16, 81], alpha=0.5, beta=1)
+    for batch in replay.sample(14, batches=3).split(3):
+        assert batch.keys.tolist() == [0] + [1] * 4 + [2] * 9
+        assert batch.weights.tolist() == pytest.approx([1] + [1 / 4] * 4 + [1 / 9] * 9)
+    singles = replay.sample(1, batches=50).split(50)
+    assert {(each.keys[0], each.weights[0]) for each in singles} == {(0, 1), (1, 1), (2, 1)}
+    stored = every_item(replay).batch
+    for each in singles:
+        assert each.batch.reward.tolist() == stored.reward[each.keys].tolist()
+        assert each.batch.next_obs["obs"].tolist() == stored.next_obs["obs"][each.keys].tolist()
+
+
 def test_a_uniform_replay_ignores_priorities():
     replay = replay_with([1, 16, 81], prioritized=False)
     replay.update_priorities(np.array([0]), np.array([1000.0]))

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from rlpipe.engine.kernels.grid import over
+from rlpipe.engine.native.compiler import Options
 from rlpipe.engine.native.language import Value, alike
 from rlpipe.engine.native.memory import STORED, Complex, Pointer, computed_kind
-from rlpipe.engine.plan import Plan, Unsupported
+from rlpipe.engine.plan import Plan, Step, Unsupported
 from rlpipe.engine.views import View, merged_axes, views_in
 
 _OPERAND = object()  # stands for an argument that the kernel reads when it runs
+_LARGE = 1 << 17  # entries; a pass over more of them is limited by the memory
 _BLOCK = 4  # a square of so many entries a side is transposed in registers
 
 
@@ -49,6 +51,35 @@ def _apply(
         values = [x if isinstance(x, Complex) else Complex(*alike(x, 0)) for x in values]
     loaded = (value.conjugate() if flipped else value for value, flipped in zip(values, conjugates, strict=True))
     out.store(formula(*(next(loaded) if each is _OPERAND else each for each in pattern)))
+
+
+def join_passes(plan: Plan) -> None:
+    """Make one pass of neighbouring steps that write the same large tensor, as those that scale an image do."""
+    steps, plan.steps = plan.steps, []
+    for step in steps:
+        pair = [_links_of(each) for each in (*plan.steps[-1:], step)]
+        if len(pair) < 2 or not all(pair) or plan.steps[-1].writes != step.writes:
+            plan.steps.append(step)
+            continue
+        operands = [view for each in (plan.steps.pop(), step) for view in each.views[1:]]
+        over(plan, _chain, step.writes, operands, cycles=0.5, links=pair[0] + pair[1])
+
+
+def _links_of(step: Any) -> tuple[tuple[int, Options], ...]:
+    """For each formula that a step applies, its number of operands and its options. Empty if it cannot be joined."""
+    options = dict(step.options) if isinstance(step, Step) else {}
+    if options.get("body") not in (_apply, _chain):
+        return ()
+    out, *operands = step.views
+    if out.size < _LARGE or any(view.buffer is out.buffer and view != out for view in operands):
+        return ()
+    return dict(options["options"])["links"] if options["body"] is _chain else ((len(operands), options["options"]),)
+
+
+def _chain(out: Pointer, *operands: Pointer, links: tuple[tuple[int, Options], ...]) -> None:
+    for count, options in links:
+        _apply(out, *operands[:count], **dict(options))
+        operands = operands[count:]
 
 
 def scalar(number: float, dtype: torch.dtype) -> View:

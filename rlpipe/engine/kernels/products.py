@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from rlpipe.engine.kernels.pointwise import apply, copy
+from rlpipe.engine.kernels.reductions import reduce
 from rlpipe.engine.kernels.tiles import SPARSE_SLAB, activated, multiply_panels
 from rlpipe.engine.native.compiler import vectors
 from rlpipe.engine.plan import NO_ACTIVATION, Activation, Plan, Step
@@ -72,15 +74,21 @@ def matrix_product(
     """`out = activation(left @ right + bias)`, for a contiguous `out` [M, N] and a contiguous `bias` [N].
 
     It computes the transposed product where that is faster: if the right matrix has the zeros, or if there are so few
-    rows that rearranging the weights into panels would take longer than multiplying them.
+    rows that rearranging the weights into panels would take longer than multiplying them. A result with very few
+    columns, such as a head's, would leave most of a tile empty, so each of its entries is a dot product instead.
     """
     usual = Matrix.of(left, density=plan.density_of(left)), right
     swapped = Matrix.of(right.permute(1, 0), density=plan.density_of(right)), left.permute(1, 0)
-    if _cycles(plan, *usual) <= _cycles(plan, *swapped) + 0.6 * out.size + 200:
+    (depth, columns), lanes = right.shape, vectors().lanes
+    if 2 * columns <= lanes and 4 * lanes <= depth <= _PANEL and left.strides[1] == right.strides[0] == 1:
+        factors = [left.unsqueeze(1).expand((*out.shape, depth)), right.permute(1, 0).unsqueeze(0)]
+        reduce(plan, out.unsqueeze(2), factors, term=operator.mul)
+    elif _cycles(plan, *usual) <= _cycles(plan, *swapped) + 0.6 * out.size + 200:
         return multiply(plan, Matrix.of(out), *usual, bias, activation)
-    transposed = View.new(out.shape[::-1])
-    multiply(plan, Matrix.of(transposed), *swapped)
-    copy(plan, out, transposed.permute(1, 0))
+    else:
+        transposed = View.new(out.shape[::-1])
+        multiply(plan, Matrix.of(transposed), *swapped)
+        copy(plan, out, transposed.permute(1, 0))
     if bias or activation != NO_ACTIVATION:
         apply(plan, activated, out, out, bias, 0.0 if activation.rectifies else None, activation.gate)
 

@@ -37,6 +37,7 @@ _WORDS = 5  # of a task: its kernel, the address of its arguments, its start and
 _CLAIMED, _RELEASED, _DONE, _SLEEPERS, _ORIGIN, _BOARD = 0, 16, 32, 48, 64, 80
 _POLLS = 60_000  # some tens of microseconds, after which a waiting thread leaves its core to others
 _NAP_US = 30
+_YIELDS = 2_000  # about a millisecond without a task, after which a helper sleeps
 _LEAST_CYCLES = 30_000  # a shorter task does not repay moving its data to another core
 _MOST_CYCLES = 400_000  # a longer one would keep the others waiting at the step's end
 
@@ -101,7 +102,8 @@ def _lead(start: Value, stop: Value, board: Pointer, tasks: Pointer, bell: Value
             _change("add", board + _RELEASED, count)
             with when(_read(board + _SLEEPERS) > 0):  # one byte, of any value, wakes one helper
                 call("write", INTEGER, bell.to("i32"), board.address, _change("xchg", board + _SLEEPERS, 0))
-            _claim_tasks(board)
+            with repeat(lambda: _claim_task(board)):
+                pass
             polls = Variable(0)
             with repeat(lambda: _read(board + _DONE) < first + count):
                 polls.value += 1
@@ -114,24 +116,24 @@ def _help(start: Value, stop: Value, board: Pointer, pipe: Value) -> None:
     heard = Variable(1)
     with repeat(lambda: heard.value.differs(0)):
         idle = Variable(0)
-        with repeat(lambda: idle.value < _POLLS):
+        with repeat(lambda: idle.value < _YIELDS):
             idle.value += 1
-            with when(_read(board + _CLAIMED) < _read(board + _RELEASED)):
-                _claim_tasks(board)
+            call("sched_yield", "i32")
+            with when(_claim_task(board)):
                 idle.value = 0
         _change("add", board + _SLEEPERS, 1)
         heard.value = call("read", INTEGER, pipe.to("i32"), (board + (_BOARD - 1)).address, constant(1, INTEGER))
 
 
-def _claim_tasks(board: Pointer) -> None:
-    ticket = Variable(_read(board + _CLAIMED))
-    with repeat(lambda: ticket.value < _read(board + _RELEASED)):
-        mine = ticket.value
-        swap = assign(f"cmpxchg {(board + _CLAIMED).address}, {mine}, {mine + 1} seq_cst seq_cst", "{i64, i1}")
+def _claim_task(board: Pointer) -> Value:
+    """Try to take the next task, and run it. Returns whether there was one to try for."""
+    ticket = _read(board + _CLAIMED)
+    with when(is_open := ticket < _read(board + _RELEASED)):
+        swap = assign(f"cmpxchg {(board + _CLAIMED).address}, {ticket}, {ticket + 1} seq_cst seq_cst", "{i64, i1}")
         with when(assign(f"extractvalue {swap}, 1", TRUTH)):
-            _run(Pointer(_as_address(board[_ORIGIN]), torch.int64) + mine * _WORDS)
+            _run(Pointer(_as_address(board[_ORIGIN]), torch.int64) + ticket * _WORDS)
             _change("add", board + _DONE, 1)
-        ticket.value = _read(board + _CLAIMED)
+    return is_open
 
 
 def _run(task: Pointer) -> None:
