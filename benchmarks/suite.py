@@ -9,8 +9,10 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
+from pathlib import Path
 from statistics import fmean
 
 import gymnasium
@@ -20,32 +22,41 @@ from suite_tasks import EPISODES, TASKS, make, mean_return
 _KINDS = ("off_policy", "ppo")
 _SECONDS, _SEEDS = 60, range(2)
 
+Run = tuple[str, str, int]  # the task, the kind of algorithm and the seed
+
 
 def _algorithm(name: str, kind: str) -> str:
     is_continuous = isinstance(make(name).action_space, gymnasium.spaces.Box)
     return "ppo" if kind == "ppo" else "apex_dpg" if is_continuous else "apex_dqn"
 
 
-def ours(name: str, kind: str, seed: int) -> float:
-    algorithm = _algorithm(name, kind)
-    limits = [f"stop.time_s={_SECONDS}", "stop.env_steps=null", "logger=none", f"seed={seed}"]
-    run_dir, _ = train(f"{name}-{algorithm}-{seed}", [f"algorithm={algorithm}", *TASKS[name].overrides, *limits])
-    command = [sys.executable, "-m", "rlpipe", "eval", str(run_dir), "--json", f"--episodes={EPISODES}"]
-    return json.loads(subprocess.check_output(command, cwd=ROOT))["mean"]
+def ours(runs: list[Run]) -> Iterator[float]:
+    """Each run takes the whole machine. It is scored while the next one starts up."""
+    with ThreadPoolExecutor(1) as trainer:
+        for run_dir in trainer.map(lambda run: _train(*run), runs):
+            command = [sys.executable, "-m", "rlpipe", "eval", str(run_dir), "--json", f"--episodes={EPISODES}"]
+            yield json.loads(subprocess.check_output(command, cwd=ROOT))["mean"]
 
 
-def theirs(name: str, kind: str, seed: int) -> float | None:
-    return in_process("suite_peer.py", name, kind, seed, _SECONDS)
+def _train(name: str, kind: str, seed: int) -> Path:
+    algorithm, task = _algorithm(name, kind), TASKS[name]
+    limits = [f"stop.time_s={_SECONDS}", "stop.env_steps=null", f"stop.eval_return={json.dumps(task.enough)}"]
+    overrides = [f"algorithm={algorithm}", *task.overrides, *limits, "logger=none", f"seed={seed}"]
+    return train(f"{name}-{algorithm}-{seed}", overrides)[0]
+
+
+def theirs(runs: list[Run]) -> Iterator[float | None]:
+    """Each run takes one core."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        yield from pool.map(lambda run: in_process("suite_peer.py", *run, _SECONDS), runs)
 
 
 def measure(side: str, names: list[str], kinds: list[str]) -> None:
-    """rlpipe takes the whole machine for a run, and Stable-Baselines3 one core."""
     runs, kept = list(product(names, kinds, _SEEDS)), load(f"suite_{side}") or {"returns": {}, "machines": {}}
-    with ThreadPoolExecutor(1 if side == "rlpipe" else os.cpu_count()) as pool:
-        for run, found in zip(runs, pool.map(lambda run: _SIDES[side](*run), runs), strict=True):
-            key = " ".join(map(str, run))
-            kept["returns"][key], kept["machines"][key] = found, machine()
-            save(f"suite_{side}", kept)
+    for run, found in zip(runs, _SIDES[side](runs), strict=True):
+        key = " ".join(map(str, run))
+        kept["returns"][key], kept["machines"][key] = found, machine()
+        save(f"suite_{side}", kept)
 
 
 def table() -> list[list[str]]:

@@ -14,6 +14,7 @@ EPISODES = 100
 class Task:
     env: str  # overrides
     good: float  # the usual threshold for solving it, or near the best known return
+    enough: float | None = None  # an evaluation's mean, safely above `good`, at which rlpipe's run ends early
 
     @property
     def overrides(self) -> list[str]:
@@ -24,16 +25,16 @@ _DOOR_KEY, _INVENTORY = "env.id=MiniGrid-DoorKey-5x5-v0", "env.id=benchmarks.app
 TASKS = {
     "FrozenLake": Task("env.id=FrozenLake-v1", 0.7),
     "Taxi": Task("env.id=Taxi-v3 env.action_mask=info", 7.9),
-    "MountainCar": Task("env.id=MountainCar-v0", -110),
+    "MountainCar": Task("env.id=MountainCar-v0", -110, -100),
     "Pendulum": Task("env.id=Pendulum-v1", -150),
-    "LunarLander": Task("env.id=LunarLander-v3", 200),
-    "DoorKey-flat": Task(f"{_DOOR_KEY} env.wrappers=[minigrid.wrappers.FlatObsWrapper]", 0.96),
-    "DoorKey": Task(_DOOR_KEY, 0.96),
-    "InvertedPendulum": Task("env.id=InvertedPendulum-v5", 950),
+    "LunarLander": Task("env.id=LunarLander-v3", 200, 260),
+    "DoorKey-flat": Task(f"{_DOOR_KEY} env.wrappers=[minigrid.wrappers.FlatObsWrapper]", 0.96, 0.96),
+    "DoorKey": Task(_DOOR_KEY, 0.96, 0.96),
+    "InvertedPendulum": Task("env.id=InvertedPendulum-v5", 950, 1000),
     "Reacher": Task("env.id=Reacher-v5", -3.75),
-    "JobShop": Task("env.id=benchmarks.applied:JobShop-v0", -55),
-    "Inventory-5": Task(_INVENTORY, 256),
-    "Inventory-10": Task(f"{_INVENTORY} +env.kwargs.products=10", 512),
+    "JobShop": Task("env.id=benchmarks.applied:JobShop-v0", -55, -55),
+    "Inventory-5": Task(_INVENTORY, 256, 265),
+    "Inventory-10": Task(f"{_INVENTORY} +env.kwargs.products=10", 512, 525),
 }
 
 

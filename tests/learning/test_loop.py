@@ -38,6 +38,20 @@ def test_samples_per_insert_is_held_within_five_percent(ratio, batch_size):
     assert counters.trained_steps / (counters.env_steps - 100) == pytest.approx(ratio, rel=0.05)
 
 
+def test_small_batches_share_a_draw_and_every_one_of_them_sets_its_priorities():
+    job = make_job(algorithm={"batch_size": 4}, replay={"samples_per_insert": 4, "learning_starts": 32})
+    loop = LearnerLoop(job, source := InlineRunners(job))
+    trainee, rated = loop.trainees[SOLE], []
+    while trainee.feed.limiter.owed < 4 * 11:
+        trainee.insert(source.receive(0, loop._weights, None))
+        trainee.agree([trainee.status()])
+    owed, trainee.feed.update_priorities = trainee.feed.limiter.owed, lambda keys, _: rated.append(len(keys))
+    while trainee.agree([trainee.status()]):
+        trainee.update(0)
+    assert rated[:2] == [4, 8 * 4]  # the first batch shows how large a batch is
+    assert sum(rated) == 4 * trainee.updates.count == owed
+
+
 def test_nothing_is_learned_during_the_warm_up():
     counters = run(make_job(env=ENDLESS, replay={"learning_starts": 64}, stop={"env_steps": 64}))[1][-1].counters
     assert (counters.env_steps, counters.updates) == (64, 0)
