@@ -1,8 +1,8 @@
 """Runs a list of compiled tasks without Python, and lets other threads help with the steps that have several.
 
 The calling thread leads, and takes every task that no helper has claimed. So a helper whose core is busy with a
-runner delays nothing, unless it is stopped in the middle of a task. The tasks of a step write to different entries,
-so the result does not depend on who ran which.
+runner delays nothing, unless it is stopped in the middle of a task. To make that rare, a helper offers its core to
+others before each task. The tasks of a step write to different entries, so the result does not depend on who ran which.
 """
 
 import ctypes
@@ -35,11 +35,11 @@ from rlpipe.engine.native.memory import Pointer
 _WORDS = 5  # of a task: its kernel, the address of its arguments, its start and stop, and the tasks in its step
 # The board that the threads share. Tickets only ever grow. Each counter has a cache line of its own.
 _CLAIMED, _RELEASED, _DONE, _SLEEPERS, _ORIGIN, _BOARD = 0, 16, 32, 48, 64, 80
-_POLLS = 60_000  # some tens of microseconds, after which a waiting thread leaves its core to others
+_POLLS = 60_000  # some tens of microseconds, after which the waiting leader leaves its core to others
 _NAP_US = 30
 _YIELDS = 2_000  # about a millisecond without a task, after which a helper sleeps
-_LEAST_CYCLES = 30_000  # a shorter task does not repay moving its data to another core
-_MOST_CYCLES = 400_000  # a longer one would keep the others waiting at the step's end
+_LEAST_CYCLES = 12_000  # a shorter task does not repay moving its data to another core
+_MOST_CYCLES = 100_000  # a longer one would keep the others waiting at the step's end
 
 Task = tuple[int, int, int, int, int]
 _Native = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)  # the call releases the GIL
