@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ class Pass:
 
     def __call__(self, columns: Columns, *numbers: float) -> bool:
         """Returns False, and does nothing, unless the lists hold dense float32 tensors that are laid out alike."""
-        if (addresses := [tensor.data_ptr() for column in columns for tensor in column]) != self._addresses:
+        if (addresses := list(map(Tensor.data_ptr, chain(*columns)))) != self._addresses:
             self._addresses, self._fits = addresses, all(map(_lie_alike, zip(*columns, strict=True)))
             if self._fits:
                 self._aim_at(columns, len(numbers))

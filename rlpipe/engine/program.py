@@ -72,6 +72,8 @@ class Program:
             return list(map(real, value)) if isinstance(value, tuple) else value
 
         places = [None if view is None or view in call.changes else self._tensor(view) for view in call.results]
+        if call.name == "randn_like" and "generator" not in call.kwargs:  # the same draws, with no copy
+            return places[0].normal_  # type: ignore[return-value, union-attr]
         kwargs = {name: real(value) for name, value in call.kwargs.items()}
         return functools.partial(_run_in_torch, functools.partial(call.op, *real(call.args), **kwargs), places)
 

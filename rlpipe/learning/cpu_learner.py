@@ -1,7 +1,6 @@
 """Updates on a CPU that replay the loss and its gradient as native code."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,11 +23,11 @@ class _Layout:
 
     metrics: list[str] = field(default_factory=list)
     fields: list[str] = field(default_factory=list)  # those of `Loss` that are given, of priorities and count
-    places: list[int | None] = field(default_factory=list)  # of each parameter's gradient, if it gets one
+    has_grad: list[bool] = field(default_factory=list)  # for each parameter
 
 
 class CpuLearner(RecordingLearner):
-    """Its `threads` share the native kernels. They sleep while they wait, so they can share cores with runners."""
+    """Its `threads` share the native kernels. They give way to other work, so they can share cores with runners."""
 
     most_shapes, eager_updates_to_replace = 8, 100
 
@@ -63,8 +62,9 @@ class CpuLearner(RecordingLearner):
         copy_(places, inputs)
         norm, total, numbers, *rest = run()
         fields, grads = dict(zip(layout.fields, rest, strict=False)), rest[len(layout.fields) :]
-        for parameter, place in zip(self._parameters, layout.places, strict=True):
-            if parameter.grad is not (grad := None if place is None else grads[place]):
+        following = iter(grads)
+        for parameter, has_grad in zip(self._parameters, layout.has_grad, strict=True):
+            if parameter.grad is not (grad := next(following) if has_grad else None):
                 parameter.grad = grad
         self._reduced = (total, norm, grads) if self._group.size == 1 else None
         return Loss(total, metrics=dict(zip(layout.metrics, numbers.tolist(), strict=True)), **fields)
@@ -73,8 +73,7 @@ class CpuLearner(RecordingLearner):
         loss = self.algorithm.loss_in_units(self.module, self.target, batch, weights)
         found = torch.autograd.grad(loss.total.view(()), self._parameters, allow_unused=True)
         pairs = [(p, grad) for p, grad in zip(self._parameters, found, strict=True) if grad is not None]
-        numbered = itertools.count()
-        layout.metrics, layout.places = list(loss.metrics), [grad if grad is None else next(numbered) for grad in found]
+        layout.metrics, layout.has_grad = list(loss.metrics), [grad is not None for grad in found]
         layout.fields = [name for name in ("priorities", "count") if getattr(loss, name) is not None]
         with torch.no_grad():
             values = [torch.as_tensor(value, dtype=torch.float32).view(()) for value in loss.metrics.values()]

@@ -164,18 +164,18 @@ class Learner:
     def _update_average(self) -> None:
         # A young run averages over its last tenth, so that the random initial weights soon drop out.
         span = min(self.algorithm.settings.average_over_updates or 1, self.updates / 10)
-        follower, layers = self._averaged
+        follower, buffers = self._averaged
         follower.move(min(1.0, _AVERAGE_EVERY / span))
-        for mean, layer in layers:  # a layer may have replaced a buffer since the last time
-            _copy_buffers(layer, mean, recurse=False)
+        for mean, layer, name in buffers:  # by name, since a layer may have replaced a buffer since the last time
+            getattr(mean, name).copy_(getattr(layer, name))
 
     @functools.cached_property
-    def _averaged(self) -> tuple[Follower, list[tuple[nn.Module, nn.Module]]]:
-        """What moves the average's parameters, and the layers with buffers. Finding them costs more than the sums."""
+    def _averaged(self) -> tuple[Follower, list[tuple[nn.Module, nn.Module, str]]]:
+        """What moves the average's parameters, and where the buffers are. Finding them costs more than the sums."""
         average = self._average or self.module
         layers = zip(average.modules(), self.module.modules(), strict=True)
-        with_buffers = [(mean, layer) for mean, layer in layers if list(layer.buffers(recurse=False))]
-        return Follower(average.parameters(), self.module.parameters()), with_buffers
+        buffers = [(mean, layer, name) for mean, layer in layers for name, _ in layer.named_buffers(recurse=False)]
+        return Follower(average.parameters(), self.module.parameters()), buffers
 
     def get_weights(self) -> Arrays:
         """For the runners."""
@@ -226,8 +226,8 @@ def _flat_weights(module: nn.Module) -> Tensor:
     return torch.cat([parameter.flatten() for parameter in module.parameters()])
 
 
-def _copy_buffers(source: nn.Module, destination: nn.Module, recurse: bool = True) -> None:
-    for copied, buffer in zip(destination.buffers(recurse), source.buffers(recurse), strict=True):
+def _copy_buffers(source: nn.Module, destination: nn.Module) -> None:
+    for copied, buffer in zip(destination.buffers(), source.buffers(), strict=True):
         copied.copy_(buffer)
 
 

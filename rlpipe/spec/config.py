@@ -291,7 +291,7 @@ class ClusterConfig(Section):
             docs/clusters.md#learners.
         num_threads_per_learner: The CPU threads of each learner. `auto` is at most 4. It counts all cores for a lone
             run whose updates are recorded on a CPU, and otherwise those that the runners leave. See
-            docs/engine.md#threads.
+            docs/engine.md#threads-and-runners.
         num_gpus_per_learner: Each learner's share of a GPU. Fractions share a device, and put no limit on its memory.
         num_gpus_per_env_runner: Each runner's share of a GPU. It must be 0 with central inference.
         rollout_fragment_length: The steps of each environment that a runner collects before it sends them, as one

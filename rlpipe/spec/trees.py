@@ -16,7 +16,7 @@ def node(kind: type[T]) -> type[T]:
     names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
     optree.register_pytree_node(
         kind,  # type: ignore[arg-type]
-        lambda value: (vars(value).values(), None),
+        lambda value: (tuple(vars(value).values()), None),
         lambda _, children: kind(**dict(zip(names, children, strict=True))),  # type: ignore[arg-type, return-value]
         namespace=_NAMESPACE,
     )
