@@ -4,7 +4,20 @@ import sys
 import pytest
 import torch
 
+from rlpipe.config import compose
+
 torch.set_num_threads(1)
+
+_PACKAGED_FILES = {}
+_make_loader = compose.make_loader
+
+
+def _make_loader_that_shares_files(config_dir, files=None, *others):
+    """Parsing conf/ takes a tenth of a second, so this process does it once. A test's own folder is read anew."""
+    return _make_loader(config_dir, _PACKAGED_FILES if config_dir is None else files, *others)
+
+
+compose.make_loader = _make_loader_that_shares_files
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -18,15 +18,14 @@ IMPALA = ["algorithm=impala", *A2C[1:]]
 DPG = ["algorithm=apex_dpg", "network.hidden=[32,32]", "algorithm.lr=3e-3", "replay.samples_per_insert=8"]
 AGENT57 = ["algorithm=agent57", *R2D2[1:], "algorithm.curious_gamma=0.5"]
 APEX, R2D2 = ([*settings, "algorithm.target_update_every=20"] for settings in (APEX, R2D2))
-CASES = [(APEX, 1), (R2D2, 0.02), (R2D2, 100), (AGENT57, 0.02), (PPO, 100), (A2C, 0.02), (IMPALA, 100)]
-IDS = [
-    "apex",
-    "r2d2-small-rewards",
-    "r2d2-large-rewards",
-    "agent57",
-    "ppo-large-rewards",
-    "a2c-small-rewards",
-    "impala",
+CASES = [
+    pytest.param(APEX, 1, id="apex"),
+    pytest.param(R2D2, 0.02, id="r2d2-small-rewards", marks=pytest.mark.slow),  # Agent57 extends R2D2
+    pytest.param(R2D2, 100, id="r2d2-large-rewards"),
+    pytest.param(AGENT57, 0.02, id="agent57"),
+    pytest.param(PPO, 100, id="ppo-large-rewards"),
+    pytest.param(A2C, 0.02, id="a2c-small-rewards"),
+    pytest.param(IMPALA, 100, id="impala"),
 ]
 
 
@@ -49,7 +48,7 @@ def play(policy, env, seed=0, steps=4):
     return values, total
 
 
-@pytest.mark.parametrize(("algorithm", "reward"), CASES, ids=IDS)
+@pytest.mark.parametrize(("algorithm", "reward"), CASES)
 def test_values_before_a_termination(algorithm, reward):
     # One step, since longer windows would average in the exploring actions.
     window = [] if algorithm in (PPO, A2C, IMPALA) else ["algorithm.n_step=1"]
@@ -58,7 +57,7 @@ def test_values_before_a_termination(algorithm, reward):
     assert values == pytest.approx([2.44 * reward, 1.8 * reward, reward], rel=0.05)
 
 
-@pytest.mark.parametrize(("algorithm", "reward"), CASES, ids=IDS)
+@pytest.mark.parametrize(("algorithm", "reward"), CASES)
 def test_a_time_limit_leaves_the_value_whole(algorithm, reward):
     # 1 / (1 - 0.8). Taking the limit for a termination would give 1 / (1 - 0.64) = 2.8.
     values, _ = play(*learn(algorithm, "Endless-v0", reward))

@@ -25,7 +25,14 @@ R2D2 = R2D2_SETTINGS | {"epsilon_base": 0.4}
 AGENT57 = R2D2 | {"_target_": "rlpipe.algorithms.agent57.Agent57", "num_policies": 3, "curiosity": 0.8}
 AGENT57 |= {"curious_gamma": 0.875, "bonus_scale": 0.5, "bandit_window": 10, "bandit_epsilon": 0.5}
 ALGORITHMS = {"apex_dqn": {}, "r2d2": R2D2, "agent57": AGENT57, "ppo": PPO | {"core": "gru", "core_size": 8}}
-each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS.values(), ids=ALGORITHMS)
+# Agent57 extends R2D2, so its cases run R2D2's code too.
+each_algorithm = pytest.mark.parametrize(
+    "algorithm",
+    [
+        pytest.param(settings, id=name, marks=[pytest.mark.slow] * (name == "r2d2"))
+        for name, settings in ALGORITHMS.items()
+    ],
+)
 POLICIES = {"pupil": 2, "teacher": 1}  # and their agents
 QUICK = ["env=pettingzoo", "algorithm.gamma=0", "algorithm.lr=1e-2", "cluster.num_envs_per_env_runner=12"]
 QUICK += ["cluster.rollout_fragment_length=8", "stop.env_steps=3000"]

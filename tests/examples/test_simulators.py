@@ -23,7 +23,7 @@ def train(monkeypatch):
 
 @pytest.mark.parametrize(("example", "shortest", "longest"), [("pucks.py", 1, 50), ("hunt.py", 20, 20)])
 def test_the_example_runs(train, example, shortest, longest):
-    result = train(example, "stop.env_steps=1", "algorithm.num_epochs=1")
+    result = train(example, "stop.env_steps=1", "algorithm.num_epochs=1", "evaluation.episodes=2")
     assert (
         shortest <= result.metrics["evaluation/episode_len_mean"] <= longest and result.metrics["num_updates_lifetime"]
     )

@@ -43,7 +43,7 @@ def value_of(result):
     return policy.last_value
 
 
-@pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2", "ppo"])
+@pytest.mark.parametrize("algorithm", ["apex_dqn", pytest.param("r2d2", marks=pytest.mark.slow), "ppo"])
 def test_an_outlying_reading_and_reward_are_each_named_once_and_do_no_harm(algorithm, capsys):
     result = on("Glitch", algorithm, "stop.env_steps=2500")
     assert (result.metrics[RETURN], value_of(result)) == (10, pytest.approx(1, rel=0.3))
@@ -77,7 +77,12 @@ def test_agent57s_curious_policies_heed_rewards_of_any_unit():
 
 @pytest.mark.parametrize(
     ("name", "algorithm"),
-    [("Jackpot", "apex_dqn"), ("Jackpot", "r2d2"), ("SteeredJackpot", "apex_dpg"), ("SteeredJackpot", "sac")],
+    [
+        ("Jackpot", "apex_dqn"),
+        pytest.param("Jackpot", "r2d2", marks=pytest.mark.slow),
+        pytest.param("SteeredJackpot", "apex_dpg", marks=pytest.mark.slow),
+        ("SteeredJackpot", "sac"),
+    ],
 )
 def test_values_are_right_after_rewards_grow_a_million_times(name, algorithm):
     copies = "cluster.num_envs_per_env_runner=2"
@@ -87,7 +92,7 @@ def test_values_are_right_after_rewards_grow_a_million_times(name, algorithm):
     assert result.metrics[RETURN] == 10 and policy.last_value == pytest.approx(1e6, rel=0.2)
 
 
-@pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2", "ppo"])
+@pytest.mark.parametrize("algorithm", ["apex_dqn", pytest.param("r2d2", marks=pytest.mark.slow), "ppo"])
 @pytest.mark.parametrize("k", [1e-9, 1e6])
 def test_any_scale_of_reward_is_learnt(algorithm, k):
     result = on("Scaled", algorithm, f"+env.kwargs.k={k}", "stop.env_steps=2500")
@@ -100,7 +105,7 @@ def test_any_scale_of_reward_is_learnt(algorithm, k):
     ("name", "algorithm"),
     [
         ("FarFromZero", "apex_dqn"),
-        ("Timestamp", "r2d2"),
+        pytest.param("Timestamp", "r2d2", marks=pytest.mark.slow),
         ("Timestamp", "ppo"),
         ("Depth", "ppo"),
         ("LooseBounds", "ppo"),

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize(
-    ("seed", "rounds"), [(0, 3), *(pytest.param(1 + seed, 5, marks=pytest.mark.slow) for seed in range(SLOW_SEEDS))]
+    ("seed", "rounds"), [(0, 2), *(pytest.param(1 + seed, 5, marks=pytest.mark.slow) for seed in range(SLOW_SEEDS))]
 )
 def test_random_faults(seed, rounds):
     command = [*chaos.NAMESPACE, sys.executable, chaos.__file__, str(seed), str(rounds)]

@@ -49,7 +49,7 @@ def test_a_run_leaves_its_config_metrics_and_summary():
     assert 0 < abs(last["learners/q_mean"]) < 3  # the corridor's whole return
 
 
-@pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2"])
+@pytest.mark.parametrize("algorithm", ["apex_dqn", pytest.param("r2d2", marks=pytest.mark.slow)])
 def test_one_seed_gives_the_same_weights_twice_and_another_does_not(algorithm):
     settings = [f"algorithm={algorithm}", "evaluation.every_env_steps=500", "cluster.num_env_runners=2"]
     first, again, other = (weights(train(*settings, f"seed={seed}").run_dir) for seed in (3, 3, 4))

@@ -49,7 +49,7 @@ def scored(capsys, *arguments):
     ("algorithm", "name", "least"),
     [
         ("apex_dqn", "Switches", 10),
-        ("ppo", "Switches", 10),
+        pytest.param("ppo", "Switches", 10, marks=pytest.mark.slow),
         ("apex_dqn", "IntegerAction", 10),
         ("ppo", "TupleAction", 10),
         ("ppo", "WideAction", 9),

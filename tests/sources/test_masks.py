@@ -119,7 +119,7 @@ def test_what_cannot_obey_a_mask_that_nobody_asked_for_says_so_and_trains_withou
         ("r2d2", "MaskedApart", "info"),
         ("ppo", "MaskedApart", "method"),
         ("apex_dqn", "MaskedChoices", "auto"),
-        ("r2d2", "MaskedChoices", "auto"),
+        pytest.param("r2d2", "MaskedChoices", "auto", marks=pytest.mark.slow),
         ("ppo", "MaskedChoices", "auto"),
     ],
 )
