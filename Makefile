@@ -3,7 +3,14 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 CAN_TRAIN := .venv/can-train
 
-.PHONY: install train test test-gpu test-slow lint docs bench gpu-wheels
+# `make install WITH_UV=1` is much quicker. pip is the default, because uv does not read pip's settings, such as a mirror.
+ifdef WITH_UV
+INSTALL := $(BIN)/pip install --quiet uv==0.13.8 && $(BIN)/uv pip install --python $(BIN)/python
+else
+INSTALL := $(BIN)/pip install --no-compile
+endif
+
+.PHONY: install train test test-gpu test-slow check-release lint docs bench gpu-wheels
 
 install: $(INSTALLED)
 
@@ -12,7 +19,7 @@ $(INSTALLED): EXTRAS := dev,minari,minatar,minigrid,mujoco,onnx,pettingzoo,dashb
 
 $(CAN_TRAIN) $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	$(INSTALL) --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	# On all cores, unlike pip. Under PYTHONDONTWRITEBYTECODE, every process would otherwise compile torch anew.
 	-$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing|examples)/' .venv/lib rlpipe
 	touch $(CAN_TRAIN) $@
@@ -21,8 +28,9 @@ $(CAN_TRAIN) $(INSTALLED): pyproject.toml constraints.txt
 train: $(CAN_TRAIN)
 	$(BIN)/rlpipe $(ARGS)
 
+# Many tests wait for a process or a timer, so it takes three at a time to keep two cores busy.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 # The tests that need a GPU, on a simulated one. `make test` runs them too, as one test.
 test-gpu: $(INSTALLED)
@@ -31,6 +39,10 @@ test-gpu: $(INSTALLED)
 # Faults, several nodes and outside tools: about an hour on two cores.
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
+
+# Hours. make check-release ARGS=--status runs nothing, and ARGS=soak runs one part.
+check-release: $(INSTALLED)
+	$(BIN)/python .ci/release.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -19,6 +19,7 @@ from common import ROOT, load, read_rows, replace_table, save
 from old_run import old_run
 
 _SAMPLED = "num_env_steps_sampled_lifetime"
+_MOST_GROWTH, _SOLVED = 0.1, 475  # a soak fails if its memory grows by more, or its best return on CartPole is lower
 
 
 class Run:
@@ -75,12 +76,19 @@ def soak(minutes: float = 20) -> dict[str, Any]:
     quarter, row = len(memory) // 4, run.row()
     first, last = statistics.median(memory[:quarter]), statistics.median(memory[-quarter:])
     counts = ", ".join(f"{kills.count(role)} of the {role}" for role in sorted(set(kills))).replace("_", " ")
-    return {
+    result = {
         "what": f"Soak: {minutes:g} minutes of training, with SIGKILLs: {counts}",
         "found": f"Memory went from {first / 1e6:,.0f} to {last / 1e6:,.0f} MB ({last / first - 1:+.1%}; medians of "
         f"the first and last quarter). {row[_SAMPLED]:,} env steps, best evaluation "
         f"{row['evaluation/best_return_mean']:.0f}",
     }
+    # Kills wait until all workers are up, so few kills mean that a worker was not replaced.
+    if len(kills) < minutes / 2 or last / first - 1 > _MOST_GROWTH or row["evaluation/best_return_mean"] < _SOLVED:
+        raise SystemExit(
+            f"the soak failed. {result['what']}. {result['found']}.\n"
+            f"It needs {minutes / 2:g} kills, at most {_MOST_GROWTH:.0%} more memory, and a return of {_SOLVED}."
+        )
+    return result
 
 
 def runners(count: int = 31) -> dict[str, Any]:
@@ -137,9 +145,15 @@ MEASUREMENTS = {"soak": soak, "saving": saving, "runners": runners, "old_run": o
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=" ".join(MEASUREMENTS))
-    for name in parser.parse_args().names:
-        save(f"endurance_{name}", result := MEASUREMENTS[name]())
-        print(result, flush=True)
-    results = [result for name in MEASUREMENTS if (result := load(f"endurance_{name}"))]
-    rows = [[result["what"], result["found"], result["machine"]] for result in results]
-    replace_table("faults.md", "endurance", [["Measurement", "Result", "Machine"], *rows])
+    parser.add_argument(
+        "--no-save", action="store_true", help="leave benchmarks/results/ and docs/faults.md as they are"
+    )
+    args = parser.parse_args()
+    for name in args.names:
+        print(result := MEASUREMENTS[name](), flush=True)
+        if not args.no_save:
+            save(f"endurance_{name}", result)
+    if not args.no_save:
+        results = [result for name in MEASUREMENTS if (result := load(f"endurance_{name}"))]
+        rows = [[result["what"], result["found"], result["machine"]] for result in results]
+        replace_table("faults.md", "endurance", [["Measurement", "Result", "Machine"], *rows])
