@@ -3,6 +3,7 @@ prioritized: true
 capacity: auto # 200,000 steps, or what fits a quarter of the memory
 learning_starts: 2_000
 samples_per_insert: 4
+runners_wait: true # for the learner to reach that ratio; with false, it is only an upper limit
 alpha: 0.6
 beta: 0.4
 compress_frames: true

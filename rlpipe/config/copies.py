@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Warn = Callable[[str], None]
 _Sizes = dict[tuple[str, str], Any]  # by a config's section and key
 
-_SLOW_STEP_S, _MOST_CPU_SHARE = 0.02, 0.25  # of a step that is worth a thread
+SLOW_STEP_S, _MOST_CPU_SHARE = 0.02, 0.25  # of a step that is worth a thread
 _LONGEST_FRAGMENT_S = 10.0
 _FEWEST_COPIES, _SHORTEST_FRAGMENT = 4, 8
 _PATIENCE = 5  # times the longest call that a healthy worker makes
@@ -36,7 +36,7 @@ _AS_SHIPPED: _Sizes = {
 
 
 def waits(found: "Findings") -> bool:
-    return found.step_s > _SLOW_STEP_S and found.step_cpu_s < _MOST_CPU_SHARE * found.step_s
+    return found.step_s > SLOW_STEP_S and found.step_cpu_s < _MOST_CPU_SHARE * found.step_s
 
 
 def fit_sizes(values: dict[str, Any], config: Experiment, found: "Findings", warn: Warn) -> None:
@@ -49,20 +49,20 @@ def fit_sizes(values: dict[str, Any], config: Experiment, found: "Findings", war
         if cluster.num_env_runners * copies + evaluating > room:
             evaluating = min(evaluating, max(1, room // 4))
             copies = min(copies, max(1, (room - evaluating) // max(1, cluster.num_env_runners)))
-    if found.step_s > _SLOW_STEP_S:
+    if found.step_s > SLOW_STEP_S:
         steps = int(_LONGEST_FRAGMENT_S / found.step_s)  # one after the other
         if not side_by_side:
             copies = min(copies, max(_FEWEST_COPIES, steps // length))
         length = min(length, max(_SHORTEST_FRAGMENT, steps // (1 if side_by_side else copies)))
     longest_call_s = found.step_s * (length if side_by_side else max(length * copies, evaluating))
-    timeout_s = math.ceil(_PATIENCE * longest_call_s) if found.step_s > _SLOW_STEP_S else 0
+    timeout_s = math.ceil(_PATIENCE * longest_call_s) if found.step_s > SLOW_STEP_S else 0
     fitted: _Sizes = {
         ("cluster", "num_envs_per_env_runner"): copies,
         ("cluster", "rollout_fragment_length"): length,
         ("cluster", "timeout_s"): max(cluster.timeout_s, timeout_s),
         ("evaluation", "max_copies"): evaluating if evaluating < asked_for else config.evaluation.max_copies,
     }
-    if listed := _changed(values, config, fitted):
+    if listed := change(values, config, fitted):
         weight = f" and {found.bytes_per_copy / 1e9:.2g} GB a copy" if found.bytes_per_copy else ""
         warn(
             f"{config.env.name} takes {found.step_s:.2g} s a step{weight}, so this run uses {listed}. "
@@ -91,7 +91,7 @@ def fit_to_many(values: dict[str, Any], config: Experiment, found: "Findings", w
         most = min(config.replay.capacity, config.stop.env_steps or math.inf) // 2
         fitted["replay", "learning_starts"] = int(max(config.replay.learning_starts, min(warm_up, most)))
     untouched = {key: value for key, value in fitted.items() if _value(config, key) == _AS_SHIPPED[key]}
-    if listed := _changed(values, config, untouched):
+    if listed := change(values, config, untouched):
         warn(f"with {copies:,} copies in a batch, this run uses {listed}. cluster.fit_to_env=false turns that off")
 
 
@@ -118,7 +118,7 @@ def keep_to_limit(values: dict[str, Any], config: Experiment, found: "Findings",
         fitted["cluster", "runtime"] = "inline"
     if runners < min(cluster.num_learners, cluster.num_env_runners):
         raise ConfigError(f"env.max_copies={limit} leaves a learner without a runner.\nLower cluster.num_learners.")
-    if listed := _changed(values, config, fitted):
+    if listed := change(values, config, fitted):
         warn(f"to keep to env.max_copies={limit}, this run uses {listed}")
 
 
@@ -135,7 +135,7 @@ def _value(config: Experiment, key: tuple[str, str]) -> Any:
     return getattr(getattr(config, key[0]), key[1])
 
 
-def _changed(values: dict[str, Any], config: Experiment, fitted: _Sizes) -> str:
+def change(values: dict[str, Any], config: Experiment, fitted: _Sizes) -> str:
     """Put these into `values`, and list those that are new as overrides."""
     changes = {key: value for key, value in fitted.items() if value != _value(config, key)}
     for (section, name), value in changes.items():

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rlpipe.config import copies, games
+from rlpipe.config import copies, few_steps, games
+from rlpipe.config.compose import Choices
 from rlpipe.spec.config import EnvConfig, Experiment, parse
 from rlpipe.spec.errors import ConfigError, suggest
 from rlpipe.spec.lineup import difference_of, with_critic_only
@@ -59,7 +60,9 @@ def settle_for_code(
         values["env"]["global_state"] = bool(first_config and first_config["env"].get("global_state"))
 
 
-def fit_to_env(values: dict[str, Any], auto: list[str], warn: Warn, resumes: bool, sizes: bool) -> "Findings":
+def fit_to_env(
+    values: dict[str, Any], auto: list[str], choices: Choices, warn: Warn, resumes: bool, sizes: bool
+) -> "Findings":
     """Try the environment out, and settle in `values` what depends on it. Returns what was found."""
     from rlpipe.acting.check import check, describe
     from rlpipe.algorithms.base import algorithm_class
@@ -99,7 +102,7 @@ def fit_to_env(values: dict[str, Any], auto: list[str], warn: Warn, resumes: boo
     if may_drop_state and env.get("global_state") and not _has_use_for_state(parse(Experiment, values), found.specs):
         env["global_state"] = False
         found.specs = describe(parse(EnvConfig, env, "env")).specs
-    _fit_copies(values, auto, found, warn, sizes, resumes)
+    _fit_copies(values, auto, choices, found, warn, sizes, resumes)
     if kind.workers and (env.get("max_copies") == 1 or found.own_count or not found.is_dense):
         raise ConfigError(
             f"{kind.__name__} needs to make its own number of copies of {config.env.name}, which reset at the next "
@@ -152,7 +155,7 @@ def _tell_of(found: "Findings", config: Experiment, resumes: bool, warn: Warn) -
 
 
 def _fit_copies(
-    values: dict[str, Any], auto: list[str], found: "Findings", warn: Warn, sizes: bool, resumes: bool
+    values: dict[str, Any], auto: list[str], choices: Choices, found: "Findings", warn: Warn, sizes: bool, resumes: bool
 ) -> None:
     env, cluster, name = values["env"], values["cluster"], parse(EnvConfig, values["env"], "env").name
     if found.is_batched and (count := found.own_count or env.get("kwargs", {}).get("num_envs")):
@@ -175,6 +178,7 @@ def _fit_copies(
         if not resumes and env["kind"] != "atari":  # whose episodes are too dear to play more of
             copies.fit_to_many(values, parse(Experiment, values), found, warn)
         if sizes:
+            few_steps.fit_to_slow(values, parse(Experiment, values), found, choices, warn)
             copies.fit_sizes(values, parse(Experiment, values), found, warn)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.compat import machine
-from rlpipe.config import budget, environment, games, room
+from rlpipe.config import budget, environment, few_steps, games, room
 from rlpipe.config.callbacks import check_callbacks
 from rlpipe.config.compose import Choices
 from rlpipe.config.own_code import bring_along, check_travels
@@ -136,6 +136,7 @@ def _checked(
     # A schedule stays as it was written, and a mapping may hold a `Given`.
     as_written = {key: value for key, value in values["algorithm"].items() if isinstance(value, list | dict)}
     values["algorithm"] |= settings.model_dump(mode="json") | as_written
+    few_steps.follow_recipe(values, choices)
     if kind.workers and transport_url:
         raise ConfigError(f"{kind.__name__} moves its own experience, and cannot use Redis.\nUse transport=ray.")
     if kind.workers and config.cluster.inference == "central":
@@ -143,7 +144,9 @@ def _checked(
     if on_this_machine:
         room.check_gpus(config.cluster, warn)
     with in_work_dir(config.work_dir), watching(config.cluster.timeout_s):
-        found = environment.fit_to_env(values, auto, warn, resumes=resumes_in is not None, sizes=on_this_machine)
+        found = environment.fit_to_env(
+            values, auto, choices, warn, resumes=resumes_in is not None, sizes=on_this_machine
+        )
         specs, lineup = found.specs, found.lineup
         if resumes_in:
             budget.follow_new_budget(values, config)
@@ -229,7 +232,8 @@ def _shares_cores_well(algorithm: "BaseAlgorithm", module: Any, config: Experime
 
     cluster = config.cluster
     is_local = not (cluster.address or cluster.num_gpus_per_learner or cluster.num_inference_servers)
-    return is_local and can_record(algorithm, module, config, "cpu")
+    # A learner that never makes the runners wait would take its further threads' time from them.
+    return is_local and config.replay.runners_wait and can_record(algorithm, module, config, "cpu")
 
 
 def _take_password(values: dict[str, Any]) -> str | None:

@@ -61,6 +61,7 @@ class LearnerLoop:
         self._started: float | None = None
         self._received = self._trained = 0  # by this learner
         self._intake = 0  # fragments to look for before the next update, when no ratio is held
+        self._fragments_first = not config.replay.runners_wait and config.cluster.runtime == "ray"
         self._published: Weights | None = None
         self.calls = ""  # to the environments, all so far
         self.pool: Pool = ()  # of self-play
@@ -86,7 +87,7 @@ class LearnerLoop:
                 break
             if ready and not intake:
                 self._trained += ready.update(counters.env_steps)
-                self._intake = ready.feed.runs_free * max(1, self._source.num_healthy)
+                self._intake = (ready.feed.runs_free or self._fragments_first) * max(1, self._source.num_healthy)
             elif stop.env_steps is not None and counters.kept_steps >= stop.env_steps:
                 stop_reason = "env_steps"
                 break

@@ -247,6 +247,9 @@ class ReplayConfig(ScheduledSection):
             docs/configuration.md#short-runs.
         samples_per_insert: The steps that are trained on for each env step after `replay.learning_starts`, not counting
             burn-in. The faster of the learner and the runners waits to keep this ratio. `null` lets both run freely.
+        runners_wait: Whether the runners wait for the learner to reach `replay.samples_per_insert`. With false, that
+            ratio is only an upper limit, and the learner trains while no fragment is ready. An inline run always holds
+            the ratio. See docs/environments.md#slow-and-heavy-simulators.
         alpha: The exponent of the priorities. With 0, all steps are equally likely to be drawn.
         beta: The exponent of the importance weights. With 1, they correct in full for drawing by priority.
         compress_frames: Whether Atari frames are stored under LZ4. The check before a run expects 40% of a frame's
@@ -267,6 +270,7 @@ class ReplayConfig(ScheduledSection):
     capacity: Count
     learning_starts: Count
     samples_per_insert: Positive | None
+    runners_wait: bool = True
     alpha: Fraction
     beta: Fraction
     compress_frames: bool = True
@@ -308,8 +312,8 @@ class ClusterConfig(Section):
             your own must opt in. See docs/extending.md#recording.
         max_restarts: How many times in a row a worker or the whole trial may die and be replaced before the run fails.
             See docs/faults.md#faults.
-        fit_to_env: Whether rlpipe may adjust the number of copies, the fragments, the timeout and the evaluations to a
-            slow, heavy or batched simulator. A warning lists what it changed. See
+        fit_to_env: Whether rlpipe may adjust the number of copies, the fragments, the timeout, the replay ratio and the
+            evaluations to a slow, heavy or batched simulator. A warning lists what it changed. See
             docs/environments.md#slow-and-heavy-simulators.
         address: The `HOST:PORT` of an existing Ray cluster's head. `auto` takes `RAY_ADDRESS`, or finds the cluster
             that this machine belongs to. `null` starts a private Ray on this machine.

@@ -126,3 +126,26 @@ def test_a_replay_file_that_goes_while_a_run_resumes_costs_only_the_replay(tmp_p
     progress = loop.advance(np.inf)
     assert (loop.trainees[SOLE].feed.buffer.storage.num_added, progress.counters.updates) == (0, saved.counters.updates)
     assert "waits for it to refill" in str(progress.tally.warnings)
+
+
+class Late(InlineRunners):
+    """Has a fragment ready only at every `period`th look."""
+
+    looks = 0
+
+    def receive(self, *arguments):
+        self.looks += 1
+        return None if self.looks % self.period else super().receive(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "period", "updates"), [("ray", 1, 8), ("ray", 3, 22), ("ray", 50, 71), ("inline", 1, 80)]
+)
+def test_a_learner_that_runners_do_not_wait_for_trains_in_its_spare_time_up_to_the_ratio(runtime, period, updates):
+    replay = {"samples_per_insert": 10, "runners_wait": False}  # each of 8 fragments after the warm-up earns 10 updates
+    job = make_job(
+        env=ENDLESS, replay=replay, cluster={"runtime": runtime, "cpu_graphs": False}, stop={"env_steps": 96}
+    )
+    source = Late(job)
+    source.period = period
+    assert LearnerLoop(job, source).advance(np.inf).counters.updates == updates
