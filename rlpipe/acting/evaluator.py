@@ -106,7 +106,8 @@ class Evaluator:
         rng: np.random.Generator,
         observers: Sequence[Observer] = (),
     ) -> Generator[None, None, Scores]:
-        source, players = self.source, [self._networks.player(self.source, rng), *opponents]
+        ours: Player = (RandomPlayer if request.at_random else self._networks.player)(self.source, rng)
+        source, players = self.source, [ours, *opponents]
         if self._env.self_play and all(isinstance(player, NetworkPlayer) for player in players):
             for player in players:  # or two greedy players would play the same game each time
                 player.opener = RandomPlayer(source, rng)  # type: ignore[attr-defined]

@@ -5,15 +5,21 @@ import statistics
 from collections import Counter, deque
 from collections.abc import Iterator
 
+from rlpipe.runtime.decisions import Decision
 from rlpipe.spec import metrics
 from rlpipe.spec.config import Experiment
-from rlpipe.spec.reports import Counters, Evaluation, Progress
+from rlpipe.spec.job import Stream, derive_seed
+from rlpipe.spec.reports import Counters, Evaluation, EvaluationRequest, Progress, Score, Snapshot
 from rlpipe.spec.results import failure_warning
 
 _FEWEST_STEPS = 10_000  # a shorter run is a trial of the set-up, and is not meant to learn
 _EVALUATIONS_IN_A_ROW = 10  # before a sign is told while the run goes on
 _FEWEST_EPISODES = 20
 _COLLAPSED = 0.99
+
+_FEWEST_STEPS_FOR_UPDATES, _FEWEST_STEPS_FOR_SCORE = 1_000, 2_000  # of a run whose end is reviewed
+_FEWEST_SECONDS = 10  # of a run with a time limit, which is then reviewed however few its steps
+_HARDLY_ANY_UPDATES, _FEW_UPDATES = 20, 1_000
 
 
 class Diagnosis:
@@ -29,13 +35,19 @@ class Diagnosis:
         self._streaks: Counter[str] = Counter()
         self._told: set[str] = set()
 
-    def recall(self, returns: list[float]) -> None:
-        """Take in returns from before a resume, when the policy may not yet have solved the task."""
+    def recall(self, returns: list[float], is_start: bool = False) -> None:
+        """Take in returns from before a resume, when the policy may not yet have solved the task.
+
+        With `is_start`, they are the means of the run's first reports.
+        """
         self._note_returns(returns)
+        if is_start and not self._is_new:
+            self._first = returns[:1]
 
     def add_progress(self, progress: Progress) -> None:
         returns = progress.tally.returns
-        self._first += returns[: _FEWEST_EPISODES * self._is_new - len(self._first)]
+        if self._is_new:
+            self._first += returns[: _FEWEST_EPISODES - len(self._first)]
         self._recent.extend(returns)
         self._note_returns(returns)
         sums = progress.tally.sums
@@ -62,6 +74,71 @@ class Diagnosis:
             self._told.add("failures")
             lines.append(f"{failure_warning(evaluation)}; see {metrics.EVAL_FAILED}")
         return lines
+
+    def review(self, last: Snapshot, scores: metrics.Row) -> Decision[list[str]]:
+        """The signs that only the end of a run's budget shows. Where its score is in doubt, a random policy plays."""
+        config, counters = self._config, last.counters
+        steps = min(counters.env_steps, config.stop.env_steps or math.inf)
+        if config.stop.time_s and counters.time_s >= _FEWEST_SECONDS:
+            steps = math.inf
+        if steps >= _FEWEST_STEPS_FOR_UPDATES and counters.updates < _HARDLY_ANY_UPDATES:
+            return [self._too_few_updates(counters)]
+        is_explained = self._told & {"cut", "no reward", "greedy"}
+        if steps < _FEWEST_STEPS_FOR_SCORE or is_explained or not self._scores_returns or not scores:
+            return []
+        mean, low, high, episodes = (scores[name] or 0 for name in metrics.SCORES)
+        score = Score(mean, low, high, int(episodes))
+        lags = bool(config.evaluation.env) and self._is_far_below_training(score.high)
+        if not lags and score.low > max(self._first, default=math.inf):
+            return []
+        seed, policy = derive_seed(config.seed, Stream.SCORING), Snapshot(counters, last.weights)
+        chance = yield EvaluationRequest(policy, seed, score.episodes, at_random=True)
+        if not chance or chance.failures:
+            return []
+        return list(self._signs_beside_chance(score, chance, counters, lags))
+
+    def _signs_beside_chance(self, score: Score, chance: Evaluation, counters: Counters, lags: bool) -> Iterator[str]:
+        """`lags` says that the score is a held-out one, and far below the returns of training."""
+        gain, spread = score.mean - chance.mean, statistics.pstdev(chance.returns)
+        noise = math.hypot((score.high - score.low) / 2, 2 * spread / math.sqrt(len(chance.returns)))  # of the gain
+        if lags:
+            training = statistics.fmean(self._recent)
+            # Held-out tasks may just be harder, and then a random policy scores less on them too.
+            if gain <= max(noise, (training - statistics.fmean(self._first or [training])) / 2):
+                yield (
+                    f"the held-out score is {score.mean:.4g}, far below the {training:.4g} of training, and a random "
+                    f"policy has {chance.mean:.4g} there. The policy may have overfitted: train on more varied "
+                    "episodes, or check that evaluation.env changes only what you meant it to"
+                )
+        elif gain <= 0 or gain <= noise <= spread:  # with more noise than that, a real gain could go unseen
+            compared = f"its score is {score.mean:.4g}, and a random policy's is {chance.mean:.4g}"
+            if counters.updates < _FEW_UPDATES:
+                yield self._too_few_updates(counters, f": {compared}")
+            else:
+                yield f"the run has not clearly beaten random play: {compared}. See docs/not_learning.md"
+
+    def _too_few_updates(self, counters: Counters, evidence: str = "") -> str:
+        replay, cure = self._config.replay, "a smaller algorithm.batch_size"
+        if replay.enabled:
+            is_warm = counters.kept_steps > 2 * replay.learning_starts
+            cure = "a higher replay.samples_per_insert" if is_warm else "a lower replay.learning_starts"
+            cure += ", as in experiment=few_steps"
+        return (
+            f"the run made only {counters.updates:,} updates in {counters.env_steps:,} env steps, too few to have "
+            f"learnt much{evidence}. Try a larger budget, or {cure}"
+        )
+
+    @property
+    def _scores_returns(self) -> bool:
+        """Whether the best policy is the one with the highest return, in episodes like those of training."""
+        evaluation = self._config.evaluation  # a run with rivals trains against other opponents than it is scored on
+        return (evaluation.metric, evaluation.mode) == ("return", "max") and not self._config.env.has_rivals
+
+    def _is_far_below_training(self, score: float) -> bool:
+        if len(self._recent) < _FEWEST_EPISODES:
+            return False
+        training = statistics.fmean(self._recent)
+        return score < training - max(statistics.pstdev(self._recent), abs(training) / 4)
 
     def _note_returns(self, returns: list[float]) -> None:
         for value in returns:
@@ -94,14 +171,10 @@ class Diagnosis:
                 ),
             )
             return
-        if len(self._recent) < _FEWEST_EPISODES or config.env.has_rivals:  # such a run trains against other opponents
+        if len(self._recent) < _FEWEST_EPISODES or not self._scores_returns:
             return
-        if (config.evaluation.metric, config.evaluation.mode) != ("return", "max"):  # `best` need not be the highest
-            return
-        training, spread = statistics.fmean(self._recent), statistics.pstdev(self._recent)
-        if not (config.evaluation.env or config.evaluation.stochastic) and best < training - max(
-            spread, abs(training) / 4
-        ):
+        if not (config.evaluation.env or config.evaluation.stochastic) and self._is_far_below_training(best):
+            training = statistics.fmean(self._recent)
             cure = "evaluation.stochastic=true" if is_on_policy else "evaluation.epsilon=0.05, or algorithm=r2d2"
             yield (
                 "greedy",

@@ -35,6 +35,7 @@ _EVALUATION_AFTER_INTERRUPT_S = 5.0
 _MOST_WARNINGS = 100
 _RECALLED_ROWS = 50  # of the history, on resume
 _FIRST_SAVE_S = 2.0
+_OUT_OF_BUDGET = ("finished", "stop.env_steps"), ("finished", "stop.time_s")
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,8 @@ class Trial:
             if record.get("ranked_anew"):
                 break
         first_rows = self._folder.first_rows("metrics", _RECALLED_ROWS)
-        self._diagnosis.recall([row[metrics.RETURN] for row in first_rows if row.get(metrics.RETURN) is not None])
+        means = [row[metrics.RETURN] for row in first_rows if row.get(metrics.RETURN) is not None]
+        self._diagnosis.recall(means, is_start=True)
         if records and best.has_same_metric:
             self._evaluated = records[0].get("env_steps", -1), records[0].get("updates", -1)
 
@@ -308,7 +310,10 @@ class Trial:
     def _conclude(self, last: Snapshot | None) -> Decision[None]:
         if last:
             yield from self._evaluate(last)
-        self._reporter.add_gauges((yield from self._jury.score(self._reporter.counters.env_steps)))
+        scores = yield from self._jury.score(self._reporter.counters.env_steps)
+        self._reporter.add_gauges(scores)
+        if self._ending in _OUT_OF_BUDGET and self._last_state:
+            self._warnings += yield from self._diagnosis.review(self._last_state, scores)
 
     def _evaluate(self, snapshot: Snapshot) -> Decision[None]:
         if ruling := (yield from self._jury.assess(snapshot)):

@@ -75,6 +75,7 @@ class EvaluationRequest:
     seed: int
     episodes: int
     side: tuple[str, ...] = ()  # the policies whose teams are scored; by default, all
+    at_random: bool = False  # a random player takes the policies' place
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,20 @@
+import re
+
 import numpy as np
 import pytest
 from builders import make_experiment
+from running import train
 
+from rlpipe.runtime.decisions import Decisions
 from rlpipe.runtime.diagnosis import Diagnosis
-from rlpipe.spec.metrics import Tally
-from rlpipe.spec.reports import Counters, Evaluation, Progress
+from rlpipe.spec.metrics import SCORES, Tally
+from rlpipe.spec.reports import Counters, Evaluation, Progress, Snapshot
 
 CHANCE, LEARNT = np.linspace(10, 30, 20).tolist(), np.linspace(100, 500, 100).tolist()
 
 
-def diagnosis_after(*returns):
-    diagnosis = Diagnosis(make_experiment(), is_new=True)
+def diagnosis_after(*returns, **settings):
+    diagnosis = Diagnosis(make_experiment(**settings), is_new=True)
     for these in returns:
         diagnosis.add_progress(Progress(Counters(), Tally(returns=these), {}))
     return diagnosis
@@ -37,3 +41,49 @@ def test_while_a_run_goes_on_a_sign_is_told_once_it_has_lasted_and_once_only():
     diagnosis, evaluation = diagnosis_after([0.0] * 50), Evaluation([0.0], [1])
     told = [len(diagnosis.warnings(evaluation, 0, Counters(env_steps=10**5), is_last=n == 11)) for n in range(12)]
     assert told == [0] * 9 + [1, 0, 0]
+
+
+def reviewed(score, chance, updates=5000, env_steps=10**5, **settings):
+    """The lines for a run whose training went from `CHANCE` to `LEARNT`, and whether a random policy had to play."""
+    scores = dict(zip(SCORES, (score, score - 2, score + 2, 20), strict=True))
+    last = Snapshot(Counters(20.0, env_steps, updates=updates), {})
+    lines, requests = [], []
+
+    def review():
+        lines.extend((yield from diagnosis_after(CHANCE, LEARNT, **settings).review(last, scores)))
+
+    decisions = Decisions(requests.append)
+    decisions.begin(review())
+    if requests:
+        decisions.go_on(Evaluation([chance - 6, chance + 6] * 10, [1] * 20))
+    return lines, [(request.at_random, request.episodes) for request in requests] == [(True, 20)]
+
+
+HELD_OUT = {"evaluation": {"env": {"kwargs": {"length": 3}}}}
+
+
+@pytest.mark.parametrize(
+    ("score", "chance", "others", "sign", "plays"),
+    [
+        (400, 20, {}, None, False),
+        (400, 20, {"updates": 100}, None, False),
+        (28, 20, {}, None, True),
+        (22, 20, {}, "not clearly beaten random play: its score is 22, and a random policy's is 20", True),
+        (9, 20, {"updates": 100}, "only 100 updates in 100,000 env steps, too few", True),
+        (9, 20, {"updates": 0, "env_steps": 500}, None, False),
+        (9, 20, {"updates": 0, "env_steps": 50, "stop": {"time_s": 20}}, "a lower replay.learning_starts", False),
+        (9, 20, {"evaluation": {"metric": "success_rate"}}, None, False),
+        (280, 20, HELD_OUT, None, False),
+        (60, 20, HELD_OUT, "the held-out score is 60, far below the 300 of training", True),
+        (60, -200, HELD_OUT, None, True),  # it has gained as much there as in training
+    ],
+)
+def test_the_end_of_a_run_is_compared_with_chance_and_with_training(score, chance, others, sign, plays):
+    lines, has_played = reviewed(score, chance, **others)
+    assert [sign in line for line in lines] == [True] * bool(sign) and has_played == plays
+
+
+def test_a_run_that_cannot_learn_is_told_what_a_random_policy_scores(capsys):
+    train("env=gym", "env._target_=small.Cue", "stop.env_steps=2000", "evaluation.episodes=64", "evaluation.epsilon=1")
+    found = re.search(r"its score is ([\d.]+), and a random policy's is ([\d.]+)\.", capsys.readouterr().err)
+    assert list(map(float, found.groups())) == pytest.approx([5, 5], abs=0.6)
