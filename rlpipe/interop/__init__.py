@@ -1,1 +1,1 @@
-"""Bridges to other tools: RLlib and ONNX."""
+"""Bridges to other tools: RLlib, ONNX, Minari and tables of logs."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from gymnasium import Space, spaces
 
 from rlpipe.acting.driver import Observer
 from rlpipe.acting.evaluator import Evaluator
+from rlpipe.interop.minari_files import new_storage
 from rlpipe.runtime.scoring import score
 from rlpipe.sources.arrays import as_numpy
 from rlpipe.sources.dataset import require_minari
@@ -30,7 +30,7 @@ def write_minari(
     folder.mkdir()
     changes = {"max_copies": 1} | ({"episodes": episodes} if episodes else {})
     saved = dataclasses.replace(saved, config=saved.config | {"evaluation": saved.config["evaluation"] | changes})
-    evaluation = score(saved, seed, functools.partial(_Recorder, folder / "data", _as_id(name), policy), (policy,))
+    evaluation = score(saved, seed, functools.partial(_Recorder, folder / "data", name, policy), (policy,))
     return [value for index, value in enumerate(evaluation.returns) if index not in evaluation.failures]
 
 
@@ -47,8 +47,8 @@ class _Recording:
 class _Recorder(Observer):
     """Each agent that the policy plays makes an episode of its own. One in which the environment raised is left out."""
 
-    def __init__(self, data: Path, dataset_id: str, policy: str, evaluator: Evaluator) -> None:
-        self._data, self._id, self._policy, self._seating = data, dataset_id, policy, evaluator.seating
+    def __init__(self, data: Path, dataset_name: str, policy: str, evaluator: Evaluator) -> None:
+        self._data, self._dataset_name, self._policy, self._seating = data, dataset_name, policy, evaluator.seating
         self._name, self._spec = evaluator.source.name, evaluator.source.specs[policy]
         self._observation_space, self._action_space = evaluator.source.spaces[policy]
         self._under_way: dict[int, _Recording] = {}  # by stream
@@ -99,16 +99,11 @@ class _Recorder(Observer):
         self._storage.update_episodes([episode])
 
     def _new_storage(self) -> Any:
-        import minari
-        from minari.dataset.minari_storage import MinariStorage
-
         observations = _readable(self._observation_space)
         if unusable := unusable_leaves(observations):
             raise ConfigError(f"{min(unusable)} cannot be left out of its Tuple.\nWrap {self._name} to drop it.")
-        storage = MinariStorage.new(self._data, observations, self._action_space, jpeg_encoding=False)
-        about = {"dataset_id": self._id, "description": f"Episodes of an rlpipe policy in {self._name}"}
-        storage.update_metadata(about | {"minari_version": minari.__version__})
-        return storage
+        about = {"description": f"Episodes of an rlpipe policy in {self._name}"}
+        return new_storage(self._data, self._dataset_name, observations, self._action_space, about)
 
 
 def _readable(space: Space) -> Space:
@@ -130,8 +125,3 @@ def _as_batch(raw: Any, space: Space) -> Any:
 
 def _joined(trees: list[Any]) -> Any:  # [1, ...] each -> [T, ...]
     return optree.tree_map(lambda *arrays: np.concatenate(arrays), *trees)
-
-
-def _as_id(name: str) -> str:
-    name = re.sub(r"[^\w-]", "_", name)
-    return name if re.search(r".-v\d+$", name) else f"{name}-v0"

@@ -19,7 +19,13 @@ from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError, describe
 from rlpipe.spec.spaces import MASK, EnvSpec, Observation, ObsPart
 
+COLUMNS = "rlpipe_columns"  # the key of an imported dataset's metadata that names the table's columns
+
 _CURE = "Record it in this environment, with the same wrappers."
+_IMPORT_CURE = (
+    "Import it again, with a column for each entry of the environment's observation, and with its actions: see "
+    "--action-low, --action-high and --discrete."
+)
 _UNDEFINED = "a number that is NaN or infinite"
 _LOSSLESS = "Record it with jpeg_encoding=False, or with `rlpipe export --format minari`."
 _LEAST_JPEG_SPAN = 32  # in levels of a byte. JPEG's errors drown a fainter image, such as a grid of object codes.
@@ -129,7 +135,7 @@ def _open(config: Experiment) -> Any:
     if not (get_dataset_path(name) / "data").is_dir():
         raise ConfigError(
             f"is no Minari dataset's folder, and no id under {get_dataset_path()}.\n"
-            "Fetch one with `minari download`, or write one with `rlpipe export --format minari`."
+            "Fetch one with `minari download`, or write one with `rlpipe import` or `rlpipe export --format minari`."
         )
     return minari.load_dataset(name)
 
@@ -139,14 +145,15 @@ def _check_spaces(dataset: Any, config: Experiment, spec: EnvSpec) -> None:
     paths = [leaf.path for leaf in getattr(spec.actions, "leaves", ())]
     found = describe_spaces(dataset.observation_space, _in_order(dataset.action_space, paths), env)
     theirs, ours = ({part.name: part.describe() for part in each.observed_parts} for each in (found, spec))
+    cure = _IMPORT_CURE if COLUMNS in dataset.storage.metadata else _CURE
     for name in sorted(theirs.keys() | ours.keys()):
         if theirs.get(name) != ours.get(name, "").replace("float64", "float32"):
             raise ConfigError(
                 f"has other observations: its {name} is {theirs.get(name, 'absent')}, "
-                f"and the environment's is {ours.get(name, 'absent')}.\n{_CURE}"
+                f"and the environment's is {ours.get(name, 'absent')}.\n{cure}"
             )
     if not _are_alike(found.actions.model_dump(), spec.actions.model_dump()):
-        raise ConfigError(f"has other actions: {found.actions}, and the environment's have {spec.actions}.\n{_CURE}")
+        raise ConfigError(f"has other actions: {found.actions}, and the environment's have {spec.actions}.\n{cure}")
 
 
 def _are_alike(theirs: Any, ours: Any) -> bool:
