@@ -26,6 +26,7 @@ GROUPS = {
     "Networks": "Network make_network Core EnvSpec",
     "Algorithms": "OffPolicy OnPolicy ApexDQN R2D2 Agent57 ApexDPG SAC PPO A2C IMPALA Inputs Decision Loss Column",
     "Batches": "Transitions Sequences Steps Rollouts",
+    "Replay": "HindsightView",
 }
 # A class that is not here shows all of its own public methods. The others of these are for the plumbing.
 METHODS = {
@@ -35,6 +36,7 @@ METHODS = {
     "OnPolicy": "annotate",
     "R2D2": "unroll q_values td_loss",
     "Core": "forward",
+    "HindsightView": "choose",
     **dict.fromkeys(
         f"ApexDQN Agent57 ApexDPG SAC PPO A2C IMPALA Column EnvSpec Trainable {GROUPS['Batches']}".split(), ""
     ),

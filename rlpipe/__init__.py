@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from rlpipe.networks.custom import Network as Network
     from rlpipe.networks.custom import make_network as make_network
     from rlpipe.networks.recurrent import Core as Core
+    from rlpipe.replay.hindsight import HindsightView as HindsightView
     from rlpipe.replay.rollouts import Rollouts as Rollouts
     from rlpipe.replay.rollouts import Steps as Steps
     from rlpipe.replay.sequences import Sequences as Sequences
@@ -62,6 +63,7 @@ _HOMES = {
     "Decision": "algorithms.base",
     "EnvSpec": "spec.spaces",
     "Evaluation": "spec.reports",
+    "HindsightView": "replay.hindsight",
     "IMPALA": "algorithms.impala",
     "Inputs": "algorithms.base",
     "Loss": "algorithms.base",

@@ -10,3 +10,4 @@ compress_frames: true
 device: auto # observations stay on a learner's GPU if they fit half of its free memory
 demonstrations: null # a local Minari dataset, by its id or folder
 demonstration_share: 0.25 # of each batch
+hindsight: auto # on for an environment with achieved_goal, desired_goal and compute_reward

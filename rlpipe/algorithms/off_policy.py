@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Algorithm, M, Settings
 from rlpipe.ops.returns import n_step_return
+from rlpipe.replay.hindsight import HindsightView
 from rlpipe.replay.sizes import expected_row_bytes
 from rlpipe.replay.views import TransitionView, View
 from rlpipe.spec.config import Count, Experiment, ReplayConfig
@@ -31,10 +32,16 @@ R = TypeVar("R", bound=OffPolicySettings)
 
 
 class OffPolicy(Algorithm[R, M]):
-    """Learns from a replay. Its batches are `Transitions` of `settings.n_step` steps."""
+    """Learns from a replay. Its batches are `Transitions` of `settings.n_step` steps.
+
+    Attributes:
+        hindsight_view: The class that builds its batches in a run with `replay.hindsight`: `HindsightView`, or a
+            subclass of that.
+    """
 
     settings_type: ClassVar[type[Settings]] = OffPolicySettings
     has_target = True
+    hindsight_view: ClassVar[type[HindsightView]] = HindsightView
 
     def view(self) -> View:
         """How `loss` wants its batches."""

@@ -24,6 +24,7 @@ _AUTO_KEYS = (
     "env.max_copies",
     "network.normalize",
     "algorithm.normalize_rewards",
+    "replay.hindsight",
 )
 _MANY_COPIES = 64  # from which it matters that an id's copies are not batched
 

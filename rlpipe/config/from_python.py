@@ -90,6 +90,7 @@ def compose_from_python(
         for name in _not_inherited(kind, base["algorithm"], is_open["algorithm"] and "experiment" not in is_open):
             if not any(f"{key}.".startswith(f"algorithm.{name}.") for key in given):
                 del values["algorithm"][name]
+                choices.given = frozenset([*(choices.given or ()), f"algorithm.{name}"])  # by the user's class
     return values, choices
 
 

@@ -12,6 +12,7 @@ from rlpipe.compat import machine
 from rlpipe.config import budget, environment, few_steps, games, room
 from rlpipe.config.callbacks import check_callbacks
 from rlpipe.config.compose import Choices
+from rlpipe.config.hindsight import fit_hindsight
 from rlpipe.config.own_code import bring_along, check_travels
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runtime.loggers.wandb_login import find_login
@@ -148,6 +149,7 @@ def _checked(
             values, auto, choices, warn, resumes=resumes_in is not None, sizes=on_this_machine
         )
         specs, lineup = found.specs, found.lineup
+        goals = fit_hindsight(values, "replay.hindsight" in auto, choices, specs, warn)
         if resumes_in:
             budget.follow_new_budget(values, config)
         else:
@@ -192,6 +194,7 @@ def _checked(
         resumes=resumes_in is not None,
         memory_bytes=memory,
         lineup=lineup,
+        goals=goals,
     )
 
 

@@ -1,21 +1,27 @@
 """Builds what a learner reads from: a replay for an off-policy algorithm, and a queue for an on-policy one."""
 
+from typing import Any
+
 from rlpipe.algorithms.base import Algorithm
 from rlpipe.algorithms.off_policy import OffPolicy
 from rlpipe.algorithms.on_policy import OnPolicy
 from rlpipe.replay.feed import Feed
+from rlpipe.replay.hindsight import HindsightView
 from rlpipe.replay.on_device import replay_device
 from rlpipe.replay.queue import RolloutQueue
 from rlpipe.replay.rollouts import Rollouts, Steps
 from rlpipe.replay.shard import Shard
+from rlpipe.replay.views import TransitionView
 from rlpipe.sources.dataset import demonstrations
+from rlpipe.sources.goals import Goals
 from rlpipe.spec.config import Experiment, ReplayConfig
 from rlpipe.spec.group import Group
 
 
-def make_feed(algorithm: Algorithm, config: Experiment, group: Group, seed: int) -> Feed:
+def make_feed(algorithm: Algorithm, config: Experiment, group: Group, seed: int, goals: Goals | None = None) -> Feed:
+    """With `goals`, the replay has hindsight."""
     if isinstance(algorithm, OffPolicy):
-        return _replay(algorithm, config, group, seed)
+        return _replay(algorithm, config, group, seed, goals)
     assert isinstance(algorithm, OnPolicy)
     return _queue(algorithm, config, group, seed)
 
@@ -24,7 +30,11 @@ def follow_schedules(feed: Feed, algorithm: Algorithm, replay: ReplayConfig) -> 
     """Give a replay the values that the scheduled settings have now."""
     if not (isinstance(feed, Shard) and isinstance(algorithm, OffPolicy)):
         return
-    feed.buffer.view = algorithm.view()  # it discounts rewards as it samples
+    view: Any = algorithm.view()  # it discounts rewards as it samples
+    if isinstance(feed.buffer.view, HindsightView):
+        feed.buffer.view.plain = view
+    else:
+        feed.buffer.view = view
     scheduled = replay.values_at(algorithm.run_clock.env_steps)
     feed.demonstration_share = scheduled.get("demonstration_share", replay.demonstration_share)
     if replay.prioritized:
@@ -40,7 +50,7 @@ def _queue(algorithm: OnPolicy, config: Experiment, group: Group, seed: int) -> 
     return RolloutQueue(fragments, minibatches, settings.num_epochs, settings.max_policy_lag, seed, view)
 
 
-def _replay(algorithm: OffPolicy, config: Experiment, group: Group, seed: int) -> Shard:
+def _replay(algorithm: OffPolicy, config: Experiment, group: Group, seed: int, goals: Goals | None) -> Shard:
     # These are imported late, since they load numba, which takes 50 MB and which only a replay needs.
     from rlpipe.replay.buffer import ReplayBuffer
     from rlpipe.replay.demonstrations import TaughtShard
@@ -54,6 +64,9 @@ def _replay(algorithm: OffPolicy, config: Experiment, group: Group, seed: int) -
         return ReplayBuffer(spec, sized, algorithm.view(), seed, columns, device)
 
     buffer = make_buffer(replay.capacity, seed)
+    if goals:
+        assert isinstance(buffer.view, TransitionView)
+        buffer.view = algorithm.hindsight_view(buffer.view, goals, algorithm.learning_reward, buffer.rng)
     layout = f"{buffer.window.before} rows before, {buffer.window.after} after, state from {algorithm.state_lag()}"
     layout += "".join(f", {name} {list(column.shape)} {column.dtype}" for name, column in sorted(columns.items()))
     if replay.demonstrations is None:

@@ -82,6 +82,10 @@ class RewardSizes:
         """Whether it has seen enough to say that rewards are smaller than a unit that was set before."""
         return self._has_fallen or self.steps >= _patience(self.earlier_steps, is_dense=False)
 
+    def allow(self, reward: float) -> None:
+        """A reward of this size is no outlier, even if no step has paid it yet."""
+        self._shown = max(self._shown, abs(reward))
+
     def observe(self, reward: np.ndarray, final: np.ndarray) -> float:  # [T, B] each
         """Returns the largest reward in size, with its sign."""
         sizes = np.abs(reward[reward != 0])

@@ -20,6 +20,7 @@ from rlpipe.networks.moments import Moments
 from rlpipe.networks.scaling import Calibrated, scalers_in
 from rlpipe.replay.feed import Feed, Sample
 from rlpipe.replay.views import Batch
+from rlpipe.sources.goals import ACHIEVED, DESIRED
 from rlpipe.spec.fragment import Fragment
 from rlpipe.spec.group import Group
 
@@ -36,7 +37,7 @@ class Scales:
         """The first of `modules` is the one that is trained."""
         self._algorithm, self._modules, self._group = algorithm, modules, group
         self.warnings: dict[str, str] = {}  # the first of each kind
-        self.is_calibrated = self._rewards_have_shrunk = False
+        self.is_calibrated = self._rewards_have_shrunk = self._has_hindsight = False
         self._units: list[Any] = self._layers(lambda layer: algorithm.scales_rewards and hasattr(layer, "has_unit"))
         self._uncalibrated = [layer for layer in modules[0].modules() if isinstance(layer, Calibrated)]
         self._trends = {part.name: Trends(part) for part in algorithm.spec.parts if part.kind == "vector"}
@@ -50,6 +51,11 @@ class Scales:
         """Before any fragment: how many environments send to this learner, and each demonstration's rewards."""
         self._rewards, self._first_rewards = RewardSizes(num_envs, demonstrations), FirstRewards(demonstrations)
 
+    def expect_hindsight(self, prize: float) -> None:
+        """After `expect`. Batches will hold what fragments may never show: achieved goals as desired, and the prize."""
+        self._has_hindsight = True
+        self._rewards.allow(float(self._algorithm.learning_reward(np.array([prize], np.float32))[0]))
+
     def restart(self, env_steps: int, is_blank: bool) -> None:
         """Call it whenever weights were made or loaded. `is_blank` says that no data has shaped them yet."""
         self._is_blank, self._rewards.earlier_steps = is_blank, env_steps
@@ -57,7 +63,9 @@ class Scales:
 
     def observe(self, fragment: Fragment, feed: Feed) -> None:
         for name, readings in self._readings.items():
-            readings.observe(fragment.obs[name])
+            is_goal = self._has_hindsight and name == DESIRED
+            obs = fragment.obs[name]
+            readings.observe(np.concatenate([obs, fragment.obs[ACHIEVED]]) if is_goal else obs)
         for name, trends in self._trends.items():
             self._warn("trend", trends.observe(fragment.obs[name], fragment.first))
         self._warn("demonstrations", self._first_rewards.observe(fragment.reward, fragment.first & ~fragment.final))

@@ -15,6 +15,7 @@ from rlpipe.learning.gpu_learner import GpuLearner
 from rlpipe.learning.learner import Learner, Priorities
 from rlpipe.learning.updates import ThreadedUpdates, Updates
 from rlpipe.replay.feed import Feed
+from rlpipe.sources.goals import Goals
 from rlpipe.spec import metrics
 from rlpipe.spec.fragment import Fragment
 from rlpipe.spec.group import Group
@@ -59,8 +60,11 @@ class Trainee:
         self.learner = _make_learner(job, algorithm_of(job), group)
         self.updates = _make_updates(job, self.learner, is_alone=len(run.specs) == 1)
         self.algorithm = self.updates.algorithm
+        self._goals: Goals | None = job.goals.load() if job.goals else None
         self.feed = self._make_feed()
         self.learner.scales.expect(max(1, job.config.cluster.num_envs // group.size), self.feed.demonstrated_rewards)
+        if self._goals:
+            self.learner.scales.expect_hindsight(self._goals.prize)
         self.tally = metrics.Tally()
 
     def status(self) -> list[float]:
@@ -131,7 +135,9 @@ class Trainee:
 
     def _make_feed(self) -> Feed:
         config, group = self._config, self._group
-        feed = make_feed(self.algorithm, config, group, derive_seed(config.seed, Stream.REPLAY, group.rank))
+        feed = make_feed(
+            self.algorithm, config, group, derive_seed(config.seed, Stream.REPLAY, group.rank), self._goals
+        )
         follow_schedules(feed, self.algorithm, config.replay)
         return feed
 

@@ -7,6 +7,7 @@ from numba import njit
 
 from rlpipe.replay import links
 from rlpipe.replay.feed import Sample
+from rlpipe.replay.hindsight import HindsightView
 from rlpipe.replay.sizes import TREE_BYTES_PER_ROW, state_bytes
 from rlpipe.replay.storage import Storage
 from rlpipe.replay.sum_tree import SumTree
@@ -55,7 +56,8 @@ class ReplayBuffer:
         storage, window = self.storage, self.window
         is_item = fragment.priority != NO_ITEM
         priorities = fragment.priority[is_item]
-        priorities[priorities == UNRATED] = self.largest_priority or 1
+        # A runner's priority is for the step's own goal, and says nothing of the goals that hindsight gives it.
+        priorities[(priorities == UNRATED) | isinstance(self.view, HindsightView)] = self.largest_priority or 1
         masses = _masses(priorities, self.alpha)
         lost = links.dependents(storage.later, storage.flags, storage.slots_to_lose(is_item.size), window.before)
         ends = storage.add(fragment)[is_item]

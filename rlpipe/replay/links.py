@@ -84,6 +84,28 @@ def windows(
 
 
 @njit(cache=True, nogil=True)
+def ahead(
+    later: np.ndarray, flags: np.ndarray, oldest: int, slots: np.ndarray, steps: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:  # [N], [N] -> [N], [N]
+    """The slots so many steps on, or as far as their episodes are stored, and the steps that were taken.
+
+    A later row is newer than an earlier one, so none of them has been overwritten.
+    """
+    capacity, keys = len(later), keys_of(slots, oldest, len(later))
+    reached, taken = np.empty(len(slots), np.int64), np.empty(len(slots), np.int64)
+    for i in range(len(slots)):
+        slot, key, count = slots[i], keys[i], 0
+        while count < steps[i] and not flags[slot] & FINAL and later[slot] != NONE:
+            if later[slot] == key + 1 and slot + 1 < capacity:  # within a fragment, which needs no division
+                slot, key = slot + 1, key + 1
+            else:
+                slot, key = later[slot] % capacity, later[slot]
+            count += 1
+        reached[i], taken[i] = slot, count
+    return reached, taken
+
+
+@njit(cache=True, nogil=True)
 def stream_roots(gap: np.ndarray) -> np.ndarray:  # [N] -> [N]
     """The first row of each row's stream, from how far back each row's predecessor lies (0 for none)."""
     roots = np.arange(len(gap))

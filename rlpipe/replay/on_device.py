@@ -15,7 +15,8 @@ _AUTO_SHARE = 0.5  # of a GPU's free memory; the rest is for the updates
 def replay_device(config: Experiment, spec: EnvSpec, capacity: int) -> str | None:
     """Where a learner keeps the observations of `capacity` rows. None is the host."""
     wanted, share = config.replay.device, config.cluster.num_gpus_per_learner
-    if wanted == "cpu" or not share:
+    # Hindsight reads goals on the host, where a copy from the GPU would wait for the updates that are under way.
+    if wanted == "cpu" or not share or (wanted == "auto" and config.replay.hindsight):
         return None
     row_bytes, (free, total) = sum(map(observation_bytes, spec.parts)), torch.cuda.mem_get_info()
     if wanted == "auto":

@@ -100,6 +100,10 @@ class Storage:
     def windows(self, slots: np.ndarray, before: int, after: int) -> np.ndarray:  # [N] -> [before + 1 + after, N]
         return links.windows(self.earlier, self.later, self.flags, slots, before, after)
 
+    def ahead(self, slots: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [N] each
+        """The slots so many steps on, or as far as their episodes are stored, and the steps that were taken."""
+        return links.ahead(self.later, self.flags, self.oldest, slots, steps.astype(np.int64, copy=False))
+
     def n_steps(self, window: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For `windows` [stack + n, B]: the return [B], its discount [B], and the last frames' slots [stack, B]."""
         return links.n_steps(self.reward, self.flags, window, self.spec.frame_stack, gamma)

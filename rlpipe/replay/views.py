@@ -74,19 +74,25 @@ class TransitionView:
     def gather(self, storage: "Storage", slots: np.ndarray, states: np.ndarray | None) -> Transitions:
         stack = storage.spec.frame_stack
         window = storage.windows(slots, stack - 1, self.n_step)
-        reward, discount, next_history = storage.n_steps(window, self.gamma)
-        return Transitions(
-            obs=as_tensors(storage.observations(window[:stack])),
-            action=torch.from_numpy(storage.action[slots]),
-            reward=torch.from_numpy(reward),
-            discount=torch.from_numpy(discount),
-            next_obs=as_tensors(storage.observations(next_history)),
-            notes=as_tensors(storage.notes_at(slots)),
-            next_notes=as_tensors(storage.notes_at(next_history[-1])),
-        )
+        return transitions_of(storage, window[:stack], *storage.n_steps(window, self.gamma))
 
     def join(self, *batches: Transitions) -> Transitions:
         return join_tensors(torch.cat, *batches)
+
+
+def transitions_of(
+    storage: "Storage", history: np.ndarray, reward: np.ndarray, discount: np.ndarray, next_history: np.ndarray
+) -> Transitions:
+    """Each history holds the slots [stack, B] of an observation's frames, oldest first."""
+    return Transitions(
+        obs=as_tensors(storage.observations(history)),
+        action=torch.from_numpy(storage.action[history[-1]]),
+        reward=torch.from_numpy(reward),
+        discount=torch.from_numpy(discount),
+        next_obs=as_tensors(storage.observations(next_history)),
+        notes=as_tensors(storage.notes_at(history[-1])),
+        next_notes=as_tensors(storage.notes_at(next_history[-1])),
+    )
 
 
 def as_tensors(arrays: Mapping[str, np.ndarray | Tensor]) -> dict[str, Tensor]:

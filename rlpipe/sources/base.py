@@ -56,6 +56,11 @@ class Source(ABC):
     def own_env(self) -> Any:
         """The first copy in the user's wrappers alone, or the whole of a batched simulator."""
 
+    @property
+    def own_info(self) -> Mapping[str, Any]:
+        """The first copy's newest `info`, whole. A batched simulator and a game give an empty one."""
+        return {}
+
     @abstractmethod
     def unused_mask(self) -> str | None:
         """The value of `env.action_mask` that would take up a mask which the environment has offered."""

@@ -45,6 +45,10 @@ class Batched(Source):
     def own_env(self) -> Any:
         return self._vector.copies[0].env.env if self._vector.copies else self._vector.env
 
+    @property
+    def own_info(self) -> Mapping[str, Any]:
+        return self._vector.copies[0].whole_info if self._vector.copies else {}
+
     def reset(self, seed: int, episodes: int | None = None, most_steps: float = math.inf) -> Step:
         obs, self._rng, none = self._vector.reset(seed), np.random.default_rng(seed), self._none
         self._returns, self._lengths = np.zeros(self.count), np.zeros(self.count, int)

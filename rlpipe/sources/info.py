@@ -34,6 +34,7 @@ class Tidy(gymnasium.Wrapper):
         self._name, self._keys = config.name, keys_to_read(config)
         self._mask_source = config.action_mask if config.action_mask in ("info", "method") else None
         self.has_mask_in_info = False
+        self.whole_info: Mapping[str, Any] = {}  # the newest
         self.rests = False  # its environment is left alone, and shows what it showed last
         self._shown: tuple[Any, dict[str, Any]] = None, {}
 
@@ -58,7 +59,7 @@ class Tidy(gymnasium.Wrapper):
         return obs, as_reward(reward, self._name), terminated, truncated, self._shown[1]
 
     def _tidy(self, info: Any, done: bool) -> dict[str, Any]:
-        self.has_mask_in_info = MASK in info
+        self.whole_info, self.has_mask_in_info = info, MASK in info
         kept = {MASK: self._mask(info, done)} if self._mask_source else {}
         if not info:
             return kept

@@ -261,6 +261,9 @@ class ReplayConfig(ScheduledSection):
         demonstrations: A Minari dataset to learn from as well: its folder, or the id of one that is on this machine.
             Nothing is downloaded. See docs/demonstrations.md.
         demonstration_share: The chance that an item of a batch comes from the demonstrations.
+        hindsight: Whether most replayed steps get a goal that the agent achieved later in their episode. `auto` is true
+            where observations have `achieved_goal` and `desired_goal`, the environment has `compute_reward`, and the
+            algorithm replays transitions. See docs/hindsight.md.
     """
 
     _fixed: ClassVar[tuple[str, ...]] = ("alpha", "samples_per_insert")
@@ -277,6 +280,7 @@ class ReplayConfig(ScheduledSection):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     demonstrations: str | None = None
     demonstration_share: Annotated[Fraction, Field(lt=1)] = 0.25
+    hindsight: bool = False
 
 
 class ClusterConfig(Section):

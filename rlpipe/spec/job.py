@@ -15,6 +15,7 @@ from rlpipe.spec.config import Experiment
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.lineup import SOLE, Lineup, of_policy
 from rlpipe.spec.spaces import EnvSpec
+from rlpipe.spec.targets import Given
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Job:
     restart_count: int = 0  # differs each time the workers are built, so that they do not repeat their episodes
     memory_bytes: int = 0  # with the replay full
     lineup: Lineup = field(default_factory=Lineup)
+    goals: Given | None = None  # holds the environment's `Goals`, in a run with hindsight
 
     @property
     def spec(self) -> EnvSpec:

@@ -1,0 +1,81 @@
+"""Gymnasium's goal interface: what a step pays for any goal, and whether that goal ends the episode."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from rlpipe.sources.arrays import as_numpy
+from rlpipe.spec.errors import RunError, describe
+from rlpipe.spec.spaces import ObsPart
+
+ACHIEVED, DESIRED = "obs/achieved_goal", "obs/desired_goal"  # the names of their parts
+
+Form = Literal["batch", "batch with an info for each", "one by one"]
+
+
+@dataclass(frozen=True)
+class GoalMethod:
+    """An environment's `compute_reward` or `compute_terminated`, on goals as the replay stores them."""
+
+    name: str
+    method: Callable[[Any, Any, Any], Any]
+    form: Form  # how it is called
+    info: dict[str, Any]  # for every call, since the replay does not keep each step's own
+    parts: tuple[ObsPart, ObsPart]  # the achieved and the desired goal's
+    dtypes: tuple[Any, Any]  # of their spaces
+
+    def __call__(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:  # [N, ...] each -> [N] float64
+        count, info = len(achieved), self.info
+        achieved, desired = map(_as_given, (achieved, desired), self.parts, self.dtypes)
+        try:
+            if self.form == "one by one":
+                given = [as_numpy(self.method(a, d, info), float) for a, d in zip(achieved, desired, strict=True)]
+            else:
+                given = self.method(achieved, desired, info if self.form == "batch" else np.full(count, info))
+            values = as_numpy(given, float).reshape(count)
+        except Exception as error:
+            raise RunError(f"{self.name} failed with {describe(error)}") from error
+        if not np.isfinite(values).all():
+            raise RunError(f"{self.name} gave a value that is NaN or infinite")
+        return values
+
+
+@dataclass
+class Goals:
+    """What a learner knows of a goal environment.
+
+    Without `compute_terminated`, it learns from the real steps that reach their goal whether those end the episode.
+    """
+
+    reward: GoalMethod
+    terminated: GoalMethod | None = None
+    reward_at_goal: float = np.inf  # a step that `reward` pays this much has reached its goal
+    prize: float = 0.0  # the largest reward, in size, that the environment pays at a goal
+    votes_for_end: float = -0.5  # the steps that ended at their goal, less those that went on; it starts as a guess
+
+    def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [N, ...] -> [N]
+        """Each step's reward, and whether its goal ends the episode there."""
+        reward = self.reward(achieved, desired)
+        return reward, self._ends(achieved, desired, reward)
+
+    def judge_real(
+        self, achieved: np.ndarray, desired: np.ndarray, terminated: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `judge`, for steps with their own goals. `terminated` [N] is what the environment said of them."""
+        reward = self.reward(achieved, desired)
+        ended = terminated[reward >= self.reward_at_goal]
+        self.votes_for_end += 2 * np.count_nonzero(ended) - len(ended)
+        return reward, self._ends(achieved, desired, reward)
+
+    def _ends(self, achieved: np.ndarray, desired: np.ndarray, reward: np.ndarray) -> np.ndarray:
+        if self.terminated:
+            return self.terminated(achieved, desired) != 0
+        return (reward >= self.reward_at_goal) & (self.votes_for_end > 0)
+
+
+def _as_given(goals: np.ndarray, part: ObsPart, dtype: Any) -> np.ndarray:  # [N, *part.shape] -> [N, *source_shape]
+    """A copy in the environment's own layout and type, which undoes `ObsPart.arrange`."""
+    shape = (len(goals), *part.source_shape)
+    return goals.reshape([shape[axis] for axis in part.axes]).transpose(np.argsort(part.axes)).astype(dtype)
