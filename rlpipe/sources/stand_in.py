@@ -24,7 +24,7 @@ class StandIn:
         vars(self).update(attributes, **{_KIND: kind, _ORIGINAL: original})
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """This lets the object's methods call `super()`."""
         return vars(self)[_KIND]
 

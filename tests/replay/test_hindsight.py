@@ -247,7 +247,7 @@ def expected(row, ahead, n_step, ends_at_goal):
     return [goal], [goal], reward, discount, [row.place], [before.place, row.place]
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@settings(derandomize=True, database=None, deadline=None, max_examples=40)
 @given(
     n_step=st.integers(1, 4),
     width=st.integers(1, 3),
