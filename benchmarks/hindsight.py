@@ -12,7 +12,7 @@ SEEDS = 0, 1
 
 class StopAtSuccess(rlpipe.Callback):
     def on_evaluation(self, run: rlpipe.Run, evaluation: rlpipe.Evaluation) -> None:
-        if (evaluation.success_rate or 0) >= 0.95:
+        if (evaluation.success_rate or 0) >= 0.99:  # with a margin, since 100 episodes may flatter a policy
             run.stop()
 
 
