@@ -1,4 +1,4 @@
-"""A process that loads Ray, torch and numba once, and forks each worker of a private Ray instance from that.
+"""A process that loads the libraries once, and forks each worker of a private Ray instance from that.
 
 Started afresh, every worker spends seconds on the same imports. The server runs none of the user's code and starts no
 thread pool, which is what makes it safe to fork. Without it, workers start the usual way.
