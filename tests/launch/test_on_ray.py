@@ -234,7 +234,7 @@ def autoscaling_head(config):
     # As options: the nodes would inherit the variable that `ray up` sets, and offer the same.
     own = dict(config["available_node_types"]["head"]["resources"])
     offered = [f"--num-cpus={own.pop('CPU')}", f"--num-gpus={own.pop('GPU')}", f"--resources={json.dumps(own)}"]
-    module = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+    module = "fake_nodes.Provider"
     config["provider"] = {"type": "external", "module": module, "use_node_id_as_ip": True}
     config["provider"] |= {"disable_node_updaters": True, "disable_launch_config_check": True, "launch_multiple": True}
     config["available_node_types"]["ray.head.default"] = config["available_node_types"].pop("head")
@@ -243,6 +243,7 @@ def autoscaling_head(config):
     env = {
         "RAY_enable_autoscaler_v2": "1",
         "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
+        "PYTHONPATH": str(Path(__file__).parents[1]),  # where the autoscaler finds the provider
     }
     env |= {"RAY_NODE_TYPE_NAME": "ray.head.default", "RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
     return ray_head(TOKEN, f"--autoscaling-config={Path('fake.yaml').absolute()}", *offered, env=env)
@@ -258,6 +259,9 @@ def test_the_job_scales_up_the_rendered_node_types(monkeypatch):
         arguments = ["--yes", "--out=out", f"--address=http://127.0.0.1:{port}", "cluster=existing", *OWN_ENV, *sizes]
         launch(*arguments, f"run_dir={run_dir}", "stop.env_steps=1e9", "--detach")
         wait_until(lambda: any(row["env_runners/num_healthy"] == 3 for row in rows_of(run_dir)))
+        workers = json.loads((run_dir / "workers.json").read_text())
+        folders = {Path(f"/proc/{worker['pid']}/cwd").readlink() for worker in workers}
+        assert all(folder.is_dir() for folder in folders), "a new node has deleted another's working directory"
         launch("down", "out")
     assert summary_of(run_dir)["status"] == "interrupted"
 
