@@ -73,7 +73,7 @@ class Shard:
 
     def sample(self, batches: int = 1) -> Sample:
         sample = self._draw(self._batch_size, batches)
-        if not self._fitting and isinstance(sample.batch, Transitions):
+        if not self._fitting and type(sample.batch) is Transitions:
             item_bytes = sum(tensor.nbytes for tensor in tensors_of(sample.batch)) // len(sample.keys)
             self._fitting = max(1, _BYTES_AT_ONCE // (item_bytes * self._whole_batch_size))
         self.sampled += sample.batch.env_steps

@@ -36,11 +36,11 @@ def join_tensors(join: Callable[[tuple[Any, ...]], Any], *trees: Any) -> Any:
     return optree.tree_map(lambda *xs: join(xs) if _is_tensor(xs[0]) else sum(xs), *trees, namespace=_NAMESPACE)
 
 
-def split_tensors(tree: T, count: int) -> list[T]:
+def split_tensors(tree: Any, count: int) -> list[Any]:
     """`count` trees, which share out the first axis of each tensor as views."""
-    leaves, structure = optree.tree_flatten(tree, namespace=_NAMESPACE)  # type: ignore[arg-type]
-    pieces: Any = (leaf.tensor_split(count) for leaf in leaves)  # type: ignore[attr-defined]
-    return [structure.unflatten(own) for own in zip(*pieces, strict=True)]  # type: ignore[misc]
+    leaves: list[Any]
+    leaves, structure = optree.tree_flatten(tree, namespace=_NAMESPACE)
+    return [structure.unflatten(own) for own in zip(*(leaf.tensor_split(count) for leaf in leaves), strict=True)]
 
 
 def _is_tensor(leaf: Any) -> bool:
