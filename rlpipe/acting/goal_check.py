@@ -178,6 +178,7 @@ def _goals_of(reward: GoalMethod, terminated: GoalMethod, cases: list[_Case]) ->
         raise UnusableGoals(f"its {_REWARD} needs more than the two goals: it reads `info`, or the simulator's state")
     method, found = fastest
     goals = Goals(method, prize=float(shown[np.abs(shown[:, 1]).argmax(), 1]))
+    goals.is_exact = bool(np.abs(found - shown).max() <= tolerance)
     if np.ptp(found[:, 1]) <= tolerance and found[:, 1].min() >= found.max() - tolerance:
         goals.reward_at_goal = found[:, 1].min() - tolerance
     # Until a step shows the truth, a sparse reward is taken to end the episode, and a dense one to let it go on.

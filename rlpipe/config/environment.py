@@ -62,7 +62,7 @@ def settle_for_code(
 
 
 def fit_to_env(
-    values: dict[str, Any], auto: list[str], choices: Choices, warn: Warn, resumes: bool, sizes: bool
+    values: dict[str, Any], auto: list[str], choices: Choices, warn: Warn, resumes: bool, sizes: bool, alone: bool
 ) -> "Findings":
     """Try the environment out, and settle in `values` what depends on it. Returns what was found."""
     from rlpipe.acting.check import check, describe
@@ -103,7 +103,11 @@ def fit_to_env(
     if may_drop_state and env.get("global_state") and not _has_use_for_state(parse(Experiment, values), found.specs):
         env["global_state"] = False
         found.specs = describe(parse(EnvConfig, env, "env")).specs
-    _fit_copies(values, auto, choices, found, warn, sizes, resumes)
+    _fit_copies(values, auto, found, warn, resumes)
+    if values["cluster"].get("fit_to_env", True) and env["kind"] != "pettingzoo":
+        few_steps.fit_to_slow(values, parse(Experiment, values), found, choices, warn, alone)
+        if sizes:
+            copies.fit_sizes(values, parse(Experiment, values), found, warn)
     if kind.workers and (env.get("max_copies") == 1 or found.own_count or not found.is_dense):
         raise ConfigError(
             f"{kind.__name__} needs to make its own number of copies of {config.env.name}, which reset at the next "
@@ -155,9 +159,7 @@ def _tell_of(found: "Findings", config: Experiment, resumes: bool, warn: Warn) -
         )
 
 
-def _fit_copies(
-    values: dict[str, Any], auto: list[str], choices: Choices, found: "Findings", warn: Warn, sizes: bool, resumes: bool
-) -> None:
+def _fit_copies(values: dict[str, Any], auto: list[str], found: "Findings", warn: Warn, resumes: bool) -> None:
     env, cluster, name = values["env"], values["cluster"], parse(EnvConfig, values["env"], "env").name
     if found.is_batched and (count := found.own_count or env.get("kwargs", {}).get("num_envs")):
         cluster["num_envs_per_env_runner"] = count
@@ -175,12 +177,9 @@ def _fit_copies(
         env["threaded"] = True
         warn(f"{name} mostly waits, so its copies get threads. If they share state: env.threaded=false")
     copies.keep_to_limit(values, parse(Experiment, values), found, warn)
-    if cluster.get("fit_to_env", True) and env["kind"] != "pettingzoo":
-        if not resumes and env["kind"] != "atari":  # whose episodes are too dear to play more of
-            copies.fit_to_many(values, parse(Experiment, values), found, warn)
-        if sizes:
-            few_steps.fit_to_slow(values, parse(Experiment, values), found, choices, warn)
-            copies.fit_sizes(values, parse(Experiment, values), found, warn)
+    # Atari's episodes are too dear to play more of.
+    if cluster.get("fit_to_env", True) and not resumes and env["kind"] not in ("pettingzoo", "atari"):
+        copies.fit_to_many(values, parse(Experiment, values), found, warn)
 
 
 def _check_critic_only(config: Experiment, kind: type["BaseAlgorithm"], specs: dict[str, EnvSpec]) -> None:

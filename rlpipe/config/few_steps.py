@@ -32,12 +32,16 @@ def follow_recipe(values: dict[str, Any], choices: Choices) -> None:
 
 
 def fit_to_slow(
-    values: dict[str, Any], config: Experiment, found: "Findings", choices: Choices, warn: copies.Warn
+    values: dict[str, Any], config: Experiment, found: "Findings", choices: Choices, warn: copies.Warn, alone: bool
 ) -> None:
     """Put the recipe's values in the place of the defaults, if the simulator is slow."""
     cluster, evaluation = config.cluster, config.evaluation
     step_s = found.step_s / (cluster.num_envs_per_env_runner if found.is_batched else 1)
     if step_s <= copies.SLOW_STEP_S or not _reuses_steps(values):
+        return
+    if not alone:  # each trial is timed beside other trials, so some might count as slow and others not
+        if choices.get("experiment") != FEW_STEPS and choices.is_default("replay.samples_per_insert"):
+            warn(f"{config.env.name} is slow. To spend compute to save steps in all trials, add experiment={FEW_STEPS}")
         return
     recipe = yaml.safe_load(resources.files("rlpipe.conf").joinpath("experiment", f"{FEW_STEPS}.yaml").read_bytes())
     fitted = {(section, name): value for section, keys in recipe.items() for name, value in keys.items()}

@@ -146,7 +146,7 @@ def _checked(
         room.check_gpus(config.cluster, warn)
     with in_work_dir(config.work_dir), watching(config.cluster.timeout_s):
         found = environment.fit_to_env(
-            values, auto, choices, warn, resumes=resumes_in is not None, sizes=on_this_machine
+            values, auto, choices, warn, resumes=resumes_in is not None, sizes=on_this_machine, alone=alone
         )
         specs, lineup = found.specs, found.lineup
         goals = fit_hindsight(values, "replay.hindsight" in auto, choices, specs, warn)

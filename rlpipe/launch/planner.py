@@ -81,8 +81,8 @@ def make_plan(
         raise ConfigError(f"launch.{missing[0]} is not set, and {why}.\nAdd {cure}.")
     with hiding(private):
         replays = [
-            _rehearse(trial, values, dry_run, lambda text: warn(hidden(text, private)))
-            for trial, values in zip(trials, configs, strict=True)
+            _rehearse(trial, values, choices, dry_run, lambda text: warn(hidden(text, private)))
+            for trial, values, (_, choices) in zip(trials, configs, composed, strict=True)
         ]
     demands = [Demand.of(trial.cluster, size) for trial, size in zip(trials, replays, strict=True)]
     groups, at_once = lay_out(settings, demands * copies, at_once)
@@ -216,7 +216,9 @@ def _runs_read(values: Values) -> dict[str, str]:
     return {key: str(run) for key, run in named.items() if run}
 
 
-def _rehearse(config: Experiment, composed: Values, dry_run: bool, warn: Callable[[str], None]) -> int:
+def _rehearse(
+    config: Experiment, composed: Values, choices: Choices, dry_run: bool, warn: Callable[[str], None]
+) -> int:
     """Find here, for free, the mistakes that the cluster would. Returns the replay's bytes."""
     from rlpipe.algorithms.modules import algorithms_of
 
@@ -230,7 +232,7 @@ def _rehearse(config: Experiment, composed: Values, dry_run: bool, warn: Callabl
     if config.transport.kind == "redis":  # the server may be within the cluster's reach only
         values["transport"] = {"kind": "ray"}
         values["cluster"]["num_env_runners"] = max(config.cluster.num_env_runners, config.cluster.num_learners)
-    job = preflight.prepare(values, Choices(), warn, on_this_machine=False)
+    job = preflight.prepare(values, Choices(choices), warn, on_this_machine=False)
     return config.replay.capacity * max(
         each.replay_bytes_per_step(job.config.replay) for each in algorithms_of(job).values()
     )

@@ -85,6 +85,11 @@ class Trainee:
             logged = self.algorithm.take_in(self.learner.module, rows | fragment.notes)
         for name, values in logged.items():
             self.tally.add(metrics.EXPLORATION_PREFIX + name, float(np.sum(values)), np.size(values))
+        if self._goals and self._goals.is_stale:
+            self.tally.warn(
+                "the environment's rewards no longer agree with what its compute_reward gave before the run, as under "
+                "a curriculum, so the run goes on without hindsight"
+            )
         lag = self.updates.count - fragment.version
         if self.feed.add(fragment, lag):
             self.tally.add(metrics.POLICY_LAG, lag)

@@ -53,7 +53,7 @@ class HindsightView:
     def gather(self, storage: "Storage", slots: np.ndarray, states: np.ndarray | None) -> Transitions:
         _, available = storage.ahead(slots, np.full(len(slots), self.horizon))
         (changed,) = np.nonzero(ahead := np.clip(self.choose(available, self._rng), 0, available))
-        if not len(changed):
+        if not len(changed) or self._goals.is_stale:
             return self.plain.gather(storage, slots, states)
         goal = storage.obs[ACHIEVED][storage.ahead(slots[changed], ahead[changed])[0]]  # [C, ...]
         stack, gamma = storage.spec.frame_stack, self.plain.gamma
@@ -92,4 +92,5 @@ class HindsightView:
         old, new = (self._learning_reward(reward.astype(np.float32)) for reward in (old, new))
         # Where the environment changed its goal within the step, it may have paid for either of the two.
         is_same = (storage.obs[DESIRED][rows] == own_goal).reshape(len(rows), -1).all(1)
+        self._goals.compare(storage.reward[rows][is_same & ~terminated], old[is_same & ~terminated])
         return new + (storage.reward[rows] - old) * is_same, ends | (terminated & ~ended)

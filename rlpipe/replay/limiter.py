@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+_MOST_STEPS_BEHIND = 64
+
 
 @dataclass
 class RateLimiter:
@@ -16,6 +18,11 @@ class RateLimiter:
     warm_up: int
     inserted: int = 0
     sampled: int = 0
+    forgiven: float = 0
+
+    def forgive(self) -> None:
+        """Where runners do not wait for the learner, what it has not managed must not pile up as a debt."""
+        self.forgiven += max(0, self.owed - (self.samples_per_insert or 0) * _MOST_STEPS_BEHIND)
 
     @property
     def earned(self) -> float:
@@ -23,7 +30,7 @@ class RateLimiter:
 
     @property
     def owed(self) -> float:
-        return 0 if self.samples_per_insert is None else self.earned - self.sampled
+        return 0 if self.samples_per_insert is None else self.earned - self.sampled - self.forgiven
 
     @property
     def may_sample(self) -> bool:

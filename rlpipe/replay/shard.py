@@ -35,7 +35,7 @@ class Shard:
         self.runs_free = config.samples_per_insert is None
         self.demonstration_share = config.demonstration_share
         self._batch_size = len(range(group.rank, batch_size, group.size))
-        self._group, self._layout = group, layout
+        self._group, self._layout, self._runners_wait = group, layout, config.runners_wait
         self._archive: Any = None
         self._whole_batch_size, self._fitting = (
             batch_size,
@@ -64,6 +64,8 @@ class Shard:
     def may_train(self, statuses: list[list[float]]) -> bool:
         inserted, sampled, has_items = zip(*statuses, strict=True)
         self.limiter.inserted, self.limiter.sampled = int(sum(inserted)), int(sum(sampled))
+        if not self._runners_wait:
+            self.limiter.forgive()
         return self.limiter.may_sample and all(has_items)
 
     def add(self, fragment: Fragment, lag: int) -> bool:

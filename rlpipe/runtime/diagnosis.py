@@ -28,6 +28,7 @@ class Diagnosis:
     def __init__(self, config: Experiment, is_new: bool) -> None:
         self._config, self._is_new = config, is_new
         self._first: list[float] = []  # the returns of the untrained policy
+        self._longest = 0  # of their episodes, in steps
         self._recent: deque[float] = deque(maxlen=metrics.RECENT_EPISODES)
         self._returns: set[float] = set()  # two different ones, at most
         self._unseen_keys = {*config.env.info_keys, *config.env.final_info_keys}
@@ -47,6 +48,8 @@ class Diagnosis:
     def add_progress(self, progress: Progress) -> None:
         returns = progress.tally.returns
         if self._is_new:
+            if len(self._first) < _FEWEST_EPISODES:
+                self._longest = max([self._longest, *progress.tally.lengths])
             self._first += returns[: _FEWEST_EPISODES - len(self._first)]
         self._recent.extend(returns)
         self._note_returns(returns)
@@ -92,7 +95,9 @@ class Diagnosis:
         if not lags and score.low > max(self._first, default=math.inf):
             return []
         seed, policy = derive_seed(config.seed, Stream.SCORING), Snapshot(counters, last.weights)
-        chance = yield EvaluationRequest(policy, seed, score.episodes, at_random=True)
+        # Random episodes may last far longer than the trained policy's, so they get about as many steps as the run had.
+        affordable = max(config.evaluation.episodes, counters.env_steps // (self._longest or counters.env_steps or 1))
+        chance = yield EvaluationRequest(policy, seed, min(score.episodes, affordable), at_random=True)
         if not chance or chance.failures:
             return []
         return list(self._signs_beside_chance(score, chance, counters, lags))

@@ -312,7 +312,7 @@ class Trial:
             yield from self._evaluate(last)
         scores = yield from self._jury.score(self._reporter.counters.env_steps)
         self._reporter.add_gauges(scores)
-        if self._ending in _OUT_OF_BUDGET and self._last_state:
+        if self._ending in _OUT_OF_BUDGET and self._last_state and not self._job.is_one_round:
             self._warnings += yield from self._diagnosis.review(self._last_state, scores)
 
     def _evaluate(self, snapshot: Snapshot) -> Decision[None]:

@@ -12,6 +12,8 @@ from rlpipe.spec.spaces import ObsPart
 
 ACHIEVED, DESIRED = "obs/achieved_goal", "obs/desired_goal"  # the names of their parts
 
+_MOST_DOUBT, _SHARE_OF_ROUNDING = 200, 0.005
+
 Form = Literal["batch", "batch with an info for each", "one by one"]
 
 
@@ -54,6 +56,19 @@ class Goals:
     reward_at_goal: float = np.inf  # a step that `reward` pays this much has reached its goal
     prize: float = 0.0  # the largest reward, in size, that the environment pays at a goal
     votes_for_end: float = -0.5  # the steps that ended at their goal, less those that went on; it starts as a guess
+    is_exact: bool = False  # before the run, `reward` gave each step's whole reward, with no term left out
+    doubt: float = 0.0  # it rises with each real step that `reward` gets wrong, and slowly falls with the others
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the environment has changed its rewards since the check, as a curriculum does."""
+        return self.doubt >= _MOST_DOUBT
+
+    def compare(self, paid: np.ndarray, computed: np.ndarray) -> None:  # [N] each
+        """Take in real steps that went on. Rounded goals may get a rare one wrong, which changes nothing."""
+        if self.is_exact and not self.is_stale:
+            wrong = np.count_nonzero(~np.isclose(paid, computed, rtol=1e-2, atol=1e-2 * np.abs(paid).max(initial=0)))
+            self.doubt = max(0.0, self.doubt + wrong - _SHARE_OF_ROUNDING * len(paid))
 
     def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [N, ...] -> [N]
         """Each step's reward, and whether its goal ends the episode there."""

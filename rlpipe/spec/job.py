@@ -39,6 +39,7 @@ class Job:
     memory_bytes: int = 0  # with the replay full
     lineup: Lineup = field(default_factory=Lineup)
     goals: Given | None = None  # holds the environment's `Goals`, in a run with hindsight
+    is_one_round: bool = False  # of a population, so the end of its budget is not the end of its training
 
     @property
     def spec(self) -> EnvSpec:

@@ -68,12 +68,16 @@ class Jobs:
         logger["name"] = f"{logger['name']}:{trial.name}" if logger.get("name") else trial.name
         if resolved(transport.get("kind")) == "redis":  # the trials share the server
             transport["name"] = f"{transport['name']}-{self._sweep.trials.index(trial)}"
+        budget = resolved(values, only=["stop"])["stop"]["env_steps"]
+        if self._sweep.resume_overrides:  # the defaults follow the budget with which the other trials began
+            values["stop"]["env_steps"] = self._at_the_start()._compose(trial.point)[0]["stop"]["env_steps"]
         job = self._prepare(values, choices)
         # A URL's local folder depends on the working directory, which was the sweep's first one just now.
         changes: dict[str, Any] = {"run_dir": str(folder.path / trial.name)}
         if self._sweep.rounds:  # only now, so that the defaults have followed the budget of all rounds
-            changes["stop"] = job.config.stop.model_copy(update={"env_steps": self._sweep.rounds.until})
-        return replace(job, config=job.config.model_copy(update=changes))
+            budget = self._sweep.rounds.until
+        changes["stop"] = job.config.stop.model_copy(update={"env_steps": budget and int(float(budget))})
+        return replace(job, config=job.config.model_copy(update=changes), is_one_round=bool(self._sweep.rounds))
 
     def resumed(self, trial: TrialRecord, folder: SweepFolder) -> Job:
         """Raises Unresumable if the trial could not continue whatever the resume said."""
@@ -90,7 +94,7 @@ class Jobs:
             raise Unresumable(f"{cause}\nTo start this trial anew, delete its folder and resume the sweep.") from error
         with naming(trial.point):
             self._check_measured(job)
-        return job
+        return replace(job, is_one_round=bool(self._sweep.rounds))
 
     def grace_env_steps(self, jobs: list[Job]) -> int:
         """ASHA's first rung."""
@@ -114,10 +118,13 @@ class Jobs:
         """Of a resumed sweep that has not noted its first rung."""
         if not self._sweep.resume_overrides:
             return []
-        original = Jobs(self._sweep.model_copy(update={"resume_overrides": []}))
+        original = self._at_the_start()
         points = self._sweep.points()[:: max(1, len(self._sweep.seeds))]
         limits = (resolved(original._compose(point)[0], only=["stop"])["stop"]["env_steps"] for point in points)
         return [int(float(limit)) for limit in limits if limit]
+
+    def _at_the_start(self) -> "Jobs":
+        return Jobs(self._sweep.model_copy(update={"resume_overrides": []}))
 
     def _compose(self, point: Point) -> tuple[dict[str, Any], Choices]:
         sweep = self._sweep

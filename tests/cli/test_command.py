@@ -93,9 +93,9 @@ def test_a_run_dir_that_holds_a_run_is_left_untouched(command):
     assert Path("run/summary.json").read_bytes() == before
 
 
-def test_more_workers_than_cores_get_a_warning():
+def test_more_runners_than_cores_get_a_warning():
     warnings = []
-    prepare(*compose([f"cluster.num_env_runners={machine.num_cores()}"]), warnings.append)
+    prepare(*compose([f"cluster.num_env_runners={machine.num_cores() + 1}"]), warnings.append)
     assert len(warnings) == 1 and "share" in warnings[0]
 
 

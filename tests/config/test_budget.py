@@ -31,7 +31,7 @@ def config():
 
 
 def followed(config, values, choices):
-    replay = ReplayConfig(**values["replay"] | {"capacity": 10**6})
+    replay = ReplayConfig(**values["replay"] | {"capacity": 10**6, "hindsight": False})
     evaluation = config.evaluation.model_copy(update=values["evaluation"])
     before = config.model_copy(
         update={"stop": StopConfig(**values["stop"]), "replay": replay, "evaluation": evaluation}

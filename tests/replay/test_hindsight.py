@@ -72,6 +72,16 @@ def item(rows, places, ahead, ends=False, start=0, goals=None, **options):
     return dict(zip(("goal", "next_goal", "reward", "discount", "next_place"), (x.item() for x in shown), strict=True))
 
 
+@pytest.mark.parametrize(("paid", "new_goal"), [([-1, -1, -1, 0], 1), ([-1, 0, 0, 0], 9)])
+def test_hindsight_ends_once_real_steps_pay_other_rewards_than_compute_reward(paid, new_goal):
+    goals = sparse_goals(ends=False)
+    goals.is_exact = True
+    replay = replay_of(goals, choose=np.ones_like)
+    replay.add(fragment("...F", [0, 1, 2, 3], reward=paid))
+    replay.view.gather(replay.storage, np.zeros(200, int), None)
+    assert replay.view.gather(replay.storage, np.array([0]), None).obs[DESIRED].item() == new_goal
+
+
 def test_both_observations_get_the_new_goal():
     assert item(".....F", range(6), 5) == {
         "goal": 5,
