@@ -13,10 +13,10 @@ from rlpipe.spec.reports import Counters, Evaluation, Progress, Snapshot
 CHANCE, LEARNT = np.linspace(10, 30, 20).tolist(), np.linspace(100, 500, 100).tolist()
 
 
-def diagnosis_after(*returns, **settings):
+def diagnosis_after(*returns, length=20, **settings):
     diagnosis = Diagnosis(make_experiment(**settings), is_new=True)
     for these in returns:
-        diagnosis.add_progress(Progress(Counters(), Tally(returns=these), {}))
+        diagnosis.add_progress(Progress(Counters(), Tally(returns=these, lengths=[length] * len(these)), {}))
     return diagnosis
 
 
@@ -44,7 +44,7 @@ def test_while_a_run_goes_on_a_sign_is_told_once_it_has_lasted_and_once_only():
 
 
 def reviewed(score, chance, updates=5000, env_steps=10**5, **settings):
-    """The lines for a run whose training went from `CHANCE` to `LEARNT`, and whether a random policy had to play."""
+    """The lines for a run whose training went from `CHANCE` to `LEARNT`, and the episodes of any random play."""
     scores = dict(zip(SCORES, (score, score - 2, score + 2, 20), strict=True))
     last = Snapshot(Counters(20.0, env_steps, updates=updates), {})
     lines, requests = [], []
@@ -56,7 +56,7 @@ def reviewed(score, chance, updates=5000, env_steps=10**5, **settings):
     decisions.begin(review())
     if requests:
         decisions.go_on(Evaluation([chance - 6, chance + 6] * 10, [1] * 20))
-    return lines, [(request.at_random, request.episodes) for request in requests] == [(True, 20)]
+    return lines, [request.episodes for request in requests if request.at_random]
 
 
 HELD_OUT = {"evaluation": {"env": {"kwargs": {"length": 3}}}}
@@ -79,8 +79,12 @@ HELD_OUT = {"evaluation": {"env": {"kwargs": {"length": 3}}}}
     ],
 )
 def test_the_end_of_a_run_is_compared_with_chance_and_with_training(score, chance, others, sign, plays):
-    lines, has_played = reviewed(score, chance, **others)
-    assert [sign in line for line in lines] == [True] * bool(sign) and has_played == plays
+    lines, played = reviewed(score, chance, **others)
+    assert [sign in line for line in lines] == [True] * bool(sign) and played == [20] * plays
+
+
+def test_random_play_takes_no_more_steps_than_the_run_had():
+    assert reviewed(28, 20, length=10_000, evaluation={"episodes": 4})[1] == [10]
 
 
 def test_a_run_that_cannot_learn_is_told_what_a_random_policy_scores(capsys):
