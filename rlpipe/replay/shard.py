@@ -54,9 +54,10 @@ class Shard:
     def batches_at_once(self) -> int:
         """Drawing a small batch of transitions is mostly the cost of calls, so several share one draw.
 
-        These are only batches that the limiter already owes, so none of them misses a fragment.
+        These are only batches that the limiter already owes and the runners wait for, so none misses a fragment.
         """
-        return max(1, min(self._fitting, _MOST_AT_ONCE, math.ceil(self.limiter.owed / self._whole_batch_size)))
+        owed = math.ceil(self.limiter.owed / self._whole_batch_size) if self._runners_wait else 1
+        return max(1, min(self._fitting, _MOST_AT_ONCE, owed))
 
     def status(self) -> list[float]:
         return [self.inserted, self.sampled, self.buffer.has_items]
