@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlpipe.replay.feed import Sample
+from rlpipe.replay.hindsight import HindsightView
 from rlpipe.replay.limiter import RateLimiter
-from rlpipe.replay.views import Transitions
+from rlpipe.replay.views import TransitionView
 from rlpipe.spec.config import ReplayConfig
 from rlpipe.spec.fragment import Fragment
 from rlpipe.spec.group import Group
-from rlpipe.spec.trees import tensors_of
 from rlpipe.store.buckets import Store
 
 if TYPE_CHECKING:  # it loads numba, which only a learner needs
@@ -37,10 +37,11 @@ class Shard:
         self._batch_size = len(range(group.rank, batch_size, group.size))
         self._group, self._layout, self._runners_wait = group, layout, config.runners_wait
         self._archive: Any = None
-        self._whole_batch_size, self._fitting = (
-            batch_size,
-            0,
-        )  # how many fit `_BYTES_AT_ONCE`, once it is known
+        self._whole_batch_size = batch_size
+        item_bytes = 2 * sum(part.blank(1).nbytes for part in buffer.storage.spec.parts)
+        gives_transitions = type(buffer.view) is TransitionView or isinstance(buffer.view, HindsightView)
+        can_share = gives_transitions and config.runners_wait
+        self._most_at_once = min(_MOST_AT_ONCE, _BYTES_AT_ONCE // (item_bytes * batch_size)) if can_share else 1
 
     @property
     def env_steps(self) -> int:
@@ -56,8 +57,7 @@ class Shard:
 
         These are only batches that the limiter already owes and the runners wait for, so none misses a fragment.
         """
-        owed = math.ceil(self.limiter.owed / self._whole_batch_size) if self._runners_wait else 1
-        return max(1, min(self._fitting, _MOST_AT_ONCE, owed))
+        return max(1, min(self._most_at_once, math.ceil(self.limiter.owed / self._whole_batch_size)))
 
     def status(self) -> list[float]:
         return [self.inserted, self.sampled, self.buffer.has_items]
@@ -76,9 +76,6 @@ class Shard:
 
     def sample(self, batches: int = 1) -> Sample:
         sample = self._draw(self._batch_size, batches)
-        if not self._fitting and type(sample.batch) is Transitions:
-            item_bytes = sum(tensor.nbytes for tensor in tensors_of(sample.batch)) // len(sample.keys)
-            self._fitting = max(1, _BYTES_AT_ONCE // (item_bytes * self._whole_batch_size))
         self.sampled += sample.batch.env_steps
         return sample
 

@@ -48,7 +48,7 @@ def test_small_batches_share_a_draw_and_every_one_of_them_sets_its_priorities():
     owed, trainee.feed.update_priorities = trainee.feed.limiter.owed, lambda keys, _: rated.append(len(keys))
     while trainee.agree([trainee.status()]):
         trainee.update(0)
-    assert rated[:2] == [4, 8 * 4]  # the first batch shows how large a batch is
+    assert rated[0] == 8 * 4 and len(rated) > 1
     assert sum(rated) == 4 * trainee.updates.count == owed
 
 
