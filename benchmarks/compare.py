@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from commits import WORKING_TREE, Code, code_of, has_algorithm
-from common import markdown, replace_table, save
+from common import markdown
 from throughput import each_round, speed
 from workloads import ALGORITHMS, WORKLOADS, measure_ours
 
@@ -51,7 +51,6 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(WORKLOADS)}")
     parser.add_argument("--seconds", type=float, default=10, help="of each measurement")
     parser.add_argument("--rounds", type=int, default=3, help="of each commit on each workload")
-    parser.add_argument("--save", action="store_true", help="to benchmarks/results and docs/performance.md")
     args = parser.parse_intermixed_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"unknown workload {unknown.pop()}")
@@ -64,11 +63,7 @@ def main() -> None:
             print(f"{workload} is left out, because {lacking[0]} does not have its algorithm")
         else:
             result["workloads"][workload] = compare(workload, codes, args.seconds, args.rounds)
-    if args.save:
-        save("commits", result)
-        replace_table("performance.md", "commits", table_of(result))
-    else:
-        print(markdown(table_of(result)))
+    print(markdown(table_of(result)))
 
 
 if __name__ == "__main__":
