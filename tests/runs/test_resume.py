@@ -59,6 +59,7 @@ def test_a_restored_learner_makes_the_updates_that_the_saved_one_would_have(sett
         (trainee,) = loop.trainees.values()
         trainee.learner.scales.fit_observations = lambda env_steps: None  # rows that are not pooled yet are not saved
         for _ in range(5):
+            trainee.feed.may_train([trainee.feed.status()])  # as the loop does, so that it knows what is owed
             trainee.update(env_steps=700)
         return trainee.learner.get_state() | trainee.learner.get_policy()
 
