@@ -232,7 +232,8 @@ def test_threaded_copies_step_at_once_and_give_the_same_streams(monkeypatch):
 
 
 def test_a_simulator_that_waits_gets_threads():
-    jobs = [prepare(*compose(["env=gym", f"env._target_=small.{name}"]), print) for name in ("Slow", "Cue")]
+    one_runner = ["env=gym", "cluster.num_env_runners=1"]
+    jobs = [prepare(*compose([*one_runner, f"env._target_=small.{name}"]), print) for name in ("Slow", "Cue")]
     assert [(job.config.env.threaded, job.copies_per_runner) for job in jobs] == [(True, 4), (False, 32)]
 
 
