@@ -57,27 +57,34 @@ def faults_of_a_run(job):
     """Act, take in fragments, learn and publish weights, all on the GPU. A tensor on the wrong device raises."""
     loop, faults, replayed_alone = LearnerLoop(job, InlineRunners(job)), [], []
     trainee = loop.trainees[SOLE]
-    insert, update = trainee.insert, trainee.update
+    insert, update, submit = trainee.insert, trainee.update, trainee.updates.submit
 
     def watched_insert(fragment):
         with waits() as lines:
             insert(fragment)
         faults.extend(f"taking in a fragment waits at {line}" for line in lines)
 
-    def watched_update(env_steps):
+    def watched_draw(env_steps):
+        """One draw may feed several updates."""
+        with waits({"watched_update", *_BETWEEN_UPDATES}) as lines:
+            trained = update(env_steps)
+        faults.extend(f"drawing a batch or writing its priorities waits at {line}" for line in lines)
+        if trainee.updates.count >= _UPDATES:
+            raise _Enough
+        return trained
+
+    def watched_update(*arguments):
         with calls(torch.cuda.CUDAGraph, "replay") as replay, calls(torch.Tensor, "backward") as backward:
             with waits(_BETWEEN_UPDATES) as lines:
-                trained = update(env_steps)
+                rated = submit(*arguments)
             if not replay.called and trainee.updates.count > _EAGER_UPDATES:
                 faults.append("an update has no graph")
             if not backward.called:  # recording a graph waits, and so does checking it
                 replayed_alone.append(trainee.updates.count)
                 faults.extend(f"an update waits at {line}" for line in lines)
-        if trainee.updates.count == _UPDATES:
-            raise _Enough
-        return trained
+        return rated
 
-    trainee.insert, trainee.update = watched_insert, watched_update
+    trainee.insert, trainee.update, trainee.updates.submit = watched_insert, watched_draw, watched_update
     with contextlib.suppress(_Enough):
         loop.advance(torch.inf)
     trainee.flush()
