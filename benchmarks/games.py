@@ -1,4 +1,4 @@
-"""Reruns rows of the table in docs/self_play.md or docs/agents.md: games.py ROW [--seeds N ...]."""
+"""Reruns rows of the table in docs/agents.md: games.py ROW [--seeds N ...]."""
 
 import argparse
 import json
@@ -58,9 +58,9 @@ def redraw(results: dict[str, Any]) -> None:
                 duels.append([*game, who, seed, f"{run[who]['env_steps']:,}", *shares, run["machine"]])
             if not opponents:
                 teams.append([*game, seed, f"{run['team']['mean']:.1f}", f"{run['sb3']:.1f}", run["machine"]])
-    for page, rows in (("self_play.md", duels), ("agents.md", teams)):
+    for mark, rows in (("self-play", duels), ("games", teams)):
         if rows[1:]:
-            replace_table(page, "games", rows)
+            replace_table("agents.md", mark, rows)
 
 
 def main() -> None:

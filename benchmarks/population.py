@@ -1,4 +1,4 @@
-"""A population beside a random search with the same members and env steps. Writes the table in docs/pbt.md."""
+"""A population beside a random search with the same members and env steps. Writes the table in docs/sweeps.md."""
 
 import json
 from pathlib import Path
@@ -32,7 +32,8 @@ def main() -> None:
     rows = [
         [str(r["seed"]), f"`{r['search']}`", f"{r['mean']:.0f}", f"{r['seconds']:.0f} s", r["machine"]] for r in runs
     ]
-    replace_table("pbt.md", "population", [["Seed", "`sweep=`", "The winner's return", "Wall time", "Machine"], *rows])
+    head = ["Seed", "`sweep=`", "The winner's return", "Wall time", "Machine"]
+    replace_table("sweeps.md", "population", [head, *rows])
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ HEAD = """# Settings
 
 This page lists every config key. Set one with `rlpipe KEY=VALUE`, as [Configuration](configuration.md) explains. A key
 that the chosen groups' files do not list needs a plus sign, as in `+env.max_restarts=3`. An env step is one decision of
-the agent. A key whose type includes "schedule" can [change during a run](schedules.md).
+the agent. A key whose type includes "schedule" can [change during a run](configuration.md#schedules).
 
 The defaults are those of `env=gym`. [Other choices](#defaults-that-other-choices-change) change some of them, and
 `rlpipe --cfg job ...` prints the values for any command line. Where a table has a column for each algorithm or target,

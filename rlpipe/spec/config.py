@@ -99,7 +99,7 @@ class EnvConfig(Section):
         global_state: Whether the critic also reads a game's `state()`. `auto` is true for PPO, A2C and IMPALA if the
             state has up to 4,096 numbers. See docs/agents.md#the-global-state.
         self_play: Whether two players who share a policy also train against its earlier versions. `auto` is true if
-            their returns are opposed in random games. See docs/self_play.md.
+            their returns are opposed in random games. See docs/agents.md#self-play.
         pool_size: The most earlier policies that are kept as opponents. With 0, self-play has only games of the policy
             against itself.
         pool_share: The share of self-play's training games in which an earlier policy takes one seat. That seat's steps
@@ -291,15 +291,15 @@ class ClusterConfig(Section):
             on a CPU.
         num_env_runners: The number of env runners. `auto` is half the cores, at most 4 for each learner. If the runners
             would keep the learner waiting, it is twice that, with half the copies in each: see
-            docs/engine.md#threads-and-runners. More runners than cores get a warning, and more than 16 workers for each
-            core are refused. It can be 0 only with Redis.
+            docs/performance.md#threads-and-runners. More runners than cores get a warning, and more than 16 workers
+            for each core are refused. It can be 0 only with Redis.
         num_envs_per_env_runner: The copies of the environment in each runner, which share one forward pass. In a game
             it counts agents, and is rounded to whole games.
         num_learners: The number of learners, which share each batch and average their gradients. See
             docs/clusters.md#learners.
         num_threads_per_learner: The CPU threads of each learner. `auto` is at most 4. It counts all cores for a lone
             run whose updates are recorded on a CPU, and otherwise those that the runners leave. See
-            docs/engine.md#threads-and-runners.
+            docs/performance.md#threads-and-runners.
         num_gpus_per_learner: Each learner's share of a GPU. Fractions share a device, and put no limit on its memory.
         num_gpus_per_env_runner: Each runner's share of a GPU. It must be 0 with central inference.
         rollout_fragment_length: The steps of each environment that a runner collects before it sends them, as one
@@ -311,7 +311,7 @@ class ClusterConfig(Section):
         inference: With `local`, each runner has its own copy of the network. With `central`, one server beside each
             learner acts for all of its runners. See docs/clusters.md#central-inference.
         cpu_graphs: Whether a learner on a CPU records the loss and its gradient once, and then replays them as native
-            code. A class of your own must opt in. See docs/engine.md.
+            code. A class of your own must opt in. See docs/performance.md#the-cpu-engine.
         cuda_graphs: Whether a learner on a GPU records its update once, and then replays it as a CUDA graph. A class of
             your own must opt in. See docs/extending.md#recording.
         max_restarts: How many times in a row a worker or the whole trial may die and be replaced before the run fails.
@@ -445,7 +445,7 @@ class EvaluationConfig(Section):
             docs/scores.md#what-chooses-the-best-policy.
         mode: Whether a higher or a lower `evaluation.metric` is better.
         opponent: Who plays the other side of a game in evaluations: a function as `module.name`, or the folder or URL
-            of a run, whose best policy then plays. `null` is a random player. See docs/self_play.md#evaluation.
+            of a run, whose best policy then plays. `null` is a random player. See docs/agents.md#scores-in-self-play.
         env: The keys of `env` that differ in evaluations, as in `+evaluation.env.kwargs.instance=test.txt`. The
             observations' shapes and the actions must stay the same.
     """

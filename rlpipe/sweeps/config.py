@@ -37,7 +37,7 @@ class SweepConfig(Section):
         reduction_factor: At each comparison, one trial in this many goes on. The next comparison comes at this many
             times the env steps.
         interval_env_steps: The env steps in a round of population-based training. `auto` and `null` are a tenth of
-            `stop.env_steps`. See docs/pbt.md.
+            `stop.env_steps`. See docs/sweeps.md#population-based-training.
     """
 
     search: Literal["grid", "random", "optuna", "pbt"]
