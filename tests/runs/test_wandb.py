@@ -272,6 +272,16 @@ def test_a_logger_that_is_stuck_holds_up_neither_training_nor_the_other_logger(m
     wait_until(lambda: any(STEPS.encode() in path.read_bytes() for path in Path("run/tensorboard").glob("*")))
 
 
+def test_a_run_with_a_login_goes_online_and_the_server_gets_its_config_and_rows():
+    config = empty_run()
+    with wandb_server() as server:
+        notes = live(1, 2, **server.environment)
+    assert notes.startswith(f"wandb: {server.url}/team/rlpipe/runs/{server.run['name']}") and "offline" not in notes
+    assert [row[STEPS] for row in server.history] == [1, 2]
+    assert json.loads(server.run["config"])["algorithm"]["value"]["batch_size"] == config.algorithm["batch_size"]
+    assert not list(Path("run").glob("wandb/offline-run-*"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", LOGINS)
 def test_every_kind_of_login_goes_online(kind):

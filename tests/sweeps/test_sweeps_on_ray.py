@@ -13,7 +13,11 @@ import tiny_envs
 import yaml
 from running import COMMAND, PATIENCE_S, SMALL, alive, rows_of, started, summary_of, wait_until
 
+from rlpipe.api import sweep
+from rlpipe.compat.forks import fork_server
 from rlpipe.compat.ray_local import local_ray
+from rlpipe.sweeps import record
+from rlpipe.sweeps.search import Tried, next_setting
 
 STEPS, SCORE = "num_env_steps_sampled_lifetime", "evaluation/episode_return_mean"
 SWEEP = ["-m", *SMALL, "cluster=inline", "logger=none", "run_dir=sweep", "sweep.max_concurrent=2"]
@@ -53,6 +57,31 @@ def test_a_failing_trial_leaves_the_other_to_finish_and_the_exit_status_is_1():
     table = [line.split() for line in done.stdout.splitlines() if line[:2] in ("1 ", "2 ")]
     assert [row[1] for row in table] == ["none", "raise"]
     assert float(table[0][2]) == pytest.approx(summary_of(finished)["score"]["mean"], rel=1e-3)
+
+
+def test_asha_stops_a_lagging_trial_and_optuna_learns_from_the_scores(capsys):
+    """The two sweeps share one start of Ray, which takes longer than their trials do."""
+    common = [*SWEEP[1:], *PAID, "sweep.max_concurrent=1"]
+    asha = [*common, "sweep=asha", "sweep.search=grid", "sweep.grace_env_steps=100", "+env.kwargs.reward=2,1"]
+    # The better trial reaches the goal. The worse one never does, so only ASHA can end it in time.
+    asha += ["evaluation.every_env_steps=100", "stop.eval_return=2", "stop.env_steps=null", f"stop.time_s={PATIENCE_S}"]
+    optuna = [*common, "sweep=optuna", "sweep.num_samples=3", "stop.env_steps=10", "+env.kwargs.reward=interval(0,1)"]
+    with fork_server(True, "rlpipe.runtime.ray.preload"), local_ray(num_cpus=1, num_gpus=0):
+        sweep.start(asha)
+        sweep.start([*optuna, "run_dir=optuna"])
+
+    better, worse = trial_folders()
+    assert (summary_of(better)["reason"], summary_of(worse)["reason"]) == ("stop.eval_return", "stopped early")
+    assert rows_of(worse, "evaluations")[-1]["env_steps"] == summary_of(worse)["metrics"][STEPS]
+    assert "1 stopped early" in capsys.readouterr().out
+
+    searched = record.load(Path("optuna"))
+    first, second, third = (trial.setting for trial in searched.trials)
+    scores = [summary_of(f"optuna/{trial.name}")["score"]["mean"] for trial in searched.trials]
+    assert scores == pytest.approx([float(setting["+env.kwargs.reward"]) for setting in (first, second, third)])
+    # The first two settings are random. The third follows from their scores, and would differ if those were swapped.
+    assert third == next_setting(searched, [Tried(first, scores[0]), Tried(second, scores[1])])
+    assert third != next_setting(searched, [Tried(first, scores[1]), Tried(second, scores[0])])
 
 
 @pytest.mark.slow
