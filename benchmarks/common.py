@@ -6,8 +6,9 @@ import platform
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from rlpipe.spec.job import Job
@@ -77,6 +78,12 @@ def save(name: str, result: dict[str, Any]) -> None:
 def load(name: str) -> dict[str, Any] | None:
     path = RESULTS / f"{name}.json"
     return json.loads(path.read_text()) if path.exists() else None
+
+
+def spread(values: Sequence[float], form: str = ",.0f", unit: str = "") -> str:
+    """The median of several seeds or rounds, and their range, so that a bad one stays in sight."""
+    middle, low, high = (format(pick(values), form) for pick in (median, min, max))
+    return middle + unit + ("" if low == high else f" ({low} to {high})")
 
 
 def markdown(rows: list[list[str]]) -> str:

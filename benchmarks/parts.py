@@ -6,12 +6,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from common import in_process, read_rows, replace_table, train
+from common import in_process, read_rows, replace_table, spread, train
 from workloads import TIME, measure_ours
 
 _PONG = ["env=atari", "env.game=pong"]
@@ -87,49 +86,37 @@ PARTS = {
 
 
 def publish(results: dict[str, dict[str, Any]]) -> None:
-    def each(values: Iterable[float], form: str = ",.0f") -> str:
-        return ", ".join(format(value, form) for value in values)
-
-    rows = [["Work", "Result", "Rounds"]]
+    rows = [["Work", "Measured", "For comparison"]]
     for workload, r in results.get("own_classes", {}).get("workloads", {}).items():
-        found = f"{median(r['own']) / median(r['built_in']):.0%} of the built-in ones"
-        rounds = f"{each(r['own'])} steps/s; built in {each(r['built_in'])}"
-        rows.append([f"A user's traceable algorithm and network, on {workload}", found, rounds])
+        rate, share = spread(r["own"], unit=" steps/s"), median(r["own"]) / median(r["built_in"])
+        rows.append([f"A user's classes on `{workload}`", rate, f"{share:.0%} of the built-in classes' rate"])
     if r := results.get("r2d2_learner"):
-        share = median(r["loop"]) / median(r["bare"])
-        rounds = f"{each(r['loop'], '.1f')} updates/s; bare {each(r['bare'], '.1f')}"
-        rows.append(["R2D2's learner on Pong, with its replay", f"{share:.0%} of a bare loop", rounds])
+        rate, share = spread(r["loop"], ".1f", " updates/s"), median(r["loop"]) / median(r["bare"])
+        rows.append(["R2D2's learner on Pong, with its replay", rate, f"{share:.0%} of a bare loop's rate"])
     if r := results.get("stand_in"):
-        found = f"Busy {median(r['busy']):.0%}; {median(r['launching_ms']):.2f} ms of the launching thread an update"
-        rounds = f"{each(r['busy'], '.0%')}; {each(r['launching_ms'], '.2f')} ms; {each(r['steps_per_s'])} steps/s"
-        rows.append(["A stand-in device that takes 2.5 ms for 512 Pong transitions", found, rounds])
+        busy = f"The stand-in is busy for {spread(r['busy'], '.0%')} of the time"
+        rows.append(["Launching an update on a stand-in for a GPU", spread(r["launching_ms"], ".2f", " ms"), busy])
     if r := results.get("replay_speed"):
-        ours, large, theirs = (median(r[side]) for side in ("1M", "10M", "cpprb"))
-        rounds = f"{each(r['1M'])} items/s; cpprb {each(r['cpprb'])}"
-        rows.append(["Sample 512 of 1M items, and update them", f"{ours / theirs:.2f} times cpprb", rounds])
-        rows.append(["The same of 10M", f"{ours / large:.2f} times as long", f"{each(r['10M'])} items/s"])
+        for size in ("1M", "10M"):
+            peer = f"{median(r[size]) / median(r['cpprb']):.2f} times cpprb's rate" if size == "1M" else ""
+            rows.append([f"Sampling from {size} CartPole transitions", spread(r[size], unit=" items/s"), peer])
+    if r := results.get("replay_sampling"):
+        rows.append(["Sampling Pong transitions", spread(r["items_per_s"], unit=" items/s"), ""])
+    if r := results.get("replay_ingest"):
+        rate = f"{spread(r['steps_per_s'], unit=' steps/s')}, on {median(r['cores']):.2f} cores"
+        rows.append(["Inserting Pong steps into one replay shard", rate, ""])
     if r := results.get("replay_memory"):
         for settings in r["rounds"][0]:
             reported, rss = ([one[settings][key] for one in r["rounds"]] for key in ("reported", "rss"))
-            found = f"{median(reported):.0f} bytes a step, and {median(rss):.0f} by RSS"
-            rows.append([f"Replay memory, `{settings}`", found, f"RSS {each(rss)}"])
-    if r := results.get("replay_ingest"):
-        found = f"{median(r['steps_per_s']):,.0f} steps/s on {median(r['cores']):.2f} cores"
-        rounds = f"{each(r['steps_per_s'])} on {each(r['cores'], '.2f')}"
-        rows.append(["One shard taking in Pong", found, rounds])
-    if r := results.get("replay_sampling"):
-        found = f"{median(r['items_per_s']):,.0f} items/s"
-        rows.append(["Sample 512 Pong transitions, and update them", found, each(r["items_per_s"])])
+            logged = f"`replay/bytes` reports {median(reported):.0f}"
+            rows.append([f"Replay memory with `{settings}`", spread(rss, unit=" bytes a step"), logged])
     if r := results.get("scaling"):
-        rates = list(zip(*r["rounds"], strict=True))
-        shares = [median(these) / median(rates[0]) / count for count, these in zip(_RUNNERS, rates, strict=True)]
-        rounds = "; ".join(map(each, rates)) + " steps/s"
-        rows.append([f"{each(_RUNNERS)} runners that sleep 10 ms a step", f"{each(shares, '.0%')} of linear", rounds])
+        rates = dict(zip(_RUNNERS, zip(*r["rounds"], strict=True), strict=True))
+        for count in _RUNNERS[1:]:
+            linear = f"{median(rates[count]) / median(rates[1]) / count:.0%} of linear scaling"
+            rows.append([f"{count} runners with a slow environment", spread(rates[count], unit=" steps/s"), linear])
     if r := results.get("start_up"):
         ours, init, script = (median(r[side]) for side in ("rlpipe", "init", "script"))
-        found = f"{ours / init:.2f} times a call of `ray.init()`, {ours / script:.2f} times a script with only that"
-        rounds = (
-            f"{each(r['rlpipe'], '.1f')} s; the call {each(r['init'], '.1f')}; the script {each(r['script'], '.1f')}"
-        )
-        rows.append(["From `rlpipe` to the first env step", found, rounds])
+        ray = f"{ours / init:.2f} times as long as `ray.init()`, and {ours / script:.2f} times a script with only that"
+        rows.append(["Start-up, to the first env step", spread(r["rlpipe"], ".1f", " s"), ray])
     replace_table("performance.md", "parts", rows)

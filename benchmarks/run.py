@@ -5,7 +5,7 @@ import argparse
 import parts
 import throughput
 from commits import code_of
-from common import load, replace_table, save
+from common import load, save
 from throughput import OVERRIDES, PEERS
 
 _EVERY_WORKLOAD = "throughput"
@@ -34,8 +34,6 @@ def main() -> None:
     if workloads := {name: results[name] for name in OVERRIDES if name in results}:
         throughput.publish(workloads)
     parts.publish(results)
-    machines = sorted({result["machine"] for result in results.values()})
-    replace_table("performance.md", "machines", [["Measured on"], *([machine] for machine in machines)])
 
 
 if __name__ == "__main__":

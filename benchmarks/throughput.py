@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any
 
 from commits import WORKING_TREE, Code, code_of, has_algorithm
-from common import ROOT, in_process, replace_table
+from common import ROOT, in_process, replace_table, spread
 from workloads import ALGORITHMS, SMALL_SAC, WORKLOADS, measure_ours
 
 OVERRIDES = WORKLOADS | {"small_sac": SMALL_SAC}
@@ -29,6 +29,7 @@ _OWN_ENVIRONMENTS = {
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9", "jax==0.5.3"],
     "rltools": ["rltools[mkl]==2.2.1", "gymnasium", "imageio", "mujoco", "packaging", "-c", f"{ROOT}/constraints.txt"],
 }
+_HEADLINES = {"cartpole": "CartPole", "pong": "Pong"}  # the workloads that the README shows
 _COMMIT = "commit "  # and its hash, as the key of a baseline's rounds
 
 Rates = dict[str, Any]
@@ -109,15 +110,19 @@ def titles_of(results: dict[str, dict[str, Any]]) -> dict[str, str]:
 
 def publish(results: dict[str, dict[str, Any]]) -> None:
     titles = titles_of(results)
-    others = list(titles)[1:]
-    ratios, rates = [["rlpipe ÷", *(titles[side] for side in others)]], [["Env steps/s", *titles.values()]]
-    for workload, result in results.items():
-        ours = speed(result["rlpipe"])
-        ratios.append([workload, *(f"{ours / speed(result[side]):.2f}" if side in result else "" for side in others)])
-        rates.append([workload, *(each_round(result.get(side, [])) for side in titles)])
-    replace_table("performance.md", "ratios", ratios)
-    replace_table("performance.md", "throughput", rates)
+    rows = {workload: _row(workload, result, titles) for workload, result in results.items()}
+    head = ["Workload", "Env steps/s", *(f"÷ {title}" for title in list(titles.values())[1:])]
+    replace_table("performance.md", "throughput", [head, *(list(row.values()) for row in rows.values())])
+    headlines = [[title, rows[name]["rlpipe"], rows[name].get("sb3", "")] for name, title in _HEADLINES.items()]
+    replace_table("../README.md", "speed", [["Training DQN on", "Env steps/s", "Times Stable-Baselines3"], *headlines])
     _plot(results, {side: title for side, title in titles.items() if side != "plan"})
+
+
+def _row(workload: str, result: dict[str, Any], titles: dict[str, str]) -> dict[str, str]:
+    """By side: rlpipe's rate, and the ratio of its median to each other side's."""
+    ours = result["rlpipe"]
+    ratios = {side: f"{speed(ours) / speed(result[side]):.2f}" if side in result else "" for side in titles}
+    return {"workload": f"`{workload}`"} | ratios | {"rlpipe": spread([rates["steps_per_s"] for rates in ours])}
 
 
 def _plot(results: dict[str, dict[str, Any]], titles: dict[str, str]) -> None:

@@ -50,6 +50,14 @@ def test_a_comparison_gives_the_ratio_of_the_medians_and_the_settings_that_diffe
     assert compare.differences(old, new) == {"replay.alpha": (1, 2)}
 
 
+def test_a_summary_over_seeds_shows_the_one_that_failed(script):
+    assert script("common").spread([500, 9, 480]) == "480 (9 to 500)"
+    assert script("common").spread([0.991, 0.992], ".2f", " s") == "0.99 s"
+    runs = [{"best": {"mean": mean}} for mean in (500, 9, 480)]
+    assert script("results_page").against_target(475, runs) == "475, **missed** by 1 of 3"
+    assert script("results_page").against_target(9, runs) == "9, met"
+
+
 @needs_git
 @pytest.mark.slow
 def test_an_exported_commit_reads_its_own_configs(exported):

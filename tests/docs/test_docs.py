@@ -25,9 +25,11 @@ def prose_of(page):
     return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
 
 
-def links_of(page):
-    """Each relative link's file and anchor."""
-    for target in re.findall(r'(?:\]\(|src=")(?!https?:)([^)"]+)', re.sub(r"`[^`\n]*`", "", prose_of(page))):
+def links_of(page, after=""):
+    """Each relative link's file and anchor, from the first place that reads `after`."""
+    prose = prose_of(page)
+    prose = re.sub(r"`[^`\n]*`", "", prose[prose.index(after) :])
+    for target in re.findall(r'(?:\]\(|src=")(?!https?:)([^)"]+)', prose):
         path, _, anchor = target.partition("#")
         yield (page.parent / path).resolve() if path else page, anchor
 
@@ -80,5 +82,15 @@ def test_links_resolve(page):
         assert not anchor or anchor in anchors_of(path), f"{path.name} has no #{anchor}"
 
 
-def test_the_readme_lists_every_page():
-    assert set(ROOT.glob("docs/*.md")) <= {path for path, _ in links_of(ROOT / "README.md")}
+def test_the_pages_that_messages_and_comments_name_exist():
+    sources = [*ROOT.glob("rlpipe/**/*.py"), *ROOT.glob("benchmarks/*.py"), *ROOT.glob("conf/**/*.yaml")]
+    named = {link for file in sources for link in re.findall(r"(docs/[\w/-]+\.md)(?:#([\w-]+))?", file.read_text())}
+    assert named
+    for path, anchor in named:
+        assert (ROOT / path).exists()
+        assert not anchor or anchor in anchors_of(ROOT / path), f"{path} has no #{anchor}"
+
+
+def test_the_index_in_the_readme_lists_every_page_once():
+    listed = [path for path, _ in links_of(ROOT / "README.md", after="## Documentation")]
+    assert sorted(path for path in listed if path.parent != ROOT) == sorted(ROOT.glob("docs/**/*.md"))
