@@ -12,7 +12,7 @@ from rlpipe.replay.queue import RolloutQueue
 from rlpipe.replay.rollouts import Rollouts, Steps
 from rlpipe.replay.shard import Shard
 from rlpipe.replay.views import TransitionView
-from rlpipe.sources.dataset import demonstrations
+from rlpipe.sources.dataset import Logs
 from rlpipe.sources.goals import Goals
 from rlpipe.spec.config import Experiment, ReplayConfig
 from rlpipe.spec.group import Group
@@ -73,5 +73,5 @@ def _replay(algorithm: OffPolicy, config: Experiment, group: Group, seed: int, g
         return Shard(buffer, replay, batch_size, group, layout)
     shard = TaughtShard(buffer, replay, batch_size, group, layout)
     state_size = 0 if algorithm.state_lag() is None else algorithm.state_size
-    shard.load_demonstrations(demonstrations(config, spec), make_buffer, algorithm.learning_reward, state_size)
+    shard.load_demonstrations(Logs.of(config).read(spec), make_buffer, algorithm.learning_reward, state_size)
     return shard

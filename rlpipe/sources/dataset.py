@@ -5,19 +5,22 @@ import importlib.util
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from rlpipe.compat import machine
+from rlpipe.sources.episodes import Episode as Episode
+from rlpipe.sources.episodes import Episodes
+from rlpipe.sources.minari_arrays import REWARDS, TERMINATIONS, Fault, Recorded, read_arrays
 from rlpipe.sources.reading import as_part, undefined
 from rlpipe.sources.spaces import describe_spaces
-from rlpipe.spec.config import Experiment
+from rlpipe.spec.actions import Actions, BoxActions, nest
+from rlpipe.spec.config import EnvConfig, Experiment
 from rlpipe.spec.errors import ConfigError, describe
-from rlpipe.spec.spaces import MASK, EnvSpec, Observation, ObsPart
+from rlpipe.spec.spaces import MASK, EnvSpec, ObsPart
 
 COLUMNS = "rlpipe_columns"  # the key of an imported dataset's metadata that names the table's columns
 
@@ -30,15 +33,10 @@ _UNDEFINED = "a number that is NaN or infinite"
 _LOSSLESS = "Record it with jpeg_encoding=False, or with `rlpipe export --format minari`."
 _LEAST_JPEG_SPAN = 32  # in levels of a byte. JPEG's errors drown a fainter image, such as a grid of object codes.
 
+_DEMONSTRATIONS = "replay.demonstrations"
+_COPIES_WHILE_READING = 2  # of the arrays: as they are stored, and as a network takes them
+
 _Path = tuple[int | str, ...]  # of a leaf in a nested space
-
-
-@dataclass(frozen=True)
-class Episode:
-    obs: Observation  # [T + 1, ...]
-    action: np.ndarray  # [T] or [T, D], in our numbering
-    reward: np.ndarray  # [T]
-    terminated: bool
 
 
 def require_minari() -> None:
@@ -46,65 +44,130 @@ def require_minari() -> None:
         raise ConfigError("Minari datasets need rlpipe's `minari` extra.\nRun: pip install 'minari[hdf5]'")
 
 
+@dataclass(frozen=True)
+class Logs:
+    """A dataset as the user has named it. Whatever is wrong with it raises a ConfigError that repeats that name.
+
+    Attributes:
+        key: The setting or the option that names it.
+        name: Its folder, or its id.
+        work_dir: Where a relative folder is looked for first.
+    """
+
+    key: str
+    name: str
+    work_dir: str = "."
+
+    @classmethod
+    def of(cls, config: Experiment) -> "Logs":
+        """The run's demonstrations."""
+        return cls(_DEMONSTRATIONS, config.replay.demonstrations or "", config.work_dir)
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.name}"
+
+    def size(self) -> tuple[int, int]:
+        """Its steps and its episodes. This reads none of them."""
+        with self._opened() as dataset:
+            return int(dataset.total_steps), int(dataset.total_episodes)
+
+    def spec(self, env: EnvConfig) -> EnvSpec:
+        """Its own spaces, read as `env` says."""
+        with self._opened() as dataset:
+            return describe_spaces(dataset.observation_space, dataset.action_space, env)
+
+    def has_masks(self) -> bool:
+        """Whether its infos hold action masks."""
+        with self._opened() as dataset:
+            return _has_masks(dataset)
+
+    def read(self, spec: EnvSpec) -> Episodes:
+        """The episodes that have a step, for a policy with these spaces. There must be one, and all must fit."""
+        with self._opened() as dataset:
+            _check_spaces(dataset, spec, may_be_narrower=self.key != _DEMONSTRATIONS)
+            _check_size(dataset, spec)
+            if spec.action_mask == MASK and len(dataset) and not _has_masks(dataset):
+                raise ConfigError(f"has no {MASK} in its infos, and this run uses one.\nRecord it with its infos.")
+            keys = [("observations", *part.path) for part in spec.observed_parts]
+            keys += [("actions", *path) for path in _action_paths(spec.actions)]
+            keys += [("infos", MASK)] * (spec.action_mask == MASK)
+            try:
+                return _encoded(read_arrays(dataset, keys, bool(_jpegs(dataset))), spec, dataset.observation_space)
+            except Fault as fault:
+                raise ConfigError(f"has {fault.args[0]} in episode {fault.args[1]}.\n{_CURE}") from None
+
+    def check(self, spec: EnvSpec, env: EnvConfig, warn: Callable[[str], None]) -> Episodes:
+        """`read`, which also refuses images that JPEG has destroyed, and warns if the dataset differs from `env`."""
+        episodes = self.read(spec)
+        with self._opened() as dataset:
+            jpegs = [part for part in spec.observed_parts if part.path in _jpegs(dataset)]
+            for part in jpegs:
+                if (span := int(np.ptp(episodes.obs[part.name]))) < _LEAST_JPEG_SPAN:
+                    raise ConfigError(
+                        f"stores {_name(part.path)} as JPEG, which has destroyed it: its values span only {span} of "
+                        f"255 levels, and JPEG changes each by several.\n{_LOSSLESS}"
+                    )
+            recorded_in = dataset.env_spec.id if dataset.env_spec else None
+        if jpegs:
+            warn(
+                f"{self} stores {' and '.join(_name(part.path) for part in jpegs)} as JPEG, Minari's default. Those "
+                "images differ from the environment's, most in small details, so what they teach may not carry over. "
+                f"{_LOSSLESS}"
+            )
+        if recorded_in and env.id and recorded_in != env.id.rpartition(":")[2]:
+            warn(f"{self} was recorded in {recorded_in}, and this run plays {env.id}. {_CURE}")
+        return episodes
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Any]:
+        require_minari()
+        try:
+            yield self._open()
+        except ConfigError as error:
+            raise ConfigError(f"{self} {error}") from error
+        except Exception as error:  # Minari and its formats raise all kinds
+            raise ConfigError(f"{self} cannot be read: {describe(error)}.\nCopy or record it again.") from error
+
+    def _open(self) -> Any:
+        import minari
+        from minari.storage import get_dataset_path
+
+        # On another node the working directory is a copy, somewhere else.
+        folders = [Path(base, Path(self.name).expanduser()) for base in (self.work_dir, ".")]
+        for data in (place for folder in folders for place in (folder / "data", folder)):
+            if (data / "metadata.json").is_file():
+                return minari.MinariDataset(data)
+        if any(folder.is_file() for folder in folders):
+            raise ConfigError("is a file, and a dataset is a folder.\nMake one from a table with `rlpipe import`.")
+        if not (get_dataset_path(self.name) / "data").is_dir():
+            raise ConfigError(
+                f"is no Minari dataset's folder, and no id under {get_dataset_path()}.\nFetch one with "
+                "`minari download`, or write one with `rlpipe import` or `rlpipe export --format minari`."
+            )
+        return minari.load_dataset(self.name)
+
+
 def demonstrations(config: Experiment, spec: EnvSpec) -> Iterator[Episode]:
-    """Those of `replay.demonstrations` that have a step. Raises ConfigError unless there is one, and all fit."""
-    with _opened(config) as dataset:
-        for recorded in _recordings(dataset, config, spec):
-            yield _encoded(recorded, spec, dataset.observation_space)
+    """Those of `replay.demonstrations`, one by one."""
+    return iter(Logs.of(config).read(spec))
 
 
 def count_rows(config: Experiment, final_rows: int) -> int:
     """The dataset's steps, and `final_rows` for each episode. It reads no observation."""
-    with _opened(config) as dataset:
-        return int(dataset.total_steps + final_rows * dataset.total_episodes)
+    steps, episodes = Logs.of(config).size()
+    return steps + final_rows * episodes
 
 
 def check_demonstrations(config: Experiment, spec: EnvSpec, warn: Callable[[str], None]) -> None:
-    """Read them all. Refuse a dataset that cannot teach this environment, and warn of one that differs from it."""
-    with _opened(config) as dataset:
-        spans = dict.fromkeys(_jpeg_paths(dataset.observation_space, ()) if dataset.storage.jpeg_encoding else (), 0)
-        for recorded in _recordings(dataset, config, spec):
-            _encoded(recorded, spec, dataset.observation_space)
-            for path in spans:
-                spans[path] = max(spans[path], int(np.ptp(reduce(getitem, path, recorded.observations))))
-        for path, span in spans.items():
-            if span < _LEAST_JPEG_SPAN:
-                raise ConfigError(
-                    f"stores {_name(path)} as JPEG, which has destroyed it: its values span only {span} of 255 levels, "
-                    f"and JPEG changes each by several.\n{_LOSSLESS}"
-                )
-        recorded_in = dataset.env_spec.id if dataset.env_spec else None
-    name = f"replay.demonstrations={config.replay.demonstrations}"
-    if spans:
-        warn(
-            f"{name} stores {' and '.join(map(_name, spans))} as JPEG, Minari's default. Those images differ from the "
-            f"environment's, most in small details, so what they teach may not carry over. {_LOSSLESS}"
-        )
-    if recorded_in and config.env.id and recorded_in != config.env.id.rpartition(":")[2]:
-        warn(f"{name} was recorded in {recorded_in}, and this run trains in {config.env.id}. {_CURE}")
+    Logs.of(config).check(spec, config.env, warn)
 
 
-@contextlib.contextmanager
-def _opened(config: Experiment) -> Iterator[Any]:
-    """The dataset. Any error in reading it becomes a ConfigError that names it."""
-    require_minari()
-    name = f"replay.demonstrations={config.replay.demonstrations}"
-    try:
-        yield _open(config)
-    except ConfigError as error:
-        raise ConfigError(f"{name} {error}") from error
-    except Exception as error:  # Minari and its formats raise all kinds
-        raise ConfigError(f"{name} cannot be read: {describe(error)}.\nCopy or record it again.") from error
+def _has_masks(dataset: Any) -> bool:
+    return bool(len(dataset)) and MASK in (dataset[0].infos or {})
 
 
-def _recordings(dataset: Any, config: Experiment, spec: EnvSpec) -> Iterator[Any]:
-    _check_spaces(dataset, config, spec)
-    is_empty = True
-    for recorded in filter(len, dataset.iterate_episodes()):
-        is_empty = False
-        yield recorded
-    if is_empty:
-        raise ConfigError("is empty.\nRecord at least one episode.")
+def _jpegs(dataset: Any) -> list[_Path]:
+    return list(_jpeg_paths(dataset.observation_space, ())) if dataset.storage.jpeg_encoding else []
 
 
 def _jpeg_paths(space: spaces.Space, path: _Path) -> Iterator[_Path]:
@@ -122,38 +185,40 @@ def _name(path: _Path) -> str:
     return "obs" + "".join(f"[{key!r}]" for key in path)
 
 
-def _open(config: Experiment) -> Any:
-    import minari
-    from minari.storage import get_dataset_path
-
-    name = config.replay.demonstrations or ""
-    # On another node the working directory is a copy, somewhere else.
-    folders = [Path(base, Path(name).expanduser()) for base in (config.work_dir, ".")]
-    for data in (place for folder in folders for place in (folder / "data", folder)):
-        if (data / "metadata.json").is_file():
-            return minari.MinariDataset(data)
-    if not (get_dataset_path(name) / "data").is_dir():
+def _check_size(dataset: Any, spec: EnvSpec) -> None:
+    row_bytes = sum(part.blank(1).nbytes for part in spec.parts) + spec.actions.blank(1).nbytes + 8  # 8: the reward
+    rows, memory = dataset.total_steps + dataset.total_episodes, machine.memory_bytes()
+    if (needed := _COPIES_WHILE_READING * rows * row_bytes) > memory:
         raise ConfigError(
-            f"is no Minari dataset's folder, and no id under {get_dataset_path()}.\n"
-            "Fetch one with `minari download`, or write one with `rlpipe import` or `rlpipe export --format minari`."
+            f"has {dataset.total_steps:,} steps, which need {needed / 1e9:,.1f} GB of memory to be read, and this "
+            f"machine has {memory / 1e9:,.1f} GB.\nUse a smaller dataset, or a machine with more memory."
         )
-    return minari.load_dataset(name)
 
 
-def _check_spaces(dataset: Any, config: Experiment, spec: EnvSpec) -> None:
-    env = config.env.model_copy(update={"action_mask": None, "float64": False})
-    paths = [leaf.path for leaf in getattr(spec.actions, "leaves", ())]
-    found = describe_spaces(dataset.observation_space, _in_order(dataset.action_space, paths), env)
+def _check_spaces(dataset: Any, spec: EnvSpec, may_be_narrower: bool) -> None:
+    """With `may_be_narrower`, an imported table's actions need only lie within ours, since it knows no bounds."""
+    env = EnvConfig(kind="gym", id="any", action_mask=None, factored_actions=hasattr(spec.actions, "leaves"))
+    action_space = _in_order(dataset.action_space, _action_paths(spec.actions))
+    found = describe_spaces(dataset.observation_space, action_space, env)
     theirs, ours = ({part.name: part.describe() for part in each.observed_parts} for each in (found, spec))
-    cure = _IMPORT_CURE if COLUMNS in dataset.storage.metadata else _CURE
+    is_imported = COLUMNS in dataset.storage.metadata
+    cure = _IMPORT_CURE if is_imported else _CURE
     for name in sorted(theirs.keys() | ours.keys()):
         if theirs.get(name) != ours.get(name, "").replace("float64", "float32"):
             raise ConfigError(
                 f"has other observations: its {name} is {theirs.get(name, 'absent')}, "
                 f"and the environment's is {ours.get(name, 'absent')}.\n{cure}"
             )
-    if not _are_alike(found.actions.model_dump(), spec.actions.model_dump()):
+    fits = may_be_narrower and is_imported and _lies_within(found.actions, spec.actions)
+    if not (fits or _are_alike(found.actions.model_dump(), spec.actions.model_dump())):
         raise ConfigError(f"has other actions: {found.actions}, and the environment's have {spec.actions}.\n{cure}")
+
+
+def _lies_within(inner: Actions, outer: Actions) -> bool:
+    if not (isinstance(inner, BoxActions) and isinstance(outer, BoxActions) and inner.n == outer.n):
+        return False
+    with np.errstate(over="ignore"):  # an imported table's bounds are rounded to float32
+        return bool((np.diff(np.array([outer.low, inner.low, inner.high, outer.high], np.float32), axis=0) >= 0).all())
 
 
 def _are_alike(theirs: Any, ours: Any) -> bool:
@@ -179,66 +244,63 @@ def _in_order(space: spaces.Space, paths: list[_Path]) -> spaces.Space:
     return spaces.Dict([(key, member(key, space[key])) for key in keys])
 
 
-def _encoded(recorded: Any, spec: EnvSpec, space: spaces.Space) -> Episode:
-    if spec.action_mask == MASK and MASK not in (recorded.infos or {}):
-        raise ConfigError(f"has no {MASK} in its infos, and this run uses one.\nRecord it with its infos.")
-    try:
-        reward, ends = _column(recorded.rewards, "rewards"), _column(recorded.terminations, "terminations")
-        obs = {part.name: _observed(recorded, part, space, bool(ends[-1])) for part in spec.observed_parts}
-        if spec.action_mask == MASK:
-            obs[MASK] = spec.actions.flat_mask(recorded.infos[MASK], len(reward) + 1).astype(np.uint8)
-        episode = Episode(obs, _actions(recorded, spec), reward.astype(np.float32), bool(ends[-1]))
-        fault = _fault_of(episode, spec)
-    except ValueError as error:
-        fault = str(error).removeprefix("has ")
-    if fault:
-        raise ConfigError(f"has {fault} in episode {recorded.id}.\n{_CURE}")
-    return episode
+def _action_paths(actions: Actions) -> list[_Path]:
+    return [leaf.path for leaf in actions.leaves] if hasattr(actions, "leaves") else [()]
 
 
-def _column(given: Any, what: str) -> np.ndarray:  # [T] or [T, 1] -> [T]
-    if np.size(given) != len(given):
-        raise ValueError(f"{what} of shape {list(np.shape(given))}, and not one for each step,")
-    return np.ravel(given)
+def _encoded(recorded: Recorded, spec: EnvSpec, space: spaces.Space) -> Episodes:
+    arrays, lengths, actions = recorded.arrays, recorded.lengths, spec.actions
+    terminated = arrays[TERMINATIONS][lengths.cumsum() - 1].astype(bool)
+    obs = {part.name: _observed(recorded, part, part.select(space), terminated) for part in spec.observed_parts}
+    if spec.action_mask == MASK:
+        try:
+            obs[MASK] = actions.flat_mask(arrays["infos", MASK], int((lengths + 1).sum())).astype(np.uint8)
+        except ValueError as error:
+            raise Fault(f"a mask that {error}", recorded.ids[0]) from error
+    for path in _action_paths(getattr(actions, "discrete", actions)) if actions.choices else ():
+        _refuse(recorded, np.mod(arrays["actions", *path], 1) != 0, "a fraction as a discrete action")
+    leaves = [arrays["actions", *path] for path in _action_paths(actions)]
+    action = actions.encode(nest(actions.leaves, leaves) if hasattr(actions, "leaves") else leaves[0])
+    with np.errstate(over="ignore"):
+        episodes = Episodes(obs, action, arrays[REWARDS].astype(np.float32), lengths, terminated)
+    for array in (episodes.action, episodes.reward):
+        _refuse(recorded, ~np.isfinite(array), _UNDEFINED)
+    chosen = action.reshape(len(action), -1)[:, : len(actions.choices)]
+    _refuse(recorded, _is_outside(chosen, actions.choices), "an action outside its space")
+    if (mask := spec.mask_in(obs)) is not None:
+        _refuse(recorded, ~actions.allowed(action, mask[episodes.rows]), "an action that its mask rules out")
+    return episodes
 
 
-def _observed(recorded: Any, part: ObsPart, space: spaces.Space, terminated: bool) -> np.ndarray:  # [T + 1, *shape]
-    given, leaf = np.array(part.select(recorded.observations)), part.select(space)
+def _observed(recorded: Recorded, part: ObsPart, leaf: Any, terminated: np.ndarray) -> np.ndarray:  # [S + E, *shape]
+    given, last = recorded.arrays["observations", *part.path], (recorded.lengths + 1).cumsum() - 1
     try:
         array = as_part(given, part, leaf, len(given))
-    except ValueError as error:
-        raise ValueError(f"an observation ({part.name}) that does not fit its space ({error})") from error
-    if array.dtype.kind == "f":
-        is_wrong = undefined(array, part, leaf)
-        if is_wrong[: len(array) - terminated].any():
-            raise ValueError(_UNDEFINED)
-        array[-1] = np.where(is_wrong[-1], array[0], array[-1])  # nothing is learnt from a terminal observation
+    except ValueError:
+        for number, rows in zip(recorded.ids, np.split(given, last[:-1] + 1), strict=True):
+            try:
+                as_part(rows, part, leaf, len(rows))
+            except ValueError as error:
+                raise Fault(f"an observation ({part.name}) that does not fit its space ({error})", number) from error
+        raise
+    if part.kind == "discrete":
+        _refuse(
+            recorded, _is_outside(array - part.shift, part.sizes), f"an observation ({part.name}) outside its space"
+        )
+    elif array.dtype.kind == "f" and not np.isfinite(array).all():
+        # Nothing is learnt from a terminal observation, so there the episode's first stands in for a wrong value.
+        is_wrong, ends, firsts = undefined(array, part, leaf), last[terminated], (last - recorded.lengths)[terminated]
+        array[ends], is_wrong[ends] = np.where(is_wrong[ends], array[firsts], array[ends]), False
+        _refuse(recorded, is_wrong, _UNDEFINED)
     return array
 
 
-def _actions(recorded: Any, spec: EnvSpec) -> np.ndarray:  # [T] or [T, D]
-    leaves = getattr(getattr(spec.actions, "discrete", spec.actions), "leaves", None)
-    paths = [leaf.path for leaf in leaves] if leaves is not None else [()] * bool(spec.actions.choices)
-    if any(np.mod(reduce(getitem, path, recorded.actions), 1).any() for path in paths):
-        raise ValueError("a fraction as a discrete action")
-    return spec.actions.encode(recorded.actions)
+def _refuse(recorded: Recorded, is_wrong: np.ndarray, what: str) -> None:  # [S, ...] or [S + E, ...]
+    if is_wrong.any():
+        rows = recorded.lengths + (len(is_wrong) > recorded.lengths.sum())
+        first = is_wrong.reshape(len(is_wrong), -1).any(1).argmax()
+        raise Fault(what, recorded.ids[rows.cumsum().searchsorted(first, "right")])
 
 
-def _fault_of(episode: Episode, spec: EnvSpec) -> str | None:
-    obs, action, choices = episode.obs, episode.action, spec.actions.choices
-    if {len(part) - 1 for part in obs.values()} | {len(action)} != {len(episode.reward)}:
-        return "other than one observation more than it has steps"
-    if not (np.isfinite(action).all() and np.isfinite(episode.reward).all()):
-        return _UNDEFINED
-    for part in spec.parts:
-        if part.kind == "discrete" and _is_outside(obs[part.name] - part.shift, part.sizes):
-            return f"an observation ({part.name}) outside its space"
-    if _is_outside(action.reshape(len(action), -1)[:, : len(choices)], choices):
-        return "an action outside its space"
-    if (mask := spec.mask_in(obs)) is not None and not spec.actions.allowed(action, mask[:-1]).all():
-        return "an action that its mask rules out"
-    return None
-
-
-def _is_outside(values: np.ndarray, sizes: tuple[int, ...]) -> bool:  # [T, K], counted from 0
-    return bool(((values < 0) | (values >= sizes)).any())
+def _is_outside(values: np.ndarray, sizes: tuple[int, ...]) -> np.ndarray:  # [N, K], counted from 0 -> [N, K]
+    return np.asarray((values < 0) | (values >= sizes))

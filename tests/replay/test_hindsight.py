@@ -14,7 +14,7 @@ from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.replay.demonstrations import TaughtShard
 from rlpipe.replay.hindsight import HindsightView
 from rlpipe.replay.views import TransitionView
-from rlpipe.sources.dataset import Episode
+from rlpipe.sources.episodes import Episodes
 from rlpipe.sources.goals import ACHIEVED, DESIRED, GoalMethod, Goals
 from rlpipe.spec.fragment import NO_ITEM, Fragment
 from rlpipe.spec.group import Group
@@ -190,8 +190,8 @@ def test_demonstrations_get_new_goals_too():
     shard = TaughtShard(replay_of(sparse_goals(True)), replay_config(demonstration_share=0.5), 400, Group(), "")
     places = np.arange(40, 43, dtype=np.float32)[:, None]
     obs = {ACHIEVED: places, DESIRED: places * 0 + 99, FRAMES.name: np.zeros((3, 1, 1, 2), np.uint8)}
-    shown = Episode(obs, np.zeros(2, int), np.full(2, -1, np.float32), False)
-    shard.load_demonstrations([shown], lambda size: replay_of(None, capacity=size), lambda reward: reward, 0)
+    shown = Episodes(obs, np.zeros(2, int), np.full(2, -1, np.float32), np.array([2]), np.array([False]))
+    shard.load_demonstrations(shown, lambda size: replay_of(None, capacity=size), lambda reward: reward, 0)
     shard.add(fragment("....", range(4)), 0)
     sample = shard.sample()
     columns = sample.batch.obs[ACHIEVED][:, 0], sample.batch.obs[DESIRED][:, 0], sample.batch.reward

@@ -1,0 +1,41 @@
+"""Logged episodes as the rows of a replay."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from rlpipe.sources.episodes import Episodes
+from rlpipe.spec.fragment import NO_ITEM, Column, Fragment
+from rlpipe.spec.spaces import EnvSpec
+
+
+def as_fragment(
+    episodes: Episodes, reward: np.ndarray, spec: EnvSpec, notes: Mapping[str, Column], after: int, state_size: int
+) -> Fragment:
+    """One stream that plays all the episodes, in which an item starts at every step.
+
+    `reward` [S] is the one to learn from. An item is complete `after` rows past its start, so further final rows follow
+    the last episode. No runner played these, so their notes and stored states are zeros.
+    """
+    count, rows = len(reward) + len(episodes) + after - 1, episodes.rows
+
+    def column(values: np.ndarray, at: np.ndarray = rows) -> np.ndarray:  # -> [count, 1, ...]
+        filled = np.zeros((count, 1, *values.shape[1:]), values.dtype)
+        filled[at, 0] = values
+        return filled
+
+    seen = np.minimum(np.arange(count), rows[-1] + 1)[:, None]
+    return Fragment(
+        runner=0,
+        offset=0,
+        version=0,
+        obs={part.name: part.newest(episodes.obs[part.name])[seen] for part in spec.parts},
+        action=column(episodes.action),
+        reward=column(reward),
+        first=column(np.ones(len(episodes), bool), rows[episodes.starts]),
+        terminated=column(episodes.ends),
+        final=~column(np.ones(len(rows), bool)),
+        priority=np.where(column(np.ones(len(rows), bool), rows + after), 1.0, NO_ITEM),
+        item_state=np.zeros((len(rows), state_size), np.float32) if state_size else None,
+        notes={name: kind.zeros(count)[:, None] for name, kind in notes.items()},
+    )
