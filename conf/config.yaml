@@ -28,12 +28,17 @@ env:
   float64: auto # observations stay that wide until they are centred, if they lie far from 0
   threaded: auto # copies step side by side, if a step mostly waits
 
+data:
+  path: null # a Minari dataset, for algorithm=bc or iql
+  held_out: 0.1 # of its episodes, under env=none
+
 network:
   normalize: auto # every network gets its inputs centred and scaled by the run's data
   critic_only: [] # keys of a Dict observation that only critics read
 
 stop:
   env_steps: 1_000_000
+  updates: null
   time_s: null
   eval_return: null
 

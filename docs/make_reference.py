@@ -24,7 +24,8 @@ GROUPS = {
     "Acting": "load_policy Policy export_onnx Collector",
     "Callbacks": "Callback Run Evaluation",
     "Networks": "Network make_network Core EnvSpec",
-    "Algorithms": "OffPolicy OnPolicy ApexDQN R2D2 Agent57 ApexDPG SAC PPO A2C IMPALA Inputs Decision Loss Column",
+    "Algorithms": "OffPolicy OnPolicy Offline ApexDQN R2D2 Agent57 ApexDPG SAC PPO A2C IMPALA BC IQL "
+    "Inputs Decision Loss Column",
     "Batches": "Transitions Sequences Steps Rollouts",
     "Replay": "HindsightView",
 }
@@ -34,11 +35,12 @@ METHODS = {
     "make_optimizer make_optimizers make_scheduler update_target",
     "OffPolicy": "first_priorities",
     "OnPolicy": "annotate",
+    "Offline": "merit",
     "R2D2": "unroll q_values td_loss",
     "Core": "forward",
     "HindsightView": "choose",
     **dict.fromkeys(
-        f"ApexDQN Agent57 ApexDPG SAC PPO A2C IMPALA Column EnvSpec Trainable {GROUPS['Batches']}".split(), ""
+        f"ApexDQN Agent57 ApexDPG SAC PPO A2C IMPALA BC IQL Column EnvSpec Trainable {GROUPS['Batches']}".split(), ""
     ),
 }
 ALIASES = {

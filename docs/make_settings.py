@@ -32,11 +32,13 @@ FAMILIES = {
     "Ape-X DQN, R2D2 and Agent57": ["apex_dqn", "r2d2", "agent57"],
     "Ape-X DPG and SAC": ["apex_dpg", "sac"],
     "PPO, A2C and IMPALA": ["ppo", "a2c", "impala"],
+    "BC and IQL": ["bc", "iql"],
     "RLlib's baselines": ["rllib_dqn", "rllib_sac", "rllib_ppo", "rllib_impala"],
 }
 SECTIONS = {
     "stop": "Stopping",
     "env": "Environment",
+    "data": "Data",
     "network": "Network",
     "replay": "Replay",
     "evaluation": "Evaluation",

@@ -14,8 +14,11 @@ if TYPE_CHECKING:
     from rlpipe.algorithms.base import Decision as Decision
     from rlpipe.algorithms.base import Inputs as Inputs
     from rlpipe.algorithms.base import Loss as Loss
+    from rlpipe.algorithms.bc import BC as BC
     from rlpipe.algorithms.impala import IMPALA as IMPALA
+    from rlpipe.algorithms.iql import IQL as IQL
     from rlpipe.algorithms.off_policy import OffPolicy as OffPolicy
+    from rlpipe.algorithms.offline import Offline as Offline
     from rlpipe.algorithms.on_policy import OnPolicy as OnPolicy
     from rlpipe.algorithms.ppo import A2C as A2C
     from rlpipe.algorithms.ppo import PPO as PPO
@@ -55,6 +58,7 @@ _HOMES = {
     "ApexDPG": "algorithms.apex_dpg",
     "SAC": "algorithms.sac",
     "ApexDQN": "algorithms.apex_dqn",
+    "BC": "algorithms.bc",
     "Callback": "spec.callback",
     "Collector": "collector.collector",
     "Column": "spec.fragment",
@@ -65,10 +69,12 @@ _HOMES = {
     "Evaluation": "spec.reports",
     "HindsightView": "replay.hindsight",
     "IMPALA": "algorithms.impala",
+    "IQL": "algorithms.iql",
     "Inputs": "algorithms.base",
     "Loss": "algorithms.base",
     "Network": "networks.custom",
     "OffPolicy": "algorithms.off_policy",
+    "Offline": "algorithms.offline",
     "OnPolicy": "algorithms.on_policy",
     "PPO": "algorithms.ppo",
     "Policy": "runtime.policy",

@@ -64,10 +64,10 @@ def faults_of_a_run(job):
             insert(fragment)
         faults.extend(f"taking in a fragment waits at {line}" for line in lines)
 
-    def watched_draw(env_steps):
+    def watched_draw(*arguments):
         """One draw may feed several updates."""
         with waits({"watched_update", *_BETWEEN_UPDATES}) as lines:
-            trained = update(env_steps)
+            trained = update(*arguments)
         faults.extend(f"drawing a batch or writing its priorities waits at {line}" for line in lines)
         if trainee.updates.count >= _UPDATES:
             raise _Enough

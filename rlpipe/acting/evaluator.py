@@ -71,7 +71,7 @@ class Evaluator:
         rng, lineup = np.random.default_rng(request.seed), self.source.lineup
         opponents = [(self._opponent or RandomPlayer)(self.source, rng)] if lineup.has_rivals else []
         scores = yield from self._meet(opponents, request, rng, self.observers)
-        evaluation = scores.evaluation(request.snapshot.counters.env_steps, has_agents=self._env.is_game)
+        evaluation = scores.evaluation(request.snapshot.counters.steps, has_agents=self._env.is_game)
         pool = () if self._opponent else request.snapshot.pool
         if self._env.self_play:
             return dataclasses.replace(evaluation, duels=(yield from self._rate(scores, pool, request, rng)))

@@ -140,6 +140,7 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
         factored_actions: True if it takes several discrete choices as actions `[B, K]`. Otherwise it gets one action
             for each combination. It is the default of `env.factored_actions`.
         reads_reward: True if `decide` reads `inputs.prev_reward`. A loaded policy then insists on being given it.
+        has_value: False if the value that `decide` gives means nothing. A loaded or exported policy then has none.
         has_critic: True if only its value estimates read the parts of `spec` that are `critic_only`, and its actions
             never do. Otherwise `network.critic_only` is refused.
         reads_global_state: True if its critic wants a game's `state()`. That then arrives, with the agent's one-hot
@@ -153,6 +154,7 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
     state_size = 0
     factored_actions: ClassVar[bool] = False
     reads_reward = False
+    has_value: ClassVar[bool] = True
     has_critic: ClassVar[bool] = False
     reads_global_state: ClassVar[bool] = False
 

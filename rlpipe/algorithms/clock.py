@@ -17,7 +17,8 @@ class Clock:
     `traceable` class computes with them, and does not branch on them.
 
     Attributes:
-        env_steps: The run's, over all learners and resumes. A runner has those of its newest weights.
+        env_steps: The run's, over all learners and resumes. A runner has those of its newest weights. In a run from a
+            dataset, this counts the updates that the schedules follow.
         updates: The gradient steps so far.
     """
 

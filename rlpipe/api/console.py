@@ -46,8 +46,8 @@ class Console:
     def __enter__(self) -> Self:
         config, cluster = self._config, self._config.cluster
         self._say(
-            f"{config.algorithm['_target_'].rpartition('.')[2]} on {config.env.name}: {cluster.num_env_runners} x "
-            f"{cluster.num_envs_per_env_runner} environments, {self._job.num_parameters:,} parameters, "
+            f"{config.algorithm['_target_'].rpartition('.')[2]} on {_task(self._job)}, "
+            f"{self._job.num_parameters:,} parameters, "
             f"seed {config.seed}, learning on {'GPU' if cluster.num_gpus_per_learner else 'CPU'}\n"
             f"{_lineup(self._job)}run folder: {self._job.storage}"
         )
@@ -79,7 +79,7 @@ class Console:
         just_stopped = not report.training and (previous is None or previous.training)
         if report.done or just_stopped or (report.training and (row[m.TIME] or 0) >= self._next_line):
             self._next_line = (row[m.TIME] or 0) + _PLAIN_LINE_EVERY_S - 1
-            fields = " | ".join(f"{name} {value}" for name, value in _fields(row).items())
+            fields = " | ".join(f"{name} {value}" for name, value in _fields(self._config, row).items())
             self._say(f"[{self._position(report)}] {fields}")
             if (hint := advice(self._config, row)) and hint != self._advice:
                 self._advice = hint
@@ -93,9 +93,10 @@ class Console:
         if ending == "finished":
             ending += f" at {summary['reason']}"
         if summary["status"] != "failed":
+            steps = f"{m.step_of(row):,} {self._config.clock.replace('_', ' ')}"
             self._say(
                 f"{self._next_step()}\n{self._sides(row)}"
-                f"{ending}: {row[m.SAMPLED]:,} env steps in {_clock(row[m.TIME])}, {self._score(summary)}"
+                f"{ending}: {steps} in {_clock(row[m.TIME])}, {self._score(summary)}"
             )
 
     def _sides(self, row: Row) -> str:
@@ -114,6 +115,11 @@ class Console:
             is_cut_short = summary["status"] == "interrupted"
             return "no time was left for a score" if is_cut_short else f"no score, since no episode gave {metric}"
         mean, low, high = _told_apart(score.mean, score.low, score.high)
+        if self._job.logged and self._config.env.is_none:
+            return (
+                f"held-out score {mean} (95% interval {low} to {high}, {score.episodes:,} episodes), which is "
+                f"{self._job.logged.merit_is}"
+            )
         measure = "" if metric == "return" else f" in {metric}"
         return f"score {mean}{measure} (95% interval {low} to {high}, {score.episodes:,} fresh episodes)"
 
@@ -122,11 +128,14 @@ class Console:
         named = targets_in(self._config.model_dump(include={"algorithm", "network", "env"}))
         if any(is_local(target) for _, target in named):
             return f"load it with: rlpipe.load_policy({self._job.storage!r})"
+        if self._config.env.is_none:
+            data = shlex.quote(self._config.data.path or "")
+            return f"estimate its value with: rlpipe estimate {shlex.quote(self._job.storage)} --data {data}"
         return f"score it with: rlpipe eval {shlex.quote(self._job.storage)}"
 
     def _panel(self, report: Report) -> Group:
         table = Table.grid(padding=(0, 2))
-        for name, value in _fields(report.row).items():
+        for name, value in _fields(self._config, report.row).items():
             table.add_row(Text(name, "dim"), value)
         bar = Table.grid(padding=(0, 2))
         bar.add_row(ProgressBar(1, _progress(self._config, report.row), width=30), self._position(report))
@@ -144,6 +153,17 @@ class Console:
     def _say(self, text: str) -> None:
         if not self._quiet:
             say(f"{text}\n", sys.stdout)
+
+
+def _task(job: Job) -> str:
+    config, cluster, logged = job.config, job.config.cluster, job.logged
+    if not logged:
+        return f"{config.env.name}: {cluster.num_env_runners} x {cluster.num_envs_per_env_runner} environments"
+    judged = f"{logged.held_out_steps:,} steps held out" if config.env.is_none else f"evaluated in {config.env.name}"
+    return (
+        f"{config.data.path}: {logged.steps:,} steps in {logged.episodes:,} episodes with a mean return of "
+        f"{_number(logged.mean_return)}, {judged}"
+    )
 
 
 def _lineup(job: Job) -> str:
@@ -183,13 +203,18 @@ def advice(config: Experiment, row: Row) -> str | None:
 
 def _progress(config: Experiment, row: Row) -> float:
     limits = [
-        ((row[m.SAMPLED] or 0) - (row.get(m.LOST) or 0), config.stop.env_steps),
+        (m.step_of(row) - (row.get(m.LOST) or 0), config.budget),
+        (row[m.UPDATES], None if config.is_offline else config.stop.updates),
         (row[m.TIME], config.stop.time_s),
     ]
     return min(1.0, max((value or 0) / limit if limit else 0 for value, limit in limits))
 
 
-def _fields(row: Row) -> dict[str, str]:
+def _fields(config: Experiment, row: Row) -> dict[str, str]:
+    updates = f"{row[m.UPDATES] or 0:,} ({row[m.UPDATE_RATE] or 0:,.0f}/s)"
+    if config.is_offline:
+        name, metric = ("held-out", m.EVAL_HELD_OUT) if config.env.is_none else ("evaluated return", m.EVAL_RETURN)
+        return {"updates": updates, name: _number(row.get(metric)), "loss": _number(row[m.LOSS])}
     returns = {"return": f"{_number(row[m.RETURN])} exploring, {_number(row[m.EVAL_RETURN])} evaluated"}
     if row.get(m.EVAL_ELO) is not None:
         returns = {"wins": f"{row[m.EVAL_WINS]:.0%}, losses {row[m.EVAL_LOSSES]:.0%}", "Elo": f"{row[m.EVAL_ELO]:,.0f}"}
@@ -201,7 +226,7 @@ def _fields(row: Row) -> dict[str, str]:
         }
     return {
         "env steps": f"{row[m.SAMPLED] or 0:,} ({row[m.SAMPLED_RATE] or 0:,.0f}/s)",
-        "updates": f"{row[m.UPDATES] or 0:,} ({row[m.UPDATE_RATE] or 0:,.0f}/s)",
+        "updates": updates,
         **returns,
         "loss": _number(row[m.LOSS]),
         "waiting": f"runners {row[m.RUNNER_WAIT] or 0:.0%}, learner {row[m.LEARNER_WAIT] or 0:.0%}",

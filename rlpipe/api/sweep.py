@@ -9,6 +9,7 @@ from rlpipe.compat.gpu_probe import usable_gpus
 from rlpipe.config.compose import key_of
 from rlpipe.runtime.ray.connect import connect
 from rlpipe.spec import resources
+from rlpipe.spec.config import BUDGETS
 from rlpipe.spec.console import forgiving_console
 from rlpipe.spec.errors import RunError
 from rlpipe.spec.job import Job
@@ -66,7 +67,7 @@ def resume(folder: str, overrides: list[str], trust: Trust = None) -> None:
             trial.error = None
             # A trial's reason for finishing is the key of the limit that it reached.
             reason = outcome_of(place.path, trial, sweep).reason
-            trial.extend |= reason in map(key_of, overrides) and not (sweep.rounds and reason == "stop.env_steps")
+            trial.extend |= reason in map(key_of, overrides) and not (sweep.rounds and reason in BUDGETS)
         jobs = Jobs(sweep, trust, check)
         if sweep.rounds:
             plan_rounds(sweep, samples := jobs.check_new())

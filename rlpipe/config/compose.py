@@ -27,7 +27,7 @@ from rlpipe.spec.variables import hidden, names_in, values_of
 
 CONFIG_PATH = "pkg://rlpipe.conf"
 FEW_STEPS = "few_steps"  # the choice of `experiment`
-_PATH_KEYS = ("run_dir", "init_from", "work_dir", "transport.url")
+_PATH_KEYS = ("run_dir", "init_from", "work_dir", "data.path", "transport.url")
 
 OmegaConf.register_new_resolver("rlpipe.if_equal", lambda a, b, value: value if a == b else None, replace=True)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rlpipe.config import copies, few_steps, games
+from rlpipe.config import copies, few_steps, games, offline
 from rlpipe.config.compose import Choices
 from rlpipe.spec.config import EnvConfig, Experiment, parse
 from rlpipe.spec.errors import ConfigError, suggest
@@ -75,6 +75,8 @@ def fit_to_env(
     config = parse(Experiment, values)
     if config.env.is_game and kind.workers:
         raise ConfigError(f"{kind.__name__} cannot play several agents.\nUse algorithm=apex_dqn, r2d2 or ppo.")
+    if config.env.is_none:
+        return _with_settings(offline.findings(config, warn), config, kind, finds_mask, warn)
     tries_two = "env.max_copies" in auto and _shares_a_process(config)
     seeks_mask = not resumes and config.env.mask_beside in (None, "auto")
     trial = config.env.model_copy(update={"mask_beside": "auto"} if seeks_mask else {})
@@ -105,7 +107,8 @@ def fit_to_env(
         found.specs = describe(parse(EnvConfig, env, "env")).specs
     _fit_copies(values, auto, found, warn, resumes)
     if values["cluster"].get("fit_to_env", True) and env["kind"] != "pettingzoo":
-        few_steps.fit_to_slow(values, parse(Experiment, values), found, choices, warn, alone)
+        if not config.is_offline:
+            few_steps.fit_to_slow(values, parse(Experiment, values), found, choices, warn, alone)
         if sizes:
             copies.fit_sizes(values, parse(Experiment, values), found, warn)
     if kind.workers and (env.get("max_copies") == 1 or found.own_count or not found.is_dense):
@@ -113,6 +116,13 @@ def fit_to_env(
             f"{kind.__name__} needs to make its own number of copies of {config.env.name}, which reset at the next "
             "step.\nUse one of rlpipe's algorithms, such as algorithm=ppo."
         )
+    return _with_settings(found, config, kind, finds_mask, warn)
+
+
+def _with_settings(
+    found: "Findings", config: Experiment, kind: type["BaseAlgorithm"], finds_mask: bool, warn: Warn
+) -> "Findings":
+    """Apply and check the settings that name something in the observations."""
     found.specs = with_critic_only(found.specs, config.network.critic_only)
     _check_critic_only(config, kind, found.specs)
     _check_reading(config, kind, found.specs, finds_mask, warn)

@@ -127,9 +127,12 @@ def _extended(kind: type) -> str | None:
 
 
 def _group_of(kind: type) -> str:
+    from rlpipe.algorithms.offline import Offline
     from rlpipe.algorithms.on_policy import OnPolicy
 
-    return _extended(kind) or ("ppo" if issubclass(kind, OnPolicy) else "apex_dqn")
+    return _extended(kind) or (
+        "ppo" if issubclass(kind, OnPolicy) else "bc" if issubclass(kind, Offline) else "apex_dqn"
+    )
 
 
 def _not_inherited(kind: Any, inherited: Mapping[str, Any], is_implied: bool) -> set[str]:

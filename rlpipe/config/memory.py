@@ -16,13 +16,14 @@ from rlpipe.algorithms.modules import make_module
 from rlpipe.algorithms.off_policy import OffPolicy
 from rlpipe.compat import machine
 from rlpipe.replay.sizes import bytes_per_row, state_bytes
-from rlpipe.sources.dataset import count_rows
+from rlpipe.sources.dataset import Logs, count_rows
 from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.resources import process_bytes
 from rlpipe.spec.spaces import EnvSpec
 
 _COPIES_FOR_CHECKS = 3  # that the driver makes, wherever the run trains
+_COPIES_OF_LOGS = 3
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 
 A = TypeVar("A", bound=BaseAlgorithm)
@@ -74,13 +75,11 @@ def check_memory(config: Experiment, algorithm: BaseAlgorithm, module: nn.Module
             f"{cluster.num_env_runners} env runners need more than this machine's {_size(memory)} of memory.\n"
             "Lower cluster.num_env_runners, or use cluster=inline."
         )
-    needs = [_replay(algorithm, config), _network(_bytes_of(module), _copies(algorithm, config), config)]
-    if (
-        config.replay.demonstrations is not None
-        and isinstance(algorithm, OffPolicy)
-        and not isinstance(config.env.policies, dict)
-    ):
-        needs.append(_demonstrations(algorithm, config))
+    needs = [] if config.is_offline else [_replay(algorithm, config)]
+    needs.append(_network(_bytes_of(module), _copies(algorithm, config), config))
+    has_logs = config.is_offline or config.replay.demonstrations is not None
+    if has_logs and isinstance(algorithm, OffPolicy) and not isinstance(config.env.policies, dict):
+        needs.append(_logs(algorithm, config))
     if (total := processes + sum(need.nbytes for need in needs)) > memory:
         raise _refusal(needs, processes)
     return int(total)
@@ -133,16 +132,16 @@ def _copies(algorithm: BaseAlgorithm, config: Experiment) -> int:
     return learning + 2 * saved + acting + pool  # a checkpoint is copied out of the learner, and then serialised
 
 
-def _demonstrations(algorithm: OffPolicy, config: Experiment) -> _Need:
-    """A learner reads them all, uncompressed, before it stores them."""
-    rows = count_rows(config, algorithm.view().window(algorithm.spec).after)
+def _logs(algorithm: OffPolicy, config: Experiment) -> _Need:
+    """A learner reads them all, uncompressed, and holds them three times over while it stores them."""
+    rows = count_rows(config, final_rows=1)
     row = max(bytes_per_row(algorithm.spec, algorithm.extra_columns()), algorithm.replay_bytes_per_step(config.replay))
     row += 0 if algorithm.state_lag() is None else state_bytes(algorithm.state_size)
-    learners = config.cluster.num_learners
+    row, learners = _COPIES_OF_LOGS * row, config.cluster.num_learners
     each = f" in each of {learners} learners" * (learners > 1)
     return _Need(
         rows * row * learners,
-        f"replay.demonstrations={config.replay.demonstrations}, with {rows:,} rows{each},",
+        f"{Logs.of(config)}, with {rows:,} rows{each},",
         lambda left: (
             f"Use a dataset of at most {int(left // (row * learners)):,} steps, or a machine with more memory."
         ),

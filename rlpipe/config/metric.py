@@ -9,7 +9,7 @@ from rlpipe.acting.driver import Driver, Observer
 from rlpipe.acting.players import RandomPlayer
 from rlpipe.sources.info import SUCCESS
 from rlpipe.sources.opening import open_source
-from rlpipe.spec.config import EnvConfig, Experiment
+from rlpipe.spec.config import HELD_OUT, EnvConfig, Experiment
 from rlpipe.spec.errors import ConfigError, RunError
 from rlpipe.spec.turns import Step
 
@@ -25,7 +25,7 @@ def check_metric(config: Experiment) -> None:
                 f"{both[0]} is in both env.info_keys and env.final_info_keys, which log under the same name.\n"
                 "Keep it in env.info_keys for its mean over steps, or in env.final_info_keys for its last value."
             )
-    if metric == "return":
+    if metric in ("return", HELD_OUT):
         return
     key = SUCCESS if metric == "success_rate" else metric.removeprefix("info/")
     if metric != "success_rate" and key not in (*env.info_keys, *env.final_info_keys):

@@ -54,6 +54,11 @@ def ready_to_play(saved: Checkpoint, trust: Trust = None) -> Checkpoint:
     config = resolved(saved.config, PLAYING)
     config["cluster"]["timeout_s"] = float(config["cluster"]["timeout_s"])  # a variable's value is text
     env = parse(EnvConfig, config["env"], "env")
+    if env.is_none:
+        raise ConfigError(
+            "this run learnt from logs, and has no environment to play in.\nEstimate its value with `rlpipe estimate`, "
+            "or name an environment, as in: rlpipe eval RUN_DIR env.id=Pendulum-v1"
+        )
     admit_opponent(parse(EvaluationConfig, config["evaluation"], "evaluation").opponent, trust)
     check_rebuildable(config, ("network", "algorithm"), "play with rlpipe.load_policy(run_dir, {})")
     check_rebuildable(config, ("env",), _WITHOUT_THE_ENV)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.compat import machine
-from rlpipe.config import budget, environment, few_steps, games, room
+from rlpipe.config import budget, environment, few_steps, games, offline, room
 from rlpipe.config.callbacks import check_callbacks
 from rlpipe.config.compose import Choices
 from rlpipe.config.hindsight import fit_hindsight
@@ -94,6 +94,7 @@ def _checked(
     alone: bool,
     trust: Trust,
 ) -> Job:
+    offline.settle(values, choices)
     fit_capacity = isinstance(values.get("replay"), dict) and values["replay"].get("capacity") == "auto"
     if fit_capacity:
         values["replay"]["capacity"] = _MOST_AUTO_CAPACITY  # until the spaces are known
@@ -131,6 +132,7 @@ def _checked(
     from rlpipe.learning.checks import check_training
     from rlpipe.sources.gym import export_registration
 
+    offline.check(config, algorithm_class(config.algorithm))
     first = _first_policy(config.init_from) if config.init_from else None
     environment.settle_for_code(values, auto, algorithm_class(config.algorithm), first.config if first else None)
     kind, settings = parse_algorithm(values["algorithm"])
@@ -149,11 +151,12 @@ def _checked(
             values, auto, choices, warn, resumes=resumes_in is not None, sizes=on_this_machine, alone=alone
         )
         specs, lineup = found.specs, found.lineup
-        goals = fit_hindsight(values, "replay.hindsight" in auto, choices, specs, warn)
+        goals = fit_hindsight(values, "replay.hindsight" in auto and not config.is_offline, choices, specs, warn)
         if resumes_in:
             budget.follow_new_budget(values, config)
         else:
             budget.follow_budget(values, config, choices)
+            offline.follow_budget(values, config, choices)
         config, settings = parse(Experiment, values), parse_algorithm(values["algorithm"])[1]
         environment.check_evaluation_env(config, specs)
         check_metric(config)
@@ -178,6 +181,7 @@ def _checked(
             _check_demonstrations(algorithm, own, warn)
         _check_decisions(algorithm)
         check_training(algorithm, modules[policy])
+    logged = offline.examine(config, algorithms[largest], choices, warn) if config.is_offline else None
     fresh = of_all({policy: get_weights(module) for policy, module in modules.items()}) if first else {}
     weights = _initial_weights(config, first, fresh) if first else None
     size = sum(parameter.numel() for parameter in everything.parameters())
@@ -195,6 +199,7 @@ def _checked(
         memory_bytes=memory,
         lineup=lineup,
         goals=goals,
+        logged=logged,
     )
 
 
@@ -263,7 +268,7 @@ def _check_settings(config: Experiment) -> None:
     if (
         stop.eval_return is not None
         and config.evaluation.every_env_steps is None
-        and not (stop.env_steps or stop.time_s)
+        and not (stop.env_steps or stop.updates or stop.time_s)
     ):
         raise ConfigError("stop.eval_return is never checked without evaluations.\nSet evaluation.every_env_steps.")
     if config.logger.wandb and config.logger.mode == "online" and not find_login():
@@ -274,7 +279,7 @@ def _check_workers(config: Experiment) -> None:
     cluster = config.cluster
     if cluster.runtime == "inline" and (cluster.num_learners > 1 or cluster.address):
         raise ConfigError("cluster=inline is one process, with one learner.\nUse cluster=local or cluster=existing.")
-    if cluster.num_env_runners < cluster.num_learners and config.transport.kind == "ray":
+    if cluster.num_env_runners < cluster.num_learners and config.transport.kind == "ray" and not config.is_offline:
         raise ConfigError(
             f"cluster.num_env_runners={cluster.num_env_runners} leaves a learner without a runner.\n"
             f"Raise it to at least {cluster.num_learners}, or let outside actors join through transport=redis."

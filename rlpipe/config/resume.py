@@ -80,7 +80,7 @@ def resumed_job(
 
 
 def _has_trained(folder: RunFolder) -> bool:
-    return bool((folder.last_row("metrics") or {}).get(metrics.SAMPLED) or folder.last_row("evaluations"))
+    return bool(metrics.step_of(folder.last_row("metrics") or {}) or folder.last_row("evaluations"))
 
 
 def _newest_state(folder: Path, run_dir: str) -> Checkpoint | None:

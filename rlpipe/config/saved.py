@@ -28,7 +28,7 @@ def read_config(folder: Path, run_dir: str, state: Checkpoint | None) -> dict[st
         is_section = isinstance(kind, type) and issubclass(kind, dict | Section)
         if field.is_required() and not (isinstance(values, dict) and key in values):
             raise ConfigError(f"{name} lacks the key {key}.\nPut it back.")
-        if is_section and not isinstance(values[key], dict):
+        if is_section and not isinstance(values.get(key, {}), dict):
             raise ConfigError(f"{key} in {name} is not a mapping of settings.\nCheck the indentation below it.")
     if state and state.saved_format == 1:
         config_file_from_format_1(values, state.config)

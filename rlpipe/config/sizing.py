@@ -10,6 +10,7 @@ import torch
 from rlpipe.learning.loop import LearnerLoop
 from rlpipe.runtime.inline import InlineRunners
 from rlpipe.spec.config import Experiment
+from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.fragment import Fragment, Weights
 from rlpipe.spec.job import Job
 
@@ -55,6 +56,8 @@ class _TimedRunner(InlineRunners):
 def measure(job: Job, seconds: float) -> Costs:
     """Trains inline for `seconds`, on one learner's share of the batch. A free-running replay is held at 1."""
     config, learners = job.config, job.config.cluster.num_learners
+    if config.is_offline:
+        raise ConfigError("a run from data.path has no env runners to plan.\nTime it with stop.time_s=10.")
     replay = {"learning_starts": min(_WARM_UP_STEPS, config.replay.learning_starts), "device": "cpu"}
     changes = {
         "algorithm": config.algorithm | {"batch_size": max(1, config.algorithm["batch_size"] // learners)},

@@ -25,14 +25,17 @@ class Actor(nn.Module):
 
     Attributes:
         parts: Those of the observations that it takes, which leaves out what only critics read.
-        has_value: False if the critic reads more than `parts`. Its value would then be wrong, and is no output.
+        has_value: False if there is no critic, or if it reads more than `parts`. The value is then no output.
     """
 
     def __init__(self, algorithm: BaseAlgorithm, randomness: Randomness) -> None:
         super().__init__()
         self.algorithm, self.spec, self.randomness = algorithm, algorithm.spec, randomness
         self.module = make_module(algorithm).requires_grad_(False).eval()
-        self.parts, self.has_value = self.spec.for_actor().parts, not self.spec.critic_only_parts
+        self.parts, self.has_value = (
+            self.spec.for_actor().parts,
+            algorithm.has_value and not self.spec.critic_only_parts,
+        )
         for index, part in enumerate(self.spec.parts):
             if part.critic_only:
                 self._constant(f"blank_part_{index}", part.blank(1))

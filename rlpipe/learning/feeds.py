@@ -1,4 +1,4 @@
-"""Builds what a learner reads from: a replay for an off-policy algorithm, and a queue for an on-policy one."""
+"""Builds what a learner reads from: a replay if it is off-policy, a queue if it is on-policy, or a dataset."""
 
 from typing import Any
 
@@ -7,12 +7,14 @@ from rlpipe.algorithms.off_policy import OffPolicy
 from rlpipe.algorithms.on_policy import OnPolicy
 from rlpipe.replay.feed import Feed
 from rlpipe.replay.hindsight import HindsightView
+from rlpipe.replay.logged import LoggedShard, as_fragment
 from rlpipe.replay.on_device import replay_device
 from rlpipe.replay.queue import RolloutQueue
 from rlpipe.replay.rollouts import Rollouts, Steps
 from rlpipe.replay.shard import Shard
 from rlpipe.replay.views import TransitionView
 from rlpipe.sources.dataset import Logs
+from rlpipe.sources.episodes import Episodes
 from rlpipe.sources.goals import Goals
 from rlpipe.spec.config import Experiment, ReplayConfig
 from rlpipe.spec.group import Group
@@ -24,6 +26,19 @@ def make_feed(algorithm: Algorithm, config: Experiment, group: Group, seed: int,
         return _replay(algorithm, config, group, seed, goals)
     assert isinstance(algorithm, OnPolicy)
     return _queue(algorithm, config, group, seed)
+
+
+def make_logged_feed(algorithm: Algorithm, config: Experiment, group: Group, seed: int, episodes: Episodes) -> Feed:
+    from rlpipe.replay.buffer import ReplayBuffer  # late, since it loads numba
+
+    assert isinstance(algorithm, OffPolicy)
+    spec, columns, view = algorithm.spec, algorithm.extra_columns(), algorithm.view()
+    reward, state_size = algorithm.learning_reward(episodes.reward), _stored_state_size(algorithm)
+    rows = as_fragment(episodes, reward, spec, columns, view.window(spec).after, state_size)
+    replay = config.replay.model_copy(update={"capacity": rows.final.size, "samples_per_insert": 1})
+    buffer = ReplayBuffer(spec, replay, view, seed, columns, replay_device(config, spec, replay.capacity))
+    buffer.add(rows)
+    return LoggedShard(buffer, replay, algorithm.settings.batch_size, group, "")
 
 
 def follow_schedules(feed: Feed, algorithm: Algorithm, replay: ReplayConfig) -> None:
@@ -72,6 +87,10 @@ def _replay(algorithm: OffPolicy, config: Experiment, group: Group, seed: int, g
     if replay.demonstrations is None:
         return Shard(buffer, replay, batch_size, group, layout)
     shard = TaughtShard(buffer, replay, batch_size, group, layout)
-    state_size = 0 if algorithm.state_lag() is None else algorithm.state_size
-    shard.load_demonstrations(Logs.of(config).read(spec), make_buffer, algorithm.learning_reward, state_size)
+    episodes = Logs.of(config).read(spec)
+    shard.load_demonstrations(episodes, make_buffer, algorithm.learning_reward, _stored_state_size(algorithm))
     return shard
+
+
+def _stored_state_size(algorithm: OffPolicy) -> int:
+    return 0 if algorithm.state_lag() is None else algorithm.state_size

@@ -41,6 +41,10 @@ class _Every:
         self._passed = count // self._period
         return True
 
+    def left(self, count: int) -> float:
+        """Until the next multiple."""
+        return math.inf if self._period is None else self._period - count % self._period
+
 
 class LearnerLoop:
     """Learners take each turn together: all decide from the same gathered counts, and by the first one's clock."""
@@ -61,7 +65,9 @@ class LearnerLoop:
         self._started: float | None = None
         self._received = self._trained = 0  # by this learner
         self._intake = 0  # fragments to look for before the next update, when no ratio is held
-        self._fragments_first = not config.replay.runners_wait and config.cluster.runtime == "ray"
+        self._fragments_first = (
+            not (config.replay.runners_wait or config.is_offline) and config.cluster.runtime == "ray"
+        )
         self._published: Weights | None = None
         self.calls = ""  # to the environments, all so far
         self.pool: Pool = ()  # of self-play
@@ -82,11 +88,14 @@ class LearnerLoop:
             for trainee in self.trainees.values():
                 trainee.follow_schedules(counters.kept_steps)
             self._watch.lap(_OTHER)
-            evaluate, keep = self._evaluate.fires(counters.env_steps), self._keep.fires(counters.env_steps)
+            evaluate, keep = self._evaluate.fires(counters.steps), self._keep.fires(counters.steps)
             if evaluate or keep or counters.time_s >= deadline:
                 break
+            if (most := self._updates_left(counters)) <= 0:
+                stop_reason = "updates"
+                break
             if ready and not intake:
-                self._trained += ready.update(counters.env_steps)
+                self._trained += ready.update(counters.steps, most)
                 self._intake = (ready.feed.runs_free or self._fragments_first) * max(1, self._source.num_healthy)
             elif stop.env_steps is not None and counters.kept_steps >= stop.env_steps:
                 stop_reason = "env_steps"
@@ -131,7 +140,7 @@ class LearnerLoop:
     def restore(self, saved: Snapshot) -> None:
         self._before, store, is_whole = saved.counters, self._store(), True
         for every in (self._evaluate, self._keep):
-            every.fires(saved.counters.env_steps)
+            every.fires(saved.counters.steps)
         shares = _shares_of(saved, list(self.trainees))
         for policy, trainee in self.trainees.items():
             is_whole &= trainee.restore(shares[policy], store)
@@ -140,6 +149,13 @@ class LearnerLoop:
             torch.set_rng_state(torch.frombuffer(bytearray(b64decode(rng)), dtype=torch.uint8))
         if not is_whole and saved.counters.kept_steps:
             self._tally.warn("the checkpoint has no replay that fits this run, so learning waits for it to refill")
+
+    def _updates_left(self, counters: Counters) -> float:
+        """Before the end. A run that counts updates also halts at the very update at which something is due."""
+        budget = self._config.stop.updates or math.inf
+        if not self._config.is_offline:
+            return budget - counters.updates
+        return min(budget - counters.kept_steps, self._evaluate.left(counters.steps), self._keep.left(counters.steps))
 
     def _policies(self) -> Arrays:
         return of_all({policy: trainee.learner.get_policy() for policy, trainee in self.trainees.items()})
@@ -236,7 +252,7 @@ class LearnerLoop:
 
     @property
     def _clock(self) -> Clock:
-        """All policies follow the run's env steps."""
+        """All policies follow the run's steps."""
         return next(iter(self.trainees.values())).algorithm.run_clock
 
     def _weights(self) -> Weights:

@@ -99,6 +99,10 @@ class Readings:
         self._high: np.ndarray  # the extremes of all the window's rows, and not only of those that are read
         self._start_window()
 
+    @property
+    def has_statistics(self) -> bool:
+        return bool(self._scalers[0].seen[_STEPS].any())
+
     def observe(self, obs: np.ndarray) -> None:  # [T, B, ...]
         self._steps += obs.shape[0] * obs.shape[1]
         self._rows.append(rows := _some_rows(self._part, obs))

@@ -20,6 +20,7 @@ from rlpipe.networks.moments import Moments
 from rlpipe.networks.scaling import Calibrated, scalers_in
 from rlpipe.replay.feed import Feed, Sample
 from rlpipe.replay.views import Batch
+from rlpipe.sources.episodes import Episodes
 from rlpipe.sources.goals import ACHIEVED, DESIRED
 from rlpipe.spec.fragment import Fragment
 from rlpipe.spec.group import Group
@@ -29,6 +30,8 @@ _MOST_UNITS, _UNITS_AFTER_GROWTH = 100, 10  # of the largest recurring reward
 _FAR_FROM_1 = 1e3
 _LARGEST_LIMIT = 1e33  # so that its multiples still fit float32
 _SUMMED = 3  # times the size of one reward, which an n-step sum may count for in the first unit
+_LOGGED_ROWS, _LOGGED_ROWS_AT_ONCE = 50_000, 256  # of a dataset, from which its statistics are taken
+_LOGGED_RECURRENCES = 5  # rewards of a size, which is then no outlier
 _STALE = "the scale of the {what} has changed for good, so the steps from before the change are no longer trained on"
 
 
@@ -55,6 +58,28 @@ class Scales:
         """After `expect`. Batches will hold what fragments may never show: achieved goals as desired, and the prize."""
         self._has_hindsight = True
         self._rewards.allow(float(self._algorithm.learning_reward(np.array([prize], np.float32))[0]))
+
+    @torch.no_grad()
+    def fit_to_logs(self, episodes: Episodes) -> None:
+        """For a run that will get no fragments. Statistics that came with the weights stay as they are."""
+        order = np.random.default_rng(0).permutation(len(episodes.reward))[:_LOGGED_ROWS]
+        for name, readings in self._readings.items():
+            if not readings.has_statistics:
+                for steps in np.array_split(order, -(-len(order) // _LOGGED_ROWS_AT_ONCE)):
+                    readings.observe(episodes.obs[name][episodes.rows[steps], None])
+                self._warn("reading", readings.fit())
+        self._readings = {}
+        first = np.isin(np.arange(episodes.rows[-1] + 2), episodes.rows[episodes.starts])[:_LOGGED_ROWS, None]
+        for name, trends in self._trends.items():
+            self._warn("trend", trends.observe(episodes.obs[name][:_LOGGED_ROWS, None], first))
+        sizes = np.abs(self._algorithm.learning_reward(episodes.reward))
+        self._rewards.allow(usual := float(np.sort(sizes)[-_LOGGED_RECURRENCES:][0]))
+        if self._algorithm.scales_rewards and 0 < OUTLYING * usual < sizes.max():
+            self._warn(
+                "reward",
+                f"a logged reward has a size of {sizes.max():.6g}, and no size above {usual:.3g} recurs. Such a reward "
+                "is clipped for learning",
+            )
 
     def restart(self, env_steps: int, is_blank: bool) -> None:
         """Call it whenever weights were made or loaded. `is_blank` says that no data has shaped them yet."""

@@ -1,6 +1,7 @@
 """One policy's part of a learner: its networks, its feed and its updates."""
 
 import contextlib
+import math
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ from rlpipe.algorithms.base import Algorithm
 from rlpipe.algorithms.modules import algorithm_of, can_record, device_for, make_module
 from rlpipe.compat import machine
 from rlpipe.learning.cpu_learner import CpuLearner
-from rlpipe.learning.feeds import follow_schedules, make_feed
+from rlpipe.learning.feeds import follow_schedules, make_feed, make_logged_feed
 from rlpipe.learning.gpu_learner import GpuLearner
 from rlpipe.learning.learner import Learner, Priorities
 from rlpipe.learning.updates import ThreadedUpdates, Updates
 from rlpipe.replay.feed import Feed
+from rlpipe.sources.dataset import training_episodes
 from rlpipe.sources.goals import Goals
 from rlpipe.spec import metrics
 from rlpipe.spec.fragment import Fragment
@@ -61,8 +63,15 @@ class Trainee:
         self.updates = _make_updates(job, self.learner, is_alone=len(run.specs) == 1)
         self.algorithm = self.updates.algorithm
         self._goals: Goals | None = job.goals.load() if job.goals else None
-        self.feed = self._make_feed()
-        self.learner.scales.expect(max(1, job.config.cluster.num_envs // group.size), self.feed.demonstrated_rewards)
+        self._seed = derive_seed(job.config.seed, Stream.REPLAY, group.rank)
+        if job.config.is_offline:
+            episodes = training_episodes(job.config, job.spec)
+            self.feed = make_logged_feed(self.algorithm, job.config, group, self._seed, episodes)
+            self.learner.scales.fit_to_logs(episodes)
+        else:
+            self.feed = self._make_feed()
+            num_envs = max(1, job.config.cluster.num_envs // group.size)
+            self.learner.scales.expect(num_envs, self.feed.demonstrated_rewards)
         if self._goals:
             self.learner.scales.expect_hindsight(self._goals.prize)
         self.tally = metrics.Tally()
@@ -97,13 +106,13 @@ class Trainee:
             self.tally.count(metrics.STALE)
         self._watch.lap(INSERT)
 
-    def update(self, env_steps: int) -> int:
-        """Make one update, or a few small ones. Returns the env steps that their batches held."""
+    def update(self, env_steps: int, most: float = math.inf) -> int:
+        """Make one update, or up to `most` small ones. Returns the env steps that their batches held."""
         scales = self.learner.scales
         if scales.is_due(env_steps):
             self.flush()
             scales.fit(env_steps, self.feed)
-        count = self.feed.batches_at_once
+        count = int(min(self.feed.batches_at_once, most))
         sample = scales.limited(self.feed.sample(count))
         batches = sample.split(count)
         self._watch.lap(SAMPLE)
@@ -139,11 +148,8 @@ class Trainee:
         return self.feed.load(parts, None)
 
     def _make_feed(self) -> Feed:
-        config, group = self._config, self._group
-        feed = make_feed(
-            self.algorithm, config, group, derive_seed(config.seed, Stream.REPLAY, group.rank), self._goals
-        )
-        follow_schedules(feed, self.algorithm, config.replay)
+        feed = make_feed(self.algorithm, self._config, self._group, self._seed, self._goals)
+        follow_schedules(feed, self.algorithm, self._config.replay)
         return feed
 
     def _reprioritise(self, finished: list[Priorities]) -> None:

@@ -32,6 +32,16 @@ def forbid(outputs: Tensor, mask: Tensor | None) -> Tensor:  # [..., options + o
     return outputs.masked_fill(F.pad(~mask, (0, others)) if others else ~mask, FORBIDDEN)
 
 
+def as_vector(actions: Actions, action: Tensor) -> Tensor:  # [B] or [B, D] -> [B, actions.n]
+    """Each choice one-hot, and then the numbers."""
+    if not actions.choices:
+        return action
+    action = action[:, None] if isinstance(actions, DiscreteActions) else action
+    chosen = [action[:, k, None] == torch.arange(n, device=action.device) for k, n in enumerate(actions.choices)]
+    numbers = [action[:, len(chosen) :]] if actions.n > sum(actions.choices) else []
+    return torch.cat([*(each.float() for each in chosen), *numbers], -1)
+
+
 def by_choice(outputs: Tensor, choices: Sequence[int]) -> Tensor:  # [..., options] -> [..., K, most options]
     """What pads a short choice lies below even a forbidden option."""
     widest = max(choices)

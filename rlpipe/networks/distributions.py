@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlpipe.networks.choices import by_choice, forbid
 from rlpipe.ops.returns import pick
@@ -136,6 +136,24 @@ class Product:
 
     def entropy(self) -> Tensor:
         return torch.stack([part.entropy() for part in self.parts]).sum(0)
+
+
+class WithinBounds(nn.Module):
+    """Passes the means of the numbers that have bounds through tanh, among logits and then means [..., actions.n]."""
+
+    is_bounded: Tensor
+
+    def __init__(self, actions: Actions) -> None:
+        super().__init__()
+        box = getattr(actions, "box", actions)
+        flags = [False] * sum(actions.choices) + (box.have_bounds.tolist() if isinstance(box, BoxActions) else [])
+        self._any, self._all = any(flags), all(flags)
+        self.register_buffer("is_bounded", torch.tensor(flags), persistent=False)
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        if not self._any:
+            return outputs
+        return outputs.tanh() if self._all else torch.where(self.is_bounded, outputs.tanh(), outputs)
 
 
 def policy_over(actions: Actions, outputs: Tensor, log_std: Tensor | None = None) -> Distribution:

@@ -48,6 +48,28 @@ def huber(error: Tensor, delta: float) -> Tensor:
     return slope * (size - 0.5 * slope)
 
 
+def expectile_loss(error: Tensor, expectile: float) -> Tensor:
+    """The asymmetric square whose minimum is an expectile (Kostrikov et al., 2022, section 4.1).
+
+    Args:
+        error: `[...]`, the sample less the estimate.
+        expectile: The weight of a positive error. A negative one has 1 less this.
+    """
+    return (expectile - (error < 0).float()).abs() * error.square()
+
+
+def advantage_weights(advantage: Tensor, inverse_temperature: float, most: float) -> Tensor:
+    """The weights of advantage-weighted regression (Peng et al., 2019), `[B]`, whatever the unit of the rewards.
+
+    Args:
+        advantage: `[B]`. It is divided by its standard deviation.
+        inverse_temperature: The factor on it in the exponent.
+        most: The largest weight.
+    """
+    deviation = (advantage - advantage.mean()).square().mean().sqrt()
+    return (inverse_temperature * advantage / (deviation + 1e-8)).exp().clamp(max=most)
+
+
 def sequence_priority(error: Tensor, mask: Tensor, eta: float) -> Tensor:
     """R2D2's mixture of a sequence's largest and mean error (Kapturowski et al., 2019, section 2.3), as `[...]`.
 

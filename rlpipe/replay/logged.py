@@ -1,12 +1,31 @@
-"""Logged episodes as the rows of a replay."""
+"""Logged episodes as the rows of a replay, and the feed of a run that has no others."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
+from rlpipe.replay.shard import Shard
 from rlpipe.sources.episodes import Episodes
 from rlpipe.spec.fragment import NO_ITEM, Column, Fragment
 from rlpipe.spec.spaces import EnvSpec
+from rlpipe.store.buckets import Store
+
+
+class LoggedShard(Shard):
+    """Every learner holds the whole dataset, and draws its share of each batch. It never waits for a fragment."""
+
+    @property
+    def batches_at_once(self) -> int:
+        return max(1, self._most_at_once)
+
+    def may_train(self, statuses: list[list[float]]) -> bool:
+        return True
+
+    def load(self, parts: list[dict[str, Any]], store: Store | None) -> bool:
+        """The rows come from the dataset again, so only the generator is restored."""
+        super().load(parts, None)
+        return True
 
 
 def as_fragment(

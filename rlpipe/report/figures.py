@@ -54,6 +54,7 @@ def curves(
     bands: Mapping[str, Mapping[str, Band]],  # axis -> setting -> band
     failed: Mapping[str, Sequence[np.ndarray]],  # axis -> curves [N, 2]
     colours: Mapping[str, str],  # of the settings to draw
+    steps_label: str | None = None,  # for runs that count something other than env steps
 ) -> str:
     handles = [
         Line2D([], [], color=colour, label=_label(setting, 70))
@@ -72,7 +73,7 @@ def curves(
             axes.plot(*curve.T, ":", color=GREY, marker="x", markevery=[-1])
         axes.set(xlabel=axis_label, xlim=(0, None))
         axes.grid()
-    figure.axes[0].set_ylabel(label)
+    figure.axes[0].set(xlabel=steps_label or AXES["env_steps"], ylabel=label)
     figure.axes[0].xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.legend(handles=handles, loc="outside lower center", ncols=2)
     return _svg(figure)

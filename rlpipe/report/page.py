@@ -27,7 +27,7 @@ from rlpipe.report.study import (
 )
 from rlpipe.sources.atari_scores import protocol_name
 from rlpipe.spec import metrics
-from rlpipe.spec.config import AtariProtocol
+from rlpipe.spec.config import HELD_OUT, AtariProtocol
 from rlpipe.spec.secrets import names_credential
 from rlpipe.spec.variables import references_in
 
@@ -143,7 +143,10 @@ def _curves(name: str, task: Task, metric: str, colours: Mapping[str, str], poin
             points.append(tables.curve_lines(name, setting, metric, axis, values))
     if not any([*bands.values(), *failed.values()]):
         return None
-    return figures.curves(metric, bands, failed, colours)
+    is_offline = all(run.settings.get("data.path") for runs in task.values() for run in runs)
+    is_held_out = all(run.metric == HELD_OUT for runs in task.values() for run in runs)
+    label = "held-out merit" if is_held_out else metric
+    return figures.curves(label, bands, failed, colours, "updates" if is_offline else None)
 
 
 def _histories(task: Task) -> Iterator[str]:

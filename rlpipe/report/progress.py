@@ -62,6 +62,7 @@ def read_progress(folder: Path, evaluation_metric: str = "return") -> Progress:
     for row in rows_backwards(folder / "evaluations.jsonl", "env_steps"):
         if "mean" not in row:
             continue
+        row["env_steps"] = row["env_steps"] or row.get("updates", 0)  # a run from a dataset counts updates
         steps, time_s = row["env_steps"], row.get("time_s", math.nan)
         if steps > disowned_until or (not scoring and metrics.EVAL_RETURN in rows.last):
             scoring, best = scoring or row, row["mean"] if best is None else max(best, row["mean"])

@@ -182,7 +182,8 @@ def _load(folder: Path, name: str, config: dict[str, Any], credentials: Credenti
         env = _defaults(EnvConfig) | config["env"]
         evaluation = _defaults(EvaluationConfig) | config.get("evaluation", {})
         settings = settings_of(config | {"env": env, "evaluation": evaluation}) | _moved_limits(folder.parent)
-        task = _task(env, evaluation["env"]) | {f"evaluation.{key}": evaluation[key] for key in ("metric", "mode")}
+        task = _task(env, evaluation["env"]) | ({"env": settings["env"]} if env.get("kind") == "none" else {})
+        task |= {f"evaluation.{key}": evaluation[key] for key in ("metric", "mode")}
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError("its config.yaml cannot be read") from error
     for key in first.keys() & settings.keys():

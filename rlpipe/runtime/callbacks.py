@@ -102,7 +102,7 @@ class LiveRun:
 
     @property
     def env_steps(self) -> int:
-        return self._reporter.counters.env_steps
+        return self._reporter.counters.steps
 
     def log(self, values: Mapping[str, float]) -> None:
         if not isinstance(values, Mapping):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rlpipe.runtime.decisions import Decision
 from rlpipe.spec import metrics
 from rlpipe.spec.config import Experiment
-from rlpipe.spec.job import Stream, derive_seed
+from rlpipe.spec.job import Logged, Stream, derive_seed
 from rlpipe.spec.reports import Counters, Evaluation, EvaluationRequest, Progress, Score, Snapshot
 from rlpipe.spec.results import failure_warning
 
@@ -20,13 +20,15 @@ _COLLAPSED = 0.99
 _FEWEST_STEPS_FOR_UPDATES, _FEWEST_STEPS_FOR_SCORE = 1_000, 2_000  # of a run whose end is reviewed
 _FEWEST_SECONDS = 10  # of a run with a time limit, which is then reviewed however few its steps
 _HARDLY_ANY_UPDATES, _FEW_UPDATES = 20, 1_000
+_EARLY_SHARE = 0.25  # of an offline run's updates
+_SHARE_OF_THE_LOGS = 0.75  # of the way from a random policy's return to the logged one
 
 
 class Diagnosis:
     """Tells each sign once: when it has lasted, or if it holds at the run's end."""
 
-    def __init__(self, config: Experiment, is_new: bool) -> None:
-        self._config, self._is_new = config, is_new
+    def __init__(self, config: Experiment, is_new: bool, logged: Logged | None = None) -> None:
+        self._config, self._is_new, self._logged = config, is_new, logged
         self._first: list[float] = []  # the returns of the untrained policy
         self._longest = 0  # of their episodes, in steps
         self._recent: deque[float] = deque(maxlen=metrics.RECENT_EPISODES)
@@ -78,9 +80,14 @@ class Diagnosis:
             lines.append(f"{failure_warning(evaluation)}; see {metrics.EVAL_FAILED}")
         return lines
 
-    def review(self, last: Snapshot, scores: metrics.Row) -> Decision[list[str]]:
-        """The signs that only the end of a run's budget shows. Where its score is in doubt, a random policy plays."""
+    def review(self, last: Snapshot, scores: metrics.Row, best: Counters | None = None) -> Decision[list[str]]:
+        """The signs that only the end of a run's budget shows. Where its score is in doubt, a random policy plays.
+
+        `best` are the counters of the best policy.
+        """
         config, counters = self._config, last.counters
+        if self._logged:
+            return (yield from self._review_beside_logs(self._logged, last, scores, best or counters))
         steps = min(counters.env_steps, config.stop.env_steps or math.inf)
         if config.stop.time_s and counters.time_s >= _FEWEST_SECONDS:
             steps = math.inf
@@ -89,8 +96,7 @@ class Diagnosis:
         is_explained = self._told & {"cut", "no reward", "greedy"}
         if steps < _FEWEST_STEPS_FOR_SCORE or is_explained or not self._scores_returns or not scores:
             return []
-        mean, low, high, episodes = (scores[name] or 0 for name in metrics.SCORES)
-        score = Score(mean, low, high, int(episodes))
+        score = _score_in(scores)
         lags = bool(config.evaluation.env) and self._is_far_below_training(score.high)
         if not lags and score.low > max(self._first, default=math.inf):
             return []
@@ -101,6 +107,31 @@ class Diagnosis:
         if not chance or chance.failures:
             return []
         return list(self._signs_beside_chance(score, chance, counters, lags))
+
+    def _review_beside_logs(
+        self, logged: Logged, last: Snapshot, scores: metrics.Row, best: Counters
+    ) -> Decision[list[str]]:
+        config, updates = self._config, last.counters.updates
+        if updates < _FEW_UPDATES or not scores:
+            return []
+        if config.env.is_none:
+            overfitting = (
+                f"the best policy dates from update {best.updates:,} of {updates:,}, and the held-out episodes show "
+                f"all later ones to be worse. The run has overfitted its {logged.steps:,} steps: more logs would help, "
+                "and more updates would not"
+            )
+            return [overfitting] * (best.updates < _EARLY_SHARE * updates and not config.init_from)
+        if (score := _score_in(scores)).high >= logged.mean_return or not self._scores_returns:
+            return []
+        seed, policy = derive_seed(config.seed, Stream.SCORING), Snapshot(last.counters, last.weights)
+        chance = yield EvaluationRequest(policy, seed, config.evaluation.episodes, at_random=True)
+        if not chance or score.high >= chance.mean + _SHARE_OF_THE_LOGS * (logged.mean_return - chance.mean):
+            return []
+        return [
+            f"the policy scores {score.mean:.4g}, well below the {logged.mean_return:.4g} of the logged episodes, and "
+            f"a random policy has {chance.mean:.4g}. Check that the environment has the logs' observations, in the "
+            "same order and units, and their rewards and lengths. If it has, try more logs or a higher stop.updates"
+        ]
 
     def _signs_beside_chance(self, score: Score, chance: Evaluation, counters: Counters, lags: bool) -> Iterator[str]:
         """`lags` says that the score is a held-out one, and far below the returns of training."""
@@ -202,3 +233,8 @@ class Diagnosis:
         if len(self._first) < _FEWEST_EPISODES:
             return -math.inf
         return statistics.fmean(self._first) + statistics.pstdev(self._first)
+
+
+def _score_in(row: metrics.Row) -> Score:
+    mean, low, high, episodes = (row[name] or 0 for name in metrics.SCORES)
+    return Score(mean, low, high, int(episodes))

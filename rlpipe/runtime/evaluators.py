@@ -4,21 +4,35 @@ import functools
 from collections.abc import Mapping
 
 from rlpipe.acting.evaluator import Evaluator, copies_for
+from rlpipe.acting.held_out import HeldOutEvaluator
 from rlpipe.acting.network_player import Networks
 from rlpipe.acting.players import FunctionPlayer, MakePlayer
 from rlpipe.algorithms.base import BaseAlgorithm
+from rlpipe.algorithms.modules import algorithms_of
+from rlpipe.algorithms.offline import Offline
 from rlpipe.runtime.rebuild import Randomness, algorithms_from
 from rlpipe.sources.base import Source
+from rlpipe.sources.dataset import split_of
 from rlpipe.sources.opening import open_source
 from rlpipe.spec.config import EnvConfig, EvaluationConfig
 from rlpipe.spec.errors import ConfigError
-from rlpipe.spec.job import Stream, derive_seed, seed_global_generators
-from rlpipe.spec.lineup import difference_of
+from rlpipe.spec.job import Job, Stream, derive_seed, seed_global_generators
+from rlpipe.spec.lineup import SOLE, difference_of
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.targets import import_target
 from rlpipe.store.checkpoints import load_checkpoint
 
 _KEY = "evaluation.opponent"
+
+
+def evaluator_for(job: Job, source: Source | None = None) -> Evaluator | HeldOutEvaluator:
+    """A run's own. A `source` is an environment that it borrows."""
+    config, algorithms = job.config, algorithms_of(job)
+    if not config.env.is_none:
+        return make_evaluator(algorithms, config.env, config.evaluation, config.seed, source)
+    algorithm = algorithms[SOLE]
+    assert isinstance(algorithm, Offline)
+    return HeldOutEvaluator(algorithm, split_of(config, job.spec))
 
 
 def make_evaluator(

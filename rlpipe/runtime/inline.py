@@ -12,11 +12,10 @@ import numpy as np
 import torch
 
 from rlpipe.acting.env_runner import EnvRunner
-from rlpipe.algorithms.modules import algorithms_of
 from rlpipe.learning.loop import LearnerLoop
 from rlpipe.learning.sources import FragmentSource
 from rlpipe.learning.weight_sync import WeightSync
-from rlpipe.runtime.evaluators import make_evaluator
+from rlpipe.runtime.evaluators import evaluator_for
 from rlpipe.spec.errors import RunError
 from rlpipe.spec.fragment import Fragment, Weights
 from rlpipe.spec.job import Job
@@ -53,14 +52,13 @@ class InlineWorkers:
         self._has_borrowed = False
 
     def wait_until_ready(self) -> None:
-        config = self._config
         self._cleanup.callback(torch.set_rng_state, torch.get_rng_state())
         self._cleanup.callback(random.setstate, random.getstate())
         self._cleanup.callback(np.random.set_state, np.random.get_state())
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         self._loop, self._num_runners = self._build_loop()
         borrowed = self._lender.source if self._lender else None
-        self._evaluator = make_evaluator(algorithms_of(self._job), config.env, config.evaluation, config.seed, borrowed)
+        self._evaluator = evaluator_for(self._job, borrowed)
         if not borrowed:
             self._cleanup.callback(self._evaluator.close)
 
@@ -114,6 +112,6 @@ class InlineWorkers:
     def _build_loop(self) -> tuple[Any, int]:
         """The learner's loop, and how many env runners feed it."""
         source = self._cleanup.enter_context(contextlib.closing(self._source or InlineRunners(self._job)))
-        if self._config.env.max_copies == 1 and isinstance(source, InlineRunners):
+        if self._config.env.max_copies == 1 and isinstance(source, InlineRunners) and source.runners:
             (self._lender,) = source.runners
         return LearnerLoop(self._job, source), self._config.cluster.num_env_runners

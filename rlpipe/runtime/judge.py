@@ -1,7 +1,7 @@
 """Decides which policy is the best, whether one has reached the goal, and what the run's score is.
 
-Its budgets count env steps and never seconds, so that an inline run repeats from its seed. docs/scores.md describes
-the rules.
+Its budgets count the run's steps and never seconds, so that an inline run repeats from its seed. docs/scores.md
+describes the rules.
 """
 
 import dataclasses
@@ -76,7 +76,7 @@ class Judge:
 
     def assess(self, snapshot: Snapshot) -> Decision[Verdict | None]:
         """Evaluate a policy, and make it the best if it is. None if not even its first episodes were played."""
-        self._seeds = self._seeds_for(Stream.EVALUATION, snapshot.counters.env_steps)
+        self._seeds = self._seeds_for(Stream.EVALUATION, snapshot.counters.steps)
         # Self-play meets the pool once, for its rating. In other games with rivals, every episode's merit includes it.
         results = Results(dataclasses.replace(snapshot, pool=()) if self._config.env.self_play else snapshot)
         if not (played := (yield EvaluationRequest(snapshot, next(self._seeds), self._batch, self._best.side))):
@@ -164,7 +164,7 @@ class Judge:
             if is_known or not (yield from self._play(holder, self._batch)):
                 return by_return and not pool and candidate.returns.mean() >= best.mean
         share = _COMPARISON_SHARE / self._sides / (2 if pool else 1)  # each episode is played against the pool too
-        earned = share * (candidate.snapshot.counters.env_steps - self._first_step)
+        earned = share * (candidate.snapshot.counters.steps - self._first_step)
         limit = min(earned, self._spent + max(self._steps_per_decision, _FEW_EVALUATIONS * candidate.env_steps))
         while len(candidate.merits) and len(holder.merits):
             lead = candidate.merits.mean() - holder.merits.mean()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlpipe.runtime.decisions import Decision
+from rlpipe.runtime.held_out import HeldOutJudge
 from rlpipe.runtime.judge import Judge, Verdict
 from rlpipe.spec import metrics
 from rlpipe.spec.job import Job
@@ -33,7 +34,8 @@ class Ruling:
 class Jury:
     def __init__(self, job: Job, best: Best) -> None:
         self._config, self._best, self._has_rivals = job.config, best, job.lineup.has_rivals
-        self._judges = [Judge(job.config, champion, len(best.champions)) for champion in best.champions]
+        kind = HeldOutJudge if job.config.env.is_none else Judge
+        self._judges = [kind(job.config, champion, len(best.champions)) for champion in best.champions]
         self.pool: Pool = ()
 
     @property
@@ -45,7 +47,7 @@ class Jury:
         size = self._config.env.pool_size * self._has_rivals
         self.pool = self.pool or state.pool[max(0, len(state.pool) - size) :]
         for judge in self._judges:
-            judge.start_at(state.counters.env_steps)
+            judge.start_at(state.counters.steps)
 
     def recall(self, record: dict[str, Any]) -> None:
         """Take in a row of evaluations.jsonl from before a resume. It holds the sides' episodes one after the other."""

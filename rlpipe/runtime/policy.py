@@ -35,7 +35,7 @@ class Policy:
     Attributes:
         last_value: The value estimate at the last `act`, in units of reward: a float, or [B] for a batch. None
             before the first, and where the critic reads something that `act` was not given: a key of
-            `network.critic_only`, or a game's global state.
+            `network.critic_only`, or a game's global state. Behaviour cloning has none.
     """
 
     def __init__(self, algorithm: BaseAlgorithm, weights: Arrays, as_evaluated: Randomness = GREEDY) -> None:
@@ -120,7 +120,7 @@ class Policy:
 
     def _encode(self, observation: Any, batch: int | None) -> tuple[Observation, bool]:
         """Also returns whether the critic has all its inputs. Blanks stand in for those that it lacks."""
-        obs, has_value = {}, True
+        obs, has_value = {}, self._agent.algorithm.has_value
         for part in self._spec.parts:
             if part.critic_only and not _holds(observation, part, batch):
                 obs[part.name], has_value = part.blank(batch or 1), False

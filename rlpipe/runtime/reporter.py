@@ -5,6 +5,7 @@ import re
 import time
 
 from rlpipe.spec import metrics
+from rlpipe.spec.config import HELD_OUT
 from rlpipe.spec.lineup import SOLE, prefix_of
 from rlpipe.spec.metrics import Row, Tally
 from rlpipe.spec.reports import Counters, Evaluation, Progress
@@ -48,7 +49,7 @@ class Reporter:
         self._tally.counts = {name: int(row[name] or 0) for name in metrics.EVENTS if name in row}
         if best > -math.inf:
             self._gauges |= {name: x for name, x in row.items() if without_policy(name).startswith("evaluation/")}
-            self._gauges[metrics.EVAL_BEST] = best
+            self._gauges[metrics.EVAL_BEST] = None if metrics.EVAL_HELD_OUT in row else best
 
     def add_event(self, name: str) -> None:
         self._tally.count(name)
@@ -60,8 +61,11 @@ class Reporter:
         self._gauges |= progress.gauges
 
     def add_evaluation(self, evaluation: Evaluation, env_steps: int, best: float) -> None:
-        self._gauges |= {prefix_of(name) + metrics.EVAL_RETURN: x for name, x in evaluation.policy_returns.items()}
         self.has_new_evaluation = True
+        if HELD_OUT in evaluation.by_episode:  # no episode was played, so there is no return
+            self._gauges |= {metrics.EVAL_HELD_OUT: evaluation.mean, metrics.EVAL_STEPS: env_steps}
+            return
+        self._gauges |= {prefix_of(name) + metrics.EVAL_RETURN: x for name, x in evaluation.policy_returns.items()}
         self._gauges |= {
             metrics.EVAL_RETURN: evaluation.mean,
             metrics.EVAL_LENGTH: sum(evaluation.lengths) / len(evaluation.lengths),
@@ -89,7 +93,7 @@ class Reporter:
         """Means since the last row. Once training has stopped, its last means stand."""
         now, before = self.counters, self._reported
         row = self.row
-        if now.time_s > before.time_s and (is_training or now.env_steps > before.env_steps):
+        if now.time_s > before.time_s and (is_training or now.steps > before.steps):
             row = dict.fromkeys(row) | {
                 metrics.SAMPLED_RATE: (now.env_steps - before.env_steps) / (now.time_s - before.time_s),
                 metrics.UPDATE_RATE: (now.updates - before.updates) / (now.time_s - before.time_s),

@@ -9,16 +9,16 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rlpipe.runtime.assessor import Assessor
 from rlpipe.runtime.callbacks import Callbacks, Printed
-from rlpipe.runtime.decisions import Decision, Decisions
-from rlpipe.runtime.diagnosis import Diagnosis
-from rlpipe.runtime.jury import Jury, Ruling
+from rlpipe.runtime.jury import Ruling
 from rlpipe.runtime.last_words import last_words_for
 from rlpipe.runtime.loggers.threads import Loggers
 from rlpipe.runtime.reporter import Reporter
 from rlpipe.sources.hangs import Hung
 from rlpipe.sources.watchdog import watching
 from rlpipe.spec import metrics
+from rlpipe.spec.config import BUDGETS
 from rlpipe.spec.errors import ConfigError, DivergedError, RunError, SaveError, WorkerLost, describe
 from rlpipe.spec.job import Job
 from rlpipe.spec.metrics import Row
@@ -33,9 +33,8 @@ REPORT_EVERY_S = 2.0
 _RESTARTS_IN_ALL = 10  # times cluster.max_restarts, which bounds those with no checkpoint between them
 _EVALUATION_AFTER_INTERRUPT_S = 5.0
 _MOST_WARNINGS = 100
-_RECALLED_ROWS = 50  # of the history, on resume
 _FIRST_SAVE_S = 2.0
-_OUT_OF_BUDGET = ("finished", "stop.env_steps"), ("finished", "stop.time_s")
+_OUT_OF_BUDGET = *BUDGETS, "stop.time_s"
 
 
 @dataclass(frozen=True)
@@ -55,16 +54,23 @@ class Trial:
         self._make_workers = make_workers
         self._folder = RunFolder(job.config.run_dir)
         self._saver = Saver(job, self._warn)
-        self._jury = Jury(job, self._saver.best)
         self._reporter = Reporter(job.config.cluster.num_env_runners)
         self._workers: Workers
+        self._assessor = Assessor(
+            job,
+            self._saver.best,
+            self._reporter,
+            lambda asked: self._workers.evaluate(asked),
+            self._on_ruling,
+            self._warn,
+        )
+        self._jury, self._decisions = self._assessor.jury, self._assessor.decisions
         self._loggers: Loggers | None = None
         self._cleanup = contextlib.ExitStack()
         self._held = contextlib.ExitStack()
         self._roster: list[dict[str, int | str]] = []
         self._warnings: list[str] = []
         self._callbacks = Callbacks(job, self._reporter, self._warn, relays=not in_caller)
-        self._diagnosis = Diagnosis(job.config, is_new=not job.resumes)
         self._calls_sent = ""
         self._last_state: Snapshot | None = None  # of a run that has stopped training
         self._restarts = self._losses_since_save = 0
@@ -72,10 +78,6 @@ class Trial:
         self._ending: tuple[Status, str] | None = None
         self._give_up_at = math.inf
         self._saved_at = self._progressed_at = 0.0
-        self._decisions = Decisions(lambda request: self._workers.evaluate(request))
-        self._waiting: Snapshot | None = None  # only the newest waits, so a slow evaluator never falls behind
-        self._evaluated: tuple[int, int] | None = None  # the env steps and updates of the newest evaluated policy
-        self._has_reached_goal = False
 
     def step(self) -> Report:
         """Work until the next report."""
@@ -135,42 +137,25 @@ class Trial:
         finally:  # a failure writes a row too
             if row := self._folder.last_row("metrics"):
                 self._reporter.continue_from(row, self._saver.best.mean)
-        self._recall()
+        self._assessor.recall(self._folder)
         self._callbacks.open()
         self._saver.open_mirror()
         if summary := self._folder.summary():  # the process before this one died after the run's end
             self._ending, self._reporter.row = (summary["status"], summary["reason"]), summary["metrics"]
         self._has_opened = True
 
-    def _recall(self) -> None:
-        """On resume, learn from the history how noisy the task is, and whether its rewards have ever differed."""
-        best = self._saver.best
-        if not best.exists:
-            return
-        records = self._folder.last_rows("evaluations", _RECALLED_ROWS)
-        for record in records:
-            self._jury.recall(record)
-            self._diagnosis.recall(record.get("returns", []))
-            if record.get("ranked_anew"):
-                break
-        first_rows = self._folder.first_rows("metrics", _RECALLED_ROWS)
-        means = [row[metrics.RETURN] for row in first_rows if row.get(metrics.RETURN) is not None]
-        self._diagnosis.recall(means, is_start=True)
-        if records and best.has_same_metric:
-            self._evaluated = records[0].get("env_steps", -1), records[0].get("updates", -1)
-
     def _start(self) -> None:
         """Build the workers, and continue from the newest state if there is one."""
         state = newest_state(self._job, self._warn)
-        if not state and self._reporter.counters.env_steps:
+        if not state and self._reporter.counters.steps:
             raise RunError(missing_states(self._job.storage))
         if state:
             self._tell_of_loss(state.counters)
             state = dataclasses.replace(state, counters=state.counters.continued_to(self._reporter.counters))
             self._jury.start_at(state)
             self._reporter.counters = state.counters
-            self._saver.continue_from(state.counters.env_steps)
-        restart_count = self._reporter.counters.env_steps + self._restarts
+            self._saver.continue_from(state.counters.steps)
+        restart_count = self._reporter.counters.steps + self._restarts
         self._workers = self._make_workers(dataclasses.replace(self._job, restart_count=restart_count))
         self._cleanup.callback(lambda: self._workers.close(for_good=self._ending is not None))
         self._workers.wait_until_ready()
@@ -190,8 +175,8 @@ class Trial:
         reached = self._reporter.counters
         if reached.time_s - saved.time_s > 2 * (self._config.checkpoint.every_s or 0) + REPORT_EVERY_S:
             self._warn(
-                f"the run goes on from its checkpoint at {saved.env_steps:,} env steps. "
-                f"What it learnt from there to {reached.env_steps:,} is lost, and it takes those steps again"
+                f"the run goes on from its checkpoint at {saved.describe()}. "
+                f"What it learnt from there to {reached.steps:,} is lost, and it takes those steps again"
             )
 
     def _recover(self, loss: WorkerLost) -> None:
@@ -207,8 +192,7 @@ class Trial:
         self._warn(f"{cause}; going back to the last checkpoint (restart {self._restarts})")
         self._reporter.add_event(metrics.LEARNER_RESTARTS)
         self._started, self._ending, self._give_up_at = False, None, math.inf
-        self._waiting, self._has_reached_goal = None, False
-        self._decisions.abandon()
+        self._assessor.abandon()
         self._cleanup.close()
         self._note_roster([])
 
@@ -240,7 +224,7 @@ class Trial:
             self._decisions.go_on(event)
         elif event:
             self._on_progress(event)
-        if self._has_reached_goal:
+        if self._assessor.has_reached_goal:
             self._stop("finished", "stop.eval_return", evaluate=False)
         if self._give_up_at == math.inf and self._folder.stop_requested:
             self._jury.hurry()
@@ -253,7 +237,7 @@ class Trial:
             self._stop("finished", "stopped early")
         if not self._ending:
             self._note_roster(self._workers.roster())
-            self._evaluate_next()
+            self._assessor.evaluate_next()
             self._keep_up()
 
     def _keep_up(self) -> None:
@@ -287,55 +271,30 @@ class Trial:
         self._record(progress)
         if progress.stop_reason:
             self._stop("finished", f"stop.{progress.stop_reason}")
-        elif progress.to_evaluate and progress.counters.kept_steps < (self._config.stop.env_steps or math.inf):
-            self._waiting = progress.to_evaluate  # at the budget's end, the last evaluation is about to follow
 
     def _record(self, progress: Progress) -> None:
         before, now = self._reporter.counters, progress.counters
-        if now.env_steps > before.env_steps or (
-            now.updates > before.updates and self._config.replay.samples_per_insert
-        ):
+        if now.steps > before.steps or (now.updates > before.updates and self._config.replay.samples_per_insert):
             self._progressed_at = time.monotonic()
         self._reporter.add_progress(progress)
-        self._diagnosis.add_progress(progress)
+        self._assessor.add_progress(progress)
         if progress.to_keep:
             self._saver.save_snapshot(progress.to_keep)
-
-    def _evaluate_next(self) -> None:
-        if self._waiting and not self._decisions.is_busy:
-            snapshot, self._waiting = self._waiting, None
-            self._decisions.begin(self._evaluate(snapshot))
-        self._jury.set_behind(self._waiting is not None)
-
-    def _conclude(self, last: Snapshot | None) -> Decision[None]:
-        if last:
-            yield from self._evaluate(last)
-        scores = yield from self._jury.score(self._reporter.counters.env_steps)
-        self._reporter.add_gauges(scores)
-        if self._ending in _OUT_OF_BUDGET and self._last_state and not self._job.is_one_round:
-            self._warnings += yield from self._diagnosis.review(self._last_state, scores)
-
-    def _evaluate(self, snapshot: Snapshot) -> Decision[None]:
-        if ruling := (yield from self._jury.assess(snapshot)):
-            self._on_ruling(ruling)
 
     def _on_ruling(self, ruling: Ruling) -> None:
         if self._reporter.has_new_evaluation:  # each gets a row
             self._report(self._callbacks.on_report)
         evaluation, counters, best = ruling.evaluation, ruling.snapshot.counters, self._saver.best
-        self._evaluated, self._has_reached_goal = (counters.env_steps, counters.updates), ruling.has_reached_goal
         if self._jury.enrol(ruling):
             self._workers.set_pool(self._jury.training_pool)
             if self._ending and self._last_state:  # it was saved before this evaluation
                 with contextlib.suppress(SaveError):
                     self._saver.save_state(dataclasses.replace(self._last_state, pool=self._jury.pool))
         self._saver.write("the best policy", best.save)
-        self._reporter.add_evaluation(evaluation, counters.env_steps, best.mean)
+        self._reporter.add_evaluation(evaluation, counters.steps, best.mean)
         self._reporter.add_gauges(self._jury.best_by_policy())
         self._saver.append("evaluations", ruling.record | ({"ranked_anew": 1} if best.is_ranked_anew else {}))
         best.is_ranked_anew = False
-        is_last = self._ending is not None and self._ending[0] == "finished"
-        self._warnings += self._diagnosis.warnings(evaluation, best.mean, counters, is_last)
         self._callbacks.on_evaluation(evaluation)
 
     def _stop(self, status: Status, reason: str, evaluate: bool = True) -> None:
@@ -346,10 +305,7 @@ class Trial:
         for progress in self._workers.stop_training():
             self._record(progress)
         state = self._last_state = self._saver.patiently(functools.partial(self._save_state, is_last=True))
-        self._waiting = None
-        self._jury.set_behind(False)
-        is_new = (state.counters.env_steps, state.counters.updates) != self._evaluated
-        self._decisions.begin(self._conclude(Snapshot(state.counters, state.weights) if evaluate and is_new else None))
+        self._assessor.conclude(state, evaluate, status == "finished", reason in _OUT_OF_BUDGET)
 
     def _save_state(self, is_last: bool = False) -> Snapshot:
         state = dataclasses.replace(self._workers.checkpoint(is_last), pool=self._jury.pool)

@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 from rlpipe.compat import machine
 from rlpipe.sources.episodes import Episode as Episode
-from rlpipe.sources.episodes import Episodes
+from rlpipe.sources.episodes import Episodes, Split
 from rlpipe.sources.minari_arrays import REWARDS, TERMINATIONS, Fault, Recorded, read_arrays
 from rlpipe.sources.reading import as_part, undefined
 from rlpipe.sources.spaces import describe_spaces
@@ -60,7 +60,9 @@ class Logs:
 
     @classmethod
     def of(cls, config: Experiment) -> "Logs":
-        """The run's demonstrations."""
+        """The run's `data.path`, or else its demonstrations."""
+        if config.data.path is not None:
+            return cls("data.path", config.data.path, config.work_dir)
         return cls(_DEMONSTRATIONS, config.replay.demonstrations or "", config.work_dir)
 
     def __str__(self) -> str:
@@ -145,6 +147,19 @@ class Logs:
                 "`minari download`, or write one with `rlpipe import` or `rlpipe export --format minari`."
             )
         return minari.load_dataset(self.name)
+
+
+def split_of(config: Experiment, spec: EnvSpec) -> Split:
+    """`data.path`, divided as a run without an environment divides it."""
+    return Split.of(Logs.of(config).read(spec), config.data.held_out)
+
+
+def training_episodes(config: Experiment, spec: EnvSpec) -> Episodes:
+    """Those of `data.path` that a run learns from. With an environment to evaluate in, that is all of them."""
+    if not config.env.is_none:
+        return Logs.of(config).read(spec)
+    split = split_of(config, spec)
+    return split.episodes.select(split.training)
 
 
 def demonstrations(config: Experiment, spec: EnvSpec) -> Iterator[Episode]:

@@ -108,7 +108,11 @@ class BoxActions(_Actions):
 
     @property
     def bounded(self) -> bool:
-        return all(abs(bound) < _UNBOUNDED for bound in self.low + self.high)
+        return bool(self.have_bounds.all())
+
+    @property
+    def have_bounds(self) -> np.ndarray:  # [D]
+        return np.asarray((np.abs(self.low) < _UNBOUNDED) & (np.abs(self.high) < _UNBOUNDED))
 
     @property
     def ranges(self) -> tuple[np.ndarray, ...]:

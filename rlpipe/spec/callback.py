@@ -12,7 +12,7 @@ class Run(Protocol):
 
     @property
     def env_steps(self) -> int:
-        """The env steps so far, those before a resume included."""
+        """The env steps so far, those before a resume included. A run from a dataset gives its updates here."""
 
     @property
     def run_dir(self) -> Path:

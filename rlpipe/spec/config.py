@@ -18,6 +18,9 @@ def _not_bool(value: Any) -> Any:
     return value
 
 
+BUDGETS = "stop.env_steps", "stop.updates"
+HELD_OUT = "held_out"  # the `evaluation.metric` of a run without an environment
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]
@@ -56,7 +59,7 @@ class EnvConfig(Section):
     """The environment that a run trains in, and how its spaces are read.
 
     Attributes:
-        kind: The family of the environment. Choosing `env=NAME` sets it.
+        kind: The family of the environment. Choosing `env=NAME` sets it. `none` is for a run that has only a dataset.
         id: A Gymnasium or PettingZoo id, or `module:Id` for a module in the working directory that registers the id. A
             name given to Ray's `register_env` works too.
         _target_: The import path of a class or function that makes the environment, in place of `env.id`. See
@@ -106,7 +109,7 @@ class EnvConfig(Section):
             are not trained on.
     """
 
-    kind: Literal["gym", "minatar", "atari", "pettingzoo"]
+    kind: Literal["gym", "minatar", "atari", "pettingzoo", "none"]
     id: str | None = None
     target: Target | None = Field(default=None, alias="_target_")
     game: str | None = None
@@ -134,6 +137,8 @@ class EnvConfig(Section):
 
     @model_validator(mode="after")
     def _is_named(self) -> Self:
+        if self.is_none and (self.id or self.target or self.game or self.wrappers):
+            raise ValueError("env=none stands for no environment; to name one, use env=gym")
         if self.kind == "gym" and not (self.id or self.target):
             raise ValueError("env=gym needs an id, such as env.id=Acrobot-v1")
         if self.is_game and not (self.id or self.target):
@@ -156,13 +161,17 @@ class EnvConfig(Section):
             raise ValueError("an Atari environment needs env.protocol; start from env=atari")
         if self.kind == "atari" and self.action_mask in ("info", "method"):
             raise ValueError("Atari games have no action masks; leave env.action_mask at auto")
-        if not (self.id or self.target or self.game):
+        if not (self.id or self.target or self.game or self.is_none):
             raise ValueError("name a game, such as env.game=breakout")
         return self
 
     @property
     def name(self) -> str:
-        return self.id or self.target or f"{self.kind}/{self.game}"
+        return "env=none" if self.is_none else self.id or self.target or f"{self.kind}/{self.game}"
+
+    @property
+    def is_none(self) -> bool:
+        return self.kind == "none"
 
     @property
     def is_game(self) -> bool:
@@ -183,6 +192,8 @@ class EnvConfig(Section):
 def changed_env(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """An environment's settings with other values for some keys. Mappings keep the entries that are not given."""
     is_another = changes.keys() & {"id", "_target_", "game"}
+    if is_another and values.get("kind") == "none":
+        values = {**values, "kind": "gym"}
     return _merged({**values, "id": None, "_target_": None} if is_another else values, changes)
 
 
@@ -190,6 +201,21 @@ def _merged(old: Any, new: Any) -> Any:
     if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
         return new
     return {**old, **{key: _merged(old.get(key), value) for key, value in new.items()}}
+
+
+class DataConfig(Section):
+    """The logs that `algorithm=bc` and `algorithm=iql` learn from. See docs/from_logs.md.
+
+    Attributes:
+        path: A Minari dataset, such as `rlpipe import` writes: its folder, or the id of one that is on this machine.
+            The run then takes no env steps, and an environment only evaluates it. Its schedules, its curves and all
+            keys that end in `_env_steps` count updates.
+        held_out: Under `env=none`, the share of the episodes that is not trained on. It is at least four episodes,
+            and otherwise at most about 100,000 steps. Half of them choose the best policy, and half score it.
+    """
+
+    path: str | None = None
+    held_out: Annotated[Positive, Field(le=0.5)] = 0.1
 
 
 class NetworkConfig(Section):
@@ -292,7 +318,7 @@ class ClusterConfig(Section):
         num_env_runners: The number of env runners. `auto` is half the cores, at most 4 for each learner. If the runners
             would keep the learner waiting, it is twice that, with half the copies in each: see
             docs/performance.md#threads-and-runners. More runners than cores get a warning, and more than 16 workers
-            for each core are refused. It can be 0 only with Redis.
+            for each core are refused. It can be 0 only with Redis. A run from `data.path` has none.
         num_envs_per_env_runner: The copies of the environment in each runner, which share one forward pass. In a game
             it counts agents, and is rounded to whole games.
         num_learners: The number of learners, which share each batch and average their gradients. See
@@ -416,12 +442,14 @@ class StopConfig(Section):
 
     Attributes:
         env_steps: The env steps to collect. A run overshoots them by less than one fragment.
+        updates: The updates to make. It is the budget of a run from `data.path`, which takes no env steps.
         time_s: The seconds of training, counted from the first env step.
         eval_return: The mean return in evaluations at which the task counts as solved. Further episodes must confirm
             it. See docs/scores.md#how-the-run-allows-for-noise.
     """
 
     env_steps: Count | None
+    updates: Count | None = None
     time_s: Positive | None
     eval_return: float | None
 
@@ -442,7 +470,7 @@ class EvaluationConfig(Section):
         stochastic: Whether to draw actions from the policy instead of taking the best one. A deterministic policy, as
             in Q-learning and DPG, stays greedy.
         metric: What chooses the best policy: `return`, `success_rate` or `info/KEY`. See
-            docs/scores.md#what-chooses-the-best-policy.
+            docs/scores.md#what-chooses-the-best-policy. Under `env=none` it is `held_out`.
         mode: Whether a higher or a lower `evaluation.metric` is better.
         opponent: Who plays the other side of a game in evaluations: a function as `module.name`, or the folder or URL
             of a run, whose best policy then plays. `null` is a random player. See docs/agents.md#scores-in-self-play.
@@ -457,7 +485,7 @@ class EvaluationConfig(Section):
     max_episode_steps: Count
     max_copies: Count = 32
     stochastic: bool = False
-    metric: Annotated[str, Field(pattern=r"^(return|success_rate|info/.+)$")] = "return"
+    metric: Annotated[str, Field(pattern=r"^(return|success_rate|held_out|info/.+)$")] = "return"
     mode: Literal["max", "min"] = "max"
     opponent: Target | None = None
     env: dict[str, Any] = {}
@@ -516,6 +544,7 @@ class Experiment(Section):
     callbacks: list[dict[str, Any]] = []
     algorithm: dict[str, Any]
     env: EnvConfig
+    data: DataConfig = DataConfig()
     network: NetworkConfig
     replay: ReplayConfig
     cluster: ClusterConfig
@@ -524,6 +553,20 @@ class Experiment(Section):
     stop: StopConfig
     evaluation: EvaluationConfig
     checkpoint: CheckpointConfig
+
+    @property
+    def is_offline(self) -> bool:
+        return self.data.path is not None
+
+    @property
+    def clock(self) -> str:
+        """What the run counts as its steps, by that limit's key under `stop`."""
+        return "updates" if self.is_offline else "env_steps"
+
+    @property
+    def budget(self) -> int | None:
+        """In those steps."""
+        return self.stop.updates if self.is_offline else self.stop.env_steps
 
     def referring(self, references: Mapping[Path, str]) -> Self:
         """A copy whose JSON form has these texts in the place of the values that they gave."""

@@ -19,6 +19,17 @@ from rlpipe.spec.targets import Given
 
 
 @dataclass(frozen=True)
+class Logged:
+    """What the check before a run has found in `data.path`."""
+
+    steps: int
+    episodes: int
+    held_out_steps: int
+    mean_return: float
+    merit_is: str  # what the held-out episodes measure, in words
+
+
+@dataclass(frozen=True)
 class Job:
     config: Experiment
     specs: dict[str, EnvSpec]  # by policy
@@ -39,6 +50,7 @@ class Job:
     memory_bytes: int = 0  # with the replay full
     lineup: Lineup = field(default_factory=Lineup)
     goals: Given | None = None  # holds the environment's `Goals`, in a run with hindsight
+    logged: Logged | None = None  # in a run from a dataset
     is_one_round: bool = False  # of a population, so the end of its budget is not the end of its training
 
     @property

@@ -1,5 +1,6 @@
 """Metric names, and the sums that travel from workers to a report."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 TIMESTAMP = "timestamp"
@@ -39,7 +40,8 @@ EVAL_RETURN = "evaluation/episode_return_mean"
 EVAL_LENGTH = "evaluation/episode_len_mean"
 EVAL_SUCCESS = "evaluation/success_rate"
 EVAL_FAILED = "evaluation/num_failed_episodes"
-EVAL_STEPS = "evaluation/env_steps"
+EVAL_STEPS = "evaluation/env_steps"  # the updates, in a run from a dataset
+EVAL_HELD_OUT = "evaluation/held_out"
 EVAL_BEST = "evaluation/best_return_mean"
 EVAL_AGENT_RETURN_PREFIX = "evaluation/agent_return_mean/"
 EVAL_DUELS = tuple(f"evaluation/{name}" for name in ("win_rate", "draw_rate", "loss_rate", "pool_win_rate", "elo"))
@@ -64,6 +66,11 @@ Row = dict[str, float | None]
 
 RECENT_EPISODES = 100
 _MOST_WARNINGS = 20
+
+
+def step_of(row: Mapping[str, float | None]) -> int:
+    """The run's clock at a row: its env steps, or its updates if it learns from a dataset."""
+    return int(row.get(SAMPLED) or row.get(UPDATES) or 0)
 
 
 @dataclass

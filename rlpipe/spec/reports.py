@@ -19,21 +19,29 @@ class Counters:
     env_steps: int = 0
     trained_steps: int = 0
     updates: int = 0
-    # Of `env_steps` and `time_s`, those whose learning was lost when the run went back to a checkpoint.
+    # Of `steps` and `time_s`, those whose learning was lost when the run went back to a checkpoint.
     lost_steps: int = 0
     lost_s: float = 0.0
 
     @property
+    def steps(self) -> int:
+        """The run's clock: its env steps, or its updates if it learns from a dataset and so takes none."""
+        return self.env_steps or self.updates
+
+    @property
     def kept_steps(self) -> int:
-        """The env steps that `stop.env_steps` and the schedules count."""
-        return self.env_steps - self.lost_steps
+        """The steps that the budget and the schedules count."""
+        return self.steps - self.lost_steps
+
+    def describe(self) -> str:
+        return f"{self.steps:,} {'updates' if self.steps > self.env_steps else 'env steps'}"
 
     def continued_to(self, reached: "Counters") -> "Counters":
         """The counters with which a run goes on from a checkpoint that has these. No count goes back."""
-        steps, seconds = max(0, reached.env_steps - self.env_steps), max(0.0, reached.time_s - self.time_s)
+        steps, seconds = max(0, reached.steps - self.steps), max(0.0, reached.time_s - self.time_s)
         return Counters(
             self.time_s + seconds,
-            self.env_steps + steps,
+            max(self.env_steps, reached.env_steps),
             max(self.trained_steps, reached.trained_steps),
             max(self.updates, reached.updates),
             self.lost_steps + steps,
@@ -76,6 +84,7 @@ class EvaluationRequest:
     episodes: int
     side: tuple[str, ...] = ()  # the policies whose teams are scored; by default, all
     at_random: bool = False  # a random player takes the policies' place
+    is_for_score: bool = False  # without an environment, it asks for the held-out episodes that choose nothing
 
 
 @dataclass(frozen=True)
@@ -84,9 +93,10 @@ class Evaluation:
 
     Attributes:
         returns: Each episode's sum of the environment's rewards. One in which the environment raised counts as 0, or as
-            twice the lowest return of the run's evaluations if that is negative.
+            twice the lowest return of the run's evaluations if that is negative. Under `env=none`, each held-out
+            episode's merit stands here.
         lengths: Each episode's steps.
-        env_steps: Those of the run when the policy was taken.
+        env_steps: Those of the run when the policy was taken, or its updates if it learns from a dataset.
         info: The mean of each of `env.info_keys`, over the steps that gave it, and of each of `env.final_info_keys`,
             over the episodes that ended with it.
         success_rate: The share of episodes whose last `info` had a true `is_success` or `success`. None if no step

@@ -1,6 +1,7 @@
 """An environment's spaces as plain data, so that a saved policy loads without the environment."""
 
 import math
+import operator
 from typing import Any, Literal
 
 import numpy as np
@@ -167,7 +168,8 @@ class EnvSpec(BaseModel):
 
     def difference(self, other: "EnvSpec") -> str | None:
         """Why a policy for these spaces cannot act in the other's. Other bounds on an observation do no harm."""
-        if (self.actions, self.action_mask) != (other.actions, other.action_mask):
+        actions = (spec.actions.model_dump(exclude={"dtype"}) for spec in (self, other))
+        if operator.ne(*actions) or self.action_mask != other.action_mask:
             return "its actions or their mask differ"
         ours, theirs = ({part.name: part.describe() for part in spec.parts} for spec in (self, other))
         for name in sorted(ours.keys() | theirs.keys()):

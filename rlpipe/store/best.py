@@ -8,7 +8,7 @@ from typing import Any
 from rlpipe.spec.config import EnvConfig, EvaluationConfig, Experiment, parse
 from rlpipe.spec.job import Job
 from rlpipe.spec.lineup import of_all, of_policy
-from rlpipe.spec.reports import Snapshot
+from rlpipe.spec.reports import Counters, Snapshot
 from rlpipe.spec.results import Results
 from rlpipe.store.checkpoints import CheckpointWriter, DamagedError, read_checkpoint
 
@@ -59,6 +59,12 @@ class Best:
     def mean(self) -> float:
         return sum(champion.mean for champion in self.champions) / len(self.champions)
 
+    @property
+    def counters(self) -> Counters:
+        """The run's, when the newest of the sides' best policies was taken."""
+        taken = (champion.results.snapshot.counters for champion in self.champions if champion.results)
+        return max(taken, key=lambda counters: counters.steps, default=Counters())
+
     def take_over(self, warn: Callable[[str], None]) -> None:
         """On resume, keep the saved best policy unless the environment or the way of playing it has changed."""
         if not (path := self._checkpoints.best_path).exists():
@@ -89,10 +95,9 @@ class Best:
             return
         chosen = {champion: champion.results.snapshot for champion in self.champions if champion.results}
         weights = of_all({name: of_policy(name, own.weights) for each, own in chosen.items() for name in each.side})
-        newest = max((own.counters for own in chosen.values()), key=lambda counters: counters.env_steps)
         sides = [{"policies": c.side, "mean": c.mean, "counters": asdict(own.counters)} for c, own in chosen.items()]
         self._checkpoints.save_best(
-            Snapshot(newest, weights), self.mean, self.champions[0].elo, sides if len(sides) > 1 else ()
+            Snapshot(self.counters, weights), self.mean, self.champions[0].elo, sides if len(sides) > 1 else ()
         )
         self._saved_mean = self.mean
         for champion in self.champions:

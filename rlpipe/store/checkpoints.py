@@ -89,7 +89,7 @@ class CheckpointWriter:
         self._last_snapshot = env_steps - env_steps % (self._job.config.checkpoint.snapshot_every_env_steps or 1)
 
     def save_state(self, snapshot: Snapshot) -> None:
-        self._save(f"state-{snapshot.counters.env_steps}", snapshot)
+        self._save(f"state-{snapshot.counters.steps}", snapshot)
         for path in list(_numbered(self._folder, "state").values())[:-_STATES_KEPT]:
             path.unlink(missing_ok=True)
 
@@ -106,7 +106,7 @@ class CheckpointWriter:
 
     def retire_best(self, snapshot: Snapshot) -> int:
         """Make it a snapshot, under a step that names no other."""
-        step, period = snapshot.counters.env_steps, self._job.config.checkpoint.snapshot_every_env_steps
+        step, period = snapshot.counters.steps, self._job.config.checkpoint.snapshot_every_env_steps
         if period and step % period == 0:  # that snapshot may lie only in a bucket
             step -= 1
         while step in _numbered(self._folder, "snapshot"):
@@ -116,7 +116,7 @@ class CheckpointWriter:
 
     def save_snapshot(self, snapshot: Snapshot) -> None:
         # Named by the multiple that the user asked for, which whole fragments overshoot a little.
-        steps, period = snapshot.counters.env_steps, self._job.config.checkpoint.snapshot_every_env_steps or 1
+        steps, period = snapshot.counters.steps, self._job.config.checkpoint.snapshot_every_env_steps or 1
         while self._last_snapshot + period <= steps:
             self._save(f"snapshot-{self._last_snapshot + period}", snapshot)
             self._last_snapshot += period
@@ -156,15 +156,16 @@ def take_over(run_dir: str, source: str, env_steps: int) -> bool:
     own, theirs = (state_paths(local_copy(place, "checkpoints/state-")) for place in (run_dir, source))
     if not (own and theirs):
         return False
-    given, kept = _newest_whole(theirs)[0], _newest_whole(own)[1].snapshot
+    (given, donor), kept = _newest_whole(theirs), _newest_whole(own)[1].snapshot
     skipped = max(0, env_steps - kept.counters.kept_steps)
-    counters = dataclasses.replace(kept.counters, env_steps=kept.counters.env_steps + skipped)
+    clock = "env_steps" if donor.snapshot.counters.env_steps else "updates"
+    counters = dataclasses.replace(kept.counters, **{clock: kept.counters.steps + skipped})
     with safe_open(given, "numpy") as file:
         header = file.metadata() | {
             "counters": json.dumps(dataclasses.asdict(counters)),
             "parts": json.dumps(kept.parts),
         }
-    store, name = Store(run_dir), f"state-{counters.env_steps}{_SUFFIX}"
+    store, name = Store(run_dir), f"state-{counters.steps}{_SUFFIX}"
     store.write(f"checkpoints/{name}", safetensors.numpy.save(safetensors.numpy.load_file(given), header))
     for older in {path.name for path in own} - {name}:  # or a resume might fall back on the weights that were given up
         store.delete(f"checkpoints/{older}")

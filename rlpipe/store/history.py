@@ -108,6 +108,11 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
         "env": str(env.get("id") or env.get("_target_") or f"{env.get('kind')}/{env.get('game')}"),
     }
     settings: dict[str, Any] = names | _flatten(config, "")
+    if env.get("kind") == "none":
+        settings["env"] = str(settings.get("data.path"))
+    # Runs from before these keys existed must not differ from those that have no use for them.
+    unused = ("data.",) * (not settings.get("data.path")) + ("stop.updates",) * (not settings.get("stop.updates"))
+    settings = {key: value for key, value in settings.items() if not key.startswith(unused)}
     # A gap that follows the budget must not set apart the seeds that a resume has extended.
     if usual := settings.pop("evaluation.usual_every_env_steps", None):
         settings["evaluation.every_env_steps"] = usual

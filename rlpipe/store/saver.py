@@ -56,7 +56,7 @@ class Saver:
         self.write(f"{name}.jsonl", write)
 
     def save_snapshot(self, snapshot: Snapshot) -> None:
-        name = f"the snapshot at {snapshot.counters.env_steps} steps"
+        name = f"the snapshot at {snapshot.counters.steps} steps"
         self.write(name, functools.partial(self._checkpoints.save_snapshot, snapshot))
 
     def continue_from(self, env_steps: int) -> None:

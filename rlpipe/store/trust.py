@@ -206,7 +206,7 @@ class _Check:
         """Outside the run's `work_dir`, a relative path would mean another file, and so another task."""
         work_dir = str(self.config["work_dir"])
         for place, text in _texts(self.config):
-            is_argument = set(place) & {*_ARGUMENTS, "demonstrations"} and not _is_code(place, text)
+            is_argument = set(place) & {*_ARGUMENTS, "demonstrations", "data"} and not _is_code(place, text)
             is_used = (keys is None or is_under(place, keys)) and not is_under(place, self.vouched)
             if is_argument and is_used and not Path(text).is_absolute() and os.path.lexists(Path(work_dir, text)):
                 raise self._refusal(place, text, f"is a path in {work_dir}, where the run may not look")

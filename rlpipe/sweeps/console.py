@@ -62,7 +62,7 @@ class SweepConsole:
         if time.monotonic() > self._next_line[name] and not report.done:
             self._next_line[name] = time.monotonic() + _PROGRESS_EVERY_S
             score = _number(report.row.get(self._sweep.logged_metric))
-            self._about(name, f"{score} at {report.row[metrics.SAMPLED] or 0:,} env steps")
+            self._about(name, f"{score} at {metrics.step_of(report.row):,} {self._sweep.unit}")
 
     def ended(self, name: str) -> None:
         outcome = self._outcomes[name]
@@ -70,7 +70,7 @@ class SweepConsole:
             self._about(name, f"failed: {' '.join(outcome.reason.splitlines())}")
         else:
             ending = STOPPED_EARLY if outcome.reason == STOPPED_EARLY else outcome.status
-            self._about(name, f"{ending} with {_with_interval(outcome)} at {outcome.env_steps:,} env steps")
+            self._about(name, f"{ending} with {_with_interval(outcome)} at {outcome.env_steps:,} {self._sweep.unit}")
 
     def conclude(self) -> None:
         self._rank()
@@ -85,7 +85,7 @@ class SweepConsole:
     def _rank(self) -> None:
         sweep, ranking = self._sweep, rank(self._sweep, self._outcomes)
         keys = [axis.key for axis in sweep.axes]
-        rows = [["rank", *(key.lstrip("+") for key in keys), "mean", _INTERVAL, "std", "seeds", "env steps", ""]]
+        rows = [["rank", *(key.lstrip("+") for key in keys), "mean", _INTERVAL, "std", "seeds", sweep.unit, ""]]
         for place, one in enumerate(ranking, 1):
             rows.append([str(place), *map(sweep.shown(one.setting).__getitem__, keys), *self._cells(one)])
         self._table(", averaged over seeds", rows)
@@ -140,7 +140,7 @@ class PopulationConsole(SweepConsole):
         inherited = [axis.key for axis in self._sweep.axes if axis.key not in rounds.perturbed]
         _say(
             f"population-based training: {self._sweep.num_trials} members, {concurrency} at a time, in rounds of "
-            f"{rounds.interval_env_steps:,} env steps, learning on {'GPU' if on_gpus else 'CPU'}\n"
+            f"{rounds.interval_env_steps:,} {self._sweep.unit}, learning on {'GPU' if on_gpus else 'CPU'}\n"
             + (
                 f"inherited as they are, since no schedule could replay a change: {', '.join(inherited)}\n"
                 * bool(inherited)
@@ -161,14 +161,14 @@ class PopulationConsole(SweepConsole):
 
     def ended(self, name: str) -> None:
         if (outcome := self._outcomes[name]).status == "finished":
-            self._about(name, f"{_with_interval(outcome)} at {outcome.env_steps:,} env steps")
+            self._about(name, f"{_with_interval(outcome)} at {outcome.env_steps:,} {self._sweep.unit}")
         else:
             super().ended(name)
 
     def _rank(self) -> None:
         sweep, members = self._sweep, rank_members(self._sweep, self._outcomes)
         keys = [axis.key for axis in sweep.axes]
-        rows = [["rank", "member", *(f"last {key.lstrip('+')}" for key in keys), "score", _INTERVAL, "env steps", ""]]
+        rows = [["rank", "member", *(f"last {key.lstrip('+')}" for key in keys), "score", _INTERVAL, sweep.unit, ""]]
         outcomes = [self._outcomes[member.name] for member in members]
         for place, (member, one) in enumerate(zip(members, outcomes, strict=True), 1):
             remark = _UNSCORED * self._is_unscored(one) if one.status == "finished" else one.status
@@ -186,7 +186,7 @@ class PopulationConsole(SweepConsole):
         if member.takeovers and self._outcomes[member.name].interval:
             with contextlib.suppress(ConfigError, DamagedError, OSError):  # the user may have deleted its checkpoints
                 best = read_checkpoint(local_copy(f"{self._run_dir}/{member.name}", _BEST) / _BEST)
-                return as_of(member, best.snapshot.counters.env_steps)
+                return as_of(member, best.snapshot.counters.steps)
         return member
 
     def _about(self, name: str, text: str) -> None:

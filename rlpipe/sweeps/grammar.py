@@ -37,10 +37,11 @@ def read(overrides: Sequence[str], config_dir: str | None = None, config_name: s
     seeds = next((axis for axis in axes if key_of(axis.key) == "seed"), None)
     if isinstance(seeds, Interval):
         raise ConfigError("seeds are averaged over, and not searched.\nList them: seed=0,1,2.")
-    config, evaluation_metric = _sweep_config(fixed, space.probes(axes)[0], config_dir, config_name)
+    config, evaluation_metric, clock = _sweep_config(fixed, space.probes(axes)[0], config_dir, config_name)
     sweep = Sweep(
         config=config,
         evaluation_metric=evaluation_metric,
+        clock=clock,
         work_dir=str(Path.cwd()),
         config_dir=config_dir,
         config_name=config_name,
@@ -83,8 +84,8 @@ def naming(point: Point) -> Iterator[None]:
 
 def _sweep_config(
     fixed: list[str], point: Point, config_dir: str | None, config_name: str | None
-) -> tuple[SweepConfig, str]:
-    """The sweep's own settings, and the trials' `evaluation.metric`."""
+) -> tuple[SweepConfig, str, str]:
+    """The sweep's own settings, and the trials' `evaluation.metric` and `Experiment.clock`."""
     with naming(point):
         values, _ = compose([*fixed, *space.overrides_of(point)], config_dir, config_name)
         values = resolved(values, only=["sweep", "evaluation"])
@@ -93,7 +94,8 @@ def _sweep_config(
         raise ConfigError("the config has no sweep group.\nAdd `- sweep: grid` to its defaults.")
     if settings.get("mode") == "auto":
         settings["mode"] = evaluation.mode if settings.get("metric") == SCORE else "max"
-    return parse(SweepConfig, settings, "sweep"), evaluation.metric
+    clock = "updates" if values.get("data", {}).get("path") else "env_steps"
+    return parse(SweepConfig, settings, "sweep"), evaluation.metric, clock
 
 
 def _check(sweep: Sweep) -> None:

@@ -68,22 +68,22 @@ class Jobs:
         logger["name"] = f"{logger['name']}:{trial.name}" if logger.get("name") else trial.name
         if resolved(transport.get("kind")) == "redis":  # the trials share the server
             transport["name"] = f"{transport['name']}-{self._sweep.trials.index(trial)}"
-        budget = resolved(values, only=["stop"])["stop"]["env_steps"]
+        budget = resolved(values, only=["stop"])["stop"][clock := self._sweep.clock]
         if self._sweep.resume_overrides:  # the defaults follow the budget with which the other trials began
-            values["stop"]["env_steps"] = self._at_the_start()._compose(trial.point)[0]["stop"]["env_steps"]
+            values["stop"][clock] = self._at_the_start()._compose(trial.point)[0]["stop"][clock]
         job = self._prepare(values, choices)
         # A URL's local folder depends on the working directory, which was the sweep's first one just now.
         changes: dict[str, Any] = {"run_dir": str(folder.path / trial.name)}
         if self._sweep.rounds:  # only now, so that the defaults have followed the budget of all rounds
             budget = self._sweep.rounds.until
-        changes["stop"] = job.config.stop.model_copy(update={"env_steps": budget and int(float(budget))})
+        changes["stop"] = job.config.stop.model_copy(update={clock: budget and int(float(budget))})
         return replace(job, config=job.config.model_copy(update=changes), is_one_round=bool(self._sweep.rounds))
 
     def resumed(self, trial: TrialRecord, folder: SweepFolder) -> Job:
         """Raises Unresumable if the trial could not continue whatever the resume said."""
         overrides = [override for override in self._sweep.resume_overrides if not is_sweep_setting(override)]
         if self._sweep.rounds:
-            overrides += [*space.overrides_of(trial.current), f"stop.env_steps={self._sweep.rounds.until}"]
+            overrides += [*space.overrides_of(trial.current), f"stop.{self._sweep.clock}={self._sweep.rounds.until}"]
         run_dir = f"{folder.run_dir}/{trial.name}"
         try:
             with naming(trial.point):
@@ -98,7 +98,7 @@ class Jobs:
 
     def grace_env_steps(self, jobs: list[Job]) -> int:
         """ASHA's first rung."""
-        limits = [job.config.stop.env_steps for job in jobs if job.config.stop.env_steps]
+        limits = [job.config.budget for job in jobs if job.config.budget]
         grace = self._sweep.config.grace_env_steps or self._sweep.auto_grace_env_steps
         if grace is None:
             if not (first_limits := self._limits_at_the_start() or limits):
@@ -109,7 +109,7 @@ class Jobs:
             first = max(grace, min(job.config.evaluation.every_env_steps or 0 for job in jobs))
         if len(limits) == len(jobs) and first >= max(limits):
             self._warn(
-                f"no trial can stop early, since they are first compared at {first:,} env steps. "
+                f"no trial can stop early, since they are first compared at {first:,} {self._sweep.unit}. "
                 "Lower sweep.grace_env_steps and evaluation.every_env_steps."
             )
         return grace
@@ -120,7 +120,7 @@ class Jobs:
             return []
         original = self._at_the_start()
         points = self._sweep.points()[:: max(1, len(self._sweep.seeds))]
-        limits = (resolved(original._compose(point)[0], only=["stop"])["stop"]["env_steps"] for point in points)
+        limits = (resolved(original._compose(point)[0], only=["stop"])["stop"][self._sweep.clock] for point in points)
         return [int(float(limit)) for limit in limits if limit]
 
     def _at_the_start(self) -> "Jobs":
@@ -177,6 +177,7 @@ def _metrics_of(job: Job) -> list[str]:
     known = [SCORE, *metrics.SCORES, *metrics.IN_EVERY_ROW, metrics.SUCCESS, metrics.EVAL_SUCCESS, metrics.EVAL_FAILED]
     known += [metrics.INFO_PREFIX + key for key in (*env.info_keys, *env.final_info_keys)]
     known += [EVAL_INFO_PREFIX + key for key in (*scored.info_keys, *scored.final_info_keys)]
+    known += [metrics.EVAL_HELD_OUT] * env.is_none
     known += metrics.EVAL_DUELS if env.self_play else ()
     return known + [prefix_of(policy) + name for policy in job.specs if policy for name in _OF_EACH_POLICY]
 

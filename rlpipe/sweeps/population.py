@@ -30,7 +30,7 @@ _AUTO_ROUNDS, _MOST_ROUNDS = 10, 1000
 
 def plan_rounds(sweep: Sweep, samples: list[Job]) -> None:
     """Set `sweep.rounds`, or raise ConfigError. `samples` are those of `Jobs.check_new`."""
-    if not (total := samples[0].config.stop.env_steps):
+    if not (total := samples[0].config.budget):
         raise ConfigError("a population's rounds count env steps.\nSet stop.env_steps.")
     if samples[0].workers:
         raise ConfigError("an RLlib baseline cannot take another's state.\nUse one of rlpipe's algorithms.")
@@ -73,8 +73,8 @@ class Population(SweepTrials):
 
     def __init__(self, sweep: Sweep, folder: SweepFolder, jobs: Jobs, sample: Job) -> None:
         super().__init__(sweep, folder, jobs)
-        assert sweep.rounds and sample.config.stop.env_steps
-        self._rounds, self._sample, self._total = sweep.rounds, sample, sample.config.stop.env_steps
+        assert sweep.rounds and sample.config.budget
+        self._rounds, self._sample, self._total = sweep.rounds, sample, sample.config.budget
         self.console = PopulationConsole(sweep, folder.run_dir, folder.path, self.outcomes)
         self.console.lr_factor = sample.config.algorithm.get("lr_factor", 1)
 
@@ -85,7 +85,7 @@ class Population(SweepTrials):
         is_cut_short = self.num_left or any(
             outcome.status not in ("finished", "failed") for outcome in self.outcomes.values()
         )
-        if self._interrupted or is_cut_short or reasons != {"stop.env_steps"} or rounds.until >= self._total:
+        if self._interrupted or is_cut_short or reasons != {f"stop.{sweep.clock}"} or rounds.until >= self._total:
             return False
         if self._has_met_goal():
             return False

@@ -73,7 +73,7 @@ def outcome_of(folder: Path, trial: TrialRecord, sweep: Sweep) -> Outcome:
         return Outcome("unfinished")
     if trial.extend and status == "finished":
         return Outcome("unfinished")
-    last, env_steps = row.get(sweep.logged_metric), row.get(metrics.SAMPLED) or 0
+    last, env_steps = row.get(sweep.logged_metric), metrics.step_of(row)
     if last is None:  # a row's means are since the row before, and the last one may span no episode or update
         last = last_value(folder / trial.name / "metrics.jsonl", sweep.logged_metric)
     if score:

@@ -49,6 +49,7 @@ class Sweep(BaseModel):
     seeds: list[str]  # every setting runs on each; empty unless seeds vary
     trials: list[TrialRecord] = []
     evaluation_metric: str = "return"  # what the trials' scores are of
+    clock: str = "env_steps"  # or "updates", for trials that learn from a dataset
     auto_grace_env_steps: int | None = None  # settled once, so that the rungs stay when a resume moves the limit
     rounds: Rounds | None = None  # of a population
 
@@ -65,6 +66,11 @@ class Sweep(BaseModel):
     def logged_metric(self) -> str:
         """What compares trials while they train, since a score comes only at a trial's end."""
         return column_of(self.evaluation_metric) if self.config.metric == SCORE else self.config.metric
+
+    @property
+    def unit(self) -> str:
+        """What the trials count as their steps, in words."""
+        return self.clock.replace("_", " ")
 
     @property
     def num_settings(self) -> int:

@@ -45,6 +45,8 @@ class EarlyStopping:
             self._fed_until[folder], self._rows[folder] = -1, NewRows(folder / self._file)
         for one in itertools.chain(self._rows[folder], [row]):
             env_steps, score = one.get(self._steps), one.get(self._score)
+            if env_steps == 0 and self._steps != metrics.EVAL_STEPS:  # a run from a dataset counts updates
+                env_steps = one.get("updates") or metrics.step_of(one)
             if env_steps is not None and score is not None and env_steps > self._fed_until[folder]:
                 self._fed_until[folder] = env_steps
                 if self._asha.on_trial_result(None, trial, {"env_steps": env_steps, "score": score}) == self._asha.STOP:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from builders import gym_env, make_job
 from gymnasium import spaces
+from logs import log_the_valve
 from on_a_gpu import ONE_GPU, SEQUENCES, faults_of_a_run, small_job, waits
 
 from rlpipe.acting.env_runner import EnvRunner
@@ -35,11 +36,16 @@ RUNS = {
     "ppo": ["env=pendulum"],
     "a2c": ["env=pendulum"],
     "impala": [],
+    "bc": ["env=none", "data.path=plant"],
+    "iql": ["env=none", "data.path=plant"],
 }
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_has_no_wrong_device_no_wait_and_no_dropped_graph(name):
+    if "env=none" in RUNS[name]:
+        pytest.importorskip("minari")
+        log_the_valve()
     assert faults_of_a_run(small_job(f"algorithm={name.partition(',')[0]}", *RUNS[name])) == []
 
 

@@ -67,6 +67,6 @@ def test_demonstrations_too_large_for_memory_are_refused_before_they_are_read():
     path = Path(record(np.zeros((3, 4), np.float32), env="CartPole-v1").storage.data_path, "metadata.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"total_steps": 10**12}))
     path.with_name("main_data.hdf5").write_text("not to be read")
-    message = r"^replay.demonstrations=shown-v0, with 1,000,000,000,00\d rows, needs \d\d,\d{3}\.\d GB.*\nUse a dataset"
+    message = r"^replay.demonstrations=shown-v0, with 1,000,000,000,00\d rows, needs \d+,\d{3}\.\d GB.*\nUse a dataset"
     with pytest.raises(rlpipe.ConfigError, match=message):
         train("replay.demonstrations=shown-v0")

@@ -15,6 +15,7 @@ from rlpipe.cli.arguments import Parser
 from rlpipe.config.playing import acting_overrides, for_playing, ready_to_play, variables_of
 from rlpipe.runtime.intervals import interval
 from rlpipe.spec.config import EnvConfig, parse
+from rlpipe.spec.reports import Counters
 from rlpipe.spec.variables import hidden, hiding
 from rlpipe.store.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.store.orphans import no_orphans
@@ -75,6 +76,7 @@ def _play(saved: Checkpoint, args: argparse.Namespace) -> dict[str, Any]:
         "env": env.name,
         "checkpoint": args.checkpoint,
         "env_steps": saved.snapshot.counters.env_steps,
+        "updates": saved.snapshot.counters.updates,
         "time_s": saved.snapshot.counters.time_s,
         "num_cut": evaluation.num_cut,
         "num_failed_episodes": len(evaluation.failures),
@@ -107,8 +109,9 @@ def _describe(result: dict[str, Any]) -> str:
     returns = result["returns"]
     spread = (result["high"] - result["low"] if len(returns) > 1 else 0) or abs(result["mean"]) or 1
     number = f".{min(12, max(2, 1 - math.floor(math.log10(spread))))}f"  # small rewards need more decimals
+    age = Counters(env_steps=result["env_steps"], updates=result["updates"]).describe()
     lines = [
-        f"{result['env']}, checkpoint {result['checkpoint']} ({result['env_steps']:,} env steps)",
+        f"{result['env']}, checkpoint {result['checkpoint']} ({age})",
         f"mean return {result['mean']:{number}} over {len(returns)} episodes "
         f"(standard deviation {result['std']:{number}}, from {min(returns):g} to {max(returns):g})",
     ]

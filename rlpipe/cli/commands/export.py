@@ -61,7 +61,7 @@ def main(argv: list[str]) -> None:
                 made.replace(out)
     except OSError as error:
         raise ConfigError(f"cannot write to {out}: {error.strerror}.\nChoose another --out.") from error
-    print(f"wrote {out}, from checkpoint {args.checkpoint} ({saved.counters_of(policy).env_steps:,} env steps)")
+    print(f"wrote {out}, from checkpoint {args.checkpoint} ({saved.counters_of(policy).describe()})")
 
 
 def _check_place(kind: str, out: Path) -> None:

@@ -12,6 +12,7 @@ _NAMES = (
     metrics.EVAL_STEPS,
     metrics.EVAL_BEST,
     metrics.EVAL_FAILED,
+    metrics.EVAL_HELD_OUT,
 )
 
 

@@ -122,7 +122,7 @@ def _film(run_dir: Path) -> int:
     saved = load_checkpoint(run_dir, "best")
     if is_local(saved.config["evaluation"].get("opponent") or ""):  # only the trial's process has it
         saved.config["evaluation"]["opponent"] = None
-    path = run_dir / _UNFINISHED / f"{saved.snapshot.counters.env_steps}.webm"
+    path = run_dir / _UNFINISHED / f"{saved.snapshot.counters.steps}.webm"
     try:
         record(saved, path, seed=0, enough=lambda steps: steps >= (_FEWEST_STEPS if wrap_up.is_set() else _MOST_STEPS))
     except ConfigError as error:

@@ -28,7 +28,7 @@ class TensorBoard:
         by_step: dict[int, list[Any]] = {}
         for name, value in without_repeat(values, self._before).items():
             if name != metrics.TIMESTAMP:
-                step = values[metrics.EVAL_STEPS if is_evaluation(name) else metrics.SAMPLED]
+                step = values[metrics.EVAL_STEPS] if is_evaluation(name) else metrics.step_of(values)
                 by_step.setdefault(int(step), []).extend(scalar(name, value).value)
         self._before = values
         for step, scalars in by_step.items():

@@ -1,4 +1,4 @@
-"""Copies of the metrics for wandb and TensorBoard, both against env steps."""
+"""Copies of the metrics for wandb and TensorBoard, both against the run's steps."""
 
 import functools
 import queue

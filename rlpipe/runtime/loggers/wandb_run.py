@@ -75,18 +75,19 @@ class WandbRun:
             self._files.remember(until)
 
     def _catch_up(self, timestamp: float, size: int) -> None:
-        self._run.define_metric(metrics.SAMPLED)
-        self._run.define_metric("*", step_metric=metrics.SAMPLED)
+        clock = metrics.UPDATES if self._config.is_offline else metrics.SAMPLED
+        self._run.define_metric(clock)
+        self._run.define_metric("*", step_metric=clock)
         self._step, self._defined = last_step(self._run), set[str]()
         self._before, rows = rows_since(self._folder / "metrics.jsonl", timestamp, size, _MOST_ROWS)
         self._last |= self._before
         self._was_thinned = len(rows) > _MOST_ROWS // 2  # or may have been
-        known_steps = self._before.get(metrics.SAMPLED, -1)
+        known_steps = self._before.get(clock, -1)
         saved = saved_videos(self._folder) if rows else {}
         videos = dict([(steps, path) for steps, path in saved.items() if steps > known_steps][-_MOST_VIDEOS:])
         for row in rows:
             self._log_row(row)
-            due = [videos.pop(steps) for steps in list(videos) if steps <= row[metrics.SAMPLED]]
+            due = [videos.pop(steps) for steps in list(videos) if steps <= row[clock]]
             self._log_video(due[-1] if due else None)
 
     def _log_row(self, values: Values) -> None:
@@ -103,7 +104,8 @@ class WandbRun:
 
         if path:
             with contextlib.suppress(OSError):  # wandb copies it, and the disk may be full
-                video = wandb.Video(str(path), caption=f"the policy at {int(path.stem):,} env steps", format="webm")
+                unit = self._config.clock.replace("_", " ")
+                video = wandb.Video(str(path), caption=f"the policy at {int(path.stem):,} {unit}", format="webm")
                 self._run.log({VIDEO: video}, step=max(0, self._step))
 
     def _log_ladder(self) -> None:

@@ -119,11 +119,9 @@ class LearnerActor:
 class EvaluatorActor:
     def setup(self, job: Job) -> Place:
         place = enter(job, threads=1)
-        from rlpipe.algorithms.modules import algorithms_of
-        from rlpipe.runtime.evaluators import make_evaluator
+        from rlpipe.runtime.evaluators import evaluator_for
 
-        config = job.config
-        self._evaluator = make_evaluator(algorithms_of(job), config.env, config.evaluation, config.seed)
+        self._evaluator = evaluator_for(job)
         return place
 
     def start(self, request: EvaluationRequest) -> Evaluation | None:
