@@ -81,7 +81,7 @@ def test_a_copy_that_has_finished_is_stepped_no_more(monkeypatch):
     [
         (gym_env("CartPole-v1"), {}, 12),
         ({"id": None, "_target_": "gymnasium.envs.classic_control.CartPoleEnv"}, {}, 12),
-        (atari_env("ms_pacman", sticky_actions=0.25, noop_max=9), {"conv_filters": [[2, 8, 8]]}, 3),
+        (atari_env("asterix", sticky_actions=0.25, noop_max=9), {"conv_filters": [[2, 8, 8]]}, 3),
     ],
 )
 def test_each_copy_plays_as_if_the_finished_ones_went_on(env, network, count):

@@ -151,9 +151,9 @@ LARGE = "atari_apex_paper", "atari_r2d2_paper", "atari_gpu"  # their networks ar
 
 @pytest.mark.parametrize("recipe", [pytest.param(name, marks=[pytest.mark.slow] * (name in LARGE)) for name in RECIPES])
 def test_every_recipe_trains_at_reduced_capacity(recipe):
-    reduced = ["replay.capacity=2000", "replay.learning_starts=400", "cluster.num_envs_per_env_runner=2"]
+    reduced = ["replay.capacity=2000", "replay.learning_starts=200", "cluster.num_envs_per_env_runner=2"]
     reduced += ["cluster.num_env_runners=1", "algorithm.batch_size=2", "replay.samples_per_insert=0.5"]
-    brief = ["stop.env_steps=600", "stop.time_s=null", "evaluation.episodes=1", "evaluation.max_episode_steps=5"]
+    brief = ["stop.env_steps=300", "stop.time_s=null", "evaluation.episodes=1", "evaluation.max_episode_steps=5"]
     result = rlpipe.train([f"experiment={recipe}", "cluster=inline", "logger=none", *reduced, *brief], quiet=True)
     assert result.metrics["num_updates_lifetime"] > 0
     assert summary_of(result.run_dir)["status"] == "finished"

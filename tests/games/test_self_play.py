@@ -161,7 +161,8 @@ def test_without_self_play_two_rivals_are_each_scored_against_chance_and_not_by_
 
 
 def test_agent57_plays_a_game():
-    assert train(*NIM, "algorithm=agent57", "replay.samples_per_insert=0.5").metrics["num_updates_lifetime"] > 0
+    result = train(*NIM, "algorithm=agent57", "replay.samples_per_insert=0.5", "stop.env_steps=700")
+    assert result.metrics["num_updates_lifetime"] > 0
 
 
 def test_a_team_obeys_the_masks_in_its_infos_and_is_scored_as_a_whole_and_by_agent():

@@ -184,7 +184,7 @@ def test_one_run_teaches_another_and_it_resumes(task):
     assert [episode.truncations.tolist() for episode in dataset] == [[0, 0, 0, 0, 0, 1]] * 2
     brief = ["replay.learning_starts=64", "stop.env_steps=300", "evaluation.max_episode_steps=6", "run_dir=pupil"]
     first = train(*task.split(), "replay.demonstrations=datasets/mine-v0", *brief).metrics["num_updates_lifetime"]
-    assert 0 < first < rlpipe.resume("pupil", ["stop.env_steps=900"]).metrics["num_updates_lifetime"]
+    assert 0 < first < rlpipe.resume("pupil", ["stop.env_steps=500"]).metrics["num_updates_lifetime"]
 
 
 def test_frame_stacks_are_rebuilt_as_they_were_recorded():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import atari_env, gym_env, make_job
+from builders import atari_env, gym_env, make_job, stacked_env
 
 from rlpipe.acting.env_runner import EnvRunner
 from rlpipe.algorithms.modules import algorithm_of
@@ -19,7 +19,8 @@ R2D2 = compose(["algorithm=r2d2", "algorithm.sequence_length=4", "algorithm.core
 KINDS = {
     "transitions": {"env": gym_env("CartPole-v1")},
     "sequences": {"env": gym_env("CartPole-v1"), "algorithm": R2D2},
-    "stacks": {"env": atari_env("pong"), "network": {"conv_filters": [[1, 8, 8]]}},
+    "stacks": {"env": stacked_env((84, 84), size=4), "network": {"conv_filters": [[1, 8, 8]]}},
+    "atari": {"env": atari_env("pong"), "network": {"conv_filters": [[1, 8, 8]]}},
 }
 
 
@@ -61,10 +62,13 @@ class Played:
         return sorted(found)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("before", "after"), [(1, 1), (2, 2), (1, 3), (3, 2)])
+# Each copy of Pong takes a third of a second to load, so random frames stand in for it where there are many runners.
+DEALS = [(kind, *sizes) for kind in KINDS if kind != "atari" for sizes in [(1, 1), (2, 2), (1, 3), (3, 2)]]
+
+
+@pytest.mark.parametrize(("kind", "before", "after"), [*DEALS, ("atari", 1, 3)])
 def test_every_item_comes_back_once_after_the_ring_has_wrapped(kind, before, after, monkeypatch):
-    monkeypatch.setattr(archive, "_CHUNK_BYTES", 1000 if kind != "stacks" else 200_000)
+    monkeypatch.setattr(archive, "_CHUNK_BYTES", 200_000 if kind in ("stacks", "atari") else 1000)
     played = Played(kind, before)
     for fragments in (2, 1, 7, 2):
         records = played.play_and_save(fragments)

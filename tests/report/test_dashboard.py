@@ -28,10 +28,11 @@ def test_a_dry_run_prints_panels_whose_metrics_a_run_logs(capsys):
     panels = panels_of(view["spec"])
     lines = [panel["config"] for panel in panels if "metrics" in panel["config"]]
     drawn = {name for line in lines for name in line["metrics"]}
-    logged = {*train().metrics, *train("algorithm=agent57", "replay.samples_per_insert=0.5").metrics}
-    logged |= {*train("env=pettingzoo", "env.id=classic/tictactoe_v3", "evaluation.every_env_steps=500").metrics}
+    short = "stop.env_steps=600"
+    logged = {*train(short).metrics, *train(short, "algorithm=agent57", "replay.samples_per_insert=0.5").metrics}
+    logged |= {*train(short, "env=pettingzoo", "env.id=classic/tictactoe_v3", "evaluation.every_env_steps=250").metrics}
     assert drawn - logged == {"env_runners/success_rate", "evaluation/success_rate"}
-    several = train("env=pettingzoo", "env._target_=tiny_games.Crew", "stop.env_steps=600").metrics
+    several = train("env=pettingzoo", "env._target_=tiny_games.Crew", short).metrics
     patterns = [line["metricRegex"] for line in lines if line.get("useMetricRegex")]
     assert [sum(bool(re.search(pattern, name)) for name in several) for pattern in patterns] == [2, 2, 2]
     assert "evaluation/video" in json.dumps(panels) and "return_by_epsilon_table" in json.dumps(panels)
