@@ -1,1 +1,1 @@
-"""Many trials as one Tune experiment."""
+"""Hyperparameter sweeps, which run many trials as one Ray Tune experiment."""

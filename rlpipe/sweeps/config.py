@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from rlpipe.spec.config import Count, Section, Whole
 
-SCORE = "score"  # as `sweep.metric`: the score in each trial's summary.json
+SCORE = "score"  # the value of `sweep.metric` that ranks trials by the score in their summary.json
 
 
 def _auto_is_none(value: Any) -> Any:
@@ -22,20 +22,20 @@ class SweepConfig(Section):
     Attributes:
         search: How the settings to try are chosen. `sweep=asha sweep.search=optuna` combines Optuna with early
             stopping. See docs/sweeps.md#searches.
-        metric: What ranks the trials. `score` is the score of each one's best policy. Any other name is the last value
-            of a metric that every swept algorithm logs, such as `evaluation/episode_return_mean`,
-            `env_runners/info/KEY` or `policies/prey/score/mean`.
-        mode: Whether a higher or a lower `sweep.metric` is better. `auto` is `evaluation.mode` for the score, and `max`
-            for a metric.
-        num_samples: The number of settings to try, each on every seed. A grid ignores it. In a population it is the
-            number of members if a key is an interval.
-        max_concurrent: The most trials that run at once. `auto` is what the cores and the memory hold.
-        seed: The seed of the search, which is apart from the trials' own seeds.
+        metric: What ranks the trials. `score` is the score of each trial's best policy. Any other name means the last
+            value of that metric, which every swept algorithm must log. Examples are `evaluation/episode_return_mean`,
+            `env_runners/info/KEY` and `policies/prey/score/mean`.
+        mode: Whether a higher or a lower `sweep.metric` is better. `auto` follows `evaluation.mode` if the metric is
+            `score`, and is `max` for any other metric.
+        num_samples: The number of settings to try. Each setting runs on every seed. A grid search ignores this key. In
+            population-based training it is the number of members, if any swept key is an interval.
+        max_concurrent: The most trials that run at once. `auto` is as many as the cores and the memory allow.
+        seed: The seed of the search algorithm. It does not affect the trials' own seeds.
         early_stopping: Whether ASHA stops the trials that fall behind.
         grace_env_steps: The env steps at which early stopping first compares trials. `auto` is a ninth of the
             `stop.env_steps` that the sweep began with.
-        reduction_factor: At each comparison, one trial in this many goes on. The next comparison comes at this many
-            times the env steps.
+        reduction_factor: At each comparison, early stopping keeps one trial in this many. The next comparison comes
+            after this many times as many env steps.
         interval_env_steps: The env steps in a round of population-based training. `auto` and `null` are a tenth of
             `stop.env_steps`. See docs/sweeps.md#population-based-training.
     """
@@ -53,5 +53,5 @@ class SweepConfig(Section):
 
     @property
     def sign(self) -> int:
-        """Times the metric, higher is better."""
+        """The factor to multiply the metric by, so that a higher value is always better."""
         return 1 if self.mode == "max" else -1

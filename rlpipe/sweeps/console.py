@@ -1,4 +1,4 @@
-"""What a sweep shows: a line as each trial starts and ends, and the ranking."""
+"""A sweep's console output: a line when each trial starts and ends, and the final ranking."""
 
 import contextlib
 import shlex
@@ -25,7 +25,7 @@ from rlpipe.sweeps.ranking import STOPPED_EARLY, Outcome, Standing, rank, rank_m
 from rlpipe.sweeps.record import Sweep, TrialRecord
 
 _PROGRESS_EVERY_S, _CHECKING_EVERY_S = 30, 3
-_OFFLINE_NOTE = "wandb: offline;"  # not shown, since one command at the end uploads all trials
+_OFFLINE_NOTE = "wandb: offline;"  # this note is hidden, since one command at the end uploads all trials
 _BEST = "checkpoints/best.safetensors"
 _INTERVAL, _UNSCORED = "95% interval", "by the last evaluation, for lack of a score"
 
@@ -117,7 +117,7 @@ class SweepConsole:
 
     def _table(self, remark: str, rows: list[list[str]]) -> None:
         config, title = self._sweep.config, f"the {self._sweep.evaluation_metric} of each best policy on fresh episodes"
-        if config.metric != SCORE:  # a last value says nothing of its own noise
+        if config.metric != SCORE:  # a metric's last value has no confidence interval
             title, dropped = f"the last {config.metric}", rows[0].index(_INTERVAL)
             rows = [row[:dropped] + row[dropped + 1 :] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -132,7 +132,7 @@ class SweepConsole:
 
 
 class PopulationConsole(SweepConsole):
-    lr_factor: Any = 1  # the members' own, if they share one
+    lr_factor: Any = 1  # the members' `algorithm.lr_factor`, if they all have the same one
 
     def begin(self, concurrency: int, on_gpus: bool) -> None:
         rounds = self._sweep.rounds
@@ -142,7 +142,7 @@ class PopulationConsole(SweepConsole):
             f"population-based training: {self._sweep.num_trials} members, {concurrency} at a time, in rounds of "
             f"{rounds.interval_env_steps:,} {self._sweep.unit}, learning on {'GPU' if on_gpus else 'CPU'}\n"
             + (
-                f"inherited as they are, since no schedule could replay a change: {', '.join(inherited)}\n"
+                f"these keys take no schedule, so members copy them and do not perturb them: {', '.join(inherited)}\n"
                 * bool(inherited)
             )
             + f"sweep folder: {self._run_dir}"
@@ -182,7 +182,7 @@ class PopulationConsole(SweepConsole):
             _say(_verdict([one.estimate for one in outcomes], num_seeds=None))
 
     def _as_ranked(self, member: TrialRecord) -> TrialRecord:
-        """A score is of the member's best policy, which may be older than its last takeovers."""
+        """Drop the takeovers that came after the member's best policy, since its score is that policy's."""
         if member.takeovers and self._outcomes[member.name].interval:
             with contextlib.suppress(ConfigError, DamagedError, OSError):  # the user may have deleted its checkpoints
                 best = read_checkpoint(local_copy(f"{self._run_dir}/{member.name}", _BEST) / _BEST)
@@ -194,7 +194,7 @@ class PopulationConsole(SweepConsole):
 
 
 def checking(samples: Sequence[T], sweep: Sweep) -> Iterator[T]:
-    """The samples, with a line now and then while they take long."""
+    """Yield the samples, and print a progress line every few seconds if checking them takes long."""
     if sweep.num_settings > space.MOST_CHECKED and samples:
         _say(f"checking {len(samples)} of the {sweep.num_trials:,} trials; the others are checked as they start")
     due = time.monotonic() + _CHECKING_EVERY_S
@@ -206,7 +206,7 @@ def checking(samples: Sequence[T], sweep: Sweep) -> Iterator[T]:
 
 
 def rerun_command(sweep: Sweep, setting: space.Point) -> str:
-    """A single run of the setting, on its first seed unless it names one."""
+    """The command that trains `setting` in a single run. It uses the sweep's first seed, unless `setting` has one."""
     flags = {"--config-dir": sweep.config_dir, "--config-name": sweep.config_name}
     overrides = sweep.overrides_at(setting | ({"seed": setting.get("seed", sweep.seeds[0])} if sweep.seeds else {}))
     words = [word for flag, value in flags.items() if value for word in (flag, value)]
@@ -217,7 +217,10 @@ def rerun_command(sweep: Sweep, setting: space.Point) -> str:
 
 
 def _verdict(ranked: Sequence[Estimate | None], num_seeds: int | None) -> str:
-    """Whether the first is clearly ahead. A population's members are policies, not settings, so they have no seeds."""
+    """A sentence that says whether the top-ranked result is clearly ahead of the others.
+
+    `num_seeds` is None for a population, which ranks trained policies and does not average over seeds.
+    """
     scored, close = [one for one in ranked if one], rivals(ranked)
     if len(scored) < 2:
         return "no other has a result to compare it with."

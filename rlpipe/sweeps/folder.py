@@ -1,4 +1,7 @@
-"""A sweep's folder, which one command holds at a time. Of one at a URL, the trials mirror their own folders."""
+"""A sweep's folder, which only one command may use at a time.
+
+If the sweep is stored at a URL, this module uploads only sweep.json, and each trial uploads its own folder.
+"""
 
 import contextlib
 import shutil
@@ -45,12 +48,12 @@ class SweepFolder:
     def load(self) -> Sweep:
         if not self.url:
             return record.load(self.path)
-        with remote.reaching(self.url):  # the URL is the truth: the sweep may have gone on elsewhere
+        with remote.reaching(self.url):  # the copy at the URL wins, since another machine may have continued the sweep
             source, copy = Store(self.url), Store(self.path)
             copy.write(FILE_NAME, source.read(FILE_NAME))
             sweep = record.load(self.path)
             for trial in sweep.trials:
-                if not source.exists(f"{trial.name}/config.yaml"):  # it never got as far as training
+                if not source.exists(f"{trial.name}/config.yaml"):  # this trial never started training
                     shutil.rmtree(self.path / trial.name, ignore_errors=True)
                     continue
                 for file in _READ_OF_A_TRIAL:

@@ -25,7 +25,7 @@ _MOST_VALUES = 100_000
 
 
 def read(overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None) -> Sweep:
-    """The sweep that the overrides describe, with no trials yet."""
+    """Build the sweep that the overrides describe. It has no trials yet."""
     parser = OverridesParser.create(make_loader(config_dir))
     fixed, axes = _split(overrides, parser)
     first = space.probes(axes)[0]
@@ -36,7 +36,10 @@ def read(overrides: Sequence[str], config_dir: str | None = None, config_name: s
 
     seeds = next((axis for axis in axes if key_of(axis.key) == "seed"), None)
     if isinstance(seeds, Interval):
-        raise ConfigError("seeds are averaged over, and not searched.\nList them: seed=0,1,2.")
+        raise ConfigError(
+            "seed cannot be an interval, since a sweep averages over seeds and does not search them.\n"
+            "List them: seed=0,1,2."
+        )
     config, evaluation_metric, clock = _sweep_config(fixed, space.probes(axes)[0], config_dir, config_name)
     sweep = Sweep(
         config=config,
@@ -54,11 +57,13 @@ def read(overrides: Sequence[str], config_dir: str | None = None, config_name: s
 
 
 def amend(sweep: Sweep, overrides: Sequence[str]) -> None:
-    """Take in the overrides of a resume."""
+    """Apply the overrides that were given to `rlpipe resume` to a saved sweep."""
     keys = {key_of(override) for override in overrides}
     first = sweep.points()[0]
     if settled := keys & {"run_dir", *map(key_of, first)}:
-        raise ConfigError(f"{min(settled)} sets this sweep's trials apart, so it cannot change.\nStart a new sweep.")
+        raise ConfigError(
+            f"{min(settled)} differs between this sweep's trials, so it cannot change.\nStart a new sweep."
+        )
     if _split(overrides, OverridesParser.create(make_loader(None)))[1]:
         raise ConfigError("a resume cannot add values to a sweep.\nGive each key one value, or start a new sweep.")
     sweep.resume_overrides = [*(old for old in sweep.resume_overrides if key_of(old) not in keys), *overrides]
@@ -67,13 +72,15 @@ def amend(sweep: Sweep, overrides: Sequence[str]) -> None:
         sweep.config, _ = _sweep_config(sweep.overrides_at({}), first, sweep.recipes, sweep.config_name)
         searches = {before.search, sweep.config.search}
         if "pbt" in searches and (len(searches) > 1 or sweep.num_trials != size):
-            raise ConfigError("a population keeps its members from its start to its end.\nStart a new sweep.")
+            raise ConfigError(
+                "a resume cannot change a population's size, or switch a sweep to or from pbt.\nStart a new sweep."
+            )
         _check(sweep)
 
 
 @contextlib.contextmanager
 def naming(point: Point) -> Iterator[None]:
-    """Says at which point of the sweep a mistake shows."""
+    """Prefix any ConfigError that the block raises with the point of the sweep that caused it."""
     try:
         yield
     except ConfigError as error:
@@ -122,7 +129,9 @@ def _check_population(sweep: Sweep) -> None:
             "List values, as in algorithm.lr=1e-4,1e-3, or give an interval and sweep.num_samples of 2 or more."
         )
     if sweep.config.early_stopping:
-        raise ConfigError("a population replaces its weak members, and stops none.\nUse sweep.early_stopping=false.")
+        raise ConfigError(
+            "sweep=pbt replaces weak members, so it cannot also stop them early.\nUse sweep.early_stopping=false."
+        )
     for key in (key_of(axis.key) for axis in sweep.axes):
         if "." not in key or key.startswith(("stop.", "evaluation.")) or key.endswith(("._target_", ".id", ".game")):
             raise ConfigError(
@@ -132,7 +141,7 @@ def _check_population(sweep: Sweep) -> None:
 
 
 def _split(overrides: Sequence[str], parser: OverridesParser) -> tuple[list[str], list[Axis]]:
-    """The overrides with one value, and the axes. Of two for one key, the later wins."""
+    """Split the overrides into those with one value and the swept axes. If a key repeats, its last override wins."""
     fixed: list[str] = []
     axes: dict[str, Axis] = {}
     for override in overrides:
@@ -142,7 +151,7 @@ def _split(overrides: Sequence[str], parser: OverridesParser) -> tuple[list[str]
         axes.pop(key, None)
         if axis := _axis(override, parser):
             if is_sweep_setting(override):
-                raise ConfigError(f"{key} steers the sweep, so it cannot vary.\nGive it one value.")
+                raise ConfigError(f"{key} configures the sweep itself, so it cannot vary.\nGive it one value.")
             axes[key] = axis
             fixed = [earlier for earlier in fixed if key_of(earlier) != key]
         else:
@@ -164,7 +173,7 @@ def _axis(override: str, parser: OverridesParser) -> Axis | None:
         values = _values(parsed, shown, parser)
     except (HydraException, ValueError, ArithmeticError) as error:
         if "," not in value and not re.match(r"\w+\(", value):
-            return None  # plain text that the grammar lacks, which `compose` quotes
+            return None  # plain text that Hydra's grammar rejects; `compose` will quote it
         raise ConfigError(
             f"cannot read {shown}.\nWrite it like a,b or range(0,9,3) or glob(*) or tag(log,interval(1e-4,1e-2))."
         ) from error
@@ -183,7 +192,8 @@ def _values(parsed: Override, shown: str, parser: OverridesParser) -> list[str]:
     if not isinstance(sweep, RangeSweep):
         return [_as_written(value, parser) for value in parsed.sweep_iterator()]
     assert sweep.start is not None and sweep.stop is not None
-    if (sweep.stop - sweep.start) / sweep.step > _MOST_VALUES:  # counted, since Hydra lists a range to shuffle it
+    # Check the count before listing the values, since Hydra builds the whole list in order to shuffle it.
+    if (sweep.stop - sweep.start) / sweep.step > _MOST_VALUES:
         raise ConfigError(
             f"{shown} gives more than {_MOST_VALUES:,} values.\nGive it a step, or use int(interval(A,B))."
         )
@@ -192,14 +202,18 @@ def _values(parsed: Override, shown: str, parser: OverridesParser) -> list[str]:
         raise ConfigError(f"{shown}: only an interval has a log scale.\nWrite tag(log,int(interval(A,B))).")
     if isinstance(sweep.range(), range):
         return values
-    # Sums of floats drift: 0.1 three times is not 0.3, and 0.3 three times is short of the stop 0.9.
+    # Float sums drift: 0.1 added three times is not 0.3, and 0.3 added three times falls short of a stop of 0.9. So we
+    # round each value, and drop one that rounds to the stop.
     decimals = 9 - math.floor(math.log10(abs(sweep.step)))
     rounded = (round(float(value), decimals) + 0.0 for value in values)
     return [repr(value) for value in rounded if value != sweep.stop]
 
 
 def _as_written(value: Any, parser: OverridesParser) -> str:
-    """`choice` drops the quotes of its arguments, without which '007' would become a number."""
+    """The value as text in Hydra's grammar, quoted if necessary.
+
+    Hydra's `choice` drops the quotes of its arguments, and without them a string such as '007' would become a number.
+    """
     text = Transformer.str(value)
     if not isinstance(value, str):
         return text

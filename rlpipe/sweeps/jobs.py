@@ -26,7 +26,7 @@ from rlpipe.sweeps.record import Sweep, TrialRecord
 from rlpipe.sweeps.space import Point
 from rlpipe.sweeps.trust import SweepCheck
 
-_AUTO_GRACE = 1 / 9  # of stop.env_steps: two rungs at the default reduction factor
+_AUTO_GRACE = 1 / 9  # a fraction of stop.env_steps, which gives ASHA two rungs at the default reduction factor
 _OF_EACH_POLICY = (
     *(*metrics.SCORES, metrics.EVAL_RETURN, metrics.EVAL_BEST, metrics.RETURN, metrics.POLICY_LAG),
     *(metrics.LOSS, metrics.GRAD_NORM, metrics.UPDATES, metrics.REPLAY_SIZE, metrics.REPLAY_BYTES),
@@ -35,9 +35,10 @@ _OF_EACH_POLICY = (
 
 class Jobs:
     def __init__(self, sweep: Sweep, trust: Trust = None, check: SweepCheck | None = None) -> None:
-        """`check` is for a sweep that was read from a folder."""
+        """Pass `check` if the sweep was loaded from a folder, since its author may not be trusted."""
         self._sweep, self.trust, self._check = sweep, trust, check
-        self._files: dict[str, Any] = {}  # so that editing a recipe does not change the trials that have yet to start
+        # A cache of the config files, so that editing a recipe does not change the trials that have yet to start.
+        self._files: dict[str, Any] = {}
         self._warned: set[str] = set()
 
     def run_dir(self) -> str | None:
@@ -46,7 +47,11 @@ class Jobs:
         return None if run_dir in (None, "") else str(run_dir)
 
     def check_new(self) -> list[Job]:
-        """A job for each setting that stands for the sweep, and for each further seed that is no plain number."""
+        """Check the sweep before it starts, and return the jobs that were built for the check.
+
+        There is one job for each setting in `Sweep.points`, on the first seed. Any other seed that is not a plain
+        number gets a job too, because it may be invalid.
+        """
         points, seeds = self._sweep.points(), self._sweep.seeds
         odd_seeds = [point for point in points[1 : len(seeds)] if not point["seed"].isdecimal()]
         jobs = []
@@ -69,18 +74,21 @@ class Jobs:
         if resolved(transport.get("kind")) == "redis":  # the trials share the server
             transport["name"] = f"{transport['name']}-{self._sweep.trials.index(trial)}"
         budget = resolved(values, only=["stop"])["stop"][clock := self._sweep.clock]
-        if self._sweep.resume_overrides:  # the defaults follow the budget with which the other trials began
+        # Some defaults depend on the budget, so derive them from the one that the earlier trials began with.
+        if self._sweep.resume_overrides:
             values["stop"][clock] = self._at_the_start()._compose(trial.point)[0]["stop"][clock]
         job = self._prepare(values, choices)
-        # A URL's local folder depends on the working directory, which was the sweep's first one just now.
+        # The local copy of a run at a URL depends on the working directory. `_prepare` ran in the sweep's original
+        # working directory, so we point the job at the sweep's current folder.
         changes: dict[str, Any] = {"run_dir": str(folder.path / trial.name)}
-        if self._sweep.rounds:  # only now, so that the defaults have followed the budget of all rounds
+        # Shorten the budget to this round only now, after the defaults have been derived from the whole budget.
+        if self._sweep.rounds:
             budget = self._sweep.rounds.until
         changes["stop"] = job.config.stop.model_copy(update={clock: budget and int(float(budget))})
         return replace(job, config=job.config.model_copy(update=changes), is_one_round=bool(self._sweep.rounds))
 
     def resumed(self, trial: TrialRecord, folder: SweepFolder) -> Job:
-        """Raises Unresumable if the trial could not continue whatever the resume said."""
+        """The job that continues a trial. Raises Unresumable if no override could make the trial continue."""
         overrides = [override for override in self._sweep.resume_overrides if not is_sweep_setting(override)]
         if self._sweep.rounds:
             overrides += [*space.overrides_of(trial.current), f"stop.{self._sweep.clock}={self._sweep.rounds.until}"]
@@ -97,7 +105,7 @@ class Jobs:
         return replace(job, is_one_round=bool(self._sweep.rounds))
 
     def grace_env_steps(self, jobs: list[Job]) -> int:
-        """ASHA's first rung."""
+        """The step of ASHA's first rung. Warns if the trials end before they are first compared."""
         limits = [job.config.budget for job in jobs if job.config.budget]
         grace = self._sweep.config.grace_env_steps or self._sweep.auto_grace_env_steps
         if grace is None:
@@ -115,7 +123,7 @@ class Jobs:
         return grace
 
     def _limits_at_the_start(self) -> list[int]:
-        """Of a resumed sweep that has not noted its first rung."""
+        """The trials' `stop.env_steps` before any resume changed it, for a sweep that has not saved its first rung."""
         if not self._sweep.resume_overrides:
             return []
         original = self._at_the_start()
@@ -133,7 +141,7 @@ class Jobs:
     def _prepare(self, values: dict[str, Any], choices: Choices) -> Job:
         if self._check:
             self._check(values)
-        # A resume may come from another folder than the one that holds the user's modules.
+        # The sweep may be resumed from any folder, but the user's modules are in its original working directory.
         with contextlib.chdir(self._sweep.home):
             return prepare(values, choices, self._warn, alone=False, trust=self.trust)
 
@@ -172,7 +180,7 @@ class Jobs:
 
 
 def _metrics_of(job: Job) -> list[str]:
-    """Those that the job logs whatever its algorithm."""
+    """The metrics that the job logs whichever algorithm it uses."""
     env, scored = job.config.env, job.config.evaluation.env_like(job.config.env)
     known = [SCORE, *metrics.SCORES, *metrics.IN_EVERY_ROW, metrics.SUCCESS, metrics.EVAL_SUCCESS, metrics.EVAL_FAILED]
     known += [metrics.INFO_PREFIX + key for key in (*env.info_keys, *env.final_info_keys)]
@@ -183,34 +191,35 @@ def _metrics_of(job: Job) -> list[str]:
 
 
 def _is_against_itself(metric: str, config: Experiment) -> bool:
-    """Whether the metric depends on opponents that the run has trained itself, so that weak ones flatter it."""
+    """Whether the metric is measured against opponents that the run trained itself. Weak opponents inflate it."""
     if metric == metrics.EVAL_ELO:
         return config.evaluation.opponent is None
     return config.env.has_rivals and metric in (metrics.RETURN, metrics.SUCCESS, metrics.EVAL_POOL_WINS)
 
 
 def at_a_time(sweep: Sweep, samples: list[Job], num_left: int) -> int:
-    """How many trials run side by side, unless they are on a cluster that says otherwise."""
+    """The number of trials to run at once on this machine. On an existing cluster, the caller may replace it."""
     count = min(num_left, sweep.config.max_concurrent or min(map(_side_by_side, samples), default=1))
     most, clusters = resources.MOST_WORKERS_PER_CORE * machine.num_cores(), [job.config.cluster for job in samples]
     sizes = [1 if one.runtime == "inline" else one.num_env_runners + one.num_learners for one in clusters]
     if sweep.config.max_concurrent and count and not clusters[0].address and count * min(sizes) > most:
         raise ConfigError(
-            f"{count} trials at a time need {count * min(sizes)} workers, and this machine's cores hold at most {most}."
+            f"{count} trials at a time need {count * min(sizes)} workers, and this machine's cores allow at most "
+            f"{most}."
             f"\nLower sweep.max_concurrent to {most // min(sizes)}, or leave it at auto."
         )
     return count
 
 
 def _side_by_side(job: Job) -> int:
-    """How many such trials this machine holds."""
+    """The number of trials like this job that this machine's cores and memory allow at once."""
     return resources.trials_on_machine(
         job.config.cluster, job.memory_bytes, machine.num_cores(), machine.memory_bytes()
     )
 
 
 def _short_name(sweep_dir: str) -> str:
-    """The folder's name, with its date if it is a default one."""
+    """The sweep folder's name. A default folder's name is prefixed with the date of its parent folder."""
     parent, _, name = sweep_dir.rpartition("/")
     date = parent.rpartition("/")[2]
     return f"{date}-{name}" if date.replace("-", "").isdigit() else name

@@ -1,4 +1,7 @@
-"""Population-based training (Jaderberg et al., 2017): who takes over from whom, and with what settings."""
+"""Population-based training (Jaderberg et al., 2017).
+
+In a takeover, a weak member copies a strong member's weights, and continues with a perturbed copy of its settings.
+"""
 
 import json
 import math
@@ -14,12 +17,15 @@ from rlpipe.sweeps.record import Sweep, TrialRecord
 from rlpipe.sweeps.space import Axis, Interval, Point
 
 _WEAK_SHARE = 0.25
-_FACTOR = 2.0  # for a setting whose values span a decade
-_STEP = 0.2  # of the width, for any other
+_FACTOR = 2.0  # a perturbation multiplies or divides by this, if the setting is on a log scale or spans a decade
+_STEP = 0.2  # any other setting moves by this fraction of its range
 
 
 def exploit(scores: Mapping[str, float | None], rng: np.random.Generator) -> Iterator[tuple[str, str]]:
-    """Each weak member, and a strong one that beats it. Higher is better, and one with no score is always weak."""
+    """Yield each weak member with a strong member that it should copy.
+
+    Higher scores are better. A member without a score is always weak.
+    """
     scored = {name: score for name, score in scores.items() if score is not None}
     ranked, count = sorted(scored, key=scored.__getitem__, reverse=True), max(1, int(_WEAK_SHARE * len(scores)))
     strong = ranked[:count]
@@ -29,7 +35,11 @@ def exploit(scores: Mapping[str, float | None], rng: np.random.Generator) -> Ite
 
 
 def explore(axis: Axis, value: str, is_allowed: Callable[[float], bool], rng: np.random.Generator) -> str:
-    """A step up or down. An interval's bounds hold; listed values are only where the members start."""
+    """Perturb `value` by one step up or down.
+
+    The result stays within an interval's bounds. It may leave the range of listed values, which are only starting
+    points.
+    """
     if isinstance(axis, Interval):
         low, high, is_log = axis.low, axis.high, axis.log
     else:
@@ -45,7 +55,7 @@ def explore(axis: Axis, value: str, is_allowed: Callable[[float], bool], rng: np
 
 
 def lineage(sweep: Sweep, member: TrialRecord) -> tuple[TrialRecord, list[Takeover]]:
-    """The member that these weights began in, and the takeovers that they have come through, oldest first."""
+    """Trace a member's weights back: return the member that they began in, and their takeovers, oldest first."""
     members, steps, before = {trial.name: trial for trial in sweep.trials}, list[Takeover](), math.inf
     while earlier := [takeover for takeover in member.takeovers if takeover.env_steps < before]:
         steps.insert(0, earlier[-1])
@@ -54,13 +64,17 @@ def lineage(sweep: Sweep, member: TrialRecord) -> tuple[TrialRecord, list[Takeov
 
 
 def as_of(member: TrialRecord, env_steps: int) -> TrialRecord:
-    """The member as it was when it saved a policy at these env steps, without the takeovers that came later."""
+    """The member's record as it was at `env_steps`, without the takeovers that came later."""
     before = [one for one in member.takeovers if max(one.env_steps, one.own_env_steps) < env_steps]
     return member.model_copy(update={"takeovers": before})
 
 
 def as_schedules(sweep: Sweep, member: TrialRecord, lr_factor: Any = 1) -> Point:
-    """The settings under which one run goes the way that this member's weights have gone, its seed among them."""
+    """The settings that let a single run repeat the history of this member's weights.
+
+    Each perturbed key becomes a schedule. The other keys, and the seed, are those of the member in which the weights
+    began.
+    """
     founder, takeovers = lineage(sweep, member)
     point = dict(founder.point)
     for key in sweep.rounds.perturbed if sweep.rounds else ():
@@ -71,7 +85,7 @@ def as_schedules(sweep: Sweep, member: TrialRecord, lr_factor: Any = 1) -> Point
         point[key] = json.dumps(points, separators=(",", ":"))
     keys = {key.lstrip("+"): key for key in point}
     if sweep.rounds and (key := keys.get("algorithm.lr", "")) in sweep.rounds.perturbed:
-        # A schedule of `lr` stands in the place of `lr_factor`.
+        # A schedule for `lr` replaces `lr_factor`, so we multiply the factor into the schedule.
         factor = yaml.safe_load(point[keys["algorithm.lr_factor"]]) if "algorithm.lr_factor" in keys else lr_factor
         both = Schedule.of(json.loads(point[key])), Schedule.of(factor if isinstance(factor, list) else [[0, factor]])
         steps = sorted({int(step) for schedule in both for step in schedule.steps})

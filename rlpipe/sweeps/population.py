@@ -1,4 +1,4 @@
-"""Runs a population in rounds. Its members are plain runs, which each round resumes from their folders."""
+"""Runs population-based training in rounds. Each member is an ordinary run, which every round resumes."""
 
 import functools
 import itertools
@@ -29,11 +29,14 @@ _AUTO_ROUNDS, _MOST_ROUNDS = 10, 1000
 
 
 def plan_rounds(sweep: Sweep, samples: list[Job]) -> None:
-    """Set `sweep.rounds`, or raise ConfigError. `samples` are those of `Jobs.check_new`."""
+    """Set `sweep.rounds`, or raise ConfigError. `samples` are the jobs that `Jobs.check_new` returned."""
     if not (total := samples[0].config.budget):
-        raise ConfigError("a population's rounds count env steps.\nSet stop.env_steps.")
+        raise ConfigError("sweep=pbt needs a budget to divide into rounds.\nSet stop.env_steps.")
     if samples[0].workers:
-        raise ConfigError("an RLlib baseline cannot take another's state.\nUse one of rlpipe's algorithms.")
+        raise ConfigError(
+            "sweep=pbt copies weights between members, which an RLlib baseline does not support.\n"
+            "Use one of rlpipe's algorithms."
+        )
     kept = sweep.rounds.interval_env_steps if sweep.rounds else math.ceil(total / _AUTO_ROUNDS)
     interval = sweep.config.interval_env_steps or kept
     if not 1 < total / interval <= _MOST_ROUNDS:
@@ -50,7 +53,10 @@ def plan_rounds(sweep: Sweep, samples: list[Job]) -> None:
 
 
 def hand_over(sweep: Sweep, folder: SweepFolder) -> None:
-    """Carry out the newest takeovers. No member trains until that is on record, so it can be done twice."""
+    """Copy the weights for the latest round's takeovers.
+
+    This is safe to repeat after a crash, because no member trains until sweep.json records that the copying is done.
+    """
     if not (sweep.rounds and sweep.rounds.is_handing_over):
         return
     newest = max(takeover.env_steps for trial in sweep.trials for takeover in trial.takeovers)
@@ -61,8 +67,10 @@ def hand_over(sweep: Sweep, folder: SweepFolder) -> None:
                     f"{folder.run_dir}/{trial.name}", f"{folder.run_dir}/{trial.takeovers[-1].source}", newest
                 )
             except OSError as error:
-                raise RunError(f"{trial.name} could not take over: {error}.\nGo on with rlpipe resume.") from error
-            if not is_done:  # it has never started
+                raise RunError(
+                    f"{trial.name} could not copy another member's weights: {error}.\nGo on with rlpipe resume."
+                ) from error
+            if not is_done:  # the member never started, so it has no checkpoint to replace
                 trial.takeovers.pop()
     sweep.rounds.is_handing_over = False
     folder.save(sweep)
@@ -79,7 +87,11 @@ class Population(SweepTrials):
         self.console.lr_factor = sample.config.algorithm.get("lr_factor", 1)
 
     def next_round(self) -> bool:
-        """A member that has met another limit than the round's ends them all."""
+        """Decide the takeovers and queue the next round. Return False if the population has finished.
+
+        If any member stopped for a reason other than the round's end, such as its time limit, the whole population
+        stops.
+        """
         sweep, rounds = self._sweep, self._rounds
         reasons = {outcome.reason for outcome in self.outcomes.values() if outcome.status == "finished"}
         is_cut_short = self.num_left or any(
@@ -114,21 +126,25 @@ class Population(SweepTrials):
         return True
 
     def _has_met_goal(self) -> bool:
-        """In the evaluation that follows a round's end, which the member's reason for finishing does not tell."""
+        """Whether a member reached the goal in its last evaluation.
+
+        That evaluation comes after the round's end, so the member's reason for finishing does not show it.
+        """
         rows = (RunFolder(self._folder.path / trial.name).last_row("evaluations") for trial in self._sweep.trials)
         return any(row and row.get("reached_goal") for row in rows)
 
     def _values(self, rng: np.random.Generator) -> dict[str, float]:
-        """What ranks the members that have finished the round. It measures the weights that a takeover copies.
+        """The values that rank the members that finished the round.
 
-        A member's score would not do, because that is of its best weights, which may be much older.
+        They measure each member's latest weights, because a takeover copies those. A member's score measures its best
+        weights, which may be much older.
         """
         finished = {name: outcome for name, outcome in self.outcomes.items() if outcome.status == "finished"}
         evaluation = self._sample.config.evaluation
         has_rivals = evaluation.env_like(self._sample.config.env).has_rivals
         if self._sweep.config.metric != SCORE or evaluation.opponent or not has_rivals:
             return {name: outcome.last for name, outcome in finished.items() if outcome.last is not None}
-        from rlpipe.sweeps.tournament import play_tournament  # late, since it loads torch
+        from rlpipe.sweeps.tournament import play_tournament  # imported late, since it loads torch
 
         run_dirs = {name: f"{self._folder.run_dir}/{name}" for name in finished}
         with hiding(self._sample.secrets):
@@ -146,7 +162,10 @@ class Population(SweepTrials):
 
 
 def _section_of(job: Job, key: str) -> tuple[Any, dict[str, Any], str]:
-    """The schema of the section that a key is in, or None if that takes no schedules; its values; and the name."""
+    """Return the schema of the key's config section, the section's values, and the key's name within it.
+
+    The schema is None if the section's settings cannot be schedules.
+    """
     from rlpipe.algorithms.base import parse_algorithm
 
     section, _, name = key_of(key).partition(".")
@@ -155,7 +174,7 @@ def _section_of(job: Job, key: str) -> tuple[Any, dict[str, Any], str]:
 
 
 def _can_perturb(axis: Axis, job: Job) -> bool:
-    """What a schedule can replay."""
+    """Whether the axis is numeric and its key takes a schedule, so that a single run can repeat the changes."""
     schema, _, name = _section_of(job, axis.key)
     try:
         is_number = isinstance(axis, Interval) or all(math.isfinite(float(value)) for value in axis.values)

@@ -1,4 +1,4 @@
-"""How each trial ended, and the settings in order of their mean over seeds."""
+"""Reads how each trial ended, and ranks the settings by their mean over seeds."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -19,16 +19,16 @@ STOPPED_EARLY = "stopped early"
 
 @dataclass(frozen=True)
 class Outcome:
-    status: str  # as in summary.json, or `unfinished` without one
+    status: str  # the status in summary.json, or `unfinished` if there is no such file
     reason: str = ""
-    score: float | None = None  # what ranks it: its score on fresh episodes, or else `last`
+    score: float | None = None  # the value that ranks the trial: its score on fresh episodes, or else `last`
     env_steps: int = 0
     interval: Interval | None = None  # only a score on fresh episodes has one
     last: float | None = None  # the logged metric's last value
 
     @property
     def estimate(self) -> Estimate | None:
-        """None unless it has finished."""
+        """The score with its interval, or None unless the trial has finished with a score."""
         return Estimate(self.score, self.interval) if self.status == "finished" and self.score is not None else None
 
 
@@ -69,12 +69,13 @@ def outcome_of(folder: Path, trial: TrialRecord, sweep: Sweep) -> Outcome:
         summary = RunFolder(folder / trial.name).summary() or {}
         status, reason, row = summary["status"], summary["reason"], summary["metrics"]
         score = Score.from_summary(summary) if sweep.config.metric == SCORE else None
-    except (KeyError, TypeError, ValueError):  # it has none, or a damaged one, which a resume writes again
+    except (KeyError, TypeError, ValueError):  # the summary is missing or damaged; a resume will rewrite it
         return Outcome("unfinished")
     if trial.extend and status == "finished":
         return Outcome("unfinished")
     last, env_steps = row.get(sweep.logged_metric), metrics.step_of(row)
-    if last is None:  # a row's means are since the row before, and the last one may span no episode or update
+    # A row averages over the time since the previous row, so the last row may contain no episode or update.
+    if last is None:
         last = last_value(folder / trial.name / "metrics.jsonl", sweep.logged_metric)
     if score:
         return Outcome(status, reason, score.mean, env_steps, (score.low, score.high), last)
@@ -82,12 +83,12 @@ def outcome_of(folder: Path, trial: TrialRecord, sweep: Sweep) -> Outcome:
 
 
 def standings(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[Standing]:
-    """In the order tried."""
+    """Each setting's outcomes, in the order in which the settings were tried."""
     return [Standing(trials[0].setting, [outcomes[trial.name] for trial in trials]) for trials in sweep.by_setting()]
 
 
 def rank(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[Standing]:
-    """Best first. A setting that lacks a seed's score comes last, since its mean leaves out the worst case."""
+    """The settings, best first. One with a seed that has no score comes last, since its mean omits the worst case."""
     sign = -sweep.config.sign
     return sorted(
         standings(sweep, outcomes),
@@ -96,7 +97,7 @@ def rank(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[Standing]:
 
 
 def rank_members(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[TrialRecord]:
-    """A population's, best first."""
+    """A population's members, best first."""
     sign = -sweep.config.sign
 
     def badness(member: TrialRecord) -> tuple[bool, bool, float]:
@@ -107,6 +108,6 @@ def rank_members(sweep: Sweep, outcomes: Mapping[str, Outcome]) -> list[TrialRec
 
 
 def rivals(ranked: Sequence[Estimate | None]) -> list[int]:
-    """The places, counted from 1, that the first is not clearly ahead of, since their intervals overlap its own."""
+    """The ranks, counted from 1, of the results whose intervals overlap that of the top result."""
     first, *others = ranked
     return [place for place, other in enumerate(others, 2) if first and other and first.overlaps(other)]

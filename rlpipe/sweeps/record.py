@@ -1,4 +1,4 @@
-"""sweep.json: what was asked for, and the trials chosen so far. How each one fared is in its own folder."""
+"""sweep.json, which holds the sweep's definition and its trials so far. Each trial's results are in its own folder."""
 
 import json
 from pathlib import Path
@@ -20,16 +20,16 @@ FORMAT_VERSION = 1
 
 
 class TrialRecord(BaseModel):
-    name: str = Field(pattern=r"^(trial|[^/]*=[^/]*)$")  # of its folder
-    setting: Point  # what varies, but for the seed
+    name: str = Field(pattern=r"^(trial|[^/]*=[^/]*)$")  # the name of the trial's folder
+    setting: Point  # the values of the swept keys, except the seed
     seed: str | None  # None unless seeds vary
-    extend: bool = False  # it finished, and a resume has since moved the limit that ended it
-    error: str | None = None  # why it could not start
+    extend: bool = False  # true if the trial finished, and a resume then changed the limit that ended it
+    error: str | None = None  # the reason that the trial could not start
     takeovers: list[Takeover] = []
 
     @property
     def current(self) -> Point:
-        """The setting that a population's member has come to."""
+        """A population member's setting after its latest takeover."""
         return self.takeovers[-1].setting if self.takeovers else self.setting
 
     @property
@@ -41,21 +41,25 @@ class Sweep(BaseModel):
     format_version: int = FORMAT_VERSION
     config: SweepConfig
     work_dir: str
-    config_dir: str | None  # as typed
+    config_dir: str | None  # as the user typed it
     config_name: str | None
-    overrides: list[str]  # those that all trials share
+    overrides: list[str]  # the overrides that all trials share
     resume_overrides: list[str] = []
     axes: list[Axis]
-    seeds: list[str]  # every setting runs on each; empty unless seeds vary
+    seeds: list[str]  # every setting runs on each of these; empty unless seeds vary
     trials: list[TrialRecord] = []
-    evaluation_metric: str = "return"  # what the trials' scores are of
+    evaluation_metric: str = "return"  # the trials' `evaluation.metric`, which their scores measure
     clock: str = "env_steps"  # or "updates", for trials that learn from a dataset
-    auto_grace_env_steps: int | None = None  # settled once, so that the rungs stay when a resume moves the limit
-    rounds: Rounds | None = None  # of a population
+    auto_grace_env_steps: int | None = None  # saved, so that ASHA's rungs stay if a resume changes the budget
+    rounds: Rounds | None = None  # only population-based training has rounds
 
     @property
     def home(self) -> Path:
-        """Where relative paths start. A resume on another machine starts them from its own copy of the code."""
+        """The folder that relative paths start from.
+
+        It is the sweep's original working directory. If that does not exist, as on another machine, it is the current
+        one.
+        """
         return Path(self.work_dir) if Path(self.work_dir).is_dir() else Path.cwd()
 
     @property
@@ -64,7 +68,7 @@ class Sweep(BaseModel):
 
     @property
     def logged_metric(self) -> str:
-        """What compares trials while they train, since a score comes only at a trial's end."""
+        """The metric that compares trials during training. A score cannot, since it is measured only at the end."""
         return column_of(self.evaluation_metric) if self.config.metric == SCORE else self.config.metric
 
     @property
@@ -91,7 +95,11 @@ class Sweep(BaseModel):
         return self.num_settings == space.size(self.axes)
 
     def points(self) -> list[Point]:
-        """Every trial's point if the settings are few and known in advance, and otherwise some that stand for them."""
+        """The points to check before the sweep starts.
+
+        If the settings are few and known in advance, these are all trials' points. Otherwise they are a representative
+        sample.
+        """
         is_few = self.is_exhaustive and self.num_settings <= space.MOST_CHECKED
         settings = list(space.grid(self.axes)) if is_few else space.probes(self.axes)
         seeds = [{"seed": seed} for seed in self.seeds] or [{}]
@@ -101,7 +109,10 @@ class Sweep(BaseModel):
         return [*self.overrides, *self.resume_overrides, *space.overrides_of(point)]
 
     def shown(self, point: Point) -> Point:
-        """The point without its credentials, for names and the console. A number tells an axis's values apart."""
+        """The point with its credentials replaced by placeholders, for folder names and the console.
+
+        The placeholders are numbered, so that the values of one axis stay distinct.
+        """
         listed = {axis.key: axis.values for axis in self.axes if isinstance(axis, Choices)}
         shown = {key: space.shown_value(key, value) for key, value in point.items()}
         for key, value in point.items():
@@ -116,7 +127,7 @@ class Sweep(BaseModel):
         return list(groups.values())
 
     def add(self, setting: Point) -> list[TrialRecord]:
-        """One trial for each seed."""
+        """Add one trial of `setting` for each seed, and return the new trials."""
         taken = {trial.name.lower() for trial in self.trials}  # some file systems ignore case
         seeds: list[str | None] = [*self.seeds] or [None]
         for seed in seeds:

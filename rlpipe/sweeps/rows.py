@@ -1,4 +1,4 @@
-"""Reads only the end of a trial's rows, so that an old trial costs a sweep no more than a young one."""
+"""Reads only the end of a trial's JSON-lines files, so that the cost does not grow with the trial's length."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from rlpipe.store.history import Values, lines_backwards, parse_row
 
 
 class NewRows:
-    """Each pass gives the whole lines that no earlier pass has given."""
+    """Iterating gives the complete rows that have been appended to the file since the previous iteration."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0

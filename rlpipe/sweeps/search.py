@@ -1,4 +1,4 @@
-"""Picks the next setting. It keeps no state of its own, so a resumed sweep searches on as if it had never stopped."""
+"""Picks the next setting to try. It keeps no state, so a resumed sweep searches as if it had never stopped."""
 
 import warnings
 from collections.abc import Sequence
@@ -11,19 +11,19 @@ from rlpipe.sweeps import space
 from rlpipe.sweeps.record import Sweep
 from rlpipe.sweeps.space import Axis, Choices, Point
 
-_TPE_ASKS = 5  # for a setting not yet tried; after that, chance picks
+_TPE_ASKS = 5  # how often TPE is asked for an untried setting, before we sample at random
 _ASKS = 100
 
 
 @dataclass(frozen=True)
 class Tried:
     setting: Point
-    score: float | None  # the mean over seeds; None while they run, or if one failed
+    score: float | None  # the mean over seeds; None while the trials run, or if one of them failed
     running: bool = False
 
 
 def next_setting(sweep: Sweep, tried: Sequence[Tried]) -> Point | None:
-    """One that is not among `tried`, or None when the sweep has had all of its settings."""
+    """A setting that is not among `tried`, or None once the sweep has tried enough settings."""
     if len(tried) >= sweep.num_settings:
         return None
     seen = {tuple(one.setting.values()) for one in tried}
@@ -33,7 +33,7 @@ def next_setting(sweep: Sweep, tried: Sequence[Tried]) -> Point | None:
             if tuple(setting.values()) not in seen:
                 return setting
         if space.size(sweep.axes) == np.inf:
-            return None  # an interval so narrow that its rounded values are used up
+            return None  # the interval is so narrow that all of its rounded values have been tried
     return next(point for point in space.grid(sweep.axes) if tuple(point.values()) not in seen)
 
 
@@ -54,7 +54,7 @@ def _ask(sweep: Sweep, tried: Sequence[Tried], attempt: int) -> Point:
             sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup, constant_liar=True)
             study = optuna.create_study(sampler=sampler, direction="maximize" if config.mode == "max" else "minimize")
             for one in tried:
-                # TPE ranks a pruned trial last, where it would forget a failed one.
+                # A failed trial is reported as pruned, because TPE ranks pruned trials last but ignores failed ones.
                 ended = TrialState.PRUNED if one.score is None else TrialState.COMPLETE
                 params = {axis.key: _encode(axis, one.setting[axis.key]) for axis in sweep.axes}
                 state = TrialState.RUNNING if one.running else ended

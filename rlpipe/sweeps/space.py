@@ -1,4 +1,4 @@
-"""What a sweep varies. Values stay text in the override grammar, so that a point is a command line."""
+"""A sweep's search space. Values are kept as text in Hydra's override grammar, so a point is also a command line."""
 
 import contextlib
 import functools
@@ -20,21 +20,24 @@ from rlpipe.spec.secrets import redacted
 Point = dict[str, str]  # a value for each key
 
 _LONGEST_NAME = 120  # in bytes; wandb cuts groups at 128
-_REFERS = re.compile(r"[:/]\$\{oc\.env:\w+\}@$")  # the whole of a URL's password is a reference
-MOST_CHECKED = 24  # settings, or numbers of one key, that are all checked before a sweep starts
+_REFERS = re.compile(r"[:/]\$\{oc\.env:\w+\}@$")  # matches a URL whose whole password is an environment variable
+MOST_CHECKED = 24  # a sweep with at most this many settings, or a key with this many numbers, is checked in full
 
 
 class Choices(Section):
     key: str
     values: list[str]
-    ordered: bool  # a range, whose neighbours are alike
+    ordered: bool  # true for a range, in which neighbouring values are similar
 
     @property
     def size(self) -> float:
         return len(self.values)
 
     def probes(self) -> list[str]:
-        """Each value, but of a range or of many numbers only the middle and the ends."""
+        """The values to check.
+
+        For a range or a long list of numbers, these are only the middle one and the two ends.
+        """
         if self.ordered or len(self.values) > MOST_CHECKED:
             with contextlib.suppress(ValueError):
                 values = sorted(self.values, key=float)
@@ -54,12 +57,15 @@ class Interval(Section):
         return self.high - self.low + 1 if self.integer else math.inf
 
     def probes(self) -> list[str]:
-        # No round fraction, so that a key that takes whole numbers refuses it.
+        # Dividing by e gives a value that is not a whole number, so a key that needs whole numbers will refuse it.
         inside = self.low + (self.high - self.low) / math.e
         return [self.text(inside) if self.integer else f"{inside:.9g}", self.text(self.low), self.text(self.high)]
 
     def text(self, value: float) -> str:
-        """Rounded to a thousandth of the width, or of the value on a log scale, since it names a folder."""
+        """The value as short text, since it becomes part of a folder's name.
+
+        It is rounded to about a thousandth of the interval's width or, on a log scale, of the value itself.
+        """
         if self.integer:
             return str(round(value))
         scale = min(self.high - self.low, value if self.log else math.inf)
@@ -84,7 +90,7 @@ def grid(axes: Sequence[Axis]) -> Iterator[Point]:
 
 
 def probes(axes: Sequence[Axis]) -> list[Point]:
-    """A few points that stand for a space: one inside it, and from there each choice and each bound."""
+    """A few points that represent the space: a base point, and copies of it with one key at another choice or bound."""
     base = {axis.key: axis.probes()[0] for axis in axes}
     others = [(axis.key, value) for axis in axes for value in dict.fromkeys(axis.probes()) if value != base[axis.key]]
     return [base, *(base | {key: value} for key, value in others)]
@@ -98,7 +104,7 @@ def shown_value(key: str, text: str) -> str:
     """An override's value, with a placeholder for each credential that is written out in it."""
     try:
         plain: Any = read_override(f"{key}={text}").value()
-    except ConfigError:  # several values, or a mistake
+    except ConfigError:  # the text lists several values, or is malformed
         plain = text
     for name in reversed(path := key.lstrip("+~").split(".")):
         plain = {name: plain}
@@ -114,7 +120,7 @@ def shown_override(override: str) -> str:
 
 
 def name_of(point: Point) -> str:
-    """Such as `algorithm=r2d2,seed=1`, in characters that any file system and object store takes."""
+    """A name such as `algorithm=r2d2,seed=1`, using only characters that any file system or object store accepts."""
     pairs = (key.lstrip("+") + "=" + value.strip("'\"[]<>") for key, value in point.items())
     return shorten(",".join(re.sub(r"[^\w.=+-]+", "_", without_passwords(pair)) for pair in pairs))
 
@@ -127,9 +133,9 @@ def shorten(name: str) -> str:
 
 
 def without_passwords(text: str) -> str:
-    """Overrides are saved and printed, and Redis's URL may hold one, before the host or as an option.
+    """Remove the password from any Redis URL in the text, since overrides are saved and printed.
 
-    A reference to an environment variable stays.
+    The password may come before the host or as a query option. A reference to an environment variable is kept.
     """
 
     def bare(url: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""Tune's ASHA, fed with each trial's metric at the env step that it was measured at."""
+"""Early stopping with Tune's ASHA. Each value of the metric is reported at the env step where it was measured."""
 
 import itertools
 from collections.abc import Mapping
@@ -11,16 +11,16 @@ from rlpipe.spec import metrics
 from rlpipe.sweeps.config import SweepConfig
 from rlpipe.sweeps.rows import NewRows
 
-_NO_LIMIT = 10**15  # each trial's own `stop` ends it
+_NO_LIMIT = 10**15  # ASHA needs no budget, since each trial's own `stop` settings end it
 
 
 class EarlyStopping:
-    """Trials go by their folders, which outlast the Tune experiment."""
+    """Identifies each trial by its folder, since Tune's trial ids do not survive a resume."""
 
     def __init__(self, config: SweepConfig, grace_env_steps: int) -> None:
         from ray.tune.schedulers import ASHAScheduler
 
-        if config.metric == metrics.EVAL_RETURN:  # the rows of earlier releases leave some evaluations out
+        if config.metric == metrics.EVAL_RETURN:  # in runs of earlier releases, metrics.jsonl omits some evaluations
             self._file, self._steps, self._score = "evaluations.jsonl", "env_steps", "mean"
         else:
             self._file, self._score = "metrics.jsonl", config.metric
@@ -33,12 +33,15 @@ class EarlyStopping:
         self._rows: dict[Path, NewRows] = {}
 
     def recall(self, folder: Path) -> None:
-        """Enter what a trial scored before a resume."""
+        """Give ASHA the values that a trial logged before the sweep was resumed."""
         while self.should_stop(folder, {}):
-            pass  # its fate was settled then, and the scores after this one count too
+            pass  # ignore the decision, which was made at the time, and read on to the later values
 
     def should_stop(self, folder: Path, row: Mapping[str, float | None]) -> bool:
-        """`row` is the trial's newest. Its file has those before it, one of which may be the first past a rung."""
+        """Whether ASHA stops the trial. `row` is the trial's newest row of metrics.
+
+        The earlier rows are read from the trial's file too, since one of them may be the first that is past a rung.
+        """
         trial = SimpleNamespace(trial_id=str(folder))
         if folder not in self._fed_until:
             self._asha.on_trial_add(None, trial)

@@ -1,7 +1,7 @@
-"""Ranks the members of a population in a game with rivals, by games against each other.
+"""Ranks the members of a population in a competitive game, by playing them against each other.
 
-All members soon beat a random player, and each one's rating comes from games against its own earlier policies. Neither
-tells which member is the strongest, so all of them meet the same few members.
+Other measures cannot tell which member is strongest: all members soon beat a random player, and each member's rating
+comes from games against its own earlier policies. So every member plays the same few members as opponents.
 """
 
 import contextlib
@@ -24,15 +24,15 @@ from rlpipe.spec.results import Results, Scorecard
 from rlpipe.store.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.store.trust import Trust
 
-_MOST_OPPONENTS = 4  # so that the games grow with the size of the population, and not with its square
+_MOST_OPPONENTS = 4  # a cap, so that the number of games grows linearly with the population's size
 
 
 def play_tournament(
     run_dirs: Mapping[str, str], rng: np.random.Generator, trust: Trust, is_interrupted: Callable[[], bool]
 ) -> dict[str, float]:
-    """The mean of `evaluation.metric` for each member's latest policy. It is empty after an interrupt.
+    """The mean of `evaluation.metric` for each member's latest policy. The result is empty after an interrupt.
 
-    A member plays one evaluation against a random player and one against each opponent, as each team in turn.
+    Each member plays one evaluation against a random player and one against each opponent, taking each team in turn.
     """
     members = {
         name: ready_to_play(for_playing(load_checkpoint(run_dir, "latest"), run_dir, [], trust), trust)

@@ -49,7 +49,7 @@ class SweepTrials:
         return len(self._waiting) + self._sweep.num_trials - len(self._sweep.trials)
 
     def check_begun(self) -> list[Job]:
-        """The jobs of the first trials that will continue from their folders. One that cannot fails alone."""
+        """The jobs of the first few trials that will resume. A trial that cannot resume is marked as failed."""
         jobs = []
         for trial in checking([trial for trial in self._waiting if self._has_begun(trial)][:MOST_CHECKED], self._sweep):
             try:
@@ -66,7 +66,7 @@ class SweepTrials:
         return self.num_left > sum(map(self._has_begun, self._waiting))
 
     def next_round(self) -> bool:
-        """Once no trial is left or running: whether they all go on."""
+        """Called when no trial is waiting or running. Returns whether another round follows, as in a population."""
         return False
 
     def stop_early_from(self, grace_env_steps: int) -> None:
@@ -76,7 +76,7 @@ class SweepTrials:
             self._early_stopping.recall(self._folder.path / trial.name)
 
     def request_stop(self) -> None:
-        """Safe in a signal handler."""
+        """Ask the running trials to stop, and start no more. It is safe to call from a signal handler."""
         self._interrupted = True
         for name in list(self._live):
             with contextlib.suppress(OSError):
@@ -88,13 +88,13 @@ class SweepTrials:
             try:
                 job = (self._jobs.resumed if begun else self._jobs.new)(trial, self._folder)
                 self._claim(job, claim)
-            except Exception as error:  # such as two sampled values that rule each other out
+            except Exception as error:  # for example, two sampled values are incompatible
                 trial.error = str(error) if isinstance(error, ConfigError | RunError) else describe(error)
                 self._record_end(trial)
                 continue
             self._live[trial.name] = _Live(trial, job, claim)
             self._read_outcome(trial)
-            if self._interrupted:  # while it was being prepared
+            if self._interrupted:  # the interrupt came while this trial was being prepared
                 self.request_stop()
             self.console.started(trial.name, begun)
             return self._folder.path / trial.name, job
@@ -110,12 +110,12 @@ class SweepTrials:
         self._end(folder.name, "failed", error or "the trial ended without a summary")
 
     def abandon(self, reason: str) -> None:
-        """Close the folders of the trials that Tune left behind."""
+        """Write a summary for each trial that was still running when Tune stopped, and release its folder."""
         for name in list(self._live):
             self._end(name, "interrupted" if self._interrupted else "failed", reason)
 
     def _claim(self, job: Job, claim: contextlib.ExitStack) -> None:
-        """Wait out a full disk, which would otherwise fail every trial that is left."""
+        """Claim the trial's folder. If the disk is full, wait a while, or every remaining trial would fail at once."""
         while True:
             try:
                 claim.enter_context(claimed(job))
@@ -169,7 +169,10 @@ class SweepTrials:
         try:
             self._folder.save(self._sweep)
         except ConfigError as error:
-            warn(f"{str(error).splitlines()[0]} The trials go on, and sweep.json is tried again with the next one.")
+            warn(
+                f"{str(error).splitlines()[0]} The trials continue, and rlpipe will try to save sweep.json again at "
+                "the next trial."
+            )
 
     def _read_outcome(self, trial: TrialRecord) -> None:
         self.outcomes[trial.name] = outcome_of(self._folder.path, trial, self._sweep)

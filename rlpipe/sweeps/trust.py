@@ -11,7 +11,10 @@ from rlpipe.sweeps.record import Sweep
 
 
 class SweepCheck:
-    """Make it before anything is composed from the sweep. It moves a sweep from elsewhere to the working directory."""
+    """Decides what a saved sweep may import. Create it before any config is composed from the sweep.
+
+    If the sweep's original working directory is not trusted, the sweep uses the current one instead.
+    """
 
     def __init__(self, sweep: Sweep, folder: Path, overrides: Sequence[str], trust: Trust) -> None:
         self._folder, self._work_dir, self._trust = folder, sweep.work_dir, trust
@@ -26,5 +29,5 @@ class SweepCheck:
         sweep.config_dir, sweep.work_dir = sweep.recipes, str(Path.cwd())
 
     def __call__(self, values: dict[str, Any]) -> None:
-        """Raise ConfigError if a trial's composed config names something that it may not."""
+        """Raise ConfigError if a trial's composed config names code that is not trusted."""
         admit(values | {"work_dir": self._work_dir}, self._folder, self._trust, vouched=self._vouched)
