@@ -1,4 +1,7 @@
-"""EC2. A CloudFormation stack holds the firewall and the role, since those that Ray would make are wide open."""
+"""Launches on EC2.
+
+A CloudFormation stack creates the firewall and the IAM roles, because those that Ray would create are too permissive.
+"""
 
 import contextlib
 import re
@@ -12,7 +15,7 @@ from rlpipe.spec.errors import ConfigError, RunError
 
 _POLLING = {"Delay": 5, "MaxAttempts": 240}
 _NOT_ENDED = ["pending", "running", "stopping", "stopped", "shutting-down"]
-_OWNER = "aws-account"  # a file in the launch folder
+_OWNER = "aws-account"  # the file in the launch folder that records which AWS account launched the cluster
 
 
 class Aws(RayCloud):
@@ -41,7 +44,8 @@ class Aws(RayCloud):
     def exists(self) -> bool:
         if self._stack() is not None:
             return True
-        # Another account has no such stack either, which must not pass for a cluster that is down.
+        # Credentials for another account would find no stack either. We must not mistake that for a cluster that is
+        # down.
         if (path := self.folder / _OWNER).exists() and (owner := path.read_text()) != (ours := self._account()):
             raise RunError(
                 f"{self.plan.name} was launched in AWS account {owner}, and these credentials are for {ours}."
@@ -98,7 +102,7 @@ class Aws(RayCloud):
         (group_id,) = (output["OutputValue"] for output in stack["Outputs"])
         text = self.cluster_file.read_text(encoding="utf-8")
         text = re.sub(r"(SecurityGroupIds: ).*", rf"\1[{group_id}]", text)
-        # One image for all nodes, even if a newer one appears during the run.
+        # Pin the image, so that all nodes use the same one even if a newer one is published during the run.
         text = re.sub(r"(ImageId: )resolve:.*", rf"\1{self._image()}", text)
         self.cluster_file.write_text(text, encoding="utf-8")
 
@@ -114,7 +118,8 @@ class Aws(RayCloud):
 
     def _terminate(self, kind: str | None = None) -> None:
         with self._aws("ec2") as ec2:
-            while ids := self._machines(_NOT_ENDED, kind):  # again, since the head may start a worker as it dies
+            # Repeat, since the head may start a worker while it shuts down.
+            while ids := self._machines(_NOT_ENDED, kind):
                 ec2.terminate_instances(InstanceIds=ids)
                 ec2.get_waiter("instance_terminated").wait(InstanceIds=ids, WaiterConfig=_POLLING)
 
@@ -159,7 +164,8 @@ class Aws(RayCloud):
         from botocore.exceptions import BotoCoreError, ClientError
 
         try:
-            yield boto3.Session().client(service, region_name=self.settings.region)  # the default one keeps old keys
+            # Use a new session, since the default one caches old keys.
+            yield boto3.Session().client(service, region_name=self.settings.region)
         except (BotoCoreError, ClientError) as error:
             raise kind(f"AWS: {' '.join(str(error).split())}\n{cure}".strip()) from error
 

@@ -1,4 +1,7 @@
-"""How a cloud's head and the launcher talk through the bucket. Unlike SSH, it works from any address and afterwards."""
+"""The files in the bucket through which a cloud's head node and the launcher communicate.
+
+Unlike SSH, they work from any address, and after the cluster is gone.
+"""
 
 import contextlib
 import dataclasses
@@ -16,7 +19,7 @@ _STALE_S = 600
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    state: State  # it stays live until the results are stored
+    state: State  # the state stays live until the results are in the bucket
     at: float  # by the head's clock
 
     @property
@@ -25,7 +28,7 @@ class Report:
 
 
 class Bulletin:
-    """The files of one job. They are hidden, so no download of the run brings them along."""
+    """One job's report, log and stop request. They are in a hidden folder, so downloads of the run skip them."""
 
     def __init__(self, run_dir: str, job_id: str) -> None:
         self.url = f"{run_dir}/.launch/{job_id}"

@@ -1,6 +1,6 @@
-"""What AWS and GCP share: Ray's cluster launcher brings the machines up, and an SSH tunnel reaches the Jobs API.
+"""What AWS and GCP share: Ray's cluster launcher starts the machines, and an SSH tunnel reaches the Jobs API.
 
-The head also reports through the bucket, which is how a launcher without SSH follows and stops the job.
+The head node also reports through the bucket, so the launcher can follow and stop the job without SSH.
 """
 
 import contextlib
@@ -31,9 +31,10 @@ from rlpipe.launch.target import SAVE_S, State
 from rlpipe.spec.errors import ConfigError, RunError
 
 HEAD_OUTPUTS = "~/rlpipe/outputs"  # where the job works on its run folder, and the warden finds it
-_ORDERS = "~/rlpipe/orders"
-_PUBLIC_KEY = "THE-PUBLIC-KEY"  # in cluster.yaml, since each start makes a new one
-# Every machine runs this from its boot. It ends one whose setup was cut short, and a worker that has lost its head.
+_ORDERS = "~/rlpipe/orders"  # the head's folder with the plan, the job's id and any secret setup commands
+_PUBLIC_KEY = "THE-PUBLIC-KEY"  # a placeholder in cluster.yaml, since each start makes a new key
+# Every machine runs this at boot. After 90 minutes, it powers the machine off as soon as neither Ray nor the warden is
+# running. That ends a machine whose setup was interrupted, and a worker that has lost its head node.
 _POWER_OFF = (
     "systemd-run --no-block sh -c 'sleep 5400; "
     "while pgrep -x raylet || pgrep -f rlpipe.launch.[w]arden; do sleep 300; done >/dev/null; poweroff'"
@@ -50,8 +51,8 @@ class RayCloud(RayJobs):
     files: tuple[str, ...] = ("code", "package", "cluster.yaml")
     settings: Cloud
     sends_wandb_login = True
-    starts_afresh = True  # a head that has seen one job end is about to end itself
-    client_library: ClassVar[tuple[str, str]]  # its package and its module; the head's autoscaler needs it too
+    starts_afresh = True  # a head node shuts itself down after its one job, so it cannot be reused
+    client_library: ClassVar[tuple[str, str]]  # (package, module); the head's autoscaler needs this library too
 
     def __init__(self, plan: Plan, folder: Path) -> None:
         super().__init__(plan, folder)
@@ -61,12 +62,12 @@ class RayCloud(RayJobs):
         self._key_file = folder / "ssh-key"
         self._tunnel: subprocess.Popen[bytes] | None = None
         self._port, self._next_tunnel_at = 0, 0.0
-        self._ordered_id = ""  # of the job that the newest head waits for
+        self._ordered_id = ""  # the id of the job that the newest head node expects
         self._bulletins: dict[str, Bulletin] = {}
         # Each cluster has a token of its own, which `ray up` copies to the nodes.
         self.env.pop("RAY_AUTH_TOKEN", None)
         self.env |= {"RAY_AUTH_TOKEN_PATH": str(self._token_file), "RAY_USAGE_STATS_ENABLED": "0"}
-        # A proxy would get the token, and could not reach the tunnel.
+        # Bypass any proxy for the tunnel. A proxy would see the token, and could not reach the tunnel anyway.
         direct = self.env.get("no_proxy") or self.env.get("NO_PROXY")
         self.env["no_proxy"] = direct if direct == "*" else ",".join(filter(None, [direct, "127.0.0.1"]))
 
@@ -79,7 +80,7 @@ class RayCloud(RayJobs):
 
     @abstractmethod
     def end_from_within(self) -> None:
-        """On the head: end all machines, and take from the cluster's identities what they may do."""
+        """Called on the head node: terminate all machines, and revoke the permissions of the cluster's identities."""
 
     def render(self) -> None:
         super().render()
@@ -101,8 +102,8 @@ class RayCloud(RayJobs):
         )
 
     def check_files(self) -> None:
-        if _ORDERS not in self.cluster_file.read_text(encoding="utf-8"):  # such a cluster would never end itself
-            shell.say(f"{self.cluster_file} starts no warden, so it is written anew")
+        if _ORDERS not in self.cluster_file.read_text(encoding="utf-8"):  # without a warden, it would never shut down
+            shell.say(f"{self.cluster_file} lacks the warden that shuts the cluster down, so it is being rewritten")
             shutil.rmtree(self.folder / "package")
             self._render_machines()
 
@@ -159,7 +160,7 @@ class RayCloud(RayJobs):
         deadline, has_asked = time.monotonic() + _STORE_S, False
         while self.job_id and self.head_is_up() and (report := self._report()) and report.state.live:
             if report.is_stale and super().state().phase == "unknown":
-                return  # the head is frozen, and nothing more will come of it
+                return  # the head is frozen, so no results will come
             if time.monotonic() > deadline:
                 raise RunError(f"the head has not yet stored the results in {self.plan.run_dir}.")
             if not has_asked:
@@ -231,7 +232,7 @@ class RayCloud(RayJobs):
         return [str(Path(sysconfig.get_path("scripts"), "ray")), command, str(file or self.cluster_file), *words]
 
     def _make_credentials(self, keygen: list[str]) -> None:
-        """`down` removes them, so no two clusters share any."""
+        """Create the cluster's token and SSH key. `down` removes them, so no two clusters share credentials."""
         self._id_file.unlink(missing_ok=True)
         if not self._token_file.exists():
             self._token_file.touch(0o600)
@@ -245,7 +246,11 @@ class RayCloud(RayJobs):
             path.unlink(missing_ok=True)
 
     def _ray_up(self) -> None:
-        """From a passing copy of the cluster file, with what holds for this start alone or must stay in no file."""
+        """Run `ray up` on a temporary copy of the cluster file.
+
+        The copy adds the values that are specific to this start, and the secrets that must not be saved in the launch
+        folder.
+        """
         self._ordered_id = super()._next_id()
         public_key = self._key_file.with_suffix(".pub").read_text().strip()
         config = yaml.safe_load(self.cluster_file.read_text(encoding="utf-8").replace(_PUBLIC_KEY, public_key))
@@ -260,7 +265,10 @@ class RayCloud(RayJobs):
             self.shell.run(self._ray(*_UP, file=copy))
 
     def _send_wandb_key(self) -> None:
-        """Through SSH to the head alone, where the trial runs. Ray would show a job's variables in its logs."""
+        """Copy the API key over SSH to the head node, where the trial runs.
+
+        We do not pass it as a job's variable, because Ray shows those in its logs.
+        """
         login = self.wandb_login
         assert login
         with tempfile.NamedTemporaryFile("w", prefix="rlpipe-") as netrc:
@@ -269,7 +277,10 @@ class RayCloud(RayJobs):
             self.shell.run(self._ray("rsync-up", netrc.name, "~/.netrc"))
 
     def _await_head(self) -> None:
-        """No job starts on a head that could not store its results or end itself."""
+        """Wait until the head node answers and has written to the bucket.
+
+        A job must not start on a head that could not store its results or shut itself down.
+        """
         with self._client() as client:
             client.list_jobs()
         deadline = time.monotonic() + _FIRST_REPORT_S

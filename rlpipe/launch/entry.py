@@ -1,4 +1,7 @@
-"""What a cluster runs: `python -m rlpipe.launch.entry JOB.json [CODE.zip]`. It starts the run, or resumes it."""
+"""The job's entry point on a cluster: `python -m rlpipe.launch.entry JOB.json [CODE.zip]`.
+
+It starts the run, or resumes it if the run folder already holds one.
+"""
 
 import json
 import os
@@ -12,7 +15,7 @@ from rlpipe.spec.errors import ConfigError
 from rlpipe.store import remote
 
 VARIABLES_FILE = ".rlpipe-variables.json"
-OUTPUTS = "RLPIPE_OUTPUTS"  # a variable: the folder that outputs/ is to lead to
+OUTPUTS = "RLPIPE_OUTPUTS"  # the environment variable that names the folder that outputs/ should link to
 
 
 def load_variables() -> None:
@@ -41,12 +44,12 @@ def main(job_file: str, code: str | None = None) -> None:
         (lasting := Path(outputs).expanduser()).mkdir(parents=True, exist_ok=True)
         Path("outputs").symlink_to(lasting)
     try:
-        # The run there is this launch's own, although it comes from a bucket.
+        # This launch wrote the run itself, so we trust it even though it comes from a bucket.
         arguments = ["resume", job["run_dir"], "--trust"] if holds_a_run(job["run_dir"]) else job["arguments"]
     except ConfigError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
-    # In this process's place, so that signals and the exit status are rlpipe's own.
+    # Replace this process, so that rlpipe receives the signals and sets the exit status.
     os.execv(sys.executable, [sys.executable, "-m", "rlpipe", *arguments])
 
 

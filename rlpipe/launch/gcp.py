@@ -1,4 +1,4 @@
-"""Compute Engine. The cluster gets a network of its own, since a project's default one opens SSH to the world."""
+"""Launches on Compute Engine. Each cluster gets its own network, since the default one opens SSH to the world."""
 
 import functools
 import importlib
@@ -13,11 +13,12 @@ from rlpipe.launch.shell import Step
 from rlpipe.spec.errors import ConfigError
 
 _SUBNET = "10.80.0.0/16"
-# Shared by all launches and never deleted: a deleted role's name stays taken for weeks. Unbound, they grant nothing.
+# All launches share these two IAM roles. We never delete them, because a deleted role's name cannot be reused for
+# weeks. They grant nothing while they are bound to no account.
 _ROLE, _DISABLER = "rlpipeHead", "rlpipeDisabler"
 _DELETE_S = 30
 _ACCOUNTS = "iam service-accounts"
-_ROLES = ("head", "work")  # an account's name holds 30 characters
+_ROLES = ("head", "work")  # "worker" is shortened, since a service account's name is limited to 30 characters
 _PERMISSIONS = (
     *(f"compute.instances.{verb}" for verb in ("create", "delete", "get", "list", "setLabels", "setMetadata")),
     "compute.instances.setServiceAccount",
@@ -95,14 +96,14 @@ class Gcp(RayCloud):
         for role in _ROLES:
             known = self._on(_ACCOUNTS, "describe", self._account(role))
             steps.append(Step(self._on(_ACCOUNTS, "create", f"{name}-{role}"), unless=known))
-        # A new account takes a moment to be known everywhere.
+        # Retry the bindings, since a new service account takes a moment to propagate.
         return [*steps, *(Step(words, tries=6) for words in self._bindings("add")), *super().up()]
 
     def down(self) -> list[Step]:
         name = self.plan.name
-        # Deleting a machine that has just gone by itself is an error.
+        # Retry, since deleting a machine that has just shut itself down is an error.
         steps = [Step(self._instances("ITS-MACHINES"), self._delete_instances, tries=3)]
-        # A binding is absent if `up` failed early, and is void once its account is gone.
+        # Ignore failures here. A binding is absent if `up` failed early, and has no effect once its account is deleted.
         steps += [Step(words, functools.partial(self.shell.succeeds, words)) for words in self._bindings("remove")]
         for account in map(self._account, _ROLES):
             found = self._gcloud(f"{_ACCOUNTS} list --filter=email={account} --format=value(email)")
@@ -122,7 +123,7 @@ class Gcp(RayCloud):
         return bool(self.shell.ask(question).strip())
 
     def end_from_within(self) -> None:
-        """Through the client that Ray's autoscaler uses, since an image need not have gcloud."""
+        """Uses the same client library as Ray's autoscaler, since the machine's image may not have gcloud."""
         discovery = importlib.import_module("googleapiclient.discovery")
         instances = discovery.build("compute", "v1", cache_discovery=False).instances()
         accounts = discovery.build("iam", "v1", cache_discovery=False).projects().serviceAccounts()
@@ -132,7 +133,7 @@ class Gcp(RayCloud):
             wanted = f"(labels.ray-cluster-name = {self.plan.name}) AND (labels.ray-node-type = {kind})"
             return [found["name"] for found in instances.list(**place, filter=wanted).execute().get("items", [])]
 
-        while workers := machines("worker"):  # the head goes last, since nothing else would try again
+        while workers := machines("worker"):  # delete the head last, since only the head can retry
             for name in workers:
                 instances.delete(**place, instance=name).execute()
             time.sleep(_DELETE_S)
@@ -143,7 +144,7 @@ class Gcp(RayCloud):
 
     def _delete_instances(self) -> None:
         question = f"compute instances list --filter=labels.ray-cluster-name~^{self.plan.name}$ --format=value(name)"
-        while names := self.shell.ask(self._gcloud(question)).split():  # the head may start a worker as it dies
+        while names := self.shell.ask(self._gcloud(question)).split():  # the head may start a worker meanwhile
             self.shell.run(self._instances(" ".join(names)))
 
     def _instances(self, names: str) -> list[str]:
@@ -170,7 +171,7 @@ class Gcp(RayCloud):
         ]
 
     def _find(self, kind: str, item: str) -> list[str]:
-        """Unlike `describe`, this tells a thing that is absent from a question that failed."""
+        """A command that lists the resource if it exists. Unlike `describe`, it fails only if the request fails."""
         return self._gcloud(f"{kind} list --filter=name~^{item}$ --format=value(name)")
 
     def _on(self, kind: str, verb: str, item: str, more: str = "") -> list[str]:
@@ -178,5 +179,5 @@ class Gcp(RayCloud):
         return self._gcloud(f"{kind} {verb} {item} {more} {region}")
 
     def _gcloud(self, words: str) -> list[str]:
-        """Every setting that reaches `words` is free of spaces."""
+        """A gcloud command. Splitting `words` is safe, because the settings that appear in it cannot contain spaces."""
         return ["gcloud", *words.split(), f"--project={self.settings.project}", "--quiet"]

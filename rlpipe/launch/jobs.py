@@ -20,7 +20,7 @@ from rlpipe.launch.tail import Tail
 from rlpipe.launch.target import ENTRY, JOB_FILE, State, Target
 from rlpipe.spec.errors import ConfigError, RunError
 
-_TIMEOUT_S = (10, 300)  # to connect, and to answer or take the code
+_TIMEOUT_S = (10, 300)  # for connecting, and for a response or the upload of the code
 FORGOTTEN = State("lost", "the cluster no longer knows the job")
 
 
@@ -61,7 +61,7 @@ class RayJobs(Target):
         return [Step(["ray", "job", "submit", *options, "--no-wait", "--", "python", *ENTRY, JOB_FILE], self._submit)]
 
     def down(self) -> list[Step]:
-        return []  # the cluster is not ours
+        return []  # rlpipe did not start this cluster, so it leaves it running
 
     def state(self) -> State:
         if not self.job_id:
@@ -78,7 +78,7 @@ class RayJobs(Target):
             return State({"succeeded": "finished"}.get(status, status), exit_status=code)  # type: ignore[arg-type]
         if code in (1, 2):
             return State("failed", f"exit status {code}", code)
-        # rlpipe did not choose to end: a signal killed it, or Ray lost it.
+        # rlpipe did not exit by itself: a signal killed it, or Ray lost it.
         return State("lost", f"exit status {code}" if code else (job.message or "").partition("\n")[0], code)
 
     def log(self) -> str:
@@ -110,10 +110,10 @@ class RayJobs(Target):
     def _submit(self) -> None:
         self._tail.close()
         self._tail = Tail(self._stream, self.log)
-        self._id_file.write_text(self._next_id())  # first, so that an interrupt finds the job
+        self._id_file.write_text(self._next_id())  # written first, so that an interrupt can find the job
         with tempfile.TemporaryDirectory(prefix="rlpipe-") as scratch, self._client() as client:
             runtime_env = {"working_dir": str(self.folder / "code"), "env_vars": self.job_env()}
-            if values := self.private_values():  # with the code, since Ray's dashboard and logs show `env_vars`
+            if values := self.private_values():  # these go in a file, since Ray's dashboard and logs show `env_vars`
                 code = shutil.copytree(self.folder / "code", Path(scratch, "code"))
                 (code / entry.VARIABLES_FILE).write_text(json.dumps(values), encoding="utf-8")
                 hook = f"{entry.__name__}.{entry.load_variables.__name__}"
@@ -127,7 +127,7 @@ class RayJobs(Target):
         from ray.job_submission import JobSubmissionClient
 
         class Client(JobSubmissionClient):
-            def _do_request(self, *args: Any, **kwargs: Any) -> Any:  # Ray's own would wait for ever
+            def _do_request(self, *args: Any, **kwargs: Any) -> Any:  # Ray's client has no timeout
                 kwargs.setdefault("timeout", _TIMEOUT_S)
                 return super()._do_request(*args, **kwargs)
 
@@ -151,5 +151,6 @@ class RayJobs(Target):
 def _find(client: Any, job_id: str) -> Any | None:
     try:
         return client.get_job_info(job_id)
-    except RuntimeError:  # Ray's word for any failure. Only the list, which may be long, shows that a job is unknown.
+    # Ray raises this for any failure. Only the list of jobs, which may be long, shows whether the job is unknown.
+    except RuntimeError:
         return next((job for job in client.list_jobs() if job.submission_id == job_id), None)

@@ -1,4 +1,4 @@
-"""A KubeRay RayJob. The image holds rlpipe, and a ConfigMap carries the user's code."""
+"""Launches a KubeRay RayJob. The container image holds rlpipe, and a ConfigMap holds the user's code."""
 
 import base64
 import json
@@ -22,12 +22,12 @@ _MOUNT = "/rlpipe"
 class Kubernetes(Target):
     files = ("rayjob.yaml", "code.yaml", JOB_FILE, "image")
     settings: KubernetesSettings
-    starts_afresh = True  # KubeRay would leave a RayJob that has ended as it is
+    starts_afresh = True  # KubeRay does not rerun a RayJob that has ended
     sends_wandb_login = True
 
     def __init__(self, plan: Plan, folder: Path) -> None:
         super().__init__(plan, folder)
-        self._read_until = ""  # the time of the last line that `new_output` gave
+        self._read_until = ""  # the timestamp of the last line that `new_output` returned
 
     def render(self) -> None:
         self.write_job(self.folder)
@@ -56,7 +56,7 @@ class Kubernetes(Target):
 
     def check(self) -> None:
         shell.need("kubectl", "Install it, and point it at your cluster.")
-        if self.settings.context is None:  # later commands must reach this cluster, whichever is current by then
+        if self.settings.context is None:  # save the current context, so that later commands reach the same cluster
             current = self.shell.require(["kubectl", "config", "current-context"], "Point kubectl at your cluster.")
             self.settings = self.settings.model_copy(update={"context": current.strip()})
             self.plan = self.plan.model_copy(update={"settings": self.settings.model_dump()})
@@ -108,7 +108,8 @@ class Kubernetes(Target):
 
     def new_output(self, ended: bool) -> str:
         since = [f"--since-time={self._read_until}"] if self._read_until else []
-        # The server rounds the time down to a second. Its stamps have one width, so they compare as text.
+        # The server rounds `--since-time` down to a second, so we drop repeated lines. The timestamps have a fixed
+        # width, so they can be compared as text.
         lines = re.findall(r"^(\d{4}-\S+) (.*)$", self._logs("--timestamps", *since), re.MULTILINE)
         new = [(stamp, text) for stamp, text in lines if stamp > self._read_until]
         self._read_until = max((stamp for stamp, _ in new), default=self._read_until)
@@ -132,7 +133,7 @@ class Kubernetes(Target):
 
     def _send_wandb_key(self) -> None:
         assert self.wandb_login
-        # The URL goes with its key, since the login may have changed since the RayJob was written.
+        # Send the server's URL with its key, since the login may have changed after the RayJob was written.
         self._send_secret("wandb", {"key": self.wandb_login.key, "url": self.wandb_login.base_url})
 
     def _send_secret(self, suffix: str, values: dict[str, Any]) -> None:
@@ -142,7 +143,8 @@ class Kubernetes(Target):
         self.shell.ask(self._apply("-"), json.dumps(secret))
 
     def _apply(self, *names: str) -> list[str]:
-        # On the server, since the client would copy each object, secret or large, into an annotation.
+        # Apply on the server side. A client-side apply copies each object into an annotation, even a secret or large
+        # one.
         paths = [name if name == "-" else str(self.folder / name) for name in names]
         return self._kubectl("apply", "--server-side", *(word for path in paths for word in ("-f", path)))
 

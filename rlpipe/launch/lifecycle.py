@@ -1,4 +1,4 @@
-"""A launch from start to end: up, follow, restart if the job is lost, down, and fetch."""
+"""A launch from start to end: start the cluster, follow the job, restart it if it is lost, shut down, and fetch."""
 
 import contextlib
 import shlex
@@ -25,12 +25,12 @@ _TARGETS: dict[str, type[Target]] = {
     "existing": RayJobs,
 }
 _POLL_S = 3
-_LONGEST_POLL_S = 30  # a long job is asked after less often, for the sake of a shared scheduler
-_SILENCE_S = 600  # how long a cluster may not answer before the command stops following it
+_LONGEST_POLL_S = 30  # a long job is polled less often, to spare a shared scheduler
+_SILENCE_S = 600  # the command stops following a cluster that has not answered for this long
 _SEEN = "followed.log"  # a copy of the job's output, which outlives the cluster
 _LAST = "last-state"
-_STARTED = "started"  # a file: this folder is the only handle on something that may cost money
-_ENDED = "ended"  # a file: the user took the cluster down, so no follower may bring it back
+_STARTED = "started"  # a marker file: a cluster may be running and costing money, and only this folder can end it
+_ENDED = "ended"  # a marker file: the user took the cluster down, so a command that follows it must not restart it
 
 
 def open_target(plan: Plan, folder: Path) -> Target:
@@ -46,7 +46,10 @@ def command(target: Target, verb: str) -> str:
 
 
 def check_unused(target: Target) -> None:
-    """A failed launch is taken down, so it must not share its name with one that is running."""
+    """Refuse a name or a run folder that is in use.
+
+    A launch that fails takes down the cluster with its name, so that name must not belong to another launch.
+    """
     try:
         taken, has_run = target.exists(), holds_a_run(target.plan.run_dir)
     except RunError as error:
@@ -74,7 +77,7 @@ def run(target: Target, keep: bool, detach: bool) -> None:
             say(f"to follow it: {command(target, 'logs')} --follow")
             return
         state = _see_through(target)
-        # The silence may well be this machine's, so it is no reason to end anything.
+        # The fault may be in this machine's connection, so we leave the cluster running.
         if leaves_it := state.phase == "unknown" and not (target.folder / _ENDED).exists():
             raise RunError(
                 f"the cluster has not answered for {_SILENCE_S // 60} minutes, and the job may well be running: "
@@ -96,7 +99,7 @@ def run(target: Target, keep: bool, detach: bool) -> None:
 
 
 def follow(target: Target) -> State:
-    """Print the job's output until it ends, or until the cluster has been silent for long."""
+    """Print the job's output until the job ends, or until the cluster has not answered for a long time."""
     began_at = heard_at = time.monotonic()
     last: State | str | None = None
     noted = 0
@@ -139,7 +142,7 @@ def log_of(target: Target) -> str:
 
 
 def stop(target: Target) -> None:
-    """Let the job save, if it can be reached."""
+    """Ask the job to save and stop, and wait for it. Do nothing if it cannot be reached."""
     with contextlib.suppress(RunError, OSError):
         if target.state().live:
             target.stop()
@@ -171,9 +174,12 @@ def fetch(target: Target, to: Path | None = None) -> Path:
 
 
 def _note(path: Path, text: str, start: int = 0) -> int:
-    """Returns where the text ends. Writing at a place lets two followers share the file."""
+    """Write `text` at the byte offset `start`, and return the offset of its end.
+
+    Writing at an offset, and not appending, lets two commands that follow one job share the file.
+    """
     data = text.encode()
-    # A full disk here is no reason to end a job there.
+    # A full disk on this machine must not end the job on the cluster.
     with contextlib.suppress(OSError), path.open("r+b" if start else "wb") as file:
         file.seek(start)
         file.write(data)
@@ -195,7 +201,7 @@ def _down(target: Target, force: bool = False) -> None:
     except RunError as error:
         raise RunError(
             f"{error}\nThe cluster may still be running. Try again: {command(target, 'down')}"
-            + " (--force gives up what is not saved)" * (not force)
+            + " (--force discards any results that are not saved yet)" * (not force)
         ) from error
     except KeyboardInterrupt:
         say(f"the cluster may still be running; to end it: {command(target, 'down')}")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Machine(NamedTuple):
     cpus: int
     gpus: int
-    memory_gb: float  # GiB, as both clouds count
+    memory_gb: float  # in GiB, as both clouds give it
 
 
 def _aws() -> dict[str, Machine]:
@@ -49,7 +49,7 @@ def _gcp() -> dict[str, Machine]:
 
 
 def gcp_disk_type(machine_type: str) -> str:
-    """pd-standard wherever it is offered, since the others count against a quota that is small in a new project."""
+    """The disk type for a machine type. We prefer pd-standard, since a new project has a small quota for the others."""
     family = re.match(r"[a-z](\d)", machine_type)
     generation = int(family[1]) if family else 1  # custom-8-32768 is an N1
     if generation > 3 or machine_type.startswith("a3-ultra"):

@@ -1,4 +1,4 @@
-"""What travels to a cluster: the user's code, this very rlpipe, and the versions of what it needs."""
+"""What is sent to a cluster: the user's code, the installed rlpipe, and the versions of its dependencies."""
 
 import base64
 import contextlib
@@ -14,14 +14,17 @@ from rlpipe.launch.plan import Plan
 from rlpipe.runtime.ray import shipping
 from rlpipe.spec.errors import ConfigError
 
-_ENVIRONMENT_EXTRAS = ("minari", "minatar", "minigrid", "mujoco", "pettingzoo")  # travel if they are installed
+_ENVIRONMENT_EXTRAS = ("minari", "minatar", "minigrid", "mujoco", "pettingzoo")  # sent if installed here
 CONFIG_DIR = "rlpipe-conf"  # where the cluster finds --config-dir
 
 
 def copy_code(plan: Plan, to: Path, exclude: Sequence[str], launch_folder: Path) -> str:
-    """A snapshot, so that a restart days later runs the code that started the run. Says what it leaves out."""
+    """Copy the user's code to `to`, and return a description of the files that were left out.
+
+    The copy is a snapshot, so that a restart days later runs the same code that started the run.
+    """
     code = shipping.select(Path(plan.work_dir), exclude, launch_folder)
-    if large := code.left_out.get(shipping.TOO_LARGE):  # a new cluster has no other way to these files
+    if large := code.left_out.get(shipping.TOO_LARGE):  # a new cluster could not get these files in any other way
         raise too_large(code.root, [*code.sizes, *large], f"{shipping.MOST_BYTES // 10**6} MB")
     to.mkdir()
     code.copy_to(to)
@@ -38,13 +41,13 @@ def too_large(root: Path, files: Sequence[Path], limit: str) -> ConfigError:
         sizes[path.parts[0]] = sizes.get(path.parts[0], 0) + (root / path).stat().st_size
     largest = max(sizes, key=sizes.__getitem__)
     return ConfigError(
-        f"the working directory travels with the job, and holds more than {limit}; {largest} is its largest part.\n"
+        f"the working directory is sent with the job, and holds more than {limit}; {largest} is its largest part.\n"
         f"Leave that out with 'launch.exclude=[{largest}]', or start from a folder that holds only your code."
     )
 
 
 def write_package(to: Path, wanted: Sequence[str]) -> None:
-    """rlpipe as a wheel, and a requirements.txt with the versions that are installed here."""
+    """Write rlpipe as a wheel, and a requirements.txt that pins the versions installed on this machine."""
     to.mkdir()
     ours = metadata.distribution("rlpipe")
     info = f"rlpipe-{ours.version}.dist-info"
@@ -52,7 +55,7 @@ def write_package(to: Path, wanted: Sequence[str]) -> None:
     texts = {"METADATA": described, "entry_points.txt": ours.read_text("entry_points.txt")}
     files = {f"{info}/{name}": (text or "").encode() for name, text in texts.items()}
     files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: rlpipe\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-    for package in ("rlpipe", "rlpipe.conf", "rlpipe.launchers"):  # apart, in an editable install
+    for package in ("rlpipe", "rlpipe.conf", "rlpipe.launchers"):  # separate folders in an editable install
         root = Path(importlib.import_module(package).__path__[0])
         for path in shipping.select(root, skip=to, reads_ignores=False).sizes:
             files[f"{package.replace('.', '/')}/{path.as_posix()}"] = (root / path).read_bytes()
@@ -72,7 +75,7 @@ def write_package(to: Path, wanted: Sequence[str]) -> None:
 
 
 def _pinned(requirement: str) -> str:
-    """A bare name gets the version that is installed here, less a suffix such as +cpu."""
+    """Pin a bare package name to the version installed here, without a local suffix such as +cpu."""
     if bare := re.fullmatch(r"([\w.-]+)(\[.*\])?", requirement.strip()):
         with contextlib.suppress(metadata.PackageNotFoundError):
             return f"{bare[0]}=={metadata.version(bare[1]).partition('+')[0]}"

@@ -1,4 +1,4 @@
-"""A launch, fully decided. It is saved beside its files, so that later commands need only the folder."""
+"""The plan of a launch. It is saved in the launch folder, so that later commands need only that folder."""
 
 from pathlib import Path
 from typing import Any
@@ -18,16 +18,16 @@ class Plan(Section):
     settings: dict[str, Any]  # the `launch` section
     groups: list[Group]
     run_dir: str
-    arguments: list[str]  # of the remote `rlpipe`
+    arguments: list[str]  # the arguments of the `rlpipe` command on the cluster
     work_dir: str
     config_dir: str | None = None
-    address: str | None = None  # of the Jobs API, where the cluster is already up
-    reads: tuple[str, ...] = ()  # the URLs of runs that `init_from` names
-    keep: bool = False  # for a cluster that would otherwise end by itself
-    variables: tuple[str, ...] = ()  # those that the job's config refers to; their values are never saved
+    address: str | None = None  # the address of the Jobs API, if the cluster is already up
+    reads: tuple[str, ...] = ()  # the URLs of the runs that `init_from` and `evaluation.opponent` name
+    keep: bool = False  # keep the cluster up after the job, when it would otherwise shut itself down
+    variables: tuple[str, ...] = ()  # the environment variables that the config refers to; values are never saved
     wandb: bool = False
     placement_timeout_s: float = 600
-    placeholders: tuple[str, ...] = ()  # keys that a dry run had to make up
+    placeholders: tuple[str, ...] = ()  # the unset keys for which a dry run wrote placeholders
 
     def save(self, folder: Path) -> None:
         (folder / PLAN_FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
@@ -43,7 +43,9 @@ class Plan(Section):
 
     def resources(self, group: Group) -> dict[str, int]:
         """What a node offers to Ray."""
-        if group.name == "head":  # it holds the run folder and no worker, and tells the job what to ask for
+        # The head holds the run folder and runs no worker. Its LEARNER_CPU tells the job that its learners should
+        # request that resource.
+        if group.name == "head":
             return {"CPU": 0, "GPU": 0} | ({LEARNER_CPU: 1} if any(one.learner_cpus for one in self.groups) else {})
         kept = {LEARNER_CPU: group.learner_cpus} if group.learner_cpus else {}
         return {"CPU": group.cpus - group.learner_cpus, "GPU": group.gpus} | kept

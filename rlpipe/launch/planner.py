@@ -23,7 +23,7 @@ from rlpipe.spec.variables import hidden, hiding, references_in, resolved, value
 from rlpipe.store.buckets import is_url
 from rlpipe.sweeps.grammar import read
 
-# What a dry run writes for a key that only the user can set, and how to describe it.
+# For each key that only the user can set: a dry run's placeholder, why the key is needed, and a hint for its value.
 _PLACEHOLDERS = {
     "bucket": ("your-bucket", "the results would vanish with the cluster", "BUCKET"),
     "project": ("your-project", "Google Cloud needs a project", "PROJECT_ID"),
@@ -50,11 +50,12 @@ def make_plan(
 ) -> tuple[Plan, Path]:
     """The plan, and the folder for its files."""
     sweep = read(overrides, config_dir) if multirun else None
-    # One point for each setting: seeds change no size.
+    # One point for each setting is enough, since the seed does not change the resources that a trial needs.
     points = sweep.points()[:: max(1, len(sweep.seeds))] if sweep else []
     each = [sweep.overrides_at(point) for point in points] if sweep else [list(overrides)]
     composed = [compose(these, config_dir) for these in each]
-    written = [values for values, _ in composed]  # with references to variables, where `configs` has their values
+    # These keep `${oc.env:NAME}` references, and `configs` has their values.
+    written = [values for values, _ in composed]
     configs = [resolved(values) for values in written]
     private = values_of(references_in(written).values())
     launch = _launch_section(configs, composed[0][1].get("cluster"), address)
@@ -74,7 +75,8 @@ def make_plan(
         _check_password(values["transport"].get("url") or "")
     at_once = min(sweep.num_trials, sweep.config.max_concurrent or _MOST_AT_ONCE[sweep.config.search]) if sweep else 1
     copies = min(at_once, max(1, len(sweep.seeds))) if sweep else 1
-    lay_out(settings, [Demand.of(trial.cluster) for trial in trials], 1)  # before torch loads
+    # Refuse a bad layout early, before torch loads.
+    lay_out(settings, [Demand.of(trial.cluster) for trial in trials], 1)
     if missing and not dry_run:
         why = _PLACEHOLDERS[missing[0]][1]
         cure = " ".join(f"launch.{key}={_PLACEHOLDERS[key][2]}" for key in missing)
@@ -145,7 +147,8 @@ def _run_dir(launch: Values, given: str | None, folder: Path, warn: Callable[[st
         scheme, _, place = run_dir.partition("://")
         if not is_url(run_dir):
             raise ConfigError(
-                f"run_dir={given} would vanish with the cluster.\nUse launch.bucket=BUCKET or run_dir={schemes[0]}://BUCKET/RUN."
+                f"run_dir={given} would vanish with the cluster.\n"
+                f"Use launch.bucket=BUCKET or run_dir={schemes[0]}://BUCKET/RUN."
             )
         if scheme not in schemes or "/" not in place or any(sign in place for sign in "*?$\\"):
             raise ConfigError(f"cluster={target} cannot keep results in {run_dir}.\nWrite {schemes[0]}://BUCKET/RUN.")
@@ -173,10 +176,11 @@ def _experiment(values: Values, target: str) -> Experiment:
         if values["cluster"].get(key) == "auto":
             if target != "existing":
                 raise ConfigError(
-                    f"cluster.{key}=auto fits a machine, and here the machines follow from it.\nGive a number."
+                    f"cluster.{key}=auto is derived from a machine's size, but a launch derives its machines from this "
+                    "key.\nGive a number."
                 )
-            values["cluster"] = values["cluster"] | {key: 1}  # only for the checks here
-    if values["replay"].get("capacity") == "auto":  # the cluster fits it to its memory
+            values["cluster"] = values["cluster"] | {key: 1}  # a stand-in, used only for the checks here
+    if values["replay"].get("capacity") == "auto":  # an estimate, since the cluster will size it to its own memory
         envs = int(values["cluster"]["num_env_runners"]) * int(values["cluster"]["num_envs_per_env_runner"])
         capacity = max(preflight.auto_capacity(envs), 2 * int(values["replay"]["learning_starts"]))
         values["replay"] = values["replay"] | {"capacity": capacity}
@@ -219,17 +223,20 @@ def _runs_read(values: Values) -> dict[str, str]:
 def _rehearse(
     config: Experiment, composed: Values, choices: Choices, dry_run: bool, warn: Callable[[str], None]
 ) -> int:
-    """Find here, for free, the mistakes that the cluster would. Returns the replay's bytes."""
+    """Run the pre-run checks on this machine, so that mistakes show before a cluster costs money.
+
+    Returns the size of the replay in bytes.
+    """
     from rlpipe.algorithms.modules import algorithms_of
 
     values = config.model_dump(mode="json")
     for section, name in (key.split(".") for key in take_auto_keys(copy.deepcopy(composed))):
-        values[section][name] = "auto"  # so that they are settled here as they will be on the cluster
-    if dry_run and is_url(config.init_from):  # reading it would take credentials
+        values[section][name] = "auto"  # so that they are resolved here in the same way as on the cluster
+    if dry_run and is_url(config.init_from):  # reading it would need credentials
         values["init_from"] = None
     if dry_run and is_url(config.evaluation.opponent):
         values["evaluation"]["opponent"] = None
-    if config.transport.kind == "redis":  # the server may be within the cluster's reach only
+    if config.transport.kind == "redis":  # the server may be reachable only from the cluster
         values["transport"] = {"kind": "ray"}
         values["cluster"]["num_env_runners"] = max(config.cluster.num_env_runners, config.cluster.num_learners)
     job = preflight.prepare(values, Choices(choices), warn, on_this_machine=False)
@@ -241,7 +248,11 @@ def _rehearse(
 def _remote_overrides(
     overrides: Sequence[str], each: list[list[str]], configs: list[Values], config_dir: str | None
 ) -> list[str]:
-    """The user's overrides as they were typed, for `cluster=existing` with the sizes that this config resolved to."""
+    """The overrides for the job on the cluster.
+
+    They are the user's own, as typed, with `cluster=existing` and the `cluster.*` values that the launch's config
+    chose.
+    """
 
     def travelling(these: Sequence[str]) -> list[str]:
         stay = ("cluster", "run_dir", "sweep.max_concurrent")
@@ -256,5 +267,5 @@ def _remote_overrides(
             if any(values["cluster"][key] != value for values in configs):
                 raise ConfigError(f"only some of the trials set cluster.{key}.\nGive it on the command line.")
             sizes.append(f"cluster.{key}={json.dumps(value)}")
-    # A recipe may carry launch settings, and plain rlpipe refuses those.
+    # A recipe may contain launch settings, which `rlpipe` refuses outside a launch, so we remove them.
     return ["cluster=existing", *sizes, *travelling(overrides), *(["~launch"] if "launch" in remote[0] else [])]

@@ -24,7 +24,7 @@ def _narrow_range(cidr: str) -> str:
     return str(network)
 
 
-# The strictest of the rules for a RayJob, a GCP service account and a CloudFormation stack.
+# The pattern satisfies the naming rules of a RayJob, a GCP service account and a CloudFormation stack.
 Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{1,23}[a-z0-9]$")]
 Word = Annotated[str, Field(pattern=r"^[\w.,:/@+=-]+$")]  # safe in every file format and shell
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
@@ -40,8 +40,8 @@ class Nodes(Section):
         gpus: The GPUs of a pod, or of an instance type that is not known by name. On Slurm, the most that a node
             offers.
         memory_gb: The memory of a pod, a Slurm node, or an instance type that is not known by name.
-        min_nodes: The machines that stay up even when they are idle.
-        max_nodes: The most machines. `null` follows the job, and a cap that cannot hold the job is refused.
+        min_nodes: The number of machines that stay up even when they are idle.
+        max_nodes: The most machines. `null` is as many as the job needs. A cap that is too low for the job is refused.
         spot: Whether to use spot machines, on AWS and GCP.
     """
 
@@ -61,13 +61,13 @@ class Settings(Section):
         target: Where the job runs. Choosing `cluster=NAME` sets it.
         name: The name of the cluster and the run, as 3 to 25 lower-case letters, digits and hyphens. `null` is
             `rlpipe-<date>-<time>`.
-        max_restarts: How many times the job is resumed. On Slurm it counts requeues at the time limit, and a run that
-            fails or is killed waits for `rlpipe launch up`.
+        max_restarts: How many times a lost job is resumed automatically. On Slurm it counts the requeues at the time
+            limit, and a run that fails or is killed waits for `rlpipe launch up`.
         env: Environment variables for the job, as in `+launch.env.MUJOCO_GL=egl`. A literal value is written into
             files, so give a secret as a reference. See docs/launch/README.md#secrets.
-        exclude: Further globs of files that do not travel with the job, as in `'launch.exclude=[data,*.npz]'`.
-        pip: Further packages to install, as in `'launch.pip=[Box2D,popgym]'`. A bare name gets the version that you
-            have. It is refused on Slurm and on a cluster that is already up.
+        exclude: Further globs of files that are not sent with the job, as in `'launch.exclude=[data,*.npz]'`.
+        pip: Further packages to install, as in `'launch.pip=[Box2D,popgym]'`. A name without a version gets the version
+            that is installed on your machine. This key is refused on Slurm and on a cluster that is already up.
     """
 
     target: str
@@ -83,7 +83,7 @@ class Pools(Settings):
 
     Attributes:
         bucket: The bucket for the results, which go to `BUCKET/NAME`. On Kubernetes, write it as an `s3://` or `gs://`
-            URL. A URL in `run_dir` names the place exactly.
+            URL. To choose the exact location, give a URL as `run_dir` instead.
     """
 
     bucket: Word | None
@@ -189,7 +189,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     target = str(values.get("target"))
     if target not in SCHEMAS:
         raise ConfigError(f"unknown launch.target {target}.\n{suggest(target, SCHEMAS)}")
-    # `parse` would read the variables, which only a start needs.
+    # Keep references out of `parse`, which would read their variables. Those are needed only when the job starts.
     kept = {key: values[key] for key in KEPT_SETTINGS if key in values}
     settings = parse(SCHEMAS[target], {**values, **without_references(kept)}, "launch").model_copy(update=kept)
     for key, nodes in settings:
@@ -201,7 +201,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     for name in _SECRETS:
         if name in settings.env and not has_reference(settings.env[name]):
             raise ConfigError(
-                f"launch.env.{name} is written into files, so it takes no secret.\n"
+                f"launch.env.{name} is written into files, so it must not hold a secret.\n"
                 f"Refer to a variable instead: '+launch.env.{name}=${{oc.env:{name}}}'."
             )
     if isinstance(settings, KubernetesSettings) and any(map(has_reference, settings.pip)):

@@ -1,4 +1,4 @@
-"""Running outside tools. A dry run prints the very steps that a launch takes."""
+"""Runs external tools. Each command is a `Step`, so a dry run can print exactly what a launch would do."""
 
 import contextlib
 import os
@@ -22,9 +22,9 @@ _RETRY_AFTER_S = 10
 @dataclass(frozen=True)
 class Step:
     words: Sequence[str]
-    action: Callable[[], object] | None = None  # does what `words` would, through a library or with more care
+    action: Callable[[], object] | None = None  # if given, it is called in place of running `words`, to the same effect
     unless: Sequence[str] | None = None  # the step is skipped if this command succeeds
-    only_if: Sequence[str] | None = None  # or if this one finds nothing
+    only_if: Sequence[str] | None = None  # the step is skipped if this command prints nothing
     tries: int = 1
 
 
@@ -58,7 +58,7 @@ class Shell:
                 time.sleep(_RETRY_AFTER_S)
 
     def run(self, words: Sequence[str]) -> None:
-        """A long command, whose output goes to the log."""
+        """Run a long command, and append its output to the log."""
         start = self.log.stat().st_size if self.log.exists() else 0
         process = self.start(words)
         try:
@@ -72,9 +72,9 @@ class Shell:
             raise RunError(f"{_name(words)} failed: {_last_line(output)}\nIts output is in {self.log}")
 
     def start(self, words: Sequence[str]) -> "subprocess.Popen[bytes]":
-        # In a session of its own, so that Ctrl-C reaches only us, and the job can still be told to save.
+        # Start it in its own session, so that Ctrl-C reaches only this process and we can still tell the job to save.
         try:
-            self.log.parent.mkdir(parents=True, exist_ok=True)  # a cluster comes down even if its folder was deleted
+            self.log.parent.mkdir(parents=True, exist_ok=True)  # so `down` works even if the folder was deleted
             with self.log.open("ab") as log:
                 return subprocess.Popen(
                     words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=self.env, start_new_session=True
@@ -83,7 +83,7 @@ class Shell:
             raise RunError(f"{_name(words)} failed: {error}") from error
 
     def ask(self, words: Sequence[str], stdin: str = "") -> str:
-        """A quick command, and what it printed. Secrets go through `stdin`."""
+        """Run a quick command, and return what it printed. Pass any secret through `stdin`."""
         try:
             done = subprocess.run(
                 words,
@@ -108,7 +108,10 @@ class Shell:
         return False
 
     def require(self, words: Sequence[str], cure: str) -> str:
-        """A question that comes before anything is created, so that a failure is the user's to mend."""
+        """Like `ask`, for a check before anything is created.
+
+        A failure raises ConfigError, with `cure` as its advice.
+        """
         try:
             return self.ask(words)
         except RunError as error:

@@ -1,4 +1,4 @@
-"""From the workers that a job needs to the machines that hold them."""
+"""Works out which machines a cluster needs for a job's workers."""
 
 import contextlib
 import math
@@ -25,7 +25,7 @@ class Group(Section):
     min_nodes: int
     max_nodes: int
     spot: bool
-    learner_cpus: int = 0  # of `cpus`, those that only learners with a GPU may take
+    learner_cpus: int = 0  # how many of `cpus` are reserved for learners that use a GPU
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Demand:
 
     learners: list[Worker]
     others: list[Worker]  # the env runners and the evaluator
-    replay_gb: float  # in each learner
+    replay_gb: float  # the replay's size in each learner
 
     @classmethod
     def of(cls, cluster: ClusterConfig, replay_bytes: int = 0) -> "Demand":
@@ -43,9 +43,12 @@ class Demand:
 
 
 def lay_out(settings: Settings, trials: Sequence[Demand], at_once: int) -> tuple[list[Group], int]:
-    """Machines for any `at_once` of the trials, and that number, lowered to what the caps hold."""
+    """Return machines that can run any `at_once` of the trials together, and the number of trials that they run.
+
+    That number is lower than `at_once` if the `max_nodes` caps do not allow so many.
+    """
     largest = sorted(trials, key=lambda trial: _totals(trial.learners + trial.others), reverse=True)
-    largest = (largest + largest[:1] * at_once)[:at_once]  # a search has more trials than are known
+    largest = (largest + largest[:1] * at_once)[:at_once]  # pad with the largest, since a search has unknown trials
 
     def machines(together: Sequence[Demand]) -> list[Group]:
         if isinstance(settings, SlurmSettings):
@@ -64,7 +67,7 @@ def _pools(settings: Pools, trials: Sequence[Demand], largest: Sequence[Demand])
     runners = _group(settings, "runners", [worker for trial in trials for worker in trial.others])
 
     def split(these: Sequence[Demand]) -> tuple[list[Worker], list[Worker]]:
-        """A learner that wants no GPU does not get a GPU machine."""
+        """Split the workers between the two pools. A learner without a GPU does not get a GPU machine."""
         ours = [worker for trial in these for worker in trial.learners]
         rest = [worker for trial in these for worker in trial.others]
         idle = [worker for worker in ours if learners.gpus and not worker.gpus]
@@ -86,7 +89,8 @@ def _pools(settings: Pools, trials: Sequence[Demand], largest: Sequence[Demand])
         spare = [Node(learners.cpus - learner_cpus, 0) for _ in _pack(ours, learners)]
         return settings.runners.max_nodes is None or len(_pack(rest, runners, spare)) <= settings.runners.max_nodes
 
-    # Env runners that wait for a node would take those CPUs whenever a GPU is free, and no learner could use it.
+    # Reserve CPUs for the learners on the GPU machines. Otherwise env runners that are waiting for a node would take
+    # those CPUs whenever a GPU is free, and no learner could then use that GPU.
     if learners.gpus and not runners.gpus and all(map(fits_without_them, loads)):
         learners = learners.model_copy(update={"learner_cpus": learner_cpus})
     groups = [
@@ -110,7 +114,7 @@ def _allocation(nodes: Nodes, trials: Sequence[Demand], largest: Sequence[Demand
     _check_cap(nodes, group, needed(group), workers)
     _check_memory(max(trials, key=lambda trial: trial.replay_gb), group, 1)
     count = max(needed(group), nodes.min_nodes)
-    # Ask for no more of each node than the job fills: a smaller request waits less and costs less.
+    # Request no more of each node than the job uses, since a smaller request waits less and costs less.
     for key in ("gpus", "cpus"):
         least = math.ceil(max(getattr(worker, key) for load in loads for worker in load))
         sizes = (group.model_copy(update={key: amount}) for amount in range(least, getattr(group, key)))
@@ -144,7 +148,10 @@ def _counted(nodes: Nodes, group: Group, needed: int) -> Group:
 
 
 def _pack(workers: list[Worker], group: Group, beside: Sequence[Node] = ()) -> list[Node]:
-    """The nodes to add, first fit, once the room that is left `beside` is used."""
+    """Place the workers first-fit, and return the nodes that had to be added.
+
+    Spare capacity in `beside` is used first.
+    """
     added, with_room = [], list(beside)
     for worker in sorted(workers, reverse=True):
         node = next((node for node in with_room if node.take(worker)), None)

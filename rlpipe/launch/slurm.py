@@ -1,4 +1,4 @@
-"""An sbatch script. The nodes share this machine's files, so they use its Python and working directory as they are."""
+"""Launches through an sbatch script. The nodes share this machine's files, so they use its Python and code directly."""
 
 import sys
 import sysconfig
@@ -23,7 +23,7 @@ class Slurm(Target):
         self._script, self._log_file = folder / "job.sbatch", folder / "job.log"
         self._id_file, self._status_file = folder / "job-id", folder / "exit-status"
         self._read_until = 0  # bytes
-        # Variables outrank a script's options, and narrow what squeue lists.
+        # Drop Slurm's environment variables, since they override the script's options and filter what squeue lists.
         given = {"PARTITION": self.settings.partition, "ACCOUNT": self.settings.account}
         ours = {f"SBATCH_{name}" for name in (*_OURS, *filter(given.get, given))}
         for name in [name for name in self.env if name in ours or name.startswith(("SQUEUE_", "SCANCEL_"))]:
@@ -31,7 +31,7 @@ class Slurm(Target):
 
     @property
     def restarts(self) -> int:
-        return 0  # the script requeues itself, and a job that was cancelled by hand looks lost
+        return 0  # the script requeues itself, and we must not restart a job that someone cancelled, which looks lost
 
     def render(self) -> None:
         self.write_job(self.folder)
@@ -64,7 +64,7 @@ class Slurm(Target):
 
         def submit() -> None:
             self._status_file.unlink(missing_ok=True)
-            # sbatch hands its own variables to the job.
+            # sbatch passes its own environment variables on to the job.
             values = {name: variables.expand(text) for name, text in self.setup_commands()[1].items()}
             values |= {f"RLPIPE_ENV_{name}": value for name, value in self.private_values().items()}
             answer = shell.Shell(self.shell.log, self.env | values).ask(words)
@@ -85,7 +85,7 @@ class Slurm(Target):
         if queued:
             stage, reason = queued
             return State("running") if stage in ("RUNNING", "COMPLETING") else State("pending", reason)
-        # Listing the folder makes NFS forget that the file was absent.
+        # Listing the folder refreshes the NFS cache, which may still say that the file is absent.
         written = self._status_file.read_text().strip() if self._status_file in self.folder.glob("*") else ""
         if not written.isdigit():
             return State("lost", f"Slurm job {self._id()} ended and left no exit status")
@@ -102,12 +102,12 @@ class Slurm(Target):
         with self._log_file.open("rb") as log:
             log.seek(self._read_until)
             data = log.read()
-        data = data if ended else data[: data.rfind(b"\n") + 1]  # a line that is being written may end in mid-character
+        data = data if ended else data[: data.rfind(b"\n") + 1]  # an unfinished line may end in mid-character
         self._read_until += len(data)
         return data.decode(errors="replace")
 
     def stop(self) -> None:
-        # To the script alone: Ray has to outlive the last checkpoint.
+        # Signal only the batch script, since Ray must stay up until the last checkpoint is saved.
         signal = ["--batch", "--signal=TERM"] if self.state().phase == "running" else []
         self.shell.ask(["scancel", *signal, self._id()])
 
@@ -115,7 +115,7 @@ class Slurm(Target):
         return self._id_file.read_text() if self._id_file.exists() else ""
 
     def _queued(self) -> tuple[str, str] | None:
-        # By name, since asking for an id that Slurm has forgotten is an error.
+        # Look the job up by name, since squeue fails on an id that Slurm has forgotten.
         listed = self.shell.ask(["squeue", "--all", "--noheader", f"--name={self.plan.name}", "--format=%i|%T|%r"])
         rows = [line.split("|", 2) for line in listed.splitlines()]
         return next(((stage, reason) for job, stage, reason in rows if job == self._id()), None)

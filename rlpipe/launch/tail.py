@@ -1,4 +1,7 @@
-"""Follows a Ray job's output. Ray offers it whole or as a stream, and a cloud bills for every byte that leaves it."""
+"""Follows a Ray job's output.
+
+Ray offers the log either whole or as a stream. We prefer the stream, since a cloud bills for every byte that it sends.
+"""
 
 import asyncio
 import contextlib
@@ -15,12 +18,12 @@ class Tail:
         self._runner = asyncio.Runner()
         self._task: asyncio.Task[None] | None = None
         self._unread: list[str] = []
-        self._known = 0  # characters
+        self._known = 0  # the number of characters received so far
         self._open_at, self._pause_s = 0.0, _FIRST_PAUSE_S
 
     def read(self, ended: bool) -> str:
-        """What has not been read yet."""
-        if ended:  # the stream lags
+        """The output that has not been read yet."""
+        if ended:  # the stream lags behind, so fetch the whole log
             self.close()
             self._take(self._whole(), 0)
         elif self._task or time.monotonic() >= self._open_at:
@@ -28,12 +31,12 @@ class Tail:
             self._task = self._task or loop.create_task(self._listen(self._stream()))
             if loop.run_until_complete(asyncio.wait([self._task], timeout=_LISTEN_S))[0]:
                 self.close()
-                # Each new stream starts from the first line again.
+                # The stream broke. Wait longer each time before reopening it, since it restarts from the first line.
                 self._open_at, self._pause_s = (
                     time.monotonic() + self._pause_s,
                     min(2 * self._pause_s, _LONGEST_PAUSE_S),
                 )
-                self._take(self._whole(), 0)  # a proxy may let no stream through
+                self._take(self._whole(), 0)  # a proxy may block streams altogether
         text, self._unread = "".join(self._unread), []
         return text
 
@@ -44,7 +47,7 @@ class Tail:
 
     async def _listen(self, chunks: AsyncIterator[str]) -> None:
         start = 0
-        with contextlib.suppress(Exception):  # however it breaks, the job goes on
+        with contextlib.suppress(Exception):  # a broken stream must not end the job
             async for chunk in chunks:
                 self._take(chunk, start)
                 start += len(chunk)

@@ -1,4 +1,4 @@
-"""What every kind of cluster offers the launcher."""
+"""The interface that the launcher uses for every kind of cluster."""
 
 import functools
 import json
@@ -31,7 +31,7 @@ _PASSED = ("WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE")
 
 @dataclass(frozen=True)
 class State:
-    # `lost` is an end that the job did not choose; `unknown` is a cluster that does not answer.
+    # `lost` means that the job ended without exiting by itself. `unknown` means that the cluster does not answer.
     phase: Literal["pending", "running", "finished", "failed", "stopped", "lost", "unknown", "absent"]
     detail: str = ""
     exit_status: int | None = None
@@ -54,7 +54,7 @@ class Target(ABC):
         self.settings: Settings = parse_settings(plan.settings)
         self.env = {name: value for name, value in os.environ.items() if name not in _FOREIGN}
         self.shell = Shell(folder / "launch.log", self.env)
-        self.left_out = ""  # what `render` has to say of the files that stay behind
+        self.left_out = ""  # `render`'s description of the files that are not sent with the job
 
     @property
     def restarts(self) -> int:
@@ -70,19 +70,19 @@ class Target(ABC):
         """Raise ConfigError if a tool, a credential or a setting would stop the launch. This creates nothing."""
 
     def check_files(self) -> None:  # noqa: B027
-        """Have the cluster judge the written files, where it can without acting on them."""
+        """Have the cluster validate the written files, if it can do so without acting on them."""
 
     @abstractmethod
     def exists(self) -> bool:
-        """Whether anything of this name is there to take down."""
+        """Whether a cluster or a job with this launch's name exists, and so could be taken down."""
 
     @abstractmethod
     def up(self) -> list[Step]:
-        """The steps that end with the job submitted."""
+        """The steps that start the cluster and submit the job."""
 
     @abstractmethod
     def down(self) -> list[Step]:
-        """The steps that remove whatever `up` made, however far it came."""
+        """The steps that remove whatever `up` created, even if it stopped part-way."""
 
     @abstractmethod
     def state(self) -> State: ...
@@ -93,17 +93,17 @@ class Target(ABC):
 
     @abstractmethod
     def new_output(self, ended: bool) -> str:
-        """What the job has printed since the last call, at a cost that does not grow with what came before."""
+        """What the job has printed since the last call. The cost must not grow with the length of the log."""
 
     @abstractmethod
     def stop(self) -> None:
         """Tell the job to save and end."""
 
     def await_results(self) -> None:  # noqa: B027
-        """Raise RunError unless `down` can now destroy no result."""
+        """Wait until the results are stored, so that `down` cannot destroy any. Raise RunError if they are not."""
 
     def describe_cluster(self) -> str:
-        """What is there, for a launch that `exists`."""
+        """Describe the cluster's state, given that `exists` is true."""
         return "up"
 
     def close(self) -> None:  # noqa: B027
@@ -125,7 +125,7 @@ class Target(ABC):
             raise ConfigError(f"cannot write the launch folder {self.folder}: {error}.") from error
 
     def write_job(self, folder: Path) -> None:
-        """The arguments travel in a file, since no quoting survives every shell between here and the job."""
+        """Write the job's arguments to a file, since no quoting would survive all the shells on the way to the job."""
         job = {"run_dir": self.plan.run_dir, "arguments": self.plan.arguments, "versions": versions()}
         (folder / JOB_FILE).write_text(json.dumps(job, indent=2) + "\n", encoding="utf-8")
 
@@ -145,7 +145,7 @@ class Target(ABC):
         (self.folder / name).write_text(text, encoding="utf-8")
 
     def describe(self) -> str:
-        """The plan, where wandb will log, and what does not travel."""
+        """Describe the plan, where wandb will log, and which files are not sent."""
         lines = [self.plan.describe()]
         if self.plan.wandb and self.sends_wandb_login:
             lack = "offline unless the cluster has an API key, since this machine has none to send"
@@ -156,14 +156,14 @@ class Target(ABC):
 
     @functools.cached_property
     def wandb_login(self) -> Login | None:
-        """What to send to the head, which may know the server by another address."""
+        """The wandb login to send to the head node. `launch.env` may give another address for the same server."""
         login = find_login() if self.plan.wandb and self.sends_wandb_login else None
         if not (login and login.key):
             return None
         return replace(login, base_url=variables.expand(self.settings.env.get("WANDB_BASE_URL", login.base_url)))
 
     def job_env(self) -> dict[str, str]:
-        """The job's variables that files and commands may show."""
+        """The job's environment variables that are safe to show in files and commands."""
         passed = {name: os.environ[name] for name in _PASSED if name in os.environ and name not in self.private_env}
         return passed | self.public_env | {"PYTHONUNBUFFERED": "1", "RAY_JOB_STOP_WAIT_TIME_S": str(SAVE_S)}
 
@@ -173,7 +173,7 @@ class Target(ABC):
 
     @property
     def private_env(self) -> dict[str, str]:
-        """The job's variables that nothing may show, as references."""
+        """The job's secret environment variables, as `${oc.env:NAME}` references and not as values."""
         given = {name: text for name, text in self.settings.env.items() if variables.has_reference(text)}
         return {name: reference(name) for name in self.plan.variables} | given
 
@@ -181,7 +181,11 @@ class Target(ABC):
         return {name: variables.expand(text) for name, text in self.private_env.items()}
 
     def setup_commands(self) -> tuple[list[str], dict[str, str]]:
-        """A command that refers to a variable travels as a variable itself. Returns those too, as references."""
+        """Return the setup commands, and the environment variables that they need.
+
+        A command that refers to a variable may hold a secret. So it is sent as an environment variable itself, and is
+        replaced by an `eval` of that variable. The returned variables still hold references, not values.
+        """
         commands, private = [], {}
         for index, command in enumerate(getattr(self.settings, "setup", [])):
             if variables.has_reference(command):
@@ -190,7 +194,7 @@ class Target(ABC):
         return commands, private
 
     def check_variables(self) -> None:
-        """Raise ConfigError, with its name, if one that the launch will send is not set."""
+        """Raise ConfigError if an environment variable that the launch will send is not set."""
         for text in (*self.private_env.values(), *self.setup_commands()[1].values(), *self.settings.pip):
             variables.expand(text)
 
@@ -201,5 +205,6 @@ def read_template(path: str) -> str:
 
 def versions() -> dict[str, str]:
     installed = {name: metadata.version(name).partition("+")[0] for name in ("rlpipe", "ray", "torch")}
-    # No patch version: uv and Docker lack some, and Ray compares it only between nodes.
+    # Leave out the patch version. uv and Docker lack some of them, and Ray only needs the nodes to agree with each
+    # other.
     return installed | {"python": f"{sys.version_info.major}.{sys.version_info.minor}"}

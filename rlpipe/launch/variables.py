@@ -6,9 +6,10 @@ from typing import Any
 
 from rlpipe.spec.variables import REFERENCE, references_in, resolved, values_of
 
-# The settings that are free text. The others name the cluster's parts, which `down` must find without any variable.
+# The free-text settings, which keep their references. The other settings identify parts of the cluster, so they are
+# resolved at once: `down` must find those parts even if the variables are no longer set.
 KEPT_SETTINGS = ("env", "setup", "pip")
-# These describe a machine, so the job reads its own.
+# These variables describe a machine, so they are not sent, and the job reads its own.
 _OF_A_MACHINE = re.compile(
     r"HOME|USER|LOGNAME|HOSTNAME|SHELL|PWD|TMPDIR|(LD_LIBRARY_|PYTHON)?PATH|VIRTUAL_ENV|CONDA_PREFIX"
     r"|CUDA_VISIBLE_DEVICES|RAY_(ADDRESS|AUTH_\w+)|(SLURM|XDG)_\w+"
@@ -16,7 +17,10 @@ _OF_A_MACHINE = re.compile(
 
 
 def needed_by_the_job(config: Mapping[str, Any]) -> set[str]:
-    """One that is unset here has a default in the config, or the config would not have been composed."""
+    """The names of the environment variables to send with the job.
+
+    A variable that is unset here is left out. It has a default in the config, or composing would have failed.
+    """
     texts = [text for path, text in references_in(config).items() if path[0] not in ("launch", "run_dir")]
     return {name for name in values_of(texts) if not _OF_A_MACHINE.fullmatch(name)}
 

@@ -1,7 +1,8 @@
-"""What a cloud's head runs beside the job, so that the cluster ends without the machine that launched it.
+"""The warden runs on a cloud's head node beside the job, and shuts the cluster down even if the launcher is gone.
 
 `python -m rlpipe.launch.warden watch ORDERS ADDRESS` returns once the job has ended and its results are in the bucket.
-`python -m rlpipe.launch.warden end ORDERS` then ends the machines. Ray is stopped in between, or it would replace them.
+`python -m rlpipe.launch.warden end ORDERS` then terminates the machines. Ray is stopped in between, since its
+autoscaler would otherwise replace them. ORDERS is the folder that holds the plan.
 """
 
 import contextlib
@@ -28,8 +29,8 @@ from rlpipe.store.remote import staging
 
 _POLL_S, _POST_S = 3.0, 30.0
 _SUBMIT_S = 1800  # how long the launcher may take to submit the job
-_SILENCE_S = 600  # how long Ray may not answer
-_GRACE_S = 60  # a launcher that follows the job reads the last output meanwhile, and takes the cluster down itself
+_SILENCE_S = 600  # how long Ray may be silent before the job counts as lost
+_GRACE_S = 60  # time for a launcher that follows the job to read the last output and take the cluster down itself
 
 
 class Warden:
@@ -42,7 +43,7 @@ class Warden:
     def watch(self) -> None:
         ending = self._follow()
         say(f"the job has ended as {ending}")
-        while True:  # for as long as it takes, since this disk may hold the only copy
+        while True:  # never give up, since this disk may hold the only copy
             try:
                 with ThreadPoolExecutor(1) as thread:
                     storing = thread.submit(self._store)
@@ -92,7 +93,7 @@ class Warden:
 
 
 def _is_held(folder: Path) -> bool:
-    """Whether the job's process lives, whatever has become of Ray's Jobs API."""
+    """Whether the job's process still holds its run folder's lock. This works even if Ray's Jobs API is down."""
     try:
         with (folder / LOCK).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -105,7 +106,8 @@ def main(verb: str, orders: str, address: str | None = None) -> None:
     folder = Path(orders).absolute()
     plan = Plan.load(folder)
     if verb == "end":
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the last request follows the one that ends this machine
+        # Survive this machine's shutdown, since one more request follows the one that terminates it.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         cloud = open_target(plan, folder)
         assert isinstance(cloud, RayCloud)
         cloud.end_from_within()

@@ -276,8 +276,8 @@ def test_the_sbatch_script_quotes_its_paths(monkeypatch):
         ([*AWS, "cluster.num_env_runners=auto"], "Give a number"),
         ([*AWS, "init_from=outputs/run"], "which the cluster cannot read"),
         ([*AWS, "init_from=gs://bucket/run"], "no credentials for init_from"),
-        ([*AWS, "+launch.env.WANDB_API_KEY=k"], "takes no secret"),
-        ([*AWS, "+launch.env.RLPIPE_REDIS_PASSWORD=k"], "takes no secret"),
+        ([*AWS, "+launch.env.WANDB_API_KEY=k"], "must not hold a secret"),
+        ([*AWS, "+launch.env.RLPIPE_REDIS_PASSWORD=k"], "must not hold a secret"),
         (["cluster=slurm", "+launch.pip=[six]"], "installs nothing"),
         ([*AWS, "launch.name=My_Run"], "launch.name"),
         (["-m", *AWS, "launch.region=us-east-1,us-west-2"], "share one cluster"),
@@ -311,7 +311,7 @@ def test_no_file_of_the_users_is_replaced_and_placeholders_are_never_started():
         dry_run("cluster=aws")
     Path("out/code").rmdir()
     dry_run("cluster=aws")
-    with pytest.raises(ConfigError, match="made up launch.bucket"):
+    with pytest.raises(ConfigError, match="wrote a placeholder for launch.bucket"):
         main(["up", "out", "--yes"])
 
 

@@ -45,9 +45,11 @@ def _launch(argv: list[str]) -> None:
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="with cluster=aws, gcp, kubernetes or slurm")
     parser.add_argument("-m", "--multirun", action="store_true", help="run a sweep")
-    parser.add_argument("--config-dir", metavar="DIR", help="your own configs; they travel with the job")
+    parser.add_argument("--config-dir", metavar="DIR", help="a folder of your own configs, to send with the job")
     parser.add_argument("--dry-run", action="store_true", help="write the files and print the commands; start nothing")
-    parser.add_argument("--out", type=Path, metavar="FOLDER", help="for the files (default outputs/launch/NAME)")
+    parser.add_argument(
+        "--out", type=Path, metavar="FOLDER", help="where to write the launch's files (default outputs/launch/NAME)"
+    )
     parser.add_argument("--address", metavar="URL", help="with cluster=existing: Ray's Jobs API, http://HOST:8265")
     _add_start_options(parser)
     args = parser.parse_intermixed_args(argv)
@@ -79,11 +81,17 @@ def _manage(verb: str, argv: list[str]) -> None:
     parser = Parser(prog=f"rlpipe launch {verb}", description=_VERBS[verb].capitalize() + ".")
     parser.add_argument("folder", type=Path, help="the launch's folder, such as outputs/launch/NAME")
     if verb == "logs":
-        parser.add_argument("-f", "--follow", action="store_true", help="until the job ends; Ctrl-C leaves it running")
+        parser.add_argument(
+            "-f", "--follow", action="store_true", help="keep printing until the job ends; Ctrl-C leaves it running"
+        )
     elif verb == "fetch":
         parser.add_argument("--out", type=Path, metavar="DIR", help="default FOLDER/results")
     elif verb == "down":
-        parser.add_argument("--force", action="store_true", help="at once; what is not yet in the bucket is lost")
+        parser.add_argument(
+            "--force",
+            action="store_true",
+            help="do not wait for the job to save; results that are not yet in the bucket are lost",
+        )
     elif verb == "up":
         parser.add_argument("--ssh-cidr", metavar="RANGE", help="a new launch.ssh_cidr, if your address has changed")
         _add_start_options(parser)
@@ -94,7 +102,7 @@ def _manage(verb: str, argv: list[str]) -> None:
     target = lifecycle.open_target(plan, args.folder)
     if verb == "up":
         if unset := target.plan.placeholders:
-            raise ConfigError(f"this dry run made up launch.{unset[0]}.\nSet it, and launch again.")
+            raise ConfigError(f"this dry run wrote a placeholder for launch.{unset[0]}.\nSet it, and launch again.")
         target.check_variables()
         target.check()
         if not lifecycle.was_started(target.folder):
@@ -102,7 +110,7 @@ def _manage(verb: str, argv: list[str]) -> None:
         with contextlib.closing(target):
             if (state := target.state()).live or state.phase == "unknown":
                 raise ConfigError(f"the job is {state}.\nEnd it first: {lifecycle.command(target, 'down')}")
-        target.plan.save(target.folder)  # with what `check` has settled, such as kubectl's context
+        target.plan.save(target.folder)  # saves what `check` filled in, such as kubectl's context
         _start(target, args)
         return
     if not lifecycle.was_started(target.folder):
@@ -135,7 +143,9 @@ def _start(target: Target, args: argparse.Namespace) -> None:
             answer = input("start it? [y/N] ")
         except EOFError:
             say("")
-            raise ConfigError("nothing was started, since nobody answered.\nAdd --yes to start unasked.") from None
+            raise ConfigError(
+                "nothing was started, since nobody answered.\nAdd --yes to start without the question."
+            ) from None
         if answer.strip().lower() not in ("y", "yes"):
             raise RunError("nothing was started.")
     with contextlib.closing(target), _signals(target):
@@ -144,7 +154,10 @@ def _start(target: Target, args: argparse.Namespace) -> None:
 
 @contextlib.contextmanager
 def _signals(target: Target) -> Iterator[None]:
-    """No signal may end the command with machines still running."""
+    """Handle signals so that none ends the command while machines are still running.
+
+    SIGINT and SIGTERM raise Interrupted, so that the cluster is taken down. SIGHUP redirects the output to the log.
+    """
 
     deaf_until = 0.0
 
