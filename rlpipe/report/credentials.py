@@ -1,4 +1,4 @@
-"""Takes the credentials that are written out in runs' configs out of all that a report shows of them."""
+"""Hides the credentials that are written out in runs' configs, wherever a report would show them."""
 
 import re
 from collections.abc import Mapping
@@ -6,8 +6,8 @@ from typing import Any
 
 from rlpipe.spec.secrets import PLACEHOLDER, names_credential, redacted
 
-_SHORTEST_SEARCHED = 6  # a shorter text may occur in a name or a message by chance
-_NAMED_VALUE = re.compile(r"(?P<key>[\w.+-]+)=(?P<value>[^,/]+)")  # in the name of a sweep's trial
+_SHORTEST_SEARCHED = 6  # a shorter credential is not searched for, since it may occur in other text by chance
+_NAMED_VALUE = re.compile(r"(?P<key>[\w.+-]+)=(?P<value>[^,/]+)")  # a key=value pair in a trial's name
 
 
 def numbered_placeholder(index: int) -> str:
@@ -15,7 +15,7 @@ def numbered_placeholder(index: int) -> str:
 
 
 class Credentials:
-    """Each different credential gets a number, so that runs which differ in one stay apart."""
+    """Replaces credentials by numbered placeholders, so that runs that differ only in a credential stay distinct."""
 
     def __init__(self) -> None:
         self._shown: dict[str, str] = {}
@@ -24,12 +24,12 @@ class Credentials:
         return dict(self._numbered(config, redacted(config)))
 
     def hide_in_setting(self, key: str, value: Any) -> Any:
-        """The value of a dotted key, any part of which may name a credential."""
+        """Hide the value of a dotted key if any part of the key names a credential."""
         name = next(filter(names_credential, key.split(".")), key)
         return self.hide_in_config({name: value})[name]
 
     def hide_in_text(self, text: str) -> str:
-        """A run's name or its reason for failing. It finds the credentials of the configs seen so far."""
+        """Hide the credentials of the configs seen so far in free text, such as a run's name or why it failed."""
         for written in sorted(self._shown, key=len, reverse=True):
             if len(written) >= _SHORTEST_SEARCHED:
                 for form in (written, re.sub(r"[^\w.=+-]+", "_", written.strip("[]"))):  # as is, and in a folder's name
@@ -47,6 +47,9 @@ class Credentials:
 
 
 def _hide_value(match: re.Match[str]) -> str:
-    """Earlier releases named a trial's folder after its credential, and cut a long name short."""
+    """Hide a key=value pair's value if its key names a credential.
+
+    Earlier releases put credentials into trials' folder names, and may have truncated them, so a search can miss them.
+    """
     is_safe = PLACEHOLDER[1:-1] in match["value"] or match["value"].lstrip("_").startswith("oc.env_")
     return match[0] if is_safe or not names_credential(match["key"]) else f"{match['key']}={PLACEHOLDER}"

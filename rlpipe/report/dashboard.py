@@ -78,7 +78,7 @@ def make_workspace(entity: str, project: str) -> workspaces.Workspace:
 
 
 def _each_policy(title: str, key: str, x: str = m.SAMPLED) -> panels.LinePlot:
-    """A line for each of a run's several policies, whose names a workspace cannot know in advance."""
+    """A panel with a line for each policy. It matches by regex, since the policies' names are not known in advance."""
     panel = _line(title, x=x)
     panel.metric_regex = f"^{prefix_of('[^/]+')}{key}$"
     return panel

@@ -1,4 +1,4 @@
-"""The report's figures, as SVG whose labels are text."""
+"""The report's figures, as SVG. Their labels stay text, and are not converted to paths."""
 
 import contextlib
 import io
@@ -26,13 +26,13 @@ _WIDTH = 10  # inches
 _PANELS_IN_A_ROW, _MOST_NAMED_VALUES = 3, 4
 _STYLE: Any = {
     "svg.fonttype": "none",
-    "svg.hashsalt": "rlpipe",  # the same runs give the same bytes
-    "text.parse_math": False,  # or a $ in a name would start a formula
+    "svg.hashsalt": "rlpipe",  # so that the same runs give the same bytes
+    "text.parse_math": False,  # otherwise a $ in a name would start a formula
     "font.size": 9.5,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,
-    "axes.formatter.useoffset": False,  # or returns of 10,000.1 and 10,000.3 are marked 0.1 and 0.3
+    "axes.formatter.useoffset": False,  # otherwise returns of 10,000.1 and 10,000.3 are labelled 0.1 and 0.3
     "grid.color": "#e6e6e6",
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
@@ -41,7 +41,7 @@ _STYLE: Any = {
 
 @contextlib.contextmanager
 def _styled() -> Iterator[None]:
-    # The browser draws the text, so glyphs that matplotlib's font lacks are no loss.
+    # The browser draws the text, so we ignore the warnings about glyphs that matplotlib's font lacks.
     with matplotlib.rc_context(), warnings.catch_warnings(action="ignore", category=UserWarning):
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
@@ -80,7 +80,7 @@ def curves(
 
 
 def _draw_band(axes: Any, band: Band, colour: str) -> None:
-    whole = max(1, int((band.runs == band.num_curves).sum()))  # the points up to the first run's end
+    whole = max(1, int((band.runs == band.num_curves).sum()))  # the number of points before any run has ended
     axes.fill_between(band.x, band.low, band.high, color=colour, alpha=0.15, linewidth=0)
     axes.plot(band.x[:whole], band.mean[:whole], color=colour, marker="o" if whole == 1 else "")
     axes.plot(band.x[whole - 1 :], band.mean[whole - 1 :], "--", color=colour)
@@ -137,7 +137,7 @@ def scores_by_key(ranking: Ranking, keys: Sequence[str], colours: Mapping[str, s
 
 
 def _scale_x(axes: Any, values: Sequence[Any]) -> Callable[[Any], float]:
-    """Suit the x axis to a key's values, and return what places a value on it."""
+    """Set up the x axis for a key's values, and return a function that maps a value to its position."""
     if all(type(value) in (int, float) and math.isfinite(value) for value in values):
         if values and 0 < 9.99 * min(values) < max(values):
             axes.set_xscale("log")
@@ -156,8 +156,8 @@ def _scale_x(axes: Any, values: Sequence[Any]) -> Callable[[Any], float]:
 
 
 @_styled()
-def histories(key: str, members: Mapping[str, np.ndarray]) -> str:  # [N, 2] each: env steps, and the value from there
-    """A line for each member of a population, with a dot where it took another's weights."""
+def histories(key: str, members: Mapping[str, np.ndarray]) -> str:  # [N, 2] each: env step, and the new value
+    """Each population member's value of `key` over time, with a dot where it copied another member's weights."""
     figure = Figure((_WIDTH, 3.1 + 0.1 * min(len(members), len(COLOURS))))
     axes = figure.subplots()
     for index, (name, points) in enumerate(members.items()):

@@ -1,4 +1,4 @@
-"""Puts a report together: one page that needs nothing else, and its figures and tables as files."""
+"""Builds a report: one self-contained HTML page, and its figures and tables as separate files."""
 
 import base64
 import math
@@ -32,8 +32,8 @@ from rlpipe.spec.secrets import names_credential
 from rlpipe.spec.variables import references_in
 
 _MOST_TIME_BARS, _MOST_KEYS = 30, 24
-_LARGEST_CARRIED = 5_000_000  # characters, of a file that the page offers for download
-# The end of each file's name.
+_LARGEST_CARRIED = 5_000_000  # the most characters in a file that the page embeds for download
+# The suffix of each curve's file name.
 _CURVES = {EVALUATION: "evaluation", SUCCESS: "success", WINS: "wins", ELO: "elo", TRAINING: "training"}
 
 
@@ -46,9 +46,9 @@ class Report:
 @dataclass
 class _Section:
     ranking: Ranking
-    colours: dict[str, str]  # of the settings that its figures draw
+    colours: dict[str, str]  # the colour of each setting that the section's figures draw
     notes: list[str] = field(default_factory=list)
-    scores: str | None = None  # names of files
+    scores: str | None = None  # this and `curves` are keys of `Report.files`
     curves: list[str] = field(default_factory=list)
 
 
@@ -110,12 +110,12 @@ def make_report(runs: Sequence[Run], problems: Sequence[str] = ()) -> Report:
 
 
 def files_named_in(html: str) -> set[str]:
-    """Those that belong to a page which `make_report` made."""
+    """The names of the files that belong to a page that `make_report` wrote."""
     return set(re.findall(r'(?:<a class="file" download|<span class="dim" data-file)="([\w-]+\.(?:csv|svg))"', html))
 
 
 def _curves_in(task: Task) -> dict[str, str]:
-    """The end of the file's name for each curve that the task may have, those of each of several policies too."""
+    """Map each curve that the task may have, including those of individual policies, to its file name's suffix."""
     policies = sorted({policy for runs in task.values() for run in runs for policy in run.progress.policies})
     return _CURVES | {
         curve_of(policy, metric): f"policy-{number}-{_CURVES[metric]}"
@@ -125,7 +125,7 @@ def _curves_in(task: Task) -> dict[str, str]:
 
 
 def _curves(name: str, task: Task, metric: str, colours: Mapping[str, str], points: list[str]) -> str | None:
-    """The figure, if there is anything to draw. Its lines of curves.csv are added to `points`."""
+    """The figure, or None if there is nothing to draw. It also appends the curves' rows of curves.csv to `points`."""
 
     def curves_of(runs: list[Run], axis: str, failed: bool) -> list[Any]:
         if metric == SUCCESS and not tells_success(runs):
@@ -162,7 +162,7 @@ def _histories(task: Task) -> Iterator[str]:
 
 
 def _colours(ranked: list[str], all_settings: list[str]) -> dict[str, str]:
-    """A setting keeps its colour through the page, if there are enough. Otherwise the best get one."""
+    """Give each setting one colour for the whole page. If there are too few colours, only the best settings get one."""
     if len(all_settings) <= len(figures.COLOURS):
         return {setting: figures.COLOURS[all_settings.index(setting)] for setting in ranked}
     return dict(zip(ranked, figures.COLOURS, strict=False))
@@ -171,7 +171,10 @@ def _colours(ranked: list[str], all_settings: list[str]) -> dict[str, str]:
 def _notes(ranking: Ranking, task: Task | None, num_here: int, num_settings: int) -> list[str]:
     notes = []
     if task is None and num_here < num_settings:
-        notes.append(f"{num_here} of the {num_settings} settings have a score on each of these tasks, and take part.")
+        notes.append(
+            f"{num_here} of the {num_settings} settings have a score on every one of these tasks. Only those are "
+            "ranked."
+        )
     if num_here > len(figures.COLOURS):
         notes.append(
             f"The figures of intervals and curves show the best {len(figures.COLOURS)} of {num_here} settings."
@@ -253,7 +256,7 @@ def _warnings(tasks: Mapping[str, Task]) -> list[str]:
 
 
 def number(value: Any) -> str:
-    """Three significant digits, or all of the whole part."""
+    """Format a number to three significant digits, or as a whole number if it is 100 or more."""
     if not isinstance(value, int | float):
         return "" if value is None else str(value)
     return f"{value:,.0f}" if abs(value) >= 100 and math.isfinite(value) else f"{value:.3g}"

@@ -1,4 +1,4 @@
-"""The settings that a population's member has had."""
+"""Reads how the settings of a population's member changed during training."""
 
 import json
 from pathlib import Path
@@ -8,11 +8,14 @@ from omegaconf import OmegaConf
 
 from rlpipe.store.lineage import Rounds, Takeover
 
-History = dict[str, list[tuple[int, float]]]  # key -> the env steps from which each value held
+History = dict[str, list[tuple[int, float]]]  # key -> (env step, the value from that step on)
 
 
 def read_member(folder: Path) -> tuple[dict[str, Any], History]:
-    """Its first settings, which tell it from the others as its last may not, and its history. Empty for other runs."""
+    """Return the member's first settings and its history. Both are empty if the run is not in a population.
+
+    The report names a member by its first settings, because two members may end with the same ones.
+    """
     try:
         sweep = json.loads((folder.parent / "sweep.json").read_bytes())
         (member,) = (trial for trial in sweep["trials"] if trial["name"] == folder.name)

@@ -1,4 +1,4 @@
-"""What a report needs of a run's metrics and evaluations, from one pass over each that holds no rows."""
+"""Reads what a report needs from a run's metrics and evaluations. It reads each file once, and keeps no rows."""
 
 import functools
 import math
@@ -26,11 +26,11 @@ _READ = {
 
 @dataclass(frozen=True)
 class Progress:
-    last: Values  # of the newest row
-    shares: Values  # of training time, by metric
-    evaluation: Values  # the last one of its present task, if any: env_steps, mean and perhaps success_rate
+    last: Values  # the newest row of metrics
+    shares: Values  # for each metric that is a share of training time, its mean over the run
+    evaluation: Values  # the last evaluation on the run's current task: env_steps, mean and perhaps success_rate
     best: float | None
-    tells_success: bool
+    tells_success: bool  # whether the environment ever reported success or failure
     curves: dict[tuple[str, str], np.ndarray]  # metric and axis -> [N, 2], thinned
     policies: tuple[str, ...] = ()  # if the run has several; each has the curves that `curve_of` names
 
@@ -70,7 +70,7 @@ def read_progress(folder: Path, evaluation_metric: str = "return") -> Progress:
             disowned_until = math.inf
         tells_success |= "success_rate" in row
         returns.add(steps, time_s, row["mean"])
-        successes.add(steps, time_s, row.get("success_rate", 0))  # an environment may speak only when it succeeds
+        successes.add(steps, time_s, row.get("success_rate", 0))  # an environment may report only its successes
         if "elo" in row:
             wins.add(steps, time_s, row["win_rate"])
             ratings.add(steps, time_s, row["elo"])
@@ -84,7 +84,7 @@ def read_progress(folder: Path, evaluation_metric: str = "return") -> Progress:
 
 
 class _Curve:
-    """Takes its points newest first, at 24 bytes each."""
+    """Collects a curve's points, newest first, at 24 bytes each."""
 
     def __init__(self) -> None:
         self._numbers = array("d")
@@ -96,7 +96,7 @@ class _Curve:
         self._numbers.extend((env_steps, time_s, value))
 
     def redate(self, time_s: float) -> None:
-        """Moves the point that was added last."""
+        """Change the time of the point that was added last."""
         self._numbers[-2] = time_s
 
     def by_axis(self) -> Iterable[tuple[str, np.ndarray]]:
@@ -115,9 +115,10 @@ class _Metrics:
         self.by_policy: dict[tuple[str, str], _Curve] = defaultdict(_Curve)  # by policy, and EVALUATION or TRAINING
         self.scoring: Values = {}
         self.best: float | None = None
-        # A resume on another task ranks policies anew. The evaluations up to this step then no longer score the run.
+        # A resume on another task restarts the ranking of policies. Evaluations up to this step no longer score the
+        # run.
         self.disowned_until = -math.inf
-        self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])  # share times seconds, and seconds
+        self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])  # [share x seconds, seconds]
         self._evaluated_at: float | None = None
         later: Values = {}
         wanted = functools.cache(lambda name: name in names or is_share(name) or _is_a_policys_return(name))
@@ -136,7 +137,7 @@ class _Metrics:
         return {name: total / seconds for name, (total, seconds) in self._sums.items()}
 
     def _add_shares(self, row: Values, since_s: float) -> None:
-        """Each row counts for the training time since the row before."""
+        """Weight the row's shares by the training time since the previous row."""
         if (seconds := row.get(metrics.TIME, 0) - since_s) > 0:
             for name in filter(is_share, row):
                 sums = self._sums[name]
@@ -155,7 +156,7 @@ class _Metrics:
 
     def _add_evaluation(self, row: Values, later: Values) -> None:
         steps, time_s = row.get(metrics.EVAL_STEPS, row[metrics.SAMPLED]), row.get(metrics.TIME, 0)
-        if metrics.EVAL_BEST in row and metrics.EVAL_BEST not in later:  # a resume has given up that best policy
+        if metrics.EVAL_BEST in row and metrics.EVAL_BEST not in later:  # a resume discarded that best policy
             self.disowned_until = max(self.disowned_until, steps)
         if steps == self._evaluated_at:  # the rows repeat each evaluation until the next
             self.returns.redate(time_s)

@@ -1,4 +1,4 @@
-"""Finds the runs below some folders, and reads each as far as it has got."""
+"""Finds the runs below some folders and reads them, whether or not they have finished."""
 
 import itertools
 import json
@@ -25,7 +25,7 @@ from rlpipe.store.migration import fill_in
 
 _FILES = ("config.yaml", "summary.json", "sweep.json", "metrics.jsonl", "evaluations.jsonl")
 _LARGE_BYTES = 2**23
-# How the agent meets the environment. They are settings to compare, and leave the task as it is.
+# These keys change how the agent interacts with the environment, but not the task. So they are compared as settings.
 _NOT_OF_THE_TASK = (
     "env.action_mask",
     "env.factored_actions",
@@ -46,26 +46,29 @@ class Run:
     seed: Any
     settings: dict[str, Any]
     task: dict[str, Any]  # the environment that it is evaluated on, and what is measured there
-    status: str  # summary.json's, or "unfinished": live or killed
+    status: str  # the status in summary.json, or "unfinished" if the run is live or was killed
     reason: str
     progress: Progress
-    history: History = field(default_factory=dict)  # of a population's member
+    history: History = field(default_factory=dict)  # empty unless the run is a member of a population
     # The best policy's score on fresh episodes, from summary.json. It is None if that file has no score.
     fresh: Score | None = None
 
     @property
     def metric(self) -> str:
-        """What its score is of."""
+        """The name of the quantity that the run's score measures."""
         return str(self.task["evaluation.metric"])
 
     @property
     def sign(self) -> int:
-        """Times its score, higher is better."""
+        """The factor to multiply the score by, so that a higher value is always better."""
         return -1 if self.task["evaluation.mode"] == "min" else 1
 
     @property
     def score(self) -> float | None:
-        """Its best policy's on fresh episodes, or else its last evaluation. The best of many is a lucky one."""
+        """The best policy's score on fresh episodes or, without one, the last evaluation.
+
+        We never use the best evaluation, because the maximum of many noisy values is biased upwards.
+        """
         if self.fresh:
             return self.fresh.mean
         return self.progress.evaluation.get("mean") if self.metric == "return" else self.last(column_of(self.metric))
@@ -80,7 +83,7 @@ class Run:
 
     @property
     def held_out(self) -> dict[str, Any]:
-        """What sets the environment of its evaluations apart from that of its training."""
+        """The settings in which the evaluation environment differs from the training environment."""
         return {key: value for key, value in self.task.items() if self.settings.get(key) != value}
 
     @property
@@ -98,7 +101,7 @@ class Run:
 
 
 def load_runs(places: Sequence[str | Path]) -> tuple[list[Run], list[str]]:
-    """The runs below folders or URLs, each once, and a line for each one that cannot be read."""
+    """Return the runs below the folders or URLs, without duplicates, and a message for each run that cannot be read."""
     found: dict[str, tuple[Path, dict[str, Any] | None]] = {}  # by path or URL
     for place in places:
         url = str(place).rstrip("/") if is_url(place) else None
@@ -127,19 +130,19 @@ def load_runs(places: Sequence[str | Path]) -> tuple[list[Run], list[str]]:
 
 
 def _download(url: str) -> Path:
-    """Only what a report reads, without checkpoints and videos."""
+    """Download only the files that a report reads, and no checkpoints or videos."""
     with remote.reaching(url):
         listed = Store(url).sizes()
     sizes = {name: size for name, size in listed.items() if Path(name).name in _FILES and remote.is_mirrored(name)}
     small = [name for name, size in sizes.items() if size < _LARGE_BYTES]
-    folder = remote.local_copy(url, "config.yaml", *small)  # with no name, it would copy everything
+    folder = remote.local_copy(url, "config.yaml", *small)  # without any names, it would copy everything
     for name in sizes.keys() - small:  # one by one, since each takes a large buffer
         remote.download(f"{url}/{name}".rpartition("/")[0], (folder / name).parent, Path(name).name)
     return folder
 
 
 def _short_names(places: list[str]) -> list[str]:
-    """Without the folder or the bucket that all of them are in."""
+    """The paths without the leading folder or bucket that they all share."""
     parts = [place.split("/") for place in places]
     levels = zip(*(each[:-1] for each in parts), strict=False)
     shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
@@ -178,7 +181,7 @@ def _load(folder: Path, name: str, config: dict[str, Any], credentials: Credenti
     config = credentials.hide_in_config(config)
     try:
         fill_in(config)
-        # A run from before a key existed is on the same task as one that has its default.
+        # Fill in the defaults, so that a run saved before a key existed has the same task as one that uses its default.
         env = _defaults(EnvConfig) | config["env"]
         evaluation = _defaults(EvaluationConfig) | config.get("evaluation", {})
         settings = settings_of(config | {"env": env, "evaluation": evaluation}) | _moved_limits(folder.parent)
@@ -211,7 +214,11 @@ def _task(env: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _moved_limits(sweep_dir: Path) -> dict[str, float | None]:
-    """A sweep's resume skips the trials that ended for another reason. Their old limits must not set them apart."""
+    """The `stop` limits that a resume of the sweep has changed.
+
+    A resume skips the trials that had already ended for another reason, so those keep the old limits. Without this
+    correction they would look like a different setting.
+    """
     try:
         overrides = json.loads((sweep_dir / "sweep.json").read_bytes())["resume_overrides"]
         pairs = [override.split("=") for override in overrides if override.startswith("stop.")]

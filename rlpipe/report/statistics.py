@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-Scores = Sequence[Sequence[float]]  # for each task, one score a run
+Scores = Sequence[Sequence[float]]  # for each task, one score for each run
 Interval = tuple[float, float]  # 95%
 
 _RESAMPLES = 10_000
 _POINTS = 200
-_KEPT_PLACES = 5 * (_POINTS - 1) + 1  # these include the band's places for a single run
+_KEPT_PLACES = 5 * (_POINTS - 1) + 1  # a multiple of the band's grid, so thinning does not change one run's band
 
 
 @dataclass(frozen=True)
 class Estimate:
     value: float
-    interval: Interval | None  # None if nothing shows a spread, as with one run's last evaluation
+    interval: Interval | None  # None if the spread is unknown, as with a single run's last evaluation
 
     def overlaps(self, other: "Estimate") -> bool:
         """An estimate without an interval counts as its value."""
@@ -25,7 +25,7 @@ class Estimate:
         return low <= other_high and other_low <= high
 
     def widened(self, runs: Sequence["Estimate"]) -> "Estimate":
-        """No narrower than the noise of the runs' own episodes, since a few seeds may agree by chance."""
+        """Widen the interval to cover the noise of the runs' own episodes, since a few seeds may agree by chance."""
         if not (
             margins := [(run.value - run.interval[0], run.interval[1] - run.value) for run in runs if run.interval]
         ):
@@ -41,15 +41,15 @@ class Band:
     mean: np.ndarray
     low: np.ndarray
     high: np.ndarray
-    runs: np.ndarray  # how many have got as far as x; the others count with their last value
+    runs: np.ndarray  # how many runs reached each x; the others count with their last value
     num_curves: int
 
 
 def mean_of(runs: Sequence[Estimate]) -> Estimate:
-    """The mean over seeds, with Student's interval. A single run keeps its own."""
+    """The mean over seeds, with a Student's t interval. A single run keeps its own interval."""
     if len(runs) == 1:
         return runs[0]
-    from scipy.special import stdtrit  # late, since it takes a while to load
+    from scipy.special import stdtrit  # imported late, since it takes a while to load
 
     values = np.array([run.value for run in runs])
     mean, margin = (
@@ -60,7 +60,7 @@ def mean_of(runs: Sequence[Estimate]) -> Estimate:
 
 
 def iqm(scores: np.ndarray) -> np.ndarray:  # [..., N] -> [...]
-    """The mean without the lowest and the highest N // 4."""
+    """The interquartile mean: the mean without the lowest N // 4 and the highest N // 4 scores."""
     count = scores.shape[-1]
     return np.sort(scores)[..., count // 4 : count - count // 4].mean(-1)
 
@@ -76,7 +76,7 @@ def difference(first: Scores, second: Scores) -> Estimate:
 
 
 def _resampled(scores: Scores, seed: int) -> np.ndarray:  # [_RESAMPLES]
-    """Runs are drawn within each task, so every resample holds the same mix of tasks."""
+    """The IQM of each bootstrap resample. Runs are drawn within each task, so the mix of tasks stays the same."""
     rng = np.random.default_rng(seed)
     # A hundredth at a time, since all resamples of a thousand runs would take some hundred megabytes.
     picks = [
@@ -94,7 +94,7 @@ def _interval(resampled: np.ndarray, scores: Scores) -> Interval | None:
 
 
 def thinned(curve: np.ndarray) -> np.ndarray:  # [N, 2] -> [at most 2,000, 2]
-    """The points on both sides of evenly spaced places, so that its ends and its values there stay as they are."""
+    """Keep only the points on either side of evenly spaced x values, so the curve is unchanged at those values."""
     if len(curve) <= 2 * _KEPT_PLACES:
         return curve
     after = np.searchsorted(curve[:, 0], np.linspace(curve[0, 0], curve[-1, 0], _KEPT_PLACES))
@@ -102,7 +102,7 @@ def thinned(curve: np.ndarray) -> np.ndarray:  # [N, 2] -> [at most 2,000, 2]
 
 
 def band(curves: Sequence[np.ndarray]) -> Band:  # each [N, 2]: x, ascending, and y
-    """The mean and range of curves that were measured at different x, from where all of them have begun."""
+    """The mean and range of curves with different x values. It starts where all of the curves have begun."""
     ends = np.array([curve[-1, 0] for curve in curves])
     x = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
     x = x[x >= max(curve[0, 0] for curve in curves)]

@@ -12,7 +12,7 @@ from rlpipe.sources.atari_scores import human_normalised
 
 Task = dict[str, list[Run]]  # one environment's runs, by the name of their setting
 
-FEW_RUNS = 5  # below it, a bootstrap interval is much too narrow
+FEW_RUNS = 5  # with fewer runs than this, a bootstrap interval is much too narrow
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Standing:
     setting: str
     runs: list[Run]
     scores: list[float]
-    fewest_runs: int  # of it and the leader
+    fewest_runs: int  # the smaller of its own and the leader's number of runs
     iqm: Estimate
     behind: Estimate | None  # how far the leader's IQM is ahead of this one; None for the leader
     overlaps_leader: bool
@@ -58,14 +58,16 @@ class Ranking:
 
 
 def sort_into_tasks(runs: Sequence[Run]) -> dict[str, Task]:
-    """A name has every key in which its runs differ from their peers, since any of those may explain a score.
+    """Group the runs by task and then by setting, and give each a name.
 
-    Only differences within a task name a setting. So one algorithm stays one setting across tasks, whose tuned
-    defaults differ.
+    A name lists every key in which its runs differ from comparable runs, since any of those keys may explain a score.
+
+    Only differences within a task count towards a setting's name. So one algorithm stays one setting across tasks, even
+    if its tuned defaults differ between them.
     """
     scored_on = [run.task for run in runs]
     task_names = _names(scored_on, ["env"], _keys(scored_on))
-    # evaluation.env has had its say in the task.
+    # The keys under evaluation.env are already part of the task.
     candidates = [key for key in _keys(run.settings for run in runs) if not key.startswith("evaluation.env.")]
     with_task = [run.settings | {"task": name} for run, name in zip(runs, task_names, strict=True)]
     tasks: dict[str, Task] = {}
@@ -75,14 +77,14 @@ def sort_into_tasks(runs: Sequence[Run]) -> dict[str, Task]:
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:
-    """The keys with more than one value. That one algorithm lacks a key of another's is no difference in it."""
+    """The keys that have more than one value. A key does not count merely because another algorithm lacks it."""
     keys = _keys(run.settings for run in runs)
     values = {key: {show(run.settings[key]) for run in runs if key in run.settings} for key in keys}
     return [key for key in values if len(values[key]) > 1 or _is_optional(key, runs)]
 
 
 def searched_keys(runs: Sequence[Run]) -> list[str]:
-    """Of one task's runs: `algorithm` if there are several, and each key that differs within an algorithm."""
+    """The keys to plot for one task: `algorithm` if it varies, and each key that varies within an algorithm."""
     groups = _grouped([run.settings for run in runs], ["algorithm"]).values()
     keys = [key for key in _keys(run.settings for run in runs) if not key.startswith("evaluation.env.")]
     return ["algorithm"] * (len(groups) > 1) + [key for key in keys if any(_varies(key, group) for group in groups)]
@@ -100,12 +102,15 @@ def normalised(run: Run) -> float | None:
 
 
 def tells_success(runs: Iterable[Run]) -> bool:
-    """Of a setting's seeds. An environment may speak only when it succeeds, so a silent seed then has a rate of 0."""
+    """Whether any of a setting's seeds reported success.
+
+    An environment may report only its successes, so the seeds that reported nothing then have a success rate of 0.
+    """
     return any(run.progress.tells_success for run in runs)
 
 
 def success_rate(run: Run, seeds: Iterable[Run]) -> float | None:
-    """In its last evaluation."""
+    """The success rate in the run's last evaluation, or None if no seed of its setting reported one."""
     return run.progress.evaluation.get("success_rate", 0.0) if run.score is not None and tells_success(seeds) else None
 
 
@@ -116,7 +121,7 @@ def rank_task(name: str, task: Task) -> Ranking:
 
 
 def rank_across(tasks: Mapping[str, Task]) -> list[Ranking]:
-    """Over the Atari games on the human scale, and over all tasks if there are others."""
+    """Rank the settings across the Atari games by human-normalised score, and across all tasks if there are others."""
     scored = [task for task in tasks.values() if _scores(task)]
     human = [(task, scores) for task in scored if (scores := _human_scores(task))]
     rankings = []
@@ -133,7 +138,11 @@ def rank_across(tasks: Mapping[str, Task]) -> list[Ranking]:
 def _rank(
     title: str, unit: str, scores: Sequence[Mapping[str, list[float]]], tasks: Sequence[Task], like: Run | None = None
 ) -> Ranking:
-    """Only a setting with scores on every task takes part. With `like`, they are raw scores such as that run's."""
+    """Rank the settings that have scores on every task.
+
+    Pass one of the runs as `like` if the scores are raw, and not normalised. Its sign then says which direction is
+    better, and the intervals are widened by the noise of the runs' episodes.
+    """
     by_setting: dict[str, Scores] = {
         setting: [task[setting] for task in scores] for setting in scores[0] if all(setting in task for task in scores)
     }
@@ -199,9 +208,10 @@ def _is_optional(key: str, runs: Sequence[Run]) -> bool:
 
 
 def _names(configs: Sequence[Mapping[str, Any]], given: list[str], candidates: list[str]) -> list[str]:
-    """Each config's name: its value of the last `given` key, and the keys that differ among its peers.
+    """Name each config by its value of the last `given` key, followed by the keys that vary among its peers.
 
-    Peers agree in the `given` keys. The keys that suffice to tell them apart come first, as a figure may cut a label.
+    Peers are configs that agree in all `given` keys. The keys that suffice to tell peers apart come first, since a
+    figure may truncate a long label.
     """
     keys = _telling(configs, given, candidates)[len(given) - 1 :]
     peers, alike = _grouped(configs, given), _grouped(configs, keys)
@@ -209,7 +219,7 @@ def _names(configs: Sequence[Mapping[str, Any]], given: list[str], candidates: l
     for group in peers.values():
         varied.setdefault(group[0][keys[0]], set()).update(key for key in candidates if _varies(key, group))
     names = {}
-    for name, group in alike.items():  # a key that is tuned for each task would split a setting across tasks
+    for name, group in alike.items():  # leave out keys tuned for each task, which would split one setting
         further = [key for key in candidates if key in varied[group[0][keys[0]]] and not _varies(key, group)]
         names[name] = _name(group[0], list(dict.fromkeys([*keys, *further])))
     return [names[_name(config, keys)] for config in configs]
@@ -227,7 +237,7 @@ def _varies(key: str, configs: Sequence[Mapping[str, Any]]) -> bool:
 
 
 def _telling(configs: Sequence[Mapping[str, Any]], given: list[str], candidates: list[str]) -> list[str]:
-    """`given`, and the candidates that each split some configs which the keys before them leave together."""
+    """`given`, plus each candidate key that tells apart some configs that the keys before it do not."""
 
     def kinds(keys: list[str]) -> int:
         return len({_name(config, keys) for config in configs})

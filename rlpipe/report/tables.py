@@ -21,7 +21,7 @@ class Table:
 
     @property
     def columns(self) -> list[str]:
-        """Those with a value in some row."""
+        """The columns that have a value in at least one row."""
         names = dict.fromkeys(name for row in self.rows for name in row)
         return [name for name in names if any(row.get(name) is not None for row in self.rows)]
 
@@ -37,7 +37,7 @@ def as_csv(lines: Iterable[Sequence[Any]]) -> str:
 
 
 def _inert(cell: Any) -> Any:
-    """A spreadsheet runs text that begins like a formula, unless an apostrophe comes first."""
+    """Prefix an apostrophe to text that begins like a formula, so that a spreadsheet does not run it."""
     if isinstance(cell, str) and (cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))):
         return f"'{cell}"
     return cell
@@ -124,7 +124,7 @@ def time_table(tasks: Mapping[str, Task]) -> Table:
 
 
 def curve_lines(task: str, setting: str, metric: str, axis: str, band: Band) -> str:
-    """Of curves.csv. As rows of a Table, a large sweep's would take some hundred megabytes."""
+    """The band's lines of curves.csv, as text. As a Table, a large sweep's would take hundreds of megabytes."""
     columns = (part.tolist() for part in (band.x, band.mean, band.low, band.high, band.runs))
     return as_csv((task, setting, metric, axis, *values) for values in zip(*columns, strict=True))
 
