@@ -1,1 +1,1 @@
-"""Experience for a training loop of the user's own."""
+"""`rlpipe.Collector`, which collects experience for the user's own training loop."""

@@ -1,4 +1,4 @@
-"""Batches of experience from Ray workers, for a training loop of the user's own."""
+"""Collects batches of experience on Ray workers, for the user's own training loop."""
 
 import contextlib
 import math
@@ -41,7 +41,7 @@ class _Settings(Section):
 
 
 class _Worker(Supervised):
-    version: int | None = None  # of the weights that it was last sent; None until it is set up
+    version: int | None = None  # the version of the weights last sent to the worker; None until it is set up
     timeout_setting = "timeout_s"
 
     def _read(self, ref: ray.ObjectRef) -> Any:
@@ -51,7 +51,8 @@ class _Worker(Supervised):
             raise RunError(f"{self.who} died: it crashed, was killed, or ran out of memory") from error
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
-            # Ray's own stand for an exception that does not pickle. StopIteration would end the caller's loop unseen.
+            # Two exceptions cannot be raised as they are. A RayError stands in for an exception that could not be
+            # pickled, and a StopIteration would silently end the caller's loop.
             if isinstance(cause, RayError | StopIteration):
                 raise RunError(f"{self.who} failed: {error}") from error
             raise cause from error
@@ -71,18 +72,19 @@ class Collector:
 
     Args:
         make_env: Returns one Gymnasium environment, or a batched simulator with `envs_per_worker` copies.
-        policy: From the observations of B environments to B actions, or to `(actions, {name: array})`. A torch
-            module is given tensors, and any other callable NumPy arrays.
-        frames_per_batch: Env steps in a batch. A multiple of the number of environments that fill it.
-        total_frames: Iteration ends with the batch that reaches it.
-        num_workers: Ray actors that step environments.
-        envs_per_worker: The environments of each, which share one call of the policy.
-        sync: All workers fill one batch, and rest between batches. Otherwise each fills whole ones, and works on.
-        auto_update: Send the policy's weights whenever a batch is asked for.
-        resources_per_worker: Ray's, such as `{"GPU": 0.5}`. A worker has one CPU unless this says otherwise.
-        straggler_s: With `sync`, the seconds after which a batch is made of the workers that have answered.
-        timeout_s: The longest wait for a batch.
-        seed: Of the environments, and of the workers' global generators.
+        policy: A callable that maps the observations of B environments to B actions, or to `(actions, {name: array})`.
+            A torch module is given tensors, and any other callable is given NumPy arrays.
+        frames_per_batch: The env steps in a batch. It must be a multiple of the number of environments that fill one.
+        total_frames: Iteration ends after the batch that brings the total of env steps to this number.
+        num_workers: The number of Ray actors that step environments.
+        envs_per_worker: The number of environments in each worker. One call of the policy acts for all of them.
+        sync: If true, all workers contribute to each batch, and are idle between batches. If false, each worker fills
+            whole batches, and keeps collecting while you train.
+        auto_update: Whether to send the policy's current weights to the workers whenever a batch is requested.
+        resources_per_worker: Each worker's Ray resources, such as `{"GPU": 0.5}`. The default is one CPU.
+        straggler_s: With `sync`, the seconds after which a batch is built from only the workers that have answered.
+        timeout_s: The longest time to wait for a batch, in seconds.
+        seed: The seed of the environments, and of the workers' global random generators.
     """
 
     _weights: Any
@@ -108,7 +110,7 @@ class Collector:
         settings = self._settings = parse(_Settings, {name: arguments[name] for name in _Settings.model_fields})
         self._steps = _steps_per_request(settings)
         recipe = _recipe(make_env, policy, settings)
-        self.frames = 0  # in the batches so far
+        self.frames = 0  # the env steps in all batches so far
         self._policy = policy
         self._version, self._weights = 0, None
         self._workers: list[_Worker] = []
@@ -120,7 +122,7 @@ class Collector:
             self._start(recipe)
 
     def update_weights(self) -> None:
-        """Send the policy as it is now. Each worker takes it up when it starts its next part of a batch."""
+        """Send the policy's current weights. Each worker loads them when it starts on its next batch."""
         if self._finalizer.alive:
             self._version, self._weights = self._version + 1, ray.put(pack_update(self._policy))
 
@@ -149,7 +151,7 @@ class Collector:
             self._ask_idle_workers()
             batch = join(self._receive())
             self.frames += batch.frames
-            if not self._settings.sync:  # they work on while the caller trains
+            if not self._settings.sync:  # the workers keep collecting while the caller trains
                 self._ask_idle_workers()
         return batch
 
@@ -185,7 +187,7 @@ class Collector:
         """The parts of the next batch, in the order of their workers."""
         settings, start = self._settings, time.monotonic()
         waiting, parts = list(self._workers), list[Batch]()
-        for worker in waiting:  # the time that the caller has spent training is not held against them
+        for worker in waiting:  # the time that the caller spent training does not count towards the timeout
             worker.waiting_since = start
         while waiting and (settings.sync or not parts):
             limit = settings.straggler_s if parts and settings.straggler_s else math.inf
@@ -194,7 +196,7 @@ class Collector:
             waiting.remove(worker := heard[0])
             parts.append(worker.take())
             self._workers.remove(worker)
-            self._workers.append(worker)  # the one heard longest ago comes first
+            self._workers.append(worker)  # so the worker that answered longest ago is served first
         return sorted(parts, key=lambda part: part.worker[0])
 
     @contextlib.contextmanager
@@ -202,13 +204,13 @@ class Collector:
         try:
             yield
         except BaseException:
-            with contextlib.suppress(RunError):  # the first error is the one to tell
+            with contextlib.suppress(RunError):  # an error while closing must not hide the original one
                 self.close()
             raise
 
 
 class _SharedRay:
-    """Ray lives as long as any collector does, whichever of them started it."""
+    """Keeps Ray running until the last collector closes, whichever collector started it."""
 
     def __init__(self) -> None:
         self._users = 0

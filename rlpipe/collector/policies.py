@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-_Settings = dict[tuple[str, str], Any]  # a plain attribute's value, by its submodule's name and its own
+_Settings = dict[tuple[str, str], Any]  # maps (submodule's name, attribute's name) to a plain attribute's value
 
 
 def is_module(policy: Any) -> bool:
@@ -26,7 +26,7 @@ def pack_policy(policy: Any) -> bytes:
 
 
 def pack_update(policy: Any) -> bytes:
-    """A module's state and plain attributes. Of any other callable, all of it."""
+    """Serialise a torch module's state dict and plain attributes, or the whole of any other callable."""
     if not is_module(policy):
         return pack_policy(policy)
     state = policy.state_dict()
@@ -35,13 +35,13 @@ def pack_update(policy: Any) -> bytes:
 
 
 class PolicyCopy:
-    """A worker's copy. Its random generators are the worker's own, and updates leave them running."""
+    """A worker's copy of the policy. It has its own random generators, which an update does not reset."""
 
     def __init__(self, packed: bytes, seed: int) -> None:
         self._seed = seed
         self._generators: dict[tuple[type, int], Any] = {}
         self.policy = self._unpack(packed)
-        self._settings = _settings_of(self.policy) if is_module(self.policy) else {}  # as the caller last had them
+        self._settings = _settings_of(self.policy) if is_module(self.policy) else {}  # the caller's latest values
 
     def update(self, packed: bytes) -> None:
         if not is_module(self.policy):
@@ -49,7 +49,7 @@ class PolicyCopy:
             return
         state, settings = pickle.loads(packed)
         self.policy.load_state_dict(state)
-        # Only those that the caller has changed, since `forward` may keep a count of its own in the others.
+        # Set only the attributes that the caller has changed, since `forward` may keep its own counters in the others.
         for (owner, name), value in settings.items() - self._settings.items():
             setattr(self.policy.get_submodule(owner), name, value)
         self._settings = settings
@@ -75,11 +75,14 @@ class PolicyCopy:
 
 
 class _Packer(cloudpickle.Pickler):
-    """Leaves random generators out. A copy would draw the same numbers in every worker, and again after each update."""
+    """Pickles a policy without its random generators.
+
+    A copied generator would draw the same numbers in every worker, and would repeat them after each update.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self._numbers: dict[int, int] = {}  # of the generators so far, by their ids
+        self._numbers: dict[int, int] = {}  # maps each generator's `id` to its index, in the order found
         self._of_torch = getattr(sys.modules.get("torch"), "Generator", None)
 
     def persistent_id(self, value: Any) -> Any:
@@ -90,12 +93,15 @@ class _Packer(cloudpickle.Pickler):
             state, device = pickle.dumps(value), None
         else:
             return None
-        # The digest of its state lets the seed that the user gave it still make a difference.
+        # Include a digest of the generator's state, so that the seed that the user gave it still has an effect.
         return kind, self._numbers.setdefault(id(value), len(self._numbers)), zlib.crc32(state), device
 
 
 def _settings_of(module: Any) -> _Settings:
-    """Attributes such as `epsilon`, which `state_dict` leaves out. A worker keeps the mode that it began in."""
+    """The plain attributes, such as `epsilon`, that `state_dict` leaves out.
+
+    `training` is excluded, so that a worker's copy stays in the mode that it began in.
+    """
     return {
         (owner, name): value
         for owner, submodule in module.named_modules()

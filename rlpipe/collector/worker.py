@@ -1,4 +1,7 @@
-"""One worker of a `Collector`: some environments, and a copy of the user's policy. It loads torch only for them."""
+"""One worker of a `Collector`, with some environments and a copy of the user's policy.
+
+It imports torch only if the policy or the environments need it.
+"""
 
 import contextlib
 import functools
@@ -26,7 +29,7 @@ from rlpipe.spec.spaces import Observation
 from rlpipe.spec.turns import Step, Turns
 
 _PER_STEP = ("obs", "action", "reward", "terminated", "truncated", "next_obs", "extras")
-# Dicts and tuples are nests. A list is one array, such as a row of actions.
+# Maps a function over nested dicts and tuples. A list counts as one array, such as a row of actions.
 _map: Callable[..., Any] = functools.partial(
     optree.tree_map, is_leaf=lambda node: isinstance(node, list), none_is_leaf=True
 )
@@ -53,7 +56,7 @@ class Batch:
 
 
 def join(batches: list[Batch]) -> Batch:
-    """Side by side, in arrays that the caller owns: those that come out of Ray are read-only."""
+    """Concatenate batches along the environment axis. This also copies the arrays, which Ray returns read-only."""
 
     def joined(name: str) -> Any:
         axis = 1 if name in _PER_STEP else 0
@@ -64,7 +67,7 @@ def join(batches: list[Batch]) -> Batch:
 
 @dataclass(frozen=True)
 class Recipe:
-    make_env: bytes  # these two are unpickled only once the caller's modules can be found
+    make_env: bytes  # `make_env` and `policy` stay pickled until the caller's modules can be imported
     policy: bytes
     num_envs: int
     seed: int
@@ -74,9 +77,12 @@ class Recipe:
 
 
 class _AsGiven:
-    """The codec that leaves observations and actions in the environment's own types. Its parts are a nest's leaves."""
+    """A codec that keeps observations and actions in the environment's own types.
 
-    _layout: tuple[Any, list[str]] | None = None  # of the first observations: their structure, and their parts' names
+    Each leaf of a nested observation becomes one part.
+    """
+
+    _layout: tuple[Any, list[str]] | None = None  # the first observation's structure and its parts' names
 
     def batch(self, raw: Any, count: int) -> Observation:
         paths, leaves, structure = optree.tree_flatten_with_path(_map(as_numpy, raw))
@@ -90,7 +96,7 @@ class _AsGiven:
         return obs
 
     def check_rewards(self, reward: np.ndarray) -> None:
-        """What they may be is for the user's loop to say."""
+        """Accept any reward, since the user's loop decides what is valid."""
 
     def decode(self, action: Any) -> Any:
         return _map(np.copy, action)
@@ -102,7 +108,7 @@ class _AsGiven:
 
 
 class CollectorWorker(Observer):
-    """The driver's player and its observer."""
+    """Acts as both the player and the observer of its driver: it chooses the actions and records the steps."""
 
     def setup(self, recipe: Recipe, index: int) -> None:
         with contextlib.suppress(OSError):  # another node may lack the folder
@@ -125,10 +131,12 @@ class CollectorWorker(Observer):
         self._driver = Driver(self._source, self, [self])
         self._rows: list[tuple[Any, ...]] = []
         self._is_step: list[np.ndarray] = []  # [B] for each row; false where a simulator has only reset the copy
-        self._steps = np.zeros(self._width, int)  # of each copy, in the rows
+        self._steps = np.zeros(self._width, int)  # the number of real steps that each copy has in `_rows`
         self._returns: list[float] = []
         self._chosen: tuple[Any, Any, dict[str, Any]] | None = None  # observations, and their actions and extras
-        self._last: Turns | None = None  # of copies that were reset at once. They come apart, and need no action.
+        # The last turns of episodes whose copies were reset in the same step. They arrive separately, and need no
+        # action.
+        self._last: Turns | None = None
         _with_own_errors(self._driver.reset, derive_seed(recipe.seed, Stream.ENV, index))
 
     def collect(self, steps: int, version: int, weights: bytes | None) -> Batch:
@@ -138,7 +146,7 @@ class CollectorWorker(Observer):
         while self._steps.min() < steps:
             _with_own_errors(self._driver.step)
         columns, returns = _map(lambda *arrays: np.stack(arrays), *self._rows), self._returns
-        if len(self._rows) > steps:  # of each copy, the first real steps
+        if len(self._rows) > steps:  # drop the rows that only reset a copy, and keep each copy's first real steps
             rows = np.argsort(~np.stack(self._is_step), axis=0, kind="stable")[:steps]  # [T, B]
             columns = _map(lambda array: array[rows, np.arange(self._width)], columns)
         self._rows, self._is_step, self._returns, self._steps[:] = [], [], [], 0
@@ -171,7 +179,7 @@ class CollectorWorker(Observer):
         if turns.done.any() and not self._source.is_dense:
             self._last = turns
         elif self._chosen is not None:
-            after, last, self._last = turns.at(turns.copy), self._last, None  # a copy, which takes the last turns
+            after, last, self._last = turns.at(turns.copy), self._last, None  # a copy, so the last turns can go into it
             if last is not None:
                 for name, part in last.obs.items():
                     after.obs[name][last.copy] = part
@@ -199,7 +207,10 @@ class CollectorWorker(Observer):
 
 
 def _with_own_errors(call: Callable[..., None], *arguments: Any) -> None:
-    """A source words an environment's exception for a run's console. The user's loop gets the exception itself."""
+    """Call the function, and unwrap any exception that the environment raised.
+
+    A source wraps such an exception in a RunError for the console, but the user's loop should get the original.
+    """
     try:
         return call(*arguments)
     except RunError as error:
