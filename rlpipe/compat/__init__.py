@@ -1,1 +1,1 @@
-"""What rests on the private names of other libraries or on the operating system, each with its reason."""
+"""Code that depends on other libraries' private names or on the operating system. Each use gives its reason."""

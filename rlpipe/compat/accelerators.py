@@ -1,4 +1,4 @@
-"""Tells whether this process has started CUDA or JAX, neither of which works in a fork of it afterwards."""
+"""Tells whether this process has initialised CUDA or JAX. Neither works in a process that is forked afterwards."""
 
 import sys
 

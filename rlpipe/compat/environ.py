@@ -1,4 +1,7 @@
-"""Environment variables that hold for a block. `mock.patch.dict` would also undo what the caller sets meanwhile."""
+"""Sets environment variables for the length of a block.
+
+Unlike `mock.patch.dict`, it does not undo the changes that the caller makes in the meantime.
+"""
 
 import contextlib
 import os
@@ -7,7 +10,7 @@ from collections.abc import Iterator, Mapping
 
 @contextlib.contextmanager
 def undone_by(stack: contextlib.ExitStack) -> Iterator[None]:
-    """What this block does to the variables lasts until `stack` closes. One that is set anew by then stays so."""
+    """Undo the block's changes to environment variables when `stack` closes, except those changed again by then."""
     before = dict(os.environ)
     try:
         yield

@@ -32,7 +32,10 @@ class _Request(ctypes.Structure):
 
 
 def exit_switch() -> int | None:
-    """The descriptor to write a byte to, or None without glibc. Never close it, since that completes the read too."""
+    """The file descriptor that ends this process when a byte is written to it, or None without glibc.
+
+    Never close it, since that also completes the read and ends the process.
+    """
     return _switch_of(os.getpid())  # a fork does not inherit the read
 
 

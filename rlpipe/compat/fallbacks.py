@@ -1,4 +1,4 @@
-"""A speed-up that rests on a private name is dropped, with a warning, when that name fails."""
+"""If a speed-up depends on a library's private name and that name fails, we warn and continue without the speed-up."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -9,11 +9,11 @@ from rlpipe.spec.errors import describe, warn
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_dropped: dict[str, str] = {}  # in this process: the speed-up, and its warning
+_dropped: dict[str, str] = {}  # maps each speed-up that this process has dropped to its warning
 
 
 class Untraceable(RuntimeError):
-    """The code that was to be recorded is at fault, and not the recorder."""
+    """Recording failed because of the code being recorded, and not because of the recorder."""
 
 
 def drop(speed_up: str, error: BaseException) -> None:
@@ -27,7 +27,7 @@ def warning_for(speed_up: str, error: BaseException) -> str:
 
 @contextlib.contextmanager
 def optional(speed_up: str) -> Iterator[None]:
-    """For the user's own process: a block that raises is left out, with a warning there and then."""
+    """If the block raises, warn at once and carry on. Use it in the user's process, where a warning is seen."""
     try:
         yield
     except Exception as error:
@@ -35,12 +35,15 @@ def optional(speed_up: str) -> Iterator[None]:
 
 
 def dropped() -> list[str]:
-    """The warnings for this process. Workers pass them on with their metrics."""
+    """The warnings about the speed-ups that this process has dropped. Workers send them along with their metrics."""
     return list(_dropped.values())
 
 
 def with_fallback(speed_up: str, fast: Callable[P, T], plain: Callable[P, T]) -> Callable[P, T]:
-    """`fast` until it raises, and `plain` from then on. `fast` must change nothing before it raises."""
+    """A function that calls `fast` until it first raises, and `plain` from then on.
+
+    `fast` must have no side effects before it raises, since `plain` then repeats the call.
+    """
 
     def call(*arguments: P.args, **options: P.kwargs) -> T:
         if speed_up not in _dropped:

@@ -1,6 +1,6 @@
-"""What a private Ray instance runs in place of a new worker: it asks the fork server for one.
+"""The script that a private Ray instance runs to start a worker. It asks the fork server to fork one.
 
-Run as a script, with the standard library alone, since its speed is the point.
+It imports only the standard library, because it must start quickly.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ _CONTEXT = "--serialized-runtime-env-context="
 
 
 def _request(arguments: list[str]) -> bytes | None:
-    """None if the worker needs more of a runtime environment than variables."""
+    """The request for the fork server, or None if the worker's runtime environment needs more than variables."""
     context = json.loads(next((word.removeprefix(_CONTEXT) for word in arguments if word.startswith(_CONTEXT)), "{}"))
     variables, python = context.pop("env_vars", {}), context.pop("py_executable", sys.executable)
     argv = [word for word in arguments if not word.startswith((_CONTEXT, "--language="))]

@@ -1,7 +1,7 @@
-"""A process that loads the libraries once, and forks each worker of a private Ray instance from that.
+"""The fork server: a process that imports the libraries once, and then forks the workers of a private Ray instance.
 
-Started afresh, every worker spends seconds on the same imports. The server runs none of the user's code and starts no
-thread pool, which is what makes it safe to fork. Without it, workers start the usual way.
+A worker that starts from scratch spends seconds on the same imports. The server is safe to fork because it runs none of
+the user's code and starts no thread pool. Without the server, Ray starts workers in its usual way.
 """
 
 import contextlib
@@ -33,7 +33,10 @@ _WORKER = "ray._private.workers.default_worker"  # what Ray runs as a worker
 
 @contextlib.contextmanager
 def fork_server(wanted: bool, preload: str) -> Iterator[None]:
-    """For the Ray instances that start in the block. The sooner it begins to import `preload`, the more is hidden."""
+    """Run a fork server for the Ray instances that start in the block.
+
+    The server imports the module `preload` in the background, so enter the block as early as possible.
+    """
     has_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     if not wanted or has_ray or sys.platform != "linux" or fork_client.SOCKET in os.environ:
         yield
@@ -46,7 +49,7 @@ def fork_server(wanted: bool, preload: str) -> Iterator[None]:
             heard, told = os.pipe()
             server = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(listener.fileno()), str(told), _WORKER, preload],
-                stdin=subprocess.PIPE,  # its end tells the server that this process is gone
+                stdin=subprocess.PIPE,  # when this pipe closes, the server knows that this process is gone
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[listener.fileno(), told],
@@ -69,23 +72,23 @@ def _pass_on_warning(pipe: int) -> None:
 
 
 def _load(modules: list[str], pipe: int) -> None:
-    """If it fails, the server says why and ends, and Ray starts workers its usual way."""
+    """Import the modules. On failure, write a warning to `pipe` and exit, so that Ray starts workers as usual."""
     gc.disable()
     with open(pipe, "w", encoding="utf-8") as warning:
         try:
             for name in ("torch", *modules):
                 import_module(name)
-            forget_token()  # as each worker will have to
+            forget_token()  # each worker will call this, so check now that it works
         except Exception as error:
             warning.write(warning_for(FORKS, error))
             raise
-    gc.freeze()  # or a collection in a worker would copy every shared page
+    gc.freeze()  # otherwise a garbage collection in a worker would copy every shared page
     gc.enable()
 
 
 def _next_worker(listener: socket.socket) -> socket.socket:
-    """Returns only in a new worker."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # ended workers are reaped unasked
+    """Fork a child for each request. Only the child returns, with its connection to the client."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the workers that end
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         client = listener.accept()[0]
         if not os.fork():
@@ -93,7 +96,7 @@ def _next_worker(listener: socket.socket) -> socket.socket:
             listener.close()
             return client
         client.close()
-    shutil.rmtree(Path(listener.getsockname()).parent, ignore_errors=True)  # the command was killed, and could not
+    shutil.rmtree(Path(listener.getsockname()).parent, ignore_errors=True)  # the killed command left it behind
     os._exit(0)
 
 
@@ -102,7 +105,7 @@ def _become_worker(client: socket.socket) -> None:
     import torch
 
     die_with_parent()
-    os.setpgid(0, 0)  # Ray ends what a worker leaves behind by its group
+    os.setpgid(0, 0)  # Ray kills a worker's leftover processes by their process group
     streams = [os.open(os.devnull, os.O_RDONLY), *socket.recv_fds(client, 1, 2)[1]]
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
@@ -114,7 +117,7 @@ def _become_worker(client: socket.socket) -> None:
     os.environ.update(request["environ"])
     os.chdir(request["cwd"])
     forget_token()
-    np.random.seed()  # or all workers would share the global generators' streams
+    np.random.seed()  # otherwise all workers would draw the same numbers from the global generators
     torch.default_generator.seed()
     sys.argv = request["argv"]
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,8 +1,8 @@
 """Finds out which GPUs torch can run a kernel on.
 
-`torch.cuda.device_count()` asks only the driver's list of cards, so it also counts those that this build of torch has
-no kernels for, and those whose driver is too old. Only a kernel tells. It runs in a process of its own, because a
-process that has started CUDA can no longer fork.
+`torch.cuda.device_count()` only reads the driver's list of cards. It also counts a card that this build of torch has no
+kernels for, or whose driver is too old, so the only reliable test is to run a kernel. We do that in a separate process,
+because a process that has initialised CUDA can no longer fork.
 """
 
 import functools
@@ -16,7 +16,7 @@ _PATIENCE_S = 120
 
 @functools.cache
 def usable_gpus(wanted: int) -> tuple[int, str | None]:
-    """How many of the first `wanted` GPUs work before one fails, and why that one fails."""
+    """Try the first `wanted` GPUs in order. Return how many worked, and the error of the first one that did not."""
     import torch
 
     if not wanted or torch.cuda.is_initialized():

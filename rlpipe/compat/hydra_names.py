@@ -1,7 +1,7 @@
-"""Hydra's loader and argument parser.
+"""Hydra's private config loader and argument parser.
 
-Its public `compose` works through one global instance, which a caller that is a Hydra app already holds. Its `main`
-answers a mistake with a traceback and exit 1.
+We cannot use the public ones. `hydra.compose` needs Hydra's one global instance, which is already taken if the caller
+is a Hydra app. `hydra.main` reports a user's mistake with a traceback and exit status 1.
 """
 
 import contextlib
@@ -25,14 +25,17 @@ Read = Callable[[str], ConfigResult | None]
 
 
 def own_loader(path: str, folder: Path | None, read: Callable[[str, Read], ConfigResult | None]) -> ConfigLoader:
-    """It searches `folder` too, and gets each file from `read`, which is given the name and Hydra's own reader."""
+    """A Hydra config loader that searches `path` and `folder`.
+
+    It loads each file by calling `read` with the file's name and Hydra's own reading function.
+    """
     setup_globals()
     Plugins.instance()
     search_path = create_config_search_path(path)
     if folder:
         search_path.prepend("command-line", f"file://{folder}", SearchPathQuery("schema"))
 
-    class Repository(ConfigRepository):  # a closure, since Hydra deep-copies its repository
+    class Repository(ConfigRepository):  # `read` is in a closure, since Hydra deep-copies its repository
         def load_config(self, config_path: str) -> ConfigResult | None:
             with lenient_headers():
                 return read(config_path, super().load_config)
@@ -44,7 +47,7 @@ def own_loader(path: str, folder: Path | None, read: Callable[[str, Read], Confi
 
 @contextlib.contextmanager
 def lenient_headers() -> Iterator[None]:
-    """Hydra misses a `# @package` line that follows a byte order mark, a comment or `---`."""
+    """Let Hydra find a `# @package` line after a byte order mark, a comment or `---`, where it would miss it."""
     read = ConfigSource._get_header_dict
 
     def read_leniently(text: str) -> dict[str, str | None]:

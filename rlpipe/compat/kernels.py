@@ -1,4 +1,7 @@
-"""torch's kernels that work on a list of tensors at once. A small network's update is mostly the cost of calls."""
+"""torch's private kernels that work on a whole list of tensors in one call, each with a plain fallback.
+
+They matter because a small network's update spends most of its time on the overhead of calls.
+"""
 
 from typing import Any
 
@@ -37,7 +40,7 @@ def _plain_copy(tensors: list[Tensor], sources: list[Tensor]) -> None:
 
 
 # Each name is looked up at the call, so that a missing one falls back too.
-adam_step_ = with_fallback("fused Adam", _fused_adam, _plain_adam)  # of [parameters, grads, means, squares]
+adam_step_ = with_fallback("fused Adam", _fused_adam, _plain_adam)  # takes [parameters, grads, means, squares]
 scale_ = with_fallback("fused scaling", lambda tensors, factor: torch._foreach_mul_(tensors, factor), _plain_scale)
 lerp_ = with_fallback(
     "fused averaging", lambda tensors, ends, weight: torch._foreach_lerp_(tensors, ends, weight), _plain_lerp
@@ -46,5 +49,5 @@ copy_ = with_fallback("fused copies", lambda tensors, sources: torch._foreach_co
 norms = with_fallback(
     "fused norms", lambda tensors: list(torch._foreach_norm(tensors)), lambda tensors: [t.norm() for t in tensors]
 )
-# torch has no public word on whether the CPU multiplies bfloat16 itself, and emulating it is slower than float32.
+# torch has no public way to ask whether the CPU multiplies bfloat16 natively. Emulating it is slower than float32.
 cpu_has_bfloat16 = with_fallback("bfloat16 on the CPU", lambda: torch.cpu._is_avx512_bf16_supported(), lambda: False)

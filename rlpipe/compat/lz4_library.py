@@ -1,4 +1,4 @@
-"""The C functions inside the lz4 package. Compiled loops call them, with no Python object for a frame."""
+"""The C functions inside the lz4 package, which compiled loops can call without a Python object for each frame."""
 
 import ctypes
 import functools
@@ -9,7 +9,7 @@ from rlpipe.compat.fallbacks import drop
 
 @functools.cache
 def lz4_functions() -> tuple[Any, Any] | None:
-    """To compress and to decompress, in builds that export them."""
+    """The functions that compress and decompress, or None if this build of lz4 does not export them."""
     try:
         from lz4.block import _block
 

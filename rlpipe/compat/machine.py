@@ -1,4 +1,4 @@
-"""What this machine offers a run, container limits included."""
+"""The cores, memory and GPUs that a run can use on this machine, within any container's limits."""
 
 import contextlib
 import math
@@ -27,5 +27,5 @@ def memory_bytes() -> int:
 
 
 def has_nvidia_gpu() -> bool:
-    """Whether or not torch can use it. One that the user has hidden does not count."""
+    """Whether the machine has an NVIDIA GPU, even one that torch cannot use. A GPU that the user hid does not count."""
     return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(_DEVICES.glob("nvidia[0-9]*"))

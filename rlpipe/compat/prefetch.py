@@ -1,4 +1,7 @@
-"""A hint for compiled loops over a replay that is far larger than the caches. numba has no public way to give it."""
+"""A CPU prefetch instruction, for compiled loops over a replay that is far larger than the caches.
+
+numba has no public way to emit one.
+"""
 
 from typing import Any
 
@@ -17,7 +20,7 @@ def _emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
     hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
     address = builder.bitcast(builder.gep(data, [arguments[1]]), pointer)
-    builder.call(hint, [address, number(0), number(3), number(1)])  # to read, kept in every cache, as data
+    builder.call(hint, [address, number(0), number(3), number(1)])  # a read, of data, to keep in every cache
 
 
 def _prefetch(typing: Any, array: Any, index: Any) -> Any:

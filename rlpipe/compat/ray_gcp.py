@@ -1,12 +1,15 @@
-"""Ray's provider for Compute Engine, less its set-up of the project. The launcher's cluster file names it."""
+"""Ray's node provider for Compute Engine, without its step that sets up the project.
+
+The cluster file that the launcher writes names this class.
+"""
 
 from typing import Any
 
 
 class Provider:
-    """Ray's own set-up always creates a service account with wide roles, which no machine uses and nothing removes.
+    """Skips Ray's set-up, which always creates a service account with broad roles that nothing uses or removes.
 
-    The rest of it finds a key and a subnet, and the cluster file has both.
+    The set-up's other job is to find an SSH key and a subnet, and our cluster file already gives both.
     """
 
     def __new__(cls, provider_config: dict[str, Any], cluster_name: str) -> Any:
@@ -20,6 +23,6 @@ class Provider:
 
     @staticmethod
     def bootstrap_config(config: dict[str, Any]) -> dict[str, Any]:
-        """From here on, and on the head, Ray uses its own provider."""
+        """Switch the config to Ray's own GCP provider, for the rest of the launch and on the head node."""
         provider = {key: value for key, value in config["provider"].items() if key != "module"}
         return config | {"provider": provider | {"type": "gcp"}}

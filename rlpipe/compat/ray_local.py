@@ -23,7 +23,7 @@ from rlpipe.spec.errors import RunError, describe
 TUNE_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-    "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints even when told to be silent
+    "RAY_AIR_NEW_OUTPUT": "0",  # Tune's new console output prints even when told to be silent
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Tune's handler exits 0 and saves nothing
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "86400",
@@ -32,7 +32,7 @@ TUNE_SETTINGS = {
 SETTINGS = TUNE_SETTINGS | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray binds every interface, whatever address it is given
     "RAY_gcs_rpc_server_reconnect_timeout_s": "5",  # how long workers outlive a killed driver
-    "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program would starve training
+    "RAY_worker_niceness": "0",  # at Ray's default of 15, any other busy program would starve training
     "RAY_enable_worker_prestart": "0",  # Tune's actors cannot use prestarted workers
     "RAY_prestart_worker_first_driver": "0",
 }
@@ -42,7 +42,7 @@ _LEAN = (
     "sys.modules.update(dict.fromkeys(['aiohttp_cors', 'grpc', 'opencensus', 'prometheus_client'])); "
     "del sys.argv[0]; sys.path[0] = sys.argv[0].rpartition('/')[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 )
-_LONGEST_TEMP_DIR = 35  # Ray's sockets lie below it, and a socket's path holds about 100 bytes
+_LONGEST_TEMP_DIR = 35  # Ray's sockets are in the temp folder, and a socket's path is limited to about 100 bytes
 
 
 def _skipped(original: Any) -> Any:
@@ -60,21 +60,22 @@ def _fork_client(usual: str) -> str:
     return fork_client.__file__
 
 
-Replacements = dict[str, Callable[[Any], Any]]  # a name under ray._private -> its stand-in, made from the original
+# Maps a name under `ray._private` to a function that takes the original object and returns its replacement.
+Replacements = dict[str, Callable[[Any], Any]]
 
-# Ray does not start without these.
+# These keep Ray off the network. If one of them cannot be applied, we refuse to start Ray.
 GUARDS: Replacements = {
-    # It would bind every interface, if the caller has imported it before the variable that sets this.
+    # Ray would bind every interface if the caller imported it before we set the variable that controls this.
     "ray_constants.ENABLE_RAY_CLUSTER": lambda _: False,
-    # The dashboard's process asks the cloud metadata addresses where it is, even when switched off.
+    # The dashboard's process contacts the clouds' metadata addresses, even when the dashboard is switched off.
     "node.Node.start_api_server": _skipped,
 }
 FORKS = "forked workers"
 # Each of these is dropped, with a warning, if one of its names is missing.
 EXTRAS: dict[str, Replacements] = {
-    # Nothing scales and no log is forwarded, so these two processes would only slow the start.
+    # A private instance does not autoscale or forward logs, so these two processes would only slow the start.
     "a start that skips Ray's monitors": {"node.Node.start_monitor": _skipped, "node.Node.start_log_monitor": _skipped},
-    # Nor has a private instance any use for the agents' metrics, events and jobs, which take seconds to load.
+    # A private instance does not use the agents' metrics, events and jobs, which take seconds to load.
     "Ray's lean agents": {
         "utils.get_dashboard_dependency_error": lambda _: ImportError,
         "services._build_python_executable_command_memory_profileable": lambda _: _lean_command,
@@ -91,7 +92,7 @@ EXTRAS: dict[str, Replacements] = {
 
 @contextlib.contextmanager
 def local_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
-    """Start Ray for the block, unless the caller has. The process's settings are restored afterwards."""
+    """Run Ray for the block, unless the caller has already started it. The process's settings are restored after."""
     with contextlib.ExitStack() as settings, contextlib.ExitStack() as running:
         with undone_by(settings):  # Ray sets variables of its own as it loads and starts
             os.environ.update(SETTINGS)
@@ -99,7 +100,7 @@ def local_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
             import ray
 
             if is_ours := not ray.is_initialized():
-                os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray writes one into the home
+                os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # otherwise Ray writes one into ~
                 if len(os.fsencode(os.environ.get("TMPDIR", ""))) > _LONGEST_TEMP_DIR:
                     os.environ.setdefault("RAY_TMPDIR", "/tmp")
                 with optional("a second Ray instance in this process"):
@@ -109,7 +110,7 @@ def local_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
                 _start(num_cpus, num_gpus)
         yield
     if is_ours:
-        with contextlib.suppress(ImportError, AttributeError):  # the user has been warned
+        with contextlib.suppress(ImportError, AttributeError):  # `optional` above has already warned the user
             forget_token()
 
 
@@ -137,7 +138,10 @@ def _start(num_cpus: int, num_gpus: int) -> None:
 
 @contextlib.contextmanager
 def keeping_sigterm() -> Iterator[None]:
-    """Ray hooks SIGTERM, in Python and behind its back. It would end the process before the last checkpoint."""
+    """Restore the SIGTERM handler after the block.
+
+    Ray replaces it, both in Python and in native code, with one that would end the process before the last checkpoint.
+    """
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -164,7 +168,7 @@ def _tamed() -> Iterator[None]:
 
 
 def _patched(replacements: Replacements) -> contextlib.ExitStack:
-    """All of them, or none."""
+    """Apply all of the replacements, or none if one fails. Closing the returned stack undoes them."""
     with contextlib.ExitStack() as patches:
         for name, replace in replacements.items():
             path, _, attribute = f"ray._private.{name}".rpartition(".")
@@ -175,7 +179,7 @@ def _patched(replacements: Replacements) -> contextlib.ExitStack:
 
 
 def forget_token() -> None:
-    """Ray keeps the first token that it read, which the next instance in this process would refuse."""
+    """Clear Ray's cached authentication token, which the next Ray instance in this process would refuse."""
     from ray import _raylet
 
     _raylet.Config.initialize("")  # type: ignore[attr-defined]
@@ -184,7 +188,7 @@ def forget_token() -> None:
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    """`catch_warnings` would also drop the filters that the caller adds meanwhile."""
+    """Silence Ray's warnings and logs. `catch_warnings` would also drop any filters that the caller adds meanwhile."""
     warnings.filterwarnings("ignore", module=r"ray(\.|$)")
     ours = warnings.filters[0]
     import ray  # noqa: F401  # importing it sets its logger's level

@@ -1,11 +1,12 @@
-"""What Ray and Tune know and offer no public way to ask. Importing this loads no Ray."""
+"""Information that Ray and Tune have no public API for. Importing this module does not import Ray."""
 
 import pickle
 import sys
 from collections.abc import Callable
 from typing import Any
 
-# Tune hands its names to the first Ray instance that starts, and loses them when that one ends.
+# Tune moves its registered environments into the first Ray instance that starts, and loses them when that instance
+# ends. So we keep a copy.
 _pickled_creators: dict[str, bytes] = {}
 
 
@@ -22,7 +23,7 @@ def actor_of(trial: Any) -> Any | None:
 
 
 def experiment_name(trainable: Any) -> str:
-    """A class trainable is told its trial's name, but not its experiment's."""
+    """The name of a trainable's Tune experiment. The public API gives only the trial's name."""
     return getattr(getattr(trainable, "_storage", None), "experiment_dir_name", "tune")
 
 

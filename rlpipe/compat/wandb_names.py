@@ -1,4 +1,4 @@
-"""What wandb offers no public way to do."""
+"""The things that we need from wandb and that it has no public API for."""
 
 import contextlib
 import json
@@ -8,13 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-# A .wandb file is a header, then LevelDB log blocks. A record comes whole or in pieces, each with a header of its own.
+# A .wandb file is a header followed by LevelDB log blocks. A record is stored whole or split into pieces, and each
+# piece has its own header.
 _FILE_HEADER_BYTES, _BLOCK_BYTES, _PIECE = 7, 32768, struct.Struct("<IHB")
 _WHOLE, _FIRST, _LAST = 1, 2, 4
 
 
 def stored_settings() -> Any:
-    """From wandb's files and variables. `wandb.setup()` would start a process, and keep the first answer for good."""
+    """wandb's settings, read from its files and environment variables.
+
+    `wandb.setup()` would start a process, and would cache its first answer for the rest of this process.
+    """
     import wandb
 
     folder = Path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb").expanduser()
@@ -26,7 +30,10 @@ def stored_settings() -> Any:
 
 
 def stored_key(settings: Any) -> str | None:
-    """The API key for the server of `settings`, in wandb's order. `wandb.login` would print, and write settings."""
+    """The API key for the server in `settings`, searched for in the same order as wandb does.
+
+    `wandb.login` would also print messages and write settings.
+    """
     from wandb.sdk.lib import wbauth
 
     with _silence():
@@ -46,19 +53,22 @@ def _silence() -> Iterator[None]:
 
 
 def last_step(run: Any) -> int:
-    """Of a resumed run's history, or -1. `run.step` starts at 0 even then."""
+    """The last step in a resumed run's history, or -1 for a new run. `run.step` starts at 0 in both cases."""
     return run.summary.get("_step", -1) if run.resumed else -1
 
 
 def release_id(run_id: str) -> None:
-    """A `wandb.init` that failed, or still waits, holds its id, and there is no run to finish."""
+    """Free the run id that a failed or pending `wandb.init` still holds. There is no run object to call `finish` on."""
     import wandb
 
     wandb.setup().ensure_service().inform_finish(run_id)
 
 
 def last_logged(path: Path, metric: str) -> tuple[float | None, int]:
-    """The metric's last value in a .wandb file, and where its last whole record ends. Reads from the file's end."""
+    """Return the metric's last value in a .wandb file, and the offset at which the last complete record ends.
+
+    It reads from the end of the file, and only as far back as it must.
+    """
     from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
     size, blocks = path.stat().st_size, 2
@@ -75,7 +85,7 @@ def last_logged(path: Path, metric: str) -> tuple[float | None, int]:
 
 
 def _records(path: Path, start: int) -> Iterator[tuple[bytes, int]]:
-    """Each whole record that begins after the start of a block, with the offset of its end."""
+    """Yield each complete record that begins at or after `start`, a block's offset, with the offset of its end."""
     with path.open("rb") as file:
         file.seek(start or _FILE_HEADER_BYTES)
         pieces: list[bytes] = []

@@ -1,7 +1,7 @@
 """Adam (Kingma and Ba, 2015), without the machinery of `torch.optim.Optimizer`.
 
-That class's constructor imports torch's compiler, which adds seconds to every start, and its hooks cost a small
-network a tenth of each update. It is the base class only because torch's schedulers ask for that.
+That class's constructor imports torch's compiler, which adds seconds to every start, and its hooks take a tenth of a
+small network's update. We inherit from it only because torch's schedulers require that.
 """
 
 import functools
@@ -29,11 +29,11 @@ class Adam(torch.optim.Optimizer):
 
     @functools.cached_property
     def _count(self) -> Any:
-        """The step count's memory on a CPU, which NumPy changes in a fraction of torch's time."""
+        """A NumPy view of the step count on a CPU. NumPy updates it much faster than torch does."""
         return self._step.numpy()
 
     def step(self, clipping: float = 1) -> None:  # type: ignore[override]
-        """The gradients are first multiplied by `clipping`."""
+        """Make one update, after multiplying the gradients by `clipping`."""
         grads = [torch.zeros_like(p) if (grad := p.grad) is None else grad for p in self._parameters]
         tensors = [self._parameters, grads, *self._moments]
         (group,) = self.param_groups
@@ -58,6 +58,6 @@ class Adam(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for index, slots in self.state_dict()["state"].items():
             for name, tensor in slots.items():
-                tensor.copy_(state_dict["state"].get(index, {}).get(name, 0))  # torch's own has none before a step
+                tensor.copy_(state_dict["state"].get(index, {}).get(name, 0))  # torch's Adam saves none before step 1
         for saved in state_dict.get("param_groups", []):
             self.param_groups[0] |= saved | {"params": self._parameters}

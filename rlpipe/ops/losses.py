@@ -1,14 +1,14 @@
-"""Objectives and penalties, for each item. The caller weighs and averages them."""
+"""Objectives and penalties. Each returns one value for each item, and the caller weights and averages them."""
 
 import torch
 from torch import Tensor
 
 
 def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
-    """PPO's objective (Schulman et al., 2017, eq. 7): no gain from moving the ratio beyond 1 ± clip.
+    """PPO's objective (Schulman et al., 2017, eq. 7), which gives no gain for moving the ratio beyond 1 ± clip.
 
     Args:
-        log_ratio: `[...]`, the action's log-probability now, less that when it was drawn.
+        log_ratio: `[...]`, the action's current log-probability minus its log-probability when it was drawn.
         advantage: `[...]`.
         clip: The paper's epsilon.
     """
@@ -17,11 +17,11 @@ def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tens
 
 
 def truncated_surrogate(log_prob: Tensor, log_ratio: Tensor, advantage: Tensor) -> Tensor:
-    """The policy gradient's objective, with importance weights of at most 1 for its lag (Espeholt et al., 2018).
+    """The policy gradient objective, with importance weights truncated at 1 for policy lag (Espeholt et al., 2018).
 
     Args:
         log_prob: `[...]`, the action's log-probability now.
-        log_ratio: `[...]`, `log_prob` less that when the action was drawn.
+        log_ratio: `[...]`, `log_prob` minus the action's log-probability when it was drawn.
         advantage: `[...]`.
     """
     return log_ratio.detach().exp().clamp(max=1) * advantage * log_prob
@@ -31,13 +31,13 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
     """An unbiased estimate of KL(old, new) that is never negative (Schulman, 2020).
 
     Args:
-        log_ratio: `[...]`, new less old log-probability, of actions that the old policy drew.
+        log_ratio: `[...]`, the new log-probability minus the old one, for actions that the old policy drew.
     """
     return log_ratio.expm1() - log_ratio
 
 
 def huber(error: Tensor, delta: float) -> Tensor:
-    """Half the square up to `delta`, and linear beyond (Huber, 1964).
+    """The Huber loss (Huber, 1964): half the squared error up to `delta`, and linear beyond it.
 
     Args:
         error: `[...]`.
@@ -74,9 +74,9 @@ def sequence_priority(error: Tensor, mask: Tensor, eta: float) -> Tensor:
     """R2D2's mixture of a sequence's largest and mean error (Kapturowski et al., 2019, section 2.3), as `[...]`.
 
     Args:
-        error: `[T, ...]`, absolute.
+        error: `[T, ...]`, the absolute TD errors.
         mask: `[T, ...]`, true for the steps that count.
-        eta: The share of the largest.
+        eta: The weight of the largest error. The mean error gets the rest.
     """
     error = error * mask
     return eta * error.amax(0) + (1 - eta) * error.sum(0) / mask.sum(0).clamp(min=1)

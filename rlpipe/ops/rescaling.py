@@ -6,7 +6,7 @@ EPSILON = 1e-3
 
 
 def rescale(x: Tensor) -> Tensor:
-    """h(x) = sign(x) (sqrt(|x| + 1) - 1) + eps x, written without the subtraction that cancels near 0."""
+    """h(x) = sign(x) (sqrt(|x| + 1) - 1) + eps x, rearranged so that it does not lose precision near 0."""
     return x / ((x.abs() + 1).sqrt() + 1) + EPSILON * x
 
 

@@ -9,13 +9,13 @@ from rlpipe.ops.scan import linear_scan
 def n_step_return(reward: Tensor, discount: Tensor, value: Tensor, n: int, final: Tensor | None = None) -> Tensor:
     """The n-step return (Sutton and Barto, 2018, eq. 7.1) from each state, as `[T, ...]`.
 
-    A window that meets an episode's last state, or the last row, bootstraps from there.
+    If the n steps would pass the end of an episode or the last row, the return bootstraps from there instead.
 
     Args:
         reward: `[T, ...]`, of the step from state t to state t + 1.
         discount: `[T, ...]`, 0 where state t + 1 is terminal.
         value: `[T + 1, ...]`, of each state.
-        n: The most steps before it bootstraps.
+        n: The most rewards to sum before bootstrapping.
         final: `[T, ...]`, true where state t is its episode's last, so that no step leaves it.
     """
     target = value
@@ -30,14 +30,14 @@ def n_step_return(reward: Tensor, discount: Tensor, value: Tensor, n: int, final
 def lambda_return(
     reward: Tensor, discount: Tensor, value: Tensor, lambda_: float, final: Tensor | None = None
 ) -> Tensor:
-    """The lambda-return, as `[T, ...]`. Less `value`, it is the generalised advantage (Schulman et al., 2016).
+    """The lambda-return, as `[T, ...]`. Subtract `value` to get the generalised advantage (Schulman et al., 2016).
 
     Args:
         reward: `[T, ...]`, of the step from state t to state t + 1.
         discount: `[T, ...]`, 0 where state t + 1 is terminal.
         value: `[T + 1, ...]`, of each state.
         lambda_: 0 gives the one-step return, and 1 the longest.
-        final: `[T, ...]`, true where state t is its episode's last. No trace passes one.
+        final: `[T, ...]`, true where state t is its episode's last. The trace is cut there.
     """
     error, trace = reward + discount * value[1:] - value[:-1], lambda_ * discount
     if final is not None:
@@ -53,15 +53,16 @@ def v_trace(
 ) -> tuple[Tensor, Tensor]:
     """V-trace's value targets (Espeholt et al., 2018, eq. 1) and the actions' advantages, as `[T, ...]` each.
 
-    Importance weights are cut at 1. The advantages leave out their own action's, which `truncated_surrogate` applies.
+    Importance weights are truncated at 1. An advantage is not multiplied by its own action's weight, because
+    `truncated_surrogate` applies that.
 
     Args:
         reward: `[T, ...]`, of the step from state t to state t + 1.
         discount: `[T, ...]`, 0 where state t + 1 is terminal.
         value: `[T + 1, ...]`, of each state.
-        log_ratio: `[T, ...]`, the action's log-probability now, less that when it was drawn.
-        lambda_: As for `lambda_return`, which this equals if all ratios are 1.
-        final: `[T, ...]`, true where state t is its episode's last. No trace passes one.
+        log_ratio: `[T, ...]`, the action's current log-probability minus its log-probability when it was drawn.
+        lambda_: As in `lambda_return`. If all ratios are 1, the value targets equal that function's result.
+        final: `[T, ...]`, true where state t is its episode's last. The trace is cut there.
     """
     weight = log_ratio.exp().clamp(max=1)
     error, trace = reward + discount * value[1:] - value[:-1], lambda_ * discount
@@ -72,7 +73,7 @@ def v_trace(
 
 
 def pick(q: Tensor, action: Tensor) -> Tensor:
-    """Each action's entry, as `[...]`.
+    """The entry of `q` for each action, as `[...]`.
 
     Args:
         q: `[..., A]`, such as values or log-probabilities.
@@ -92,12 +93,12 @@ def double_q_value(q_online: Tensor, q_target: Tensor) -> Tensor:
 
 
 def advantage_learning_target(target: Tensor, q_taken: Tensor, q_max: Tensor, alpha: float) -> Tensor:
-    """Worse actions sink further, and the best keeps its value (Bellemare et al., 2016).
+    """The target of advantage learning (Bellemare et al., 2016), which lowers the value of all but the best action.
 
     Args:
-        target: `[...]`, the usual one.
+        target: `[...]`, the ordinary Q-learning target.
         q_taken: `[...]`, the value of the action taken.
-        q_max: `[...]`, the best action's.
-        alpha: From 0, for no change, to below 1.
+        q_max: `[...]`, the value of the best action.
+        alpha: How much of the gap between the two values to subtract. It is at least 0 and below 1.
     """
     return target - alpha * (q_max - q_taken).detach()

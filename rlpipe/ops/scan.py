@@ -37,7 +37,7 @@ class _Scan(torch.autograd.Function):
 
 
 def _scan_(decay: Tensor, h: Tensor) -> Tensor:
-    """In place: join each pair of steps, solve that half as long a problem, and fill in the steps between."""
+    """Scan in place: merge each pair of steps, solve that problem of half the length, and fill in the other steps."""
     if len(h) > 1:
         h[1::2].addcmul_(decay[1::2], h[:-1:2])
         _scan_(decay[1::2] * decay[:-1:2], h[1::2])
