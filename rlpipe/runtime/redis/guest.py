@@ -1,4 +1,4 @@
-"""An actor from outside the cluster: it finds a run, takes a free index, and works until the run ends."""
+"""An outside actor: it finds a run through Redis, claims a free runner index, and works until the run ends."""
 
 import itertools
 import secrets
@@ -68,7 +68,7 @@ class Guest:
         return for_actor(config, self.name, self.allowed, self.trust)
 
     def _adapted(self, job: Job) -> Job:
-        """The run's job as it is done on this machine."""
+        """The run's job, adapted to this machine's number of environments and GPUs."""
         config = job.config
 
         import torch
@@ -84,7 +84,7 @@ class Guest:
                 f"Use --num-envs {most} or fewer."
             )
         with closing(open_source(config.env, 1)) as source:
-            if source.count > 1:  # a batched simulator with a number of its own
+            if source.count > 1:  # a batched simulator that sets its own number of copies
                 width = source.count
             if not are_alike(with_critic_only(source.specs, config.network.critic_only), job.specs):
                 raise ConfigError(
@@ -96,14 +96,14 @@ class Guest:
         return replace(job, config=config, transport_url=self.url)
 
     def _work(self, run_id: str, job: Job) -> bool:
-        """True once the run has ended. False if we must join anew."""
+        """Work as an env runner. Return True once the run has ended, or False if the actor must join again."""
         from rlpipe.runtime.redis.runner import RedisRunner
 
         with closing(_Seat(self.url, wire.Keys(self.name, run_id), job.config.cluster.num_env_runners)) as seat:
             while seat.index is None and self._goes_on(seat):
                 time.sleep(_POLL_S)
             if seat.index is not None:
-                # A random life, or an actor that comes back would play its first episodes again.
+                # The restart count is random. Otherwise an actor that rejoins would repeat its first episodes.
                 with closing(RedisRunner(job, seat.index, secrets.randbits(30), run_id)) as runner:
                     width = job.config.cluster.num_envs_per_env_runner
                     self.say(f"joined as env runner {seat.index}, with {width} x {job.config.env.name}")
@@ -121,7 +121,7 @@ class Guest:
 
 
 class _Seat:
-    """Holds the lowest free runner index from `first` on, and watches the run."""
+    """Claims and keeps the lowest free runner index from `first` on, and watches whether the run is still live."""
 
     def __init__(self, url: str, keys: wire.Keys, first: int) -> None:
         self.index: int | None = None
@@ -146,7 +146,7 @@ class _Seat:
             self.is_lost = True
         if self.index is None:
             self.index = next(index for index in itertools.count(self._first) if self._hold(client, index))
-        elif not self._hold(client, self.index):  # a newcomer was quicker after a restart of the server
+        elif not self._hold(client, self.index):  # another actor took the index after the server restarted
             self.is_lost = True
         self.courier.stopping.wait(BEAT_S)
 

@@ -1,4 +1,4 @@
-"""Limits what a fetched config can make an outside actor import, call and read."""
+"""Limits what a config that was fetched from Redis can make an outside actor import, call and read."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,10 @@ _UNUSED_IN_SECTIONS: dict[str, dict[str, Any]] = {
 
 
 def for_actor(config: dict[str, Any], name: str, allowed: Sequence[str] = (), trust: Trust = None) -> dict[str, Any]:
-    """The config of the run `name`, if this machine may use it. `allowed` are installed modules that it may name."""
+    """Return the config that an actor uses for the run `name`, or raise ConfigError if it names untrusted code.
+
+    `allowed` lists the installed modules that the config may name.
+    """
     config = config | _UNUSED | {key: config[key] | blank for key, blank in _UNUSED_IN_SECTIONS.items()}
     config["transport"]["name"] = name
     for key, target in targets_in(config):

@@ -1,4 +1,4 @@
-"""A learner's account of its runners: who is there, what each was asked for, and what has come."""
+"""A learner's record of its runners: which are alive, what each was asked for, and what has arrived."""
 
 import secrets
 import time
@@ -10,8 +10,8 @@ from rlpipe.runtime.redis.wire import Head, Malformed, Order, Stamp
 from rlpipe.spec.config import ClusterConfig
 from rlpipe.spec.fragment import Fragment, Weights
 
-AHEAD = 2  # fragments of one runner that are asked for or waiting; more would only be staler
-SILENCE_S = 10.0  # a runner that has shown no life for so long counts as gone
+AHEAD = 2  # the most fragments of one runner that are requested or waiting; more would only go stale
+SILENCE_S = 10.0  # a runner that has sent no heartbeat for this long counts as gone
 
 
 @dataclass
@@ -20,12 +20,12 @@ class _Runner:
     made: int
     asked: int
     heard_at: float = 0.0
-    moved_at: float = 0.0  # when it last answered, or was asked with nothing open
+    moved_at: float = 0.0  # when it last sent a fragment, or was asked for one while it had no open request
     weights: Stamp | None = None
 
 
 class Ledger:
-    """Knows nothing of Redis or of threads. What it wants sent lies in `published` and `orders`."""
+    """The bookkeeping, without Redis or threads. The caller sends whatever is in `published` and `orders`."""
 
     def __init__(self, cluster: ClusterConfig) -> None:
         self.waiting: deque[Fragment] = deque()
@@ -38,7 +38,7 @@ class Ledger:
         self._tails: dict[tuple[int, str], tuple[int, str, int]] = {}  # runner, policy -> next offset, session, width
 
     def healthy(self) -> dict[int, _Runner]:
-        """A runner whose environment hangs still shows life, so it must also answer in time."""
+        """The runners that send heartbeats and answer in time. One whose environment hangs still sends heartbeats."""
         now = time.monotonic()
         return {
             index: runner
@@ -58,11 +58,11 @@ class Ledger:
         runner.heard_at = time.monotonic()
         if head.made <= runner.made:
             if runner.asked > runner.made:
-                self._order(runner)  # again, in case it was lost
+                self._order(runner)  # repeat the order, in case it was lost
             return
         was_asked = head.made <= runner.asked
         runner.made, runner.asked, runner.moved_at = head.made, max(head.made, runner.asked), runner.heard_at
-        # A fragment of another epoch is sound, but was made for a learner that is no more.
+        # A fragment from another epoch is valid, but was made for an earlier learner, so we silently ignore it.
         if fragment is not None and head.label and head.label.weights.epoch == self._epoch:
             if not (was_asked and self.published):
                 raise Malformed("nobody asked for it")
@@ -71,7 +71,7 @@ class Ledger:
             self._accept(head.session, fragment)
 
     def grant(self, current: Callable[[], Weights], room: int | None) -> None:
-        """Ask for more, until each runner is `AHEAD` or `room` fragments are asked for or waiting."""
+        """Request fragments until each runner has `AHEAD` requested or waiting, or all of them together have `room`."""
         runners = self.healthy()
         held = Counter(fragment.runner for fragment in self.waiting)
         held.update({index: runner.asked - runner.made for index, runner in runners.items()})
@@ -87,14 +87,16 @@ class Ledger:
     def _accept(self, session: str, fragment: Fragment) -> None:
         length, width = fragment.final.shape
         offset, *stream = self._tails.get((fragment.runner, fragment.policy), (None,))
-        # The replay joins a runner's fragments by their offsets, which two holders of one index may share by chance.
+        # The replay joins a runner's fragments by their offsets. A new holder of the runner's index may by chance
+        # continue at the old holder's offset, so we drop that one fragment to keep their streams apart.
         if offset != fragment.offset or stream == [session, width]:
             self._tails[fragment.runner, fragment.policy] = (fragment.offset + length, session, width)
             self.waiting.append(fragment)
 
     def _ask(self, runner: _Runner, current: Callable[[], Weights], on_policy: bool) -> None:
         if on_policy or runner.weights is None or runner.asked % self._period == 0:
-            # Off-policy, only for a runner that has the newest already: so at the pace of the fastest, however many.
+            # Off-policy, publish new weights only when a runner already has the newest ones. So publishing follows the
+            # pace of the fastest runner, however many runners there are.
             if on_policy or self.published is None or runner.weights in (None, self.published[0]):
                 self._publish(current())
             assert self.published is not None

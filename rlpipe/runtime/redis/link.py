@@ -21,13 +21,13 @@ from rlpipe.spec.errors import ConfigError, RunError, describe
 from rlpipe.spec.job import Job
 
 PASSWORD_VARIABLE = "RLPIPE_REDIS_PASSWORD"
-BEAT_S = 1.0  # each end shows this often that it lives
-NAME_TTL_S = 5  # how long a killed run keeps its name
-KEY_TTL_S = 60  # and its other keys
+BEAT_S = 1.0  # the time between heartbeats, from both runners and learners
+NAME_TTL_S = 5  # how long a killed run's name stays claimed
+KEY_TTL_S = 60  # how long a killed run's other keys stay in Redis
 OUTAGE = (redis.RedisError, OSError)
 
 _ANSWER_S = 3.0
-_TRANSFER_S = 30.0  # for one whole message, on a thread that nothing waits for
+_TRANSFER_S = 30.0  # the timeout for one whole message; it is sent on a background thread
 _RETRY_S = 0.25
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname")
 _URL = re.compile(r"(rediss?|unix)://(?:(.*)@)?([^?#]*)(?:\?([^#]*))?", re.DOTALL)
@@ -35,11 +35,12 @@ _OVERRIDE = re.compile(r"(transport\.url=).*(@|password=).*", re.DOTALL)
 
 
 def resolve(config_url: str | None) -> tuple[str, str]:
-    """The URL without its password, and with it. No error quotes the URL, since any part may be the password.
+    """Return the URL without its password, and the URL with it.
 
-    The password also leaves `sys.argv`, which wandb records.
+    Errors never quote the URL, since any part of it may be the password. The password is also removed from `sys.argv`,
+    which wandb records.
     """
-    # Not urlsplit, which would take the rest of a password with a bare / or # for the path.
+    # We avoid urlsplit, which would treat an unescaped / or # in a password as the end of the address.
     match = _URL.fullmatch(config_url or "")
     if not match or not _is_address(match[1], match[3]):
         raise ConfigError(
@@ -79,7 +80,7 @@ def url_of(job: Job) -> str:
 
 
 def connect(url: str, timeout: float = _ANSWER_S) -> Any:
-    """A client that connects when it is used, and again after a failure. It repeats no command."""
+    """A client that connects on first use, and reconnects after a failure. It never retries a command."""
     tls = {"ssl_check_hostname": "ssl_cert_reqs=none" not in url} if url.startswith("rediss") else {}
     return redis.Redis.from_url(
         url,
@@ -93,13 +94,13 @@ def connect(url: str, timeout: float = _ANSWER_S) -> Any:
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether the server is there and will not have us, so that waiting cannot help."""
+    """Whether the server answered and refused us, in which case waiting cannot help."""
     refusals = (redis.AuthenticationError, redis.ResponseError, redis.InvalidResponse)
     return isinstance(error, refusals) or "CERTIFICATE_VERIFY_FAILED" in str(error)
 
 
 def explain(error: BaseException, url: str) -> str:
-    """A cause and a cure, without the password."""
+    """An error message with the cause and the cure, and without the password."""
     where, cause = resolve(url)[0], str(error).rstrip(".")
     password = unquote(urlsplit(url).password or "")
     if "without any password configured" in cause:
@@ -142,7 +143,7 @@ def check(job: Job) -> None:
     key = Keys(transport.name).run
     try:
         with connect(url) as client:
-            # A live run renews its name. That of a killed one only runs out.
+            # A live run keeps renewing its name's time to live, whereas a killed run's only counts down.
             left = client.pttl(key)
             for _ in range(10 * (NAME_TTL_S + 1)):
                 if left == -2:  # no such key
@@ -164,15 +165,15 @@ def too_large(size: int, config: Experiment) -> str:
 
 
 class Courier:
-    """A thread with a connection of its own, so that a slow or absent server holds up nothing else.
+    """A thread with its own connection, so that a slow or absent server blocks nothing else.
 
-    It calls `step` again and again, through any outage, and `farewell` once it is told to stop.
+    It calls `step` in a loop, and keeps trying through any outage. When it is told to stop, it calls `farewell` once.
     """
 
     def __init__(self, url: str, step: Callable[[Any], None], farewell: Callable[[Any], None] | None = None) -> None:
         self.stopping = threading.Event()
         self._url, self._step, self._farewell = url, step, farewell
-        self._outage: tuple[float, BaseException] | None = None  # since when, and the latest error
+        self._outage: tuple[float, BaseException] | None = None  # when it began, and the latest error
         self._crash: Exception | None = None
         self._thread = threading.Thread(target=self._work, name="rlpipe-redis", daemon=True)
 
@@ -180,7 +181,7 @@ class Courier:
         self._thread.start()
 
     def check(self, patience: float = math.inf) -> None:
-        """Raise what ended the thread, or an outage that has outlasted `patience` seconds."""
+        """Raise the error that ended the thread, or RunError if an outage has lasted over `patience` seconds."""
         if isinstance(self._crash, RunError):
             raise self._crash
         if self._crash:

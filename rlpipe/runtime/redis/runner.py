@@ -16,9 +16,9 @@ from rlpipe.spec.fragment import Arrays, Fragment, Weights
 from rlpipe.spec.job import Job
 from rlpipe.spec.rivals import Rival
 
-_LONGEST_INBOX = 4096  # reached only by signs of life, while no learner reads them
+_LONGEST_INBOX = 4096  # only heartbeats can fill it, while no learner reads them
 _PAUSE_S = 0.2
-_SHORTEST_BLOCK_S = 0.01  # Redis reads a timeout that rounds to 0 as none
+_SHORTEST_BLOCK_S = 0.01  # Redis would block for ever on a timeout that rounds to 0
 
 
 def _shapes_of(arrays: Arrays) -> dict[str, tuple[int, ...]]:
@@ -26,10 +26,10 @@ def _shapes_of(arrays: Arrays) -> dict[str, tuple[int, ...]]:
 
 
 class RedisRunner:
-    """Makes the fragments that its learner asks for. A thread sends them, and signs of life in between."""
+    """Makes the fragments that its learner asks for. A thread sends them, with heartbeats in between."""
 
     def __init__(self, job: Job, index: int, restart_count: int = 0, run_id: str | None = None) -> None:
-        """`run_id` is for a `job` that differs from the learner's, as an outside actor's does."""
+        """Pass `run_id` if `job` differs from the learner's, as an outside actor's job does."""
         self._config, self._index = job.config, index
         self._shapes = _shapes_of(fresh_weights(job))
         self._validator = Validator(job)
@@ -41,8 +41,8 @@ class RedisRunner:
         self._order: wire.Order | None = None
         self._stamp: wire.Stamp | None = None
         self._made = self._posted = 0
-        self._outbox: queue.SimpleQueue[tuple[int, wire.Entry] | None] = queue.SimpleQueue()  # orders bound it
-        self._outbox.put(None)  # a first sign of life, at once
+        self._outbox: queue.SimpleQueue[tuple[int, wire.Entry] | None] = queue.SimpleQueue()  # bounded by the orders
+        self._outbox.put(None)  # send the first heartbeat at once
         self._client = connect(url_of(job))
         self._courier = Courier(url_of(job), self._post, self._leave)
         self._courier.start()
@@ -79,7 +79,11 @@ class RedisRunner:
         return True
 
     def _send(self, fragment: Fragment) -> None:
-        """Raises if the learner would drop it: that would go for every fragment, and the run would stand still."""
+        """Queue the fragment for sending.
+
+        Raises RunError if the learner would drop it. The learner would then drop every fragment, and the run would
+        stall.
+        """
         assert self._stamp is not None
         self._made += 1
         own: dict[str, Any] = {"policy": fragment.policy, "version": fragment.version} if fragment.policy else {}
@@ -115,7 +119,7 @@ class RedisRunner:
             self._client.delete(self._weights)  # so the learner publishes them again
             return None
         if not stamp.covers(wanted):
-            self._order = None  # it is a dead learner's, or a live one will repeat it
+            self._order = None  # the order came from a dead learner, or else the live one will repeat it
             return None
         if _shapes_of(arrays) != self._shapes or (rival and _shapes_of(rival.weights) != self._shapes):
             raise RunError("the run's weights do not fit the network built here.\nUse the same code on every machine.")
@@ -126,7 +130,7 @@ class RedisRunner:
         return wire.Head(runner=self._index, session=self._session, made=made, **rest)
 
     def _post(self, client: Any) -> None:
-        """A fragment that cannot be sent is given up. The next message's count tells the learner so."""
+        """Send a fragment or a heartbeat. A failed send is not retried: the next message's count shows the loss."""
         item = None
         with contextlib.suppress(queue.Empty):
             item = self._outbox.get(timeout=BEAT_S)

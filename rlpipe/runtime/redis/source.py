@@ -17,13 +17,14 @@ from rlpipe.spec.metrics import Tally
 
 _READ_AT_ONCE = 8
 _READ_BLOCK_MS = 200
-_ENDED_TTL_S = 3600  # for actors that were cut off when the run ended
+_ENDED_TTL_S = 3600  # so that actors that were disconnected at the run's end can still learn of it
 
 
 class RedisSource:
-    """Runners send only what they were asked for, and are asked only in `receive`. So the limiter holds them too.
+    """Receives the runners' fragments for one learner.
 
-    One thread reads the learner's stream and another writes, so `receive` never waits for the server.
+    Runners send only what was requested, and only `receive` makes requests, so the rate limiter also holds the runners
+    back. One thread reads from Redis and another writes to it, so `receive` never blocks on the server.
     """
 
     def __init__(self, job: Job, rank: int) -> None:
@@ -35,11 +36,11 @@ class RedisSource:
         self._ledger = Ledger(job.config.cluster)
         self._news = threading.Condition()  # guards the ledger
         self._to_write = threading.Event()
-        self._reasons = Tally()  # for drops. They reach the user with the next fragment
+        self._reasons = Tally()  # why messages were dropped; reported with the next fragment
         self._is_cleared = False
         self._written: wire.Stamp | None = None
         self._renewed_at = -math.inf
-        self._refusals = 0  # of our claim to the name, in a row
+        self._refusals = 0  # how many times in a row another run held our name
         self._couriers = [Courier(url_of(job), self._read), Courier(url_of(job), self._write, self._end)]
         for courier in self._couriers:
             courier.start()
@@ -68,7 +69,7 @@ class RedisSource:
                 self._news.wait(min(left, BEAT_S))
 
     def close(self) -> None:
-        """End the run, which sends outside actors home."""
+        """Mark the run as ended, which makes the outside actors exit."""
         for courier in self._couriers:
             courier.stopping.set()
         self._to_write.set()
@@ -78,7 +79,7 @@ class RedisSource:
     def _read(self, client: Any) -> None:
         inbox = self._keys.inbox(self._rank)
         if not self._is_cleared:
-            client.delete(inbox)  # of what runners, some of them gone, told an earlier learner
+            client.delete(inbox)  # discard messages to an earlier learner, whose senders may be gone
             self._is_cleared = True
         for _, entries in client.xread({inbox: 0}, count=_READ_AT_ONCE, block=_READ_BLOCK_MS):
             client.xdel(inbox, *(entry_id for entry_id, _ in entries))
@@ -135,7 +136,7 @@ class RedisSource:
         self._written = published[0] if published else None
 
     def _renew(self, client: Any) -> None:
-        """Keep the run's keys alive, and put back what a restart of the server has lost."""
+        """Renew the run's keys, and restore any that a restart of the server has lost."""
         keys = self._keys
         weights = keys.weights(self._rank)
         stamp, _ = client.pipeline(transaction=False).hget(weights, "stamp").expire(weights, KEY_TTL_S).execute()
@@ -151,7 +152,7 @@ class RedisSource:
             self._refusals = 0
         else:
             self._refusals += 1
-            if self._refusals * BEAT_S > NAME_TTL_S + BEAT_S:  # a killed run's claim would have run out
+            if self._refusals * BEAT_S > NAME_TTL_S + BEAT_S:  # a killed run's claim would have expired by now
                 raise RunError(name_in_use(self._config))
 
     def _end(self, client: Any) -> None:

@@ -1,4 +1,4 @@
-"""Tells a fragment that the learner can use from one that would crash it or spoil its replay."""
+"""Checks fragments from Redis, and rejects any that would crash the learner or corrupt its replay."""
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Validator:
         self.most_envs = min(int(layout.most_envs / shares[policy]) for policy, layout in self._layouts.items())
 
     def fragment_in(self, head: wire.Head, entry: wire.Entry) -> Fragment | None:
-        """None for a message that claims to hold none. Raises Malformed."""
+        """The message's fragment, or None for a heartbeat or a goodbye. Raises Malformed if the message is invalid."""
         if wire.size_of(entry) > self._most_bytes:
             raise Malformed("it is larger than transport.max_message_bytes")
         if entry.keys() != ({b"head", b"arrays"} if head.label else {b"head"}):
@@ -50,7 +50,7 @@ class Validator:
 
 
 class _Layout:
-    """What one policy's fragments hold."""
+    """The arrays, types and shapes that one policy's fragments must have."""
 
     def __init__(self, job: Job) -> None:
         config, self._spec = job.config, job.spec
@@ -115,7 +115,7 @@ def _check_tally(tally: Tally, prefixes: tuple[str, ...]) -> None:
 
 
 def _blank_fragment(algorithm: Algorithm) -> Fragment:
-    """What the algorithm makes of blank observations. It shows the arrays that it needs, a user's own too."""
+    """A fragment made from blank observations. It shows which arrays the algorithm needs, including custom columns."""
     agent, postprocessor, parts = Agent(algorithm, _TRIAL_ENVS), algorithm.make_postprocessor(), algorithm.spec.parts
     obs = {part.name: part.blank(_TRIAL_ENVS) for part in parts}
     action, notes = algorithm.explore(agent.decide(obs), np.linspace(0, 1, _TRIAL_ENVS), np.random.default_rng(0))

@@ -1,4 +1,4 @@
-"""What lies in Redis, and under which keys. All of it is JSON or safetensors, so reading it runs no code."""
+"""The keys and messages that are stored in Redis. All values are JSON or safetensors, so reading them runs no code."""
 
 import dataclasses
 import hashlib
@@ -30,19 +30,19 @@ Entry = Mapping[bytes, bytes]  # the fields of a stream's entry
 
 
 class Malformed(Exception):
-    """A message that is dropped."""
+    """Raised for an invalid message, which is then dropped."""
 
 
 @dataclass(frozen=True)
 class Keys:
-    """All but `run` hold the run's id, so that no run reads what another left."""
+    """The Redis keys of a run. All except `run` include the run's id, so no run reads what another left behind."""
 
     name: str
     run_id: str = ""
 
     @property
     def run(self) -> str:
-        """The id of the live run."""
+        """The key that holds the id of the live run."""
         return f"{self.name}:run"
 
     @property
@@ -74,10 +74,10 @@ class Message(BaseModel):
 
 
 class Stamp(Message):
-    """Names published weights. The version alone cannot, since it goes back when a learner is restored."""
+    """Identifies published weights. The version alone cannot, since it goes back when a learner is restored."""
 
-    epoch: Token  # one life of a learner
-    serial: Number  # its publications so far
+    epoch: Token  # a random id that changes whenever the learner restarts
+    serial: Number  # counts the learner's publications within the epoch
     version: Number
 
     def covers(self, other: "Stamp") -> bool:
@@ -85,37 +85,40 @@ class Stamp(Message):
 
 
 class News(Message):
-    """What `Weights` has beside its version and arrays."""
+    """The fields of `Weights` other than its version and arrays."""
 
     env_steps: Number
     calls: str
     versions: dict[str, Number] = {}
-    rival: Number | None = None  # the env steps of the pool's member whose weights lie beside these
+    rival: Number | None = None  # the env steps of the self-play opponent whose weights are published too
 
 
 class Order(Message):
-    """A learner's word to a runner. It is a total, so a lost or repeated order does no harm."""
+    """A learner's request to a runner.
+
+    It gives a running total of fragments, so losing or repeating one is harmless.
+    """
 
     make_up_to: Number
-    weights: Stamp  # these or newer
+    weights: Stamp  # the runner must act with these weights or newer ones
 
 
 class Label(Message):
-    """What a fragment has beside its arrays."""
+    """A fragment's fields other than its arrays."""
 
     offset: Number
     weights: Stamp
     tally: Tally
     policy: str = SOLE
-    version: Number | None = None  # of that policy, if the run has several
+    version: Number | None = None  # the version of that policy's weights, if the run has several policies
 
 
 class Head(Message):
-    """A runner's word to its learner: a fragment, a sign of life, or a goodbye."""
+    """The header of a runner's message to its learner, which is a fragment, a heartbeat or a goodbye."""
 
     runner: Number
-    session: Token  # one life of a runner
-    made: Number  # fragments so far. Those that have not arrived before this message are lost
+    session: Token  # a random id that changes whenever the runner restarts
+    made: Number  # the number of fragments so far; any that did not arrive before this message are lost
     label: Label | None = None
     leaving: bool = False
 
@@ -139,7 +142,7 @@ def pack_arrays(arrays: Arrays) -> bytes:
 def unpack_arrays(data: bytes | None) -> Arrays:
     try:
         return safetensors.numpy.load(data or b"")
-    except Exception as error:  # its own error, or NumPy's for a type or shape that NumPy lacks
+    except Exception as error:  # safetensors' own error, or NumPy's for an unsupported type or shape
         raise Malformed("its arrays cannot be read") from error
 
 
@@ -154,7 +157,7 @@ def size_of(entry: Entry) -> int:
 
 def announce(job: Job) -> bytes:
     config: dict[str, Any] = job.config.plain() | {"work_dir": "."}  # each machine has its own
-    config["transport"]["url"] = None  # and its own way to the server
+    config["transport"]["url"] = None  # each machine has its own URL for the server
     run = {
         "format": FORMAT,
         "config": to_plain(config),
@@ -166,12 +169,12 @@ def announce(job: Job) -> bytes:
 
 
 def run_id(job: Job) -> str:
-    """The same in every worker of a run, and another once a resume has changed a setting."""
+    """An id that is the same in every worker of a run, and changes if a resume changes any setting."""
     return hashlib.sha256(announce(job)).hexdigest()[:16]
 
 
 def read_announcement(data: bytes, admit: Callable[[dict[str, Any]], dict[str, Any]]) -> Job:
-    """`admit` checks the config before its environment variables are read."""
+    """Build the job that a run announced. `admit` checks the config before its environment variables are read."""
     try:
         run = json.loads(data)
         if run["format"] != FORMAT:
