@@ -1,4 +1,4 @@
-"""An argument parser whose mistakes read like every other."""
+"""An argument parser that reports mistakes as ConfigError, so that they look like rlpipe's other errors."""
 
 import argparse
 from typing import NoReturn
@@ -13,7 +13,7 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message}.\nSee {self.prog} --help.")
 
     def add_trust_flags(self) -> None:
-        """They set `trust` to True or False. Without either it is None."""
+        """Add --trust and --trust-nothing, which set `trust` to True or False. Without either, it is None."""
         flags = self.add_mutually_exclusive_group()
         flags.add_argument("--trust", action="store_const", const=True, help=TRUST_HELP)
         flags.add_argument(

@@ -1,4 +1,4 @@
-"""A saved policy as one torch module, from the environment's observations to its actions. Both exports hold it."""
+"""A saved policy as one torch module that maps observations to actions. The ONNX and RLlib exports both use it."""
 
 import dataclasses
 from typing import Any
@@ -19,13 +19,15 @@ from rlpipe.spec.fragment import Arrays
 
 
 class Actor(nn.Module):
-    """Does for a batch what `Policy.act` does, with its memory in one vector that starts as zeros.
+    """Does for a batch what `Policy.act` does. A recurrent policy's memory is one vector, which starts as zeros.
 
-    The vector is the algorithm's state, a 1 once the episode has begun, and the previous action less a blank one.
+    That vector holds the algorithm's state, a flag that is 1 once the episode has begun, and the previous action minus
+    the blank action. The subtraction makes all zeros a valid start.
 
     Attributes:
-        parts: Those of the observations that it takes, which leaves out what only critics read.
-        has_value: False if there is no critic, or if it reads more than `parts`. The value is then no output.
+        parts: The observation parts that the module takes. Those that only critics read are left out.
+        has_value: Whether the value is an output. It is left out if there is no critic, or if the critic reads more
+            than `parts`, since the value would then be wrong.
     """
 
     def __init__(self, algorithm: BaseAlgorithm, randomness: Randomness) -> None:
@@ -42,7 +44,7 @@ class Actor(nn.Module):
         actions = self.spec.actions
         self._constant("blank", actions.blank(1))
         self.state_size = algorithm.state_size and algorithm.state_size + 1 + actions.blank(1).size
-        self.leaves = getattr(actions, "leaves", ())  # of the environment's action, where it may have several
+        self.leaves = getattr(actions, "leaves", ())  # the members of a Tuple or Dict action, if there are any
         if isinstance(actions, DiscreteActions):
             self._constant("choices", actions.decode(np.arange(actions.n)))
         if isinstance(actions, FactoredActions | MixedActions):
@@ -53,7 +55,7 @@ class Actor(nn.Module):
             self._constant("box", np.array(box.ranges, box.dtype))
 
     def load(self, weights: Arrays) -> None:
-        """Take a checkpoint's weights, and check that draws from them are those that the algorithm makes."""
+        """Load a checkpoint's weights, and check that the export samples actions in the same way as the algorithm."""
         load_weights(self.module, weights)
         if self.randomness.stochastic:
             made = Agent(self.algorithm, 1, module=self.module).decide({p.name: p.blank(1) for p in self.spec.parts})
@@ -64,7 +66,10 @@ class Actor(nn.Module):
     def forward(
         self, obs: list[Tensor], state: Tensor | None = None, reward: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        """From [B, *source_shape] of each part, [B, state_size] and [B] to actions, any value and any state."""
+        """Return the actions, then the value if `has_value`, then the next state if `state` was given.
+
+        Each part of `obs` is [B, *source_shape], `state` is [B, state_size] and `reward` is [B].
+        """
         parts = self._encode(obs)
         count, size, blank = obs[0].shape[0], self.algorithm.state_size, self.get_buffer("blank")
         prev_action = blank.expand(count, *blank.shape[1:])
@@ -84,7 +89,7 @@ class Actor(nn.Module):
         return *outputs, torch.cat(memory, 1)
 
     def _encode(self, obs: list[Tensor]) -> dict[str, Tensor]:  # [B, *source_shape] each -> name -> [B, *shape]
-        """`decide` takes all parts, so it gets blanks for those that only its critic reads."""
+        """Convert the observations for `decide`. It needs every part, so those that only critics read are blank."""
         given, count, parts = dict(zip((part.name for part in self.parts), obs, strict=True)), obs[0].shape[0], {}
         for index, part in enumerate(self.spec.parts):
             if part.critic_only:

@@ -1,4 +1,4 @@
-"""RLlib's stock algorithms behind our configs. RLlib trains; these classes configure it and act with the result."""
+"""RLlib's own algorithms as baselines. RLlib does the training; these classes configure it and act with its modules."""
 
 import contextlib
 import importlib
@@ -38,7 +38,7 @@ class DQNSettings(BaselineSettings):
     Attributes:
         n_step: The steps of real reward in a target.
         target_network_update_freq: The env steps between two copies to the target network.
-        final_epsilon: The chance of a random action once it has stopped falling.
+        final_epsilon: The final chance of a random action.
         epsilon_steps: The env steps over which the chance of a random action falls from 1 to `final_epsilon`.
     """
 
@@ -53,8 +53,8 @@ class SACSettings(BaselineSettings):
 
     Attributes:
         n_step: The steps of real reward in a target.
-        tau: The share of the way by which the target networks move towards the trained ones.
-        initial_alpha: The first weight of the entropy against the reward.
+        tau: The fraction of the way that the target networks move towards the trained ones at each update.
+        initial_alpha: The initial weight of the entropy bonus against the reward.
     """
 
     n_step: Count
@@ -97,7 +97,7 @@ S = TypeVar("S", bound=BaselineSettings)
 
 @contextlib.contextmanager
 def quiet_rllib() -> Iterator[None]:
-    """RLlib warns of its own deprecations, and logs each error that it also raises."""
+    """Silence RLlib, which warns about its own deprecations and logs every error that it also raises."""
     with warnings.catch_warnings(action="ignore"):
         import ray.rllib  # noqa: F401  # importing it sets up its logger
 
@@ -113,7 +113,7 @@ def quiet_rllib() -> Iterator[None]:
 
 class Baseline(BaseAlgorithm[S, nn.Module]):
     workers = "rlpipe.interop.rllib.workers.make_workers"
-    name: ClassVar[str]  # in RLlib
+    name: ClassVar[str]  # the algorithm's name in RLlib
 
     def __init__(self, settings: S, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)
@@ -126,10 +126,10 @@ class Baseline(BaseAlgorithm[S, nn.Module]):
 
     @abstractmethod
     def attributes(self) -> dict[str, Any]:
-        """The attributes of RLlib's config that the settings give."""
+        """The attributes of RLlib's config that follow from the `algorithm` settings."""
 
     def run_attributes(self, config: Experiment) -> dict[str, Any]:
-        """Those that the other config groups give."""
+        """The attributes of RLlib's config that follow from the other config groups."""
         return {"rollout_fragment_length": config.cluster.rollout_fragment_length}
 
     @abstractmethod
@@ -150,7 +150,7 @@ class Baseline(BaseAlgorithm[S, nn.Module]):
             "train_batch_size_per_learner": settings.batch_size,
             "grad_clip": settings.max_grad_norm,
             "normalize_actions": False,  # our environments scale and clip them
-            "num_learners": 0,  # it learns in the process that drives it, which is our learner's
+            "num_learners": 0,  # RLlib then learns in the calling process, which is rlpipe's learner
             "num_gpus": 0,
             "num_env_runners": 0,
         }
@@ -199,7 +199,7 @@ class Baseline(BaseAlgorithm[S, nn.Module]):
 
             try:
                 get_filter_config(self.features.shape)
-            except ValueError:  # it knows five sizes
+            except ValueError:  # RLlib has default filters for only a few image sizes
                 halvings = max(1, round(math.log2(min(self.features.shape[:2]) / 5)))
                 model["conv_filters"] = [[min(16 << layer, 64), 3, 2] for layer in range(halvings)]
         return model
@@ -210,7 +210,8 @@ class Baseline(BaseAlgorithm[S, nn.Module]):
             with quiet_rllib():
                 yield
         except (ValueError, TypeError, AttributeError, AssertionError, NotImplementedError) as error:
-            # When a module fails to build, RLlib tries a deprecated way, and complains of that.
+            # When a module fails to build, RLlib falls back to a deprecated path and reports that path's error. The
+            # real cause is the exception's context.
             reason = str(error.__context__ or error).strip().partition("\n")[0]
             raise ConfigError(f"RLlib's {self.name} refuses this run: {reason}") from error
 
@@ -230,7 +231,7 @@ class _Replaying(Baseline[S]):
 
     def rllib_config(self, run: Experiment | None = None) -> Any:
         config = super().rllib_config(run)
-        if not isinstance(kind := config.replay_buffer_config["type"], str):  # SAC knows its buffers by name only
+        if not isinstance(kind := config.replay_buffer_config["type"], str):  # SAC accepts a buffer only by name
             config.replay_buffer_config["type"] = kind.__name__
         return config
 
@@ -294,7 +295,7 @@ class IMPALA(_ActorCritic[IMPALASettings]):
     name, settings_type = "IMPALA", IMPALASettings
 
     def attributes(self) -> dict[str, Any]:
-        # Without a timeout it spins while it waits for its runners, on the cores that they need.
+        # Without a timeout, IMPALA busy-waits for its runners, and takes the cores that they need.
         return self.settings.model_dump(include={"vf_loss_coeff", "entropy_coeff"}) | {
             "timeout_s_sampler_manager": 0.02
         }

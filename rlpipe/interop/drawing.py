@@ -1,4 +1,4 @@
-"""Draws actions with torch's operators alone, so that an exported policy can. Runners draw with NumPy."""
+"""Samples actions with torch operators only, so that an exported policy can do so. Env runners sample with NumPy."""
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ _TINY = 1e-20  # keeps the logarithms finite
 
 
 def draw(algorithm: BaseAlgorithm, decision: Decision[Tensor]) -> Tensor:  # [B] or [B, D]
-    """As `algorithm.sample` does, from the distribution that the decision's extras describe."""
+    """Sample an action as `algorithm.sample` does, from the distribution that the decision's extras describe."""
     extras, actions = decision.extras, algorithm.spec.actions
     if "output" in extras:  # logits and then means, as PPO's
         options = sum(actions.choices)
@@ -26,7 +26,7 @@ def draw(algorithm: BaseAlgorithm, decision: Decision[Tensor]) -> Tensor:  # [B]
 
 
 def draw_uniformly(actions: Actions, like: Tensor, mask: Tensor | None) -> Tensor:  # [B] or [B, D], [B, options]
-    """As `actions.random` does."""
+    """Sample a uniformly random action, as `actions.random` does."""
     options = sum(actions.choices)
     zeros = torch.zeros(like.shape[0], actions.n)
     numbers = 2 * torch.rand_like(zeros[:, options:]) - 1 if actions.n > options else None
@@ -34,7 +34,10 @@ def draw_uniformly(actions: Actions, like: Tensor, mask: Tensor | None) -> Tenso
 
 
 def _joined(actions: Actions, logits: Tensor, numbers: Tensor | None, like: Tensor) -> Tensor:
-    """A draw for each choice of `logits` [B, options], then `numbers` [B, D], in the shape and type of `like`."""
+    """Sample each discrete choice from `logits` [B, options], and append the continuous `numbers` [B, D].
+
+    The result has the shape and type of `like`.
+    """
     parts = [] if numbers is None else [numbers]
     if actions.choices:
         gumbel = -(_TINY - (torch.rand_like(logits) + _TINY).log()).log()
@@ -43,7 +46,10 @@ def _joined(actions: Actions, logits: Tensor, numbers: Tensor | None, like: Tens
 
 
 def check_draws_alike(algorithm: BaseAlgorithm, decision: Decision[Tensor], count: int = 4096) -> None:
-    """Raise ConfigError if `draw` and `algorithm.sample` differ on a decision [1, ...], as an own `explore` may."""
+    """Raise ConfigError if `draw` and `algorithm.sample` give different distributions for a decision [1, ...].
+
+    They may differ if the user's algorithm overrides `explore`.
+    """
     many = {name: x.expand(count, *x.shape[1:]) for name, x in decision.extras.items()}
     action, value, state = (x.expand(count, *x.shape[1:]) for x in (decision.action, decision.value, decision.state))
     with torch.random.fork_rng(devices=[]):
@@ -53,13 +59,13 @@ def check_draws_alike(algorithm: BaseAlgorithm, decision: Decision[Tensor], coun
     theirs = algorithm.sample(arrays, np.random.default_rng(0))
     if max(map(_distance, ours.reshape(count, -1).T, theirs.reshape(count, -1).T)) > 4 / np.sqrt(count):
         raise ConfigError(
-            f"{type(algorithm).__name__} draws its actions in NumPy code of its own, which an export cannot hold.\n"
+            f"{type(algorithm).__name__} draws its actions in NumPy code of its own, which an export cannot include.\n"
             "Export its greedy policy with --no-stochastic or stochastic=False, or act with rlpipe.load_policy."
         )
 
 
 def _distance(first: np.ndarray, second: np.ndarray) -> float:
-    """Kolmogorov and Smirnov's, between two samples of one size."""
+    """The Kolmogorov-Smirnov distance between two samples of the same size."""
     points = np.concatenate([first, second])
     ranks = [np.searchsorted(np.sort(sample), points, "right") for sample in (first, second)]
     return float(np.abs(ranks[0] - ranks[1]).max() / len(first))

@@ -11,7 +11,7 @@ from rlpipe.interop.hdf5 import Slices, write_groups
 
 
 def new_storage(data: Path, name: str, observations: Space, actions: Space, about: dict[str, Any]) -> Any:
-    """Minari's storage in the folder `data`, with no episodes yet. `about` joins its metadata."""
+    """Create an empty Minari storage in the folder `data`. `about` is added to its metadata."""
     import minari
     from minari.dataset.minari_storage import MinariStorage
 

@@ -41,18 +41,18 @@ class _Recording:
     copy: int
     seen: list[Any] = dataclasses.field(default_factory=list)  # an observation and its infos
     actions: list[Any] = dataclasses.field(default_factory=list)
-    outcomes: list[Any] = dataclasses.field(default_factory=list)  # a reward, and whether it ended the episode for good
+    outcomes: list[Any] = dataclasses.field(default_factory=list)  # a reward, and the `terminated` flag
 
 
 class _Recorder(Observer):
-    """Each agent that the policy plays makes an episode of its own. One in which the environment raised is left out."""
+    """Records one episode for each agent that the policy plays. It drops episodes in which the environment raised."""
 
     def __init__(self, data: Path, dataset_name: str, policy: str, evaluator: Evaluator) -> None:
         self._data, self._dataset_name, self._policy, self._seating = data, dataset_name, policy, evaluator.seating
         self._name, self._spec = evaluator.source.name, evaluator.source.specs[policy]
         self._observation_space, self._action_space = evaluator.source.spaces[policy]
         self._under_way: dict[int, _Recording] = {}  # by stream
-        self._whole: list[_Recording] = []  # of agents that have left a game that goes on
+        self._whole: list[_Recording] = []  # the episodes of agents that have left a game that is still going
         self._storage: Any = None
 
     def observe(self, step: Step) -> None:
@@ -107,7 +107,7 @@ class _Recorder(Observer):
 
 
 def _readable(space: Space) -> Space:
-    """Without the members of a Dict that no network reads, such as text."""
+    """The space without the members of a Dict that no network can read, such as text."""
     if not isinstance(space, spaces.Dict):
         return space
     members = {key: _readable(member) for key, member in space.items()}

@@ -15,7 +15,7 @@ from rlpipe.runtime.rebuild import Randomness, algorithm_from
 from rlpipe.spec.errors import ConfigError, RunError, describe
 from rlpipe.store.checkpoints import Checkpoint
 
-_EXAMPLE_BATCH = 3  # torch would take a 1 for a constant
+_EXAMPLE_BATCH = 3  # with a batch of 1, torch would treat the batch size as a constant
 
 
 def write_onnx(saved: Checkpoint, path: Path, stochastic: bool | None = None) -> None:
@@ -32,7 +32,8 @@ def write_onnx(saved: Checkpoint, path: Path, stochastic: bool | None = None) ->
     logging.disable(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            # Traced apart, since the ONNX exporter would fix the batch size in silence if it had to.
+            # We trace first, in a separate step. The ONNX exporter would silently fix the batch size if tracing
+            # required that, whereas `torch.export` raises an error.
             program = torch.export.export(actor, (obs, *memory.values()), dynamic_shapes=shapes)
             converted = torch.onnx.export(
                 program,
@@ -50,7 +51,8 @@ def write_onnx(saved: Checkpoint, path: Path, stochastic: bool | None = None) ->
         cause = describe(error.__cause__ or error).partition("\n")[0]
         raise RunError(
             f"torch could not export this policy: {cause}\n"
-            "In a network of your own, write x.shape[0] for len(x), and branch on no tensor. --format rllib takes any."
+            "In a network of your own, write x.shape[0] for len(x), and do not branch on a tensor's value. --format "
+            "rllib has neither limit."
         ) from error
     finally:
         logging.disable(logging.NOTSET)

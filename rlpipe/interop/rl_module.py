@@ -30,7 +30,7 @@ class PolicyModule(TorchRLModule):
     def setup(self) -> None:
         saved: Any = self.model_config
         spec, counters = EnvSpec.model_validate_json(saved["spec"]), Counters(**saved.get("counters", {}))
-        allow_imports_for(saved["config"])  # RLlib has unpickled the export, so its reader trusts it
+        allow_imports_for(saved["config"])  # RLlib has already unpickled the export, so the user trusts it
         randomness = Randomness(**saved["randomness"]) if "randomness" in saved else GREEDY
         self.actor = Actor(algorithm_from(saved["config"], spec, counters), randomness)
 
@@ -99,7 +99,7 @@ def write_rl_module(saved: Checkpoint, path: Path, stochastic: bool | None = Non
 
 
 def _observation_space(parts: list[ObsPart], depth: int) -> spaces.Space:
-    """Its structure and shapes. A checkpoint does not keep the bounds."""
+    """Rebuild the observation space's structure and shapes. A checkpoint does not store its bounds."""
     part = parts[0]
     if len(part.path) > depth:
         keys = dict.fromkeys(part.path[depth] for part in parts)

@@ -20,7 +20,11 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--name", default="rlpipe", help="the run's transport.name (default rlpipe)")
     parser.add_argument("--num-envs", type=int, metavar="N", help="default: cluster.num_envs_per_env_runner")
     parser.add_argument(
-        "--wait", type=float, default=3600, metavar="SECONDS", help="for a run to start or come back (default 3600)"
+        "--wait",
+        type=float,
+        default=3600,
+        metavar="SECONDS",
+        help="how long to wait for a run to start or come back (default 3600)",
     )
     parser.add_argument(
         "--allow", action="append", default=[], metavar="MODULE", help="an installed module that the run may import"

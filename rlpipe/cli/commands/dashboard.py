@@ -15,8 +15,10 @@ _PATIENCE_S = 30
 
 def main(argv: list[str]) -> None:
     parser = Parser(prog="rlpipe dashboard", description="Save a wandb workspace with panels for rlpipe's metrics.")
-    parser.add_argument("--project", default="rlpipe", help="as logger.project (default rlpipe)")
-    parser.add_argument("--entity", help="as logger.entity (default: WANDB_ENTITY, or your account's)")
+    parser.add_argument("--project", default="rlpipe", help="the wandb project, as in logger.project (default rlpipe)")
+    parser.add_argument(
+        "--entity", help="the wandb entity, as in logger.entity (default: WANDB_ENTITY, or your account's)"
+    )
     parser.add_argument("--dry-run", action="store_true", help="print the workspace as JSON; needs no login")
     args = parser.parse_args(argv)
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -31,7 +33,7 @@ def main(argv: list[str]) -> None:
         ) from error
     entity = args.entity
     with contextlib.suppress(ValueError):  # a dry run needs no usable settings
-        entity = entity or stored_settings().entity  # where a run would log to
+        entity = entity or stored_settings().entity  # the entity that a run would log to
     if args.dry_run:
         view = make_workspace(entity or "", args.project)._to_model()  # what `save` sends
         print(view.model_dump_json(by_alias=True, exclude_none=True, indent=2))
@@ -48,7 +50,7 @@ def main(argv: list[str]) -> None:
             url.set_exception(error)
 
     wandb.setup(wandb.Settings(silent=True))
-    threading.Thread(target=save, daemon=True).start()  # wandb retries for a long time
+    threading.Thread(target=save, daemon=True).start()  # in a thread, since wandb retries for a long time
     try:
         print(f"workspace: {url.result(_PATIENCE_S)}")
     except Exception as error:

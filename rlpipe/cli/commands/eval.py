@@ -25,7 +25,9 @@ from rlpipe.store.orphans import no_orphans
 def main(argv: list[str]) -> None:
     parser = Parser(prog="rlpipe eval", description="Score a run's policy on fresh episodes.")
     parser.add_argument("run_dir")
-    parser.add_argument("overrides", nargs="*", help="under env. and evaluation., such as env.kwargs.level=3")
+    parser.add_argument(
+        "overrides", nargs="*", help="changes to env.* and evaluation.* keys, such as env.kwargs.level=3"
+    )
     parser.add_argument(
         "--stochastic",
         action=argparse.BooleanOptionalAction,
@@ -44,7 +46,7 @@ def main(argv: list[str]) -> None:
         parser.error("--seed must not be negative")
     overrides = [*acting_overrides(args.stochastic), *args.overrides]
     overrides += [f"evaluation.episodes={args.episodes}"] * bool(args.episodes)
-    with contextlib.redirect_stdout(sys.stderr):  # the prints of the user's code would spoil the JSON
+    with contextlib.redirect_stdout(sys.stderr):  # output from the user's code would corrupt the JSON
         saved = for_playing(load_checkpoint(args.run_dir, args.checkpoint), args.run_dir, overrides, args.trust)
         with hiding(variables := variables_of(saved)):
             result = _play(ready_to_play(saved, args.trust), args)

@@ -22,9 +22,11 @@ def main(argv: list[str]) -> None:
     parser.add_argument("run_dir")
     parser.add_argument("--format", required=True, choices=["rllib", "onnx", "minari"])
     parser.add_argument("--out", required=True, help="a folder for rllib and minari, a file for onnx")
-    parser.add_argument("--agent", help="where the run has several policies: an agent that the wanted one plays")
-    parser.add_argument("--episodes", type=int, help="for minari; default: the run's evaluation.episodes")
-    parser.add_argument("--seed", type=int, default=0, help="picks those episodes (default 0)")
+    parser.add_argument("--agent", help="export the policy that plays this agent, if the run has several")
+    parser.add_argument(
+        "--episodes", type=int, help="how many episodes to write for minari; default: the run's evaluation.episodes"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the episodes for minari (default 0)")
     parser.add_argument("--checkpoint", default="best", help="best (the default), latest, or a snapshot's step")
     parser.add_argument(
         "--stochastic",

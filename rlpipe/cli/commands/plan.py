@@ -17,15 +17,15 @@ from rlpipe.spec.errors import ConfigError, warn
 
 def main(argv: list[str]) -> None:
     parser = Parser(prog="rlpipe plan", description="Time one runner and one learner here, and size the whole run.")
-    parser.add_argument("overrides", nargs="*", help="as for training")
+    parser.add_argument("overrides", nargs="*", help="the same overrides as for training")
     parser.add_argument("--config-dir")
-    parser.add_argument("--seconds", type=float, default=5, help="of the measurement (default 5)")
+    parser.add_argument("--seconds", type=float, default=5, help="how long to measure (default 5)")
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     args = parser.parse_intermixed_args(argv)
     if not 0 < args.seconds < math.inf:
         parser.error("--seconds must be above 0")
     values, choices = compose(args.overrides, args.config_dir)
-    # The run may be meant for a larger machine, so only what is measured has to fit this one.
+    # The run may be meant for a larger machine, so only the one runner and learner that we time must fit on this one.
     is_remote = bool(values.pop("launch", None) or values["cluster"].get("address"))
     job = prepare(values | {"run_dir": None, "transport": {"kind": "ray"}}, choices, warn, on_this_machine=False)
     if job.workers:

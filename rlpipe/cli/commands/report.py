@@ -32,7 +32,7 @@ def main(argv: list[str]) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         earlier = files_named_in(out.read_text(encoding="utf-8", errors="replace")) if out.is_file() else set()
-        for name in earlier - report.files.keys():  # they would pass for this report's
+        for name in earlier - report.files.keys():  # remove an earlier report's files, which would look current
             (folder / name).unlink(missing_ok=True)
         for path, text in {**{folder / name: text for name, text in report.files.items()}, out: report.html}.items():
             write_atomically(path, text.encode(errors="replace"))  # a folder's name may not be UTF-8

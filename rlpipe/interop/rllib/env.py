@@ -1,4 +1,4 @@
-"""Our environments as RLlib's default networks need them: one image or one vector, and one kind of action."""
+"""Adapts rlpipe's environments to RLlib's default networks, which take one image or vector and one kind of action."""
 
 import contextlib
 import os
@@ -21,14 +21,14 @@ from rlpipe.spec.spaces import DiscreteActions, EnvSpec
 
 
 class Features:
-    """Scales and one-hot encodes as our encoder does. One code serves RLlib's arrays and a saved policy's tensors."""
+    """Scales and one-hot encodes observations, both as NumPy arrays for RLlib and as tensors for a saved policy."""
 
     def __init__(self, spec: EnvSpec, network: NetworkConfig) -> None:
         self._parts = spec.parts
         self.is_image = [part.kind for part in spec.parts] == ["image"] and network.encoder != "mlp"
         arrays = {}
         for part in spec.parts:
-            if part.kind == "discrete":  # for each one-hot column, the entry that it tests and the value
+            if part.kind == "discrete":  # for each one-hot column: the entry that it tests, and the value it tests for
                 values = [int(first) + np.arange(size) for first, size in zip(part.shift, part.sizes, strict=True)]
                 arrays[part.name] = (np.repeat(np.arange(len(part.sizes)), part.sizes), np.concatenate(values))
             else:
@@ -71,7 +71,7 @@ class BaselineEnvs(VectorEnv):
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.num_envs = context["num_envs"]
         index = getattr(context, "worker_index", 0)
-        # RLlib would take the step at which a crashed environment is rebuilt for a real one.
+        # Restarts are off, because RLlib would treat the step that rebuilds a crashed environment as a real one.
         env = job.config.env.model_copy(update={"max_restarts": 0})
         self._envs = open_source(env, self.num_envs, index, derive_seed(job.config.seed, Stream.ENV, index))
         self._features = Features(job.spec, job.config.network)
@@ -81,7 +81,8 @@ class BaselineEnvs(VectorEnv):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        # RLlib gives neighbouring runners neighbouring seeds, whose environments would then repeat each other's.
+        # RLlib gives its runners consecutive seeds, so their environments' seeds would overlap. We derive unrelated
+        # ones.
         self._seed = derive_seed(self._seed if seed is None else seed, Stream.ENV)
         return self._features(self._envs.reset(self._seed).turns[0].obs), {}
 

@@ -1,4 +1,4 @@
-"""Drives one of RLlib's algorithms, and tells of it in our counters, metrics and snapshots."""
+"""Drives an RLlib algorithm, and reports its progress as rlpipe's counters, metrics and snapshots."""
 
 import contextlib
 import functools
@@ -62,10 +62,10 @@ class BaselineLoop:
             config.env_runners(
                 gym_env_vectorize_mode="vector_entry_point",
                 num_gpus_per_env_runner=cluster.num_gpus_per_env_runner,
-                sample_timeout_s=None,  # the trial watches the time
+                sample_timeout_s=None,  # the trial enforces the timeouts
             )
             config.learners(num_gpus_per_learner=cluster.num_gpus_per_learner)
-            # It would restart a broken environment a thousand times. The trial replaces lost workers instead.
+            # RLlib would restart a broken environment a thousand times. The trial replaces lost workers instead.
             config.fault_tolerance(restart_failed_env_runners=False)
             config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=1)
             config.debugging(seed=derive_seed(job.config.seed, Stream.NETWORK, restart_count=job.restart_count))
@@ -78,7 +78,7 @@ class BaselineLoop:
         return [{"role": "env_runner", "index": index, **where} for index, where in enumerate(places)]
 
     def restore(self, snapshot: Snapshot) -> None:
-        """RLlib's own count of steps starts again at 0, so that it refills its replay before it learns."""
+        """Continue from a snapshot. RLlib's own step count restarts at 0, so it refills its replay before it learns."""
         self._counters = self._before = snapshot.counters
         with _faults():
             self._load(snapshot)
@@ -216,7 +216,11 @@ def _place(runner: Any) -> dict[str, int | str]:
 
 @contextlib.contextmanager
 def _faults() -> Iterator[None]:
-    """RLlib hides an environment's fault behind an empty RuntimeError, and Ray keeps only the text of its cause."""
+    """Turn RLlib's failures into rlpipe's errors.
+
+    RLlib hides an environment's error behind an empty RuntimeError, and Ray keeps only the text of its cause. So we
+    recover the message from the traceback.
+    """
     try:
         with quiet_rllib():
             yield

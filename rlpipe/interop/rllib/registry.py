@@ -21,10 +21,10 @@ class _Context(dict[str, Any]):
 
 
 def adopt(config: EnvConfig) -> None:
-    """If `env.id` is such a name, register it with Gymnasium, from where it travels like any other id."""
+    """If `env.id` was registered with Tune, register it with Gymnasium too, so that it reaches workers like any id."""
     module, _, name = (config.id or "").rpartition(":")
     if module:
-        with contextlib.suppress(Exception):  # making the environment reports it
+        with contextlib.suppress(Exception):  # any error is reported later, when the environment is made
             import_registering(config.id or "")
     if creator := env_creator(name):
         gymnasium.registry[adopted_id(name)] = Registration(adopted_id(name), functools.partial(_create, creator))

@@ -42,7 +42,7 @@ def refuse_calls(calls: str) -> None:
 
 
 class BaselineActor:
-    """Answers as a `LearnerActor` does."""
+    """Runs an RLlib algorithm behind the interface of `LearnerActor`."""
 
     def enter(self, job: Job, rank: int) -> Place:
         place = enter(job, job.config.cluster.num_threads_per_learner)
@@ -76,7 +76,7 @@ class _Algorithm(Learners):
 
 
 class _OnRay(RayWorkers):
-    """The fleet stays empty, since RLlib starts the env runners."""
+    """The workers on Ray. They include none of rlpipe's env runners, since RLlib starts its own."""
 
     def wait_until_ready(self) -> None:
         self._learners.wait_until_ready()
