@@ -34,8 +34,8 @@ class SweepConfig(Section):
         early_stopping: Whether ASHA stops the trials that fall behind.
         grace_env_steps: The env steps at which early stopping first compares trials. `auto` is a ninth of the
             `stop.env_steps` that the sweep began with.
-        reduction_factor: At each comparison, early stopping keeps one trial in this many. The next comparison comes
-            after this many times as many env steps.
+        reduction_factor: At each comparison, early stopping keeps one trial in this many. Each comparison comes at this
+            multiple of the previous one's env steps.
         interval_env_steps: The env steps in a round of population-based training. `auto` and `null` are a tenth of
             `stop.env_steps`. See docs/sweeps.md#population-based-training.
     """
