@@ -44,3 +44,19 @@ def _apart_from_the_user(tmp_path, tmp_path_factory, monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `rlpipe` in this process. Returns the exit status, the output and the errors."""
+    from rlpipe.cli.main import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["rlpipe", *arguments])
+        try:
+            main()
+        except SystemExit as exit:
+            return exit.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,25 +10,11 @@ import yaml
 from running import COMMAND, SMALL, summary_of, train
 
 import rlpipe
-from rlpipe.cli.main import main
 from rlpipe.compat import machine
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
 
 CONF = Path(__file__).parents[2] / "conf"
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["rlpipe", *arguments])
-        try:
-            main()
-        except SystemExit as exit:
-            return exit.code, *capsys.readouterr()
-        return 0, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,6 @@ from minari.data_collector import EpisodeBuffer
 
 import rlpipe
 from rlpipe.algorithms.modules import algorithm_of
-from rlpipe.cli.main import main
 from rlpipe.compat import machine
 from rlpipe.interop import hdf5
 from rlpipe.interop.minari_files import fill_storage, new_storage
@@ -77,21 +76,16 @@ def backwards(table):
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
+def run(command):
     """Imports a table into `plant`. Returns the exit status, the output and the errors."""
 
-    def run(table, *options):
+    def run(table, *options, columns=COLUMNS):
         path = Path("log.parquet" if isinstance(table, pa.Table) else "log.csv")
         if isinstance(table, pa.Table):
             pyarrow.parquet.write_table(table, path)
         else:
             path.write_bytes(table if isinstance(table, bytes) else table.encode())
-        monkeypatch.setattr(sys, "argv", ["rlpipe", "import", str(path), "--out", "plant", *COLUMNS, *options])
-        try:
-            main()
-        except SystemExit as exit:
-            return exit.code, *capsys.readouterr()
-        return 0, *capsys.readouterr()
+        return command("import", str(path), "--out", "plant", *columns, *options)
 
     return run
 
@@ -259,6 +253,39 @@ def test_discrete_actions(run, cells, options, space, taken, said):
     assert [action for each in episodes() for action in each["actions"]] == taken
 
 
+STATES, MODES = [3, 0, "7.0", 1, 1, 5], ["heat", "Idle", "HEAT", "cool", "idle", "cool"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "space", "seen", "said"),
+    [
+        (STATES, ["Level"], spaces.Discrete(8), [3, 0, 7, 7, 1, 1, 5], "the numbers 0 to 7, of which 5 occur"),
+        (STATES, ["level=16"], spaces.Discrete(16), [3, 0, 7, 7, 1, 1, 5], "Discrete, with 16 values"),
+        (MODES, ["Level"], spaces.Discrete(3), [1, 2, 1, 1, 0, 2, 0], "0 = cool (rows: 2), 1 = heat (rows: 3)"),
+        ([-1, 0.5, 2] * 2, ["Level"], spaces.Discrete(3), [0, 1, 2, 2, 0, 1, 2], "0 = -1 (rows: 2), 1 = 0.5"),
+        (
+            MODES,
+            ["Level", "Tripped", "--observation", "Tripped"],
+            spaces.MultiDiscrete([3, 2]),
+            [[1, 0], [2, 0], [1, 1], [1, 1], [0, 0], [2, 0], [0, 0]],
+            "MultiDiscrete, with 3 x 2 values",
+        ),
+        (
+            MODES,
+            ["Level", "--observation", "Time"],
+            spaces.Box(-np.inf, np.inf, (4,)),
+            [[0, 1, 0, 0], [0, 0, 1, 1], [0, 1, 0, 2], [0, 1, 0, 2], [1, 0, 0, 0], [0, 0, 1, 1], [1, 0, 0, 2]],
+            "each category has an entry that is 1 or 0",
+        ),
+    ],
+)
+def test_discrete_observations(run, cells, options, space, seen, said):
+    columns = ["--observation", "Level", "--action", "Valve", "--reward", "Score"]
+    assert said in run(with_column("Level", cells), *USUAL, "--categories", *options, columns=columns)[1]
+    assert dataset().observation_space == space
+    assert [observation for each in episodes() for observation in each["observations"]] == seen
+
+
 WHOLE = with_column("Set point", [7] * 6, with_column("Level", [1, "2.500", 3, 4, 5, 6]))
 BAD = [
     ("no column 'Valve' for --action. The columns are 'Time', 'Batch', 'Level',", CLEAN.replace("Valve", "Pump")),
@@ -291,6 +318,15 @@ BAD = [
     ("row 3, column 'Valve': 6.0 is above --action-high 5", CLEAN, "--action-high", "5"),
     ("one for each column of --action", CLEAN, "--action-low", "0", "1"),
     ("would have 1,001 choices", CLEAN, "--discrete", "--action-high", "1002"),
+    ("name it in --categories too", with_column("Level", MODES)),
+    ("'Valve', which is not in --observation", CLEAN, "--categories", "Valve"),
+    (
+        "row 4, column 'Level': '7' is not a whole number from 0 to 6",
+        with_column("Level", STATES),
+        "--categories=Level=7",
+    ),
+    ("row 3, column 'Level': the cell is empty", with_column("Level", ["a", ""] * 3), "--categories", "Level"),
+    ("would have 1,001 categories", with_column("Level", STATES), "--categories", "Level=1001"),
     ("every episode has only one row", lines(HEADER, ROWS[0], ROWS[3])),
     ("no rows below the header", HEADER),
     ("no rows below the header", HEADER + "\n"),

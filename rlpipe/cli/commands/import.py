@@ -16,7 +16,7 @@ def main(argv: list[str]) -> None:
     parser = _parser()
     args = parser.parse_args(argv)
     _check_options(parser, args)
-    out = vars(args).pop("out")
+    out, args.categories = vars(args).pop("out"), dict(args.categories)
 
     from rlpipe.interop.logs.dataset import Dataset
     from rlpipe.interop.logs.log import Request
@@ -57,6 +57,16 @@ def _parser() -> Parser:
         )
 
     several("--observation", "what was known when the action was chosen")
+    parser.add_argument(
+        "--categories",
+        metavar="COLUMN[=COUNT]",
+        type=_with_count,
+        nargs="+",
+        action="extend",
+        default=[],
+        help="those columns of --observation that hold a state number or names, and not an amount; State=500 means "
+        "the numbers 0 to 499, whether or not all occur",
+    )
     several("--action", "what the controller did")
     parser.add_argument("--reward", metavar="COLUMN", required=True, help="what followed the action; more is better")
     parser.add_argument(
@@ -81,6 +91,11 @@ def _parser() -> Parser:
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def _with_count(text: str) -> tuple[str, int | None]:
+    name, _, count = text.rpartition("=")
+    return (name, int(count)) if name and count.isdecimal() and int(count) else (text, None)
 
 
 def _check_options(parser: Parser, args: argparse.Namespace) -> None:

@@ -73,7 +73,7 @@ def _choice(column: Column, steps: np.ndarray, rows: np.ndarray, low: float | No
         choices = [str(number) for number in range(int(action.low), int(action.high) + 1)]
         return Action(column.name, action.values.astype(np.int64), action.low, action.high, choices)
     _check_count(column, len(seen))
-    choices = [f"{value:.7g}" if column.labels is None else column.labels[int(value)].as_py() for value in seen]
+    choices = [column.text_of(value) for value in seen]
     return Action(column.name, numbered, 0, len(seen) - 1, choices)
 
 

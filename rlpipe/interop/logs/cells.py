@@ -63,13 +63,12 @@ def trimmed(values: pa.Array) -> pa.Array:
     return values
 
 
-def labels(cells: Cells, may_be_missing: bool = False) -> pa.Array:  # [N]
-    """The cells as text. A missing value becomes null."""
+def labels(cells: Cells, if_missing: str | None = None) -> pa.Array:  # [N]
+    """The cells as text. A missing value becomes null, or is refused with the cure `if_missing`."""
     text = Cells(cells.name, cells.values.cast(pa.string()).fill_null(""), cells.rows)
     is_missing = text.match(_MISSING)
-    if not may_be_missing:
-        cure = "Name the episode in every row, and delete any row of units or totals."
-        text.refuse(is_missing, "stands for a missing value", cure)
+    if if_missing:
+        text.refuse(is_missing, "stands for a missing value", if_missing)
     return pc.if_else(is_missing, None, text.values)
 
 
@@ -95,15 +94,16 @@ class Numbers:
         for cells, is_either in texts:
             _refuse_unclear(cells, is_either)
 
-    def read(self, cells: Cells, may_be_missing: bool = False) -> np.ndarray:  # [N]
-        """Finite numbers, or NaN for a missing value where that is allowed."""
+    def read(self, cells: Cells, may_be_missing: bool = False, if_words: str = "") -> np.ndarray:  # [N]
+        """Finite numbers, or NaN for a missing value where that is allowed. `if_words` is a further cure for text."""
         numbers = self.parse(cells)
         if not (is_wrong := ~(np.abs(numbers) <= _LARGEST)).any():
             return numbers
         if may_be_missing:
             is_wrong &= ~(cells.match(_MISSING) if cells.is_text else np.isnan(numbers))
         first = cells.where(is_wrong & (is_wrong.cumsum() == 1))
-        fault, cure = "is not a number", "Correct the cell, or delete the row if it holds units, totals or a note."
+        fault = "is not a number"
+        cure = f"Correct the cell, or delete the row if it holds units, totals or a note.{if_words}"
         if not cells.is_text or first.match(_MISSING).any():
             cure = FILL_IN
         elif self.mark and first.match(rf"^[+-]?\d*[{_OTHER_MARK[self.mark]}]\d+$").any():

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from gymnasium import spaces
 
 from rlpipe.interop.logs.actions import Action, in_their_space, read_actions
 from rlpipe.interop.logs.episodes import Episodes, cut_into_episodes, episode_at
 from rlpipe.interop.logs.log import Log, Request, Warn, read_log
+from rlpipe.interop.logs.observations import Entry, as_observations, entry_names, observation_space, read_observations
 from rlpipe.interop.logs.table import open_table
 from rlpipe.interop.minari_files import fill_storage, new_storage
 from rlpipe.sources.dataset import COLUMNS
@@ -23,6 +23,7 @@ class Dataset:
     request: Request
     log: Log
     episodes: Episodes
+    observations: list[Entry]
     actions: list[Action]
 
     @classmethod
@@ -31,23 +32,22 @@ class Dataset:
         with open_table(request.table, names, request.encoding) as table:
             log = read_log(table, request, warn)
             episodes = cut_into_episodes(log, request, warn)
-            return cls(request, log, episodes, read_actions(log, episodes.steps, request, warn))
+            observations = read_observations(log, episodes.seen)
+            return cls(request, log, episodes, observations, read_actions(log, episodes.steps, request, warn))
 
     def write(self, data: Path, name: str) -> None:
         log, episodes = self.log, self.episodes
-        observations = np.empty((len(episodes.seen), len(log.observations)), np.float32)
-        for index, column in enumerate(log.observations):
-            observations[:, index] = column.values[episodes.seen]
         action_space, actions = in_their_space(self.actions)
         columns = {
-            "observation": [column.name for column in log.observations],
+            "observation": entry_names(self.observations),
             "action": [action.name for action in self.actions],
             "reward": log.reward.name,
             "choices": {action.name: action.choices for action in self.actions if action.choices},
+            "categories": {entry.name: entry.categories for entry in self.observations if entry.categories},
         }
         about = {"description": f"Imported by rlpipe from {self.request.table.name}", COLUMNS: columns}
-        storage = new_storage(data, name, spaces.Box(-np.inf, np.inf, observations.shape[1:]), action_space, about)
-        rewards = log.reward.values[episodes.steps]
+        storage = new_storage(data, name, observation_space(self.observations), action_space, about)
+        observations, rewards = as_observations(self.observations), log.reward.values[episodes.steps]
         fill_storage(storage, observations, actions, rewards, episodes.lengths, episodes.terminated)
 
     def describe(self) -> Iterator[str]:
@@ -65,9 +65,9 @@ class Dataset:
         yield f"Steps        {lengths.sum():,} in all, {each} in an episode{cut}"
 
         width = max(len(column.name) for column in (*log.observations, *log.actions, log.reward))
-        yield f"Observation  Box of shape [{len(log.observations)}]"
-        for column in log.observations:
-            yield f"  {column.name:{width}}  {_spread(column.values[episodes.seen])}"
+        yield f"Observation  {_describe_space(self.observations)}"
+        for entry in self.observations:
+            yield f"  {entry.name:{width}}  {_describe_entry(entry)}"
         if request.discrete:
             sizes = " x ".join(str(len(action.choices or ())) for action in self.actions)
             yield f"Action       {'Multi' * (len(self.actions) > 1)}Discrete, with {sizes} choices"
@@ -92,12 +92,31 @@ def _spread(values: np.ndarray) -> str:
     return f"{values.min():z.6g} to {values.max():z.6g}, mean {values.mean(dtype=np.float64):.6g}"
 
 
+def _describe_space(entries: list[Entry]) -> str:
+    sizes = [len(entry.categories or ()) for entry in entries]
+    if all(sizes):
+        return f"{'Multi' * (len(sizes) > 1)}Discrete, with {' x '.join(map(str, sizes))} values"
+    return f"Box of shape [{len(entry_names(entries))}]" + "; each category has an entry that is 1 or 0" * any(sizes)
+
+
+def _describe_entry(entry: Entry) -> str:
+    if entry.categories is None:
+        return _spread(entry.values)
+    if entry.categories == list(map(str, range(count := len(entry.categories)))):
+        return f"the numbers 0 to {count - 1}, of which {np.count_nonzero(np.bincount(entry.values)):,} occur"
+    return _numbering(entry.values, 0, entry.categories, "rows")
+
+
 def _describe_action(action: Action) -> str:
     if action.choices is None:
         return f"{_spread(action.values)}; bounds {action.low:.6g} and {action.high:.6g}"
-    counts = np.bincount(action.values - int(action.low), minlength=len(action.choices))
+    return _numbering(action.values, int(action.low), action.choices, "steps")
+
+
+def _numbering(values: np.ndarray, first: int, names: list[str], unit: str) -> str:
+    counts = np.bincount(values - first, minlength=len(names))
     parts = [
-        f"{number}{f' = {choice}' * (choice != str(number))} (steps: {count:,})"
-        for number, choice, count in zip(itertools.count(int(action.low)), action.choices, counts, strict=False)
+        f"{number}{f' = {choice}' * (choice != str(number))} ({unit}: {count:,})"
+        for number, choice, count in zip(itertools.count(first), names, counts, strict=False)
     ]
     return ", ".join(parts[:_CHOICES_SHOWN]) + ", ..." * (len(parts) > _CHOICES_SHOWN)

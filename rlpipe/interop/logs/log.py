@@ -10,11 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rlpipe.compat import machine
-from rlpipe.interop.logs.cells import Cells, Numbers, labels, times
+from rlpipe.interop.logs.cells import FILL_IN, Cells, Numbers, labels, times
 from rlpipe.interop.logs.table import Table, plain
 from rlpipe.spec.errors import ConfigError
 
 _CLOCK = re.compile(r"(time(stamp|step)?|date(/?time)?|step)([(\[].*)?")  # a plain name, perhaps with its unit
+_IF_WORDS = {
+    "observation": " If the column holds categories, name it in --categories too.",
+    "action": " If the action is a choice, add --discrete.",
+}
 
 Warn = Callable[[str], None]
 
@@ -25,6 +29,7 @@ class Request:
 
     table: Path
     observation: list[str]
+    categories: dict[str, int | None]  # with the number of each column's values, where that is given
     action: list[str]
     reward: str
     episode: str | None
@@ -52,6 +57,9 @@ class Column:
     values: np.ndarray  # [N]. A missing action or reward is NaN.
     labels: pa.Array | None = None  # in a column of names, `values` are indices into these
 
+    def text_of(self, value: float) -> str:
+        return f"{value:.15g}" if self.labels is None else str(self.labels[int(value)].as_py())
+
 
 @dataclass(frozen=True)
 class Log:
@@ -59,6 +67,7 @@ class Log:
 
     rows: np.ndarray  # [N], their numbers in the table
     observations: list[Column]
+    categories: dict[int, int | None]  # as in the request, by the column's place among `observations`
     actions: list[Column]
     reward: Column
     episode: Column | None
@@ -70,18 +79,23 @@ class Log:
 def read_log(table: Table, request: Request, warn: Warn) -> Log:
     found = {role: [table.find(name, f"--{role}") for name in names] for role, names in request.columns().items()}
     _check_roles(table, found)
+    categories = _find_categories(table, request, found["observation"])
     if not (request.time or request.keep_order):
         found["time"] = [i for i, name in enumerate(table.names) if name == "t" or _CLOCK.fullmatch(plain(name))]
-    _check_memory(table, found)
+    check_memory(table.expected_rows, sum(map(len, found.values())))
     numbers = Numbers({"point": ".", "comma": ",", None: None}[request.decimal], table.has_decimal_points)
 
-    def read(role: str, cells: Cells) -> np.ndarray | pa.Array:
+    def read(role: str, index: int, cells: Cells) -> np.ndarray | pa.Array:
         if role == "time":
             return times(cells, numbers, request.time_format)
-        if role == "episode" or (role == "action" and request.discrete):
-            return labels(cells, may_be_missing=role == "action")
+        if role == "episode":
+            return labels(cells, "Name the episode in every row, and delete any row of units or totals.")
+        if role == "observation" and index in categories:
+            return labels(cells, FILL_IN)
+        if role == "action" and request.discrete:
+            return labels(cells)
         # The last row of a cut episode needs no action and no reward. Which rows those are is known only later.
-        values = numbers.read(cells, may_be_missing=role in ("action", "reward"))
+        values = numbers.read(cells, role in ("action", "reward"), _IF_WORDS.get(role, ""))
         if role == "terminated":
             cells.refuse(
                 ~np.isin(values, (0, 1)), "is neither 0 nor 1", "Mark true ends with 1, and other rows with 0."
@@ -95,7 +109,7 @@ def read_log(table: Table, request: Request, warn: Warn) -> Log:
         row_pieces.append(batch[found["reward"][0]].rows)
         for role, index in list(pieces):
             try:
-                pieces[role, index].append(read(role, batch[index]))
+                pieces[role, index].append(read(role, index, batch[index]))
             except ConfigError:
                 if role != "time" or request.time:
                     raise
@@ -120,6 +134,7 @@ def read_log(table: Table, request: Request, warn: Warn) -> Log:
     return Log(
         rows,
         columns["observation"],
+        {found["observation"].index(index): count for index, count in categories.items()},
         columns["action"],
         columns["reward"][0],
         episode,
@@ -139,11 +154,21 @@ def _check_roles(table: Table, found: dict[str, list[int]]) -> None:
             )
 
 
-def _check_memory(table: Table, found: dict[str, list[int]]) -> None:
-    needed = table.expected_rows * _bytes_per_row(sum(map(len, found.values())))
+def _find_categories(table: Table, request: Request, observation: list[int]) -> dict[int, int | None]:
+    categories = {table.find(name, "--categories"): count for name, count in request.categories.items()}
+    if stray := [index for index in categories if index not in observation]:
+        raise ConfigError(
+            f"--categories names column {table.names[stray[0]]!r}, which is not in --observation.\n"
+            "Name it there too. For an action that is a choice, use --discrete."
+        )
+    return categories
+
+
+def check_memory(rows: int, columns: int) -> None:
+    needed = rows * _bytes_per_row(columns)
     if needed > (there := machine.memory_bytes()):
         raise ConfigError(
-            f"its {float(f'{table.expected_rows:.2g}'):,.0f} or so rows need about {needed / 1e6:,.0f} MB of memory, "
+            f"its {float(f'{rows:.2g}'):,.0f} or so rows need about {needed / 1e6:,.0f} MB of memory, "
             f"and this machine has {there / 1e6:,.0f} MB.\nImport fewer rows or columns, or use a larger machine."
         )
 
@@ -163,7 +188,7 @@ def _named(name: str, parts: Sequence[pa.Array]) -> Column:
 
 
 def _chosen(name: str, parts: Sequence[pa.Array], rows: np.ndarray, numbers: Numbers) -> Column:
-    """A discrete action, which is written as numbers or as words."""
+    """A discrete action or a category, which is written as numbers or as words."""
     column = _named(name, [pc.utf8_lower(part) for part in parts])
     assert column.labels is not None
     is_there = ~np.isnan(column.values)
