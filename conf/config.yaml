@@ -75,6 +75,7 @@ hydra:
         rlpipe plan [KEY=VALUE ...] measure and size a run before starting it
         rlpipe dashboard            create the wandb workspace
         rlpipe import TABLE         turn a CSV or Parquet log into a dataset
+        rlpipe estimate RUN_DIR     estimate a policy's value from a dataset
         rlpipe export RUN_DIR       export the policy for RLlib or ONNX, or its episodes
         rlpipe actor --url URL      join a run as an env runner, through Redis
         rlpipe launch cluster=NAME  run on a cloud, Kubernetes or Slurm cluster

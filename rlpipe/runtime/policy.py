@@ -113,7 +113,8 @@ class Policy:
             self._starting = np.zeros_like(self._starting)
         decision = self._agent.decide(obs, mask)
         allowed = self._spec.mask_in(obs) if mask is None else mask
-        self._last_action = self._choose(decision, allowed, self._as_evaluated.chosen(stochastic))
+        randomness = self._as_evaluated.chosen(stochastic)
+        self._last_action = choose(self._agent.algorithm, decision, allowed, randomness, self._rng)
         actions: Any = self._spec.actions.decode(self._last_action)
         self.last_value = (decision.value.copy() if batch else float(decision.value[0])) if has_value else None
         return actions if batch else optree.tree_map(lambda x: x[0] if x.ndim > 1 else x[0].item(), actions)
@@ -133,13 +134,6 @@ class Policy:
             raise ValueError(MISSING_REWARD.format(argument="act(observation, reward=...)", start="call reset()"))
         rewards = np.asarray(0.0 if given is None else given, np.float32).reshape(-1)
         return np.broadcast_to(rewards, self._starting.shape).copy()
-
-    def _choose(self, decision: Decision[np.ndarray], mask: np.ndarray | None, randomness: Randomness) -> np.ndarray:
-        action = self._agent.algorithm.sample(decision, self._rng) if randomness.stochastic else decision.action
-        if randomness.epsilon:
-            at_random = self._rng.random(len(action)) < randomness.epsilon
-            action[at_random] = self._spec.actions.random(self._rng, len(action), mask)[at_random]  # type: ignore[arg-type]
-        return action
 
     def _mask(self, given: Any, obs: Observation, batch: int | None) -> np.ndarray | None:
         """[B, options], with the observation's own. One that comes apart from the observation joins `obs`."""
@@ -182,6 +176,20 @@ class Policy:
             )
         self._agent = Agent(self._agent.algorithm, count, module=self._agent.module)
         self._starting, self._last_action = np.ones(count, bool), None
+
+
+def choose(
+    algorithm: BaseAlgorithm,
+    decision: Decision[np.ndarray],
+    mask: np.ndarray | None,  # [B, options]
+    randomness: Randomness,
+    rng: np.random.Generator,
+) -> np.ndarray:  # [B] or [B, D]
+    action = algorithm.sample(decision, rng) if randomness.stochastic else decision.action
+    if randomness.epsilon:
+        at_random = rng.random(len(action)) < randomness.epsilon
+        action[at_random] = algorithm.spec.actions.random(rng, len(action), mask)[at_random]  # type: ignore[arg-type]
+    return action
 
 
 def _holds(observation: Any, part: ObsPart, batch: int | None) -> bool:

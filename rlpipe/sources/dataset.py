@@ -27,7 +27,7 @@ COLUMNS = "rlpipe_columns"  # the key of an imported dataset's metadata that nam
 _CURE = "Record it in this environment, with the same wrappers."
 _IMPORT_CURE = (
     "Import it again, with a column for each entry of the environment's observation, and with its actions: see "
-    "--action-low, --action-high and --discrete."
+    "--categories COLUMN=COUNT, --action-low, --action-high and --discrete."
 )
 _UNDEFINED = "a number that is NaN or infinite"
 _LOSSLESS = "Record it with jpeg_encoding=False, or with `rlpipe export --format minari`."

@@ -1,0 +1,1 @@
+"""A saved policy's value, estimated from logged episodes without an environment."""

@@ -1,0 +1,41 @@
+"""Least-squares temporal differences (Bradtke and Barto, 1996; for Q, Lagoudakis and Parr, 2003).
+
+With a Q that is linear in its features, fitted Q evaluation has one fixed point, and a linear system gives it.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from rlpipe.estimates.task import Fit, variance_of_sum
+
+
+def fixed_points(
+    features: Tensor,  # [N, F], of each step
+    next_features: Tensor,  # [N, F], of where its target bootstraps
+    reward: Tensor,  # [N]
+    discount: Tensor,  # [N]
+    weight: Tensor,  # [N]
+    asked: Tensor,  # [E, F], of the places whose values are wanted
+    ridges: Sequence[float],
+) -> Iterator[Fit]:
+    """One for each ridge, which is the penalty on the squared coefficients. A constant is added, and has none."""
+    weight = weight.double() / weight.sum()
+    centre = weight.float() @ features
+
+    def extended(x: Tensor) -> Tensor:
+        return torch.cat([x - centre, torch.ones(len(x), 1)], 1).double()
+
+    features, asked = extended(features), extended(asked)
+    differences = extended(next_features).mul_(-discount[:, None]).add_(features)
+    weighted = features.mul_(weight[:, None])
+    matrix, vector = weighted.T @ differences, weighted.T @ reward
+    penalised = torch.diag((torch.arange(len(matrix)) < len(matrix) - 1).double())
+    for ridge in ridges:
+        system = matrix + ridge * penalised
+        coefficients = torch.linalg.solve(system, vector)
+        # The estimate is a weighted sum of the rewards, and these are the weights.
+        importance = weighted @ torch.linalg.solve(system.T, asked.mean(0))
+        influence = importance * (reward - differences @ coefficients)
+        yield Fit((asked @ coefficients).numpy(), variance_of_sum(influence.numpy()) ** 0.5)

@@ -1,0 +1,149 @@
+"""Where states do not recur, Q is linear in smooth features of the state that a step is expected to lead to.
+
+An action matters through its reward and its next state. So features of those need to span only the states, and not
+every pair of a state and an action. The model only shapes the features: all targets are logged rewards and states.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlpipe.estimates import vectors
+from rlpipe.estimates.coverage import Walk, chance_to_leave
+from rlpipe.estimates.least_squares import fixed_points
+from rlpipe.estimates.model import Prediction, StepModel, standardised
+from rlpipe.estimates.task import Fit, Fitted, Task
+
+_MODELS = 3
+_RIDGES = (1e-5, 1e-4, 1e-3)  # less is unstable, and more pulls the value towards the logged controller's
+_MOST_STEPS, _STEPS_PER_FIT, _MOST_STARTS = 100_000, 40_000, 20_000
+_FEWEST_STEPS = 1000
+_MOST_BUMPS, _STEPS_PER_BUMP = 256, 30
+_BUMP_RANKS = (6, 16, 48)  # a bump is as wide as the distance to its neighbour of one of these ranks
+_SQUARED_COMPONENTS = 12
+_EVEN_SHARE, _HEAVIEST = 0.3, 30  # of the steps' weights, whose mean is 1. The rest follows the policy's visits.
+_TELLING_HISTORY = 0.2  # the share of a prediction's variance
+
+
+def fit_smooth(task: Task) -> Fitted:
+    episodes = task.episodes
+    steps, first = _at_most(_MOST_STEPS, len(task.reward)), task.first_rows[_at_most(_MOST_STARTS, len(episodes))]
+    rows = episodes.rows[steps]
+    states, (actions, choices) = vectors.state_vectors(task), vectors.action_vectors(task)
+    state, action, ends = states[rows], actions[steps], torch.from_numpy(episodes.ends[steps])
+    reward, discount = torch.from_numpy(task.reward[steps]), torch.from_numpy(task.discount[steps])
+    outcome = torch.stack([reward, ends, torch.from_numpy(task.returns[steps])], 1)
+    models = [StepModel(state, action, states[rows + 1], outcome, ends) for _ in range(_MODELS)]
+
+    asked = np.append(rows + 1, first)  # the policy acts at the observation after each step, and at the first ones
+    at, chosen = states[asked], choices[asked]
+    walk = Walk(_effect(models[0](state, action)), _effect(models[0](at, chosen)), discount.numpy())
+    _, leaving = walk.follow(chance_to_leave(state, action, at, chosen, task.spec.actions.choices))
+    visits = torch.from_numpy(walk.follow(np.zeros(len(asked)))[0])
+    weights = _EVEN_SHARE + (1 - _EVEN_SHARE) * (visits / visits.mean()).clamp(max=_HEAVIEST)
+
+    fits: list[Fit] = []
+    for model in models:
+        some, weight = _thinned(weights)
+        features = _q_features(model, state[some], action[some], weight)
+        now, later = features(state[some], action[some]), features(at[some], chosen[some])
+        starts = features(states[first], choices[first])
+        fits += fixed_points(now, later, reward[some], discount[some], weight, starts, _RIDGES)
+    assumed = leaving * float(np.median([fit.values.mean() for fit in fits]))
+    doubts = _doubts(task, states, actions, models[0])
+    return Fitted(fits, _logged_values(task, states), leaving, assumed, is_exact=False, doubts=doubts)
+
+
+def _thinned(weight: Tensor) -> tuple[Tensor, Tensor]:  # [N] -> indices [M], and their weights [M]
+    """Of too many steps, the heavy ones are likelier to stay. Each then stands for those that it has displaced."""
+    if len(weight) <= _STEPS_PER_FIT:
+        return torch.arange(len(weight)), weight
+    chance = (weight * _STEPS_PER_FIT / weight.sum()).clamp(max=1)
+    kept = (torch.rand(len(weight)) < chance).nonzero()[:, 0]
+    return kept, (weight / chance)[kept]
+
+
+def _logged_values(task: Task, states: Tensor) -> np.ndarray:  # [E]
+    """After a cut, the value is fitted to the returns that followed other steps, each completed in the same way."""
+    starts, steps = task.episodes.starts, _at_most(_STEPS_PER_FIT, len(task.reward))
+    if task.episodes.terminated.all():
+        return task.returns[starts]
+    state, weight = states[task.episodes.rows[steps]], torch.ones(len(steps))
+    features = _state_features(state, weight)
+    returns, discount = (torch.from_numpy(column[steps]) for column in (task.returns, task.last_discount))
+    later, asked = (features(states[task.last_rows[each]]) for each in (steps, starts))
+    (fit,) = fixed_points(features(state), later, returns, discount, weight, asked, [_RIDGES[1]])
+    return np.asarray(task.returns[starts] + task.last_discount[starts] * fit.values.clip(*task.value_range()))
+
+
+def _q_features(model: StepModel, state: Tensor, action: Tensor, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    of_state = _state_features(model(state, action).after, weight)
+
+    def features(state: Tensor, action: Tensor) -> Tensor:  # [N, X], [N, A] -> [N, F]
+        predicted = model(state, action)
+        return torch.cat([of_state(predicted.after), predicted.outcome, predicted.hidden], 1)
+
+    return features
+
+
+def _state_features(sample: Tensor, weight: Tensor) -> vectors.Map:  # [N, X], [N]
+    """A state's entries, their products, and bumps that are narrow and many where the sample has much weight."""
+    count = min(_MOST_BUMPS, 1 + len(sample) // _STEPS_PER_BUMP)
+    centres = sample[torch.multinomial(weight, count)]
+    ranks = torch.tensor(_BUMP_RANKS).clamp(max=count - 1)[torch.arange(count) % len(_BUMP_RANKS)]
+    widths = torch.cdist(centres, centres).sort(1).values[torch.arange(count), ranks].clamp(min=0.05)
+    reduce = vectors.principal_components(sample, _SQUARED_COMPONENTS)
+
+    def features(state: Tensor) -> Tensor:  # [N, X] -> [N, F]
+        main = reduce(state)
+        left, right = torch.triu_indices(main.shape[1], main.shape[1])
+        bumps = torch.cdist(state, centres).div_(widths).square_().add_(1).pow_(-2)
+        return torch.cat([state, 0.3 * main[:, left] * main[:, right], bumps], 1)
+
+    return features
+
+
+def _effect(predicted: Prediction) -> Tensor:  # [N, F], alike for steps that have alike consequences
+    return torch.cat([predicted.after, 0.3 * predicted.outcome[:, :2]], 1)
+
+
+def _doubts(task: Task, states: Tensor, actions: Tensor, model: StepModel) -> list[str]:
+    doubts, width = [], vectors.observation_width(task)
+    if len(task.reward) < _FEWEST_STEPS:
+        doubts.append(f"a fit needs {_FEWEST_STEPS:,} steps or more, and the logs have only {len(task.reward):,}")
+    if width > vectors.WIDEST:
+        doubts.append(f"the fit sees only {vectors.WIDEST} principal components of an observation's {width:,} numbers")
+    if task.choices.memory is not None:
+        doubts.append(f"the fit sees only {vectors.MEMORY_COMPONENTS} principal components of the policy's memory")
+    if not doubts and _told_by_history(task, states, actions, model) > _TELLING_HISTORY:
+        doubts.append(
+            "the observation does not hold the whole state, since the step before it helps to predict what follows "
+            "(add what is missing, such as a rate of change or the previous action, or smooth a noisy sensor)"
+        )
+    return doubts
+
+
+def _told_by_history(task: Task, states: Tensor, actions: Tensor, model: StepModel) -> float:
+    """The largest share of the variance of a reward or a state's change that only the previous step explains."""
+    has_past = ~task.episodes.ends
+    has_past[task.episodes.starts] = False
+    steps = np.flatnonzero(has_past)[_at_most(_STEPS_PER_FIT // 2, int(has_past.sum()))]
+    if len(steps) < _FEWEST_STEPS // 2:
+        return 0.0
+    rows, reward = task.episodes.rows[steps], torch.from_numpy(task.reward[steps, None])
+    targets = standardised(torch.cat([states[rows + 1] - states[rows], reward], 1)).double().numpy()
+    present = [torch.ones(len(steps), 1), states[rows], actions[steps], model(states[rows], actions[steps]).hidden]
+
+    def unexplained(inputs: list[Tensor]) -> np.ndarray:  # [X + 1]
+        known = torch.cat(inputs, 1).double().numpy()
+        residual = targets - known @ np.linalg.lstsq(known, targets, rcond=1e-6)[0]
+        return np.asarray(np.square(residual).sum(0) / max(1, len(steps) - known.shape[1]))
+
+    return float((unexplained(present) - unexplained([*present, states[rows - 1], actions[steps - 1]])).max())
+
+
+def _at_most(most: int, count: int) -> np.ndarray:
+    """Indices below `count`, drawn at random and then sorted."""
+    return torch.randperm(count)[:most].sort().values.numpy()
