@@ -24,6 +24,7 @@ env:
   max_copies: auto # open at once in the whole run; auto is 1 if copies disturb each other, and otherwise no limit
   action_mask: auto # a Dict observation's action_mask; or info, method, null
   factored_actions: auto # an output for each entry of an action, if the algorithm takes that
+  action_bounds: auto # the environment's own, or those of the logs that init_from has learnt from
   image_stacks: auto # a stack of frames is an image
   float64: auto # observations stay that wide until they are centred, if they lie far from 0
   threaded: auto # copies step side by side, if a step mostly waits
@@ -35,6 +36,11 @@ data:
 network:
   normalize: auto # every network gets its inputs centred and scaled by the run's data
   critic_only: [] # keys of a Dict observation that only critics read
+  freeze: [] # parts that do not train, such as [encoder]
+
+fine_tuning:
+  hold_steps: auto # under init_from, only the critics learn until then
+  ramp_steps: auto # and the policy's steps then grow to their full size
 
 stop:
   env_steps: 1_000_000

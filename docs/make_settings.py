@@ -40,6 +40,7 @@ SECTIONS = {
     "env": "Environment",
     "data": "Data",
     "network": "Network",
+    "fine_tuning": "Fine-tuning",
     "replay": "Replay",
     "evaluation": "Evaluation",
     "checkpoint": "Checkpoints",

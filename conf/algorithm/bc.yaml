@@ -6,10 +6,10 @@ algorithm:
   _target_: rlpipe.algorithms.bc.BC
   lr: 1e-3
   gamma: 0.99 # only `rlpipe estimate` reads it
-  batch_size: 256
+  batch_size: 128
   max_grad_norm: null
   average_over_updates: 500
 
 stop:
   env_steps: null
-  updates: 20_000
+  updates: 10_000

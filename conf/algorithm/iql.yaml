@@ -6,7 +6,7 @@ algorithm:
   _target_: rlpipe.algorithms.iql.IQL
   lr: 1e-3
   gamma: 0.99
-  batch_size: 256
+  batch_size: 128
   n_step: 1
   expectile: 0.7
   inverse_temperature: 3
@@ -17,4 +17,4 @@ algorithm:
 
 stop:
   env_steps: null
-  updates: 20_000
+  updates: 10_000

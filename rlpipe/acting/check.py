@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import psutil
+from gymnasium.spaces import Box
 
 from rlpipe.acting.driver import Driver, Observer
 from rlpipe.acting.interference import are_equal, is_disturbed, trace_of
@@ -27,7 +28,7 @@ from rlpipe.sources.wrappers import running_statistics_in
 from rlpipe.spec.config import EnvConfig
 from rlpipe.spec.errors import ConfigError, RunError
 from rlpipe.spec.job import Stream, derive_seed
-from rlpipe.spec.lineup import Lineup
+from rlpipe.spec.lineup import SOLE, Lineup
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.turns import Step
 
@@ -36,6 +37,7 @@ _BATCH_STEPS, _BATCH_S = 2200, 2.0  # enough to reach the usual time limit of 1,
 _GAME_STEPS, _GAME_S = 5000, 10.0
 _EPISODES_OF_TWO, _EPISODES_OF_MORE, _EPISODES_OF_A_TEAM = 40, 200, 20
 _COMPARED_STEPS, _COMPARING_S = 16, 0.5  # for each of the traces that show whether copies share state
+_NOTABLY_WIDER = 1.05
 _HEAVY_BYTES = 50e6
 _MOST_AGENTS = 10_000  # at once, in a game that does not list them
 _WRONG_METHODS = (  # what an exception says if the environment lacks a method or takes other arguments, and the cure
@@ -62,6 +64,7 @@ class Findings:
     running_statistics: str | None  # the refusal of a wrapper that keeps some
     patterns: dict[str, list[str]] = field(default_factory=dict)  # of the agents of each policy, if there are several
     assumes_next_step: bool = False  # a batched simulator has declared no way of resetting
+    wider_bounds: str | None = None  # the actions' own, where `env.action_bounds` leaves out a good part of them
     # The rest comes from play.
     fault: str | None = None  # of its interface
     unused_mask: str | None = None  # the `env.action_mask` that would take it up
@@ -107,9 +110,14 @@ def _described(source: Source, config: EnvConfig) -> Findings:
     refusal = running_statistics_in(source.own_env)
     patterns = source.seats.patterns if isinstance(source, Games) and len(source.specs) > 1 else {}
     kind = source.is_dense, source.is_batched
-    return Findings(
+    found = Findings(
         source.specs, source.lineup, *kind, own_count, unusable, refusal, patterns, source.assumes_next_step
     )
+    if config.action_bounds and isinstance(own := source.spaces[SOLE][1], Box):
+        low, high = np.array(config.action_bounds)
+        is_wider = (own.high - own.low).ravel() > _NOTABLY_WIDER * (high - low)
+        found.wider_bounds = str([own.low.ravel().tolist(), own.high.ravel().tolist()]) if is_wider.any() else None
+    return found
 
 
 def _examine(config: EnvConfig, tries_two: bool) -> Iterator[Findings | None]:

@@ -54,9 +54,10 @@ class HeldOutEvaluator:
         for steps in np.array_split(np.random.default_rng(0).permutation(count), -(-count // self._batch_size)):
             rows = episodes.rows[steps]
             obs, next_obs = (as_tensors({name: x[at] for name, x in episodes.obs.items()}) for at in (rows, rows + 1))
-            taken = map(torch.from_numpy, (episodes.action[steps], reward[steps], discount[steps]))
+            action, rewards, discounts = (torch.from_numpy(x[steps]) for x in (episodes.action, reward, discount))
+            batch = Transitions(obs, action, rewards, discounts, next_obs)
             with torch.no_grad():
-                merits[steps] = self._algorithm.merit(self._module, Transitions(obs, *taken, next_obs)).numpy()
+                merits[steps] = self._algorithm.merit(self._module, batch).numpy()
             yield
         if not np.isfinite(merits).all():
             raise DivergedError("the merit of the held-out steps is NaN or infinite.\nTry a lower algorithm.lr.")

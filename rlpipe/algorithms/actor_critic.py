@@ -11,6 +11,7 @@ from rlpipe.algorithms.on_policy import OnPolicySettings
 from rlpipe.algorithms.reward_unit import add_reward_unit, as_input
 from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.custom import make_network
+from rlpipe.networks.distributions import WithinBounds
 from rlpipe.networks.moments import Moments
 from rlpipe.networks.recurrent import CoreChoice, make_core
 from rlpipe.replay.rollouts import Rollouts
@@ -31,6 +32,8 @@ class PPOSettings(OnPolicySettings):
         vf_loss_coeff: The weight of the critic's loss.
         initial_std: The first standard deviation of continuous actions, where the bounds count as -1 and 1. It is then
             learnt, and does not depend on the state.
+        squash_means: Whether the mean of an action that has bounds passes through tanh. `init_from` turns it on for a
+            policy that was trained so, as those of `bc`, `iql`, `sac` and `apex_dpg` are.
         normalize_observations: False turns `network.normalize` off.
         clip_rewards: Whether to learn from rewards that are clipped to [-1, 1]. Reported returns are never clipped.
         core: A recurrent core, which gives the policy a memory. A mapping with a `_target_` names one of your own, and
@@ -46,6 +49,7 @@ class PPOSettings(OnPolicySettings):
     entropy_coeff: NonNegative
     vf_loss_coeff: NonNegative
     initial_std: Positive
+    squash_means: bool = False
     normalize_observations: bool
     clip_rewards: bool
     core: CoreChoice | None = None
@@ -72,6 +76,7 @@ class ActorCritic(nn.Module):
         with torch.no_grad():  # the first policy is near uniform, or centred
             self.policy.weight.mul_(0.01)
             self.policy.bias.zero_()
+        self.squash = WithinBounds(spec.actions) if settings.squash_means else nn.Identity()
         self.spec, numbers = spec, spec.actions.n - sum(spec.actions.choices)
         self.log_std = nn.Parameter(torch.full((numbers,), math.log(settings.initial_std))) if numbers else None
         self.returns, self.advantages = Moments(is_of_rewards=True), Moments()
@@ -89,7 +94,9 @@ class ActorCritic(nn.Module):
         return features, features if self.value_encoder is None else self.value_encoder.forward(obs)
 
     def _heads(self, features: Tensor, value_features: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        return forbid(self.policy.forward(features), mask), self.value.forward(value_features).squeeze(-1)
+        return forbid(self.squash.forward(self.policy.forward(features)), mask), self.value.forward(
+            value_features
+        ).squeeze(-1)
 
 
 class RecurrentActorCritic(ActorCritic):

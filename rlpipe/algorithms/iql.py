@@ -94,7 +94,7 @@ class IQL(Offline[IQLSettings, ActorAndValues]):
     settings_type = IQLSettings
     traceable = factored_actions = has_critic = True
     unit_is_largest_reward = False
-    merit_is = "the estimated gain in reward per step over the logged controller"
+    merit_is = "the mean advantage of its actions over the logged ones, in units of reward"
 
     def make_module(self) -> ActorAndValues:
         return ActorAndValues(self.spec, self.network)

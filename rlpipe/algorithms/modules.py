@@ -6,7 +6,7 @@ from torch import nn
 
 from rlpipe.algorithms.base import Algorithm, BaseAlgorithm, make_algorithm
 from rlpipe.algorithms.reward_unit import add_reward_limit
-from rlpipe.networks.custom import mark_frozen_scalers
+from rlpipe.networks.custom import freeze, mark_frozen_scalers
 from rlpipe.spec.config import Experiment
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.job import Job
@@ -45,6 +45,7 @@ def make_module(algorithm: BaseAlgorithm, seed: int = 0, device: str = "cpu") ->
         module = algorithm.make_module()
     if isinstance(algorithm, Algorithm):
         add_reward_limit(module)
+        freeze(module, algorithm.network.freeze)
         mark_frozen_scalers(module)
     return module.to(device)
 

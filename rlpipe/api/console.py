@@ -51,6 +51,8 @@ class Console:
             f"seed {config.seed}, learning on {'GPU' if cluster.num_gpus_per_learner else 'CPU'}\n"
             f"{_lineup(self._job)}run folder: {self._job.storage}"
         )
+        if self._job.taken_over:
+            self._say(self._job.taken_over)
         if self._live:
             self._live.start(refresh=True)
         return self

@@ -22,9 +22,12 @@ _AUTO_KEYS = (
     "env.self_play",
     "env.global_state",
     "env.max_copies",
+    "env.action_bounds",
     "network.normalize",
     "algorithm.normalize_rewards",
     "replay.hindsight",
+    "fine_tuning.hold_steps",
+    "fine_tuning.ramp_steps",
 )
 _MANY_COPIES = 64  # from which it matters that an id's copies are not batched
 
@@ -76,7 +79,7 @@ def fit_to_env(
     if config.env.is_game and kind.workers:
         raise ConfigError(f"{kind.__name__} cannot play several agents.\nUse algorithm=apex_dqn, r2d2 or ppo.")
     if config.env.is_none:
-        return _with_settings(offline.findings(config, warn), config, kind, finds_mask, warn)
+        return _with_settings(offline.findings(values, config, warn), config, kind, finds_mask, warn)
     tries_two = "env.max_copies" in auto and _shares_a_process(config)
     seeks_mask = not resumes and config.env.mask_beside in (None, "auto")
     trial = config.env.model_copy(update={"mask_beside": "auto"} if seeks_mask else {})
@@ -160,6 +163,11 @@ def _tell_of(found: "Findings", config: Experiment, resumes: bool, warn: Warn) -
         )
     for leaf, its_type in found.unusable.items():
         warn(f"the policy does not see {leaf}, a {its_type}. To use it, wrap the environment to give numbers there")
+    if found.wider_bounds and not resumes:
+        warn(
+            f"the policy's actions stay within {config.env.action_bounds}, the bounds of its logs, and {name} allows "
+            f"{found.wider_bounds}. To let it use all of that, import the logs with --action-low and --action-high"
+        )
     if config.env.action_mask == "auto" and found.unused_mask:
         warn(f"{name} offers an action mask that this run ignores. To obey it, add env.action_mask={found.unused_mask}")
     if config.cluster.num_envs_per_env_runner >= _MANY_COPIES and not found.is_batched and loses_batching(config.env):

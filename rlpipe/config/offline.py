@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.config.compose import Choices
+from rlpipe.spec.actions import BoxActions
 from rlpipe.spec.config import HELD_OUT, Experiment
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.job import Logged
+from rlpipe.spec.spaces import EnvSpec
 
 if TYPE_CHECKING:
     from rlpipe.acting.check import Findings
@@ -76,7 +78,13 @@ def check(config: Experiment, kind: type["BaseAlgorithm"]) -> None:
         )
 
 
-def findings(config: Experiment, warn: Warn) -> "Findings":
+def bounds_of(spec: EnvSpec) -> list[list[float]] | None:
+    """As `env.action_bounds` gives them."""
+    actions = spec.actions
+    return [list(actions.low), list(actions.high)] if isinstance(actions, BoxActions) and actions.bounded else None
+
+
+def findings(values: dict[str, Any], config: Experiment, warn: Warn) -> "Findings":
     """What the dataset says of the environment that the run does not have."""
     from rlpipe.acting.check import Findings
     from rlpipe.sources.dataset import Logs
@@ -85,6 +93,7 @@ def findings(config: Experiment, warn: Warn) -> "Findings":
     spec = (logs := Logs.of(config)).spec(config.env)
     if config.env.action_mask == "auto" and spec.actions.choices and not spec.action_mask and logs.has_masks():
         warn(f"{logs} holds action masks that this run ignores. To obey them, add env.action_mask=info")
+    values["env"]["action_bounds"] = bounds_of(spec)  # for the environment in which the policy is played later
     return Findings({SOLE: spec}, Lineup(), True, False, None, {}, None)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.compat import machine
-from rlpipe.config import budget, environment, few_steps, games, offline, room
+from rlpipe.config import budget, environment, few_steps, fine_tuning, games, offline, room
 from rlpipe.config.callbacks import check_callbacks
 from rlpipe.config.compose import Choices
 from rlpipe.config.hindsight import fit_hindsight
@@ -21,12 +21,10 @@ from rlpipe.spec.config import Experiment, parse
 from rlpipe.spec.errors import ConfigError, describe
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.job import Job, allow_imports_from, in_work_dir
-from rlpipe.spec.lineup import of_all
 from rlpipe.spec.secrets import without_password
 from rlpipe.spec.targets import LOCAL
 from rlpipe.spec.variables import REFERENCE, hidden, hiding, references_in, resolved, values_of
 from rlpipe.store.buckets import is_url
-from rlpipe.store.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.store.folder import RunFolder
 from rlpipe.store.remote import staging
 from rlpipe.store.trust import Trust, admit_opponent
@@ -125,7 +123,6 @@ def _checked(
     from torch.nn import ModuleList
 
     from rlpipe.algorithms.base import algorithm_class, parse_algorithm
-    from rlpipe.algorithms.modules import get_weights
     from rlpipe.config.memory import algorithm_that_fits, check_memory, module_that_fits
     from rlpipe.config.metric import check_metric
     from rlpipe.config.runners import use_idle_cores
@@ -133,8 +130,10 @@ def _checked(
     from rlpipe.sources.gym import export_registration
 
     offline.check(config, algorithm_class(config.algorithm))
-    first = _first_policy(config.init_from) if config.init_from else None
+    first = fine_tuning.first_policy(config.init_from) if config.init_from else None
     environment.settle_for_code(values, auto, algorithm_class(config.algorithm), first.config if first else None)
+    if first:
+        fine_tuning.inherit(values, auto, choices, algorithm_class(config.algorithm), first)
     kind, settings = parse_algorithm(values["algorithm"])
     # A schedule stays as it was written, and a mapping may hold a `Given`.
     as_written = {key: value for key, value in values["algorithm"].items() if isinstance(value, list | dict)}
@@ -182,8 +181,10 @@ def _checked(
         _check_decisions(algorithm)
         check_training(algorithm, modules[policy])
     logged = offline.examine(config, algorithms[largest], choices, warn) if config.is_offline else None
-    fresh = of_all({policy: get_weights(module) for policy, module in modules.items()}) if first else {}
-    weights = _initial_weights(config, first, fresh) if first else None
+    weights, taken_over = None, ""
+    if first:
+        job = Job(config, specs, 0, lineup=lineup)
+        config, weights, taken_over = fine_tuning.start_from(first, job, values, auto, choices, warn)
     size = sum(parameter.numel() for parameter in everything.parameters())
     return Job(
         config,
@@ -200,6 +201,7 @@ def _checked(
         lineup=lineup,
         goals=goals,
         logged=logged,
+        taken_over=taken_over,
     )
 
 
@@ -328,22 +330,6 @@ def _check_decisions(algorithm: "BaseAlgorithm") -> None:
                 f"{name}'s network gave {key} of shape {list(found[key].shape)} for {_TRIAL_BATCH} observations.\n"
                 f"Expected {list(expected[key])}."
             )
-
-
-def _first_policy(run_dir: str) -> Checkpoint:
-    try:
-        return load_checkpoint(run_dir)
-    except ConfigError as error:
-        raise ConfigError(f"init_from: {error}") from error
-
-
-def _initial_weights(config: Experiment, saved: Checkpoint, fresh: Arrays) -> Arrays:
-    if difference := first_difference(fresh, saved.snapshot.weights):
-        raise ConfigError(
-            f"init_from={config.init_from} has another network: its {difference}.\n"
-            "Use that run's algorithm and network settings, and an environment with the same spaces."
-        )
-    return saved.snapshot.weights
 
 
 def first_difference(fresh: Arrays, saved: Arrays) -> str | None:

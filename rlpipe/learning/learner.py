@@ -16,10 +16,12 @@ from rlpipe.compat.fallbacks import dropped
 from rlpipe.compat.kernels import norms
 from rlpipe.engine.following import Follower
 from rlpipe.learning.optimizers import Optimizers
+from rlpipe.learning.restraint import AVERAGE_POWER, Restraint
 from rlpipe.learning.scales import Scales
 from rlpipe.replay.feed import Sample
 from rlpipe.replay.views import Batch
 from rlpipe.spec import metrics
+from rlpipe.spec.config import FineTuningConfig
 from rlpipe.spec.errors import DivergedError
 from rlpipe.spec.fragment import Arrays, under
 from rlpipe.spec.group import Group
@@ -55,6 +57,12 @@ class Learner:
         copies = [each for each in (self.target, self._average) if each is not None and each is not self.module]
         self.scales = Scales(algorithm, [self.module, *copies], self._group)
         self.scales.restart(0, is_blank=weights is None)
+        self.fine_tune(FineTuningConfig())
+
+    def fine_tune(self, config: FineTuningConfig) -> None:
+        """Hold the policy and its observations' statistics as they are at first."""
+        self._restraint, self.scales.held_until = Restraint(self.module, config), config.hold_steps
+        self._average_restraint = Restraint(self._average or self.module, config, AVERAGE_POWER)
 
     def submit(self, sample: Sample, tally: metrics.Tally) -> list[Priorities]:
         """Begin an update, and return the new priorities of those that have ended."""
@@ -127,7 +135,8 @@ class Learner:
             )
 
     def _step(self, grads: list[Tensor], clipping: float | Tensor) -> None:
-        self._optimizers.step(grads, clipping)
+        with self._restraint.at(self.algorithm.run_clock.env_steps):
+            self._optimizers.step(grads, clipping)
         self.updates += 1
         self.algorithm.run_clock.set(self.algorithm.run_clock.env_steps, self.updates)
         self._update_target()
@@ -165,7 +174,8 @@ class Learner:
         # A young run averages over its last tenth, so that the random initial weights soon drop out.
         span = min(self.algorithm.settings.average_over_updates or 1, self.updates / 10)
         follower, buffers = self._averaged
-        follower.move(min(1.0, _AVERAGE_EVERY / span))
+        with self._average_restraint.at(self.algorithm.run_clock.env_steps):
+            follower.move(min(1.0, _AVERAGE_EVERY / span))
         for mean, layer, name in buffers:  # by name, since a layer may have replaced a buffer since the last time
             getattr(mean, name).copy_(getattr(layer, name))
 

@@ -48,6 +48,7 @@ class Scales:
         self._agreed = (0.0, False)  # by all learners: the largest recurring reward, and whether that is settled
         self._fitted: tuple[float, bool] | None = None
         self._readings = self._make_readings()
+        self.held_until = 0  # env steps, before which the statistics that came with the weights do not move
         self.expect(1, [])
 
     def expect(self, num_envs: int, demonstrations: Sequence[np.ndarray]) -> None:
@@ -64,7 +65,7 @@ class Scales:
         """For a run that will get no fragments. Statistics that came with the weights stay as they are."""
         order = np.random.default_rng(0).permutation(len(episodes.reward))[:_LOGGED_ROWS]
         for name, readings in self._readings.items():
-            if not readings.has_statistics:
+            if name not in self._inherited:
                 for steps in np.array_split(order, -(-len(order) // _LOGGED_ROWS_AT_ONCE)):
                     readings.observe(episodes.obs[name][episodes.rows[steps], None])
                 self._warn("reading", readings.fit())
@@ -85,9 +86,12 @@ class Scales:
         """Call it whenever weights were made or loaded. `is_blank` says that no data has shaped them yet."""
         self._is_blank, self._rewards.earlier_steps = is_blank, env_steps
         self._limit = self._modules[0].get_buffer("reward_limit").item()
+        self._inherited = {name for name, readings in self._readings.items() if readings.has_statistics}
 
     def observe(self, fragment: Fragment, feed: Feed) -> None:
         for name, readings in self._readings.items():
+            if name in self._inherited and self._algorithm.run_clock.env_steps < self.held_until:
+                continue
             is_goal = self._has_hindsight and name == DESIRED
             obs = fragment.obs[name]
             readings.observe(np.concatenate([obs, fragment.obs[ACHIEVED]]) if is_goal else obs)

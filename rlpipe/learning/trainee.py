@@ -60,6 +60,7 @@ class Trainee:
         job = run.for_policy(policy)
         self._config, self._group, self._watch = job.config, group, watch
         self.learner = _make_learner(job, algorithm_of(job), group)
+        self.learner.fine_tune(job.config.fine_tuning)
         self.updates = _make_updates(job, self.learner, is_alone=len(run.specs) == 1)
         self.algorithm = self.updates.algorithm
         self._goals: Goals | None = job.goals.load() if job.goals else None

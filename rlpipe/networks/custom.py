@@ -1,7 +1,8 @@
 """Builds the network of an actor or a critic: the built-in encoder, or a user's own in its place."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from rlpipe.networks.encoder import MLP_HIDDEN, Encoder
 from rlpipe.networks.layers import Dense, evaluating
 from rlpipe.networks.scaling import put_scaler_before, scalers_in
 from rlpipe.spec.config import NetworkConfig
-from rlpipe.spec.errors import ConfigError, describe
+from rlpipe.spec.errors import ConfigError, describe, suggest
 from rlpipe.spec.opt_in import OptIn
 from rlpipe.spec.spaces import STATE, EnvSpec, ObsPart
 from rlpipe.spec.targets import import_subclass
@@ -120,3 +121,17 @@ def mark_frozen_scalers(module: nn.Module) -> None:
         first = next(network.parameters(), None) if isinstance(network, Network | Encoder) else None
         for scaler in scalers_in(network) if first is not None and not first.requires_grad else []:
             scaler.is_frozen = True
+
+
+def freeze(module: nn.Module, names: Sequence[str]) -> None:
+    """Stop these parts from training, and their scalers and BatchNorm from following the data."""
+    parts: dict[str, Any] = dict(module.named_modules()) | dict(module.named_parameters(recurse=False))
+    for name in names:
+        if not name or name not in parts:
+            cure = suggest(name, [each for each in parts if each and "." not in each])
+            raise ConfigError(f"network.freeze names {name}, which is no part of the module.\n{cure}")
+        if isinstance(part := parts[name].requires_grad_(False), nn.Module):
+            for scaler in scalers_in(part.eval()):
+                scaler.is_frozen = True
+    if names and not any(parameter.requires_grad for parameter in module.parameters()):
+        raise ConfigError("network.freeze leaves nothing to train.\nName fewer parts.")

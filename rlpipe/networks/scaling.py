@@ -58,19 +58,19 @@ def is_scaled(part: ObsPart, config: NetworkConfig) -> bool:
     return part.name in config.normalize if isinstance(config.normalize, list) else config.normalize
 
 
+def passed_on_scaled(spec: EnvSpec) -> list[ObsPart]:
+    """The parts that a user's network gets standardised, unless `network.normalize` leaves them out."""
+    numbers = [part for part in spec.parts if part.kind != "discrete" and part.name not in spec.mask_names]
+    return [part for part in numbers if (part.kind, part.dtype) != ("image", "uint8")]
+
+
 def put_scaler_before(network: nn.Module, spec: EnvSpec, config: NetworkConfig) -> None:
     """Make `network.forward` take raw observations, and pass them on standardised.
 
     Discrete leaves, the action mask and images of bytes are passed on as they are. Their scale is known, and code
     that reads them relies on their type.
     """
-    parts = [
-        part
-        for part in spec.parts
-        if is_scaled(part, config) and part.kind != "discrete" and part.name not in spec.mask_names
-        if (part.kind, part.dtype) != ("image", "uint8")
-    ]
-    if parts:
+    if parts := [part for part in passed_on_scaled(spec) if is_scaled(part, config)]:
         network.add_module("obs_scalers", nn.ModuleList(map(Standardised, parts)))
         # A hook would be passed over by a direct call of `forward`.
         network.forward = functools.partial(_scaled_forward, network)

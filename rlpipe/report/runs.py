@@ -28,6 +28,7 @@ _LARGE_BYTES = 2**23
 # These keys change how the agent interacts with the environment, but not the task. So they are compared as settings.
 _NOT_OF_THE_TASK = (
     "env.action_mask",
+    "env.action_bounds",
     "env.factored_actions",
     "env.image_stacks",
     "env.float64",

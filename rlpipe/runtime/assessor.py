@@ -32,6 +32,7 @@ class Assessor:
         self.jury, self.decisions = Jury(job, best), Decisions(ask)
         self._diagnosis = Diagnosis(job.config, is_new=not job.resumes, logged=job.logged)
         self._waiting: Snapshot | None = None  # only the newest waits, so a slow evaluator never falls behind
+        self._first: Snapshot | None = None  # the policy from `init_from`
         self._evaluated: tuple[int, int] | None = None  # the env steps and updates of the newest evaluated policy
         self._has_finished = self.has_reached_goal = False
 
@@ -50,6 +51,12 @@ class Assessor:
         self._diagnosis.recall(means, is_start=True)
         if records and self._best.has_same_metric:
             self._evaluated = records[0].get("env_steps", -1), records[0].get("updates", -1)
+
+    def begin(self, first: Snapshot) -> None:
+        """A policy from `init_from` is evaluated before it is trained, so it stays the best until another beats it."""
+        if self._job.config.init_from and not (first.counters.kept_steps or self._best.exists):
+            self._first = Snapshot(first.counters, first.weights)
+            self.decisions.begin(self._evaluate(self._first))
 
     def add_progress(self, progress: Progress) -> None:
         self._diagnosis.add_progress(progress)
@@ -75,6 +82,8 @@ class Assessor:
         self.decisions.abandon()
 
     def _conclude(self, last: Snapshot, evaluates: bool, reviews: bool) -> Decision[None]:
+        if self._first and self._has_finished and not self._best.exists:  # the run has ended during its evaluation
+            yield from self._evaluate(self._first)
         if evaluates and (last.counters.env_steps, last.counters.updates) != self._evaluated:
             yield from self._evaluate(Snapshot(last.counters, last.weights))
         scores = yield from self.jury.score(self._reporter.counters.steps)

@@ -160,8 +160,7 @@ class Trial:
         self._cleanup.callback(lambda: self._workers.close(for_good=self._ending is not None))
         self._workers.wait_until_ready()
         self._note_roster(self._workers.roster())
-        if not state:
-            self._saver.patiently(self._save_state)
+        first = state or self._saver.patiently(self._save_state)
         self._calls_sent = ""
         self._send_calls()
         self._workers.set_pool(self._jury.training_pool)
@@ -169,6 +168,7 @@ class Trial:
         self._started = True
         self._saved_at = self._progressed_at = time.monotonic()
         self._loggers = self._loggers or Loggers(self._config)
+        self._assessor.begin(first)
 
     def _tell_of_loss(self, saved: Counters) -> None:
         """More than a save's interval can be lost to a full disk, or to a file that was deleted."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
@@ -51,6 +52,9 @@ def open_source(
         spaces = _spaces_of(env, config)
         spec = _describe(env, spaces, config)
         reader = Reader(config, spec, spaces[0], keeps_raw)
+        if config.action_bounds:  # they may reach beyond the environment's own
+            own: Any = spaces[1]
+            reader.decode = lambda action: np.clip(spec.actions.decode(action), own.low, own.high)
         vector = Vector(env, config.name, reader, config.reset_options, config.action_mask == "method")
     except (ConfigError, InterfaceError):
         close(env)

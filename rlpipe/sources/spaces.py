@@ -45,7 +45,16 @@ def describe_spaces(
         )
     if not parts:
         raise ConfigError(f"the observation space {observation_space} is empty.\nGive it at least one entry.")
-    return _with_mask(EnvSpec(parts=parts, actions=_actions(action_space, config.factored_actions)), config.action_mask)
+    actions = _actions(action_space, config.factored_actions)
+    if config.action_bounds:
+        low, high = config.action_bounds
+        if not isinstance(actions, BoxActions) or actions.n != len(low):
+            raise ConfigError(
+                f"env.action_bounds is for a Box of {len(low)} numbers, and the actions are {action_space}.\n"
+                "Set env.action_bounds=null."
+            )
+        actions = actions.model_copy(update={"low": tuple(low), "high": tuple(high)})
+    return _with_mask(EnvSpec(parts=parts, actions=actions), config.action_mask)
 
 
 def declared(env: Any, attribute: str, name: str) -> Space:

@@ -86,6 +86,9 @@ class EnvConfig(Section):
         factored_actions: For an action that has several discrete entries, true gives the network outputs for each
             entry, and false gives it one for each combination. `auto` is true if the algorithm supports it. See
             docs/environments.md#actions.
+        action_bounds: `[[LOW,...],[HIGH,...]]`, which the policy takes for the bounds of a Box of actions. `auto` is
+            the environment's own, unless `init_from` names a policy that got its bounds from logs. See
+            docs/fine_tuning.md#the-actions-bounds.
         threaded: Whether each copy steps on a thread of its own. `auto` is true if a step takes over 20 ms and mostly
             waits. Set it to false if the copies share state that threads would spoil.
         image_stacks: Whether a Box with four axes is read as a stack of images. `auto` is true, except for RLlib's
@@ -123,6 +126,7 @@ class EnvConfig(Section):
     action_mask: Literal["auto", "info", "method"] | None = "auto"
     mask_beside: str | None = None
     factored_actions: bool = True
+    action_bounds: tuple[list[float], list[float]] | None = None
     threaded: bool = False
     image_stacks: bool = True
     float64: bool = False
@@ -151,6 +155,8 @@ class EnvConfig(Section):
             raise ValueError("env.policies, env.teams and env.global_state are for several agents; use env=pettingzoo")
         if self.kind == "atari" and self.reset_options:
             raise ValueError("Atari games take no env.reset_options; see env.protocol")
+        if self.action_bounds and (self.is_game or len(self.action_bounds[0]) != len(self.action_bounds[1])):
+            raise ValueError("env.action_bounds needs one agent, and as many lower bounds as upper ones")
         if self.id and self.target:
             raise ValueError("give env.id or env._target_, not both")
         if self.kind == "atari" and self.wrappers:
@@ -240,6 +246,8 @@ class NetworkConfig(Section):
             except for RLlib's baselines. See docs/environments.md#scales.
         critic_only: Keys of a Dict observation that the critic reads and the actor does not. See
             docs/ppo.md#observations-that-only-the-critic-sees.
+        freeze: The parts of the module that do not train, such as `[encoder]`. Their statistics stay as they are too.
+            See docs/fine_tuning.md#freezing-a-part.
         _target_: The import path of a subclass of `rlpipe.Network` to use in place of the encoder. See
             docs/extending.md#a-network.
         kwargs: Arguments for the class that `network._target_` names.
@@ -255,8 +263,24 @@ class NetworkConfig(Section):
     precision: Literal["float32", "bfloat16", "auto"]
     normalize: bool | list[str] = True
     critic_only: list[str] = []
+    freeze: list[str] = []
     target: Target | None = Field(default=None, alias="_target_")
     kwargs: dict[str, Any] = {}
+
+
+class FineTuningConfig(Section):
+    """How soon a policy that `init_from` has given may change. See docs/fine_tuning.md.
+
+    Attributes:
+        hold_steps: Until so many env steps, only the critics learn. `auto` is the replay's warm-up and then 2,500
+            updates, or 20 rounds of an on-policy algorithm, but at most a quarter of the budget. It is 0 unless a whole
+            policy was taken over.
+        ramp_steps: Over so many further env steps, the policy's steps grow from nothing to their full size. `auto` is
+            twice the time that the critics had to themselves.
+    """
+
+    hold_steps: Whole = 0
+    ramp_steps: Whole = 0
 
 
 class ReplayConfig(ScheduledSection):
@@ -526,8 +550,8 @@ class Experiment(Section):
             `outputs/<date>/<time>-<algorithm>-<env>`. A folder that already holds a run is refused.
         work_dir: The folder in which the run was started. rlpipe sets it, so that relative paths and your own modules
             are found again later.
-        init_from: The folder of an earlier run, whose best policy gives the first weights. The networks must have the
-            same shape.
+        init_from: The folder of an earlier run, whose best policy gives the first weights. It may have another
+            algorithm or another network, and the run takes what fits. See docs/fine_tuning.md.
         profile: Whether to log where the time goes, and to print that at the end. See docs/metrics.md#profile.
         callbacks: Your callbacks, each a mapping with a `_target_` and its arguments. See docs/callbacks.md.
         algorithm: `algorithm._target_` is the import path of the algorithm's class, and `algorithm=NAME` sets it. That
@@ -546,6 +570,7 @@ class Experiment(Section):
     env: EnvConfig
     data: DataConfig = DataConfig()
     network: NetworkConfig
+    fine_tuning: FineTuningConfig = FineTuningConfig()
     replay: ReplayConfig
     cluster: ClusterConfig
     transport: TransportConfig

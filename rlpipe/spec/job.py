@@ -51,6 +51,7 @@ class Job:
     lineup: Lineup = field(default_factory=Lineup)
     goals: Given | None = None  # holds the environment's `Goals`, in a run with hindsight
     logged: Logged | None = None  # in a run from a dataset
+    taken_over: str = ""  # lines that say what `init_from` has given
     is_one_round: bool = False  # of a population, so the end of its budget is not the end of its training
 
     @property

@@ -33,6 +33,10 @@ _NOT_SETTINGS = (
         "transport.name",
     ),
 )
+_OFF = (
+    *("stop.updates", "network.freeze", "algorithm.squash_means", "env.action_bounds"),
+    *("fine_tuning.hold_steps", "fine_tuning.ramp_steps"),
+)
 
 
 def rows_backwards(
@@ -111,7 +115,7 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     if env.get("kind") == "none":
         settings["env"] = str(settings.get("data.path"))
     # Runs from before these keys existed must not differ from those that have no use for them.
-    unused = ("data.",) * (not settings.get("data.path")) + ("stop.updates",) * (not settings.get("stop.updates"))
+    unused = ("data.",) * (not settings.get("data.path")) + tuple(key for key in _OFF if not settings.get(key))
     settings = {key: value for key, value in settings.items() if not key.startswith(unused)}
     # A gap that follows the budget must not set apart the seeds that a resume has extended.
     if usual := settings.pop("evaluation.usual_every_env_steps", None):

@@ -69,7 +69,7 @@ def amend(sweep: Sweep, overrides: Sequence[str]) -> None:
     sweep.resume_overrides = [*(old for old in sweep.resume_overrides if key_of(old) not in keys), *overrides]
     if any(map(is_sweep_setting, overrides)):
         before, size = sweep.config, sweep.num_trials
-        sweep.config, _ = _sweep_config(sweep.overrides_at({}), first, sweep.recipes, sweep.config_name)
+        sweep.config, _, _ = _sweep_config(sweep.overrides_at({}), first, sweep.recipes, sweep.config_name)
         searches = {before.search, sweep.config.search}
         if "pbt" in searches and (len(searches) > 1 or sweep.num_trials != size):
             raise ConfigError(

@@ -128,6 +128,7 @@ def test_a_mask_is_obeyed_and_an_action_is_judged_among_those_that_were_allowed(
 
 
 @pytest.mark.parametrize("algorithm", ["bc", "iql"])
+@pytest.mark.slow
 def test_choices_and_numbers_in_one_action_are_learnt_by_recorded_updates(algorithm, monkeypatch, capsys):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("datasets").absolute()))
     actions = spaces.Dict(gear=spaces.Discrete(3, start=1), pedal=spaces.Box(0, 8, (1,)), free=spaces.Box(0, np.inf))

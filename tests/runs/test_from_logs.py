@@ -1,7 +1,12 @@
 """Runs that learn from a dataset: their clock, their choice of the best policy, and their life as runs."""
 
 import json
+import re
+import runpy
+import shlex
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +53,7 @@ def test_a_resumed_run_has_the_weights_of_one_that_never_stopped():
     np.testing.assert_equal(*(load_checkpoint(each, "latest").snapshot.weights for each in (whole, part)))
 
 
+@pytest.mark.slow
 def test_updates_that_were_lost_with_a_checkpoint_are_made_again():
     log_the_valve()
     run_dir = learn("bc", updates=20).run_dir
@@ -65,6 +71,7 @@ def test_no_held_out_step_is_trained_on_or_shapes_the_scaler():
     assert trainee.learner.module.encoder.branches[0].shift == pytest.approx(split.training.mean())
 
 
+@pytest.mark.slow
 def test_a_policy_that_has_memorised_noise_is_not_the_best_and_the_review_says_so(capsys):
     rng = np.random.default_rng(0)
     actions = rng.integers(2, size=400)
@@ -92,6 +99,7 @@ def test_an_environment_only_evaluates_and_its_bounds_may_be_wider_than_those_se
     assert (result.metrics["num_env_steps_sampled_lifetime"], result.metrics["replay/size"]) == (0, 400)
 
 
+@pytest.mark.slow
 def test_a_policy_far_below_the_logs_in_the_environment_is_named(capsys):
     obs = np.linspace(-1, 1, 100)[:, None]  # the sensor has the other sign in the environment
     write_logs(obs.repeat(2, 0), 50 - 20 * obs, [0] * 100, [1] * 100, [True] * 100, spaces.Box(0, 100, (1,)))
@@ -162,3 +170,26 @@ def test_a_sweep_ranks_by_the_held_out_score_and_counts_updates(search):
     assert "at 200 updates" in printed and "env steps" not in printed
     assert ("takes the weights of algorithm.lr=1e-2" if search == "pbt" else "\n1     1e-2") in printed
     subprocess.check_output([*COMMAND, "report", "swept", "--out", "report.html"], timeout=PATIENCE_S)
+
+
+@pytest.mark.slow
+def test_the_guide_runs_as_it_stands_and_its_onnx_file_beats_the_operator():
+    root = Path(__file__).parents[2]
+    shutil.copy(root / "examples/plant.py", ".")
+    programs, names, printed = {"rlpipe": COMMAND, "python": [sys.executable]}, {}, ""
+    for kind, code in re.findall(r"^```(sh|python)\n(.*?)^```", (root / "docs/from_logs.md").read_text(), re.S | re.M):
+        if kind == "python":
+            exec(code, names)
+        else:
+            program, *words = shlex.split(code.replace("\\\n", ""))
+            printed += subprocess.check_output([*programs[program], *words], text=True, timeout=PATIENCE_S)
+    assert names["valve"][0] > 60 and names["valve"][1] < 20 and "better than the controller" in printed
+    tank, total = runpy.run_path("plant.py")["Tank"](), 0
+    for seed in range(20):
+        obs, _ = tank.reset(seed=1000 + seed)
+        for _ in range(50):
+            obs, reward, *_ = tank.step(names["session"].run(["action"], {"obs": obs[None]})[0][0])
+            total += reward / 20
+    logged = float(re.search(r"Return +mean (\S+),", printed)[1])
+    first, *later = (row["mean"] for row in rows_of("tuned", "evaluations"))
+    assert total > 0.6 * logged and first > 0.6 * logged and min(later) > 0.6 * logged  # all are negative

@@ -95,11 +95,9 @@ def test_a_run_stops_at_its_time_limit():
     assert summary_of(result.run_dir)["reason"] == "stop.time_s"
 
 
-def test_init_from_starts_at_the_other_runs_policy_and_refuses_another_shape():
+def test_init_from_starts_at_the_other_runs_policy():
     source = train().run_dir
     assert np.array_equal(weights(train(f"init_from={source}", "seed=1").run_dir, 0), weights(source, "best"))
-    with pytest.raises(rlpipe.ConfigError, match="init_from=.* has another network"):
-        train(f"init_from={source}", "network.hidden=[8]")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,158 @@
+"""Starts a run from the policy of `init_from`: its settings, its weights, and how soon those may move."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from rlpipe.config.compose import Choices
+from rlpipe.config.offline import bounds_of
+from rlpipe.spec.config import Experiment, parse
+from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.job import Job, Stream, derive_seed
+from rlpipe.spec.lineup import SOLE, of_all, of_policy
+from rlpipe.spec.variables import references_in
+from rlpipe.store.checkpoints import Checkpoint, load_checkpoint
+
+if TYPE_CHECKING:
+    from rlpipe.algorithms.base import BaseAlgorithm
+    from rlpipe.algorithms.takeover import Takeover
+
+_SHAPE = ("encoder", "conv_filters", "halve_images", "subtract_background", "hidden", "head_hidden", "layer_norm")
+_CRITIC_UPDATES, _CRITIC_ROUNDS = 2_500, 20  # that a critic gets before the actor moves: off-policy, and on-policy
+_MOST_OF_THE_BUDGET = 0.25
+_RAMP = 2  # times as long as that
+_LONGEST_RAMP_ALONE = 20_000  # steps, where there is no critic to wait for
+_TEMPERATURE = 0.01  # of a SAC that starts from a policy. The usual one is meant for a policy that is still random.
+_MOST_NAMED = 8
+
+Warn = Callable[[str], None]
+
+
+def first_policy(run_dir: str) -> Checkpoint:
+    try:
+        return load_checkpoint(run_dir)
+    except ConfigError as error:
+        raise ConfigError(f"init_from: {error}") from error
+
+
+def inherit(
+    values: dict[str, Any], auto: list[str], choices: Choices, kind: type["BaseAlgorithm"], first: Checkpoint
+) -> None:
+    """Where the user has left the defaults, choose those under which the earlier weights fit and act as they did."""
+    theirs = first.config
+    wanted = {f"network.{name}": theirs["network"][name] for name in _SHAPE if choices.get("network") == "auto"}
+    if "squash_means" in kind.settings_type.model_fields and _squashes(first):
+        wanted["algorithm.squash_means"] = True
+    for key in filter(choices.is_default, wanted):
+        section, name = key.split(".")
+        if not references_in({name: wanted[key]}):  # a stranger's run must not read our environment variables
+            values[section][name] = wanted[key]
+    if "env.action_bounds" in auto and theirs["env"].get("action_bounds"):
+        values["env"]["action_bounds"] = bounds_of(next(iter(first.specs.values())))
+
+
+def _squashes(first: Checkpoint) -> bool:
+    """Whether its continuous actions come through tanh, as all built-in ones do but those of PPO's family."""
+    settings, has_numbers = (
+        first.config["algorithm"],
+        any(s.actions.n > sum(s.actions.choices) for s in first.specs.values()),
+    )
+    return has_numbers and bool(settings.get("squash_means", "gae_lambda" not in settings))
+
+
+def start_from(
+    first: Checkpoint, job: Job, values: dict[str, Any], auto: list[str], choices: Choices, warn: Warn
+) -> tuple[Experiment, Arrays, str]:
+    """The job's config as it is settled now, its first weights, and lines that say what was taken over."""
+    takeovers = {policy: _take_over(first, job, policy) for policy in job.specs}
+    name = f"init_from={job.config.init_from}"
+    if keeps_policy := all(each.keeps_policy for each in takeovers.values()):
+        _explore_from_there(values, choices)
+        _restrain(values, auto, job.config, any(map(_has_critic, takeovers.values())))
+    config = parse(Experiment, values)
+    if config.algorithm != job.config.algorithm:  # a setting may shape the weights that start anew
+        takeovers = {
+            policy: _take_over(first, Job(config, job.specs, 0, lineup=job.lineup), policy) for policy in job.specs
+        }
+    lines = [f"init_from{f', for {policy}' * bool(policy)}: {_account(each)}" for policy, each in takeovers.items()]
+    if not keeps_policy:
+        warn(f"only a part of the policy of {name} fits this run, so it starts out with other actions")
+    elif _squashes(first) != _squashes(Checkpoint(config.plain(), job.specs, first.snapshot)):
+        warn(f"only one of this run and {name} passes its actions through tanh, so large actions start out different")
+    if keeps_policy and any(_has_critic(each) for each in takeovers.values()) and config.fine_tuning.hold_steps:
+        unit = config.clock.replace("_", " ")
+        lines.append(f"the policy stays as it is for {config.fine_tuning.hold_steps:,} {unit}, while the critic learns")
+    for part in config.network.freeze:
+        if any(
+            f"{new}.".startswith(f"{part}.") or part.startswith(f"{new}.") for t in takeovers.values() for new in t.new
+        ):
+            warn(f"network.freeze names {part}, which {name} does not fill, so its new weights will never train")
+    return config, of_all({policy: each.weights for policy, each in takeovers.items()}), "\n".join(lines)
+
+
+def _take_over(first: Checkpoint, job: Job, policy: str) -> "Takeover":
+    from rlpipe.algorithms.base import make_algorithm
+    from rlpipe.algorithms.modules import make_module
+    from rlpipe.algorithms.takeover import take_over
+
+    own, name = job.for_policy(policy), f"init_from={job.config.init_from}"
+    config, spec, source = own.config, own.spec, policy if policy in first.specs else SOLE
+    if source not in first.specs:
+        raise ConfigError(
+            f"{name} has the policies {', '.join(first.specs)}, and none is named {policy or 'as a sole one is'}.\n"
+            "Use that run's env.policies."
+        )
+    theirs = first.specs[source]
+    if not {(part.name, part.shape) for part in spec.parts} & {(part.name, part.shape) for part in theirs.parts}:
+        seen = (", ".join(f"{part.name} {part.describe()}" for part in each.parts) for each in (theirs, spec))
+        raise ConfigError(
+            "{} was trained on other observations: {}, where this run has {}.\n".format(name, *seen)
+            + "Name a run whose observations this environment has too."
+        )
+    module = make_module(
+        make_algorithm(config.algorithm, spec, config.network), derive_seed(config.seed, Stream.NETWORK)
+    )
+    widens = bool(first.config.get("data", {}).get("path")) and not config.is_offline
+    takeover = take_over(module, spec, of_policy(source, first.snapshot.weights), theirs, widens)
+    if not takeover.taken:
+        raise ConfigError(f"{name} has another network, of which nothing fits.\nUse that run's network settings.")
+    return takeover
+
+
+def _explore_from_there(values: dict[str, Any], choices: Choices) -> None:
+    """The defaults begin with random play, which a policy that can act has no need of."""
+    settings = values["algorithm"]
+    if isinstance(settings.get("epsilon_base"), list) and choices.is_default("algorithm.epsilon_base"):
+        settings["epsilon_base"] = settings["epsilon_base"][-1][1]
+    if "initial_temperature" in settings and choices.is_default("algorithm.initial_temperature"):
+        settings["initial_temperature"] = _TEMPERATURE
+
+
+def _restrain(values: dict[str, Any], auto: list[str], config: Experiment, has_critic: bool) -> None:
+    replay, cluster = config.replay, config.cluster
+    is_replayed = replay.enabled and not config.is_offline
+    steps_per_update = config.algorithm["batch_size"] / (replay.samples_per_insert or 1) if is_replayed else 1
+    steps = _CRITIC_UPDATES * steps_per_update
+    if not replay.enabled:
+        steps = _CRITIC_ROUNDS * cluster.num_envs * cluster.rollout_fragment_length
+    steps = int(min(steps, _MOST_OF_THE_BUDGET * (config.budget or math.inf)))
+    # Q-learning's policy is its critic, so nothing could be fitted while that is held.
+    hold, ramp = (steps, _RAMP * steps) if has_critic else (0, min(steps, _LONGEST_RAMP_ALONE))
+    for name, length in {"hold_steps": is_replayed * replay.learning_starts + hold, "ramp_steps": ramp}.items():
+        if f"fine_tuning.{name}" in auto:
+            values["fine_tuning"][name] = length
+
+
+def _has_critic(takeover: "Takeover") -> bool:
+    from rlpipe.algorithms.takeover import CRITICS
+
+    return any(name.partition(".")[0] in CRITICS for name in takeover.weights)
+
+
+def _account(takeover: "Takeover") -> str:
+    def listed(parts: list[str]) -> str:
+        return ", ".join(parts[:_MOST_NAMED]) + f" and {len(parts) - _MOST_NAMED} more" * (len(parts) > _MOST_NAMED)
+
+    kinds = {"took": takeover.taken, "left": takeover.left or ["nothing"], "starts anew with": takeover.new}
+    return "; ".join(f"{verb} {listed(parts)}" for verb, parts in kinds.items() if parts)
