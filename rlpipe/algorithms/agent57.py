@@ -17,15 +17,16 @@ from rlpipe.algorithms.q_learning import is_current
 from rlpipe.algorithms.r2d2 import R2D2, R2D2Settings, RecurrentQ
 from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.layers import Dense, ValueHead
-from rlpipe.networks.novelty import Cells, EpisodicNovelty, LifelongNovelty
+from rlpipe.networks.novelty import Cells, EpisodicNovelty, LifelongNovelty, StepRuns
 from rlpipe.networks.transfers import LateDownloads, upload
 from rlpipe.ops.losses import sequence_priority
 from rlpipe.replay.sequences import Sequences
 from rlpipe.spec.config import Count, Fraction, NetworkConfig, Positive
-from rlpipe.spec.fragment import Arrays, Column
+from rlpipe.spec.fragment import Arrays, Column, under
 from rlpipe.spec.spaces import EnvSpec
 
 _WEIGHT_OF_COSTS = 1e-3  # of a reward's unit, beside the bonus
+_RARE_END = 2  # the least lifelong novelty of a last observation that counts as rare. A usual step has 1.
 _LEAST_DEVIATION = 0.1  # of the bandit's returns, or slight costs would settle its choice before any prize is found
 
 
@@ -90,6 +91,9 @@ class FamilyQ(RecurrentQ):
         self.register_buffer("reward_weight", torch.tensor(_WEIGHT_OF_COSTS))
         self.register_buffer("place", torch.linspace(0, 1, settings.num_policies), persistent=False)
 
+    def embed(self, obs: dict[str, Tensor], prev_action: Tensor, prev_reward: Tensor) -> Tensor:  # [T, B, ...]
+        return super().embed(self.cells.denoised(obs), prev_action, prev_reward)
+
     def values(self, features: Tensor, mask: Tensor | None) -> Tensor:  # [..., F], [..., A] -> [..., 2, J, A]
         return torch.stack([self.head(features, mask), self.intrinsic_head(features, mask)], -3)
 
@@ -117,7 +121,7 @@ class Agent57(R2D2):
 
     def __init__(self, settings: Agent57Settings, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)
-        self._episodes, self._logged = _Episodes(), LateDownloads()
+        self._episodes, self._runs, self._logged = _Episodes(), StepRuns(spec), LateDownloads()
 
     def make_module(self) -> FamilyQ:
         return FamilyQ(self.settings, self.spec, self.network)
@@ -179,9 +183,11 @@ class Agent57(R2D2):
         return action, notes | {"policy": policy, "return": returns, "episodic": episodic}
 
     def take_in(self, module: FamilyQ, rows: Arrays) -> Arrays:  # type: ignore[override]
+        if runs := self._runs.add(under("obs/", rows), rows["action"], rows["final"]):
+            module.cells.fit(*runs)
         is_padding = rows["first"] & rows["final"]  # such a row's notes are leftovers
-        rows = {name: column[~is_padding] for name, column in rows.items()}  # [N] each
-        device = module.place.device  # a GPU has updates queued, so nothing here may wait for it
+        rows = {name: rows[name][~is_padding] for name in ("reward", "first", "final", *self.extra_columns())}  # [N]
+        device = module.place.device  # a GPU has updates queued, so nothing below may wait for it
         cell, episodic = upload(rows["cell"], device), upload(rows["episodic"], device)
         if len(cell):
             module.lifelong.record(cell)
@@ -205,7 +211,7 @@ class Agent57(R2D2):
     def loss(self, module: FamilyQ, target: FamilyQ, batch: Sequences, weights: Tensor) -> Loss:  # type: ignore[override]
         length, mask = self.settings.sequence_length, mask_of(self.spec, batch.obs)
         mask = None if mask is None else mask[self.settings.burn_in :]
-        values = module.values(self.unroll(module, batch), mask)  # [L + n, B, 2, J, A]
+        values = module.values(features := self.unroll(module, batch), mask)  # [L + n, B, 2, J, A]
         with torch.no_grad():
             next_values = values if is_current(target) else target.values(self.unroll(target, batch), mask)
             greedy = self._values.greedy(self.mixed(module, values, mask))
@@ -216,6 +222,7 @@ class Agent57(R2D2):
         count = steps.new_full((), len(weights)) if self.settings.sum_over_time else steps
         shares = (weights * is_step / count)[..., None, None] * self.mix(module)
         total = self.penalty(error.flatten(), shares.flatten())
+        total = total + self.reward_loss(module, batch, features, weights * is_step / count)
         q, intrinsic_q = (  # the first policy's and the last one's
             self._plain(self._values.of(values[:length, :, i, -i].detach(), batch.action[:length])) for i in (0, 1)
         )
@@ -247,8 +254,10 @@ class Agent57(R2D2):
         with torch.no_grad():
             bonus = self.settings.bonus_scale * self.bonus(module, rows["cell"], rows["episodic"]).roll(-1, 0)
             reward = torch.stack([rows["reward"] / module.reward_unit, bonus], -1).unsqueeze(-1)
-            # The intrinsic value outlives an episode, or curious policies would shun every goal that ends one.
-            terminated = torch.stack([rows["terminated"], torch.zeros_like(rows["terminated"])], -1).unsqueeze(-1)
+            # The intrinsic value outlives an end that is still rare, or curious policies would shun a new goal.
+            # A familiar end stops it, or they would have no reason to stay alive.
+            is_familiar = module.lifelong(rows["cell"]).roll(-1, 0) < _RARE_END
+            terminated = torch.stack([rows["terminated"], rows["terminated"] & is_familiar], -1).unsqueeze(-1)
             final = rows["final"][..., None, None]
             target = self._target(reward, terminated, final, of(next_values, greedy), self.discounts(module))
             target = self.widen_gap(target, q, of(values, greedy)[:-1])

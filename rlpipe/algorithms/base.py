@@ -233,7 +233,8 @@ class Algorithm(BaseAlgorithm[S, M]):
 
         Args:
             module: The one that is trained. Each of several learners has its own, and the first one's is saved.
-            rows: `action`, `reward`, `first`, `terminated`, `final` and the `extra_columns`, `[T, B, ...]` each.
+            rows: `action`, `reward`, `first`, `terminated`, `final`, the `extra_columns`, and `obs/NAME` for each part
+                of the observations, `[T, B, ...]` each. Off-policy, a stack of frames has only its newest one.
         """
         return {}
 

@@ -19,7 +19,7 @@ from rlpipe.ops.rescaling import rescale, unscale
 from rlpipe.ops.returns import n_step_return
 from rlpipe.replay.sequences import Sequences, SequenceView
 from rlpipe.replay.sizes import state_bytes
-from rlpipe.spec.config import Count, Fraction, NetworkConfig, ReplayConfig, Whole
+from rlpipe.spec.config import Count, Fraction, NetworkConfig, NonNegative, ReplayConfig, Whole
 from rlpipe.spec.fragment import NO_ITEM
 from rlpipe.spec.spaces import EnvSpec
 
@@ -48,7 +48,11 @@ class R2D2Settings(QSettings):
         priority_eta: A sequence's priority is this share of its largest absolute TD error, plus the remaining share of
             its mean one.
         sum_over_time: True sums the loss over each sequence, as the paper does. False averages it over the steps.
+        reward_prediction: The weight of a second loss, on a prediction of each step's reward. A reward is far less
+            noisy than a return, so the core learns sooner what to remember. 0 turns it off.
     """
+
+    _fixed: ClassVar[tuple[str, ...]] = ("reward_prediction",)
 
     sequence_length: Count
     burn_in: Whole
@@ -61,6 +65,7 @@ class R2D2Settings(QSettings):
     value_rescaling: bool
     priority_eta: Fraction
     sum_over_time: bool
+    reward_prediction: NonNegative = 0.0
 
     @property
     def stride(self) -> int:
@@ -96,6 +101,7 @@ class RecurrentQ(nn.Module):
         self.core = make_core(settings.core, self.encoder.size + self.num_actions + 1, settings.core_size)
         self.size = settings.core_size + self.skip * self.encoder.size
         self.head: nn.Module = QHead(self.size, self.num_actions, net.head_hidden, settings.dueling, net.layer_norm)
+        self.reward_head = nn.Linear(self.size, self.num_actions) if settings.reward_prediction else None
         add_reward_unit(self)
 
     def embed(self, obs: dict[str, Tensor], prev_action: Tensor, prev_reward: Tensor) -> Tensor:  # [T, B, ...]
@@ -190,9 +196,26 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         steps = mask.sum()
         count = steps.new_full((), len(weights)) if self.settings.sum_over_time else steps
         total = self.penalty((q_target - q).flatten(), (weights * mask / count).flatten())
+        total = total + self.reward_loss(module, batch, features, weights * mask / count)
         q_mean = (self._plain(q.detach()) * mask).sum() * module.reward_unit / steps
         metrics = {"q_mean": q_mean, "td_error": (error * mask).sum() / steps}
         return Loss(total, sequence_priority(error, mask, self.settings.priority_eta), metrics, count)
+
+    def reward_loss(self, module: RecurrentQ, batch: Sequences, features: Tensor, shares: Tensor) -> Tensor | float:
+        """The weighted error of the predicted rewards, or 0 without `reward_prediction`.
+
+        Args:
+            module: The one that is trained.
+            batch: B sequences.
+            features: `[L + n, B, module.size]`.
+            shares: `[L, B]`, each trained step's weight.
+        """
+        if module.reward_head is None:
+            return 0.0
+        length = self.settings.sequence_length
+        predicted = self._values.of(module.reward_head(features[:length]), batch.action[:length])  # [L, B]
+        error = rescale(batch.reward[:length] / module.reward_unit) - predicted
+        return self.settings.reward_prediction * (shares * error.square()).sum()
 
     def q_values(self, module: RecurrentQ, batch: Sequences, features: Tensor) -> Tensor:
         """The action values `[L + n, B, A]` from the `features` that `unroll` gave, very low where a mask forbids."""

@@ -186,6 +186,4 @@ def _some_rows(part: ObsPart, obs: np.ndarray) -> np.ndarray:  # [T, B, ...] -> 
     length, width = obs.shape[:2]
     count = min(length * width, _MOST_ROWS, max(_FEWEST_ROWS, _MOST_NUMBERS // math.prod(part.shape)))
     rows = obs[np.divmod(np.linspace(0, length * width - 1, count).astype(int), width)]
-    if rows.shape[1:] != part.shape:  # the newest frame stands for the whole stack
-        rows = np.repeat(rows[..., None], part.stack, -1)
-    return rows.reshape(-1, part.shape[-1])
+    return (rows if rows.shape[1:] == part.shape else part.whole(rows)).reshape(-1, part.shape[-1])

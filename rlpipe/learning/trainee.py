@@ -91,6 +91,7 @@ class Trainee:
     def insert(self, fragment: Fragment) -> None:
         self.learner.scales.observe(fragment, self.feed)
         rows = {name: getattr(fragment, name) for name in ("action", "reward", "first", "terminated", "final")}
+        rows |= {f"obs/{name}": x for name, x in fragment.obs.items()}
         with self.updates.lock:
             logged = self.algorithm.take_in(self.learner.module, rows | fragment.notes)
         for name, values in logged.items():

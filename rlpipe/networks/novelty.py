@@ -1,29 +1,40 @@
 """How new an observation is, to its episode and to the whole run, by counts of its hash (Tang et al., 2017)."""
 
+import math
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlpipe.networks.encoder import Encoder
+from rlpipe.networks.levels import Levels
 from rlpipe.networks.moments import Moments
 from rlpipe.networks.scaling import Calibrated
 from rlpipe.spec.config import NetworkConfig
+from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.group import Group
-from rlpipe.spec.spaces import EnvSpec
+from rlpipe.spec.spaces import EnvSpec, ObsPart
 
 _BITS = 16
 NUM_CELLS = 2**_BITS
 _MOST_LIFELONG = 10
 _USUAL_OVER = 20  # fragments
+_RUNS, _FEWEST_RUNS, _MOST_NUMBERS = 800, 200, 2**21  # of three steps, for one fit of the levels; the entries of these
+_GROWTH, _LONGEST_GAP = 0.2, 20_000  # between two fits: a share of the rows so far, and at most so many
 
 
 class Cells(Calibrated):
-    """A locality-sensitive hash (Datar et al., 2004). Each bit tells odd from even slabs along a random direction."""
+    """A hash of the noisy entries' levels, plus a locality-sensitive one (Datar et al., 2004) of the other entries.
+
+    Each bit of the second tells odd from even slabs along a random direction.
+    """
 
     directions: Tensor
     offsets: Tensor
     scale: Tensor
     bit_values: Tensor
+    level_values: Tensor
 
     def __init__(self, spec: EnvSpec, config: NetworkConfig) -> None:
         super().__init__()
@@ -39,10 +50,30 @@ class Cells(Calibrated):
         self._origins = {part.name: Moments(part.shape).double() for part in wide}
         self.origins = nn.ModuleList(self._origins.values())
         self.register_buffer("bit_values", 2 ** torch.arange(_BITS), persistent=False)
+        self.levels = Levels(self.flat.size)
+        branches: list[tuple[ObsPart, Any]] = list(zip(parts, self.flat.branches, strict=True))
+        self._sizes = {part.name: branch.size for part, branch in branches}
+        self._vectors = [(p.name, branch) for p, branch in branches if (p.kind, p.dtype) == ("vector", "float32")]
+        odd = 2 * torch.randint(NUM_CELLS // 2, (self.flat.size,), generator=torch.Generator().manual_seed(0)) + 1
+        self.register_buffer("level_values", odd, persistent=False)
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:  # name -> [N, ...] -> [N]
-        slabs = ((self._numbers(obs) * self.scale) @ self.directions + self.offsets).floor().long()
-        return (slabs % 2 * self.bit_values).sum(-1)
+        levels, exact = self.levels(self._numbers(obs))
+        slabs = ((exact * self.scale) @ self.directions + self.offsets).floor().long()
+        return ((slabs % 2 * self.bit_values).sum(-1) + (levels * self.level_values).sum(-1)) % NUM_CELLS
+
+    def denoised(self, obs: dict[str, Tensor]) -> dict[str, Tensor]:  # name -> [T, B, ...]
+        """Vectors of floats with most of their noise taken out, for the networks that choose actions."""
+        if not self._vectors:
+            return obs
+        excess = self.levels.excess(self._numbers({name: x.flatten(0, 1) for name, x in obs.items()}))
+        by_part = dict(zip(self._sizes, excess.split(list(self._sizes.values()), 1), strict=True))
+        return obs | {name: obs[name] - (by_part[name] / x.scale).view_as(obs[name]) for name, x in self._vectors}
+
+    def fit(self, runs: Arrays, chosen: np.ndarray) -> None:  # name -> [3, N, ...], [N, A]
+        """Learn the levels from what `StepRuns` has gathered. On a GPU it waits, so call it seldom."""
+        obs = {name: torch.from_numpy(x).flatten(0, 1).to(self.scale.device) for name, x in runs.items()}
+        self.levels.fit(self._numbers(obs).unflatten(0, (3, -1)).cpu().numpy(), chosen)
 
     def calibrate(self, obs: dict[str, Tensor], group: Group, is_blank: bool) -> bool:
         """Once: each entry counts in its own range, and a slab is as wide as these observations' deviation."""
@@ -59,6 +90,35 @@ class Cells(Calibrated):
 
     def _numbers(self, obs: dict[str, Tensor]) -> Tensor:  # name -> [N, ...] -> [N, D]
         return self.flat(obs | {name: obs[name] - origin.mean for name, origin in self._origins.items()})
+
+
+class StepRuns:
+    """Gathers runs of three steps in a row from the fragments that arrive, whenever a fit of the levels is due.
+
+    Where the episode or the fragment ends after two, the second is repeated, so that short episodes count too.
+    """
+
+    def __init__(self, spec: EnvSpec) -> None:
+        self._spec, self._rows, self._due = spec, 0, 0.0
+        self._wanted = int(np.clip(_MOST_NUMBERS // sum(math.prod(p.shape) for p in spec.parts), _FEWEST_RUNS, _RUNS))
+        self._runs: list[Arrays] = []
+        self._actions: list[np.ndarray] = []
+
+    def add(self, obs: Arrays, action: np.ndarray, final: np.ndarray) -> tuple[Arrays, np.ndarray] | None:  # [T, B]
+        """Returns the arguments of `Cells.fit` once it has enough."""
+        self._rows += final.size
+        if self._rows < self._due:
+            return None
+        t, b = (x[: self._wanted] for x in np.nonzero(~final[:-1]))
+        has_third = ~final[t + 1, b] & (t + 2 < len(final))
+        steps = np.stack([t, t + 1, t + 1 + has_third])  # [3, N]
+        self._runs.append({part.name: part.whole(obs[part.name][steps, b]) for part in self._spec.parts})
+        self._actions.append(action[t, b] if action.ndim == 2 else action[t, b, 0])
+        if len(actions := np.concatenate(self._actions)) < self._wanted:
+            return None
+        runs = {name: np.concatenate([each[name] for each in self._runs], 1) for name in self._runs[0]}
+        self._runs, self._actions, self._due = [], [], self._rows + min(_GROWTH * self._rows, _LONGEST_GAP)
+        return runs, (actions[:, None] == np.unique(actions)).astype(np.float32)
 
 
 class LifelongNovelty(nn.Module):

@@ -105,6 +105,12 @@ class ObsPart(BaseModel):
             return encoded
         return encoded[..., self.stack - 1 :: self.stack] if len(self.source_shape) == 4 else encoded[..., -1]
 
+    def whole(self, stored: np.ndarray) -> np.ndarray:  # [..., *stored_shape] -> [..., *shape]
+        """The newest frame in the place of each frame of its stack, for statistics. Other parts stay as they are."""
+        if self.stack == 1:
+            return stored
+        return np.repeat(stored if len(self.source_shape) == 4 else stored[..., None], self.stack, -1)
+
 
 class EnvSpec(BaseModel):
     """An environment's spaces, as networks and algorithms see them.

@@ -43,6 +43,7 @@ def from_format_1(config: Config, spec: EnvSpec, arrays: Arrays, parts: list[dic
             _move_moments(weights, config["network"], spec)
             _add_reward_buffers(weights)
             _limit_counts(weights)
+            _add_levels(weights)
             arrays |= {prefix + name: array for name, array in weights.items()}
         _complete_learner(arrays)
     for part in parts:
@@ -128,6 +129,15 @@ def _add_reward_buffers(weights: Arrays) -> None:
     weights["reward_limit"] = np.array(_LIMIT_IN_UNITS * unit, np.float32)
     for owner in [name.removesuffix("bandit.arms") for name in weights if name.endswith("bandit.arms")]:  # Agent57
         weights[f"{owner}reward_weight"] = np.array(min(weights[f"{owner}reward_unit"], 1), np.float32)
+
+
+def _add_levels(weights: Arrays) -> None:
+    """Agent57 had learnt of no noise in its observations."""
+    for owner in [name.removesuffix("directions") for name in weights if name.endswith("cells.directions")]:
+        from rlpipe.networks.levels import Levels  # late, since it loads torch
+
+        blank = Levels(len(weights[f"{owner}directions"])).state_dict()
+        weights |= {f"{owner}levels.{name}": tensor.numpy() for name, tensor in blank.items()}
 
 
 def _complete_learner(arrays: Arrays) -> None:

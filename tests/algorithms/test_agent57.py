@@ -178,12 +178,14 @@ def test_both_values_follow_the_action_of_their_mixture_and_a_step_gets_the_next
     assert greedy[0, 0].tolist() == [0, 1, 1]
     rows = {"action": [0, 1, 0], "reward": [2.0, 6, 0], "cell": [0, 1, 2], "episodic": [1.0, 1, 1]}
     rows |= {"terminated": [False, True, False], "final": [False, False, True]}
-    errors = algorithm.td_errors(
-        module, values, 2 * values, greedy, {k: torch.tensor(v)[:, None] for k, v in rows.items()}
-    )
+    rows = {name: torch.tensor(column)[:, None] for name, column in rows.items()}
+    errors = algorithm.td_errors(module, values, 2 * values, greedy, rows)
     assert errors[0, 0].tolist() == [[1 + 0.5 * 8 - 4, 1 - 4, 1 - 4], [1, 1 + 0.75 * 16, 1 + 0.875 * 16]]
-    # The episode's end stops the extrinsic value alone.
+    # An end that is rare stops the extrinsic value alone.
     assert errors[1, 0].tolist() == [[3, 3, 3], [2 - 8, 2 + 0.75 * 16 - 8, 2 + 0.875 * 16 - 8]]
+    module.lifelong.visits[2] = 64  # a familiar end, with a bonus of 1, stops both
+    errors = algorithm.td_errors(module, values, 2 * values, greedy, rows)
+    assert errors[1, 0].tolist() == [[3, 3, 3], [0.5 - 8] * 3]
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
@@ -193,11 +195,10 @@ def test_rewards_of_any_unit_count_as_slight_beside_the_bonus_until_a_prize_recu
     module.reward_limit.fill_(10.1 * unit)
     values, greedy = torch.tensor([[40.0, 0], [0, 1]])[:, None].expand(2, 3, 2), []
     rows = {name: np.zeros((1, 1), column.dtype) for name, column in algorithm.extra_columns().items()}
+    rows |= {"first": np.array([[False]]), "final": np.array([[False]]), "action": np.array([[0]])}
+    rows |= {f"obs/{part.name}": part.blank(1)[None] for part in algorithm.spec.parts}
     for reward in (-unit, 1000 * unit, unit):
-        algorithm.take_in(
-            module,
-            rows | {"reward": np.float32([[reward]]), "first": np.array([[False]]), "final": np.array([[False]])},
-        )
+        algorithm.take_in(module, rows | {"reward": np.float32([[reward]])})
         greedy.append(algorithm.mixed(module, values, None).argmax(-1).tolist())
     assert greedy == [[0, 1, 1], [0, 1, 1], [0, 0, 0]]
 
@@ -230,12 +231,25 @@ def test_a_runner_keeps_the_bandits_choice_for_an_episode_and_reports_its_return
     for arm in (2, 1):
         module.bandit.best.copy_(torch.eye(3)[arm])
         fragment = runner.sample(Weights(arm, get_weights(module)))
-        rows.append(fragment.notes | {name: getattr(fragment, name) for name in ("first", "final", "reward")})
+        rows.append(fragment.notes | {name: getattr(fragment, name) for name in ("first", "final", "reward", "action")})
+        rows[-1] |= {f"obs/{name}": x for name, x in fragment.obs.items()}
     rows = {name: np.concatenate([each[name] for each in rows]) for name in rows[0]}
     assert rows["policy"][:, 0].tolist() == [2] * 10 + [1] * 6
     logged = algorithm.take_in(module, rows)
     assert (module.bandit.arms[-4:].tolist(), module.bandit.returns[-3:].tolist()) == ([-1, 2, 2, 1], [10] * 3)
     assert [logged[f"policy/{j}/share"].mean() for j in range(3)] == pytest.approx([0, 1 / 3, 2 / 3])
+
+
+def test_curiosity_opens_a_lock_under_noise_although_wrong_digits_pay_at_once(monkeypatch):
+    """Random digits would open it once in about 100,000 steps."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    lock = ["env=gym", "env.id=benchmarks.exploration_tasks:NoisyLock-v0", "+env.kwargs.length=7"]
+    small = ["network.hidden=[64]", "algorithm.core_size=8", "algorithm.sequence_length=2", "algorithm.burn_in=0"]
+    small += ["algorithm.batch_size=32", "cluster.rollout_fragment_length=8", "cluster.weight_sync_steps=8"]
+    limits = ["stop.env_steps=30_000", "stop.eval_return=0.9", "evaluation.every_env_steps=2000"]
+    result = rlpipe.train(["algorithm=agent57", "cluster=inline", "logger=none", *lock, *small, *limits], quiet=True)
+    assert result.score.mean > 0.9
+    assert result.metrics["exploration/cells"] < 40  # 8 places, and a few cells from before the noise was known
 
 
 @pytest.mark.slow

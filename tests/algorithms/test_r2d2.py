@@ -220,3 +220,11 @@ def test_the_reward_unit_is_set_once_by_the_first_batch_with_a_reward():
     for batch in (early, played.gather(np.array([6]))):
         learner.update(Sample(np.zeros(1), np.ones(1, np.float32), batch), Tally())
         assert learner.module.reward_unit == learner.target.reward_unit == 6
+
+
+def test_the_reward_prediction_adds_its_weighted_error_for_the_action_taken():
+    played, plain = Played(length=1, reward_prediction=2), Played(length=1)  # each episode is one step that pays 1
+    torch.nn.init.zeros_(played.module.reward_head.weight)
+    torch.nn.init.constant_(played.module.reward_head.bias, 3)
+    added = played.loss().total - plain.loss().total
+    assert added.item() == pytest.approx(2 * (3 - (2**0.5 - 1 + 0.001)) ** 2, rel=1e-4)
