@@ -28,7 +28,8 @@ class PPOSettings(OnPolicySettings):
             critic, and less on the rewards that followed.
         clip_param: How far an action's probability ratio may move from 1 before the loss stops pushing it. `null` is
             A2C's plain policy gradient, with importance weights cut at 1.
-        entropy_coeff: The weight of the entropy bonus. A higher one keeps the policy exploring for longer.
+        entropy_coeff: The weight of the entropy bonus. A higher one keeps the policy exploring for longer. It is
+            raised for as long as the policy only avoids a penalty. See docs/ppo.md#standing-still.
         vf_loss_coeff: The weight of the critic's loss.
         initial_std: The first standard deviation of continuous actions, where the bounds count as -1 and 1. It is then
             learnt, and does not depend on the state.
@@ -61,6 +62,7 @@ class ActorCritic(nn.Module):
     """The critic's output is standardised by `returns`, so that one learning rate suits any scale of reward."""
 
     explained_variance: Tensor
+    entropy_factor: Tensor
 
     def __init__(self, settings: PPOSettings, spec: EnvSpec, net: NetworkConfig, memory: int = 0) -> None:
         """The heads take `memory` features more than the encoders give."""
@@ -81,6 +83,7 @@ class ActorCritic(nn.Module):
         self.log_std = nn.Parameter(torch.full((numbers,), math.log(settings.initial_std))) if numbers else None
         self.returns, self.advantages = Moments(is_of_rewards=True), Moments()
         self.register_buffer("explained_variance", torch.zeros(()), persistent=False)  # of the round
+        self.register_buffer("entropy_factor", torch.ones(()), persistent=False)  # see standstill.py
 
     def forward(self, obs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:  # -> logits or means [B, A], [B]
         return self._heads(*self._features(obs), mask_of(self.spec, obs))

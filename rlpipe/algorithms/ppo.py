@@ -10,6 +10,7 @@ from rlpipe.algorithms.actor_critic import ActorCritic, PPOSettings, RecurrentAc
 from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.modules import make_module
 from rlpipe.algorithms.on_policy import OnPolicy
+from rlpipe.algorithms.standstill import Standstill
 from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.distributions import policy_over
 from rlpipe.networks.moments import Moments
@@ -40,6 +41,7 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
 
     def __init__(self, settings: PPOSettings, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)
+        self._standstill = Standstill()
         if settings.core is not None:
             self.reads_reward = settings.feed_reward
             with torch.random.fork_rng(devices=[]):  # only a built core knows its state
@@ -85,6 +87,12 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
         target = lambda_return(rows["reward"], discount, value, self.settings.gae_lambda, rows["final"])
         return {"log_prob": rows["log_prob"], "return": target, "advantage": target - rows["value"]}
 
+    def take_in(self, module: ActorCritic, rows: Arrays) -> Arrays:
+        is_step = ~rows["final"]
+        factor = self._standstill.observe(rows["reward"][is_step], rows["terminated"][is_step])
+        module.entropy_factor.fill_(factor)
+        return {"entropy_factor": np.array(factor)}
+
     @torch.no_grad()
     def begin_round(self, module: ActorCritic, batch: Steps | Rollouts, group: Group) -> None:
         steps = batch if isinstance(batch, Steps) else batch.steps()
@@ -119,7 +127,8 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
             policy_loss = -mean(clipped_surrogate(log_ratio, module.advantages(advantage), clip))
         value_loss = mean(nn.functional.mse_loss(value, module.returns(value_target), reduction="none"))
         entropy = mean(policy.entropy())
-        total = policy_loss + settings.vf_loss_coeff * value_loss - settings.entropy_coeff * entropy
+        bonus = settings.entropy_coeff * module.entropy_factor * entropy
+        total = policy_loss + settings.vf_loss_coeff * value_loss - bonus
 
         metrics = {"policy_loss": policy_loss, "vf_loss": value_loss, "entropy": entropy}
         metrics |= {"kl": mean(approximate_kl(log_ratio)), "explained_variance": module.explained_variance}
