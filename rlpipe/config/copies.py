@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.compat import machine
+from rlpipe.config.compose import Choices
 from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError
 
@@ -24,15 +25,6 @@ _MANY_COPIES = 256  # in one batched simulator
 _STEPS_PER_FRAGMENT = 16_384
 _LONGEST_WARM_UP = 32  # steps of each copy
 _FRAGMENTS_PER_EVALUATION, _EVALUATION_EPISODES = 2, 256
-# A value that differs from conf/'s has been chosen by the user or tuned for the algorithm, and stays.
-_AS_SHIPPED: _Sizes = {
-    ("cluster", "rollout_fragment_length"): 32,
-    ("cluster", "weight_sync_steps"): 32,
-    ("evaluation", "every_env_steps"): 25_000,
-    ("evaluation", "episodes"): 20,
-    ("evaluation", "max_copies"): 32,
-    ("replay", "learning_starts"): 2_000,
-}
 
 
 def waits(found: "Findings") -> bool:
@@ -70,27 +62,28 @@ def fit_sizes(values: dict[str, Any], config: Experiment, found: "Findings", war
         )
 
 
-def fit_to_many(values: dict[str, Any], config: Experiment, found: "Findings", warn: Warn) -> None:
+def fit_to_many(values: dict[str, Any], config: Experiment, found: "Findings", choices: Choices, warn: Warn) -> None:
     """With thousands of copies, a fragment of the usual length would be a large part of the whole run."""
     copies, streams = config.cluster.num_envs_per_env_runner, config.cluster.num_envs
     if not found.is_batched or copies < _MANY_COPIES:
         return
     length = config.cluster.rollout_fragment_length
-    if length == _AS_SHIPPED["cluster", "rollout_fragment_length"]:
+    if choices.is_default("cluster.rollout_fragment_length"):
         length = min(length, max(_SHORTEST_FRAGMENT, _STEPS_PER_FRAGMENT // copies))
     # Copies that start together show only their episodes' first steps, so the warm-up waits for the rest.
     warm_up = streams * min(found.fixed_length or _SHORTEST_FRAGMENT, _LONGEST_WARM_UP)
+    gap = config.evaluation.every_env_steps
     fitted: _Sizes = {
         ("cluster", "rollout_fragment_length"): length,
-        ("cluster", "weight_sync_steps"): length,
-        ("evaluation", "every_env_steps"): max(25_000, _FRAGMENTS_PER_EVALUATION * streams * length),
+        ("cluster", "weight_sync_steps"): min(config.cluster.weight_sync_steps, length),
+        ("evaluation", "every_env_steps"): max(gap, _FRAGMENTS_PER_EVALUATION * streams * length) if gap else None,
         ("evaluation", "episodes"): _EVALUATION_EPISODES,
         ("evaluation", "max_copies"): _EVALUATION_EPISODES,
     }
     if config.replay.enabled:
         most = min(config.replay.capacity, config.stop.env_steps or math.inf) // 2
         fitted["replay", "learning_starts"] = int(max(config.replay.learning_starts, min(warm_up, most)))
-    untouched = {key: value for key, value in fitted.items() if _value(config, key) == _AS_SHIPPED[key]}
+    untouched = {key: value for key, value in fitted.items() if choices.is_default(".".join(key))}
     if listed := change(values, config, untouched):
         warn(f"with {copies:,} copies in a batch, this run uses {listed}. cluster.fit_to_env=false turns that off")
 
@@ -132,7 +125,8 @@ def _check_can_lend(config: Experiment, reason: str | None) -> None:
 
 
 def _value(config: Experiment, key: tuple[str, str]) -> Any:
-    return getattr(getattr(config, key[0]), key[1])
+    section = getattr(config, key[0])
+    return section.get(key[1]) if isinstance(section, dict) else getattr(section, key[1])
 
 
 def change(values: dict[str, Any], config: Experiment, fitted: _Sizes) -> str:

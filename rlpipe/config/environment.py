@@ -108,7 +108,7 @@ def fit_to_env(
     if may_drop_state and env.get("global_state") and not _has_use_for_state(parse(Experiment, values), found.specs):
         env["global_state"] = False
         found.specs = describe(parse(EnvConfig, env, "env")).specs
-    _fit_copies(values, auto, found, warn, resumes)
+    _fit_copies(values, auto, found, choices, warn, resumes)
     if values["cluster"].get("fit_to_env", True) and env["kind"] != "pettingzoo":
         if not config.is_offline:
             few_steps.fit_to_slow(values, parse(Experiment, values), found, choices, warn, alone)
@@ -177,7 +177,9 @@ def _tell_of(found: "Findings", config: Experiment, resumes: bool, warn: Warn) -
         )
 
 
-def _fit_copies(values: dict[str, Any], auto: list[str], found: "Findings", warn: Warn, resumes: bool) -> None:
+def _fit_copies(
+    values: dict[str, Any], auto: list[str], found: "Findings", choices: Choices, warn: Warn, resumes: bool
+) -> None:
     env, cluster, name = values["env"], values["cluster"], parse(EnvConfig, values["env"], "env").name
     if found.is_batched and (count := found.own_count or env.get("kwargs", {}).get("num_envs")):
         cluster["num_envs_per_env_runner"] = count
@@ -197,7 +199,7 @@ def _fit_copies(values: dict[str, Any], auto: list[str], found: "Findings", warn
     copies.keep_to_limit(values, parse(Experiment, values), found, warn)
     # Atari's episodes are too dear to play more of.
     if cluster.get("fit_to_env", True) and not resumes and env["kind"] not in ("pettingzoo", "atari"):
-        copies.fit_to_many(values, parse(Experiment, values), found, warn)
+        copies.fit_to_many(values, parse(Experiment, values), found, choices, warn)
 
 
 def _check_critic_only(config: Experiment, kind: type["BaseAlgorithm"], specs: dict[str, EnvSpec]) -> None:

@@ -168,7 +168,8 @@ def _checked(
     modules = {policy: module_that_fits(algorithm, config, on_this_machine) for policy, algorithm in algorithms.items()}
     if fit_threads and alone and _shares_cores_well(algorithms[largest], modules[largest], config):
         values["cluster"]["num_threads_per_learner"] = _threads(machine.num_cores(), config.cluster.num_learners)
-    if fit_runners and alone and not (kind.workers or found.is_batched):
+    may_split = fit_runners and choices.is_default("cluster.num_envs_per_env_runner")
+    if may_split and alone and not (kind.workers or found.is_batched):
         use_idle_cores(values, config, modules[largest], found.step_cpu_s)
     config = parse(Experiment, values)
     everything = ModuleList(modules.values())

@@ -7,7 +7,7 @@ from torch import nn
 from rlpipe.compat import machine
 from rlpipe.spec.config import Experiment
 
-_USUAL_COPIES = 32  # in each runner. Another number has been chosen by the user or tuned for the algorithm, and stays.
+_USUAL_COPIES = 32  # in each runner. Another default has been tuned for the algorithm, and stays.
 _TRAINING_S = 5e-10  # for one parameter and one sample, with a margin for the runner's own work in a timed step
 
 
