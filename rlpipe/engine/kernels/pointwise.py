@@ -66,7 +66,10 @@ def join_passes(plan: Plan) -> None:
 
 
 def _links_of(step: Any) -> tuple[tuple[int, Options], ...]:
-    """For each formula that a step applies, its number of operands and its options. Empty if it cannot be joined."""
+    """List the formulas that a step applies in turn, each as its number of operands and its options.
+
+    The list is empty if the step cannot share a pass with its neighbours.
+    """
     options = dict(step.options) if isinstance(step, Step) else {}
     if options.get("body") not in (_apply, _chain):
         return ()

@@ -161,7 +161,7 @@ class BaselineLoop:
 
     def _policy(self) -> Arrays:
         weights = get_weights(self._learner.module[_MODULE])
-        if any(np.isnan(array).any() for array in weights.values()):
+        if not all(np.isfinite(array).all() for array in weights.values()):
             raise DivergedError("RLlib's weights are no longer finite.\nLower algorithm.lr, or scale the rewards down.")
         return {name: weights[name] for name in self._policy_names}
 
