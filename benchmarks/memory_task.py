@@ -1,4 +1,4 @@
-"""A task whose memory is longer than R2D2's trained sequence, for the ablation. Importing this registers it."""
+"""Tasks that need a long memory. Importing this registers them."""
 
 from typing import Any
 
@@ -25,4 +25,30 @@ class HeldCue(gymnasium.Env):
         return obs, float(self.left < 0 and action == self.cue), self.left < 0, False, {}
 
 
+class TMaze(gymnasium.Env):
+    """Bakker's (2001) T-maze. A sign at the start shows which way to turn at the end of a long corridor.
+
+    The right turn pays 4, and the wrong one or a step into a wall -0.1. The agent sees the sign only in the first step.
+    """
+
+    observation_space = spaces.Box(-1, 1, (2,))  # the sign, and "this is the junction"
+    action_space = spaces.Discrete(4)  # north, east, south, west
+
+    def __init__(self, length: int = 100, wall_cost: float = 0.1) -> None:
+        self.length, self.wall_cost = length, wall_cost
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.place, self.goal = 0, int(self.np_random.choice([0, 2]))
+        return np.array([self.goal - 1, 0], np.float32), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        before, self.place = self.place, int(np.clip(self.place + (action == 1) - (action == 3), 0, self.length))
+        obs = np.array([0, self.place == self.length], np.float32)
+        if before == self.length and action in (0, 2):
+            return obs, 4.0 if action == self.goal else -0.1, True, False, {"is_success": bool(action == self.goal)}
+        return obs, -self.wall_cost * (self.place == before), False, False, {"is_success": False}
+
+
 gymnasium.register("HeldCue-v0", HeldCue)
+gymnasium.register("TMaze-v0", TMaze, max_episode_steps=200)

@@ -24,6 +24,9 @@ _CUE = (
     "cluster=inline algorithm=r2d2 env=gym env.id=benchmarks.memory_task:HeldCue-v0 evaluation.episodes=64 "
     "algorithm.sequence_length=8 algorithm.core_size=32 network.hidden=[32] algorithm.lr=3e-3"
 )
+_T_MAZE = "experiment=long_memory env=gym env.id=benchmarks.memory_task:TMaze-v0"
+_CLIFF = "algorithm=ppo env=gym env.id=CliffWalking-v1 +env.kwargs.max_episode_steps=200"
+_LAVA = "env=gym env.id=MiniGrid-LavaGapS5-v0 env.wrappers=[minigrid.wrappers.FlatObsWrapper]"
 _SHOWN = f"algorithm=r2d2 env=gym env.id={DOOR_KEY} replay.demonstrations={DEMONSTRATIONS}"
 _NO_STATE, _NO_BURN_IN = "algorithm.stored_state=false", "algorithm.burn_in=0"
 
@@ -68,11 +71,16 @@ def _sparse(name: str, title: str, env: str, seconds: int, target: float, enough
     }
 
 
-def _dense(algorithm: str, breakout_steps: int) -> dict[str, Task]:
+def _misleading(title: str, env: str, target: float, enough: float, seconds: int = 600) -> Task:
+    overrides = f"algorithm=agent57 env=gym env.id=benchmarks.exploration_tasks:{env}"
+    return Task(title, "Agent57", overrides, seconds, target, 100, seeds=2, enough=enough)
+
+
+def _dense(algorithm: str, breakout_steps: int, cartpole_steps: int | None = None) -> dict[str, Task]:
     name, chosen = algorithm.lower(), f"algorithm={algorithm.lower()}"
-    breakout = f"{chosen} env=minatar env.game=breakout"
+    breakout, seconds = f"{chosen} env=minatar env.game=breakout", None if cartpole_steps else 120
     return {
-        f"cartpole_{name}": Task("CartPole-v1", algorithm, chosen, 120, 475, 100, seeds=2, enough=495),
+        f"cartpole_{name}": Task("CartPole-v1", algorithm, chosen, seconds, 475, 100, 2, 495, cartpole_steps),
         f"breakout_{name}": Task("MinAtar Breakout", algorithm, breakout, None, None, 50, 2, env_steps=breakout_steps),
     }
 
@@ -98,6 +106,7 @@ TASKS = {
     "space_invaders": _minatar("space_invaders", 185),
     "acrobot": Task("Acrobot-v1", "Ape-X", "env=gym env.id=Acrobot-v1", 60, -90, 100, enough=-82),
     "lunar_lander": Task("LunarLander-v3", "Ape-X", "env=gym env.id=LunarLander-v3", 300, 200, 100, enough=235),
+    "lava_gap": Task("LavaGapS5, 2,835 entries", "Ape-X", _LAVA, 60, 0.9, 100, seeds=2, enough=0.94),
     "no_velocity": Task(
         "CartPole without velocities", "R2D2", "algorithm=r2d2 env=cartpole_no_velocity", 120, 475, 100, enough=495
     ),
@@ -109,13 +118,18 @@ TASKS = {
     "long_previous": _long_memory("RepeatPreviousMedium", 0.8, 0.95),
     "long_first": _long_memory("RepeatFirstMedium", 0.95, 0.99),
     "long_count": _long_memory("CountRecallEasy", 0.5, 0.65),
+    # A return of 3.8 is 95% right turns, with no step into a wall.
+    "t_maze": Task("T-maze of 100 steps", "R2D2, LRU", _T_MAZE, 300, 3.8, 100, seeds=2, enough=3.95),
     "no_velocity_ppo": _no_velocity("PPO"),
     "no_velocity_impala": _no_velocity("IMPALA"),
     **_sparse("deep_sea", "DeepSea 30", "benchmarks.deep_sea:DeepSea-v0", 300, 0.99, 0.98),
     **_sparse("door_key", "DoorKey-8x8", DOOR_KEY, 300, 0.9, 0.965),
     **_sparse("key_corridor", "KeyCorridorS3R3", "MiniGrid-KeyCorridorS3R3-v0", 1200, 0.8, 0.89),
+    "noisy_deep_sea": _misleading("DeepSea 20, with noise", "NoisyDeepSea-v0", 0.95, 0.98),
+    "noisy_door_key": _misleading("DoorKey-8x8, with noise", "NoisyDoorKey-v0", 0.9, 0.95),
+    "lock": _misleading("Combination lock", "Lock-v0 +env.kwargs.blank_end=true", 1, 1, seconds=120),
     "door_key_shown": Task("DoorKey-8x8", "R2D2, 20 demonstrations", _SHOWN, 180, 0.9, 100, seeds=2, enough=0.965),
-    **_dense("R2D2", 300_000),
+    **_dense("R2D2", 300_000, 60_000),
     **_dense("Agent57", 600_000),
     "dpg_pendulum": Task("Pendulum-v1", "Ape-X DPG", "algorithm=apex_dpg env=pendulum", 90, -200, 100, enough=-165),
     "dpg_half_cheetah": _mujoco("HalfCheetah-v5", "apex_dpg", 7000, 7500),
@@ -125,6 +139,7 @@ TASKS = {
     "ppo_cartpole": Task("CartPole-v1", "PPO", "algorithm=ppo", 30, 475, 100, enough=495),
     "ppo_acrobot": Task("Acrobot-v1", "PPO", "algorithm=ppo env=gym env.id=Acrobot-v1", 60, -100, 100, enough=-88),
     "ppo_pendulum": Task("Pendulum-v1", "PPO", "algorithm=ppo env=pendulum", 180, -250, 100, enough=-190),
+    "ppo_cliff": Task("CliffWalking", "PPO", _CLIFF, 60, -17, 100, enough=-17),
     "a2c_cartpole": Task("CartPole-v1", "A2C", "algorithm=a2c", 60, 475, 100, enough=495),
     "cue_zero_state": _ablation("zero state", f"{_NO_STATE} {_NO_BURN_IN}"),
     "cue_burn_in": _ablation("burn-in", _NO_STATE),

@@ -2,9 +2,9 @@ _target_: rlpipe.algorithms.r2d2.R2D2
 lr: 1e-3
 lr_factor: 1.0
 gamma: 0.99
-batch_size: 32
+batch_size: 10 # many small updates, and a target that follows closely, need the fewest env steps
 n_step: 3
-target_update_every: 25
+target_update_every: 8
 sequence_length: 20
 burn_in: 4
 overlap: null # half the sequence
@@ -17,6 +17,7 @@ value_rescaling: true
 normalize_rewards: true
 priority_eta: 0.9
 sum_over_time: false
+reward_prediction: 0.0
 dueling: true
 epsilon_base: 0.4
 epsilon_alpha: 7

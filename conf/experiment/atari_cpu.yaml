@@ -20,7 +20,6 @@ algorithm:
   lr_factor: [[0, 1], [1_000_000, 0.1]]
   gamma: 0.98
   target_update_every: 100
-  advantage_learning: 0.7
   epsilon_alpha: 5
 
 replay:

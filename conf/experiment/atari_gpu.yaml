@@ -19,7 +19,6 @@ algorithm:
   batch_size: 512
   n_step: 3
   target_update_every: 250
-  advantage_learning: 0.7
   epsilon_alpha: 5
 
 replay:

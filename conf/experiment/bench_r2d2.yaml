@@ -1,5 +1,5 @@
 # @package _global_
-# A throughput workload, with R2D2's defaults: see docs/performance.md.
+# A throughput workload: see docs/performance.md.
 defaults:
   - override /algorithm: r2d2
   - override /env: gym
@@ -7,6 +7,10 @@ defaults:
 
 env:
   id: Acrobot-v1
+
+algorithm:
+  batch_size: 32
+  target_update_every: 25
 
 stop:
   env_steps: null

@@ -4,6 +4,10 @@ replay:
   learning_starts: 500
   samples_per_insert: 128
 
+# So many updates make the weights wander, and their average scores higher.
+algorithm:
+  average_over_updates: 5_000
+
 # A few copies play whole episodes early, and every few steps they act on what has just been learnt.
 cluster:
   num_env_runners: ${cluster.num_learners}

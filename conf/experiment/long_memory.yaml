@@ -1,5 +1,5 @@
 # @package _global_
-# For an env whose answers lie tens or hundreds of steps back, and are paid for at once.
+# For an env in which the right action depends on what was seen tens or hundreds of steps before.
 defaults:
   - override /algorithm: r2d2
   - _self_
@@ -11,9 +11,11 @@ algorithm:
   overlap: 0
   burn_in: 0
   batch_size: 4
-  n_step: 1
-  gamma: 0.5 # later rewards are only noise where actions do not change the future; raise it where they do
-  advantage_learning: 0
+  gamma: 0.98
+  n_step: 3
+  advantage_learning: 0.7 # it keeps the gap between a right and a wrong answer above the noise of a long horizon
+  reward_prediction: 4.0
+  target_update_every: 25
   lr: 3e-3
 
 network:
