@@ -1,7 +1,8 @@
 """Starts a run from the policy of `init_from`: its settings, its weights, and how soon those may move."""
 
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from rlpipe.config.compose import Choices
@@ -11,6 +12,7 @@ from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.job import Job, Stream, derive_seed
 from rlpipe.spec.lineup import SOLE, of_all, of_policy
+from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.variables import references_in
 from rlpipe.store.checkpoints import Checkpoint, load_checkpoint
 
@@ -42,7 +44,7 @@ def inherit(
     """Where the user has left the defaults, choose those under which the earlier weights fit and act as they did."""
     theirs = first.config
     wanted = {f"network.{name}": theirs["network"][name] for name in _SHAPE if choices.get("network") == "auto"}
-    if "squash_means" in kind.settings_type.model_fields and _squashes(first):
+    if "squash_means" in kind.settings_type.model_fields and _squashes(theirs["algorithm"], first.specs):
         wanted["algorithm.squash_means"] = True
     for key in filter(choices.is_default, wanted):
         section, name = key.split(".")
@@ -52,12 +54,9 @@ def inherit(
         values["env"]["action_bounds"] = bounds_of(next(iter(first.specs.values())))
 
 
-def _squashes(first: Checkpoint) -> bool:
-    """Whether its continuous actions come through tanh, as all built-in ones do but those of PPO's family."""
-    settings, has_numbers = (
-        first.config["algorithm"],
-        any(s.actions.n > sum(s.actions.choices) for s in first.specs.values()),
-    )
+def _squashes(settings: Mapping[str, Any], specs: Mapping[str, EnvSpec]) -> bool:
+    """Whether continuous actions come through tanh, as those of all built-in algorithms do but PPO's family."""
+    has_numbers = any(spec.actions.n > sum(spec.actions.choices) for spec in specs.values())
     return has_numbers and bool(settings.get("squash_means", "gae_lambda" not in settings))
 
 
@@ -66,27 +65,29 @@ def start_from(
 ) -> tuple[Experiment, Arrays, str]:
     """The job's config as it is settled now, its first weights, and lines that say what was taken over."""
     takeovers = {policy: _take_over(first, job, policy) for policy in job.specs}
-    name = f"init_from={job.config.init_from}"
-    if keeps_policy := all(each.keeps_policy for each in takeovers.values()):
+    keeps_policy, has_critic = (
+        all(t.keeps_policy for t in takeovers.values()),
+        any(map(_has_critic, takeovers.values())),
+    )
+    if keeps_policy and not job.workers:  # a baseline has a learner of its own
         _explore_from_there(values, choices)
-        _restrain(values, auto, job.config, any(map(_has_critic, takeovers.values())))
-    config = parse(Experiment, values)
-    if config.algorithm != job.config.algorithm:  # a setting may shape the weights that start anew
-        takeovers = {
-            policy: _take_over(first, Job(config, job.specs, 0, lineup=job.lineup), policy) for policy in job.specs
-        }
+        _restrain(values, auto, job.config, has_critic)
+        job = dataclasses.replace(job, config=parse(Experiment, values))
+        # Once more, since a setting that has just changed may shape the weights that start anew.
+        takeovers = {policy: _take_over(first, job, policy) for policy in job.specs}
+    config, name = job.config, f"init_from={job.config.init_from}"
     lines = [f"init_from{f', for {policy}' * bool(policy)}: {_account(each)}" for policy, each in takeovers.items()]
+    if has_critic and (hold := config.fine_tuning.hold_steps):
+        lines.append(
+            f"the policy stays as it is for {hold:,} {config.clock.replace('_', ' ')}, while the critic learns"
+        )
     if not keeps_policy:
         warn(f"only a part of the policy of {name} fits this run, so it starts out with other actions")
-    elif _squashes(first) != _squashes(Checkpoint(config.plain(), job.specs, first.snapshot)):
+    elif _squashes(first.config["algorithm"], first.specs) != _squashes(config.algorithm, job.specs):
         warn(f"only one of this run and {name} passes its actions through tanh, so large actions start out different")
-    if keeps_policy and any(_has_critic(each) for each in takeovers.values()) and config.fine_tuning.hold_steps:
-        unit = config.clock.replace("_", " ")
-        lines.append(f"the policy stays as it is for {config.fine_tuning.hold_steps:,} {unit}, while the critic learns")
+    new = [f"{part}." for takeover in takeovers.values() for part in takeover.new]
     for part in config.network.freeze:
-        if any(
-            f"{new}.".startswith(f"{part}.") or part.startswith(f"{new}.") for t in takeovers.values() for new in t.new
-        ):
+        if any(each.startswith(f"{part}.") or part.startswith(each) for each in new):
             warn(f"network.freeze names {part}, which {name} does not fill, so its new weights will never train")
     return config, of_all({policy: each.weights for policy, each in takeovers.items()}), "\n".join(lines)
 
@@ -99,20 +100,19 @@ def _take_over(first: Checkpoint, job: Job, policy: str) -> "Takeover":
     own, name = job.for_policy(policy), f"init_from={job.config.init_from}"
     config, spec, source = own.config, own.spec, policy if policy in first.specs else SOLE
     if source not in first.specs:
+        ours = ", ".join(job.specs) or "only one"
         raise ConfigError(
-            f"{name} has the policies {', '.join(first.specs)}, and none is named {policy or 'as a sole one is'}.\n"
-            "Use that run's env.policies."
+            f"{name} has the policies {', '.join(first.specs)}, and this run has {ours}.\nUse that run's env.policies."
         )
     theirs = first.specs[source]
     if not {(part.name, part.shape) for part in spec.parts} & {(part.name, part.shape) for part in theirs.parts}:
-        seen = (", ".join(f"{part.name} {part.describe()}" for part in each.parts) for each in (theirs, spec))
+        before, now = (", ".join(f"{part.name} {part.describe()}" for part in each.parts) for each in (theirs, spec))
         raise ConfigError(
-            "{} was trained on other observations: {}, where this run has {}.\n".format(name, *seen)
-            + "Name a run whose observations this environment has too."
+            f"{name} was trained on other observations: {before}, where this run has {now}.\n"
+            "Name a run whose observations this environment has too."
         )
-    module = make_module(
-        make_algorithm(config.algorithm, spec, config.network), derive_seed(config.seed, Stream.NETWORK)
-    )
+    algorithm = make_algorithm(config.algorithm, spec, config.network)
+    module = make_module(algorithm, derive_seed(config.seed, Stream.NETWORK))
     widens = bool(first.config.get("data", {}).get("path")) and not config.is_offline
     takeover = take_over(module, spec, of_policy(source, first.snapshot.weights), theirs, widens)
     if not takeover.taken:

@@ -38,8 +38,6 @@ def check(config: Experiment, kind: type["BaseAlgorithm"]) -> None:
     from rlpipe.algorithms.offline import Offline
 
     name, evaluation = kind.__name__, config.evaluation
-    if kind.workers and config.stop.updates:
-        raise ConfigError(f"{name} counts its own updates, and cannot stop at stop.updates.\nUse stop.env_steps.")
     if evaluation.metric == HELD_OUT and not config.env.is_none:
         raise ConfigError(f"evaluation.metric={HELD_OUT} is for runs without an environment.\nUse env=none.")
     if not issubclass(kind, Offline):

@@ -139,6 +139,11 @@ def _checked(
     as_written = {key: value for key, value in values["algorithm"].items() if isinstance(value, list | dict)}
     values["algorithm"] |= settings.model_dump(mode="json") | as_written
     few_steps.follow_recipe(values, choices)
+    if kind.workers and (config.stop.updates or config.network.freeze or any(dict(config.fine_tuning).values())):
+        raise ConfigError(
+            f"{kind.__name__} has a learner of its own, which ignores stop.updates, network.freeze and fine_tuning.\n"
+            "Leave those out."
+        )
     if kind.workers and transport_url:
         raise ConfigError(f"{kind.__name__} moves its own experience, and cannot use Redis.\nUse transport=ray.")
     if kind.workers and config.cluster.inference == "central":
@@ -184,7 +189,7 @@ def _checked(
     logged = offline.examine(config, algorithms[largest], choices, warn) if config.is_offline else None
     weights, taken_over = None, ""
     if first:
-        job = Job(config, specs, 0, lineup=lineup)
+        job = Job(config, specs, 0, workers=kind.workers, lineup=lineup)
         config, weights, taken_over = fine_tuning.start_from(first, job, values, auto, choices, warn)
     size = sum(parameter.numel() for parameter in everything.parameters())
     return Job(

@@ -167,3 +167,14 @@ def test_a_policy_from_logs_is_played_within_their_bounds_once_an_environment_is
         command.main([str(clone)])
     command.main([str(clone), "env._target_=logs.Valve", "--json"])
     assert json.loads(capsys.readouterr().out)["mean"] == pytest.approx(-5, abs=0.7)
+
+
+def test_a_policy_that_meets_the_goal_already_ends_the_run_at_step_0(clone):
+    result = rlpipe.train([*VALVE, "algorithm=ppo", f"init_from={clone}", "stop.eval_return=-9"], quiet=True)
+    assert (result.metrics["num_env_steps_sampled_lifetime"], result.score.mean) == (0, pytest.approx(-5, abs=0.7))
+
+
+@pytest.mark.slow
+def test_on_ray_a_run_that_ends_at_once_has_still_evaluated_its_start(clone):
+    words = [*VALVE[:2], *VALVE[3:], "algorithm=sac", f"init_from={clone}", "stop.env_steps=100"]
+    assert rows_of(rlpipe.train(words, quiet=True).run_dir, "evaluations")[0]["env_steps"] == 0

@@ -168,7 +168,7 @@ def test_a_sweep_ranks_by_the_held_out_score_and_counts_updates(search):
     words += [f"sweep={search}", "algorithm.lr=1e-7,1e-2"]
     printed = subprocess.check_output([*COMMAND, "-m", *words], text=True, timeout=PATIENCE_S)
     assert "at 200 updates" in printed and "env steps" not in printed
-    assert ("takes the weights of algorithm.lr=1e-2" if search == "pbt" else "\n1     1e-2") in printed
+    assert ("takes the weights of algorithm.lr=0.01" if search == "pbt" else "\n1     0.01") in printed
     subprocess.check_output([*COMMAND, "report", "swept", "--out", "report.html"], timeout=PATIENCE_S)
 
 
