@@ -88,9 +88,13 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
         return {"log_prob": rows["log_prob"], "return": target, "advantage": target - rows["value"]}
 
     def take_in(self, module: ActorCritic, rows: Arrays) -> Arrays:
+        if self.spec.actions.n > sum(self.spec.actions.choices):  # a continuous action's entropy has no upper limit
+            return {}
         is_step = ~rows["final"]
         factor = self._standstill.observe(rows["reward"][is_step], rows["terminated"][is_step])
-        module.entropy_factor.fill_(factor)
+        for part in module.modules():  # a subclass may have wrapped the module, or made another
+            if isinstance(part, ActorCritic):
+                part.entropy_factor.fill_(factor)
         return {"entropy_factor": np.array(factor)}
 
     @torch.no_grad()
@@ -127,7 +131,7 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
             policy_loss = -mean(clipped_surrogate(log_ratio, module.advantages(advantage), clip))
         value_loss = mean(nn.functional.mse_loss(value, module.returns(value_target), reduction="none"))
         entropy = mean(policy.entropy())
-        bonus = settings.entropy_coeff * module.entropy_factor * entropy
+        bonus = settings.entropy_coeff * getattr(module, "entropy_factor", 1) * entropy
         total = policy_loss + settings.vf_loss_coeff * value_loss - bonus
 
         metrics = {"policy_loss": policy_loss, "vf_loss": value_loss, "entropy": entropy}

@@ -210,8 +210,9 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
             features: `[L + n, B, module.size]`.
             shares: `[L, B]`, each trained step's weight.
         """
-        if module.reward_head is None:
+        if not self.settings.reward_prediction:
             return 0.0
+        assert module.reward_head is not None
         length = self.settings.sequence_length
         predicted = self._values.of(module.reward_head(features[:length]), batch.action[:length])  # [L, B]
         error = rescale(batch.reward[:length] / module.reward_unit) - predicted

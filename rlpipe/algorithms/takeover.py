@@ -19,7 +19,7 @@ from rlpipe.spec.spaces import EnvSpec
 
 # The parts of a module that are fitted to a policy, and on which its actions do not depend.
 CRITICS = ("critic", "twin", "value", "value_encoder", "state_value", "behaviour")
-_NOT_OF_THE_GREEDY_POLICY = (*CRITICS, "log_std", "temperature", "returns", "advantages")
+_NOT_OF_THE_GREEDY_POLICY = (*CRITICS, "log_std", "temperature", "returns", "advantages", "reward_head")
 _OF_THE_REWARDS = ("reward_unit", "has_unit", "reward_limit")
 _HEADS = ("policy", "head.output0")  # in either, the first rows give an action's logits, values or means
 _SCALER = re.compile(r"(encoder\.(branches|obs_scalers)\.(\d+)(\.numbers)?)\.seen")

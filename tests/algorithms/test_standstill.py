@@ -23,6 +23,10 @@ def test_it_doubles_after_a_penalty_and_halves_with_a_goal(cost, fall_ends):
     assert factors(idle, fall, *[idle] * 5, goal, prize) == [1, 2, 4, 8, 16, 30, 30, 15, 7.5]
 
 
+def test_it_gives_up_where_no_goal_shows():
+    assert factors((0, -1, True), *[(0, 0, False)] * 60)[47:] == [30, 30, 15, 7.5, 3.75, 1.875, *[1] * 8]
+
+
 def test_rewards_for_staying_alive_slight_penalties_and_dense_costs_leave_it_alone():
     assert factors((1, -100, True), (1, 1, False), (-1, -5, False), (-1, -1, False)) == [1] * 4
     assert Standstill().observe(-(np.arange(9000.0) ** 2), np.zeros(9000, bool)) == 1
