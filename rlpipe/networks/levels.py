@@ -60,9 +60,11 @@ class Levels(nn.Module):
     def fit(self, runs: np.ndarray, chosen: np.ndarray) -> None:
         """Learn from `runs` [3, N, D] of observations. `chosen` [N, A] is each run's first action, one-hot."""
         centres, count, before = (x.cpu().numpy().copy() for x in (self.centres, self.count, self.tolerance))
+        was_clock = before == np.float32(_ANY_DISTANCE)
+        centres[:, was_clock], count[was_clock], before[was_clock] = _NOWHERE, 0, 0
         tolerance, changes = np.zeros(len(count), np.float32), np.diff(runs, axis=0)  # [2, N, D]
         busy = np.flatnonzero((changes[0] != 0).mean(0) > _CHANGING)
-        clocks = busy[_are_clocks(changes[0][:, busy])]
+        clocks = busy[_are_clocks(changes[0][:, busy], chosen)]
         noisy = np.setdiff1d(busy[_are_noisy(changes[..., busy], chosen) | (before[busy] > 0)], clocks)
         # Where an entry jumps at most steps, the jumps can pass for noise. So a tolerance may only grow slowly.
         most = np.where(before[noisy] > 0, _GROWTH * before[noisy], np.inf)
@@ -76,10 +78,12 @@ class Levels(nn.Module):
             self.get_buffer(name).copy_(torch.from_numpy(values))
 
 
-def _are_clocks(change: np.ndarray) -> np.ndarray:  # [N, D] -> [D]
+def _are_clocks(change: np.ndarray, chosen: np.ndarray) -> np.ndarray:  # [N, D], [N, A] -> [D]
     """A clock moves by the same amount at nearly every step, whatever the agent does."""
     tick = np.median(change, 0)
-    return (np.abs(change - tick) < 0.01 * np.abs(tick)).mean(0) > 0.95
+    ticks = np.abs(change - tick) < 0.01 * np.abs(tick)
+    is_steered = (chosen.T @ ticks < 0.5 * chosen.sum(0)[:, None])[chosen.sum(0) >= _SUPPORT].any(0)
+    return (ticks.mean(0) > 0.95) & ~is_steered
 
 
 def _are_noisy(changes: np.ndarray, chosen: np.ndarray) -> np.ndarray:  # [2, N, D], [N, A] -> [D]

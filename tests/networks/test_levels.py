@@ -55,6 +55,20 @@ def test_clean_smooth_and_steered_entries_keep_their_exact_values():
     assert not levels.any() and torch.equal(exact, x)
 
 
+def test_a_place_is_no_clock_if_a_rare_action_moves_it_back_and_a_former_clock_counts_exactly():
+    def walked(action):
+        return np.concatenate([[0], np.cumsum(2 * action[:-1] - 1)])[:, None]
+
+    seldom_back, never_back, anyhow = (
+        1 * (np.arange(STEPS) % 50 > 0),
+        np.ones(STEPS, int),
+        RNG(0).integers(2, size=STEPS),
+    )
+    assert fitted(walked(seldom_back), action=seldom_back).tolerance.item() == 0
+    assert (levels := fitted(walked(never_back), action=never_back)).tolerance.item() > 1e9
+    assert fitted(walked(anyhow), levels, anyhow).tolerance.item() == 0
+
+
 def test_a_value_that_was_never_seen_is_new_at_once_and_keeps_its_number_once_it_is_learnt():
     levels, probes = fitted(RNG(0).normal(0, 0.1, (STEPS, 1))), torch.tensor([[0.2], [0.9], [1.1], [3.0]])
     assert levels(probes)[0].flatten().tolist() == [1, 2, 2, 2]
