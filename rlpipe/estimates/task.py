@@ -58,7 +58,8 @@ class Task:
         ends to come at random, and some of them early.
         """
         lengths, ended = self.episodes.lengths, self.episodes.terminated
-        if lengths.max() == 1 or 2 * (lengths[ended] == lengths.max()).sum() <= max(2, ended.sum()):
+        ends = np.bincount(lengths[ended], minlength=1)  # by the episode's length
+        if ends.argmax() <= 1 or 2 * ends.max() <= max(2, ended.sum()) or (lengths > ends.argmax()).mean() > 0.05:
             return None
         return np.arange((lengths + 1).sum()) - np.repeat(self.first_rows, lengths + 1)
 

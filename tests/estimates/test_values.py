@@ -60,6 +60,11 @@ def test_a_batch_of_a_fixed_length_does_not_end_at_random():
     assert of_table([0], *[([0] * 4, [0] * 3, [1] * 3, END)] * 5).value == pytest.approx(1.75)
 
 
+def test_one_longer_batch_does_not_hide_the_fixed_length():
+    usual, longer = ([0] * 4, [0] * 3, [1] * 3, END), ([0] * 5, [0] * 4, [1] * 4, END)
+    assert of_table([0], *[usual] * 49, longer).value == pytest.approx(1.75 + 0.125 / 50, abs=1e-3)
+
+
 def test_the_returns_are_those_of_a_plain_loop():
     rewards = [np.random.default_rng(n).integers(9, size=n) for n in (1, 2, 7, 16, 17)]
     logged = logs(*((np.zeros(len(each) + 1, int), 0 * each, each, CUT) for each in rewards))
