@@ -79,6 +79,9 @@ def fit_to_env(
     if config.env.is_game and kind.workers:
         raise ConfigError(f"{kind.__name__} cannot play several agents.\nUse algorithm=apex_dqn, r2d2 or ppo.")
     if config.env.is_none:
+        if may_widen and offline.needs_float64(config):
+            env["float64"] = True
+            config = parse(Experiment, values)
         return _with_settings(offline.findings(values, config, warn), config, kind, finds_mask, warn)
     tries_two = "env.max_copies" in auto and _shares_a_process(config)
     seeks_mask = not resumes and config.env.mask_beside in (None, "auto")

@@ -42,15 +42,16 @@ def inherit(
     values: dict[str, Any], auto: list[str], choices: Choices, kind: type["BaseAlgorithm"], first: Checkpoint
 ) -> None:
     """Where the user has left the defaults, choose those under which the earlier weights fit and act as they did."""
-    theirs = first.config
-    wanted = {f"network.{name}": theirs["network"][name] for name in _SHAPE if choices.get("network") == "auto"}
+    theirs, shape = first.config, _SHAPE if choices.get("network") == "auto" else ()
+    wanted = {f"network.{name}": theirs["network"][name] for name in shape if name in theirs["network"]}
     if "squash_means" in kind.settings_type.model_fields and _squashes(theirs["algorithm"], first.specs):
         wanted["algorithm.squash_means"] = True
     for key in filter(choices.is_default, wanted):
         section, name = key.split(".")
         if not references_in({name: wanted[key]}):  # a stranger's run must not read our environment variables
             values[section][name] = wanted[key]
-    if "env.action_bounds" in auto and theirs["env"].get("action_bounds"):
+    # Logs show only the actions that were taken, so their range must not replace the policy's.
+    if "env.action_bounds" in auto and (theirs["env"].get("action_bounds") or values["env"].get("kind") == "none"):
         values["env"]["action_bounds"] = bounds_of(next(iter(first.specs.values())))
 
 
@@ -136,7 +137,9 @@ def _restrain(values: dict[str, Any], auto: list[str], config: Experiment, has_c
     steps = _CRITIC_UPDATES * steps_per_update
     if not replay.enabled:
         steps = _CRITIC_ROUNDS * cluster.num_envs * cluster.rollout_fragment_length
-    steps = int(min(steps, _MOST_OF_THE_BUDGET * (config.budget or math.inf)))
+        steps_per_update = config.algorithm["batch_size"] / config.algorithm.get("num_epochs", 1)
+    budget = min(config.budget or math.inf, (config.stop.updates or math.inf) * steps_per_update)
+    steps = int(min(steps, _MOST_OF_THE_BUDGET * budget))
     # Q-learning's policy is its critic, so nothing could be fitted while that is held.
     hold, ramp = (steps, _RAMP * steps) if has_critic else (0, min(steps, _LONGEST_RAMP_ALONE))
     for name, length in {"hold_steps": is_replayed * replay.learning_starts + hold, "ramp_steps": ramp}.items():

@@ -82,6 +82,16 @@ def bounds_of(spec: EnvSpec) -> list[list[float]] | None:
     return [list(actions.low), list(actions.high)] if isinstance(actions, BoxActions) and actions.bounded else None
 
 
+def needs_float64(config: Experiment) -> bool:
+    """Whether the dataset holds float64 observations whose changes float32 would round off."""
+    from rlpipe.sources.bounds import is_far_from_0
+    from rlpipe.sources.dataset import Logs
+
+    spec = (logs := Logs.of(config)).spec(config.env.model_copy(update={"float64": True}))
+    wide = [part.name for part in spec.parts if part.dtype == "float64"]
+    return bool(wide) and any(is_far_from_0(x) for name, x in logs.read(spec).obs.items() if name in wide)
+
+
 def findings(values: dict[str, Any], config: Experiment, warn: Warn) -> "Findings":
     """What the dataset says of the environment that the run does not have."""
     from rlpipe.acting.check import Findings

@@ -17,7 +17,7 @@ def lower_bound(values: np.ndarray, error_rate: float, lowest: float = math.inf)
     lowest, mean = min(lowest, float(values.min())), float(values.mean())
     if lowest == values.max():
         return lowest
-    student = mean - _student_margin(values, error_rate)
+    student = mean - student_margin(values, error_rate)
     if len(values) >= ENOUGH_EPISODES:
         student = max(student, lowest)
     return min(student, _gaffke_bound(np.append(values, lowest), error_rate))
@@ -30,7 +30,7 @@ def interval(values: np.ndarray, possible: np.ndarray) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def _student_margin(values: np.ndarray, error_rate: float) -> float:
+def student_margin(values: np.ndarray, error_rate: float) -> float:
     from scipy.special import stdtrit  # late, since it takes a while to load and a deterministic task never needs it
 
     if len(values) < 2:

@@ -33,8 +33,9 @@ def far_outside(space: Space, spec: EnvSpec, obs: Observation) -> list[str]:
 
 def needs_float64(space: Space, spec: EnvSpec, obs: Observation) -> bool:
     """Whether a part is of a wider type than float32, and so far from 0 that narrowing may lose its changes."""
-    return any(
-        not np.can_cast(dtype, np.float32)
-        and np.abs(obs[name]).max(where=np.isfinite(obs[name]), initial=0) > _LARGEST_FOR_FLOAT32
-        for name, (_, _, dtype) in _boxes(space, spec).items()
-    )
+    boxes = _boxes(space, spec).items()
+    return any(not np.can_cast(dtype, np.float32) and is_far_from_0(obs[name]) for name, (_, _, dtype) in boxes)
+
+
+def is_far_from_0(x: np.ndarray) -> bool:
+    return bool(np.abs(x).max(where=np.isfinite(x), initial=0) > _LARGEST_FOR_FLOAT32)

@@ -93,7 +93,8 @@ class Split:
             episodes = episodes.cut(max(1, len(episodes.reward) // _PIECES))
         share = min(share, _MOST_HELD_OUT_STEPS / len(episodes.reward))
         count = max(_FEWEST_HELD_OUT, round(share * len(episodes)))
-        order = np.random.default_rng(0).permutation(len(episodes))
+        # Each episode keeps its draw when later ones are appended, so what was trained on is not held out then.
+        order = np.random.default_rng(0).random(len(episodes)).argsort()
         choosing, scoring, training = map(np.sort, np.split(order, [count // 2, count]))
         return cls(episodes, training, choosing, scoring)
 

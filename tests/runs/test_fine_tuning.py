@@ -29,7 +29,7 @@ def clone(tmp_path_factory):
     """Of an operator whose valve never left 35 to 75, where the environment allows 0 to 100."""
     with contextlib.chdir(tmp_path_factory.mktemp("clone")):
         log_the_valve()
-        return learn("bc", "algorithm.lr=1e-2", "network.hidden=[16,16]").run_dir
+        return learn("bc", "algorithm.lr=1e-2", "network.hidden=[16,16]", updates=500).run_dir
 
 
 def job_of(*overrides):
@@ -64,6 +64,19 @@ def test_a_clone_acts_as_it_did_while_a_new_critic_learns_and_only_then_moves(cl
     assert np.abs(actions_of(run_dir, "latest") - actions_of(clone)).max() > 1e-3
     job, _ = job_of(*words[len(VALVE) :])
     assert not np.array_equal(job.initial_weights[f"{critic}.weight"], weights_of(run_dir, 300)[f"{critic}.weight"])
+
+
+def test_the_hold_takes_a_quarter_of_a_budget_of_updates(clone):
+    job, _ = job_of("algorithm=sac", f"init_from={clone}", "stop.updates=2000")  # each update earns 2 env steps
+    assert job.config.fine_tuning.hold_steps == 2000 + 500 * 2
+
+
+def test_logs_do_not_narrow_the_bounds_of_a_policy_from_an_environment():
+    online = train(*VALVE, "algorithm=sac", "stop.env_steps=64", "network.normalize=false").run_dir
+    log_the_valve()
+    offline = learn("iql", f"init_from={online}", "fine_tuning.hold_steps=1000000", "network.normalize=false").run_dir
+    np.testing.assert_allclose(actions_of(offline, "latest"), actions_of(online), rtol=1e-5)
+    assert load_checkpoint(offline).snapshot.counters.updates > 0  # no merit during the hold keeps step 0 the best
 
 
 @pytest.mark.slow

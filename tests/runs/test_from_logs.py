@@ -85,6 +85,7 @@ def test_only_a_gap_that_the_episodes_agree_on_is_clear():
     merits = np.array([0.0, 10, 20, 30])
     assert is_clearly_below(merits, merits + np.array([0.1, 0.2, 0.1, 0.2]))
     assert not is_clearly_below(merits, merits + np.array([9, -4, 5, -2]))
+    assert not is_clearly_below(merits[:2], merits[:2] + np.array([1, 2]))  # three standard errors, but of only two
 
 
 def test_each_held_out_step_counts_alike_whatever_its_episodes_length():

@@ -90,3 +90,8 @@ def test_each_step_is_in_exactly_one_part_of_a_split(lengths, sizes):
     parts = [split.episodes.select(part) for part in (split.training, split.choosing, split.scoring)]
     assert tuple(map(len, parts)) == sizes
     assert sorted(np.concatenate([part.reward for part in parts])) == list(range(sum(lengths)))
+
+
+def test_appended_episodes_do_not_move_trained_ones_into_the_held_out_part():
+    before, after = (Split.of(numbered([3] * count), 0.1) for count in (200, 210))
+    assert len(np.intersect1d(before.training, [*after.choosing, *after.scoring])) <= 2  # of 21
