@@ -167,7 +167,7 @@ def _brief(goal: np.ndarray) -> str:
 
 
 def _goals_of(reward: GoalMethod, terminated: GoalMethod, cases: list[_Case]) -> Goals:
-    """The environment is closed by now, and the methods must do without it."""
+    """Prepare the two methods for the learners. The environment is closed by now, so they must work without it."""
     shown = np.stack([case.rewards for case in cases])  # [steps, 3]
     tolerance = _TOLERANCE * np.abs(shown).max()
     if np.ptp(shown, axis=1).max() <= tolerance:

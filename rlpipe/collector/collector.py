@@ -184,7 +184,7 @@ class Collector:
                 worker.ask("collect", self._steps, self._version, weights)
 
     def _receive(self) -> list[Batch]:
-        """The parts of the next batch, in the order of their workers."""
+        """Wait for the workers that fill the next batch, and return their parts in the order of the workers."""
         settings, start = self._settings, time.monotonic()
         waiting, parts = list(self._workers), list[Batch]()
         for worker in waiting:  # the time that the caller spent training does not count towards the timeout

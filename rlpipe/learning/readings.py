@@ -2,7 +2,7 @@
 
 Observations are gathered in windows. A window's outliers are left out, and the rest is merged into a summary that
 slowly forgets. If an entry stays far outside or far inside its known range for long enough, its summary starts anew.
-docs/environments.md states the rules.
+docs/environments.md gives an outline.
 """
 
 import functools

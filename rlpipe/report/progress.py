@@ -107,7 +107,7 @@ class _Curve:
 
 
 class _Metrics:
-    """A pass over metrics.jsonl, newest row first."""
+    """Reads metrics.jsonl once, newest row first, and collects its curves, time shares and last evaluation."""
 
     def __init__(self, path: Path, names: set[str]) -> None:
         self.last: Values = {}

@@ -1,7 +1,7 @@
 """Decides which policy is the best, whether one has reached the goal, and what the run's score is.
 
 Its budgets count the run's steps and never seconds, so that an inline run repeats from its seed. docs/scores.md
-describes the rules.
+gives an outline.
 """
 
 import dataclasses

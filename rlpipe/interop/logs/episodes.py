@@ -27,7 +27,11 @@ class Episodes:
 
 
 def cut_into_episodes(log: Log, request: Request, warn: Warn) -> Episodes:
-    """A true end's row is a step, and its observation is repeated as the last one. A cut episode's last row is none."""
+    """Group the rows into episodes.
+
+    The last row of an episode that truly ends is a step, and its observation is repeated as the final one. The last
+    row of an episode that was cut is not a step, and only supplies the final observation.
+    """
     episode = log.episode.values if log.episode else np.zeros(len(log.rows), np.int8)
     order = np.lexsort([*(clock.values for clock in reversed(log.clocks) if request.time), episode])
     is_last = np.append(np.diff(episode[order]) != 0, True)
