@@ -1,6 +1,7 @@
 """Where states do not recur: which of a policy's actions the logs support, and how much of its future those make up."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -14,8 +15,8 @@ from rlpipe.estimates.vectors import principal_components
 _RARE = 0.01  # of the chance of the controller's likeliest option
 _NEAR, _ALWAYS_NEAR = 0.75, 0.1  # standard deviations: of the actions in similar states, and of all actions
 _MOST_NEIGHBOURS, _MOST_SEARCHED, _SEARCHED_COMPONENTS = 64, 20_000, 12
-_SUCCESSORS = 4
-_LONGEST_WALK = 1000
+SUCCESSORS = 4
+LONGEST_WALK = 1000
 
 
 def chance_to_leave(state: Tensor, action: Tensor, at: Tensor, chosen: Tensor, options: tuple[int, ...]) -> np.ndarray:
@@ -46,7 +47,7 @@ def chance_to_leave(state: Tensor, action: Tensor, at: Tensor, chosen: Tensor, o
         # would seem to have tried several actions in one state, where it has only met several states.
         searched = torch.randperm(len(state))[:_MOST_SEARCHED]
         departures = (action[searched] - controller(state[searched]))[:, -sizes[-1] :]
-        similar = _nearest(state[searched], at, min(_MOST_NEIGHBOURS, math.ceil(len(searched) ** 0.5)))
+        similar = nearest_of(state[searched], min(_MOST_NEIGHBOURS, math.ceil(len(searched) ** 0.5)))(at)
         for logged, own in zip(departures.T, (numbers - mean).T, strict=True):
             tried = logged[similar]  # [M, neighbours]
             near = (_NEAR * tried.std(1, correction=0)).clamp(min=_ALWAYS_NEAR)
@@ -59,7 +60,7 @@ class Walk:
 
     def __init__(self, logged: Tensor, own: Tensor, discount: np.ndarray) -> None:
         """`logged` [N, F] describes those steps, and `own` [N + E, F] the policy's after each and at E first states."""
-        nearest = _nearest(logged, own, min(_SUCCESSORS, len(logged))).numpy()
+        nearest = nearest_of(logged, min(SUCCESSORS, len(logged)))(own).numpy()
         source = np.arange(len(own)).repeat(nearest.shape[1])
         chance = np.full(nearest.size, 1 / nearest.shape[1])
         self._takes = sparse.csr_array((chance, (nearest.ravel(), source)), (len(logged), len(own)))
@@ -70,7 +71,7 @@ class Walk:
         steps, starts = len(self._discount), len(leaves) - len(self._discount)
         arriving = np.append(np.zeros(steps), np.full(starts, 1 / starts))
         arrivals, kept = np.zeros(len(leaves)), 0.0
-        for _ in range(_LONGEST_WALK):
+        for _ in range(LONGEST_WALK):
             arrivals += arriving
             before = arriving.sum()
             arriving = np.append(self._discount * (self._takes @ (arriving * (1 - leaves))), np.zeros(starts))
@@ -80,11 +81,12 @@ class Walk:
         return self._takes @ (arrivals * (1 - leaves)), min(1.0, float(arrivals @ leaves))
 
 
-def _nearest(points: Tensor, queries: Tensor, count: int) -> Tensor:  # [N, X], [M, X] -> [M, count] indices
+def nearest_of(points: Tensor, count: int) -> Callable[[Tensor], Tensor]:  # [N, X] -> ([M, X] -> [M, count] indices)
     """The search is approximate, since an exact one takes minutes in more than a few dimensions."""
     reduce = principal_components(points, _SEARCHED_COMPONENTS)
 
     def placed(x: Tensor) -> np.ndarray:  # the noise breaks ties, so that equal points share their visits
         return (reduce(x) + 1e-3 * torch.randn_like(reduce(x))).numpy()
 
-    return torch.from_numpy(KDTree(placed(points)).query(placed(queries), range(1, count + 1), eps=2)[1])
+    tree = KDTree(placed(points))
+    return lambda queries: torch.from_numpy(tree.query(placed(queries), range(1, count + 1), eps=2)[1])

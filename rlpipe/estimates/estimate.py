@@ -63,7 +63,8 @@ def estimate(spec: EnvSpec, episodes: Episodes, choices: Choices, gamma: float, 
             0,
             f"the policy leaves the data, so the estimate cannot be trusted: its coverage is {coverage:.1%}, and "
             f"{ENOUGH_COVERAGE:.0%} is needed. It takes actions that the logged controller never or hardly ever took "
-            "in such states. Log steps with those actions, or train a policy that stays nearer to the logs.",
+            "in such states, or it drifts into states that the logs hardly hold. Log such steps, or train a policy "
+            "that stays nearer to the logs.",
         )
     logged_return = float(task.returns[episodes.starts].mean())
     logged = float(fitted.logged.mean()), *interval(fitted.logged, fitted.logged)

@@ -36,6 +36,10 @@ class Prediction:
     outcome: Tensor  # [N, K], standardised
     hidden: Tensor  # [N, H], the network's last hidden layer
 
+    @property
+    def effect(self) -> Tensor:  # [N, F], alike for steps that have alike consequences
+        return torch.cat([self.after, 0.3 * self.outcome[:, :2]], 1)
+
 
 class StepModel:
     """Learns each step's next state and its `outcome` [N, K], from states [N, X] and actions [N, A]."""

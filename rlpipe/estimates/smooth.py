@@ -12,8 +12,9 @@ from torch import Tensor
 
 from rlpipe.estimates import vectors
 from rlpipe.estimates.coverage import Walk, chance_to_leave
+from rlpipe.estimates.drift import drifting_out
 from rlpipe.estimates.least_squares import fixed_points
-from rlpipe.estimates.model import Prediction, StepModel, standardised
+from rlpipe.estimates.model import StepModel, standardised
 from rlpipe.estimates.task import Fit, Fitted, Task
 
 _MODELS = 3
@@ -39,7 +40,7 @@ def fit_smooth(task: Task) -> Fitted:
 
     asked = np.append(rows + 1, first)  # the policy acts at the observation after each step, and at the first ones
     at, chosen = states[asked], choices[asked]
-    walk = Walk(_effect(models[0](state, action)), _effect(models[0](at, chosen)), discount.numpy())
+    walk = Walk(models[0](state, action).effect, models[0](at, chosen).effect, discount.numpy())
     _, leaving = walk.follow(chance_to_leave(state, action, at, chosen, task.spec.actions.choices))
     visits = torch.from_numpy(walk.follow(np.zeros(len(asked)))[0])
     weights = _EVEN_SHARE + (1 - _EVEN_SHARE) * (visits / visits.mean()).clamp(max=_HEAVIEST)
@@ -51,9 +52,11 @@ def fit_smooth(task: Task) -> Fitted:
         now, later = features(state[some], action[some]), features(at[some], chosen[some])
         starts = features(states[first], choices[first])
         fits += fixed_points(now, later, reward[some], discount[some], weight, starts, _RIDGES)
+    doubts, logged = _doubts(task, states, actions, models[0]), _logged_values(task, states)
+    drifting = float(np.median([drifting_out(model, state, action, discount, at, chosen) for model in models]))
+    leaving = max(leaving, drifting)  # a rare action often leads to a rare state, so a sum would count it twice
     assumed = leaving * float(np.median([fit.values.mean() for fit in fits]))
-    doubts = _doubts(task, states, actions, models[0])
-    return Fitted(fits, _logged_values(task, states), leaving, assumed, is_exact=False, doubts=doubts)
+    return Fitted(fits, logged, leaving, assumed, is_exact=False, doubts=doubts)
 
 
 def _thinned(weight: Tensor) -> tuple[Tensor, Tensor]:  # [N] -> indices [M], and their weights [M]
@@ -103,10 +106,6 @@ def _state_features(sample: Tensor, weight: Tensor) -> vectors.Map:  # [N, X], [
         return torch.cat([state, 0.3 * main[:, left] * main[:, right], bumps], 1)
 
     return features
-
-
-def _effect(predicted: Prediction) -> Tensor:  # [N, F], alike for steps that have alike consequences
-    return torch.cat([predicted.after, 0.3 * predicted.outcome[:, :2]], 1)
 
 
 def _doubts(task: Task, states: Tensor, actions: Tensor, model: StepModel) -> list[str]:

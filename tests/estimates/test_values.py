@@ -149,6 +149,17 @@ def test_a_controller_without_noise_covers_only_itself(gain, is_covered):
     assert (found.coverage > 0.99, found.coverage < 0.5, not found.warnings) == (is_covered, not is_covered, is_covered)
 
 
+@pytest.mark.parametrize("gain", [0, 0.1])
+def test_usual_actions_that_add_up_to_unlogged_states_get_a_warning(gain):
+    """Both policies add 0.05, a sixth of the noise. With a gain the level settles at 0.5, and without it never does."""
+    logged = plant(0.3)
+    found = estimate(LEVEL, logged, Choices(0.05 - gain * logged.obs["obs"]), 0.99)
+    if gain:
+        assert found.coverage > 0.99 and not found.warnings and found.low < -24.2 < found.high
+    else:  # it passes the highest logged level after about 50 steps, and 1 - 0.99^50 is 0.4
+        assert 0.25 < found.coverage < 0.6 and "drifts into states that the logs hardly hold" in found.warnings[0]
+
+
 def test_a_state_that_the_observation_hides_gets_a_warning():
     logged = plant(0.3, inertia=0.8)
     (warning,) = estimate(LEVEL, logged, Choices(-0.1 * logged.obs["obs"]), 0.95).warnings
