@@ -134,10 +134,10 @@ def _add_reward_buffers(weights: Arrays) -> None:
 def _add_levels(weights: Arrays) -> None:
     """Agent57 had learnt of no noise in its observations."""
     for owner in [name.removesuffix("directions") for name in weights if name.endswith("cells.directions")]:
-        from rlpipe.networks.levels import Levels  # late, since it loads torch
-
-        blank = Levels(len(weights[f"{owner}directions"])).state_dict()
-        weights |= {f"{owner}levels.{name}": tensor.numpy() for name, tensor in blank.items()}
+        zeros = np.zeros(len(weights[f"{owner}directions"]), np.float32)
+        blank = {"centres": np.stack([zeros + 1e30] * 8), "count": zeros.astype(np.int64)}  # eight unused levels each
+        blank |= {"tolerance": zeros, "damping": zeros.copy()}
+        weights |= {f"{owner}levels.{name}": array for name, array in blank.items()}
 
 
 def _complete_learner(arrays: Arrays) -> None:
