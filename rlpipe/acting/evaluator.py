@@ -55,14 +55,7 @@ class Evaluator:
     def advance(self, seconds: float) -> Evaluation | None:
         """Play for about `seconds`, and at least one step. Return the result if that finishes it."""
         assert self._steps is not None
-        deadline = time.perf_counter() + seconds
-        try:
-            next(self._steps)
-            while time.perf_counter() < deadline:
-                next(self._steps)
-        except StopIteration as finished:
-            return finished.value
-        return None
+        return work_for(seconds, self._steps)
 
     def close(self) -> None:
         self.source.close()
@@ -127,3 +120,15 @@ class Evaluator:
         teams = np.unique(np.array(lineup.teams)[is_scored])
         opponent = 1 + episode // len(teams) % max(1, opponents)
         return np.where(teams[episode % len(teams)] == lineup.teams, OURS, opponent)
+
+
+def work_for(seconds: float, steps: Generator[None, None, Evaluation]) -> Evaluation | None:
+    """Take at least one of an evaluation's steps, and more until the time is up. Return its result if it has ended."""
+    deadline = time.perf_counter() + seconds
+    try:
+        next(steps)
+        while time.perf_counter() < deadline:
+            next(steps)
+    except StopIteration as finished:
+        return finished.value
+    return None

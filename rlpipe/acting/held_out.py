@@ -1,11 +1,11 @@
 """Evaluates a policy without an environment, on logged episodes that it was not trained on."""
 
-import time
 from collections.abc import Generator
 
 import numpy as np
 import torch
 
+from rlpipe.acting.evaluator import work_for
 from rlpipe.algorithms.modules import make_module, set_weights
 from rlpipe.algorithms.offline import Offline
 from rlpipe.replay.views import Transitions, as_tensors
@@ -36,14 +36,7 @@ class HeldOutEvaluator:
 
     def advance(self, seconds: float) -> Evaluation | None:
         assert self._steps is not None
-        deadline = time.perf_counter() + seconds
-        try:
-            next(self._steps)
-            while time.perf_counter() < deadline:
-                next(self._steps)
-        except StopIteration as finished:
-            return finished.value
-        return None
+        return work_for(seconds, self._steps)
 
     def close(self) -> None:
         """It holds nothing open."""
