@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -25,6 +26,10 @@ def pytest_ignore_collect(collection_path, config):
     if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
         return "mark.gpu" not in collection_path.read_text() or None
     return None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all the objects of the imported libraries
 
 
 def pytest_runtest_setup(item):

@@ -56,6 +56,8 @@ def test_padding_changes_no_count_bandit_or_log(steps):
     algorithm = agent57()
     module = make_module(algorithm)
     rows = {name: np.array([padding[name], *column[:steps], padding[name]])[:, None] for name, column in real.items()}
+    rows["action"] = np.zeros((steps + 2, 1), int)
+    rows |= {f"obs/{part.name}": part.blank(steps + 2)[:, None] for part in algorithm.spec.parts}
     logged = algorithm.take_in(module, rows)
     assert module.lifelong.visits[[4, 5, 9]].tolist() == ([1, 2, 0] if steps else [0, 0, 0])
     assert module.bandit.arms[-2:].tolist() == [-1, 1 if steps else -1]

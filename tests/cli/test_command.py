@@ -51,7 +51,7 @@ CONF = Path(__file__).parents[2] / "conf"
         ("train", "not an override", "KEY=VALUE"),
         ("--fast", "unknown option --fast", "--help"),
         ("algorithm=r2d2 algorithm.overlap=20", "not below algorithm.sequence_length=20", "Lower the overlap"),
-        ("algorithm=r2d2 replay.capacity=500 replay.learning_starts=100", "too small for one batch", "Raise it"),
+        ("algorithm=r2d2 replay.capacity=150 replay.learning_starts=100", "too small for one batch", "Raise it"),
         ("eval nowhere", "holds no checkpoint", "run's folder"),
         ("eval nowhere --episodes 0", "--episodes must be at least 1", "--help"),
         pytest.param(
@@ -121,7 +121,7 @@ def test_a_users_own_recipe_comes_from_config_dir(command):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("--help", "algorithm: a2c, agent57, apex_dpg, apex_dqn, impala, ppo, r2d2"),
+        ("--help", "algorithm: a2c, agent57, apex_dpg, apex_dqn, bc, impala, iql, ppo, r2d2"),
         ("--cfg job algorithm=r2d2", "burn_in:"),
         ("-sc install=bash", "complete "),
     ],

@@ -174,6 +174,7 @@ def test_a_team_obeys_the_masks_in_its_infos_and_is_scored_as_a_whole_and_by_age
     assert "evaluation/elo" not in row and "env_runners/num_env_restarts" not in row
 
 
+@pytest.mark.slow
 def test_self_play_on_ray_with_a_function_as_the_opponent():
     settings = {"logger": "none", "env": "pettingzoo", "env._target_": "nim.Nim", "algorithm": "ppo"}
     settings |= {"stop.env_steps": 30_000, "evaluation.every_env_steps": 3000, "evaluation.opponent": lambda obs: 1}
