@@ -107,7 +107,7 @@ class StepRuns:
     def add(self, obs: Arrays, action: np.ndarray, final: np.ndarray) -> tuple[Arrays, np.ndarray] | None:  # [T, B]
         """Returns the arguments of `Cells.fit` once it has enough."""
         self._rows += final.size
-        if self._rows < self._due:
+        if self._rows < self._due or final[:-1].all():
             return None
         t, b = (x[: self._wanted] for x in np.nonzero(~final[:-1]))
         has_third = ~final[t + 1, b] & (t + 2 < len(final))
