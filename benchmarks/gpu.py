@@ -1,12 +1,10 @@
 """Within ten minutes and with no network: runs the GPU tests, times the learners beside an eager loop, and trains Pong.
 
 Each stage has a time limit, and one that fails leaves the others to run. It works from a bare clone and installs
-nothing. On a machine that has only torch, NumPy, numba and pytest, give it the folder that gpu_wheels.py fills.
-Without Ray, the tests that need it are skipped and Pong trains in one process.
+nothing. On a machine that lacks Ray or rlpipe's other dependencies, give it the folder that gpu_wheels.py fills.
 """
 
 import argparse
-import importlib.util
 import json
 import os
 import shutil
@@ -20,12 +18,13 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-_HAS_RAY = importlib.util.find_spec("ray") is not None
 _PONG_S, _PONG_TARGET = 150, 18
 _SIMULATED_PATIENCE = 5  # times each limit
-_SIMULATED_PONG = ["cluster.num_envs_per_env_runner=2", "algorithm.batch_size=8", "replay.samples_per_insert=1"]
+# The simulated device exists in one process only.
+_SIMULATED_PONG = ["cluster.runtime=inline", "cluster.num_env_runners=1", "cluster.num_gpus_per_env_runner=1"]
+_SIMULATED_PONG += ["cluster.num_envs_per_env_runner=2", "algorithm.batch_size=8", "replay.samples_per_insert=1"]
 _SIMULATED_PONG += ["replay.capacity=2000", "replay.learning_starts=100", "stop.env_steps=200"]
-_SIMULATED_PONG += ["evaluation.max_episode_steps=20"]
+_SIMULATED_PONG += ["evaluation.max_episode_steps=20", "evaluation.episodes=3"]
 _DESCRIBE = """
 import json, torch
 from rlpipe.compat.machine import num_cores
@@ -54,7 +53,8 @@ def lay_out(site: Path, wheels: list[Path]) -> None:
     """As an install would, though this needs no pip."""
     for wheel in wheels:
         with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(site)
+            for member in archive.infolist():
+                Path(archive.extract(member, site)).chmod(0o755)  # Ray's wheel holds programs
     for folder, place in (("rlpipe", "rlpipe"), ("conf", "rlpipe/conf"), ("launchers", "rlpipe/launchers")):
         shutil.copytree(ROOT / folder, site / place)
     (site / "describe_machine.py").write_text(_DESCRIBE)
@@ -62,7 +62,7 @@ def lay_out(site: Path, wheels: list[Path]) -> None:
 
 def tests(machine: Machine, cores: int) -> str:
     machine.python(180, "pytest", "-m", "gpu", "-v", "-p", "no:cacheprovider")
-    return "passed" if _HAS_RAY and not machine.is_simulated else "passed, but for those that need Ray or a real GPU"
+    return "passed, but for those that need a real GPU" if machine.is_simulated else "passed"
 
 
 def learners(machine: Machine, cores: int) -> dict[str, dict[str, float]]:
@@ -77,10 +77,7 @@ def pong(machine: Machine, cores: int) -> dict[str, Any]:
     """With sticky actions of 0.25."""
     folder, acting = ROOT / "outputs" / "benchmarks" / time.strftime("%Y%m%d-%H%M%S-gpu-pong"), max(1, cores - 3)
     folder = machine.site / "pong" if machine.is_simulated else folder  # such a run is not worth keeping
-    alone = ["cluster.runtime=inline", "cluster.num_env_runners=1", "cluster.num_gpus_per_env_runner=1"]
-    alone += [f"+env.kwargs.num_threads={acting}", "evaluation.episodes=3"]
-    alone += _SIMULATED_PONG if machine.is_simulated else ["cluster.num_envs_per_env_runner=128"]
-    layout = [f"cluster.num_env_runners={acting}"] if _HAS_RAY and not machine.is_simulated else alone
+    layout = _SIMULATED_PONG if machine.is_simulated else [f"cluster.num_env_runners={acting}"]
     run = ["experiment=atari_gpu", "env.game=pong", "logger=none", "checkpoint.replay=false", f"run_dir={folder}"]
     machine.python(240, "rlpipe", *run, *layout, f"stop.time_s={_PONG_S}", f"stop.eval_return={_PONG_TARGET}")
     rows = map(json.loads, (folder / "evaluations.jsonl").read_text().splitlines())

@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 import psutil
-from wandb.proto import wandb_internal_pb2
 
 import rlpipe
 
@@ -81,6 +80,8 @@ def alive(processes):
 
 def wandb_records(run_dir):
     """An offline file is a 7-byte header, then LevelDB log blocks of 32 KiB."""
+    from wandb.proto import wandb_internal_pb2  # the GPU tests use this module on machines without wandb
+
     (path,) = Path(run_dir).glob("wandb/offline-run-*/*.wandb")
     data, at, pieces = path.read_bytes(), 7, b""
     while at + 7 <= len(data):

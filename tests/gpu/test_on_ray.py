@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 import tiny_envs
+from running import COMMAND, PATIENCE_S, SMALL
 
 import rlpipe
 
@@ -14,10 +15,6 @@ pytestmark = pytest.mark.gpu(only="real")
 @pytest.mark.parametrize("algorithm", ["apex_dqn", "r2d2", "ppo"])
 @pytest.mark.parametrize("learners", [1, 2])
 def test_learners_and_runners_share_a_gpu(algorithm, learners):
-    pytest.importorskip("ray")
-    pytest.importorskip("wandb")
-    from running import COMMAND, PATIENCE_S, SMALL
-
     shutil.copy(tiny_envs.__file__, "maze.py")
     gpus = ["cluster.num_gpus_per_learner=0.25", "cluster.num_gpus_per_env_runner=0.25", "logger=none"]
     gpus += [f"cluster.num_learners={learners}", f"cluster.num_env_runners={learners}"]
