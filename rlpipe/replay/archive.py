@@ -1,4 +1,4 @@
-"""Saves a replay shard as chunks that never change, so that each save writes only the new rows."""
+"""Saves and loads a replay shard. Rows go into immutable chunks, so that each save writes only the new ones."""
 
 import heapq
 import itertools
@@ -18,7 +18,7 @@ from rlpipe.store.buckets import REPLAY_FOLDER, Store
 
 _CHUNK_BYTES = 64_000_000  # before compression
 
-Record = dict[str, Any]  # JSON; docs/run-folder.md gives the fields
+Record = dict[str, Any]  # JSON data, whose fields docs/run-folder.md describes
 
 
 class Archive:
@@ -37,7 +37,8 @@ class Archive:
             self._save_chunk(start, min(end, start + step))
         keys = np.arange(oldest, end)
         earlier = storage.earlier[keys % storage.capacity]
-        # What changes after a row is stored, and what a reader needs before it reads any chunk.
+        # The head file is written anew at every save. It holds the priorities, which keep changing, and the links,
+        # which `load` needs before it reads any chunk.
         head = self._write(
             "head",
             {
@@ -55,13 +56,17 @@ class Archive:
         }
 
     def load(self, records: list[Record], rank: int, size: int) -> None:
-        """Fill an empty buffer with its share of the saved shards: whole streams, and the newest rows that fit."""
+        """Fill an empty buffer with this learner's share of the saved shards.
+
+        If the number of learners or the capacity has changed, whole streams are redistributed among the learners, and
+        each learner keeps the newest rows that it has the capacity for.
+        """
         buffer, storage = self._buffer, self._storage
         heads = [self._read(record["head"]) for record in records]
         if len(records) == size and records[rank]["capacity"] == storage.capacity:
             records, heads = [records[rank]], [heads[rank]]
             new_keys = [records[0]["oldest"] + np.arange(len(heads[0]["gap"]))]
-            self._chunks = list(records[0]["chunks"])  # the keys stay, so later saves build on these
+            self._chunks = list(records[0]["chunks"])  # the keys are unchanged, so later saves reuse these chunks
         else:
             new_keys = _reshard([head["gap"] for head in heads], rank, size, storage.capacity)
         storage.num_added = max(int(keys.max(initial=-1)) for keys in new_keys) + 1
@@ -71,7 +76,7 @@ class Archive:
         buffer.unsaved_states = set() if self._chunks else set(buffer.states)
 
     def _load_shard(self, record: Record, head: Arrays, keys: np.ndarray) -> None:
-        """`keys` [rows] holds each saved row's new key, or NONE for a row that goes elsewhere."""
+        """`keys` [rows] holds each saved row's new key, or NONE for a row that this learner does not load."""
         buffer, storage, capacity = self._buffer, self._storage, self._storage.capacity
         rows = np.flatnonzero(keys != links.NONE)
         slots, gap = keys[rows] % capacity, head["gap"][rows]
@@ -95,7 +100,10 @@ class Archive:
         buffer.states.update((slot, state) for slot, state in states.items() if buffer.tree.leaves[slot] > 0)
 
     def _forget_lost_chunks(self) -> None:
-        """A full disk has had them dropped, or the user has deleted them. Their rows are saved again."""
+        """Forget all chunks from the first missing file on, so that their rows are saved again.
+
+        A file is missing if it was dropped because the disk was full, or if the user has deleted it.
+        """
         whole = list(itertools.takewhile(lambda chunk: self._store.exists(chunk["name"]), self._chunks))
         if len(whole) < len(self._chunks):
             self._chunks, self._buffer.unsaved_states = whole, set(self._buffer.states)
@@ -104,7 +112,8 @@ class Archive:
         buffer, storage = self._buffer, self._storage
         slots = np.arange(start, end) % storage.capacity
         arrays = {name: column[slots] for name, column in storage.columns.items()}
-        # A state arrives after its row, so it goes into the newest chunk, which outlives that row's.
+        # A recurrent state arrives later than its row, whose chunk may already be saved. So new states go into the
+        # newest chunk, which is kept at least as long as the chunks of their rows.
         is_newest = end == storage.num_added
         if is_newest and (new := sorted(buffer.unsaved_states & buffer.states.keys())):
             arrays |= {"state_key": storage.keys_of(np.array(new)), "state": np.stack([buffer.states[s] for s in new])}
@@ -123,7 +132,11 @@ class Archive:
 
 
 def _reshard(gaps: list[np.ndarray], rank: int, size: int, capacity: int) -> list[np.ndarray]:
-    """The new keys of each old shard's rows. Every learner deals the streams alike: the longest to the emptiest."""
+    """For each saved shard, the new keys of its rows in this learner's buffer, or NONE for rows that it does not get.
+
+    Every learner computes the same assignment: starting with the longest, each stream goes to the learner that has the
+    fewest rows so far.
+    """
     roots = [links.stream_roots(gap) for gap in gaps]
     streams = [
         (-length, shard, root)

@@ -1,4 +1,4 @@
-"""Prioritized or uniform sampling of the items that start in a storage's rows."""
+"""Prioritized or uniform sampling of items, which are the transitions or sequences that start at stored rows."""
 
 from collections.abc import Mapping
 
@@ -17,11 +17,11 @@ from rlpipe.spec.fragment import NO_ITEM, UNRATED, Column, Fragment
 from rlpipe.spec.group import Group
 from rlpipe.spec.spaces import EnvSpec
 
-MIN_PRIORITY = 1e-6  # an item with no error can still be drawn
+MIN_PRIORITY = 1e-6  # so that an item with zero error can still be sampled
 
 
 class ReplayBuffer:
-    """An item can be drawn from when its last row arrives until its first row is overwritten."""
+    """An item can be sampled from the arrival of its last row until the first row that it needs is overwritten."""
 
     def __init__(
         self,
@@ -37,9 +37,9 @@ class ReplayBuffer:
         self.window = view.window(spec)
         self.alpha, self.beta = (config.alpha, config.beta) if config.prioritized else (0.0, 0.0)
         self.tree = SumTree(config.capacity)
-        self.states: dict[int, np.ndarray] = {}  # slot -> [S], for the few rows where a sequence starts
+        self.states: dict[int, np.ndarray] = {}  # slot -> recurrent state [S], only where a sequence starts
         self.unsaved_states: set[int] = set()
-        # For items that come without a priority, as in Schaul et al. (2016): the largest so far, or 1 before any.
+        # An item that arrives without a priority gets the largest one so far (Schaul et al., 2016), or 1 at first.
         self.largest_priority = 0.0
         self.rng = np.random.default_rng(seed)
 
@@ -56,7 +56,7 @@ class ReplayBuffer:
         storage, window = self.storage, self.window
         is_item = fragment.priority != NO_ITEM
         priorities = fragment.priority[is_item]
-        # A runner's priority is for the step's own goal, and says nothing of the goals that hindsight gives it.
+        # With hindsight we ignore the runner's priorities, since they hold only for each step's original goal.
         priorities[(priorities == UNRATED) | isinstance(self.view, HindsightView)] = self.largest_priority or 1
         masses = _masses(priorities, self.alpha)
         lost = links.dependents(storage.later, storage.flags, storage.slots_to_lose(is_item.size), window.before)
@@ -74,12 +74,13 @@ class ReplayBuffer:
             self.states.update(zip(slots.tolist(), map(np.copy, fragment.item_state[whole]), strict=True))
 
     def sample(self, size: int, group: Group | None = None, corrects_fully: bool = False, batches: int = 1) -> Sample:
-        """With several `batches`, they lie end to end, and each is drawn and weighted as if it were alone."""
-        slots, chances = self.tree.draw(self.rng.random((batches, size)))  # with less variance than free draws
+        """Sample `batches` batches of `size` items, concatenated. Each is drawn and weighted as if it were alone."""
+        slots, chances = self.tree.draw(self.rng.random((batches, size)))  # stratified, to lower the variance
         lowest = chances.min(1, keepdims=True)
         if group is not None and group.size > 1:
             lowest = np.min(group.gather(lowest.ravel().tolist()), 0)[:, None]
-        if corrects_fully:  # scaled by their largest, the weights would favour the batches that lack unlikely items
+        # These weights are not divided by their maximum, as that would favour batches without unlikely items.
+        if corrects_fully:
             weights = (size / np.count_nonzero(self.tree.leaves) / chances).astype(np.float32)
         else:
             weights = np.power(lowest / chances, self.beta, dtype=np.float32)
@@ -88,7 +89,7 @@ class ReplayBuffer:
         return Sample(self.storage.keys_of(slots), weights, self.view.gather(self.storage, slots, states))
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        """Keys of items that have left since they were drawn are ignored."""
+        """Items that were overwritten or forgotten since they were sampled are ignored."""
         live = _live(self.tree.leaves, keys, _masses(priorities, self.alpha), self.storage.oldest)
         if self.alpha > 0:
             self.tree.set(*live)
@@ -100,7 +101,7 @@ class ReplayBuffer:
         self.tree.set(slots, np.maximum(self.tree.leaves[slots] * factor**self.alpha, MIN_PRIORITY**self.alpha))
 
     def forget(self, newest: int) -> None:
-        """Draw no more of the items that start before the newest so many rows, unless no other would be left."""
+        """Stop sampling the items that start before the last `newest` rows, unless that would leave no items."""
         storage = self.storage
         slots = np.arange(storage.oldest, storage.num_added - newest) % storage.capacity
         slots = slots[self.tree.leaves[slots] > 0]

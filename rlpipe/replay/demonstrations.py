@@ -1,4 +1,4 @@
-"""A second prioritized replay that never evicts, and a share of each batch from it (R2D3; Paine et al., 2020)."""
+"""Demonstrations in a second replay, which never evicts and supplies part of each batch (R2D3; Paine et al., 2020)."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ from rlpipe.sources.episodes import Episodes
 
 
 class TaughtShard(Shard):
-    """Every learner holds all the demonstrations. Their keys are negative."""
+    """A shard with demonstrations. Every learner holds all of them, and their keys in a sample are negative."""
 
     demonstrations: ReplayBuffer
     batches_at_once = 1  # each batch has its own number of demonstrations
@@ -28,7 +28,7 @@ class TaughtShard(Shard):
         learning_reward: Callable[[np.ndarray], np.ndarray],
         state_size: int,
     ) -> None:
-        """`make_buffer` takes a capacity."""
+        """`make_buffer` builds an empty buffer of the capacity that it is given."""
         storage, reward = self.buffer.storage, learning_reward(episodes.reward)
         rows = as_fragment(episodes, reward, storage.spec, storage.notes, self.buffer.window.after, state_size)
         self.demonstrated_rewards = np.split(reward, episodes.starts[1:])
@@ -45,12 +45,12 @@ class TaughtShard(Shard):
         self.demonstrations.scale_priorities(factor)
 
     def _draw(self, size: int, batches: int = 1) -> Sample:
-        """Each item is a demonstration by chance, so a share below one item in a batch works too."""
+        """The number of demonstrations is random, so that a share of less than one item for each batch works too."""
         count = min(int(self.buffer.rng.binomial(size, self.demonstration_share)), size - 1)
         own = super()._draw(size - count)
         if not count:
             return own
-        self.demonstrations.view, self.demonstrations.beta = self.buffer.view, self.buffer.beta  # under schedules
+        self.demonstrations.view, self.demonstrations.beta = self.buffer.view, self.buffer.beta  # schedules change both
         shown = self.demonstrations.sample(count)
         keys, weights = np.concatenate([own.keys, ~shown.keys]), np.concatenate([own.weights, shown.weights])
         return Sample(keys, weights, self.buffer.view.join(own.batch, shown.batch))

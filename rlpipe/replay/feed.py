@@ -1,4 +1,4 @@
-"""What stands between the runners' fragments and a learner's batches: a replay shard, or an on-policy queue."""
+"""The interface of a feed, which turns fragments into a learner's batches: a replay shard or an on-policy queue."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,10 +17,10 @@ class Sample:
     keys: np.ndarray  # [B], for `update_priorities`
     weights: np.ndarray  # [B], importance weights
     batch: Batch
-    whole_round: Batch | None = None  # with the first batch of an on-policy round
+    whole_round: Batch | None = None  # all steps of an on-policy round; only the round's first sample has them
 
     def split(self, count: int) -> list["Sample"]:
-        """The `count` batches that `Feed.sample` has laid end to end."""
+        """Separate the `count` batches that `Feed.sample` has concatenated."""
         if count == 1:
             return [self]
         keys, weights = self.keys.reshape(count, -1), self.weights.reshape(count, -1)
@@ -43,42 +43,46 @@ class Feed(Protocol):
 
     @property
     def room(self) -> int | None:
-        """How many more fragments it could use. None takes any number, however old their weights."""
+        """How many more fragments the feed can use. None means any number, however old the weights that made them."""
 
     @property
     def runs_free(self) -> bool:
-        """Whether it takes fragments while it could train."""
+        """Whether the learner takes in fragments even while it could train, because no replay ratio is set."""
 
     @property
     def batches_at_once(self) -> int:
-        """How many batches are best drawn in one `sample` now. All learners give the same answer."""
+        """How many batches the next `sample` should draw at once. All learners give the same answer."""
 
     @property
     def demonstrated_rewards(self) -> Sequence[np.ndarray]:
-        """The rewards of each episode that it holds as a demonstration."""
+        """The rewards of each demonstration episode that the feed holds."""
 
     def status(self) -> list[float]:
-        """What the other learners must know of this feed."""
+        """The numbers that this feed shares with the other learners, for `may_train`."""
 
     def may_train(self, statuses: list[list[float]]) -> bool:
-        """From every learner's `status`, so that all give the same answer."""
+        """Whether an update may be made now. It is decided from every learner's `status`, so that all agree."""
 
     def add(self, fragment: Fragment, lag: int) -> bool:
-        """Take a fragment whose weights are `lag` updates old, unless that is too old."""
+        """Add a fragment whose weights are `lag` updates old. Return False if it was dropped for being too old."""
 
     def sample(self, batches: int = 1) -> Sample:
-        """At most `batches_at_once` batches, end to end."""
+        """Sample `batches` batches, concatenated. `batches` must not exceed `batches_at_once`."""
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None: ...
 
     def scale_priorities(self, factor: float) -> None:
-        """For when the unit that they count in has changed."""
+        """Multiply all priorities by `factor`, because the reward unit in which they are measured has changed."""
 
     def forget(self, newest: int, version: int) -> None:
-        """Stop training on what predates a change: all but the newest so many rows, or weights older than `version`."""
+        """Stop training on the data from before a change in the scale of the observations or rewards.
+
+        A replay keeps only its last `newest` rows. An on-policy queue empties itself, and from then on refuses
+        fragments whose weights are older than `version`.
+        """
 
     def save(self, store: Store | None) -> dict[str, Any]:
-        """Its state as JSON. Bulk goes to `store`, and is listed under "files"."""
+        """Return the feed's state as JSON data. Large arrays are written to `store`, and listed under "files"."""
 
     def load(self, parts: list[dict[str, Any]], store: Store | None) -> bool:
-        """Take its share of what all learners saved. False if it has lost data that it must gather again."""
+        """Restore this learner's share of what all learners saved. Return False if data must be collected again."""

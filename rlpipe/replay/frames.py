@@ -1,4 +1,4 @@
-"""A column of frames, each compressed by itself. Compiled loops call liblz4, with no Python object for a frame."""
+"""A column of individually compressed frames. Compiled loops call liblz4, so a frame needs no Python object."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ _BYTES_PER_SLOT = 8 + 4 + 4
 
 
 class Frames:
-    """Indexed by arrays of slots, like the NumPy array of bytes that it stands for. Unwritten slots hold zeros.
+    """A replacement for a uint8 NumPy array that is indexed by arrays of slots. Unwritten slots read as zeros.
 
     The frames of one write share a block of memory, which is freed when the last of them is overwritten.
     """
@@ -23,8 +23,8 @@ class Frames:
         self._compress, self._decompress = functions
         self._shape, self._size = shape, math.prod(shape)
         self._address, self._length = np.zeros(slots, np.uint64), np.zeros(slots, np.int32)
-        self._block_of = np.zeros(slots, np.int32)  # 0 for none
-        self._blocks: dict[int, tuple[np.ndarray, int]] = {}  # the memory, and how many slots use it
+        self._block_of = np.zeros(slots, np.int32)  # each slot's key in `_blocks`, or 0 if it was never written
+        self._blocks: dict[int, tuple[np.ndarray, int]] = {}  # each block's memory, and how many slots use it
         self._writes = 0
         self._scratch = np.empty(0, np.uint8)
         self.nbytes = 0

@@ -11,14 +11,14 @@ from rlpipe.sources.goals import ACHIEVED, DESIRED, Goals
 from rlpipe.spec.fragment import Window
 from rlpipe.spec.spaces import EnvSpec
 
-if TYPE_CHECKING:  # it loads numba, which only a learner needs
+if TYPE_CHECKING:  # importing it loads numba, which only a learner needs
     from rlpipe.replay.storage import Storage
 
 
 class HindsightView:
     """Gives `Transitions` in which most goals are replaced by one that the agent achieved later in the episode.
 
-    The rewards and the discount are those for the new goal. To choose goals differently, subclass it, and name your
+    The rewards and the discount are computed for the new goal. To choose goals differently, subclass it, and name your
     class as your algorithm's `hindsight_view`. See docs/hindsight.md.
 
     Attributes:
@@ -39,7 +39,7 @@ class HindsightView:
         self.plain, self._goals, self._learning_reward, self._rng = plain, goals, learning_reward, rng
 
     def choose(self, available: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """For each item, how many steps ahead its new goal was achieved, `[B]`. With 0 it keeps its own goal.
+        """For each item, return how many steps ahead its new goal was achieved, `[B]`. 0 keeps its original goal.
 
         Args:
             available: `[B]`, how many later observations of each item's episode are stored, from 1 to `horizon`.
@@ -81,16 +81,18 @@ class HindsightView:
     def _outcomes(
         self, storage: "Storage", rows: np.ndarray, next_rows: np.ndarray, goal: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:  # slots [N], slots [N], [N, ...] -> [N], [N]
-        """The rewards and terminations of these steps for a new goal. What the old goal does not explain stays.
+        """The rewards and terminations that these steps would have had with a new goal.
 
-        So the penalty for a crash, and the end that it brings, hold for every goal.
+        Any reward or termination that the original goal does not explain is kept. So a crash has the same penalty, and
+        ends the episode, whatever the goal.
         """
         achieved, own_goal = storage.obs[ACHIEVED][next_rows], storage.obs[DESIRED][next_rows]
         terminated, _ = storage.ends_at(rows)
         old, ended = self._goals.judge_real(achieved, own_goal, terminated)
         new, ends = self._goals.judge(achieved, goal)
         old, new = (self._learning_reward(reward.astype(np.float32)) for reward in (old, new))
-        # Where the environment changed its goal within the step, it may have paid for either of the two.
+        # If the environment changed its goal during a step, we cannot tell which of the two goals the stored reward is
+        # for. Such a step gets only the new goal's reward.
         is_same = (storage.obs[DESIRED][rows] == own_goal).reshape(len(rows), -1).all(1)
         self._goals.compare(storage.reward[rows][is_same & ~terminated], old[is_same & ~terminated])
         return new + (storage.reward[rows] - old) * is_same, ends | (terminated & ~ended)

@@ -1,4 +1,4 @@
-"""Holds the ratio of trained steps to env steps."""
+"""The rate limiter, which keeps the ratio of trained steps to env steps constant."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,11 @@ _MOST_STEPS_BEHIND = 64
 
 @dataclass
 class RateLimiter:
-    """Each env step past the warm-up earns `samples_per_insert` trained steps.
+    """Each env step after the warm-up gives the learner credit for `samples_per_insert` trained steps.
 
-    The learner trains while it is owed any, and takes in experience when it is not. One of the two is
-    always allowed, so the sides cannot block each other, and the count is never off by more than one
-    fragment's earnings or one batch. Fragments that wait in the transport give the runners their slack.
+    The learner trains while it has credit (`owed`), and takes in a fragment when it has none. One of the two is always
+    allowed, so the learner and the runners cannot deadlock. The trained steps never deviate from the ratio by more than
+    one batch, or one fragment's credit. Fragments that are queued in the transport let the runners work a little ahead.
     """
 
     samples_per_insert: float | None
@@ -21,7 +21,7 @@ class RateLimiter:
     forgiven: float = 0
 
     def forgive(self) -> None:
-        """Where runners do not wait for the learner, what it has not managed must not pile up as a debt."""
+        """Cap the learner's credit. If runners do not wait for a slow learner, it would grow without bound."""
         self.forgiven += max(0, self.owed - (self.samples_per_insert or 0) * _MOST_STEPS_BEHIND)
 
     @property

@@ -1,6 +1,6 @@
-"""Compiled walks along the links that join the rows of one environment's stream.
+"""Compiled functions that follow the links between the rows of a stream.
 
-A row's key counts the rows stored before it, and its slot is its key modulo the capacity.
+A row's key is the number of rows that were added before it, and its slot is its key modulo the capacity.
 """
 
 import numpy as np
@@ -22,7 +22,10 @@ def keys_of(slots: np.ndarray, oldest: int, capacity: int) -> np.ndarray:  # [N]
 def item_starts(
     earlier: np.ndarray, flags: np.ndarray, oldest: int, ends: np.ndarray, before: int, after: int
 ) -> np.ndarray:  # [N] keys -> [N] keys
-    """The row `after` links back from each end, or NONE if any row of that item is not stored."""
+    """The key at which each item starts, which is `after` links back from its key in `ends`.
+
+    It is NONE if a row that the item needs is not stored. That includes up to `before` earlier rows of its episode.
+    """
     capacity = len(earlier)
     starts = np.full(len(ends), NONE, np.int64)
     for i in range(len(ends)):
@@ -41,13 +44,16 @@ def item_starts(
 
 @njit(cache=True, nogil=True)
 def dependents(later: np.ndarray, flags: np.ndarray, slots: np.ndarray, before: int) -> np.ndarray:
-    """`slots`, and the slots of the rows that look back at them from at most `before` rows on."""
+    """`slots`, and the slots of up to `before` rows that follow each of them in its episode.
+
+    Items that start at those rows read `slots`, so they become invalid when `slots` are overwritten.
+    """
     capacity = len(later)
     found = np.empty(len(slots) * (before + 1), np.int64)
     count = 0
     for i in range(len(slots)):
         slot = slots[i]
-        # Most rows are followed by the next one to go, whose own walk covers the rest.
+        # Usually a row's successor is the next entry of `slots`, whose own iteration finds the later rows.
         covered = i + 1 < len(slots) and later[slot] != NONE and later[slot] % capacity == slots[i + 1]
         for _ in range(before + 1):
             found[count] = slot
@@ -62,7 +68,7 @@ def dependents(later: np.ndarray, flags: np.ndarray, slots: np.ndarray, before: 
 def windows(
     earlier: np.ndarray, later: np.ndarray, flags: np.ndarray, slots: np.ndarray, before: int, after: int
 ) -> np.ndarray:  # [N] -> [before + 1 + after, N]
-    """The slots around each slot, with the blank slot (the capacity) wherever that leaves the episode."""
+    """The slots of the rows around each of `slots`. Rows outside the episode get the blank slot, `capacity`."""
     capacity = len(earlier)
     window = np.full((before + 1 + after, len(slots)), capacity, np.int64)
     for slot in slots:
@@ -87,16 +93,17 @@ def windows(
 def ahead(
     later: np.ndarray, flags: np.ndarray, oldest: int, slots: np.ndarray, steps: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:  # [N], [N] -> [N], [N]
-    """The slots so many steps on, or as far as their episodes are stored, and the steps that were taken.
+    """The slots that lie `steps` rows after `slots`, and the number of steps taken to reach each.
 
-    A later row is newer than an earlier one, so none of them has been overwritten.
+    It stops early at an episode's last stored row. It need not check for overwritten rows, because a row's successors
+    are newer than the row itself.
     """
     capacity, keys = len(later), keys_of(slots, oldest, len(later))
     reached, taken = np.empty(len(slots), np.int64), np.empty(len(slots), np.int64)
     for i in range(len(slots)):
         slot, key, count = slots[i], keys[i], 0
         while count < steps[i] and not flags[slot] & FINAL and later[slot] != NONE:
-            if later[slot] == key + 1 and slot + 1 < capacity:  # within a fragment, which needs no division
+            if later[slot] == key + 1 and slot + 1 < capacity:  # the next slot, so skip the slow modulo
                 slot, key = slot + 1, key + 1
             else:
                 slot, key = later[slot] % capacity, later[slot]
@@ -107,7 +114,7 @@ def ahead(
 
 @njit(cache=True, nogil=True)
 def stream_roots(gap: np.ndarray) -> np.ndarray:  # [N] -> [N]
-    """The first row of each row's stream, from how far back each row's predecessor lies (0 for none)."""
+    """The index of the first row of each row's stream. `gap` is the distance to a row's predecessor, or 0 if none."""
     roots = np.arange(len(gap))
     for row in range(len(gap)):
         roots[row] = roots[row - gap[row]]

@@ -1,4 +1,4 @@
-"""Logged episodes as the rows of a replay, and the feed of a run that has no others."""
+"""Turns logged episodes into the rows of a replay, and provides the feed of a run that learns from a dataset."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +23,7 @@ class LoggedShard(Shard):
         return True
 
     def load(self, parts: list[dict[str, Any]], store: Store | None) -> bool:
-        """The rows come from the dataset again, so only the generator is restored."""
+        """Restore only the state of the sampling, since the rows are read from the dataset again."""
         super().load(parts, None)
         return True
 
@@ -31,10 +31,11 @@ class LoggedShard(Shard):
 def as_fragment(
     episodes: Episodes, reward: np.ndarray, spec: EnvSpec, notes: Mapping[str, Column], after: int, state_size: int
 ) -> Fragment:
-    """One stream that plays all the episodes, in which an item starts at every step.
+    """A fragment with a single stream that holds all the episodes in turn. An item starts at every step.
 
-    `reward` [S] is the one to learn from. An item is complete `after` rows past its start, so further final rows follow
-    the last episode. No runner played these, so their notes and stored states are zeros.
+    `reward` [S] holds the rewards to learn from. An item is only complete `after` rows past its start, so the last
+    episode is padded with extra final rows. No runner played these episodes, so their notes and recurrent states are
+    zeros.
     """
     count, rows = len(reward) + len(episodes) + after - 1, episodes.rows
 

@@ -13,7 +13,7 @@ from rlpipe.store.buckets import Store
 
 
 class RolloutQueue:
-    """No fragment is trained on more than `max_lag` rounds after the weights that made it. None takes any."""
+    """A fragment is trained on only if its weights are then at most `max_lag` rounds old. None allows any lag."""
 
     runs_free = corrects_fully = False
     demonstrated_rewards, batches_at_once = (), 1
@@ -46,7 +46,7 @@ class RolloutQueue:
 
     @property
     def room(self) -> int | None:
-        if self._max_lag is None:  # only a learner that waits for the others fills up
+        if self._max_lag is None:  # the queue only fills up while this learner waits for other learners
             return 0 if len(self._waiting) >= 2 * self._round_size else None
         return (self._max_lag + 1) * self._round_size - len(self._waiting)
 
@@ -80,25 +80,28 @@ class RolloutQueue:
         return Sample(np.arange(size), np.ones(size, np.float32), batch, self._round if begins else None)
 
     def _shuffle(self) -> list[np.ndarray]:
-        """The epochs are cut from permutations laid end to end, so no row is used twice before all are used once."""
+        """The order of the rows in each epoch.
+
+        The epochs are cut from concatenated permutations, so no row is used twice before every row has been used once.
+        """
         count, length = self._round.size, self._round.epoch_length(self._minibatches)
         needed = self._epochs * length
         rows = np.concatenate([self._rng.permutation(count) for _ in range(math.ceil(needed / count))])
         return np.split(rows[:needed], self._epochs)
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        """Every step is trained on equally often."""
+        """Do nothing, since the queue has no priorities."""
 
     def scale_priorities(self, factor: float) -> None:
-        """It has none."""
+        """Do nothing, since the queue has no priorities."""
 
     def forget(self, newest: int, version: int) -> None:
-        """A fragment's returns and advantages rest on the values of the weights that made it."""
+        """Drop all fragments, since their returns and advantages were computed with the values of the old weights."""
         self._waiting, self._oldest_version, self._orders = [], version, []
         self._turns.clear()
 
     def save(self, store: Store | None) -> dict[str, Any]:
-        """The fragments would be too old after a restart."""
+        """Save only the random generator, since the fragments would be too old after a restart."""
         return {"rng": self._rng.bit_generator.state}
 
     def load(self, parts: list[dict[str, Any]], store: Store | None) -> bool:

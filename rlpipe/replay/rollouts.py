@@ -1,4 +1,4 @@
-"""The shapes in which an on-policy algorithm reads a round of fragments."""
+"""The two kinds of batch in which an on-policy algorithm reads a round of fragments."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -10,17 +10,17 @@ from torch import Tensor
 from rlpipe.spec.fragment import Fragment
 from rlpipe.spec.trees import map_tensors, node
 
-_SIZE_BITS = 5  # significant ones in a minibatch's size, which is then at most 3% from an even split
+_SIZE_BITS = 5  # a minibatch's size is rounded to this many significant bits, which changes it by at most 3%
 
 
 @node
 @dataclass(frozen=True)
 class Steps:
-    """An on-policy batch: B steps in no order.
+    """An on-policy batch of B steps, in no particular order.
 
     Attributes:
-        obs: By part, `[B, ...]`.
-        action: `[B]`, or `[B, D]` as drawn, before any clipping.
+        obs: `[B, ...]` for each part of the observation.
+        action: `[B]`, or `[B, D]` as sampled from the policy, before any clipping.
         notes: `[B, ...]` each, from the algorithm's `annotate` and `extra_columns`.
     """
 
@@ -48,16 +48,17 @@ class Steps:
         return len(self.action)
 
     def epoch_length(self, minibatches: int) -> int:
-        """The rows in an epoch of equal minibatches.
+        """The number of rows in an epoch that consists of equally large minibatches.
 
-        The number of steps differs from round to round, and an update is recorded for each size of minibatch, so the
-        size is rounded. It is at least 1, since all learners must make the same number of updates.
+        The number of steps differs from round to round, and each size of minibatch needs its own recording of the
+        update. So the size is rounded, to keep the recordings few. It is at least 1, since all learners must make the
+        same number of updates.
         """
         unit = 2 ** max(0, (self.size // minibatches).bit_length() - _SIZE_BITS)
         return minibatches * unit * max(1, round(self.size / minibatches / unit))
 
     def split(self, order: np.ndarray, count: int) -> list["Steps"]:
-        """The rows in `order`, as `count` batches that are views of one copy."""
+        """Copy the rows in `order` once, and return `count` batches that are views of that copy."""
         index = torch.from_numpy(order)
 
         def pieces(x: Tensor) -> tuple[Tensor, ...]:
@@ -73,23 +74,23 @@ class Steps:
 @node
 @dataclass(frozen=True)
 class Rollouts:
-    """An on-policy batch in time order, for an algorithm that says `time_major`: T rows of B environments.
+    """An on-policy batch of T consecutive rows from B environments, for an algorithm that sets `time_major`.
 
-    An episode's last observation has a `final` row of its own, which is no step: leave it out of the loss. The next
-    row is `first`, and its state is zeros.
+    An episode's last observation has its own row, marked `final`. That row is not a step, so leave it out of the loss.
+    The next row is marked `first`, and the recurrent state is reset to zeros there.
 
     Attributes:
-        obs: By part, `[T, B, ...]`.
+        obs: `[T, B, ...]` for each part of the observation.
         prev_action: `[T, B]` or `[T, B, D]`; -1 or zeros where `first`.
         prev_reward: `[T, B]`; 0 where `first`.
         state: `[B, S]`, the runner's recurrent state from before row 0.
         action: `[T, B]` or `[T, B, D]`.
         reward: `[T, B]`.
-        first: `[T, B]`, the row opens an episode.
-        terminated: `[T, B]`, the row's action ended the episode for good.
-        final: `[T, B]`, the row is an episode's last observation.
+        first: `[T, B]`, true if the row is the first of an episode.
+        terminated: `[T, B]`, true if the row's action terminated the episode. A time limit does not count.
+        final: `[T, B]`, true if the row is an episode's last observation.
         notes: `[T, B, ...]` each, from the algorithm's `annotate` and `extra_columns`.
-        env_steps: The rows that are not final.
+        env_steps: The number of rows that are not final.
     """
 
     obs: dict[str, Tensor]
@@ -131,11 +132,11 @@ class Rollouts:
         return map_tensors(lambda x: x[~self.final], Steps(self.obs, self.action, self.notes))
 
     def epoch_length(self, minibatches: int) -> int:
-        """The environments in an epoch. Every round has as many, so its minibatches have at most two sizes."""
+        """The number of environments in an epoch. It is the same in every round, so it needs no rounding."""
         return max(self.size, minibatches)
 
     def split(self, order: np.ndarray, count: int) -> list["Rollouts"]:
-        """The environments in `order`, as `count` batches."""
+        """Split the environments in `order` into `count` batches."""
         batches = []
         for index in torch.from_numpy(order).tensor_split(count):
             rows = map_tensors(lambda x: x[:, index], vars(self) | {"state": None})  # noqa: B023

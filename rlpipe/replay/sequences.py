@@ -1,4 +1,4 @@
-"""The replay read as sequences. They overlap as views only: no step is stored twice."""
+"""The view that reads the replay as sequences. Overlapping sequences share their rows, so no step is stored twice."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -13,28 +13,29 @@ from rlpipe.spec.fragment import Window
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.trees import join_tensors, node
 
-if TYPE_CHECKING:  # it loads numba, which only a learner needs
+if TYPE_CHECKING:  # importing it loads numba, which only a learner needs
     from rlpipe.replay.storage import Storage
 
 
 @node
 @dataclass(frozen=True)
 class Sequences:
-    """R2D2's batch: B sequences of T rows, each of one episode and blank where that has no row.
+    """R2D2's batch: B sequences of T rows. Each lies within one episode, and is padded with blank rows outside it.
 
-    T is `burn_in` rows, then L = `sequence_length` trained ones, then n = `n_step` to bootstrap from.
+    The T rows are `burn_in` rows, then L = `sequence_length` rows to train on, then n = `n_step` rows to bootstrap
+    from.
 
     Attributes:
-        obs: By part, `[T, B, ...]`.
+        obs: `[T, B, ...]` for each part of the observation.
         prev_action: `[T, B]` or `[T, B, D]`; -1 or zeros at an episode's start.
         prev_reward: `[T, B]`.
-        state: `[B, S]`, from before the first row that is not blank. None unless states are stored.
+        state: `[B, S]`, the recurrent state from before the first row that is not blank. None unless states are stored.
         blank_rows: `[B]`, how many burn-in rows lie before the episode's start.
         action: `[L + n, B]` or `[L + n, B, D]`. This and the fields below begin at the first trained row.
         reward: `[L + n, B]`.
-        terminated: `[L + n, B]`, the row's action ended the episode for good.
-        final: `[L + n, B]`, the episode's last observation, or past it. Leave these rows out of a loss.
-        env_steps: The trained rows that are not final.
+        terminated: `[L + n, B]`, true if the row's action terminated the episode. A time limit does not count.
+        final: `[L + n, B]`, true at the episode's last observation and after it. Leave these rows out of a loss.
+        env_steps: The number of trained rows that are not final.
         notes: `[L + n, B, ...]` for each of the algorithm's `extra_columns`.
     """
 

@@ -1,4 +1,4 @@
-"""One learner's part of the replay, under the rate limiter that all share."""
+"""One learner's part of the replay. Its rate limiter counts the steps of all learners together."""
 
 import math
 from collections.abc import Sequence
@@ -15,10 +15,12 @@ from rlpipe.spec.fragment import Fragment
 from rlpipe.spec.group import Group
 from rlpipe.store.buckets import Store
 
-if TYPE_CHECKING:  # it loads numba, which only a learner needs
+if TYPE_CHECKING:  # importing it loads numba, which only a learner needs
     from rlpipe.replay.buffer import ReplayBuffer
 
-_MOST_AT_ONCE, _BYTES_AT_ONCE = 8, 1 << 19  # batches, and their size; more would leave the cache before they are used
+# The most batches, and the most bytes, that are drawn at once. More would drop out of the CPU's cache before they are
+# used.
+_MOST_AT_ONCE, _BYTES_AT_ONCE = 8, 1 << 19
 
 
 class Shard:
@@ -28,10 +30,10 @@ class Shard:
     def __init__(
         self, buffer: "ReplayBuffer", config: ReplayConfig, batch_size: int, group: Group, layout: str
     ) -> None:
-        """`layout` names the shape of the items. A replay that was saved with another cannot be read."""
+        """`layout` describes the shape of the items. A replay that was saved with another layout is not loaded."""
         self.buffer = buffer
-        self.limiter = RateLimiter(config.samples_per_insert, config.learning_starts)  # with every shard's counts
-        self.inserted = self.sampled = 0  # this shard's share of them
+        self.limiter = RateLimiter(config.samples_per_insert, config.learning_starts)  # counts for all shards
+        self.inserted = self.sampled = 0  # the counts of this shard alone
         self.runs_free = config.samples_per_insert is None
         self.demonstration_share = config.demonstration_share
         self._batch_size = len(range(group.rank, batch_size, group.size))
@@ -53,9 +55,10 @@ class Shard:
 
     @property
     def batches_at_once(self) -> int:
-        """Drawing a small batch of transitions is mostly the cost of calls, so several share one draw.
+        """Several small batches of transitions are drawn at once, since call overhead dominates the cost of one.
 
-        These are only batches that the limiter already owes and the runners wait for, so none misses a fragment.
+        We draw only batches for which the limiter already has credit. No fragment would be inserted before those are
+        trained on, so drawing them early does not make them miss any data.
         """
         return max(1, min(self._most_at_once, math.ceil(self.limiter.owed / self._whole_batch_size)))
 
@@ -106,9 +109,10 @@ class Shard:
             self.buffer.rng.bit_generator.state = parts[rank]["rng"]
             self.buffer.largest_priority = parts[rank]["largest_priority"]
         if store is None or not all("files" in part and part["layout"] == self._layout for part in parts):
-            return False  # the limiter starts afresh too, so the warm-up comes again
+            return False  # the limiter also starts from zero, so the warm-up is repeated
         self._archive_in(store).load(parts, rank, self._group.size)
-        if rank == 0:  # from the debt, so that another ratio counts from now on and not from the start
+        # `sampled` is derived from the saved credit, so that a changed replay ratio applies only to future steps.
+        if rank == 0:
             self.inserted = self.limiter.inserted = parts[0]["inserted"]
             self.sampled = round(self.limiter.earned - parts[0]["owed"])
         return True
@@ -117,7 +121,7 @@ class Shard:
         return self.buffer.sample(size, self._group, self.corrects_fully, batches)
 
     def _archive_in(self, store: Store) -> Any:
-        from rlpipe.replay.archive import Archive  # late, so that learning needs only torch, NumPy and numba
+        from rlpipe.replay.archive import Archive  # imported late, so that learning needs only torch, NumPy and numba
 
         self._archive = self._archive or Archive(self.buffer, store)
         return self._archive

@@ -1,4 +1,4 @@
-"""What a replay's row holds, and the memory that it takes."""
+"""The columns of a replay's row, and the memory that a row takes."""
 
 import math
 from collections.abc import Mapping
@@ -11,10 +11,10 @@ from rlpipe.spec.fragment import Column
 from rlpipe.spec.spaces import EnvSpec, ObsPart
 
 _LINK_BYTES = 8 + 8
-_SMALLEST_COMPRESSED = 1024  # bytes of a frame
+_SMALLEST_COMPRESSED = 1024  # bytes; smaller frames are stored uncompressed
 _STATE_OVERHEAD_BYTES = 200  # of the array and the dict entry around a stored state
 TREE_BYTES_PER_ROW = 10
-_EXPECTED_FRAME_SHARE = 0.4  # that compression leaves, on the safe side for most Atari games
+_EXPECTED_FRAME_SHARE = 0.4  # of a frame's size that remains after compression; most Atari games need less
 
 
 def observation_bytes(part: ObsPart) -> int:
@@ -27,21 +27,21 @@ def is_compressed(part: ObsPart, compress: bool) -> bool:
 
 
 def plain_columns(spec: EnvSpec, notes: Mapping[str, Column]) -> dict[str, Column]:
-    """All but the observations."""
+    """All of a row's columns except the observations."""
     action = spec.actions.blank(1)
     own = {"action": Column(action.shape[1:], action.dtype.name), "reward": Column(), "flags": Column(dtype="uint8")}
     return own | {f"notes:{name}": column for name, column in notes.items()}
 
 
 def bytes_per_row(spec: EnvSpec, notes: Mapping[str, Column], compress: bool = False, frame_share: float = 0.0) -> int:
-    """Compressed frames count with `frame_share` of their size."""
+    """A compressed frame is counted as `frame_share` of its uncompressed size."""
     sizes = [(observation_bytes(p), is_compressed(p, compress)) for p in spec.parts]
     obs = sum(int(size * frame_share) if compressed else size for size, compressed in sizes)
     return _LINK_BYTES + obs + sum(column.zeros(1).nbytes for column in plain_columns(spec, notes).values())
 
 
 def expected_row_bytes(spec: EnvSpec, config: ReplayConfig, notes: Mapping[str, Column] | None = None) -> int:
-    """Of the host's memory."""
+    """An estimate of the host memory that one row takes. Observations that are stored on a GPU do not count."""
     if config.device == "cuda":
         return bytes_per_row(spec, notes or {}) - sum(map(observation_bytes, spec.parts)) + TREE_BYTES_PER_ROW
     return bytes_per_row(spec, notes or {}, config.compress_frames, _EXPECTED_FRAME_SHARE) + TREE_BYTES_PER_ROW

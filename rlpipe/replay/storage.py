@@ -1,4 +1,4 @@
-"""A ring of rows from many streams, each row stored once."""
+"""A ring buffer of rows from many streams, in which each row is stored once."""
 
 from collections.abc import Mapping
 
@@ -15,21 +15,21 @@ from rlpipe.spec.spaces import EnvSpec
 
 
 class Storage:
-    """Rows leave in the order they came, whatever their stream, so a slow or dead runner holds no space.
+    """Rows are overwritten in the order of their arrival, so a slow or dead runner reserves no space.
 
-    Each row links to its neighbours in its environment's stream. One slot past the ring stays blank, and
-    stands for every row outside an episode: zero frames, zero reward, and final.
+    Each row is linked to the previous and the next row of its stream. One extra slot after the ring always stays blank.
+    It stands in for every row outside an episode: it has zero frames and zero reward, and is marked as final.
     """
 
     def __init__(
         self, spec: EnvSpec, capacity: int, compress: bool, notes: Mapping[str, Column], device: str | None = None
     ) -> None:
-        """With a `device`, observations are kept there as they are."""
+        """With a `device`, observations are stored uncompressed in that device's memory."""
         compress = compress and device is None
         self.spec, self.notes = spec, notes
         self.capacity = self.blank = capacity
         self.num_added = 0
-        self.env_steps = 0  # stored rows that are not final
+        self.env_steps = 0  # the number of stored rows that are not final
         self.obs: dict[str, np.ndarray | Frames | OnDevice] = {}
         for part in spec.parts:
             if is_compressed(part, compress):
@@ -40,12 +40,13 @@ class Storage:
                 self.obs[part.name][np.array([self.blank])] = part.newest(part.blank(1))
         self._row_bytes = bytes_per_row(spec, notes, compress)
         plain = {name: column.zeros(capacity + 1) for name, column in plain_columns(spec, notes).items()}
-        self.columns = self.obs | plain  # by their names in a saved replay
+        self.columns = self.obs | plain  # keyed by the names that they have in a saved replay
         self.action, self.reward, self.flags = plain["action"], plain["reward"], plain["flags"]
         self.flags[self.blank] = links.FINAL
         self.earlier = np.zeros(capacity, np.int64)
         self.later = np.zeros(capacity, np.int64)
-        self._tails: dict[int, tuple[int, np.ndarray]] = {}  # runner -> its next offset, its last keys [B]
+        # For each runner, the offset that its next fragment should have, and the keys [B] of its last rows.
+        self._tails: dict[int, tuple[int, np.ndarray]] = {}
 
     @property
     def oldest(self) -> int:
@@ -57,7 +58,7 @@ class Storage:
 
     @property
     def nbytes(self) -> int:
-        """Rows that were never written take no memory."""
+        """The memory in use. Slots that were never written do not count, since no memory is committed for them yet."""
         frames = sum(column.nbytes for column in self.obs.values() if isinstance(column, Frames))
         return self.num_rows * self._row_bytes + frames
 
@@ -65,7 +66,7 @@ class Storage:
         return links.keys_of(slots, self.oldest, self.capacity)
 
     def slots_to_lose(self, rows: int) -> np.ndarray:
-        """The occupied slots that so many more rows will overwrite."""
+        """The occupied slots that will be overwritten if this many more rows are added."""
         return np.arange(self.oldest, max(0, self.num_added + rows - self.capacity)) % self.capacity
 
     def add(self, fragment: Fragment) -> np.ndarray:
@@ -75,7 +76,7 @@ class Storage:
             raise ValueError(f"a fragment of {length * width} rows does not fit a replay of {self.capacity}")
         lost = self.slots_to_lose(length * width)
         self.env_steps += fragment.env_steps - int(np.count_nonzero(self.flags[lost] & links.FINAL == 0))
-        # Each environment's rows lie side by side, so that most walks stay within a few cache lines.
+        # Each stream's rows get consecutive slots, so that following the links mostly stays within a few cache lines.
         keys = self.num_added + np.arange(length * width).reshape(width, length).T
         slots = keys % self.capacity
         self.num_added += length * width
@@ -88,7 +89,8 @@ class Storage:
         self.later[slots] = keys + 1
         self.earlier[slots[0]] = self.later[slots[-1]] = links.NONE
 
-        # After a restart or a lost fragment the offsets disagree, and the stream starts anew.
+        # Link the fragment to its runner's previous one. After a restart or a lost fragment the offsets disagree, so
+        # the two are left unlinked.
         offset, tail = self._tails.get(fragment.runner, (None, keys[0]))
         if offset == fragment.offset:
             stored = tail >= self.oldest
@@ -101,11 +103,14 @@ class Storage:
         return links.windows(self.earlier, self.later, self.flags, slots, before, after)
 
     def ahead(self, slots: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [N] each
-        """The slots so many steps on, or as far as their episodes are stored, and the steps that were taken."""
+        """The slots that lie `steps` rows later, and the steps taken to reach them. See `links.ahead`."""
         return links.ahead(self.later, self.flags, self.oldest, slots, steps.astype(np.int64, copy=False))
 
     def n_steps(self, window: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For `windows` [stack + n, B]: the return [B], its discount [B], and the last frames' slots [stack, B]."""
+        """The n-step returns [B], their discounts [B], and the slots [stack, B] of the frames to bootstrap from.
+
+        `window` [stack + n, B] is a result of `windows`.
+        """
         return links.n_steps(self.reward, self.flags, window, self.spec.frame_stack, gamma)
 
     def ends_at(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [...] each
@@ -128,7 +133,7 @@ class Storage:
             if isinstance(stored, OnDevice):
                 obs[part.name] = stored.stacks(slots)
                 continue
-            if isinstance(stored, Frames):  # each frame is unpacked once, however many stacks hold it
+            if isinstance(stored, Frames):  # decompress each frame once, however many stacks contain it
                 needed, places = np.unique(slots, return_inverse=True)
                 stored, slots = stored[needed], places.reshape(slots.shape)
             if part.stack == 1:
@@ -146,7 +151,10 @@ def _stack(frames: np.ndarray, history: np.ndarray) -> np.ndarray:  # [slots, P]
 
 @njit(cache=True, nogil=True)
 def _stack_four(frames: np.ndarray, history: np.ndarray) -> np.ndarray:
-    """`_stack` for Atari's four byte frames, as one little-endian word a pixel, which vectorises."""
+    """A faster `_stack` for four uint8 frames, as on Atari.
+
+    It writes the four bytes of each pixel as one little-endian word, which lets the compiler vectorise the loop.
+    """
     words = np.empty((history.shape[1], frames.shape[1]), np.uint32)
     for i in range(history.shape[1]):
         a, b, c, d = frames[history[0, i]], frames[history[1, i]], frames[history[2, i]], frames[history[3, i]]

@@ -1,4 +1,4 @@
-"""A tree of sums, for drawing slots in proportion to their mass."""
+"""A sum tree, for drawing slots in proportion to their mass. A slot's mass is its priority to the power alpha."""
 
 import numpy as np
 from numba import njit
@@ -9,10 +9,11 @@ _FAN = 8  # a node's children fill one cache line
 
 
 class SumTree:
-    """Sums are float64, and a parent is recomputed from its children, so no error builds up."""
+    """Sums are float64, and each parent is recomputed from its children, so rounding errors do not accumulate."""
 
     def __init__(self, size: int) -> None:
-        # Levels lie end to end, leaves first. Each is padded to whole families, and the last is the root.
+        # One array holds all levels, from the leaves to the root. Each level below the root is padded to a multiple of
+        # `_FAN` nodes.
         starts, width = [0], size
         while True:
             width = -(-width // _FAN)
@@ -21,7 +22,7 @@ class SumTree:
                 break
         self._starts = np.array(starts)
         memory = np.zeros(starts[-1] + _FAN)
-        self._nodes = memory[-memory.ctypes.data // 8 % _FAN :][: starts[-1] + 1]  # from the start of a cache line
+        self._nodes = memory[-memory.ctypes.data // 8 % _FAN :][: starts[-1] + 1]  # aligned to a cache line
         self.leaves = self._nodes[:size]
 
     @property
@@ -32,11 +33,14 @@ class SumTree:
         _set(self._nodes, self._starts, slots, masses)
 
     def find(self, targets: np.ndarray) -> np.ndarray:  # [N] in [0, total] -> [N]
-        """The slot whose stretch of the running sum holds each target. Never one without mass."""
+        """For each target, the slot whose interval of the cumulative mass contains it. No slot of mass 0 is chosen."""
         return _find(self._nodes, self._starts, targets)
 
     def draw(self, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [K, N] in [0, 1) -> [K, N], [K, N]
-        """For each of K batches, a slot from each of N equal stretches of the mass, and its expected draws."""
+        """Stratified sampling: each of K batches gets one slot from each of N equal intervals of the total mass.
+
+        Returns the slots, and the number of times that each is expected to be drawn in one batch.
+        """
         return _draw(self._nodes, self._starts, uniform)
 
 
@@ -47,7 +51,7 @@ def _set(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray, masses: np.nd
     index = slots.copy()
     for level in range(len(starts) - 1):
         below, above, count, previous = nodes[starts[level] :], nodes[starts[level + 1] :], 0, -1
-        for slot in index:  # sorted slots soon share their parents
+        for slot in index:  # neighbouring slots often share a parent, which is then recomputed only once
             index[count] = parent = slot // _FAN
             count += parent != previous
             previous = parent
@@ -66,12 +70,13 @@ def _find(nodes: np.ndarray, starts: np.ndarray, targets: np.ndarray) -> np.ndar
     for level in range(len(starts) - 2, -1, -1):
         family = nodes[starts[level] :]
         for i in range(len(targets)):
-            # The last child with mass that begins at or before the target, even if rounding ran past the end.
+            # Choose the last child with mass that begins at or before the target. That is a valid choice even if
+            # rounding has pushed the target past the last child's end.
             eldest = index[i] * _FAN
             chosen, skipped, begins, target = eldest, 0.0, 0.0, rest[i]
             for child in range(_FAN):
                 mass = family[np.uint64(eldest + child)]
-                fits = (mass > 0) & (begins <= target)  # no branch, since none could be predicted
+                fits = (mass > 0) & (begins <= target)  # branchless, since the CPU could not predict the branch
                 chosen, skipped = eldest + child if fits else chosen, begins if fits else skipped
                 begins += mass
             index[i], rest[i] = chosen, target - skipped

@@ -1,4 +1,4 @@
-"""The shapes in which an algorithm reads the replay. Each is built from rows when it is sampled."""
+"""Views, which define the batches that an algorithm reads from the replay, and build them from the stored rows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from rlpipe.spec.fragment import Window
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.trees import join_tensors, node
 
-if TYPE_CHECKING:  # it loads numba, which only a learner needs
+if TYPE_CHECKING:  # importing it loads numba, which only a learner needs
     from rlpipe.replay.storage import Storage
 
 
@@ -22,7 +22,7 @@ class Batch(Protocol):
 
     @property
     def env_steps(self) -> int:
-        """The steps that the loss trains on."""
+        """The number of steps that the loss trains on."""
 
 
 class View(Protocol):
@@ -32,22 +32,22 @@ class View(Protocol):
         """The items that start at `slots` [B], given their stored recurrent states [B, S] if they have any."""
 
     def join(self, *batches: Any) -> Batch:
-        """One batch with the items of all."""
+        """Concatenate the batches' items into one batch."""
 
 
 @node
 @dataclass(frozen=True)
 class Transitions:
-    """An off-policy batch: B steps, each with the k steps that follow. k is `n_step`, or less at an episode's end.
+    """An off-policy batch of B transitions, each spanning k steps. k is `n_step`, or less at an episode's end.
 
     Attributes:
-        obs: By part, `[B, ...]`.
+        obs: `[B, ...]` for each part of the observation.
         action: `[B]` or `[B, D]`.
         reward: `[B]`, discounted and summed over the k steps.
         discount: `[B]`, gamma to the power k, or 0 after termination.
-        next_obs: By part, `[B, ...]`, k steps on.
-        notes: `[B, ...]` for each of the algorithm's `extra_columns`, as `explore` noted them at `obs`.
-        next_notes: The same at `next_obs`.
+        next_obs: `[B, ...]` for each part of the observation k steps later.
+        notes: `[B, ...]` for each of the algorithm's `extra_columns`, as `explore` returned them for `obs`.
+        next_notes: The same columns for `next_obs`.
     """
 
     obs: dict[str, Tensor]
