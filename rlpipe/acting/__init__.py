@@ -1,1 +1,1 @@
-"""The driver that steps a source, with its players and observers. They know nothing of Ray."""
+"""The driver that steps a source, with its players and observers. None of them depends on Ray."""

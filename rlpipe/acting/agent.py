@@ -1,4 +1,4 @@
-"""A module acting in B streams. Runners, the evaluator and loaded policies all act through it."""
+"""The agent, which runs a module for B streams. Runners, the evaluator and loaded policies all act through it."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -16,13 +16,14 @@ from rlpipe.spec.fragment import under
 from rlpipe.spec.spaces import Observation
 from rlpipe.spec.turns import EVERY_ROW, Cue, Rows
 
-_OBS, _EXTRA = "obs ", "extra "  # what the names of these start with, among a decision's inputs and outputs
+_OBS, _EXTRA = "obs ", "extra "  # name prefixes in the flat dicts of a decision's inputs and outputs
 
 
 class Agent:
-    """Carries the recurrent state and the previous action and reward from step to step.
+    """Keeps each stream's recurrent state, previous action and previous reward from one step to the next.
 
-    All three stay on the host. So with a module on a GPU, a decision waits for the device once, for all its outputs.
+    All three stay in host memory. So if the module is on a GPU, a decision synchronises with the device only once, to
+    download all its outputs together.
     """
 
     def __init__(
@@ -40,19 +41,20 @@ class Agent:
     def decide(
         self, obs: Observation, mask: np.ndarray | None = None, streams: Rows = EVERY_ROW
     ) -> Decision[np.ndarray]:
-        """Call it at every step, random ones too, or the state misses an observation.
+        """Run the module on `obs`, and advance the recurrent state.
 
-        `mask` [N, options] stands in the place of the observation's. `streams` [N] are those whose turn it is.
+        Call it at every step, even if a random action will be taken, or the state misses an observation. `mask`
+        [N, options] replaces the observation's own action mask. `streams` [N] are the streams whose turn it is.
         """
         decision = self.peek(obs, streams, mask)
         self._remember(streams, decision.state)
         return decision
 
     def peek(self, obs: Observation, streams: Rows = EVERY_ROW, mask: np.ndarray | None = None) -> Decision[np.ndarray]:
-        """`decide`, with no trace in the state."""
+        """Like `decide`, but it leaves the recurrent state unchanged."""
         if isinstance(streams, slice) or not (self.recorded and self.recorded.tracer.is_trusted):
             return self._decide(obs, *self._memory(streams), mask)
-        # A recording is for one size of batch, so the last row is repeated up to one of a few sizes.
+        # A recording has a fixed batch size, so we pad the batch to one of a few sizes by repeating its last row.
         count, step = len(streams), -(-len(self._prev_reward) // MOST_SIZES)
         rows = np.minimum(np.arange(-(-count // step) * step), count - 1)
         padded = {name: part[rows] for name, part in obs.items()}
@@ -61,7 +63,7 @@ class Agent:
         )
 
     def arrive(self, streams: Rows, reward: np.ndarray, first: np.ndarray) -> None:  # [N] each
-        """These streams have a turn. They have earned `reward` since their last one, unless it is their `first`."""
+        """Note the reward that these streams have earned since their last turn, and reset those at a `first` turn."""
         self._prev_reward[streams] = self.algorithm.learning_reward(reward)
         if np.count_nonzero(first):
             starting = np.zeros(len(self._prev_reward), bool)
@@ -77,7 +79,7 @@ class Agent:
         self._prev_reward[:] = self.algorithm.learning_reward(reward)
 
     def forget(self, starting: np.ndarray) -> None:  # [B] bool
-        """Blank the memory of the streams whose next observation opens an episode."""
+        """Reset the state, previous action and previous reward of the streams that are about to begin an episode."""
         self._prev_action[starting] = self._no_action
         self._prev_reward[starting] = 0
         if self.algorithm.state_size:
@@ -133,7 +135,7 @@ def _part_of(whole: Decision[np.ndarray], start: int, end: int) -> Decision[np.n
 
 
 def decide_together(agents: Sequence[Agent], cues: Sequence[Cue]) -> list[Decision[np.ndarray]]:
-    """`decide` for agents that share a module, in one pass through it."""
+    """Like `decide`, for several agents that share a module, in a single forward pass."""
     actions, rewards, states = zip(*(a._memory(cue.streams) for a, cue in zip(agents, cues, strict=True)), strict=True)
     obs = {name: np.concatenate([cue.obs[name] for cue in cues]) for name in cues[0].obs}
     whole = agents[0]._decide(obs, np.concatenate(actions), np.concatenate(rewards), torch.cat(states))

@@ -1,4 +1,4 @@
-"""The check before a run. It plays any source at random, to find its faults and what a run must be fitted to."""
+"""The start-up check. It plays a source at random, to find its faults and the facts that a run's config needs."""
 
 import contextlib
 import dataclasses
@@ -32,15 +32,15 @@ from rlpipe.spec.lineup import SOLE, Lineup
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.turns import Step
 
-_FEWEST_STEPS = 3  # several, since the first may connect or compile
+_FEWEST_STEPS = 3  # more than one, since the first step may be slowed by connecting or compiling
 _BATCH_STEPS, _BATCH_S = 2200, 2.0  # enough to reach the usual time limit of 1,000 steps
 _GAME_STEPS, _GAME_S = 5000, 10.0
 _EPISODES_OF_TWO, _EPISODES_OF_MORE, _EPISODES_OF_A_TEAM = 40, 200, 20
-_COMPARED_STEPS, _COMPARING_S = 16, 0.5  # for each of the traces that show whether copies share state
+_COMPARED_STEPS, _COMPARING_S = 16, 0.5  # limits on each trace in the test for copies that share state
 _NOTABLY_WIDER = 1.05
 _HEAVY_BYTES = 50e6
-_MOST_AGENTS = 10_000  # at once, in a game that does not list them
-_WRONG_METHODS = (  # what an exception says if the environment lacks a method or takes other arguments, and the cure
+_MOST_AGENTS = 10_000  # the most agents at once, in a game that does not list its agents
+_WRONG_METHODS = (  # patterns of the errors from a missing method or a wrong signature, each with its remedy
     (
         r"reset\(\) (got an unexpected|missing)",
         "Expected `reset(seed=None, options=None)`. Gym's old interface had neither.",
@@ -59,33 +59,41 @@ class Findings:
     lineup: Lineup
     is_dense: bool
     is_batched: bool
-    own_count: int | None  # the copies of a batched simulator that cannot be told how many to make
+    own_count: int | None  # the number of copies in a batched simulator, if rlpipe cannot choose it
     unusable: dict[str, str]  # the type of each leaf of the observations that no network reads
-    running_statistics: str | None  # the refusal of a wrapper that keeps some
-    patterns: dict[str, list[str]] = field(default_factory=dict)  # of the agents of each policy, if there are several
-    assumes_next_step: bool = False  # a batched simulator has declared no way of resetting
-    wider_bounds: str | None = None  # the actions' own, where `env.action_bounds` leaves out a good part of them
-    # The rest comes from play.
-    fault: str | None = None  # of its interface
-    unused_mask: str | None = None  # the `env.action_mask` that would take it up
-    mask_beside: str | None = None  # the setting for a mask that the space leaves out; play stops where it finds one
+    running_statistics: str | None  # the error message, if a wrapper keeps running statistics
+    # The name patterns of each policy's agents, if there are several policies.
+    patterns: dict[str, list[str]] = field(default_factory=dict)
+    assumes_next_step: bool = False  # true for a batched simulator that has not declared how it resets
+    wider_bounds: str | None = None  # the action space's own bounds, if `env.action_bounds` is notably narrower
+    # The remaining fields are found by playing.
+    fault: str | None = None  # the error message, if the environment's interface is wrong
+    unused_mask: str | None = None  # the value of `env.action_mask` that would use a mask which is on offer
+    # The value of `env.mask_beside`, if the observations hold a mask that their space leaves out. The check stops
+    # playing when it finds one.
+    mask_beside: str | None = None
     needs_float64: bool = False
-    step_s: float = 0.0  # the quickest, which other programs have disturbed least
+    step_s: float = 0.0  # the time of the quickest step, since other programs have disturbed that one least
     step_cpu_s: float = 0.0
     returns: list[list[float]] = field(default_factory=list)  # [episodes, seats]
-    fixed_length: int | None = None  # of the episodes, if all copies of a batched simulator end theirs together
-    turns_to_reward: float = 0.0  # an agent's turns in an episode, where only its last one pays
-    most_agents: int = 0  # of one policy at once, in a game that does not list its agents
-    state_size: int = 0  # the numbers in a game's `state()`
-    bytes_per_copy: int = 0  # 0 for a light one
-    only_one: str | None = None  # why two copies cannot be open together
+    fixed_length: int | None = None  # the episodes' length, if all copies of a batched simulator end together
+    turns_to_reward: float = 0.0  # mean actions in an agent's episode, if only its last one is rewarded; else 0
+    most_agents: int = 0  # the most agents of one policy at once, in a game that does not list its agents
+    state_size: int = 0  # the size of a game's `state()`
+    bytes_per_copy: int = 0  # the memory of one copy, or 0 if it is below `_HEAVY_BYTES` or was not measured
+    only_one: str | None = None  # the reason, if two copies cannot be open at once
 
 
 def check(config: EnvConfig, patience_s: float, tries_two: bool) -> Findings:
-    """Raises ConfigError for a wrong interface, and RunError for a hang. A crash is left to the run's remedies."""
+    """Examine the environment in a child process.
+
+    Raises ConfigError if its interface is wrong, and RunError if it hangs. A crash is not reported here, since the run
+    has its own ways to recover from one.
+    """
     config = config.model_copy(update={"max_restarts": 0, "threaded": False})
-    with contextlib.suppress(Exception):  # making it reports that
-        import_code(config)  # once for both processes, which also keeps its libraries out of a copy's size
+    with contextlib.suppress(Exception):  # a failed import is reported when the environment is made
+        # Importing before the fork serves both processes, and keeps the libraries out of a copy's measured memory.
+        import_code(config)
     found = in_a_child(lambda: _examine(config, tries_two), patience_s) or describe(config)
     if found.fault:
         raise ConfigError(found.fault)
@@ -93,13 +101,13 @@ def check(config: EnvConfig, patience_s: float, tries_two: bool) -> Findings:
 
 
 def describe(config: EnvConfig) -> Findings:
-    """What the environment shows without being played."""
+    """The findings that are available without playing the environment."""
     with contextlib.closing(_open(config)) as source:
         return _described(source, config)
 
 
 def _open(config: EnvConfig, worker_index: int = 0) -> Source:
-    """A batched simulator gets two copies, since code for batches often fails on one."""
+    """Open one copy, or two of a batched simulator, since batched code often fails on a batch of one."""
     return open_source(config, 2 if is_told_count(config) else 1, worker_index)
 
 
@@ -121,7 +129,10 @@ def _described(source: Source, config: EnvConfig) -> Findings:
 
 
 def _examine(config: EnvConfig, tries_two: bool) -> Iterator[Findings | None]:
-    """Yields after each call into the environment: the findings to use if the next hangs, or None to fail then."""
+    """Run the check, and yield after each call into the environment.
+
+    It yields the findings to use if the next call hangs, or None if such a hang should fail the check.
+    """
     with contextlib.closing(
         _open(config.model_copy(update={"max_agents": config.max_agents or _MOST_AGENTS}))
     ) as source:
@@ -171,14 +182,15 @@ class _Notes(Observer):
 
 def _play(source: Source, found: Findings, is_brief: bool) -> Iterator[None]:
     notes, is_game = _Notes(found, source), isinstance(source, Games)
-    rng = np.random.default_rng(derive_seed(0, Stream.EXPLORATION))  # the environment's seed would repeat its draws
+    # The player needs a different seed from the environment, or both would draw the same random numbers.
+    rng = np.random.default_rng(derive_seed(0, Stream.EXPLORATION))
     driver = Driver(source, RandomPlayer(source, rng), [notes])
     driver.reset(0)
     yield None
     if isinstance(source, Games):
-        with contextlib.suppress(Exception):  # most games have none
+        with contextlib.suppress(Exception):  # most games have no `state()`
             found.state_size = source.state_size()
-        if found.unused_mask:  # random moves would be illegal ones
+        if found.unused_mask:  # without the mask, random moves would be illegal
             return
     most_steps, most_s = (_GAME_STEPS, _GAME_S) if is_game else (_BATCH_STEPS, _BATCH_S)
     times, deadline, had_ended = [(math.inf, 0.0)], time.monotonic() + most_s, False
@@ -189,7 +201,9 @@ def _play(source: Source, found: Findings, is_brief: bool) -> Iterator[None]:
         yield None
         if is_game:
             is_enough = _shows_teams(np.array(found.returns), len(source.lineup.agents))
-        else:  # a batched simulator is followed through its reset, and one that resets at once through a time limit
+        else:
+            # A batched simulator is played until it has reset a copy. If it resets within the step that ends an
+            # episode, it is played until a time limit is reached.
             is_enough = is_brief or not source.is_batched or (had_ended if source.is_dense else notes.has_seen_cut)
         if steps >= _FEWEST_STEPS and (is_enough or time.monotonic() > deadline):
             break
@@ -207,7 +221,7 @@ def _shows_teams(returns: np.ndarray, seats: int) -> bool:  # [episodes, seats]
 
 
 def _try_second_copy(first: Source, config: EnvConfig, found: Findings, compares: bool) -> Iterator[Findings | None]:
-    """Weigh a second copy, and see whether the first one plays the same episodes while the second is stepped too."""
+    """Measure a second copy's memory, and test whether stepping it changes the first copy's episodes."""
     steps = int(np.clip(_COMPARING_S / max(found.step_s, 1e-9), _FEWEST_STEPS, _COMPARED_STEPS)) * compares
     alone = yield from trace_of(first, None, steps)
     repeats = compares and alone is not None and are_equal(alone, (yield from trace_of(first, None, steps)))
@@ -235,5 +249,5 @@ def _innermost(source: Source) -> Any:
 
 
 def _memory() -> int:
-    """What this process does not share with its parent."""
+    """The bytes of memory that this process does not share with its parent."""
     return psutil.Process().memory_full_info().uss

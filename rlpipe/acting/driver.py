@@ -1,4 +1,4 @@
-"""The one loop that steps an environment. Training, evaluation, videos, exports and checks differ in who watches."""
+"""The loop that steps a source for training, evaluation, videos, exports and checks, each with its own observers."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,12 +13,12 @@ ACT, ENVIRONMENT, RECORD = (f"env_runners/{part}" for part in ("act", "environme
 
 class Player(Protocol):
     def act(self, turns: Turns) -> Any:  # [N] or [N, D]
-        """An action for each turn. It is shown its agents' last turns too, whose actions are ignored."""
+        """Return an action for each turn. The turns include agents' last ones, whose actions are ignored."""
 
 
 class Observer:
     def observe(self, step: Step) -> None:
-        """Called with all that the source gives, from the reset on."""
+        """Called with the result of every reset and step of the source."""
 
     def acted(self, turns: Turns, action: Any) -> None:
         """Called with each batch of turns and its actions, before the source gets them."""
@@ -34,7 +34,7 @@ class Driver:
 
     @property
     def has_actions_to_take(self) -> bool:
-        """False if the next step only follows last turns."""
+        """False if all current turns are their agents' last, so that the next step will execute no action."""
         return not all(turns.done.all() for turns in self._turns)
 
     def reset(self, seed: int, episodes: int | None = None, most_steps: float = math.inf) -> None:
@@ -52,7 +52,7 @@ class Driver:
         self._watch.lap(RECORD)
 
     def play(self, seed: int, episodes: int | None = None, most_steps: float = math.inf) -> Iterator[None]:
-        """Reset, and step until the episodes are over. It yields after each, so that the caller may pause or stop."""
+        """Reset, and step until the episodes are over. It yields after each step, so the caller can pause or stop."""
         self.reset(seed, episodes, most_steps)
         yield
         while self._turns:

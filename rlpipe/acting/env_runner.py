@@ -1,4 +1,4 @@
-"""Drives a source with the exploring policies, and hands out the fragments that come of it."""
+"""The env runner, which steps a source with the exploring policies and returns the resulting fragments."""
 
 import time
 from collections import deque
@@ -29,8 +29,9 @@ MakeExplorer = Callable[[Job, str, int, int, np.ndarray], Explorer]
 
 
 def _own_explorer(job: Job, policy: str, index: int, restart_count: int, rank: np.ndarray) -> Explorer:
+    # These are imported late, so that a runner without a network of its own does not load torch.
     from rlpipe.acting.explorer import LocalExplorer
-    from rlpipe.algorithms.modules import device_for  # late, so that a runner with no network loads no torch
+    from rlpipe.algorithms.modules import device_for
 
     return LocalExplorer(
         job, policy, index, restart_count, rank, device_for(job.config.cluster.num_gpus_per_env_runner)
@@ -61,12 +62,12 @@ class EnvRunner(Observer):
         self._watch = Stopwatch(config.profile, _WAIT, ACT, ENVIRONMENT, RECORD)
         self._driver = Driver(source, self._seating, [self._tallies, self], self._watch)
         self._ready: deque[Fragment] = deque()  # one step may complete a fragment of each policy
-        self._calls = ""  # those that the environments have had
+        self._calls = ""  # the log of the callbacks' calls that have been applied to the environments
         self._idle_since: float | None = None
         self._driver.reset(self._seed)
 
     def sample(self, weights: Any = None) -> Fragment:
-        """The next fragment of any policy, made with `weights` if given and with the last ones if not."""
+        """Return the next fragment of any policy. If `weights` are given, they are loaded first."""
         start = time.perf_counter()
         if weights is not None:
             self._load(weights)
@@ -87,7 +88,7 @@ class EnvRunner(Observer):
         return fragment
 
     def restart_episodes(self, seed: int | None = None) -> None:
-        """Cut the episodes under way, as after an evaluation has borrowed the source."""
+        """Truncate the running episodes and reset the source, for example after an evaluation has borrowed it."""
         for cutter in self._cutters.values():
             cutter.interrupt()
         self._driver.reset(int(self._rng.integers(2**30)) if seed is None else seed)
@@ -117,12 +118,13 @@ class EnvRunner(Observer):
             for call in read_calls(weights.calls.removeprefix(self._calls)):
                 self.source.call(call)
             self._calls = weights.calls
-            if self._idle_since is None:  # a new runner's first episodes must follow the earlier calls too
+            # A new runner began its first episodes before it had applied these calls, so it begins them again.
+            if self._idle_since is None:
                 self.restart_episodes(self._seed)
 
     def _meet(self, rival: Rival) -> None:
-        """New games may be against this member of the pool. Earlier members stay until their games have ended."""
-        from rlpipe.acting.network_player import Networks  # late, since it loads torch
+        """Make this member of self-play's pool the opponent in new games. Earlier ones stay until their games end."""
+        from rlpipe.acting.network_player import Networks  # imported late, since it loads torch
         from rlpipe.algorithms.modules import algorithms_of
 
         players, key = self._seating.players, 1 + rival.env_steps
@@ -134,7 +136,7 @@ class EnvRunner(Observer):
             del players[idle]
         players[key] = player
 
-    def _seat_rivals(self, copies: np.ndarray) -> None:  # [E], whose next episodes are about to begin
+    def _seat_rivals(self, copies: np.ndarray) -> None:  # [E], the copies that are about to begin an episode
         table, newest = self._seating.table, next(reversed(self._seating.players))
         table[copies] = OURS
         copies = copies[self._rng.random(len(copies)) < self._job.config.env.pool_share]

@@ -1,4 +1,4 @@
-"""Scores policies on episodes of their own, apart from the exploring runners."""
+"""The evaluator, which scores policies on separate episodes from those of the exploring runners."""
 
 import dataclasses
 import time
@@ -20,15 +20,15 @@ from rlpipe.spec.rivals import Pool
 
 
 def copies_for(config: EvaluationConfig) -> int:
-    """As few as play the episodes in the fewest rounds."""
+    """The fewest copies of the environment that play all the episodes in the fewest possible rounds."""
     rounds = -(-config.episodes // config.max_copies)
     return -(-config.episodes // rounds)
 
 
 class Evaluator:
-    """Plays rounds of one episode in each copy, so that short episodes do not crowd out long ones.
+    """Plays in rounds of one episode in each copy, so that short episodes are not over-represented.
 
-    Where the agents' interests differ, the policies play one team in each episode, and an opponent plays the others.
+    In a game with opposing teams, the policies play one team in each episode, and an opponent plays the others.
     """
 
     def __init__(
@@ -39,9 +39,9 @@ class Evaluator:
         config: EvaluationConfig,
         opponent: MakePlayer | None = None,
     ) -> None:
-        """Without an `opponent`, that is a random player."""
+        """The default `opponent` plays at random."""
         self._networks, self.source, self._env, self._config, self._opponent = networks, source, env, config, opponent
-        self.observers: list[Observer] = []  # they see the episodes that an evaluation's `returns` are of
+        self.observers: list[Observer] = []  # they see the scored episodes, but not those against the pool
         self.seating = Seating(source, {})
         self._steps: Generator[None, None, Evaluation] | None = None
 
@@ -53,7 +53,7 @@ class Evaluator:
         self._steps = self._play(request)
 
     def advance(self, seconds: float) -> Evaluation | None:
-        """Play for about `seconds`, and at least one step. Return the result if that finishes it."""
+        """Play for about `seconds`, and at least one step. Return the result if the evaluation has finished."""
         assert self._steps is not None
         return work_for(seconds, self._steps)
 
@@ -76,7 +76,11 @@ class Evaluator:
     def _rate(
         self, scores: Scores, pool: Pool, request: EvaluationRequest, rng: np.random.Generator
     ) -> Generator[None, None, dict[str, float]]:
-        """The opponent's rating is 0. The pool's members are played as well, and count with their own ratings."""
+        """Compute the rates of wins, draws and losses against the opponent, and an Elo rating.
+
+        The opponent's rating is defined as 0. The policy also plays the pool's rated members, and those games count
+        towards its rating too.
+        """
         outcomes, ratings = scores.outcomes.tolist(), [0.0] * request.episodes
         shares = {"win_rate": 1.0, "draw_rate": 0.5, "loss_rate": 0.0}
         results = {name: outcomes.count(outcome) / len(outcomes) for name, outcome in shares.items()}
@@ -88,7 +92,7 @@ class Evaluator:
         return results | {"elo": performance_rating(ratings, outcomes)}
 
     def _players_of(self, pool: Pool, rng: np.random.Generator) -> list[Player]:
-        """The newest member comes first."""
+        """A player for each member of the pool, the newest first."""
         algorithms, stochastic = self._networks.algorithms, self._config.stochastic
         return [Networks(algorithms, stochastic).load(rival.weights).player(self.source, rng) for rival in pool[::-1]]
 
@@ -102,7 +106,7 @@ class Evaluator:
         ours: Player = (RandomPlayer if request.at_random else self._networks.player)(self.source, rng)
         source, players = self.source, [ours, *opponents]
         if self._env.self_play and all(isinstance(player, NetworkPlayer) for player in players):
-            for player in players:  # or two greedy players would play the same game each time
+            for player in players:  # a random first move keeps two greedy players from repeating one game
                 player.opener = RandomPlayer(source, rng)  # type: ignore[attr-defined]
         self.seating.players = dict(enumerate(players))
         scores = Scores(source, self._seats(request, len(opponents)))
@@ -114,7 +118,7 @@ class Evaluator:
         return scores
 
     def _seats(self, request: EvaluationRequest, opponents: int) -> np.ndarray:  # [episodes, seats]
-        """The key of the player in each seat. The policies meet each opponent in turn, as each of their teams."""
+        """The key of the player in each seat. The episodes cycle through the policies' teams and the opponents."""
         lineup, episode = self.source.lineup, np.arange(request.episodes)[:, None]
         is_scored = np.isin(lineup.policies, request.side or lineup.policies)
         teams = np.unique(np.array(lineup.teams)[is_scored])
@@ -123,7 +127,7 @@ class Evaluator:
 
 
 def work_for(seconds: float, steps: Generator[None, None, Evaluation]) -> Evaluation | None:
-    """Take at least one of an evaluation's steps, and more until the time is up. Return its result if it has ended."""
+    """Advance an evaluation by at least one step, and until the time is up. Return its result if it has finished."""
     deadline = time.perf_counter() + seconds
     try:
         next(steps)

@@ -1,4 +1,4 @@
-"""The network's side of one env runner. It lives in the runner, or with others in an inference server."""
+"""The part of an env runner that runs the network. It lives in the runner, or in an inference server."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from rlpipe.spec.job import Job, Stream, derive_seed
 from rlpipe.spec.metrics import Tally
 from rlpipe.spec.turns import Cue
 
-_VALUE = ":value"  # a column that is kept only to bootstrap from a row that lies beyond the fragment
+_VALUE = ":value"  # a column of values, kept only to bootstrap from the row that follows a fragment
 
 
 class LocalExplorer:
@@ -34,13 +34,13 @@ class LocalExplorer:
         device: str,
         module: nn.Module | None = None,
     ) -> None:
-        """`rank` [B] places the streams on the exploration ladder. A `module` is shared with other explorers."""
+        """`rank` [B] is each stream's place on the exploration ladder. Pass `module` to share it between explorers."""
         job = job.for_policy(policy)
         self._policy, self._rank, self._length = policy, rank, job.config.cluster.rollout_fragment_length
         self._algorithm = algorithm_of(job)
         self._postprocessor = self._algorithm.make_postprocessor()
         self.agent = Agent(self._algorithm, len(rank), device, module)
-        # A server's batches keep changing their size.
+        # An inference server's decisions are not recorded, because its batch size keeps changing.
         if module is None and device == "cpu" and job.config.cluster.cpu_graphs:
             if can_record(self._algorithm, self.agent.module, job.config, device):
                 self.agent.recorded = RecordedDecisions(Tracer(self._algorithm, [self.agent.module]))
@@ -74,7 +74,11 @@ class LocalExplorer:
         return fields | {"reward": reward, "notes": notes, "epsilons": algorithm.epsilons(self._rank)}
 
     def _next_value(self, stored: Any, cue: Cue | None) -> np.ndarray:  # [B]
-        """That of the observations which follow the fragment. Some have been acted on, and others are in the `cue`."""
+        """The value of the observation that follows the fragment in each stream.
+
+        If a stream has already acted on that observation, its value is in `stored`. Otherwise it is computed from
+        `cue`.
+        """
         if cue is None:
             return stored
         self.agent.arrive(cue.streams, cue.reward, cue.first)
@@ -86,7 +90,7 @@ class LocalExplorer:
         return stored
 
     def _arrive(self, cue: Cue) -> Arrays:
-        """Returns the note of the recurrent state from before the observations, if the algorithm stores that."""
+        """Pass the turns' rewards to the agent. Return the recurrent state before these turns, if it is stored."""
         self.agent.arrive(cue.streams, cue.reward, cue.first)
         return {"state": self.agent.state_of(cue.streams)} if self._postprocessor.needs_state else {}
 
@@ -101,7 +105,7 @@ class LocalExplorer:
 
 
 def act_together(explorers: Sequence[LocalExplorer], cues: Sequence[Cue]) -> list[np.ndarray]:
-    """`act` for explorers that share a module, in one pass through it."""
+    """Like `act`, for several explorers that share a module, in a single forward pass."""
     states = [explorer._arrive(cue) for explorer, cue in zip(explorers, cues, strict=True)]
     decisions = decide_together([explorer.agent for explorer in explorers], cues)
     return [each._choose(*rest) for each, *rest in zip(explorers, cues, decisions, states, strict=True)]  # type: ignore[arg-type]

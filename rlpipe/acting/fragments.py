@@ -12,27 +12,28 @@ from rlpipe.spec.lineup import prefix_of
 from rlpipe.spec.metrics import Tally
 from rlpipe.spec.turns import EVERY_ROW, Cue, Rows, Turns
 
-# How many rows the streams may get ahead of one that holds up a fragment, before that one's episode is ended.
+# How far the other streams may get ahead of one that delays a fragment, before that one's episode is ended.
 _LEAD_IN_FRAGMENTS = 4
-_LEAD_WITH_MEMORY = 128  # ending a stream's episode blanks its recurrent state, so that must stay rare
-_RETURN = ":return"  # a column for the metrics alone. In a final row it has the episode's return, if that is whole.
+_LEAD_WITH_MEMORY = 128  # rows; ending a stream's episode resets its recurrent state, so it must be rare
+# A column that only the metrics use. A final row holds its episode's return there, or NaN if the episode is incomplete.
+_RETURN = ":return"
 
 
 class Explorer(Protocol):
-    """The network's side of a runner, for one policy."""
+    """The part of a runner that runs one policy's network."""
 
-    whole_stacks: bool  # fragments hold every frame of a stack, not the newest alone
+    whole_stacks: bool  # true if fragments hold every frame of a stack, and not only the newest
     has_memory: bool
 
     def load(self, weights: Any) -> int:
-        """Returns the version that acts from now on."""
+        """Load the weights, and return the version that acts from now on."""
 
     def act(self, cue: Cue) -> np.ndarray: ...
 
     def postprocess(self, rows: Arrays, cue: Cue | None, tally: Tally) -> dict[str, Any]:
-        """The fragment's rewards to learn from, priorities, states and notes, and its `epsilons` [B] or None.
+        """Return the fragment's rewards to learn from, priorities, states and notes, and its `epsilons` [B] or None.
 
-        `cue` has the turns that follow `rows` [T, B] and have not been acted on.
+        `cue` holds the turns that follow `rows` [T, B] and have not been acted on yet.
         """
 
 
@@ -40,18 +41,19 @@ class Cutter:
     """For each batch of the policy's turns, call `arrive` and then `act`. A fragment may be taken between the two."""
 
     def __init__(self, source: Source, policy: str, explorer: Explorer, rank: np.ndarray, length: int) -> None:
-        """`rank` [B] places the fragments' columns on the exploration ladder."""
+        """`rank` [B] is the place of each of the fragments' columns on the exploration ladder."""
         self._source, self._policy, self._explorer, self._length = source, policy, explorer, length
         self._parts, self._is_dense, width = source.specs[policy].parts, source.is_dense, len(rank)
         self._streams, self._ladder = Streams(width, length), Ladder(rank)
         self._table = Table(width, length, reward=np.float32, terminated=bool)
-        # Unless the source is dense, each of its streams gets a column for the length of an episode.
+        # If the source is not dense, each of its streams is assigned a column for the duration of one episode.
         self._column_of, self._stream_in, self._copy_in = np.arange(width), np.arange(width), np.arange(width)
         self._episode_step = np.zeros(width, np.int64)
         self._waiting: tuple[Turns, Rows] | None = None
         self._version = self._offset = 0
         self._lead, self._most_behind = _LEAD_IN_FRAGMENTS * length, None
-        if source.is_batched:  # its copies cannot wait, and each end of an episode puts one a row ahead
+        # A batched simulator cannot pause a copy, and each episode's end puts that copy one row ahead of the others.
+        if source.is_batched:
             self._lead = max(self._lead, _LEAD_WITH_MEMORY) if explorer.has_memory else length
             self._most_behind = max(1, self._lead // 4)
 
@@ -63,7 +65,7 @@ class Cutter:
         self._version = self._explorer.load(weights)
 
     def arrive(self, turns: Turns) -> None:
-        """Close these agents' last rows with the rewards that followed them."""
+        """Complete these agents' previous rows with the rewards that followed them, and keep the turns for `act`."""
         streams, goes_on = self._streams, ~turns.first
         if self._is_dense:
             columns: Rows = EVERY_ROW
@@ -82,7 +84,7 @@ class Cutter:
             self._source.let_catch_up(self._policy, self._stream_in[lagging])
 
     def act(self) -> np.ndarray:
-        """Choose the actions for the turns that have arrived, and open their rows."""
+        """Choose the actions for the turns that have arrived, and begin a row for each."""
         assert self._waiting is not None
         (turns, columns), cue, self._waiting = self._waiting, self._cue(*self._waiting), None
         action, whole = self._explorer.act(cue), self._explorer.whole_stacks
@@ -94,14 +96,14 @@ class Cutter:
         return action
 
     def abandon(self, copies: Any) -> None:
-        """The actions in these copies had no result, so their rows become their episodes' last observations."""
+        """End the episodes in these copies, whose last actions had no result, by marking their open rows as final."""
         streams, is_lost = self._streams, np.isin(self._copy_in, copies)
         if len(rows := np.flatnonzero(is_lost & streams.is_open)):
             self._table.amend(streams.count[rows] - 1, rows, final=True, **{_RETURN: np.nan})
         streams.is_held[is_lost] = streams.is_open[is_lost] = False
 
     def interrupt(self) -> None:
-        """End all episodes where they stand, because the source is about to be reset."""
+        """Truncate all running episodes, because the source is about to be reset."""
         if self._waiting and not self._waiting[0].first.all():
             self.act()
         self._waiting = None

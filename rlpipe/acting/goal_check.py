@@ -25,7 +25,7 @@ from rlpipe.spec.spaces import EnvSpec, ObsPart
 from rlpipe.spec.turns import Step, Turns
 
 _FEWEST_STEPS, _MOST_STEPS, _MOST_SECONDS = 3, 500, 2.0
-_TOLERANCE = 1e-4  # of the size of the rewards
+_TOLERANCE = 1e-4  # relative to the magnitude of the rewards
 _REWARD, _TERMINATED = "compute_reward", "compute_terminated"
 
 
@@ -39,7 +39,7 @@ class UnusableGoals(Exception):
 
 @dataclass(frozen=True)
 class _Case:
-    """One step, judged for three goals: its own, the one that it achieved, and the one achieved before it."""
+    """One step, evaluated for three goals: its desired goal, its achieved goal, and the previous achieved goal."""
 
     achieved: np.ndarray  # [3, ...]
     desired: np.ndarray  # [3, ...]
@@ -64,7 +64,7 @@ def examine_goals(config: EnvConfig, spec: EnvSpec) -> Goals:
             raise NoGoals(f"it has no method {_REWARD}(achieved_goal, desired_goal, info)")
         cases = _Cases(source, _goal_parts(spec))
         deadline = time.monotonic() + _MOST_SECONDS
-        with contextlib.suppress(RunError):  # a fault of the environment is left to the run, which has its remedies
+        with contextlib.suppress(RunError):  # the run itself handles a crash of the environment
             for _ in Driver(source, RandomPlayer(source, np.random.default_rng(1)), [cases]).play(0):
                 count = len(cases.found)
                 if count >= _MOST_STEPS or (count >= _FEWEST_STEPS and time.monotonic() > deadline):
@@ -87,7 +87,7 @@ def _goal_parts(spec: EnvSpec) -> tuple[ObsPart, ObsPart]:
 
 
 def _method_of(source: Source, name: str) -> Any:
-    """The outermost one, since a wrapper that changes rewards or goals must bring its own."""
+    """The outermost wrapper's method of this name, since a wrapper that changes rewards or goals must override it."""
     env = source.own_env
     while not hasattr(env, name) and isinstance(env, gymnasium.Wrapper | VectorWrapper | SyncVectorEnv):
         env = env.envs[0] if isinstance(env, SyncVectorEnv) else env.env
@@ -95,7 +95,7 @@ def _method_of(source: Source, name: str) -> Any:
 
 
 class _Cases(Observer):
-    """Follows the first copy."""
+    """Collects a `_Case` for each step of the environment's first copy."""
 
     def __init__(self, source: Source, parts: tuple[ObsPart, ObsPart]) -> None:
         self._source, self._parts = source, parts
@@ -123,7 +123,7 @@ class _Cases(Observer):
         except RunError as error:
             raise UnusableGoals(f"its {error}") from error
         ends = None
-        with contextlib.suppress(RunError):  # most have none
+        with contextlib.suppress(RunError):  # most environments have no `compute_terminated`
             ends = self._ask(_TERMINATED, achieved, desired)
             ends = None if ends[0] and not terminated else ends
         return _Case(achieved, desired, rewards, ends, terminated, dict(self._source.own_info))
@@ -132,17 +132,18 @@ class _Cases(Observer):
         try:
             return self.method(name)(achieved, desired)
         except RunError:
-            with contextlib.suppress(RunError):  # some take only batches
+            with contextlib.suppress(RunError):  # some methods accept only batches
                 return self.method(name, "batch")(achieved, desired)
             raise
 
     def _check_reward(self, before: Turns, turn: Turns, rewards: np.ndarray) -> None:
         paid, (own, at_goal, _) = float(turn.reward[0]), rewards
         tolerance = _TOLERANCE * max(abs(paid), *np.abs(rewards))
-        is_crash = turn.terminated[0] and paid < own < at_goal  # its penalty does not depend on the goal
+        is_crash = turn.terminated[0] and paid < own < at_goal  # a crash's penalty does not depend on the goal
         if is_crash or abs(own - paid) <= tolerance:
             return
-        # The stored goals may be rounded, and a step that reaches its goal may already show the next one.
+        # The stored goals may be rounded, and a step that reaches its goal may already show the next one. So we try
+        # again with the raw goals, from both before and after the step.
         raws: Any = before.raw, turn.raw
         achieved, *goals = map(as_numpy, (raws[1][0]["achieved_goal"], *(raw[0]["desired_goal"] for raw in raws)))
         exact = [self._ask_exactly(achieved, goal) for goal in goals]
@@ -181,7 +182,8 @@ def _goals_of(reward: GoalMethod, terminated: GoalMethod, cases: list[_Case]) ->
     goals.is_exact = bool(np.abs(found - shown).max() <= tolerance)
     if np.ptp(found[:, 1]) <= tolerance and found[:, 1].min() >= found.max() - tolerance:
         goals.reward_at_goal = found[:, 1].min() - tolerance
-    # Until a step shows the truth, a sparse reward is taken to end the episode, and a dense one to let it go on.
+    # Until a real step reaches its goal, we guess that doing so ends the episode if the reward is sparse, and does not
+    # if the reward is dense.
     elsewhere = found[found < goals.reward_at_goal]
     goals.votes_for_end = 0.5 if len(elsewhere) and np.ptp(elsewhere) <= tolerance else -0.5
     if len(ends := np.array([case.ends for case in cases if case.ends is not None])) == len(cases):
@@ -195,7 +197,7 @@ def _goals_of(reward: GoalMethod, terminated: GoalMethod, cases: list[_Case]) ->
 
 
 def _ways_to_call(method: GoalMethod, cases: list[_Case]) -> Iterator[tuple[GoalMethod, np.ndarray]]:
-    """Each way that raises nothing, the fastest first, with its answers [steps, 3]."""
+    """Yield each way to call `method` that does not raise, the fastest first, with its results [steps, 3]."""
     achieved, desired = (np.concatenate([getattr(case, name) for case in cases]) for name in ("achieved", "desired"))
     for form in get_args(Form):
         for info in ({}, cases[0].info):

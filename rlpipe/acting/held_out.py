@@ -18,7 +18,7 @@ _MOST_STEPS, _MOST_BYTES = 4096, 2**23  # of one batch
 
 
 class HeldOutEvaluator:
-    """It answers as an `Evaluator` does. Where that gives each episode's return, this gives the algorithm's merit."""
+    """Has the interface of an `Evaluator`, but reports the algorithm's `merit` in place of each episode's return."""
 
     def __init__(self, algorithm: Offline, split: Split) -> None:
         self._algorithm, self._module = algorithm, make_module(algorithm).requires_grad_(False).eval()
@@ -39,7 +39,7 @@ class HeldOutEvaluator:
         return work_for(seconds, self._steps)
 
     def close(self) -> None:
-        """It holds nothing open."""
+        """Do nothing, since there is no environment to close."""
 
     def _evaluate(self, episodes: Episodes, step: int) -> Generator[None, None, Evaluation]:
         count, reward = len(episodes.reward), self._algorithm.learning_reward(episodes.reward)
@@ -59,9 +59,9 @@ class HeldOutEvaluator:
 
 
 def by_episode(merits: np.ndarray, episodes: Episodes) -> np.ndarray:  # [S] -> [E]
-    """A value for each episode, such that their mean is that of the steps, and their spread shows its error.
+    """A value for each episode. Their mean is the mean merit of all steps, and their spread gives its standard error.
 
-    An episode's own mean would give a short episode's steps more weight than a long one's.
+    Each episode's own mean would not do, since that gives a short episode's steps more weight than a long one's.
     """
     return np.asarray(
         merits.mean() + np.add.reduceat(merits - merits.mean(), episodes.starts) / episodes.lengths.mean()

@@ -22,15 +22,16 @@ from rlpipe.spec.turns import Cue, Question
 class _Seat:
     restart_count: int
     explorer: LocalExplorer
-    obs: Observation  # [B, ...], the last ones, whose stacks the next frames join
+    obs: Observation  # [B, ...], the last observations, to whose frame stacks the next frames are added
 
 
 class InferenceServer:
-    """Keeps each runner's recurrent state, frame stacks and exploration."""
+    """Acts for many runners. It keeps each runner's recurrent state, frame stacks and exploration state."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._device = job, device_for(job.config.cluster.num_gpus_per_learner)
-        self._algorithms = algorithms_of(job)  # a module may hold its algorithm's settings, and their schedules
+        # These are kept so that their clocks can be set, since a module may read its algorithm's scheduled settings.
+        self._algorithms = algorithms_of(job)
         self._modules = {policy: make_module(each, device=self._device) for policy, each in self._algorithms.items()}
         self._seats: dict[tuple[int, str], _Seat] = {}  # by the runner's index and the policy
         self._clock = Weights(-1, {})  # the newest weights, without their arrays
@@ -51,7 +52,7 @@ class InferenceServer:
         return explorer
 
     def load(self, weights: Weights) -> None:
-        if weights.age > self.age:  # a slow runner may bring older ones
+        if weights.age > self.age:  # a slow runner may send older weights than the current ones
             for policy, module in self._modules.items():
                 set_weights(module, of_policy(policy, weights.arrays))
             self._clock, self.age = dataclasses.replace(weights, arrays={}, rival=None), weights.age
@@ -63,7 +64,7 @@ class InferenceServer:
             raise WorkerLost(f"env runner {question.index} has been replaced")
 
     def act(self, questions: Sequence[Question]) -> list[np.ndarray]:
-        """The actions for each question. No runner asks two."""
+        """Return the actions for each question. There must be at most one question from each runner."""
         actions: dict[int, np.ndarray] = {}
         for policy in dict.fromkeys(question.policy for question in questions):
             seats = {q.index: self._seats[q.index, policy] for q in questions if q.policy == policy}
@@ -74,7 +75,7 @@ class InferenceServer:
         return [actions[question.index] for question in questions]
 
     def postprocess(self, question: Question, rows: Arrays) -> dict[str, Any]:
-        """The question's turns are those that the runner will ask about next."""
+        """Postprocess a runner's `rows`. `question` holds the turns that follow them, which have no actions yet."""
         rows = {name: column.copy() for name, column in rows.items()}  # they arrive read-only
         cue = None if question.cue is None else self._whole(question)
         return self._seats[question.index, question.policy].explorer.postprocess(rows, cue, Tally())
@@ -85,7 +86,10 @@ class InferenceServer:
             algorithm.run_clock.set(self._clock.env_steps, max(0, self.version_of(policy)))
 
     def _whole(self, question: Question) -> Cue:
-        """With whole frame stacks. Only a dense source has any, so their rows are the same streams at every step."""
+        """The question's cue, with whole frame stacks rebuilt from the newest frames and the previous observations.
+
+        Only a dense source has frame stacks, so row i of such a cue is the same stream at every step.
+        """
         assert question.cue is not None
         cue, before, obs = question.cue, self._seats[question.index, question.policy].obs, {}
         for part in self._job.specs[question.policy].parts:
@@ -93,7 +97,7 @@ class InferenceServer:
             if part.stack == 1:
                 obs[part.name] = new.copy()
                 continue
-            # The frames lie apart in memory, so that whole frames are copied.
+            # Each frame of the stack is kept contiguous in memory, so that shifting the stack copies whole frames.
             old = np.moveaxis(before[part.name].reshape(*new.shape, part.stack), -1, 1)  # [B, stack, *stored_shape]
             stack = np.concatenate([old[:, 1:], new[:, None]], 1)
             stack[cue.first, :-1] = new[cue.first, None] if part.repeats_first else 0

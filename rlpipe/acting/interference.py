@@ -1,6 +1,6 @@
-"""Finds copies of an environment that share state: one plays differently while another is stepped beside it.
+"""Detects copies of an environment that share state, so that stepping one copy changes how another behaves.
 
-Its generators yield after each step, so that whoever waits for them can tell a slow environment from one that hangs.
+The generators here yield after each step, so that their caller can tell a slow environment from one that hangs.
 """
 
 import contextlib
@@ -18,14 +18,15 @@ from rlpipe.spec.errors import RunError
 from rlpipe.spec.job import seed_global_generators
 from rlpipe.spec.turns import Turns
 
-_CONFIRMATIONS = 8  # rounds in which it must show, since an unseeded environment may repeat itself by chance
+# The interference must show this many times, since an unseeded environment may repeat an episode by chance.
+_CONFIRMATIONS = 8
 
 
 def is_disturbed(first: Source, second: Source, alone: list[np.ndarray], steps: int) -> Generator[None, None, bool]:
     for _ in range(_CONFIRMATIONS):
         if are_equal(alone, (yield from trace_of(first, second, steps))):
             return False
-        if not are_equal(alone, (yield from trace_of(first, None, steps))):  # it changes by itself
+        if not are_equal(alone, (yield from trace_of(first, None, steps))):  # it varies even when alone
             return False
     return True
 
@@ -39,7 +40,10 @@ class _Trace(Observer):
 
 
 def trace_of(source: Source, other: Source | None, steps: int) -> Generator[None, None, Any]:
-    """Returns what seeded random play has seen, or None if the environment raised."""
+    """Play `source` with seeded random actions, and step `other`, if given, between its steps.
+
+    Returns the observations, rewards and `done` flags of `source`, or None if it raised.
+    """
     trace = _Trace()
     playing = Driver(source, RandomPlayer(source, np.random.default_rng(2)), [trace]).play(0)
     disturbing = other and Driver(other, RandomPlayer(other, np.random.default_rng(3))).play(1)
@@ -49,7 +53,8 @@ def trace_of(source: Source, other: Source | None, steps: int) -> Generator[None
             torch.default_generator.manual_seed(0)
         try:
             for _ in zip(range(steps), playing, strict=False):
-                # Copies may share the global generators, and the other may crash for reasons of its own.
+                # Sharing the global random generators does not count as interference, so we restore them. A crash of
+                # the other copy does not count either.
                 with _generators_kept(), contextlib.suppress(RunError):
                     next(disturbing or iter(()), None)
                 yield None

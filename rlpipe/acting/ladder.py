@@ -1,20 +1,20 @@
-"""The exploration ladder: how much each stream explores, and the returns on each of its rungs."""
+"""The exploration ladder, which sets how much each stream explores, and the metrics for each of its rungs."""
 
 import numpy as np
 
 from rlpipe.spec import metrics
 
-_RUNGS = 4  # of the ladder, in the metrics
+_RUNGS = 4  # the number of groups into which the metrics divide the ladder
 _GOLDEN = (5**0.5 - 1) / 2
 
 
 def ladder_ranks(index: int, num_runners: int, envs_per_runner: int) -> np.ndarray:
-    """Where a runner's environments stand among all of the run's, from 0 to 1.
+    """The ranks of a runner's environments among all those of the run, from 0, which explores most, to 1.
 
-    Runners take turns along the ladder, so each holds its whole range whatever their speeds.
-    A lone environment stands near the exploring end, since it must find everything by itself.
+    The runners' ranks are interleaved, so every runner covers the whole range, and the mix of the data does not depend
+    on their speeds. A run's only environment gets a rank near 0, since it must do all the exploring itself.
     """
-    if index >= num_runners:  # one that joined from outside falls between the others
+    if index >= num_runners:  # an extra runner that has joined the run gets ranks between the others'
         return (index * _GOLDEN % 1 + np.arange(envs_per_runner)) / envs_per_runner
     total = num_runners * envs_per_runner
     if total == 1:
@@ -23,13 +23,13 @@ def ladder_ranks(index: int, num_runners: int, envs_per_runner: int) -> np.ndarr
 
 
 class Ladder:
-    """Returns by how much their environments explore."""
+    """Reports the mean epsilon and the mean episode return on each rung of the ladder."""
 
     def __init__(self, rank: np.ndarray) -> None:
         self._rungs = np.minimum(_RUNGS - 1, (rank * _RUNGS).astype(int))
 
     def report(self, returns: np.ndarray, epsilons: np.ndarray | None, tally: metrics.Tally, prefix: str) -> None:
-        """`returns` [T, B] are those of a fragment's episodes, and NaN in the rows where none has ended."""
+        """`returns` [T, B] holds an episode's return in the row where it ended, and NaN in all other rows."""
         if epsilons is None:
             return
         counts, totals = np.count_nonzero(~np.isnan(returns), 0), np.nansum(returns, 0)

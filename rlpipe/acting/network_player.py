@@ -16,7 +16,7 @@ from rlpipe.spec.turns import Turns
 
 
 class Networks:
-    """A module for each policy, and how actions are chosen from what it gives."""
+    """A module for each policy, and the settings by which actions are chosen from its outputs."""
 
     def __init__(self, algorithms: Mapping[str, BaseAlgorithm], stochastic: bool, epsilon: float = 0.0) -> None:
         self.algorithms, self.stochastic, self.epsilon = algorithms, stochastic, epsilon
@@ -34,10 +34,10 @@ class Networks:
 
 
 class NetworkPlayer:
-    """Each stream has its own recurrent state."""
+    """Plays a source with `Networks`. It keeps a separate recurrent state for each stream."""
 
     def __init__(self, networks: Networks, source: Source, rng: np.random.Generator) -> None:
-        self.opener: Player | None = None  # makes the first move of each episode in its place
+        self.opener: Player | None = None  # if set, this player chooses each agent's first action in an episode
         self._networks, self._rng = networks, rng
         self._agents = {
             policy: Agent(algorithm, source.count * source.lineup.size(policy), module=networks.modules[policy])
@@ -47,7 +47,7 @@ class NetworkPlayer:
     def act(self, turns: Turns) -> np.ndarray:
         agent, networks = self._agents[turns.policy], self._networks
         spec, count = agent.algorithm.spec, len(turns)
-        # An evaluation leaves out a game's global state, on which only the value depends.
+        # An evaluation does not read a game's global state, since only the value depends on it. So that part is blank.
         obs = {part.name: turns.obs[part.name] if part.name in turns.obs else part.blank(count) for part in spec.parts}
         agent.arrive(turns.stream, turns.reward, turns.first)
         decision = agent.decide(obs, streams=turns.stream)

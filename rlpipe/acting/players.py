@@ -1,4 +1,4 @@
-"""Players that need no network: chance, the user's function, and a table that shares the seats among others."""
+"""Players that need no network: a random one, the user's function, and one that assigns seats to other players."""
 
 import inspect
 from collections.abc import Callable
@@ -14,11 +14,11 @@ from rlpipe.spec.spaces import MASK
 from rlpipe.spec.turns import Turns
 
 MakePlayer = Callable[[Source, np.random.Generator], Player]
-OURS = 0  # in a seating, the key of the player that is trained or scored
+OURS = 0  # in a `Seating`, the key of the player that is being trained or scored
 
 
 class RandomPlayer:
-    """It obeys masks."""
+    """Chooses random actions among those that the action mask allows."""
 
     def __init__(self, source: Source, rng: np.random.Generator) -> None:
         self._specs, self._rng = source.specs, rng
@@ -30,7 +30,7 @@ class RandomPlayer:
 
 
 class FunctionPlayer:
-    """The user's function of an observation. It also gets `action_mask`, `agent` and `rng`, if it asks for them."""
+    """Calls the user's function with each observation, and with `action_mask`, `agent` and `rng` if it takes them."""
 
     def __init__(self, name: str, function: Callable[..., Any], source: Source, rng: np.random.Generator) -> None:
         self._name, self._function, self._source, self._rng = name, function, source, rng
@@ -62,7 +62,7 @@ class FunctionPlayer:
 
 
 class Seating:
-    """Hands each turn to the player that has its seat in that copy."""
+    """Passes each turn to the player that `table` assigns to the turn's copy and seat."""
 
     def __init__(self, source: Source, players: dict[int, Player]) -> None:
         self.players, self._specs = players, source.specs

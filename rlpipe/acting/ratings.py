@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-_ELO_PER_DECADE = 400  # of the odds of winning
+_ELO_PER_DECADE = 400  # the rating gap at which the odds of winning are ten to one
 _WIDEST_GAP = 4000
 
 
@@ -12,9 +12,9 @@ def expected_score(elo: float, other: float) -> float:
 
 
 def performance_rating(others: Sequence[float], scores: Sequence[float]) -> float:
-    """The rating under which these games were likeliest. A win scores 1, and a draw a half.
+    """The maximum-likelihood rating, given the opponents' ratings and the scores: 1 for a win, and 0.5 for a draw.
 
-    One more draw, against the strongest of the others, keeps the rating of a clean sweep finite.
+    We add one draw against the strongest opponent, so that the rating stays finite if all games were won or lost.
     """
     others, total = [*others, max(others)], math.fsum(scores) + 0.5
     low, high = min(others) - _WIDEST_GAP, max(others) + _WIDEST_GAP

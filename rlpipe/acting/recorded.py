@@ -1,4 +1,4 @@
-"""Decisions on a CPU that replay a recording as native code, from NumPy arrays to NumPy arrays."""
+"""Speeds up decisions on a CPU by replaying a recording of them as native code. Inputs and outputs are NumPy arrays."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from rlpipe.engine.tracing import Checks, Tracer
 from rlpipe.spec.fragment import Arrays
 
 Decide = Callable[[dict[str, Tensor]], dict[str, Tensor]]
-MOST_SIZES = 8  # of a batch; any others run eagerly
+MOST_SIZES = 8  # the most batch sizes that are recorded; any further sizes run eagerly
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class RecordedDecisions:
         self._recordings: dict[Any, _Recording | None] = {}  # by the layout of the inputs
 
     def replay(self, decide: Decide, inputs: Arrays) -> Arrays | None:
-        """What `decide` gives for the inputs, or None if it must run eagerly this time."""
+        """The outputs of `decide` for these inputs, or None if the caller must run it eagerly this time."""
         tracer, layout = self.tracer, tuple([(name, array.shape, array.dtype) for name, array in inputs.items()])
         if layout not in self._recordings and len(self._recordings) < MOST_SIZES:
             record = functools.partial(_record, decide, inputs)
@@ -59,13 +59,14 @@ def _copies(inputs: Arrays) -> dict[str, Tensor]:
 
 
 def _record(decide: Decide, inputs: Arrays) -> _Recording:
-    from rlpipe.engine.tape import Tape  # late, since it may not load
+    from rlpipe.engine.tape import Tape  # imported late, since the import may fail
 
     places = _copies(inputs)
     names: list[str] = []
 
     def run() -> list[Tensor]:
-        outputs = decide({name: place.clone() for name, place in places.items()})  # it may change them in place
+        # `decide` gets clones, since it may change its inputs in place.
+        outputs = decide({name: place.clone() for name, place in places.items()})
         names.extend(outputs)
         return list(outputs.values())
 

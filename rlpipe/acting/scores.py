@@ -1,4 +1,4 @@
-"""What an evaluation notes of its episodes."""
+"""The observer that collects the results of an evaluation's episodes."""
 
 from collections import Counter
 from typing import Any
@@ -13,10 +13,10 @@ from rlpipe.spec.turns import Step, Turns
 
 
 class Scores(Observer):
-    """The episodes are played in rounds of one in each copy. Set `first` to the index of each round's first."""
+    """Each round plays one episode in each copy. Before a round, set `first` to the index of its first episode."""
 
     def __init__(self, source: Source, seats: np.ndarray) -> None:
-        """`seats` [episodes, seats] holds the key of the player in each."""
+        """`seats` [episodes, seats] holds the key of the player in each seat."""
         self._source, self.seats, count = source, seats, len(seats)
         self.first = 0
         self._returns, self._lengths = np.full(seats.shape, np.nan), np.zeros(count, int)
@@ -27,12 +27,12 @@ class Scores(Observer):
 
     @property
     def returns(self) -> np.ndarray:  # [episodes]
-        """The sum over our seats. An episode in which the environment raised has what it had earned until then."""
+        """Each episode's return, summed over our seats. If the environment raised, it is the return until then."""
         return np.nansum(self._returns, 1, where=self.seats == OURS)
 
     @property
     def outcomes(self) -> np.ndarray:  # [episodes]
-        """1 for a win, 0.5 for a draw and 0 for a loss. The higher return wins, and a game that raised is lost."""
+        """1 for a win, 0.5 for a draw and 0 for a loss. The higher return wins, and a crash counts as a loss."""
         outcomes = (1 + np.sign(self.returns - np.nansum(self._returns, 1, where=self.seats != OURS))) / 2
         outcomes[list(self._failures)] = 0
         return outcomes
@@ -77,7 +77,10 @@ class Scores(Observer):
         )
 
     def _means(self, names: tuple[str, ...], wanted: Any) -> dict[str, float]:
-        """For each wanted name, the mean return of its seats together, over the episodes that we played there."""
+        """For each name in `wanted`, the summed return of its seats, averaged over the episodes in which we held any.
+
+        `names` gives the name of each seat, which is that of its agent or of its policy.
+        """
         played = (self.seats == OURS) & ~np.isnan(self._returns)
         masks = {name: played & (np.array(names) == name) for name in wanted}
         return {name: float(self._returns[its].sum() / its.any(1).sum()) for name, its in masks.items() if its.any()}

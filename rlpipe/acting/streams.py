@@ -1,4 +1,4 @@
-"""Queues that turn the uneven turns of many agents into the even columns of a fragment."""
+"""Queues that collect the turns of agents that act at different rates, to cut them into columns of equal length."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,28 +9,33 @@ from rlpipe.spec.errors import RunError
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.turns import Rows
 
-_LONGEST_LEAD = 50_000  # rows by which one agent may get ahead of another
+_LONGEST_LEAD = 50_000  # the most rows by which one agent may get ahead of another
 
 
 class Streams:
-    """Counts the rows of B queues. An agent holds one from its first turn to its last, so no two share an episode.
+    """Counts the rows in each of B queues, which become the columns of a fragment.
 
-    An agent's newest row is open, because its reward is known only at that agent's next turn.
+    An agent holds one queue from its first turn to its last, so the episodes of different agents are never interleaved.
+    An agent's newest row is "open", because its reward is known only at that agent's next turn.
     """
 
     def __init__(self, width: int, length: int) -> None:
         self._length = length
-        self.count = np.zeros(width, int)  # with the open row
+        self.count = np.zeros(width, int)  # including the open row
         self.is_held, self.is_open = np.zeros(width, bool), np.zeros(width, bool)
 
     @property
     def has_fragment(self) -> bool:
-        """Whether each agent has a fragment's rows, and some stream has."""
+        """Whether enough rows for a fragment are complete in every held stream, and in at least one stream."""
         is_long = self.count - self.is_open >= self._length
         return bool(is_long.any() and is_long[self.is_held].all())
 
     def hold(self, count: int, most_behind: int | None = None) -> np.ndarray:  # [count]
-        """The shortest free streams. They skip rows, if they are more than `most_behind` shorter than the longest."""
+        """Reserve the `count` shortest free streams for new agents.
+
+        A stream that is more than `most_behind` rows shorter than the longest skips rows, until it is only that far
+        behind.
+        """
         free = np.flatnonzero(~self.is_held)
         streams = free[np.argsort(self.count[free], kind="stable")[:count]]
         self.is_held[streams] = True
@@ -39,7 +44,7 @@ class Streams:
         return streams
 
     def lagging(self, lead: int) -> np.ndarray:  # [B] bool
-        """Those that hold up the next fragment, if the longest is more than `lead` rows beyond it."""
+        """The streams that delay the next fragment, once the longest has over `lead` rows more than a fragment."""
         return self.is_held & (self.count <= self._length) & (self.count.max() > self._length + lead)
 
     def take(self) -> None:
@@ -47,10 +52,10 @@ class Streams:
 
 
 class Table:
-    """The values in the rows of B queues."""
+    """Stores the values in the rows of B queues, with one array for each name."""
 
     def __init__(self, width: int, length: int, **zeros: type) -> None:
-        """`zeros` are the types of the columns that `write` leaves at 0, for `amend` to fill in."""
+        """`zeros` maps names to types, for the columns that `write` leaves at 0 and `amend` fills in later."""
         self._length, self._longest = length, 0
         self._is_written = np.zeros((length, width), bool)
         self._columns: Arrays = {
@@ -58,7 +63,7 @@ class Table:
         }  # [rows, B, ...]
 
     def write(self, at: np.ndarray | int, streams: Rows, row: Mapping[str, np.ndarray]) -> None:
-        """Begin the row `at` [N] of each of these streams, with values [N, ...]."""
+        """Write the values [N, ...] in `row` to the row `at` [N] of each of these streams."""
         self._longest = max(self._longest, 1 + (at if isinstance(at, int) else int(at.max())))
         while self._longest > len(self._is_written):
             self._grow()
@@ -78,7 +83,11 @@ class Table:
         return column[self._length].copy() if len(column) > self._length else np.zeros_like(column[0])
 
     def take(self, **padding: Any) -> Arrays:
-        """The oldest rows [T, B, ...]. Skipped rows get `padding` where it is named, or else real rows' values."""
+        """Remove and return the oldest T rows, as arrays [T, B, ...].
+
+        Rows that were never written are filled with the column's value in `padding`. In a column that has none, they
+        get copies of written rows' values.
+        """
         is_written, self._is_written = self._cut(self._is_written)
         skipped, taken = is_written.size - np.count_nonzero(is_written), {}
         for name, column in self._columns.items():
@@ -90,7 +99,7 @@ class Table:
         return taken
 
     def _cut(self, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The first T rows, which are handed over without a copy, and a new column with the others."""
+        """Split a column into its first T rows, which are not copied, and a new column that holds the rest."""
         rest, left = np.zeros(column.shape, column.dtype), max(0, self._longest - self._length)
         rest[:left] = column[self._length : self._length + left]
         return column[: self._length], rest

@@ -16,12 +16,13 @@ _CHECK_BOUNDS_EVERY = 16  # fragments
 
 
 class Tallies(Observer):
-    """It counts only the seats that the learning policies play."""
+    """Collects a runner's metrics. It counts only the seats of the learning policies, and not their opponents'."""
 
     def __init__(self, source: Source, seating: Seating) -> None:
         self._source, self._seating, self._taken = source, seating, 0
         self._newest: dict[str, Turns] = {}
-        self._ended: list[tuple[Episodes, np.ndarray]] = []  # with the player in each seat, until the next `take`
+        # The episodes that have ended since the last `take`, with the key of the player in each seat.
+        self._ended: list[tuple[Episodes, np.ndarray]] = []
         self.tally = metrics.Tally()
 
     def observe(self, step: Step) -> None:
@@ -36,7 +37,7 @@ class Tallies(Observer):
                 self.tally.add(metrics.INFO_PREFIX + key, float(values[given].sum()), int(given.sum()))
 
     def take(self) -> metrics.Tally:
-        """All since the last call."""
+        """Return the metrics and warnings that were collected since the last call."""
         if self._ended:
             self._count(*zip(*self._ended, strict=True))
             self._ended.clear()
