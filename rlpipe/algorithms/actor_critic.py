@@ -27,18 +27,18 @@ class PPOSettings(OnPolicySettings):
         gae_lambda: The lambda of the advantage estimates (GAE), or of V-trace in IMPALA. A lower one relies more on the
             critic, and less on the rewards that followed.
         clip_param: How far an action's probability ratio may move from 1 before the loss stops pushing it. `null` is
-            A2C's plain policy gradient, with importance weights cut at 1.
-        entropy_coeff: The weight of the entropy bonus. A higher one keeps the policy exploring for longer. It is
-            raised for as long as the policy only avoids a penalty. See docs/ppo.md#standing-still.
+            A2C's plain policy gradient, with importance weights clipped at 1.
+        entropy_coeff: The weight of the entropy bonus. A higher one keeps the policy exploring for longer. rlpipe
+            raises it while the policy does nothing but avoid a penalty. See docs/ppo.md#standing-still.
         vf_loss_coeff: The weight of the critic's loss.
-        initial_std: The first standard deviation of continuous actions, where the bounds count as -1 and 1. It is then
-            learnt, and does not depend on the state.
-        squash_means: Whether the mean of an action that has bounds passes through tanh. `init_from` turns it on for a
-            policy that was trained so, as those of `bc`, `iql`, `sac` and `apex_dpg` are.
+        initial_std: The initial standard deviation of continuous actions, on a scale where their bounds are -1 and 1.
+            It is then learnt, and does not depend on the state.
+        squash_means: Whether the mean of a bounded action passes through tanh. `init_from` turns it on if the earlier
+            policy was trained that way, as those of `bc`, `iql`, `sac` and `apex_dpg` are.
         normalize_observations: False turns `network.normalize` off.
         clip_rewards: Whether to learn from rewards that are clipped to [-1, 1]. Reported returns are never clipped.
         core: A recurrent core, which gives the policy a memory. A mapping with a `_target_` names one of your own, and
-            `null` is none. See docs/ppo.md#memory.
+            `null` means no core. See docs/ppo.md#memory.
         core_size: The width of the recurrent core.
         feed_reward: Whether a core gets the previous reward. If it does, `policy.act` needs that reward too.
     """
@@ -59,30 +59,31 @@ class PPOSettings(OnPolicySettings):
 
 
 class ActorCritic(nn.Module):
-    """The critic's output is standardised by `returns`, so that one learning rate suits any scale of reward."""
+    """The critic predicts returns as standardised by `returns`, so that one learning rate suits any scale of reward."""
 
     explained_variance: Tensor
     entropy_factor: Tensor
 
     def __init__(self, settings: PPOSettings, spec: EnvSpec, net: NetworkConfig, memory: int = 0) -> None:
-        """The heads take `memory` features more than the encoders give."""
+        """`memory` is the number of features that a recurrent core adds to each head's input."""
         super().__init__()
         net = net if settings.normalize_observations else net.model_copy(update={"normalize": False})
         self.encoder = make_network(spec, net)
-        # Small networks learn better apart. Convolutions cost too much to run twice, unless the critic sees more.
+        # A small actor and critic learn better with separate encoders. Convolutions cost too much to run twice, so they
+        # are shared, unless the critic has observations of its own.
         is_shared = any(part.kind == "image" for part in spec.parts) and not spec.critic_only_parts
         self.value_encoder = None if is_shared else make_network(spec, net, critic=True)
         value_size = self.encoder.size if self.value_encoder is None else self.value_encoder.size
         self.policy = nn.Linear(self.encoder.size + memory, spec.actions.n)
         self.value = nn.Linear(value_size + memory, 1)
-        with torch.no_grad():  # the first policy is near uniform, or centred
+        with torch.no_grad():  # start with nearly uniform choices, and with means near 0
             self.policy.weight.mul_(0.01)
             self.policy.bias.zero_()
         self.squash = WithinBounds(spec.actions) if settings.squash_means else nn.Identity()
         self.spec, numbers = spec, spec.actions.n - sum(spec.actions.choices)
         self.log_std = nn.Parameter(torch.full((numbers,), math.log(settings.initial_std))) if numbers else None
         self.returns, self.advantages = Moments(is_of_rewards=True), Moments()
-        self.register_buffer("explained_variance", torch.zeros(()), persistent=False)  # of the round
+        self.register_buffer("explained_variance", torch.zeros(()), persistent=False)  # of the current round
         self.register_buffer("entropy_factor", torch.ones(()), persistent=False)  # see standstill.py
 
     def forward(self, obs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:  # -> logits or means [B, A], [B]
@@ -103,7 +104,10 @@ class ActorCritic(nn.Module):
 
 
 class RecurrentActorCritic(ActorCritic):
-    """One core reads the actor's features and the previous action and reward. Both heads see it beside their own."""
+    """An actor-critic with one recurrent core, which reads the actor's features and the previous action and reward.
+
+    Each head gets the core's output along with its own encoder's features.
+    """
 
     reward_unit: Tensor
 
@@ -132,7 +136,7 @@ class RecurrentActorCritic(ActorCritic):
         return self._heads(actor, critic, mask_of(self.spec, batch.obs))
 
     def _embed(self, features: Tensor, prev_action: Tensor, prev_reward: Tensor) -> Tensor:  # [..., F + A + 1]
-        """Each choice is one-hot, and all zeros for the blank -1. Numbers stay as they were drawn."""
+        """The core's input. Discrete choices are one-hot, or zeros for the blank -1. Continuous ones are unchanged."""
         choices = self.spec.actions.choices
         action = prev_action[..., None] if isinstance(self.spec.actions, DiscreteActions) else prev_action
         chosen = [action[..., k, None] == torch.arange(n, device=action.device) for k, n in enumerate(choices)]
@@ -141,5 +145,8 @@ class RecurrentActorCritic(ActorCritic):
 
 
 def in_reward_units(value: Tensor, returns: Moments) -> Tensor:  # [...]
-    """Until the returns vary, the critic's output is noise of no known scale."""
+    """Convert the critic's standardised output back to the units of the rewards.
+
+    Until the returns have varied, that output is noise of unknown scale, so the mean return is used alone.
+    """
     return torch.addcmul(returns.mean, value, returns.std * returns.has_varied())

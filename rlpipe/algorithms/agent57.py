@@ -25,9 +25,11 @@ from rlpipe.spec.config import Count, Fraction, NetworkConfig, Positive
 from rlpipe.spec.fragment import Arrays, Column, under
 from rlpipe.spec.spaces import EnvSpec
 
-_WEIGHT_OF_COSTS = 1e-3  # of a reward's unit, beside the bonus
-_RARE_END = 2  # the least lifelong novelty of a last observation that counts as rare. A usual step has 1.
-_LEAST_DEVIATION = 0.1  # of the bandit's returns, or slight costs would settle its choice before any prize is found
+_WEIGHT_OF_COSTS = 1e-3  # the weight of one reward unit relative to the bonus, until a positive reward recurs
+_RARE_END = 2  # the least lifelong novelty at which an episode's end counts as rare; a typical step has 1
+# A lower bound on the deviation of the bandit's returns. Without it, small step costs would fix the bandit's choice
+# before any positive reward is found.
+_LEAST_DEVIATION = 0.1
 
 
 class Agent57Settings(R2D2Settings):
@@ -60,11 +62,11 @@ class FamilyHead(ValueHead):
         self.shape, self.dueling, self.is_extrinsic = (shape[0], shape[1] + dueling), dueling, is_extrinsic
         self.hidden = Dense(sizes := [size, *net.head_hidden], net.layer_norm)
         self.output = nn.Linear(sizes[-1], self.shape[0] * self.shape[1])
-        for parameter in self.output.parameters():  # until a reward comes, no noise competes with the bonus
+        for parameter in self.output.parameters():  # zeros, so that initial noise does not outweigh the bonus
             nn.init.zeros_(parameter)
 
     def outputs(self) -> list[nn.Linear]:
-        """The bonus does not count in the reward's unit."""
+        """Only the extrinsic head is rescaled with the reward unit, since the bonus is not measured in that unit."""
         return [self.output] if self.is_extrinsic else []
 
     def forward(self, features: Tensor, mask: Tensor | None) -> Tensor:  # [..., F], [..., A] -> [..., J, A]
@@ -87,7 +89,8 @@ class FamilyQ(RecurrentQ):
         self.head, self.intrinsic_head = (FamilyHead(self.size, shape, net, settings.dueling, e) for e in (True, False))
         self.cells, self.lifelong = Cells(spec, net), LifelongNovelty()
         self.bandit = Bandit(settings.num_policies, settings.bandit_window)
-        # Beside the bonus, the largest reward counts as 1. Until a prize recurs, the costs so far count as slight.
+        # The weight of the extrinsic value relative to the intrinsic one. It is set so that the largest recurring
+        # reward counts as 1. Until a positive reward recurs it is small, so that step costs do not outweigh curiosity.
         self.register_buffer("reward_weight", torch.tensor(_WEIGHT_OF_COSTS))
         self.register_buffer("place", torch.linspace(0, 1, settings.num_policies), persistent=False)
 
@@ -99,7 +102,7 @@ class FamilyQ(RecurrentQ):
 
 
 class _Episodes:
-    """What a runner keeps of each stream's episode."""
+    """A runner's record of each stream's current episode: its policy, its return so far, and the cells visited."""
 
     def __init__(self) -> None:
         self.policy, self.returns, self.novelty = np.zeros(0, np.int64), np.zeros(0), EpisodicNovelty()
@@ -135,7 +138,7 @@ class Agent57(R2D2):
         return torch.stack([1 - curiosity, curiosity])
 
     def discounts(self, module: FamilyQ) -> Tensor:  # [J]
-        """Their horizons are spaced evenly on a log scale."""
+        """Each policy's discount. The horizons 1 / (1 - discount) are spaced evenly on a log scale."""
         return 1 - (1 - self.settings.gamma) ** (1 - module.place) * (1 - self.settings.curious_gamma) ** module.place
 
     def mixed(self, module: FamilyQ, values: Tensor, mask: Tensor | None) -> Tensor:  # [..., 2, J, A] -> [..., J, A]
@@ -144,7 +147,7 @@ class Agent57(R2D2):
         return forbid(q, None if mask is None else mask.unsqueeze(-2))
 
     def bonus(self, module: FamilyQ, cell: Tensor, episodic: Tensor) -> Tensor:  # [...] each
-        """For the step that has led to a row. The counts are today's, so an old step's bonus does not go stale."""
+        """The novelty bonus of the step that led to each row. It uses the current counts, so it never goes stale."""
         return episodic * module.lifelong(cell)
 
     def decide(self, module: FamilyQ, inputs: Inputs) -> Decision[Tensor]:  # type: ignore[override]
@@ -167,7 +170,7 @@ class Agent57(R2D2):
     def explore(
         self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, Arrays]:
-        """The bandit picks a policy for each episode."""
+        """The bandit picks a policy at the start of each episode, and that policy acts epsilon-greedily."""
         seen, first, episodes, rows = decision.extras, decision.extras["first"], self._episodes, np.arange(len(rank))
         streams = rows if decision.streams is None else decision.streams
         episodes.include(streams)
@@ -185,9 +188,9 @@ class Agent57(R2D2):
     def take_in(self, module: FamilyQ, rows: Arrays) -> Arrays:  # type: ignore[override]
         if runs := self._runs.add(under("obs/", rows), rows["action"], rows["final"]):
             module.cells.fit(*runs)
-        is_padding = rows["first"] & rows["final"]  # such a row's notes are leftovers
+        is_padding = rows["first"] & rows["final"]  # a padding row's notes are meaningless
         rows = {name: rows[name][~is_padding] for name in ("reward", "first", "final", *self.extra_columns())}  # [N]
-        device = module.place.device  # a GPU has updates queued, so nothing below may wait for it
+        device = module.place.device  # a GPU has updates queued, so nothing below may synchronise with it
         cell, episodic = upload(rows["cell"], device), upload(rows["episodic"], device)
         if len(cell):
             module.lifelong.record(cell)
@@ -223,7 +226,7 @@ class Agent57(R2D2):
         shares = (weights * is_step / count)[..., None, None] * self.mix(module)
         total = self.penalty(error.flatten(), shares.flatten())
         total = total + self.reward_loss(module, batch, features, weights * is_step / count)
-        q, intrinsic_q = (  # the first policy's and the last one's
+        q, intrinsic_q = (  # the first policy's extrinsic value, and the last policy's intrinsic value
             self._plain(self._values.of(values[:length, :, i, -i].detach(), batch.action[:length])) for i in (0, 1)
         )
         size = self._error_size(module, error.detach())
@@ -237,13 +240,13 @@ class Agent57(R2D2):
     def td_errors(
         self, module: FamilyQ, values: Tensor, next_values: Tensor, greedy: Tensor, rows: Mapping[str, Tensor]
     ) -> Tensor:
-        """Double Q's errors `[T - 1, B, 2, J]`. Both of a policy's values follow its one greedy action.
+        """The double-Q TD errors `[T - 1, B, 2, J]`. Both of a policy's values bootstrap from its greedy action.
 
         Args:
-            module: The one that is trained.
-            values: `[T, B, 2, J, A]`, its own.
-            next_values: The same from the target.
-            greedy: `[T, B, J]`, each policy's action.
+            module: The module that is trained.
+            values: `[T, B, 2, J, A]`, the module's action values.
+            next_values: The target network's action values, of the same shape.
+            greedy: `[T, B, J]`, each policy's greedy action.
             rows: `action`, `reward`, `cell`, `episodic`, `terminated` and `final`, `[T, B]` each.
         """
 
@@ -254,8 +257,8 @@ class Agent57(R2D2):
         with torch.no_grad():
             bonus = self.settings.bonus_scale * self.bonus(module, rows["cell"], rows["episodic"]).roll(-1, 0)
             reward = torch.stack([rows["reward"] / module.reward_unit, bonus], -1).unsqueeze(-1)
-            # The intrinsic value outlives an end that is still rare, or curious policies would shun a new goal.
-            # A familiar end stops it, or they would have no reason to stay alive.
+            # The intrinsic value bootstraps through a termination that is still rare, or curious policies would avoid a
+            # newly found goal. It stops at a familiar termination, or they would have no reason to stay alive.
             is_familiar = module.lifelong(rows["cell"]).roll(-1, 0) < _RARE_END
             terminated = torch.stack([rows["terminated"], rows["terminated"] & is_familiar], -1).unsqueeze(-1)
             final = rows["final"][..., None, None]

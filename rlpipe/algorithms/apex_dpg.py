@@ -14,7 +14,7 @@ from rlpipe.spec.config import NetworkConfig, NonNegative
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.spaces import EnvSpec
 
-_NOISE_CLIP = 2.5  # deviations, as in TD3
+_NOISE_CLIP = 2.5  # the target noise is clipped at this many standard deviations, as in TD3
 
 
 class DPGSettings(ContinuousSettings):
@@ -27,8 +27,8 @@ class DPGSettings(ContinuousSettings):
             the two.
         twin_q: Whether to train two critics and take the lower of their values as the target, as TD3 does.
         target_noise: The standard deviation of the noise on the target's action, as in TD3. 0 turns it off.
-        saturation_penalty: The weight of a penalty on the square of the action before tanh, whose flat ends pass no
-            gradient.
+        saturation_penalty: The weight of a penalty on the square of the action before tanh. It keeps tanh from
+            saturating, where it would pass no gradient.
     """
 
     exploration_noise: NonNegative
@@ -39,7 +39,7 @@ class DPGSettings(ContinuousSettings):
 
 
 class ActorCritics(nn.Module):
-    """Its Q-values count in `reward_unit`s."""
+    """Ape-X DPG's actor and its one or two critics. The Q-values are in units of `reward_unit`."""
 
     reward_unit: Tensor
 
@@ -96,7 +96,7 @@ class ApexDPG(Continuous[DPGSettings, ActorCritics]):
 
         raw = module(batch.obs)
         actor_loss = -module.critic.frozen_value(features, raw.tanh()).mean()
-        # Far out on tanh's flat ends, no gradient could bring an action back.
+        # The penalty keeps tanh from saturating, where no gradient could bring an action back.
         total = critic_loss + actor_loss + self.settings.saturation_penalty * raw.square().mean()
         size = (q_target - q.detach()).abs()
         metrics = {
@@ -107,7 +107,7 @@ class ApexDPG(Continuous[DPGSettings, ActorCritics]):
         return Loss(total, size, metrics)
 
     def _next_value(self, target: ActorCritics, obs: dict[str, Tensor]) -> Tensor:  # [B]
-        """With twin critics and target noise, this is TD3's (Fujimoto et al., 2018)."""
+        """The value to bootstrap from. With twin critics and target noise, it is TD3's (Fujimoto et al., 2018)."""
         action = target(obs).tanh()
         if in_use(self.settings.target_noise):
             noise = torch.randn_like(action).clamp_(-_NOISE_CLIP, _NOISE_CLIP)

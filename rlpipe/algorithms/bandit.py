@@ -1,11 +1,11 @@
-"""A sliding-window UCB bandit (Garivier and Moulines, 2008) with random picks, as Agent57 has it."""
+"""A sliding-window UCB bandit (Garivier and Moulines, 2008) with epsilon-greedy choices, as in Agent57."""
 
 import torch
 from torch import Tensor, nn
 
 
 class Bandit(nn.Module):
-    """Its window is buffers, so it reaches the runners and the checkpoints with the weights."""
+    """Its state is held in buffers, so it reaches the runners and the checkpoints along with the weights."""
 
     arms: Tensor
     returns: Tensor
@@ -13,9 +13,9 @@ class Bandit(nn.Module):
 
     def __init__(self, num_arms: int, window: int) -> None:
         super().__init__()
-        self.register_buffer("arms", torch.full((window,), -1))  # the newest last
+        self.register_buffer("arms", torch.full((window,), -1))  # the arms played, the newest last; -1 is empty
         self.register_buffer("returns", torch.zeros(window))
-        self.register_buffer("best", torch.full((num_arms,), 1 / num_arms))  # shares of the picks that are not random
+        self.register_buffer("best", torch.full((num_arms,), 1 / num_arms))  # each arm's share of the greedy choices
 
     def chances(self, epsilon: float) -> Tensor:  # [arms]
         return (1 - epsilon) * self.best + epsilon / len(self.best)
@@ -27,7 +27,10 @@ class Bandit(nn.Module):
         self.best.copy_(is_best / is_best.sum())
 
     def upper_bounds(self, least_deviation: Tensor | float) -> Tensor:  # [arms]
-        """Mean return + deviation / sqrt(count). The deviation is the whole window's, so returns may be large."""
+        """Each arm's mean return + deviation / sqrt(count).
+
+        The deviation is that of all returns in the window, so the bounds suit any scale of returns.
+        """
         played = self.arms == torch.arange(len(self.best), device=self.arms.device)[:, None]  # [arms, window]
         count, is_filled = played.sum(1), self.arms >= 0
         returns = self.returns.double()

@@ -1,4 +1,4 @@
-"""What the plumbing asks of an algorithm."""
+"""The base classes of algorithms, and the types through which runners and learners call them."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -30,7 +30,7 @@ class Settings(ScheduledSection):
         lr: The learning rate of all of the algorithm's optimisers.
         gamma: The discount for each step. Rewards count for about 1 / (1 - gamma) steps ahead.
         batch_size: The steps that one update trains on, over all learners.
-        max_grad_norm: A gradient with a larger norm is scaled down to this one. `null` turns that off.
+        max_grad_norm: A gradient with a larger norm is scaled down to this norm. `null` turns the clipping off.
         average_over_updates: The policy that is evaluated and saved is a running average of the weights over about this
             many updates. Runners act on the raw weights. `null` turns the average off.
     """
@@ -44,13 +44,15 @@ class Settings(ScheduledSection):
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a policy knows at one step of B environments. All but `obs` are blank at an episode's start.
+    """A policy's inputs at one step of B environments.
+
+    At an episode's start, the previous action, the previous reward and the state are blank.
 
     Attributes:
-        obs: By part, `[B, ...]`.
-        prev_action: `[B]` or `[B, D]`, the one executed; -1 or zeros when blank.
+        obs: `[B, ...]` for each part of the observation.
+        prev_action: `[B]` or `[B, D]`, the action that was executed at the previous step; -1 or zeros when blank.
         prev_reward: `[B]`, as `learning_reward` gives it.
-        state: `[B, state_size]`, from before `obs` was seen.
+        state: `[B, state_size]`, the recurrent state from before `obs` was seen.
         action_mask: `[B, options]`, true where allowed, or None.
     """
 
@@ -66,16 +68,16 @@ A = TypeVar("A", Tensor, np.ndarray)
 
 @dataclass(frozen=True)
 class Decision(Generic[A]):
-    """`decide` makes it of tensors, and `explore` gets it as NumPy arrays.
+    """A policy's outputs at one step. `decide` returns them as tensors, and `explore` gets them as NumPy arrays.
 
     Attributes:
-        action: The greedy one: `[B]` or for factored actions `[B, K]` numbers from 0, or `[B, D]` floats,
-            from -1 to 1 where the space has bounds.
-        value: `[B]`, in units of reward.
-        state: `[B, state_size]`, after the observation was seen.
-        extras: `[B, ...]` each, for `explore`. Q-learning gives the action values as `q`.
-        streams: In `explore`, the index `[B]` of each row's stream among the runner's, since in a game only some
-            agents have a turn. None if row i is stream i, as with one agent.
+        action: The greedy action. Discrete actions are indices from 0, `[B]`, or `[B, K]` if they are factored.
+            Continuous actions are floats `[B, D]`, from -1 to 1 where the space has bounds.
+        value: `[B]`, the value estimate, in the same units as the rewards.
+        state: `[B, state_size]`, the recurrent state after the observation was seen.
+        extras: Further outputs for `explore`, `[B, ...]` each. Q-learning gives the action values as `q`.
+        streams: In `explore`, the index `[B]` of the runner's stream that each row belongs to. It is needed in a game,
+            where only some agents have a turn. None if row i is stream i, as with a single agent.
     """
 
     action: A
@@ -91,10 +93,11 @@ class Loss:
     """What `loss` returns.
 
     Attributes:
-        total: A scalar, which all optimisers descend.
-        priorities: `[B]`, the items' new ones. None leaves them as they are.
+        total: The scalar that all optimisers minimise.
+        priorities: `[B]`, the items' new priorities. None leaves them as they are.
         metrics: Scalars, logged under `learners/`.
-        count: What `total` is a mean over, if not the B items. It weighs this learner's gradient among several.
+        count: The number of terms that `total` is a mean of, if that is not B. With several learners, each one's
+            gradient is weighted by its count.
     """
 
     total: Tensor
@@ -104,7 +107,7 @@ class Loss:
 
 
 class Optimizer(Protocol):
-    """Any of torch's will do."""
+    """The methods that rlpipe needs from an optimiser. Any of torch's optimisers has them."""
 
     def step(self) -> Any: ...
 
@@ -114,13 +117,13 @@ class Optimizer(Protocol):
 
 
 class Postprocessor(Protocol):
-    """Adds to one runner's rows what the learner's feed needs."""
+    """Computes what the learner's feed needs from one runner's rows, such as initial priorities or advantages."""
 
-    whole_stacks: bool  # send every frame of a stack, not the newest alone
-    needs_state: bool  # `rows` has the recurrent state from before each row
+    whole_stacks: bool  # true if the runner sends every frame of a stack, and not only the newest
+    needs_state: bool  # true if `rows` must include the recurrent state from before each row
 
     def postprocess(self, module: Any, rows: Arrays, next_value: Callable[[], np.ndarray]) -> dict[str, Any]:
-        """Fields of the fragment that holds `rows` [T, B]. `next_value` [B] is of the observation after them."""
+        """Return fields for the fragment of `rows` [T, B]. `next_value()` [B] values the observation after them."""
 
 
 S = TypeVar("S", bound=Settings)
@@ -128,29 +131,34 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
-    """All that acting takes. It holds no weights: every worker builds its own from the config.
+    """The part of an algorithm that acting needs. It holds no weights, and every worker builds its own instance.
 
     Attributes:
-        settings_type: The pydantic class that checks the keys under `algorithm`. Extend the parent's.
-        settings: Its instance. A setting with a schedule reads as its current value, so read it where you use it.
+        settings_type: The pydantic class that checks the keys under `algorithm`. Derive yours from the parent class's
+            `settings_type`.
+        settings: The instance of `settings_type`. A setting with a schedule always holds its current value, so read it
+            each time that you use it.
         spec: The environment's spaces.
         network: The `network` config, for `make_network`.
         run_clock: The run's `env_steps` and `updates`.
-        state_size: The floats of recurrent state for each environment.
-        factored_actions: True if it takes several discrete choices as actions `[B, K]`. Otherwise it gets one action
-            for each combination. It is the default of `env.factored_actions`.
-        reads_reward: True if `decide` reads `inputs.prev_reward`. A loaded policy then insists on being given it.
-        has_value: False if the value that `decide` gives means nothing. A loaded or exported policy then has none.
-        has_critic: True if only its value estimates read the parts of `spec` that are `critic_only`, and its actions
-            never do. Otherwise `network.critic_only` is refused.
-        reads_global_state: True if its critic wants a game's `state()`. That then arrives, with the agent's one-hot
-            identity, as one more `critic_only` part named `state`.
-        traceable: True if `loss` and `decide` decide nothing in Python, so that they may be recorded.
-            No subclass inherits it.
+        state_size: The number of floats in each environment's recurrent state.
+        factored_actions: True if the algorithm handles several discrete choices as actions `[B, K]`. Otherwise each
+            combination of choices becomes one discrete action. It is the default of `env.factored_actions`.
+        reads_reward: True if `decide` reads `inputs.prev_reward`. A loaded policy must then be given the reward at each
+            step.
+        has_value: False if the value that `decide` returns is meaningless. A loaded or exported policy then gives no
+            value.
+        has_critic: True if the `critic_only` parts of `spec` affect only the algorithm's value estimates, and never its
+            actions. Otherwise `network.critic_only` is refused.
+        reads_global_state: True if the critic uses a game's `state()`. The state and the agent's one-hot identity then
+            arrive as one more `critic_only` part, named `state`.
+        traceable: True if `loss` and `decide` run the same tensor operations at every call, with no decisions in
+            Python, so that they may be recorded. Subclasses do not inherit it.
     """
 
     settings_type: ClassVar[type[Settings]] = Settings
-    workers: ClassVar[str | None] = None  # the dotted name of `Workers` that train it, in place of rlpipe's
+    # The dotted name of a `Workers` class that trains this algorithm in place of rlpipe's runners and learners.
+    workers: ClassVar[str | None] = None
     state_size = 0
     factored_actions: ClassVar[bool] = False
     reads_reward = False
@@ -166,26 +174,27 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
 
     @abstractmethod
     def make_module(self) -> M:
-        """A new `nn.Module` with all the weights. Its buffers reach the runners and checkpoints too."""
+        """Build a new `nn.Module` with all the weights. Its buffers are sent to runners and checkpointed too."""
 
     @abstractmethod
     def decide(self, module: M, inputs: Inputs) -> Decision[Tensor]:
-        """One step of acting, in runners and evaluations. It uses torch alone, so that it can be exported.
+        """Compute one step of the policy, in runners and evaluations. Use only torch, so that it can be exported.
 
         Args:
-            module: What `make_module` gave, in evaluation mode.
-            inputs: What the policy knows in B environments.
+            module: The module from `make_module`, in evaluation mode.
+            inputs: The policy's inputs in B environments.
         """
 
     def sample(self, decision: Decision[np.ndarray], rng: np.random.Generator) -> np.ndarray:
-        """Actions drawn from the policy. A deterministic one has only its greedy action."""
+        """Sample actions from the policy. A deterministic policy returns its greedy actions."""
         return decision.action
 
     def learning_reward(self, reward: np.ndarray) -> np.ndarray:
         """The reward to learn from. Reported returns always use the environment's own.
 
         Args:
-            reward: The environment's, of any shape. The export of a recurrent policy passes a tensor.
+            reward: The environment's rewards, in an array of any shape. The export of a recurrent policy passes a
+                tensor.
         """
         return reward
 
@@ -197,83 +206,93 @@ class BaseAlgorithm(OptIn, ABC, Generic[S, M]):
 
 
 class Algorithm(BaseAlgorithm[S, M]):
-    """One that rlpipe's own runners and learners train. Subclass `OffPolicy` or `OnPolicy`."""
+    """An algorithm that rlpipe's own runners and learners train. Subclass `OffPolicy` or `OnPolicy`."""
 
-    has_target: bool  # without one, `target` is the module itself
-    scales_rewards = True  # whether the module's `reward_unit`, if it has one, follows the rewards
-    unit_is_largest_reward: ClassVar[bool] = True  # of the first batch; otherwise it is their mean size
-    outlier_factor: ClassVar[float] = 10  # rewards are clipped at so many times the largest that recurs
-    first_prize_factor: ClassVar[float] = 100  # or at this, for a positive reward where steps have only cost so far
+    has_target: bool  # whether there is a target network; if not, `target` is the module itself
+    scales_rewards = True  # whether the module's `reward_unit`, if it has one, is fitted to the rewards
+    # Whether the first unit is the largest reward magnitude in a batch, or else the mean of its nonzero magnitudes.
+    unit_is_largest_reward: ClassVar[bool] = True
+    # Rewards are clipped at this multiple of the largest reward magnitude that recurs.
+    outlier_factor: ClassVar[float] = 10
+    # While all rewards so far have been costs, a positive reward is clipped at this multiple instead.
+    first_prize_factor: ClassVar[float] = 100
 
     @abstractmethod
     def make_postprocessor(self) -> Postprocessor: ...
 
     def extra_columns(self) -> dict[str, Column]:
-        """The notes of `explore` that are stored with every step. `loss` finds them in `batch.notes`."""
+        """Declare which notes of `explore` are stored with every step. `loss` finds them in `batch.notes`."""
         return {}
 
     @abstractmethod
     def explore(
         self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, Arrays]:
-        """The actions to execute, and a dict of notes `[B, ...]` that join the runner's rows. All in NumPy.
+        """Return the actions to execute, and a dict of notes `[B, ...]` to add to the runner's rows, all in NumPy.
 
-        Each runner has an instance of the algorithm to itself, and calls this once a step.
+        Each runner has its own instance of the algorithm, and calls this once at each step.
 
         Args:
-            decision: What `decide` gave.
+            decision: The result of `decide`.
             rank: `[B]`, each environment's place among all those of the run, from 0 to 1.
-            rng: This runner's generator.
+            rng: This runner's random generator.
         """
 
     def take_in(self, module: M, rows: Arrays) -> Arrays:
         """Called in a learner as each fragment arrives. Buffers that it sets reach the runners and the checkpoints.
 
-        Returns arrays of any shape, whose means are logged under `exploration/`.
+        Returns a dict of arrays of any shape, whose means are logged under `exploration/`.
 
         Args:
-            module: The one that is trained. Each of several learners has its own, and the first one's is saved.
+            module: The module that is trained. With several learners, each has its own, and the first learner's is
+                saved.
             rows: `action`, `reward`, `first`, `terminated`, `final`, the `extra_columns`, and `obs/NAME` for each part
-                of the observations, `[T, B, ...]` each. Off-policy, a stack of frames has only its newest one.
+                of the observations, `[T, B, ...]` each. An off-policy algorithm gets only the newest frame of a frame
+                stack.
         """
         return {}
 
     @abstractmethod
     def loss(self, module: M, target: M, batch: Any, weights: Tensor) -> Loss:
-        """A mean over the batch, in the learners.
+        """Compute the mean loss over a batch. It runs in the learners.
 
         Args:
-            module: The one that is trained.
-            target: Its frozen copy in evaluation mode, or on-policy the module itself.
+            module: The module that is trained.
+            target: Its frozen copy, in evaluation mode. For an on-policy algorithm, it is the module itself.
             batch: `Transitions` or `Sequences` off-policy, and `Steps` or `Rollouts` on-policy.
             weights: `[B]`, the items' importance weights.
         """
 
     def loss_in_units(self, module: M, target: M, batch: Any, weights: Tensor) -> Loss:
-        """What the learner descends: `loss`, counted in the reward's unit."""
+        """The loss that the learner minimises. Override it if `loss` must be converted to the reward unit."""
         return self.loss(module, target, batch, weights)
 
     def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
-        """Adam by default. It is asked again when a schedule moves, and the new one's options are taken over.
+        """Build the optimiser, which is Adam by default.
+
+        It is called again whenever a scheduled setting changes. The new optimiser's options, such as its learning rate,
+        are then copied to the one in use.
 
         Args:
-            parameters: Those of the module that require a gradient.
+            parameters: The module's parameters that require a gradient.
         """
         return Adam(parameters, self.settings.lr, eps=1e-5)
 
     def make_optimizers(self, module: M) -> dict[str, Optimizer]:
-        """For several, by name. Each steps once in every update. By default, `make_optimizer` of all parameters.
+        """Build several optimisers, by name. Each of them steps once in every update.
+
+        By default there is a single one, which `make_optimizer` builds for all trainable parameters.
 
         Args:
-            module: The one that is trained.
+            module: The module that is trained.
         """
         return {"main": self.make_optimizer([p for p in module.parameters() if p.requires_grad])}
 
     def make_scheduler(self, optimizer: Any) -> LRScheduler | None:
-        """One of torch's for an optimiser that `make_optimizers` gave. It steps after every update.
+        """Build a torch learning-rate scheduler for an optimiser, or return None. It steps after every update.
 
         Args:
-            optimizer: Each of them in turn.
+            optimizer: One of the optimisers from `make_optimizers`. The method is called once for each.
         """
         return None
 
@@ -281,12 +300,12 @@ class Algorithm(BaseAlgorithm[S, M]):
         """Called with all steps of an on-policy round, before its first update, on all learners at once."""
 
     def update_target(self, module: M, target: M, updates: int) -> None:
-        """Called after every update, with their number so far.
+        """Update the target network. It is called after every update.
 
         Args:
-            module: The one that is trained.
+            module: The module that is trained.
             target: Its frozen copy, to be changed in place.
-            updates: 1 after the run's first.
+            updates: The number of updates so far, which is 1 after the run's first.
         """
 
     def epsilons(self, rank: np.ndarray) -> np.ndarray | None:  # [B] -> [B]

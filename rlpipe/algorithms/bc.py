@@ -31,10 +31,10 @@ class BC(Offline[OfflineSettings, Actor]):
         return Loss(total, metrics={"entropy": policy.entropy().detach().mean()})
 
     def merit(self, module: Actor, batch: Transitions) -> Tensor:
-        """For a choice, this is the Brier score.
+        """Minus the squared error of the predicted action. For a discrete choice, that error is the Brier score.
 
-        The held-out likelihood would fall as soon as the policy grew too sure of itself, even while the actions that
-        it takes still got better.
+        We do not use the held-out likelihood, because it falls as soon as the policy becomes overconfident, even while
+        its greedy actions are still improving.
         """
         actions = self.spec.actions
         output = forbid(module.policy(module.encoder(batch.obs)), mask_of(self.spec, batch.obs))

@@ -1,4 +1,4 @@
-"""How far the run has come, as one worker's algorithm sees it."""
+"""The run's progress in env steps and updates, as one worker's algorithm sees it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,14 +11,14 @@ from rlpipe.spec.section import ScheduledSection
 
 
 class Clock:
-    """An algorithm's `run_clock`. The plumbing sets it, and the scheduled settings with it.
+    """An algorithm's `run_clock`. rlpipe keeps it up to date, along with the settings that have schedules.
 
-    While `loss` or `decide` is being recorded, these counts and settings are tensors of no dimension. So a
-    `traceable` class computes with them, and does not branch on them.
+    While `loss` or `decide` is being recorded, these counts and settings are zero-dimensional tensors. So a `traceable`
+    class may compute with them, but must not branch on them.
 
     Attributes:
-        env_steps: The run's, over all learners and resumes. A runner has those of its newest weights. In a run from a
-            dataset, this counts the updates that the schedules follow.
+        env_steps: The run's env steps, over all learners and resumes. A runner has the count that came with its newest
+            weights. In a run from a dataset, this counts updates instead, so that schedules follow those.
         updates: The gradient steps so far.
     """
 
@@ -27,7 +27,7 @@ class Clock:
 
     def __init__(self, settings: ScheduledSection) -> None:
         self._settings = settings
-        self._tensors: dict[str, Tensor] = {}  # once a recording holds them
+        self._tensors: dict[str, Tensor] = {}  # the scheduled settings as tensors, once a recording needs them
         self._counts: dict[str, Tensor] = {}
         self.scheduled: dict[str, float] = {}
         self.env_steps = -1
@@ -36,7 +36,7 @@ class Clock:
     def set(self, env_steps: int, updates: int) -> None:
         if env_steps != self.env_steps:
             self.scheduled = self._settings.values_at(env_steps)
-            vars(self._settings).update(self.scheduled)  # in place, for the modules that hold the settings too
+            vars(self._settings).update(self.scheduled)  # in place, since modules may hold the settings too
             for name, tensor in self._tensors.items():
                 tensor.fill_(self.scheduled[name])
             if self._counts:
@@ -47,7 +47,10 @@ class Clock:
 
     @contextlib.contextmanager
     def as_tensors(self, device: str) -> Iterator[None]:
-        """What is recorded in the block reads tensors that `set` changes in place."""
+        """Within the block, the counts and scheduled settings are tensors.
+
+        `set` updates those tensors in place, so a recording that was made in the block always reads the current values.
+        """
         counts = {"env_steps": self.env_steps, "updates": self.updates}
         if not self._counts:
             self._counts, self._tensors = (
@@ -64,5 +67,8 @@ class Clock:
 
 
 def in_use(setting: Any) -> bool:
-    """False for a constant 0, whose term a loss may leave out. A recording cannot leave out a scheduled one."""
+    """Whether a loss needs the term that this setting weights. It is False for a constant 0.
+
+    During recording a scheduled setting is a tensor. That always counts as in use, since its value may change later.
+    """
     return isinstance(setting, Tensor) or bool(setting)

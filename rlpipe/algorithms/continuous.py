@@ -1,4 +1,4 @@
-"""What Ape-X DPG and SAC share: a critic of continuous actions, its first priorities and its trailing target."""
+"""What Ape-X DPG and SAC share: a critic of continuous actions, initial priorities and soft target updates."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -33,7 +33,7 @@ C = TypeVar("C", bound=ContinuousSettings)
 class Critic(ValueHead):
     def __init__(self, spec: EnvSpec, net: NetworkConfig) -> None:
         super().__init__()
-        # The action joins before the hidden layers.
+        # The encoder is built without hidden layers, so that the action is concatenated before them.
         self.encoder = make_network(spec, net.model_copy(update={"hidden": []}), critic=True)
         sizes = [self.encoder.size + spec.actions.n, *(net.hidden or MLP_HIDDEN)]
         self.dense, self.output = Dense(sizes, net.layer_norm), nn.Linear(sizes[-1], 1)
@@ -48,7 +48,7 @@ class Critic(ValueHead):
         return self.output.forward(self.dense.forward(torch.cat([features, action], -1))).squeeze(-1)
 
     def frozen_value(self, features: Tensor, action: Tensor) -> Tensor:
-        """For an actor to climb: the gradient reaches the action alone."""
+        """The value for an actor's loss. Its gradient reaches only the action, and not the critic's weights."""
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         self.requires_grad_(False)
         value = self.value(features.detach(), action)
@@ -58,7 +58,7 @@ class Critic(ValueHead):
 
 
 class Continuous(OffPolicy[C, M]):
-    """Its module has a `critic` and a `reward_unit`, and `explore` notes the critic's `features` and `value`."""
+    """A subclass's module needs a `critic` and a `reward_unit`. Its `explore` must note `features` and `value`."""
 
     has_critic = True
 

@@ -13,17 +13,18 @@ from rlpipe.spec.config import ClusterConfig
 
 
 class IMPALA(PPO):
-    """IMPALA, on `Rollouts`. It has PPO's settings and module, and works its targets out in the learner."""
+    """IMPALA, on `Rollouts`. It has PPO's settings and module, but computes its V-trace targets in the learner."""
 
     traceable = time_major = True
 
     def annotate(self, rows: Mapping[str, Tensor], next_value: Tensor) -> dict[str, Tensor]:
-        """The runner's returns and advantages only set the scales."""
+        """Add the value to bootstrap from. PPO's returns and advantages serve only for normalisation and metrics."""
         return super().annotate(rows, next_value) | {"last_value": next_value.expand_as(rows["value"]).clone()}
 
     def fragments_per_round(self, cluster: ClusterConfig, num_learners: int) -> int:
-        """A batch is the next few fragments of any runners, so none of them waits for another."""
-        steps = cluster.num_envs_per_env_runner * cluster.rollout_fragment_length * num_learners  # with one at each
+        """A round is the next few fragments from any runners, so that no runner has to wait for another."""
+        # The steps in a round if each learner takes one fragment.
+        steps = cluster.num_envs_per_env_runner * cluster.rollout_fragment_length * num_learners
         return max(1, self.settings.batch_size // steps)
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Implicit Q-learning (Kostrikov et al., 2022). It never asks for the value of an action that the logs do not hold."""
+"""Implicit Q-learning (Kostrikov et al., 2022), which only evaluates Q at actions that are in the logs."""
 
 import math
 from typing import Annotated
@@ -21,7 +21,7 @@ from rlpipe.replay.views import Transitions
 from rlpipe.spec.config import Fraction, NetworkConfig, NonNegative, Positive
 from rlpipe.spec.spaces import EnvSpec
 
-_LARGEST_LOG_RATIO = math.log(10)  # of the policy's likelihood to the logged controller's, in the merit
+_LARGEST_LOG_RATIO = math.log(10)  # a cap on the importance ratio in `merit`
 
 
 class IQLSettings(OfflineSettings):
@@ -31,7 +31,7 @@ class IQLSettings(OfflineSettings):
         expectile: The expectile of the logged actions' values that counts as a state's value. At 0.5 that is the value
             of the controller that made the logs, and towards 1 that of the best logged actions.
         inverse_temperature: A logged action is cloned with the weight exp(this times its advantage), where advantages
-            count in their standard deviation. 0 is behaviour cloning.
+            are divided by their standard deviation. 0 is behaviour cloning.
         max_weight: The largest such weight.
         tau: The share of the way by which the target critics move towards the trained ones at each update.
     """
@@ -56,7 +56,7 @@ class StateValue(ValueHead):
 
 
 class Behaviour(nn.Module):
-    """A plain clone of the logged controller, on the policy's features. Only the merit reads it."""
+    """A behaviour-cloning head on the policy's features, which models the logged controller. Only `merit` uses it."""
 
     def __init__(self, size: int, spec: EnvSpec) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class Behaviour(nn.Module):
 
 
 class ActorAndValues(Actor):
-    """Its values count in `reward_unit`s."""
+    """IQL's actor, twin critics and state value. The values are in units of `reward_unit`."""
 
     reward_unit: Tensor
 
@@ -75,7 +75,7 @@ class ActorAndValues(Actor):
         add_reward_unit(self)
 
     def policies(self, obs: dict[str, Tensor]) -> tuple[Distribution, Distribution]:
-        """The policy, and the logged controller's."""
+        """The action distributions of the learnt policy and of the model of the logged controller."""
         features = self.encoder.forward(obs)
         return (
             self.distribution(self.policy.forward(features), self.log_std, obs),
@@ -136,10 +136,11 @@ class IQL(Offline[IQLSettings, ActorAndValues]):
         vars(target)["follower"].move(self.settings.tau)
 
     def merit(self, module: ActorAndValues, batch: Transitions) -> Tensor:
-        """How much better a held-out step turned out where the policy favours its action, in units of reward.
+        """Each held-out step's centred TD error, weighted by how much more the policy favours its action than the logs.
 
-        Its mean is the surrogate for the policy's gain (Kakade and Langford, 2002), by importance sampling. It rests on
-        held-out rewards and next states, so a critic or a policy that has memorised its data earns nothing by that.
+        The mean is an importance-sampling estimate of the surrogate for the policy's improvement (Kakade and Langford,
+        2002), in the same units as the rewards. It is based on held-out rewards and next states, so a critic or a
+        policy gains nothing from having memorised its training data.
         """
         policy, behaviour = module.policies(batch.obs)
         ratio = (policy.log_prob(batch.action) - behaviour.log_prob(batch.action)).clamp(max=_LARGEST_LOG_RATIO).exp()

@@ -1,4 +1,4 @@
-"""Making modules, and moving their weights as NumPy arrays."""
+"""Builds algorithms and their modules, and gets and sets the modules' weights as NumPy arrays."""
 
 import numpy as np
 import torch
@@ -21,25 +21,28 @@ def algorithm_of(job: Job) -> Algorithm:
 
 
 def algorithms_of(job: Job) -> dict[str, BaseAlgorithm]:
-    """One for each policy."""
+    """An instance of the algorithm for each policy."""
     return {
         policy: make_algorithm(job.config.algorithm, spec, job.config.network) for policy, spec in job.specs.items()
     }
 
 
 def fresh_weights(job: Job) -> Arrays:
-    """Untrained ones, of all policies."""
+    """The untrained weights of all policies."""
     return of_all({policy: get_weights(make_module(algorithm)) for policy, algorithm in algorithms_of(job).items()})
 
 
 def can_record(algorithm: BaseAlgorithm, module: nn.Module, config: Experiment, device: str) -> bool:
-    """A recording freezes whatever Python decides, so the algorithm and each part must say that they decide nothing."""
+    """Whether recording is turned on, and the algorithm and each of the module's `OptIn` parts are `traceable`.
+
+    They must all opt in, because a recording would freeze any decision that their code makes in Python.
+    """
     is_wanted = config.cluster.cuda_graphs if device == "cuda" else config.cluster.cpu_graphs
     return is_wanted and all(part.traceable for part in (algorithm, *module.modules()) if isinstance(part, OptIn))
 
 
 def make_module(algorithm: BaseAlgorithm, seed: int = 0, device: str = "cpu") -> nn.Module:
-    """A new module, whose initial weights depend on `seed` alone and leave the caller's generator as it was."""
+    """Build a module whose initial weights depend only on `seed`. The caller's random generator is left unchanged."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         module = algorithm.make_module()
@@ -63,5 +66,5 @@ def get_weights(module: nn.Module) -> Arrays:
 
 
 def set_weights(module: nn.Module, weights: Arrays) -> None:
-    # torch.tensor copies, which the read-only arrays that come out of Ray need.
+    # torch.tensor makes a copy, which is needed because arrays from Ray are read-only.
     module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})

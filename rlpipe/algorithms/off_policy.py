@@ -44,7 +44,7 @@ class OffPolicy(Algorithm[R, M]):
     hindsight_view: ClassVar[type[HindsightView]] = HindsightView
 
     def view(self) -> View:
-        """How `loss` wants its batches."""
+        """The view that builds the batches for `loss` from the replay's rows."""
         return TransitionView(self.settings.n_step, self.settings.gamma)
 
     def first_priorities(self, module: M, rows: Mapping[str, Tensor]) -> Tensor:
@@ -53,7 +53,7 @@ class OffPolicy(Algorithm[R, M]):
         Unless this is overridden, a new item gets the largest priority that `loss` has given so far.
 
         Args:
-            module: The runner's.
+            module: The runner's copy of the module.
             rows: `action`, `reward`, `terminated`, `final`, `episode_step` and the notes of `explore`. Each is
                 `[T + n, B]`, with the n rows that the last item spans beyond its start.
         """
@@ -64,7 +64,7 @@ class OffPolicy(Algorithm[R, M]):
         return self.settings.batch_size
 
     def state_lag(self) -> int | None:
-        """How many rows before its start an item's stored state is from. None stores no state."""
+        """How many rows before an item's start its stored recurrent state is taken. None stores no state."""
         return None
 
     def replay_bytes_per_step(self, replay: ReplayConfig) -> int:
@@ -100,7 +100,7 @@ class OffPolicy(Algorithm[R, M]):
 
 
 def n_step_target(rows: Mapping[str, Tensor], value: Tensor, n: int, gamma: float, unit: float = 1.0) -> Tensor:
-    """[T + n - 1, B] from a runner's rows and their values [T + n, B], with rewards counted in `unit`s."""
+    """The n-step targets [T + n - 1, B] for a runner's rows and values [T + n, B]. Rewards are divided by `unit`."""
     discount = gamma * ~rows["terminated"][:-1]
     return n_step_return(rows["reward"][:-1] / unit, discount, value, n, rows["final"][:-1])
 
@@ -110,7 +110,7 @@ def as_priorities(error: Tensor, final: Tensor, n: int) -> Tensor:  # [T + n - 1
 
 
 class _Items:
-    """Gives the priorities and stored states of the items that each fragment completes."""
+    """The off-policy postprocessor. It gives the priority and stored state of each item that a fragment completes."""
 
     whole_stacks = False
 
@@ -119,12 +119,12 @@ class _Items:
         self.needs_state = algorithm.state_lag() is not None
         self._lag = algorithm.state_lag() or 0
         self._size = self._lag + algorithm.view().window(algorithm.spec).after
-        self._tail: Arrays = {}  # the last rows of earlier fragments, where this one's first items start
+        self._tail: Arrays = {}  # the last rows of earlier fragments, where items start that this one completes
 
     def postprocess(self, module: nn.Module, rows: Arrays, next_value: Callable[[], np.ndarray]) -> dict[str, Any]:
         lag, length = self._lag, len(rows["final"])
         if not self._tail:
-            # Before the stream there are only final rows, where no item starts.
+            # The first fragment is preceded by padding of final rows, at which no item starts.
             self._tail = {name: np.zeros((self._size, *new.shape[1:]), new.dtype) for name, new in rows.items()}
             self._tail["final"][:] = True
         rows = {name: np.concatenate([self._tail[name], new]) for name, new in rows.items()}

@@ -25,8 +25,8 @@ class OfflineSettings(OffPolicySettings):
     """The settings of every algorithm that learns from a dataset.
 
     Attributes:
-        n_step: The steps of logged reward in a target. Above 1, values lean towards those of the controller that made
-            the logs.
+        n_step: The steps of logged reward in a target. Above 1, values are biased towards those of the controller that
+            made the logs.
     """
 
     n_step: Count = 1
@@ -39,7 +39,7 @@ class Offline(OffPolicy[O, M]):
     """Learns from the dataset that `data.path` names, and never explores. Its batches are `Transitions`.
 
     Attributes:
-        merit_is: What `merit` measures, in words for the console.
+        merit_is: A description of what `merit` measures, which the console shows.
     """
 
     settings_type: ClassVar[type[Settings]] = OfflineSettings
@@ -47,13 +47,13 @@ class Offline(OffPolicy[O, M]):
 
     @abstractmethod
     def merit(self, module: M, batch: Transitions) -> Tensor:
-        """How good the policy looks at each of some held-out steps, `[B]`. Under `env=none`, its mean chooses `best`.
+        """Score the policy at each held-out step, `[B]`. With `env=none`, the mean score chooses the `best` policy.
 
-        Higher is better, and the values of different checkpoints must be comparable. A loss whose targets or weights
-        move with the network is therefore no merit.
+        Higher is better, and the scores of different checkpoints must be comparable. A loss whose targets or weights
+        change with the network is therefore not suitable.
 
         Args:
-            module: The policy's, in evaluation mode.
+            module: The module of the policy to score, in evaluation mode.
             batch: Single steps in random order, from episodes that were not trained on.
         """
 
@@ -76,9 +76,10 @@ class Offline(OffPolicy[O, M]):
 
 
 class PolicyHead(nn.Linear):
-    """From features to logits and then means [..., actions.n]. A mean passes through tanh if its action has bounds.
+    """Maps features to [..., actions.n]: the logits of discrete choices, then the means of continuous actions.
 
-    The Gaussian lies around that mean, so an action at its bound has an ordinary density, and needs no atanh.
+    The mean of a bounded action passes through tanh, and the Gaussian is centred on the result. So an action at its
+    bound has an ordinary density, and needs no atanh.
     """
 
     def __init__(self, size: int, spec: EnvSpec) -> None:
@@ -92,7 +93,7 @@ class PolicyHead(nn.Linear):
 
 
 class Actor(nn.Module):
-    """A policy over any actions. Its parts have the names of PPO's, SAC's and DPG's, which can take them over."""
+    """A policy for any action space. Its parts are named as in PPO, SAC and DPG, so that those can load its weights."""
 
     def __init__(self, spec: EnvSpec, net: NetworkConfig) -> None:
         super().__init__()
@@ -116,6 +117,6 @@ class Actor(nn.Module):
 
 
 def new_log_std(spec: EnvSpec) -> nn.Parameter | None:
-    """One for each number of an action. It does not depend on the state."""
+    """A log standard deviation for each continuous entry of an action. It does not depend on the state."""
     numbers = spec.actions.n - sum(spec.actions.choices)
     return nn.Parameter(torch.full((numbers,), -0.5)) if numbers else None

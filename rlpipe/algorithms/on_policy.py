@@ -1,4 +1,4 @@
-"""Algorithms that learn from each round of fresh fragments, and then drop it."""
+"""Algorithms that train on each round of fresh fragments, and then discard it."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -38,17 +38,19 @@ class OnPolicy(Algorithm[P, M]):
     """Learns from each round of fresh fragments. Its batches are `Steps`.
 
     Attributes:
-        time_major: True for `Rollouts` in their place: whole fragments in time order, with the recurrent state.
+        time_major: True to get `Rollouts` instead, which are whole fragments in time order, with the recurrent state.
     """
 
     settings_type: ClassVar[type[Settings]] = OnPolicySettings
     has_target = False
     time_major = False
-    outlier_factor = 1000  # each step is used once, so a prize's first finds must count before the policy turns away
+    # The limit is high because steps are not replayed. The first few large rewards must count in full, or the policy
+    # may move away before they recur.
+    outlier_factor = 1000
 
     @abstractmethod
     def annotate(self, rows: Mapping[str, Tensor], next_value: Tensor) -> dict[str, Tensor]:
-        """The notes `[T, B, ...]` that `loss` needs, such as advantages. It runs in the runners.
+        """Compute the notes `[T, B, ...]` that `loss` needs, such as advantages. It runs in the runners.
 
         Args:
             rows: `action`, `reward`, `terminated`, `final` and the notes of `explore`, each `[T, B]`.
@@ -62,7 +64,7 @@ class OnPolicy(Algorithm[P, M]):
         return _Notes(self)
 
     def fragments_per_round(self, cluster: ClusterConfig, num_learners: int) -> int:
-        """At each learner."""
+        """The number of fragments that each learner gathers for one round."""
         return cluster.runners_per_learner
 
     def check(self, config: Experiment) -> None:
@@ -74,7 +76,7 @@ class OnPolicy(Algorithm[P, M]):
 
 
 class _Notes:
-    whole_stacks = True  # the queue keeps no earlier rows to rebuild them from
+    whole_stacks = True  # the queue keeps no earlier rows from which frame stacks could be rebuilt
 
     def __init__(self, algorithm: OnPolicy) -> None:
         self._algorithm = algorithm

@@ -22,15 +22,15 @@ from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.group import Group
 from rlpipe.spec.spaces import EnvSpec
 
-_VALUE_MEMORY = 20  # rounds that the scale of the values looks back on
-_SMALLEST_ADVANTAGE_SCALE = 0.5  # of the returns' deviation
+_VALUE_MEMORY = 20  # the number of rounds that the running statistics of the returns cover
+_SMALLEST_ADVANTAGE_SCALE = 0.5  # as a share of the returns' standard deviation
 _ROWS_FOR_MEAN_ERROR = 512
 
 
 class PPO(OnPolicy[PPOSettings, ActorCritic]):
     """PPO, on `Steps` whose notes are `log_prob`, `advantage` and `return`.
 
-    `module(obs)` gives the logits or means `[B, A]`, and the values `[B]` as `module.returns` standardises them.
+    `module(obs)` gives the logits or means `[B, A]`, and the values `[B]`, which are standardised by `module.returns`.
     With `algorithm.core` its batches are `Rollouts`, and `module.unroll(batch)` gives `[T, B, A]` and `[T, B]`.
     """
 
@@ -44,7 +44,7 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
         self._standstill = Standstill()
         if settings.core is not None:
             self.reads_reward = settings.feed_reward
-            with torch.random.fork_rng(devices=[]):  # only a built core knows its state
+            with torch.random.fork_rng(devices=[]):  # the size of a core's state is known only once it is built
                 self.state_size, self.time_major = RecurrentActorCritic(settings, spec, network).core.state_size, True
 
     def make_module(self) -> ActorCritic:
@@ -77,7 +77,7 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
     ) -> tuple[np.ndarray, Arrays]:
         extras = {name: torch.from_numpy(extra) for name, extra in decision.extras.items()}
         policy = policy_over(self.spec.actions, extras["output"], extras.get("log_std"))
-        # Stored unclipped, since that is the action whose density this is. The environment gets it clipped.
+        # The action is stored unclipped, so that it matches its log-probability. The environment gets it clipped.
         action = policy.sample(rng)
         return action.numpy(), {"log_prob": policy.log_prob(action).numpy(), "value": decision.value}
 
@@ -107,14 +107,16 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
         returns = module.returns
         std, is_first = returns.std.clone(), not returns.count
         returns.update(steps.notes["return"], group, _VALUE_MEMORY)
-        if not is_first:  # as in PopArt (van Hasselt et al., 2016), values keep their differences in the new scale
+        # As in PopArt (van Hasselt et al., 2016), rescale the weights to preserve the differences between values.
+        if not is_first:
             module.value.weight.mul_(std / returns.std)
-        # The bias takes up the mean error at once. Learnt by the weights, a falling mean would sink the values of
-        # rare states most, and the policy would shun them.
+        # Correct the critic's mean error directly in its bias. If the weights had to learn a falling mean, the values
+        # of rarely visited states would drop most, and the policy would avoid those states.
         error = Moments().to(steps.action.device)
         error.update(self._some_value_errors(module, batch), group)
         module.value.bias.add_(error.mean)
-        # Until a reward tells actions apart, advantages are the critic's noise. Scaled up, it would end exploration.
+        # Until a reward tells actions apart, the advantages are only the critic's noise. Normalising would amplify that
+        # noise and end exploration, so their scale has a lower bound.
         module.advantages.std.clamp_(min=_SMALLEST_ADVANTAGE_SCALE * returns.std)
 
     def loss(self, module: ActorCritic, target: ActorCritic, batch: Steps | Rollouts, weights: Tensor) -> Loss:
@@ -165,7 +167,10 @@ class A2C(PPO):
 
 
 def _mean_over_steps(batch: Steps | Rollouts) -> tuple[Callable[[Tensor], Tensor], Tensor | None]:
-    """And their number, if that is not the batch's size. An episode's last observation is no step."""
+    """A function that averages over the batch's steps, and the number of steps if that is not the batch's size.
+
+    Final rows are left out, since an episode's last observation is not a step.
+    """
     if not isinstance(batch, Rollouts):
         return torch.mean, None
     count = (~batch.final).sum().clamp(min=1)

@@ -33,7 +33,7 @@ class R2D2Settings(QSettings):
             must be remembered.
         burn_in: The steps before a sequence that only warm up the recurrent state, and are not trained on.
         overlap: The steps that neighbouring sequences share, which must be fewer than `sequence_length`. `null` is half
-            of it.
+            of `sequence_length`.
         stored_state: True starts each sequence, or its burn-in, from the state that the runner had there. False starts
             it from zeros.
         core: The recurrent core. A mapping with a `_target_` names one of your own. See
@@ -45,8 +45,8 @@ class R2D2Settings(QSettings):
             learn to pass them on.
         value_rescaling: Whether the network learns h(Q) in place of Q, where h(x) = sign(x) (sqrt(abs(x) + 1) - 1) +
             0.001 x.
-        priority_eta: A sequence's priority is this share of its largest absolute TD error, plus the remaining share of
-            its mean one.
+        priority_eta: A sequence's priority is eta times its largest absolute TD error, plus (1 - eta) times its mean
+            absolute TD error.
         sum_over_time: True sums the loss over each sequence, as the paper does. False averages it over the steps.
         reward_prediction: The weight of a second loss, on a prediction of each step's reward. A reward is far less
             noisy than a return, so the core learns sooner what to remember. 0 turns it off.
@@ -82,7 +82,7 @@ class R2D2Settings(QSettings):
 
 
 class RecurrentQ(nn.Module):
-    """Its Q-values count in `reward_unit`s, and are rescaled if the settings say so."""
+    """R2D2's module. Its Q-values are in units of `reward_unit`, and are rescaled if `value_rescaling` is on."""
 
     reward_unit: Tensor
     has_unit: Tensor
@@ -93,7 +93,7 @@ class RecurrentQ(nn.Module):
         super().__init__()
         self.num_actions, self.skip = spec.actions.n, settings.skip_connection
         self.feeds_reward = settings.feed_reward
-        # For each option, the choice that it belongs to and its number there.
+        # For each output, the discrete choice that it belongs to, and its index among that choice's options.
         choices = torch.tensor(spec.actions.choices)
         self.register_buffer("choice", torch.arange(len(choices)).repeat_interleave(choices), persistent=False)
         self.register_buffer("option", torch.cat([torch.arange(n) for n in spec.actions.choices]), persistent=False)
@@ -107,7 +107,7 @@ class RecurrentQ(nn.Module):
     def embed(self, obs: dict[str, Tensor], prev_action: Tensor, prev_reward: Tensor) -> Tensor:  # [T, B, ...]
         features = self.encoder({name: x.flatten(0, 1) for name, x in obs.items()}).unflatten(0, prev_reward.shape)
         chosen = prev_action.unsqueeze(-1) if prev_action.ndim == 2 else prev_action[..., self.choice]
-        action = chosen == self.option  # none for -1
+        action = chosen == self.option  # one-hot, and all zeros for the blank action -1
         return torch.cat([features, action.float(), as_input(prev_reward, self.reward_unit, self.feeds_reward)], -1)
 
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:  # [T, B, F], [B, S] -> [T, B, size], [B, S]
@@ -121,8 +121,8 @@ class RecurrentQ(nn.Module):
 class R2D2(QLearning[R2D2Settings, RecurrentQ]):
     """R2D2, on `Sequences`.
 
-    Its module has an `encoder`, a `core`, and a `head` that maps `module.size` features to action values. Those
-    count in units of `module.reward_unit`, and are rescaled if the settings say so.
+    Its module has an `encoder`, a `core`, and a `head` that maps `module.size` features to action values. The values
+    are in units of `module.reward_unit`, and are rescaled if `value_rescaling` is on.
     """
 
     settings_type: ClassVar[type[R2D2Settings]] = R2D2Settings
@@ -131,7 +131,8 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
     def __init__(self, settings: R2D2Settings, spec: EnvSpec, network: NetworkConfig) -> None:
         super().__init__(settings, spec, network)
         self.reads_reward = settings.feed_reward
-        with torch.random.fork_rng(devices=[]):  # only a built core knows its state, which may depend on its inputs
+        # The size of a core's state is known only once it is built. For a user's core, it may depend on the input size.
+        with torch.random.fork_rng(devices=[]):
             core = make_core(settings.core, 1, settings.core_size) if isinstance(settings.core, str) else None
             self.state_size = (core or RecurrentQ(settings, spec, network).core).state_size
 
@@ -158,7 +159,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         return Decision(action, self._plain(value) * module.reward_unit, state, {"q": q})
 
     def first_priorities(self, module: RecurrentQ, rows: Mapping[str, Tensor]) -> Tensor:
-        """A sequence starts every `stride` steps from an episode's first, so every step is trained on."""
+        """A sequence starts at an episode's first step and every `stride` steps after, so every step is trained on."""
         length, final = self.settings.sequence_length, rows["final"]
         count = len(final) - (length + self.settings.n_step - 1)
         error = self._first_errors(module, rows)
@@ -176,10 +177,10 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
     def td_loss(
         self, module: RecurrentQ, target: RecurrentQ, batch: Sequences, weights: Tensor, features: Tensor
     ) -> Loss:
-        """`loss`, from the `features` that `unroll` gave for `module`, so that another loss can share them.
+        """Compute `loss` from the `features` that `unroll` gave for `module`, so that another loss can share them.
 
         Args:
-            module: The one that is trained.
+            module: The module that is trained.
             target: Its frozen copy.
             batch: B sequences.
             weights: `[B]`, their importance weights.
@@ -205,7 +206,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         """The weighted error of the predicted rewards, or 0 without `reward_prediction`.
 
         Args:
-            module: The one that is trained.
+            module: The module that is trained.
             batch: B sequences.
             features: `[L + n, B, module.size]`.
             shares: `[L, B]`, each trained step's weight.
@@ -219,7 +220,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         return self.settings.reward_prediction * (shares * error.square()).sum()
 
     def q_values(self, module: RecurrentQ, batch: Sequences, features: Tensor) -> Tensor:
-        """The action values `[L + n, B, A]` from the `features` that `unroll` gave, very low where a mask forbids."""
+        """The action values `[L + n, B, A]` for the `features` from `unroll`. Masked actions get a very low value."""
         mask = mask_of(self.spec, batch.obs)
         return module.action_values(features, None if mask is None else mask[self.settings.burn_in :])
 
@@ -227,7 +228,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
         """The features `[L + n, B, module.size]` from the first trained row on. No gradient reaches the burn-in.
 
         Args:
-            module: The one that is trained, or the target.
+            module: The module that is trained, or the target network.
             batch: B sequences.
         """
         start, end = self.settings.burn_in, self.settings.burn_in + self.settings.sequence_length
@@ -236,7 +237,7 @@ class R2D2(QLearning[R2D2Settings, RecurrentQ]):
             obs = {name: x[rows] for name, x in batch.obs.items()}
             return module.embed(obs, batch.prev_action[rows], batch.prev_reward[rows])
 
-        with torch.no_grad():  # rows that no gradient reaches skip the encoder's backward pass
+        with torch.no_grad():  # the burn-in and bootstrap rows need no backward pass through the encoder
             state = batch.state
             if state is None:
                 state = batch.reward.new_zeros(len(batch.blank_rows), self.state_size)

@@ -1,6 +1,7 @@
-"""The unit that values count in, so that one learning rate suits any scale of reward, and the limit on outliers.
+"""The reward unit, in which values are measured, and the limit at which outlying rewards are clipped.
 
-Both are buffers of a module, so they reach every runner and checkpoint. `learning/scales.py` sets them.
+The unit lets one learning rate suit any scale of reward. Both are buffers of a module, so they reach every runner and
+checkpoint. `learning/scales.py` sets them.
 """
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from rlpipe.networks.layers import ValueHead
 from rlpipe.ops.rescaling import rescale
 
-_LARGEST_INPUT = 1e4  # units
+_LARGEST_INPUT = 1e4  # in reward units
 _FEWEST_IN_BULK = 10
 
 
@@ -20,14 +21,14 @@ def add_reward_unit(module: nn.Module) -> None:
 
 
 def add_reward_limit(module: nn.Module) -> None:
-    module.register_buffer("reward_limit", torch.tensor(0.0))  # 0 until some size of reward has recurred
+    module.register_buffer("reward_limit", torch.tensor(0.0))  # 0 until some reward magnitude has recurred
 
 
 @torch.no_grad()
 def grow_unit(module: nn.Module, unit: float) -> None:
-    """Raise the unit, and shrink the output layers so that values stay (PopArt; van Hasselt et al., 2016).
+    """Raise the unit, and shrink the output layers so that values are preserved (PopArt; van Hasselt et al., 2016).
 
-    Under R2D2's rescaling only their order stays.
+    With R2D2's value rescaling, only the order of the values is preserved.
     """
     old = module.get_buffer("reward_unit")
     for head in module.modules():
@@ -37,12 +38,16 @@ def grow_unit(module: nn.Module, unit: float) -> None:
 
 
 def bulk_size(sizes: np.ndarray) -> float:  # [N], none of them 0
-    """The size that a tenth of these rewards reach, or 0 if they are too few to tell."""
+    """The 90th percentile of these reward magnitudes, or 0 if there are too few to tell."""
     return float(np.quantile(sizes, 0.9, method="lower")) if len(sizes) >= _FEWEST_IN_BULK else 0.0
 
 
 def within_limit(reward: np.ndarray, module: nn.Module, factor: float) -> np.ndarray:  # [T, B]
-    """A runner's rewards with outliers clipped. Its weights may predate any limit, so the fragment has a say too."""
+    """Clip the outliers among a runner's rewards.
+
+    The runner's weights may be from before the learner set a limit. So the limit is at least `factor` times the
+    `bulk_size` of these rewards.
+    """
     limit, sizes = module.get_buffer("reward_limit").item(), np.abs(reward)
     if sizes.max() <= limit:
         return reward

@@ -26,10 +26,10 @@ class SACSettings(ContinuousSettings):
     """The settings of SAC's temperature, which weighs the policy's entropy against the reward.
 
     Attributes:
-        initial_temperature: The first weight of the entropy against the reward, in the unit that is taken from the
-            rewards. It is then learnt, at the rate `lr`.
-        target_entropy: The entropy at which the temperature holds the policy, in nats for each entry of an action,
-            where the bounds count as -1 and 1. The paper has -1.
+        initial_temperature: The initial weight of the entropy relative to the reward, measured in the reward unit. It
+            is then learnt, at the rate `lr`.
+        target_entropy: The temperature is tuned to keep the policy's entropy at this value. It is in nats for each
+            entry of an action, on a scale where the bounds are -1 and 1. The paper has -1.
     """
 
     initial_temperature: Positive
@@ -37,7 +37,7 @@ class SACSettings(ContinuousSettings):
 
 
 class Temperature(ValueHead):
-    """It counts in the values' unit, so it changes with them."""
+    """The temperature is measured in the same unit as the values, so it is rescaled along with them."""
 
     def __init__(self, initial: float) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class Temperature(ValueHead):
 
 
 class SoftActorCritics(nn.Module):
-    """Its Q-values and its temperature count in `reward_unit`s."""
+    """SAC's actor, twin critics and temperature. The Q-values and the temperature are in units of `reward_unit`."""
 
     reward_unit: Tensor
 

@@ -1,16 +1,17 @@
 """Notices a policy that has learnt to avoid a penalty by going nowhere, so that its entropy bonus can be raised.
 
-While the policy is still clumsy, all states near a penalty get low values. It then stays away from them, so those
-values are never corrected, and it never finds a goal that lies beyond.
+Early in training, all states near a penalty get low values, because the policy often runs into it. The policy then
+stays away from those states, so their values are never corrected, and it never finds a goal that lies beyond them.
 """
 
 import numpy as np
 
 _MOST_FACTOR = 30.0
-_DOUBLING_STEPS = 4096  # of a standstill
-_PATIENCE = 200_000  # steps of standstill in all. If no goal has shown by then, avoiding the penalty may be the task.
-_LEAST_SHARE = 0.9  # of the steps that pay the usual cost
-_LARGE = 10  # times the usual cost
+_DOUBLING_STEPS = 4096  # the steps of standstill over which the factor doubles
+# The most steps of standstill in total. If no goal has been found by then, avoiding the penalty may be the whole task.
+_PATIENCE = 200_000
+_LEAST_SHARE = 0.9  # in a standstill, at least this share of the steps have the usual cost
+_LARGE = 10  # a penalty is more than this many times the usual cost
 
 
 class Standstill:
@@ -18,7 +19,7 @@ class Standstill:
         self._factor, self._has_penalty, self._steps = 1.0, False, 0
 
     def observe(self, reward: np.ndarray, terminated: np.ndarray) -> float:  # [N] each
-        """The factor on the entropy bonus. It grows while steps only cost, and halves with any other fragment."""
+        """Return the factor on the entropy bonus. It grows during a standstill, and any other fragment halves it."""
         if len(reward):
             is_usual = reward == (usual := reward.max())
             has_only_costs = usual <= 0 and is_usual.mean() >= _LEAST_SHARE and not terminated[is_usual].any()

@@ -1,6 +1,6 @@
-"""Puts into a new module what fits of an earlier run's weights, also from another algorithm or another network.
+"""Initialises a module with the compatible weights of an earlier run, even one of another algorithm or network.
 
-It goes by the weights' names alone, and builds nothing that the earlier run names.
+Weights are matched by their names and shapes. No class that the earlier run's config names is ever built.
 """
 
 import math
@@ -17,29 +17,32 @@ from rlpipe.networks.scaling import Standardised, passed_on_scaled
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.spaces import EnvSpec
 
-# The parts of a module that are fitted to a policy, and on which its actions do not depend.
+# The parts of a module that evaluate or model a policy, and that do not affect the module's actions.
 CRITICS = ("critic", "twin", "value", "value_encoder", "state_value", "behaviour")
 _NOT_OF_THE_GREEDY_POLICY = (*CRITICS, "log_std", "temperature", "returns", "advantages", "reward_head")
 _OF_THE_REWARDS = ("reward_unit", "has_unit", "reward_limit")
-_HEADS = ("policy", "head.output0")  # in either, the first rows give an action's logits, values or means
+_HEADS = ("policy", "head.output0")  # in both, the first rows give the actions' logits, values or means
 _SCALER = re.compile(r"(encoder\.(branches|obs_scalers)\.(\d+)(\.numbers)?)\.seen")
 _STATISTICS = ("shift", "scale", "seen")
-_LOG_STD_RANGE = math.log(0.2), math.log(0.5)  # with which a policy from elsewhere begins to explore
+_LOG_STD_RANGE = math.log(0.2), math.log(0.5)  # the range of log_std with which a copied policy begins to explore
 
 
 @dataclass(frozen=True)
 class Takeover:
-    """Its lists name parts of a module, each as briefly as they can."""
+    """The result of `take_over`. The lists name parts of a module by their shortest unambiguous prefixes."""
 
-    weights: Arrays  # all of the module's
+    weights: Arrays  # all of the new module's weights, whether copied or fresh
     taken: list[str]
     new: list[str]
-    left: list[str]  # of the earlier run's
-    keeps_policy: bool  # the greedy actions come from the same weights as they did
+    left: list[str]  # the parts of the earlier run's module that were not used
+    keeps_policy: bool  # true if the greedy actions are computed from the same weights as in the earlier run
 
 
 def take_over(module: nn.Module, spec: EnvSpec, saved: Arrays, saved_spec: EnvSpec, widens: bool) -> Takeover:
-    """A layer is taken whole or not at all. With `widens`, the saved spread of actions is made fit to explore."""
+    """Copy the saved weights that suit `module`. A layer is copied whole or not at all.
+
+    With `widens`, the saved `log_std` is clipped to a range that suits exploration.
+    """
     fresh = get_weights(module)
     same_actions = (spec.actions.choices, spec.actions.n) == (saved_spec.actions.choices, saved_spec.actions.n)
     usable = {name: x for name, x in saved.items() if same_actions or not _is_in(name, (*_HEADS, "log_std"))}
@@ -60,7 +63,7 @@ def take_over(module: nn.Module, spec: EnvSpec, saved: Arrays, saved_spec: EnvSp
     new, left = ([name for name in each if name not in done] for each, done in ((fresh, found), (saved, used)))
     keeps_policy = all(_is_in(name, _NOT_OF_THE_GREEDY_POLICY + _OF_THE_REWARDS) for name in new + left)
     weights = fresh | {name: array.astype(fresh[name].dtype) for name, array in found.items()}
-    # A new critic's scaler has our statistics, but the critic itself is still new.
+    # A new critic's scaler gets the saved policy's statistics, but the critic is still reported as new.
     copied = {name for name in found.keys() - used if name.endswith(_STATISTICS) and _is_in(name, CRITICS)}
     own = [name for name in fresh if name not in copied]
     return Takeover(weights, _parts(set(found), own), _parts(set(new), own), _parts(set(left), saved), keeps_policy)
@@ -79,7 +82,7 @@ def _layers(weights: Arrays) -> dict[str, dict[str, tuple[int, ...]]]:
 
 
 def _other_head(fresh: Arrays, saved: Arrays, outputs: int) -> list[tuple[str, str]]:
-    """Our head and the saved one, if they read equally many features, but differ in their names or further rows."""
+    """The names of our head and the saved head, if their input sizes match but their names or extra rows differ."""
     ours, theirs = ([head for head in _HEADS if f"{head}.bias" in each] for each in (fresh, saved))
     if not (ours and theirs):
         return []
@@ -89,7 +92,11 @@ def _other_head(fresh: Arrays, saved: Arrays, outputs: int) -> list[tuple[str, s
 
 
 def _head(ours: str, source: str, fresh: Arrays, saved: Arrays, spec: EnvSpec) -> Arrays:
-    """Further rows give a dueling head's value, which starts at 0, or SAC's log-deviations, which start constant."""
+    """Copy the rows for the actions from the saved head into ours.
+
+    Our head's extra rows give either a dueling head's state value, which starts at 0, or SAC's log standard deviations,
+    which start independent of the state.
+    """
     weight, bias, count = np.zeros_like(fresh[f"{ours}.weight"]), np.zeros_like(fresh[f"{ours}.bias"]), spec.actions.n
     weight[:count], bias[:count] = saved[f"{source}.weight"][:count], saved[f"{source}.bias"][:count]
     if not spec.actions.choices and len(bias) == 2 * count:
@@ -105,7 +112,7 @@ def _scalers(saved: Arrays, spec: EnvSpec) -> dict[str, str]:
 
 
 def _parts(chosen: set[str], names: Iterable[str]) -> list[str]:
-    """The shortest prefixes under which all of `names` are chosen."""
+    """The shortest name prefixes that cover the `chosen` names, and none of the other `names`."""
     names = [name for name in names if name not in _OF_THE_REWARDS]
     others, parts = [name for name in names if name not in chosen], []
     for name in filter(chosen.__contains__, names):
