@@ -1,4 +1,4 @@
-"""A run's best policy and its file, which outlast a resume. The judge decides when another policy replaces it."""
+"""Keeps a run's best policy and its file across resumes. The judge decides when another policy replaces it."""
 
 import math
 from collections.abc import Callable
@@ -25,18 +25,18 @@ _NO_PART_OF_THE_TASK = {
 
 
 class Champion:
-    """The best of one side, which is the policies that play in the same team."""
+    """The best weights so far for one side. A side is the policies that play in the same team."""
 
     def __init__(self, side: tuple[str, ...]) -> None:
         self.side = side
-        self.results: Results | None = None  # one from before a resume has no episodes, until it plays again
+        self.results: Results | None = None  # after a resume, it has no episodes until the policy plays again
         self.elo: float | None = None
         self.earlier_mean = -math.inf  # its last known mean, which is used until it has played again
         self.is_saved = False
 
     @property
     def mean(self) -> float:
-        """The mean return of all episodes that it has played to be chosen."""
+        """The mean return over all episodes that it has played in evaluations and comparisons."""
         return float(self.results.returns.mean()) if self.results and self.results.episodes else self.earlier_mean
 
     def replace(self, results: Results, elo: float | None) -> None:
@@ -47,9 +47,9 @@ class Best:
     def __init__(self, job: Job, checkpoints: CheckpointWriter) -> None:
         self._config, self._checkpoints = job.config, checkpoints
         self.champions = [Champion(side) for side in job.lineup.sides]
-        self.is_ranked_anew = False  # since a resume has changed the task, and until the next evaluation is recorded
-        self.has_same_metric = True  # as before a resume
-        self._saved_mean: float | None = None  # the one in its file
+        self.is_ranked_anew = False  # true from a resume that changed the task until the next recorded evaluation
+        self.has_same_metric = True  # false if a resume has changed `evaluation.metric` or `evaluation.mode`
+        self._saved_mean: float | None = None  # the mean that is stored in best.safetensors
 
     @property
     def exists(self) -> bool:
@@ -61,7 +61,7 @@ class Best:
 
     @property
     def counters(self) -> Counters:
-        """The run's, when the newest of the sides' best policies was taken."""
+        """The run's counters when the best policy was taken. With several sides, the newest of their counters."""
         taken = (champion.results.snapshot.counters for champion in self.champions if champion.results)
         return max(taken, key=lambda counters: counters.steps, default=Counters())
 
@@ -89,7 +89,7 @@ class Best:
         self.has_same_metric = (before.metric, before.mode) == (now.metric, now.mode)
 
     def save(self) -> None:
-        """Write the file if a policy or its mean is new, or if the file has gone."""
+        """Write best.safetensors if a best policy or its mean has changed, or if the file is missing."""
         is_saved = all(champion.is_saved for champion in self.champions) and self._saved_mean == self.mean
         if not self.exists or (is_saved and self._checkpoints.best_path.exists()):
             return
@@ -110,7 +110,7 @@ def is_same_task(saved: dict[str, Any], config: Experiment) -> bool:
 
 
 def _task(config: dict[str, Any]) -> list[Any]:
-    """All that makes one policy's score comparable with another's."""
+    """Return the settings that must be equal for two policies' scores to be comparable."""
     evaluation = parse(EvaluationConfig, config["evaluation"])
     env = evaluation.env_like(parse(EnvConfig, config["env"]))
     played = env.model_dump(mode="json", exclude=_NO_PART_OF_THE_TASK)

@@ -1,4 +1,4 @@
-"""Files under a folder or a URL. A write leaves either the old file or the new one, whenever the process dies."""
+"""Reads and writes files under a folder or a URL. Writes are atomic, even if the process is killed."""
 
 import contextlib
 import os
@@ -18,9 +18,10 @@ _mounts: dict[str, Callable[..., Any]] = {}
 
 
 def mount(root: str, forward: Callable[..., Any]) -> None:
-    """For a `root` that only another machine can reach.
+    """Register a way to use a `root` that only another machine can reach.
 
-    This process's later stores at `root` hand their `read`, `write` and `exists` to `forward(method, *arguments)`.
+    Every `Store` that this process creates for `root` from now on passes its `read`, `write` and `exists` calls to
+    `forward(method, *arguments)`.
     """
     _mounts[root] = forward
 
@@ -35,7 +36,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def drop_partial_files(folder: Path) -> None:
-    """Those that a kill in the middle of a write has left."""
+    """Delete the temporary files that remain when a process is killed in the middle of a write."""
     for path in folder.glob(".*.partial"):
         path.unlink(missing_ok=True)
 
@@ -54,7 +55,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 class Store:
-    """Every fault is an OSError."""
+    """The files under a local folder, or under an s3:// or gs:// URL. A failed operation always raises OSError."""
 
     def __init__(self, root: str | Path) -> None:
         scheme, _, path = str(root).partition("://") if is_url(root) else ("file", "", str(root))
@@ -102,11 +103,11 @@ class Store:
         return self._bucket.get_file_info(f"{self._root}/{name}").is_file
 
     def names(self, folder: str = "") -> list[str]:
-        """Of all files below `folder`, from the root."""
+        """Return the names of all files below `folder`, relative to the store's root."""
         return sorted(self.sizes(folder))
 
     def sizes(self, folder: str = "") -> dict[str, int]:
-        """By name."""
+        """Return the size in bytes of each file below `folder`, by its name relative to the store's root."""
         sizes = {}
         if self._bucket is None:
             for parent, _, names in os.walk(Path(self._root, folder)):
@@ -129,7 +130,8 @@ class Store:
         if self._bucket is None:
             Path(self._root, name).parent.mkdir(parents=True, exist_ok=True)
             return _replacing(Path(self._root, name))
-        return self._bucket.open_output_stream(f"{self._root}/{name}", compression=None)  # it appears once closed
+        # A bucket shows the file only once the stream is closed, so no temporary file is needed.
+        return self._bucket.open_output_stream(f"{self._root}/{name}", compression=None)
 
 
 def _file_system(scheme: str, bucket: str) -> Any:
@@ -146,6 +148,6 @@ def _file_system(scheme: str, bucket: str) -> Any:
         endpoint_override=endpoint,
         connect_timeout=_CONNECT_S,
         request_timeout=_REQUEST_S,
-        background_writes=False,  # or a large file would queue up in memory
+        background_writes=False,  # with background writes, a large file would queue up in memory
         allow_delayed_open=True,  # a small file takes one request
     )

@@ -40,18 +40,18 @@ class Checkpoint:
     config: dict[str, Any]
     specs: dict[str, EnvSpec]  # by policy
     snapshot: Snapshot
-    mean: float | None = None  # of its evaluation, in the best one
-    elo: float | None = None  # likewise, under self-play
-    saved_format: int = FORMAT_VERSION  # of its file; what is here is always in the present one
+    mean: float | None = None  # the mean evaluation return, which only the best checkpoint has
+    elo: float | None = None  # the Elo rating, which only the best checkpoint of a self-play run has
+    saved_format: int = FORMAT_VERSION  # the file's format; this object is always migrated to the current one
     sides: list[dict[str, Any]] = field(default_factory=list)  # in `best`: each side's policies, mean and counters
 
     @property
     def spec(self) -> EnvSpec:
-        """That of a checkpoint with one policy, such as `for_agent` gives."""
+        """The environment's spec, for a checkpoint with a single policy, such as `for_agent` returns."""
         return self.specs[SOLE]
 
     def policy_of(self, agent: str | None) -> str:
-        """The name of the policy that plays this agent. A policy's own name stands for itself."""
+        """Return the name of the policy that plays this agent. `agent` may also be the name of a policy."""
         if SOLE in self.specs:
             return SOLE
         if agent is None:
@@ -66,14 +66,14 @@ class Checkpoint:
         return agent
 
     def for_agent(self, agent: str | None) -> "Checkpoint":
-        """With only the policy that plays this agent, as if the run had no other."""
+        """Return a checkpoint with only the policy that plays this agent, as if the run had no other."""
         if (policy := self.policy_of(agent)) == SOLE:
             return self
         snapshot = Snapshot(self.counters_of(policy), of_policy(policy, self.snapshot.weights))
         return dataclasses.replace(self, specs={SOLE: self.specs[policy]}, snapshot=snapshot, sides=[])
 
     def counters_of(self, policy: str) -> Counters:
-        """The run's, when this policy was taken."""
+        """Return the run's counters when this policy was taken. In the best checkpoint, they can differ by side."""
         own = [side["counters"] for side in self.sides if policy in side["policies"]]
         return Counters(**own[0]) if own else self.snapshot.counters
 
@@ -105,9 +105,9 @@ class CheckpointWriter:
         )
 
     def retire_best(self, snapshot: Snapshot) -> int:
-        """Make it a snapshot, under a step that names no other."""
+        """Rename the best checkpoint to a snapshot, under a step that no other snapshot uses. Return that step."""
         step, period = snapshot.counters.steps, self._job.config.checkpoint.snapshot_every_env_steps
-        if period and step % period == 0:  # that snapshot may lie only in a bucket
+        if period and step % period == 0:  # a periodic snapshot has this step, though perhaps only in the bucket
             step -= 1
         while step in _numbered(self._folder, "snapshot"):
             step -= 1
@@ -115,7 +115,7 @@ class CheckpointWriter:
         return step
 
     def save_snapshot(self, snapshot: Snapshot) -> None:
-        # Named by the multiple that the user asked for, which whole fragments overshoot a little.
+        # A snapshot is named after a multiple of the period, although whole fragments overshoot that step a little.
         steps, period = snapshot.counters.steps, self._job.config.checkpoint.snapshot_every_env_steps or 1
         while self._last_snapshot + period <= steps:
             self._save(f"snapshot-{self._last_snapshot + period}", snapshot)
@@ -134,14 +134,14 @@ class CheckpointWriter:
             "crc32": _checksum(arrays),
             **more,
         }
-        if (config := self._job.config.plain()) != json.loads(header["config"]):  # JSON has only text for keys
+        if (config := self._job.config.plain()) != json.loads(header["config"]):  # JSON turns all keys into strings
             header["typed_config"] = json.dumps(to_plain(config))
         self._folder.mkdir(exist_ok=True)
         write_atomically(self._folder / f"{name}{_SUFFIX}", safetensors.numpy.save(arrays, header))
 
 
 def load_checkpoint(run_dir: str | Path, which: str | int = "best") -> Checkpoint:
-    """A damaged "latest" is reported, and the one before it stands in."""
+    """Load a run's checkpoint. If "latest" is damaged, warn and load the state before it."""
     folder = local_copy(run_dir, "checkpoints/")
     path = _find(folder, str(which))
     earlier = [state for state in state_paths(folder) if state != path] if which == "latest" else []
@@ -149,9 +149,10 @@ def load_checkpoint(run_dir: str | Path, which: str | int = "best") -> Checkpoin
 
 
 def take_over(run_dir: str, source: str, env_steps: int) -> bool:
-    """Give a stopped run's newest state the weights and optimiser of another's. False if either has no state.
+    """Copy the weights and the optimiser of the run `source` into the newest state of a stopped run.
 
-    It keeps its replay and its counts, but for env steps below `env_steps`, which schedules would go through again.
+    Returns False if either run has no state. The stopped run keeps its replay and its counters. However, its step count
+    is moved forward to `env_steps` if it is behind, so that the schedules do not repeat those steps.
     """
     own, theirs = (state_paths(local_copy(place, "checkpoints/state-")) for place in (run_dir, source))
     if not (own and theirs):
@@ -167,13 +168,14 @@ def take_over(run_dir: str, source: str, env_steps: int) -> bool:
         }
     store, name = Store(run_dir), f"state-{counters.steps}{_SUFFIX}"
     store.write(f"checkpoints/{name}", safetensors.numpy.save(safetensors.numpy.load_file(given), header))
-    for older in {path.name for path in own} - {name}:  # or a resume might fall back on the weights that were given up
+    # Delete the older states, so that a resume cannot fall back on the weights that were replaced.
+    for older in {path.name for path in own} - {name}:
         store.delete(f"checkpoints/{older}")
     return True
 
 
 def _newest_whole(states: list[Path]) -> tuple[Path, Checkpoint]:
-    """A damaged one is reported, and the one before it stands in."""
+    """Read the last of `states`. If it is damaged, warn and read the one before it."""
     try:
         return states[-1], read_checkpoint(states[-1])
     except DamagedError as error:
@@ -184,12 +186,12 @@ def _newest_whole(states: list[Path]) -> tuple[Path, Checkpoint]:
 
 
 def state_paths(run_dir: Path) -> list[Path]:
-    """Oldest first."""
+    """Return the paths of the run's state checkpoints, oldest first."""
     return list(_numbered(run_dir / "checkpoints", "state").values())
 
 
 def read_parts(path: Path) -> list[dict[str, Any]]:
-    """From the header alone. A damaged file has none."""
+    """Read a state's `Snapshot.parts` from its header, without loading the arrays. A damaged file gives no parts."""
     try:
         with safe_open(path, "numpy") as file:
             return json.loads(file.metadata().get("parts", "[]"))

@@ -1,4 +1,4 @@
-"""Creates or reopens a run's folder, and holds it for one job."""
+"""Creates or reopens a run's folder, and locks it for one job."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,7 +10,8 @@ from rlpipe.store.folder import RunFolder, unwritable
 from rlpipe.store.locks import TRIAL_EXIT_S, TRIAL_LOCK, leased, locked
 from rlpipe.store.trust import mark_as_own
 
-_NOT_READ = ("checkpoints/snapshot-", "tensorboard/", "videos/")  # by a resume, and they pile up
+# A resume does not download these files, because it does not read them and there can be many.
+_NOT_READ = ("checkpoints/snapshot-", "tensorboard/", "videos/")
 
 
 @contextlib.contextmanager
@@ -21,12 +22,12 @@ def claimed(job: Job) -> Iterator[RunFolder]:
             folder.path.mkdir(parents=True, exist_ok=True)
             held.enter_context(locked(folder.path / LOCK, job.token))
             with locked(folder.path / TRIAL_LOCK, patience=TRIAL_EXIT_S):
-                if not job.resumes:  # again, since another run may have come and gone
+                if not job.resumes:  # check again, since another run may have used the folder in the meantime
                     folder.check_unused(job.url)
                 if job.url:
                     with remote.reaching(job.url):
                         held.enter_context(leased(job.url, job.token))
-                        if job.resumes:  # the URL is the truth: the run may have gone on elsewhere
+                        if job.resumes:  # the files at the URL win, since the run may have continued elsewhere
                             for path in [
                                 *folder.path.glob("checkpoints/best*"),
                                 *folder.path.glob("checkpoints/state-*"),

@@ -48,7 +48,7 @@ class RunFolder:
             raise _in_use(self.path)
 
     def open(self, config: Experiment) -> None:
-        """Write the config, and clear what marked the end of the run's last life."""
+        """Write the config, and delete the previous attempt's stop request, summary, error file and partial files."""
         text = yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True)
         write_atomically(self._config, text.encode())
         for path in (self._stop_request, self._summary, self.error_file):
@@ -60,7 +60,7 @@ class RunFolder:
         return next(iter(self.last_rows(name, 1)), None)
 
     def last_rows(self, name: History, most: int) -> list[dict[str, Any]]:
-        """Newest first."""
+        """Return up to `most` of the last rows, newest first."""
         with contextlib.suppress(FileNotFoundError), (self.path / f"{name}.jsonl").open("rb") as file:
             return list(itertools.islice(_whole_rows(lines_backwards(file)), most))
         return []
@@ -72,14 +72,14 @@ class RunFolder:
         return []
 
     def cut_half_lines(self) -> None:
-        """Half a line that a kill has left would spoil the next row too."""
+        """Remove an incomplete last line that a killed process has left, since it would corrupt the next row too."""
         for name in get_args(History):
             with contextlib.suppress(FileNotFoundError), (self.path / f"{name}.jsonl").open("r+b") as file:
                 if not (last := next(lines_backwards(file), b"\n")).endswith(b"\n"):
                     file.truncate(file.seek(0, os.SEEK_END) - len(last))
 
     def append(self, name: History, *rows: Mapping[str, Any]) -> None:
-        """All of them, or none."""
+        """Append the rows. If the write fails, restore the file, so that none of them is written."""
         path = self.path / f"{name}.jsonl"
         size = path.stat().st_size if path.exists() else 0
         try:
@@ -93,7 +93,11 @@ class RunFolder:
         write_json(self.path / "workers.json", roster)
 
     def request_stop(self) -> None:
-        """Ask the trial to save and end. A file reaches it in any process, and is safe in a signal handler."""
+        """Ask the trial to save and stop.
+
+        The request is a file, because a file reaches the trial in any process, and a signal handler can create it
+        safely.
+        """
         self._stop_request.touch()
 
     @property
@@ -101,7 +105,7 @@ class RunFolder:
         return self._stop_request.exists()
 
     def finish(self, job: Job, status: Status, reason: str, metrics: Row) -> None:
-        """`metrics` is the run's last row, which holds its score."""
+        """Write summary.json and empty the list of workers. `metrics` is the run's last row, which holds its score."""
         score = {name.removeprefix(SCORE_PREFIX): metrics[name] for name in SCORES if metrics.get(name) is not None}
         summary = {
             "format_version": FORMAT_VERSION,
@@ -135,7 +139,7 @@ def _in_use(place: object) -> ConfigError:
 
 
 def new_run_dir(job: Job) -> str:
-    """Create the default folder. Runs that start in the same second get numbers."""
+    """Create the default run folder. If its name is taken by a run of the same second, append a number."""
     stem = Path(job.config.work_dir, time.strftime("outputs/%Y-%m-%d/%H-%M-%S") + f"-{job.label}")
     path, number = stem, 1
     while True:

@@ -1,4 +1,4 @@
-"""Reads what a run has written so far. It may be live, or may have been killed in the middle of a line."""
+"""Reads what a run has written so far. The run may still be going, or may have been killed in the middle of a line."""
 
 import bisect
 import contextlib
@@ -19,7 +19,8 @@ Values = dict[str, float]  # the finite numbers of a row
 
 _BLOCK_BYTES = 1 << 16
 _JSON: TypeAdapter[Any] = TypeAdapter(Any)
-# Where a run lives and how it is recorded. Runs that differ only in these are seeds of one setting.
+# These keys say where a run executes and how it is recorded. Runs that differ only in them count as seeds of the same
+# setting.
 _NOT_SETTINGS = (
     *("seed", "run_dir", "work_dir", "logger", "checkpoint", "sweep", "profile"),
     *("cluster.address", "cluster.timeout_s", "cluster.placement_timeout_s", "cluster.max_restarts"),
@@ -33,6 +34,7 @@ _NOT_SETTINGS = (
         "transport.name",
     ),
 )
+# `settings_of` drops these keys while they are unset, false or 0.
 _OFF = (
     *("stop.updates", "network.freeze", "algorithm.squash_means", "env.action_bounds"),
     *("fine_tuning.hold_steps", "fine_tuning.ramp_steps"),
@@ -42,7 +44,10 @@ _OFF = (
 def rows_backwards(
     path: Path, step_key: str = metrics.SAMPLED, wanted: Callable[[str], bool] | None = None
 ) -> Iterator[Values]:
-    """Newest first and one at a time, without the rows that a resume went back on. `wanted` picks the columns."""
+    """Yield the rows, newest first. `wanted` selects the columns.
+
+    A row is skipped if a later row has a lower step count, which means that a resume went back to before it.
+    """
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         later = math.inf
         for line in lines_backwards(file):
@@ -52,9 +57,10 @@ def rows_backwards(
 
 
 def rows_since(path: Path, timestamp: float, size: int, most: int) -> tuple[Values, list[Values]]:
-    """The last row up to `timestamp`, and those after it, in the first `size` bytes of a metrics.jsonl.
+    """Return the last row up to `timestamp`, and the rows after it, from the first `size` bytes of a metrics.jsonl.
 
-    Of more than `most`, that many are picked evenly, with the first and the last. The rest of the file is never read.
+    If more than `most` rows follow, up to `most` evenly spaced ones are returned, including the first and the last. The
+    rows are found by seeking, so the whole file is never read.
     """
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
 
@@ -80,10 +86,13 @@ def rows_since(path: Path, timestamp: float, size: int, most: int) -> tuple[Valu
 
 
 def lines_backwards(file: BinaryIO) -> Iterator[bytes]:
-    """Each with its newline, which the last may lack. Not by mmap, whose pages count as the process's memory."""
+    """Yield the lines from last to first. Each has its newline, except perhaps the file's last line.
+
+    This does not use mmap, because mapped pages count towards the process's memory.
+    """
     end, rest = file.seek(0, os.SEEK_END), b""
     while end:
-        start = file.seek(max(0, end - max(_BLOCK_BYTES, len(rest))))  # doubling, through a very long line
+        start = file.seek(max(0, end - max(_BLOCK_BYTES, len(rest))))  # the reads double within a very long line
         rest, *lines = io.BytesIO(file.read(end - start) + rest).readlines() or [b""]
         yield from reversed(lines)
         end = start
@@ -92,12 +101,12 @@ def lines_backwards(file: BinaryIO) -> Iterator[bytes]:
 
 
 def parse_row(line: bytes, wanted: Callable[[str], bool] | None = None) -> Values:
-    """Empty for a damaged line."""
+    """Return the finite numbers in a line of JSON, or an empty dict if the line is damaged."""
     try:
         try:
             row = _JSON.validate_json(line)  # about twice as fast as json
         except ValueError:
-            row = json.loads(line)  # it also takes a name that is not valid Unicode
+            row = json.loads(line)  # unlike pydantic, json accepts a name that is not valid Unicode
         names = filter(wanted, row.keys()) if wanted else row.keys()
         return {name: value for name in names if isinstance(value := row[name], (float, int)) and math.isfinite(value)}
     except (ValueError, AttributeError, OverflowError, RecursionError):
@@ -105,7 +114,10 @@ def parse_row(line: bytes, wanted: Callable[[str], bool] | None = None) -> Value
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What shapes a run's result, apart from its seed, by dotted key. `algorithm` and `env` hold short names."""
+    """Return the settings that affect a run's result, apart from its seed, by dotted key.
+
+    The keys `algorithm` and `env` hold short names.
+    """
     env, target = config["env"], str(config["algorithm"].get("_target_", "unknown"))
     names: dict[str, Any] = {
         "algorithm": "RLlib-" * target.startswith("rlpipe.interop.") + target.rpartition(".")[2],
@@ -114,13 +126,15 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = names | _flatten(config, "")
     if env.get("kind") == "none":
         settings["env"] = str(settings.get("data.path"))
-    # Runs from before these keys existed must not differ from those that have no use for them.
+    # Drop the keys of features that are off, so that the run matches older runs whose configs lack those keys.
     unused = ("data.",) * (not settings.get("data.path")) + tuple(key for key in _OFF if not settings.get(key))
     settings = {key: value for key, value in settings.items() if not key.startswith(unused)}
-    # A gap that follows the budget must not set apart the seeds that a resume has extended.
+    # The evaluation interval can depend on the budget, which a resume may extend. Compare the usual interval instead,
+    # so that an extended run still matches the other seeds.
     if usual := settings.pop("evaluation.usual_every_env_steps", None):
         settings["evaluation.every_env_steps"] = usual
-    # A callback is the same by its path or as an object, and runs from before the key existed had none.
+    # Compare callbacks by class name, so that it does not matter whether they were given by path or as objects. Drop an
+    # empty list, so that the run matches older runs whose configs lack the key.
     if callbacks := settings.pop("callbacks", None):
         settings["callbacks"] = [each | {"_target_": str(each["_target_"]).rpartition(".")[2]} for each in callbacks]
     return settings

@@ -1,4 +1,4 @@
-"""Tells where a module lies and what it defines without importing it, since importing runs its code."""
+"""Finds out where a module is and what it defines without importing it, since importing runs its code."""
 
 import ast
 import contextlib
@@ -17,11 +17,11 @@ Home = Literal["standard", "installed", "own", "missing"]
 
 _STANDARD_LIBRARY = Path(os.__file__).parent
 _OUR_STACK = re.compile(r"(rlpipe|gymnasium|pettingzoo)(\.[a-z]\w*)*", re.ASCII)  # safe to import
-_MOST_STEPS = 16  # through imports and base classes
+_MOST_STEPS = 16  # the most imports and base classes that `is_subclass` follows in a chain
 
 
 def home_of(module: str) -> Home:
-    """By where it lies, since a user's module beside their script may hide one of the same name."""
+    """Classify a module by its location, since a user's module may shadow a library's module of the same name."""
     top = module.partition(".")[0]
     if top in ("__main__", "rlpipe"):
         return "own" if top == "__main__" else "installed"
@@ -35,7 +35,7 @@ def home_of(module: str) -> Home:
 
 
 def places_of(module: str) -> list[Path]:
-    """The file or the folders of its top-level package."""
+    """Return the file or the folders of the module's top-level package."""
     spec = _find(module.partition(".")[0])
     if spec is None:
         return []
@@ -45,7 +45,11 @@ def places_of(module: str) -> list[Path]:
 
 
 def defining_module(code: Any) -> str:
-    """A class made by calling `type` may claim `abc`, so its bases count too."""
+    """Return the name of the module that defines a function or a class.
+
+    A class that was made by calling `type` may report `abc` as its module. So if a class reports a module of the
+    standard library, its base classes are examined too.
+    """
     while isinstance(code, functools.partial):
         code = code.func
     owners = code.__mro__ if isinstance(code, type) else [code]
@@ -54,7 +58,10 @@ def defining_module(code: Any) -> str:
 
 
 def is_subclass(name: str, bases: Collection[str], steps: int = _MOST_STEPS) -> bool:
-    """Whether a dotted name is a class that extends one of `bases`. A module that is not loaded is only read."""
+    """Whether a dotted name refers to a subclass of one of `bases`.
+
+    If the module is not loaded yet and is not known to be safe, its source is parsed instead of imported.
+    """
     module, _, attribute = name.rpartition(".")
     if not (steps and bases) or "__main__" in module.split("."):
         return False
@@ -65,7 +72,7 @@ def is_subclass(name: str, bases: Collection[str], steps: int = _MOST_STEPS) -> 
 
 
 def registers_environments(module: str) -> bool:
-    """Whether its source reads like that of a package of Gymnasium or PettingZoo environments."""
+    """Whether the module's source looks as if it registers Gymnasium or PettingZoo environments."""
     source = "" if "__main__" in module.split(".") else _source(module)
     return "regist" in source and bool(re.search(r"\b(gym|gymnasium|pettingzoo|envs)\b", source))
 
@@ -73,15 +80,15 @@ def registers_environments(module: str) -> bool:
 def _loaded(name: str) -> Any:
     module, _, attribute = name.rpartition(".")
     if not _OUR_STACK.fullmatch(module):
-        return vars(sys.modules[module]).get(attribute)  # a lazy attribute would import more
+        return vars(sys.modules[module]).get(attribute)  # getattr could trigger a lazy import
     try:
         return getattr(importlib.import_module(module), attribute)
-    except Exception:  # it is no class of ours, or needs an extra that is not installed
+    except Exception:  # the name does not exist, or needs an extra that is not installed
         return None
 
 
 def _leads(module: str, name: str) -> Iterator[str]:
-    """The dotted names of what a module imports under `name`, or of the bases of its class of that name."""
+    """Yield the dotted names to follow from `name`: its base classes if the module defines it, or else its import."""
     try:
         body = ast.parse(_source(module)).body
     except (SyntaxError, ValueError):
@@ -124,15 +131,16 @@ def _source(module: str) -> str:
 
 
 def _find(module: str) -> ModuleSpec | None:
-    """`importlib.util.find_spec` would import the packages above it."""
+    """Find a module's spec without importing its parent packages, as `importlib.util.find_spec` would."""
     above, _, name = module.rpartition(".")
     if above:
         folders = (parent := _find(above)) and parent.submodule_search_locations
-        spec = PathFinder.find_spec(name, list(folders)) if folders else None  # by its own name, which needs no parent
+        # Search by the last part of the name, so that the parent package does not have to be imported.
+        spec = PathFinder.find_spec(name, list(folders)) if folders else None
         if spec:
             spec.name = module
         return spec
     try:
         return importlib.util.find_spec(name) if name else None
-    except ValueError:  # it was made by hand, and not imported
+    except ValueError:  # the module is in sys.modules without a spec, so it was not imported normally
         return ModuleSpec(name, None)

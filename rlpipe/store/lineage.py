@@ -4,16 +4,16 @@ from pydantic import BaseModel
 
 
 class Takeover(BaseModel):
-    """After a round, a member has taken another's weights and optimiser, and new settings."""
+    """Records that a member took another member's weights and optimiser after a round, along with new settings."""
 
     env_steps: int
-    source: str  # that member's name
+    source: str  # the name of the member that was copied
     setting: dict[str, str]
-    own_env_steps: int = 0  # how far it had trained the weights that it gave up, which is a little past the round's end
+    own_env_steps: int = 0  # the member's env steps before the takeover, which are a little past the round's end
 
 
 class Rounds(BaseModel):
     interval_env_steps: int
-    until: int  # the env steps at which the current one ends
-    perturbed: list[str]  # keys; members only inherit the others
-    is_handing_over: bool = False  # the newest takeovers may not have reached the checkpoints
+    until: int  # the env steps at which the current round ends
+    perturbed: list[str]  # the keys that are perturbed at a takeover; the other keys are inherited unchanged
+    is_handing_over: bool = False  # true until the weights for the newest takeovers have been copied

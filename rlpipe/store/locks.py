@@ -12,7 +12,7 @@ from rlpipe.store.buckets import LOCK, Store
 from rlpipe.store.orphans import kept_from_forks
 
 TRIAL_LOCK = ".lock-trial"
-TRIAL_EXIT_S = 45  # a killed driver's trial lives on for some seconds
+TRIAL_EXIT_S = 45  # how long to wait for the trial of a killed driver, which keeps running for some seconds
 _RENEW_S, _STALE_S = 4.0, 12.0
 _POLL_S = 0.2
 
@@ -23,7 +23,7 @@ def _in_use(place: object) -> ConfigError:
 
 @contextlib.contextmanager
 def locked(path: Path, token: str = "", patience: float = 0) -> Iterator[None]:
-    """The kernel lets go of the lock when its process dies, however that happens."""
+    """Hold a file lock, waiting up to `patience` seconds for it. The kernel releases it if the process dies."""
     deadline = time.monotonic() + patience
     with path.open("a", encoding="utf-8") as file, kept_from_forks(file):
         while True:
@@ -51,7 +51,11 @@ def check_lease(store: Store, token: str) -> None:
 
 @contextlib.contextmanager
 def leased(url: str, token: str) -> Iterator[None]:
-    """A bucket has no locks. A lease is live while it keeps changing, which needs no clocks to agree."""
+    """Hold a lease on a URL, since a bucket has no locks.
+
+    The holder rewrites the lease file every few seconds. Another process considers the lease held as long as the file
+    keeps changing, so the machines' clocks do not have to agree.
+    """
     store, released = Store(url), threading.Event()
     found, deadline = _lease(store), time.monotonic() + _STALE_S
     while found and time.monotonic() < deadline:

@@ -1,6 +1,6 @@
-"""Turns a checkpoint of format 1 into one of format 2, as it is read. No other code knows the older format.
+"""Converts a checkpoint from format 1 to format 2 as it is read. No other code knows the older format.
 
-The migrated policy acts as it did. docs/run-folder.md lists the differences between the formats.
+The migrated policy acts as it did before. docs/run-folder.md lists the differences between the formats.
 """
 
 import contextlib
@@ -29,11 +29,11 @@ _LEFT_OUT = {
 }
 _MOMENTS = "normalizer.moments."  # PPO's own statistics of the observations
 _MOST_STEPS = 500_000
-_LIMIT_IN_UNITS = 1e3  # no reward that recurred was more than a tenth of this
+_LIMIT_IN_UNITS = 1e3  # the limit on rewards, in reward units; no recurring reward exceeded a tenth of it
 
 
 def from_format_1(config: Config, spec: EnvSpec, arrays: Arrays, parts: list[dict[str, Any]]) -> None:
-    """Change the config, the arrays by their names in the file, and the learners' parts, in place."""
+    """Migrate the config, the arrays and the learners' parts in place. `arrays` uses the names in the file."""
     fill_in(config)
     if config["network"].get("_target_"):
         config["network"]["normalize"] = False  # a user's network got raw observations
@@ -66,20 +66,23 @@ def fill_in(config: Config) -> None:
 
 
 def export_from_format_1(model_config: Config, weights: Arrays) -> tuple[Config, Arrays]:
-    """The same for an RLlib export."""
+    """Return the migrated config and weights of an RLlib export."""
     config, arrays = copy.deepcopy(model_config["config"]), {f"policy/{name}": x for name, x in weights.items()}
     from_format_1(config, EnvSpec.model_validate_json(model_config["spec"]), arrays, [])
     return model_config | {"config": config, "format_version": 2}, under("policy/", arrays)
 
 
 def config_file_from_format_1(values: Config, migrated: Config) -> None:
-    """Change a run's config.yaml, which the user may have edited, to fit the `migrated` config of its checkpoint."""
+    """Update the values of a run's config.yaml in place, to match the `migrated` config of its checkpoint.
+
+    The user may have edited the file, so its other values are kept.
+    """
     fill_in(values)
     values["network"]["normalize"] = migrated["network"]["normalize"]
 
 
 def highest_evaluation(run_dir: Path) -> float:
-    """The mean of a best policy whose file does not give it."""
+    """Return the run's highest evaluation mean. It is used for a best checkpoint whose file has no mean."""
     highest = -math.inf
     with contextlib.suppress(FileNotFoundError), (run_dir / "evaluations.jsonl").open("rb") as file:
         for line in file:
@@ -100,7 +103,10 @@ def _modules(arrays: Arrays) -> list[str]:
 
 
 def _move_moments(weights: Arrays, network: Config, spec: EnvSpec) -> None:
-    """PPO standardised vectors of floats in front of its networks. Their scalers take those statistics over."""
+    """Move PPO's observation statistics into its networks' scalers.
+
+    In format 1, PPO standardised float vectors itself, before they reached the networks.
+    """
     floats = [
         (index, part.name)
         for index, part in enumerate(spec.parts)
@@ -118,7 +124,7 @@ def _move_moments(weights: Arrays, network: Config, spec: EnvSpec) -> None:
 
 
 def _limit_counts(weights: Arrays) -> None:
-    """A scaler counted every row or pixel that it had read, and now counts the env steps that it remembers."""
+    """Cap the scalers' counts. Format 1 counted every row or pixel read, but format 2 counts remembered env steps."""
     for name, seen in weights.items():
         if name.endswith(".seen") and seen.ndim == 2 and name.removesuffix("seen") + "scale" in weights:
             weights[name] = np.vstack([np.minimum(seen[0], _MOST_STEPS), seen[1:]])
@@ -132,7 +138,7 @@ def _add_reward_buffers(weights: Arrays) -> None:
 
 
 def _add_levels(weights: Arrays) -> None:
-    """Agent57 had learnt of no noise in its observations."""
+    """Add Agent57's statistics of observation noise, which format 1 lacks. They start with no noise detected."""
     for owner in [name.removesuffix("directions") for name in weights if name.endswith("cells.directions")]:
         zeros = np.zeros(len(weights[f"{owner}directions"]), np.float32)
         blank = {"centres": np.stack([zeros + 1e30] * 8), "count": zeros.astype(np.int64)}  # eight unused levels each
@@ -141,12 +147,15 @@ def _add_levels(weights: Arrays) -> None:
 
 
 def _complete_learner(arrays: Arrays) -> None:
-    """A state may lack a target that equalled the trained module, and the structure of its one optimiser."""
+    """Add what a state of format 1 may lack: the target network and the description of its optimiser.
+
+    The target network was left out if it equalled the online network.
+    """
     online = under("learner/online/", arrays)
     if not under("learner/target/", arrays):
         arrays |= {f"learner/target/{name}": array for name, array in online.items()}
     if online and "learner/optimizers.json" not in arrays:
-        import torch  # late, since reading a policy needs none
+        import torch  # imported here, since reading only a policy does not need torch
 
         state: defaultdict[int, dict[str, torch.Tensor]] = defaultdict(dict)
         for key, array in under("learner/optimizer/", arrays).items():

@@ -1,4 +1,4 @@
-"""Keeps the copy of a run's folder at its URL, from a thread, by sending only what is new."""
+"""Keeps a copy of a run's folder at its URL. A thread uploads only what has changed."""
 
 import contextlib
 import os
@@ -17,13 +17,17 @@ _WRITTEN_ONCE = ("checkpoints/snapshot-", "videos/", "wandb/")
 
 class Mirror:
     def __init__(self, folder: Path, url: str, token: str) -> None:
-        """Make it before the learners, since any replay that no state needs by then is rubbish."""
+        """Create the mirror before the learners start.
+
+        The replay files that are at the URL now are later deleted unless a state refers to them. So they must not
+        include the files of a save that is still in progress.
+        """
         self._folder, self._store, self._token = folder, Store(url), token
         self._thread = ThreadPoolExecutor(1, "mirror")
         self._syncing: Future[None] | None = None
         sizes = self._store.sizes()
         self._droppable = {name for name in sizes if name.startswith((_STATE, REPLAY_FOLDER))}
-        self._stamps: dict[str, tuple[int, int]] = {}  # of what was sent: its size and time
+        self._stamps: dict[str, tuple[int, int]] = {}  # the size and modification time of each uploaded file
         for name, (size, time) in self._local_stamps().items():
             if _grows(name) and name in sizes:
                 self._stamps[name] = min(size, blocks_of(name, sizes)[1]), 0
@@ -31,7 +35,7 @@ class Mirror:
                 self._stamps[name] = size, time
 
     def begin_sync(self) -> bool:
-        """False while the last one is under way. Raises what that one raised."""
+        """Start a sync, or return False if the previous one is still running. If that one failed, raise its error."""
         if self._syncing and not self._syncing.done():
             return False
         last, self._syncing = self._syncing, self._thread.submit(self._sync)
@@ -40,13 +44,13 @@ class Mirror:
         return True
 
     def finish(self, joins_blocks: bool) -> None:
-        """Send the rest, once the learners have ended."""
+        """Upload what remains, after the learners have ended. `joins_blocks` replaces blocks with whole files."""
         self._thread.shutdown()
         self._droppable.update(self._store.names(REPLAY_FOLDER))
         self._sync()
         blocks = [name for name in self._store.names() if BLOCKS in name] if joins_blocks else []
         for name in {block.partition(BLOCKS)[0] for block in blocks}:
-            with contextlib.suppress(OSError):  # the blocks read as well
+            with contextlib.suppress(OSError):  # if this fails, the file can still be read from its blocks
                 self._store.upload(name, self._folder / name)
                 side_by_side(self._store.delete, [block for block in blocks if block.startswith(name + BLOCKS)])
 
@@ -60,10 +64,12 @@ class Mirror:
                     self._send(name)
                     self._stamps[name] = stamps[name]
         self._droppable |= kept
-        with contextlib.suppress(FileNotFoundError):  # a state has gone meanwhile: the bucket may need its older ones
+        # If a local state was deleted during this sync, delete nothing, since the bucket may still need its older
+        # states.
+        with contextlib.suppress(FileNotFoundError):
             kept |= replay_in_use(self._folder / name for name in list(kept))
             self._droppable |= kept
-            # States first, so that each one at the URL has its replay.
+            # Delete states before replay files, so that every state at the URL still has its replay.
             for name in sorted(self._droppable - kept, reverse=True) if kept else []:
                 self._store.delete(name)
                 self._droppable.remove(name)
@@ -90,6 +96,6 @@ class Mirror:
 
 
 def _grows(name: str) -> bool:
-    """Whether it is only ever appended to. A user's own file may be rewritten, whatever its name."""
+    """Whether the file is only ever appended to. A user's own file may be rewritten, whatever its name."""
     is_wandbs_log = name.startswith("wandb/") and name.endswith((".wandb", ".log"))
     return is_wandbs_log or name.startswith("tensorboard/") or name in ("metrics.jsonl", "evaluations.jsonl")

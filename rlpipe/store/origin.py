@@ -1,7 +1,7 @@
-"""Records in a run's folder what its user has started it with, in a way that no copy or download can claim.
+"""Records in a run's folder which settings the user started it with, in a way that a copy cannot fake.
 
-The record holds the inode and the change time of an empty file beside it. Only the file system sets those, so the
-record is void wherever the folder is unpacked or copied to, and whoever forges one would have to predict both.
+The record holds the inode and the change time of an empty file next to it. Only the file system sets those. So the
+record becomes invalid when the folder is copied or unpacked, and a forger would have to predict both values.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ _WRITE_DELAY_S = 0.25  # the most seconds between a metrics row's timestamp and 
 
 
 class Origin:
-    """A set of facts, such as "the run calls this function". Only their digests are written."""
+    """A set of facts about a run, such as "the run calls this function". Only their hashes are written to disk."""
 
     def __init__(self, run_dir: str | Path) -> None:
         self._folder = staging(str(run_dir)) if is_url(run_dir) else Path(run_dir).expanduser()
@@ -37,7 +37,7 @@ class Origin:
         return _digest(fact) in self._digests
 
     def add(self, facts: Iterable[str]) -> None:
-        """Earlier facts stay, since the checkpoints from before a resume still rely on them."""
+        """Add facts to the record. Earlier facts are kept, since checkpoints from before a resume rely on them."""
         if not self._digests:
             write_atomically(self._folder / _STAMP, b"")
         self._digests |= set(map(_digest, facts))
@@ -54,18 +54,20 @@ def was_started_in(work_dir: str, run_dir: str | Path) -> bool:
     if is_url(run_dir) or os.path.lexists((folder := Path(run_dir).expanduser()) / _RECORD):
         return f"work_dir={work_dir}" in Origin(run_dir)
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
-        # Only one trial speaks for a sweep, or a forger would get a guess for each.
+        # For a sweep, check only one trial. Otherwise a forger would get one guess for each trial.
         run = folder if (folder / "config.yaml").exists() else min(folder.glob("*/metrics.jsonl")).parent
         is_same = yaml.safe_load((run / "config.yaml").read_bytes())["work_dir"] == work_dir
-        is_fixed = os.path.realpath(work_dir) == work_dir  # a relative path would lead wherever the run was unpacked
+        # A relative path is refused, because it could point to wherever the run was unpacked.
+        is_fixed = os.path.realpath(work_dir) == work_dir
         return is_same and is_fixed and Path(work_dir).stat().st_uid == os.getuid() and _was_written_here(run)
     return False
 
 
 def _was_written_here(run: Path) -> bool:
-    """For a folder of an earlier release, which has no record: its history was last changed when its last row says.
+    """Whether a run from an earlier release, which has no record, was written in this folder rather than copied.
 
-    Copying or unpacking a file sets its change time to that moment, which a forger would have to predict.
+    If it was, the change time of metrics.jsonl matches the timestamp of its last row. Copying or unpacking a file sets
+    its change time to that moment, which a forger would have to predict.
     """
     history, config = (run / "metrics.jsonl").lstat(), (run / "config.yaml").lstat()
     delay = history.st_ctime - (RunFolder(run).last_row("metrics") or {})[metrics.TIMESTAMP]

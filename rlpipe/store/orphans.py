@@ -14,13 +14,13 @@ from rlpipe.compat.environ import variables
 from rlpipe.compat.parent import die_with_parent
 
 _private: set[IO[Any]] = set()
-_guards = 0  # in force in this process
+_guards = 0  # while this is positive, a child that this process forks dies with it
 _forking = threading.local()
 
 
 @contextlib.contextmanager
 def kept_from_forks(file: IO[Any]) -> Iterator[None]:
-    """A fork would hold the file open, and any lock on it, after this process has gone."""
+    """Close the file in forked children, which would otherwise keep it open and locked after this process ends."""
     _private.add(file)
     try:
         yield
@@ -30,7 +30,10 @@ def kept_from_forks(file: IO[Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def no_orphans() -> Iterator[None]:
-    """A program that is started in the block inherits a variable, by which the reaper knows it."""
+    """Kill the processes that are started inside the block if this process is killed.
+
+    They inherit an environment variable, by which the reaper process finds them.
+    """
     marker = f"RLPIPE_RUN_{uuid.uuid4().hex}"
     command = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), marker]
     quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -46,7 +49,11 @@ def no_orphans() -> Iterator[None]:
 
 
 def guard_forks(change: int = 1) -> None:
-    """A fork shows only the variables that its parent began with, so the kernel is asked to end it."""
+    """Make the kernel kill forked children when this process dies. A `change` of -1 undoes one call.
+
+    The reaper cannot find such children, because a fork shows only the environment variables that its parent was
+    started with.
+    """
     global _guards
     _guards += change
 
@@ -57,7 +64,8 @@ def _note_thread() -> None:
 
 def _in_a_fork() -> None:
     global _guards
-    # The kernel would end it with the thread that forked. Its own forks are left free, as a daemon needs.
+    # The kernel kills the child when the thread that forked it ends, so only forks from long-lived threads are guarded.
+    # The child's own forks are not guarded, because a daemon must be able to outlive its parent.
     if _guards and _forking.is_lasting:
         die_with_parent()
     _guards = 0

@@ -1,10 +1,10 @@
-"""A script that waits for the end of its input, and then kills every process that has a certain variable."""
+"""A script that waits until its stdin closes, and then kills every process that has a given environment variable."""
 
 import contextlib
 import sys
 import time
 
-_GRACE_S = 3  # Ray and wandb tidy up by themselves
+_GRACE_S = 3  # time for Ray and wandb to clean up by themselves
 
 
 def _main(marker: str) -> None:

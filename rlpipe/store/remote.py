@@ -1,4 +1,4 @@
-"""Reading a run whose run_dir is a URL. It works in a local folder, of which `Mirror` keeps a copy there."""
+"""Reads a run whose run_dir is a URL. Such a run works in a local folder, which `Mirror` copies to the URL."""
 
 import atexit
 import contextlib
@@ -11,7 +11,8 @@ from pathlib import Path
 from rlpipe.spec.errors import ConfigError
 from rlpipe.store.buckets import REPLAY_FOLDER, Store, is_url
 
-# A bucket cannot append. A file that grows has its start under its own name, and the rest in NAME.blocks/OFFSET.
+# A bucket cannot append to a file. So the start of a growing file is stored under its own name, and the rest in blocks
+# named NAME.blocks/OFFSET.
 BLOCKS = ".blocks/"
 _THREADS = 8
 
@@ -37,7 +38,7 @@ def exists(url: str) -> bool:
 
 
 def local_copy(place: str | Path, *starts: str) -> Path:
-    """A folder as it is. Of a URL, a copy as `download` makes it, which lasts as long as this process."""
+    """Return a local folder unchanged, or `download` a URL to a temporary folder that is deleted at exit."""
     if not is_url(place):
         return Path(place).expanduser()
     parent = Path(tempfile.mkdtemp(prefix="rlpipe-"))
@@ -48,7 +49,11 @@ def local_copy(place: str | Path, *starts: str) -> Path:
 
 
 def download(url: str, folder: Path, *starts: str, but: tuple[str, ...] = ()) -> None:
-    """All but the replay and the names that begin with one of `but`, or only those that begin with one of `starts`."""
+    """Download a run, without its replay and its hidden files.
+
+    With `starts`, only names that begin with one of them are downloaded. Names that begin with one of `but` are
+    skipped.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with reaching(url):
         source = Store(url)
@@ -57,7 +62,7 @@ def download(url: str, folder: Path, *starts: str, but: tuple[str, ...] = ()) ->
 
         def fetch(name: str) -> None:
             whole, _, offset = name.partition(BLOCKS)
-            with contextlib.suppress(FileNotFoundError):  # a live run drops its old states
+            with contextlib.suppress(FileNotFoundError):  # a run that is still going may have deleted an old state
                 if offset:
                     data = source.read(name)
                     with (folder / whole).open("r+b") as file:
@@ -71,7 +76,7 @@ def download(url: str, folder: Path, *starts: str, but: tuple[str, ...] = ()) ->
 
 
 def blocks_of(name: str, sizes: dict[str, int]) -> tuple[list[str], int]:
-    """The blocks that carry on from a file's start without a gap, and its length with them."""
+    """Return the blocks that continue a file without a gap, and the file's length including those blocks."""
     found, length = [], sizes.get(name, 0)
     tails = (block.removeprefix(name + BLOCKS) for block in sizes if block.startswith(name + BLOCKS))
     for offset in sorted(int(tail) for tail in tails if tail.isdecimal()):
@@ -88,5 +93,9 @@ def side_by_side(call: Callable[[str], None], names: list[str]) -> None:
 
 
 def is_mirrored(name: str) -> bool:
-    """Learners write the replay straight to the URL. Hidden files are locks and half-written ones."""
+    """Whether `Mirror` copies this file.
+
+    It skips the replay, which the learners write directly to the URL, and hidden files, such as locks and partial
+    files.
+    """
     return f"{REPLAY_FOLDER}/" not in name and not any(part.startswith(".") for part in name.split("/"))

@@ -1,4 +1,4 @@
-"""All that a trial writes. What a full disk or a silent bucket refuses is kept, and tried again."""
+"""Writes all of a trial's files. A write that fails, as on a full disk or an unreachable bucket, is retried later."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from rlpipe.store.folder import History, RunFolder, Status
 from rlpipe.store.mirror import Mirror
 from rlpipe.store.states import drop_unused_replay, without_replay
 
-PATIENCE_S = 30.0  # for a write that the run cannot go without
+PATIENCE_S = 30.0  # how long to retry a write that the run cannot continue without
 _RETRY_S = 1.0
 _MIRROR_EVERY_S = 30.0
 
@@ -43,7 +43,7 @@ class Saver:
                 raise _unwritten(f"the copy at {self._job.url}", error) from error
 
     def write(self, name: str, write: Callable[[], None]) -> None:
-        """Now, or as soon as the disk allows. A later write of the same file replaces one that waits."""
+        """Call `write` now, or as soon as the disk allows. It replaces any pending write with the same name."""
         self._waiting[name] = write
         self.keep_up()
 
@@ -63,7 +63,11 @@ class Saver:
         self._checkpoints.continue_from(env_steps)
 
     def save_state(self, state: Snapshot) -> None:
-        """Without its replay, if only that much fits. Raises SaveError, since a later state takes its place."""
+        """Save a state. If its replay cannot be written, save the state without it and warn.
+
+        If the state itself cannot be written, raise SaveError. It is not queued for a retry, because a later state will
+        replace it anyway.
+        """
         cause = next(filter(None, [part.pop("unsaved", None) for part in state.parts]), None)
         try:
             if not cause:
@@ -77,8 +81,8 @@ class Saver:
                 drop_unused_replay(self._folder.path)
                 self._checkpoints.save_state(dataclasses.replace(state, parts=without_replay(state.parts)))
                 self._warn(
-                    f"a checkpoint was saved without its replay ({cause}), so a resume from it will refill that. "
-                    "Make room, or use checkpoint.replay=false"
+                    f"a checkpoint was saved without its replay ({cause}), so a resume from it will refill the replay. "
+                    "Free some space, or use checkpoint.replay=false"
                 )
             if not self._job.url:
                 drop_unused_replay(self._folder.path)
@@ -88,7 +92,7 @@ class Saver:
         self.write("the best policy", self.best.save)
 
     def keep_up(self) -> None:
-        """Try what waits, and start an upload if one is due. It never waits for the bucket."""
+        """Retry the pending writes, and start an upload if one is due. This never waits for the bucket."""
         now = time.monotonic()
         try:
             if self._waiting and now >= self._retry_at:
@@ -104,7 +108,7 @@ class Saver:
             self._warn(f"the copy at {self._job.url} could not be written ({type(error).__name__}); training goes on")
 
     def patiently(self, write: Callable[[], T]) -> T:
-        """Try for `PATIENCE_S`. Once that has been in vain, later writes get one try."""
+        """Retry `write` for up to `PATIENCE_S`. Once a write has used up that time, later writes get only one try."""
         deadline = min(time.monotonic() + PATIENCE_S, self._give_up_at)
         while True:
             try:
@@ -122,7 +126,7 @@ class Saver:
         self.patiently(lambda: self._folder.finish(self._job, status, reason, row))
 
     def finish_mirror(self, status: Status, row: Row) -> None:
-        """A copy that lacks the run's end makes it a failure."""
+        """Upload the run's last files. If that fails, mark the run as failed, since its copy is incomplete."""
         try:
             if self._mirror:
                 self.patiently(functools.partial(self._mirror.finish, joins_blocks=status != "interrupted"))

@@ -1,4 +1,4 @@
-"""A run's full checkpoints: the newest that can be continued from, and the replay that they need."""
+"""Finds the newest full checkpoint that a run can continue from, and tracks the replay files that checkpoints need."""
 
 import dataclasses
 import shlex
@@ -15,7 +15,10 @@ from rlpipe.store.checkpoints import Checkpoint, DamagedError, read_checkpoint, 
 
 
 def newest_state(job: Job, warn: Callable[[str], None]) -> Snapshot | None:
-    """The newest whose replay is whole too, or else the newest without its replay. Damaged ones are set aside."""
+    """Return the newest state whose replay is intact, or else the newest readable state without its replay.
+
+    Damaged states are renamed to *.damaged.
+    """
     store, fallback = Store(job.storage), None
     is_whole: dict[str, bool] = {}
     passed_over: list[Path] = []
@@ -29,7 +32,7 @@ def newest_state(job: Job, warn: Callable[[str], None]) -> Snapshot | None:
         files = {name: crc for part in state.parts for name, crc in part.get("files", {}).items()}
         is_whole |= {name: _has(store, name, crc) for name, crc in files.items() if name not in is_whole}
         if all(is_whole[name] for name in files) and (files or not fallback):
-            for newer in passed_over:  # or the next save would drop this one, and keep that
+            for newer in passed_over:  # otherwise the next save would delete this state and keep the newer one
                 newer.replace(newer.with_suffix(".damaged"))
             return state
         passed_over.append(path)
@@ -41,7 +44,7 @@ def newest_state(job: Job, warn: Callable[[str], None]) -> Snapshot | None:
 
 
 def _for_this_task(saved: Checkpoint, job: Job) -> Snapshot:
-    """The pool of self-play keeps its members when the game changes, but their ratings were earned in the old game."""
+    """Return the saved state. If the task has changed, keep the pool's members but clear their outdated ratings."""
     state = saved.snapshot
     if not state.pool or is_same_task(saved.config, job.config):
         return state
@@ -64,7 +67,7 @@ def missing_states(run_dir: str) -> str:
 
 
 def drop_unused_replay(run_dir: Path) -> None:
-    """Delete the files that no kept state needs, and what an interrupted save has left."""
+    """Delete the replay files that no kept state needs, including those left by an interrupted save."""
     store = Store(run_dir)
     for name in set(store.names(REPLAY_FOLDER)) - replay_in_use(state_paths(run_dir)):
         store.delete(name)

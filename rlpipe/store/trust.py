@@ -37,7 +37,7 @@ _BASES = {
     "env.wrappers": _ENVIRONMENTS,
     "callbacks": ("rlpipe.Callback",),
 }
-# What lies below these keys goes to the named code.
+# The values below these keys are passed as arguments to the code that the config names.
 _ARGUMENTS = ("kwargs", "options", "reset_options", "wrappers", "callbacks", "core")
 _ACTIVATIONS = ("relu", "tanh", "elu", "silu", "swish", "linear")  # RLlib may take other text for a class to import
 _THIS_MACHINE = re.compile(r"auto|unix://.*|(rediss?://([^/]*@)?)?(localhost|127\.0\.0\.1|\[::1\])(:\d+)?(/\d*)?")
@@ -52,12 +52,12 @@ def admit(
     vouched: Collection[str] = (),
     packages: Collection[str] = (),
 ) -> dict[str, Any]:
-    """Check a saved config before anything that it names is imported, and let its modules be found.
+    """Check a saved config before anything that it names is imported, and make its modules importable.
 
     Args:
-        config: As it was saved, with the caller's changes.
+        config: The saved config, with the caller's changes.
         run_dir: The folder or URL that it was read from, if any.
-        trust: What the user has said about the run.
+        trust: True for --trust, False for --trust-nothing, and None for neither.
         keys: The dotted keys that the caller will use, by default all.
         vouched: The dotted keys that the user has set just now.
         packages: Installed modules that the user has allowed.
@@ -66,7 +66,7 @@ def admit(
         The config, with an empty `work_dir` unless that folder is trusted too.
 
     Raises:
-        ConfigError: The config names something that it may not.
+        ConfigError: The config names something that is not trusted.
     """
     origin = Origin(run_dir) if run_dir and trust is None else ()
     work_dir = str(config["work_dir"])
@@ -102,13 +102,16 @@ def admit_opponent(name: str | None, trust: Trust) -> None:
 
 
 def mark_as_own(folder: Path, *configs: Mapping[str, Any]) -> None:
-    """Note that the user has started or resumed a run with these configs, so that it opens here without --trust."""
+    """Record that the user has started or resumed a run with these configs, so that it opens here without --trust."""
     facts = [_fact(place, text) for config in configs for place, text in _texts(config)]
     Origin(folder).add([*(f"work_dir={config['work_dir']}" for config in configs), *filter(None, facts)])
 
 
 def allow_imports_for(config: Mapping[str, Any]) -> None:
-    """For a config that `admit` has given. The user's modules are looked for here, then where the run was started."""
+    """Make the user's modules importable, for a config that `admit` has returned.
+
+    They are looked for in the current directory, and then in the one where the run was started.
+    """
     if config["work_dir"]:
         allow_imports_from(str(Path.cwd()), config["work_dir"])
 
@@ -118,7 +121,7 @@ class _Check:
     config: Mapping[str, Any]
     trusts_nothing: bool
     origin: Origin | tuple[()]
-    folder: Path | None  # the run's, which may have brought modules along
+    folder: Path | None  # the run's folder, which may contain modules that came with the run
     vouched: Collection[str]
     packages: Collection[str]
     misses_work_dir: bool  # the run was started in another directory, which it may not enter
@@ -150,7 +153,7 @@ class _Check:
         if self.trusts_nothing and module.partition(".")[0] != "rlpipe":
             raise self._refusal(place, name, "is not part of rlpipe")
         home = inspection.home_of(module)
-        if home == "missing":  # importing it will say so
+        if home == "missing":  # the import will report that later
             if PathFinder.find_spec(module.partition(".")[0], [work_dir := str(self.config["work_dir"])]):
                 raise self._refusal(place, name, f"is in {work_dir}, and not in your working directory")
         elif home == "own":
@@ -163,12 +166,12 @@ class _Check:
             raise self._refusal(place, name, _HOMES[home] + _not_a_subclass(key))
 
     def _check_not_borrowed(self, place: _Place, name: str) -> None:
-        """A user's module also holds whatever it has imported."""
+        """Refuse a name that points into a user's module, but refers to library code which that module imported."""
         if LOCAL in name or inspection.home_of(_module(place, name)) != "own":
             return
         try:
             code = import_target(_key(place), name)
-        except ConfigError:  # the caller reports it, with the cure that suits its command
+        except ConfigError:  # the caller reports this error, with advice that suits its command
             return
         module = inspection.defining_module(code)
         home, bases = inspection.home_of(module), _BASES.get(_key(place), ())
@@ -177,10 +180,14 @@ class _Check:
             raise self._refusal(place, name, f"comes from {module}, which {_HOMES[home]}")
 
     def _check_variable(self, place: _Place, text: str) -> None:
-        """Its value may reach the user's own code, or be a number among rlpipe's settings, which is never sent on."""
+        """Refuse a reference to an environment variable, unless its value cannot leak.
+
+        The value may be an argument of the user's own code. It may also be a number in rlpipe's own settings, since
+        rlpipe never sends those anywhere.
+        """
         if not (self.trusts_nothing or _is_code(place, text) or place[0] in ("logger", "transport")):
             if self._goes_to_own_code(place):
-                if not isinstance(resolved(text, path=place), list | dict):  # which could name more code
+                if not isinstance(resolved(text, path=place), list | dict):  # these could name more code
                     return
             elif not set(place) & set(_ARGUMENTS) and _is_number(resolved(text, path=place)):
                 return
@@ -203,7 +210,10 @@ class _Check:
         )
 
     def _check_paths(self, keys: Collection[str] | None) -> None:
-        """Outside the run's `work_dir`, a relative path would mean another file, and so another task."""
+        """Refuse relative paths into an untrusted `work_dir`.
+
+        The run may not enter that directory, so such a path would name a different file, and the task would change.
+        """
         work_dir = str(self.config["work_dir"])
         for place, text in _texts(self.config):
             is_argument = set(place) & {*_ARGUMENTS, "demonstrations", "data"} and not _is_code(place, text)
@@ -244,7 +254,8 @@ def _texts(value: Any, place: _Place = ()) -> Iterator[tuple[_Place, str]]:
             yield from _texts(item, (*place, key))
     elif isinstance(value, str) and value and place not in (("run_dir",), ("work_dir",)):
         yield place, value
-    elif not isinstance(value, str | int | float | None):  # a set or bytes would hide a name, and still be parsed
+    # A set or bytes could hide a name from these checks, and still be accepted when the config is parsed.
+    elif not isinstance(value, str | int | float | None):
         raise ConfigError(
             f"the run's {dotted(place)} is a {type(value).__name__}, which rlpipe never saves.\n"
             "Use only numbers, text, lists and mappings in a config."
@@ -252,14 +263,14 @@ def _texts(value: Any, place: _Place = ()) -> Iterator[tuple[_Place, str]]:
 
 
 def _fact(place: _Place, text: str) -> str | None:
-    """What the user must have agreed to, for a text that needs trust."""
+    """Return the "key=value" that the user must have agreed to, or None if this setting needs no trust."""
     key = _key(place)
     reaches_out = key in ("cluster.address", "transport.url") or place[:2] == ("algorithm", "options")
     return f"{key}={text}" if reaches_out or _is_code(place, text) or REFERENCE.search(text) else None
 
 
 def _key(place: _Place) -> str:
-    """The dotted key. All wrappers share one, as do all callbacks, and `evaluation.env` counts as `env`."""
+    """Return the dotted key. All wrappers share one key, as do all callbacks, and `evaluation.env` counts as `env`."""
     key = dotted(place[1:] if place[:2] == ("evaluation", "env") else place)
     return re.sub(r"^(env\.wrappers|callbacks)\.\d+(\._target_)?$", r"\1", key)
 
@@ -270,7 +281,7 @@ def _names_code(key: str) -> bool:
 
 def _is_code(place: _Place, text: str) -> bool:
     key = _key(place)
-    if key in ("env.id", "evaluation.opponent"):  # a plain id and a run's folder are not
+    if key in ("env.id", "evaluation.opponent"):  # a plain id or a run's folder does not name code
         return ":" in text if key == "env.id" else "/" not in text
     return _names_code(key)
 

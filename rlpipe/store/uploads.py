@@ -1,4 +1,4 @@
-"""Writes to a bucket that the writer does not wait for."""
+"""Uploads files to a bucket in the background."""
 
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
@@ -8,7 +8,7 @@ _THREADS, _MOST_UNSENT_BYTES = 4, 2**30
 
 
 class WriteBehind(Store):
-    """Holds each file in memory until the bucket has it. Only a gigabyte of them makes the writer wait."""
+    """Keeps each file in memory until it is uploaded. `write` blocks only while more than 1 GiB is waiting."""
 
     def __init__(self, url: str) -> None:
         super().__init__(url)
@@ -25,7 +25,10 @@ class WriteBehind(Store):
         self._sending.append(self._threads.submit(self._send, name))
 
     def settle(self, patient: bool) -> None:
-        """Raises OSError unless all that was written has arrived. What has failed is sent again."""
+        """Raise OSError unless every written file has been uploaded, and start the failed uploads again.
+
+        With `patient`, wait for the uploads and for one retry before deciding.
+        """
         if wait(self._sending, None if patient else 0).not_done:
             raise OSError("the last one is still being uploaded")
         faults = [fault for future in self._sending if (fault := future.exception())]
