@@ -1,1 +1,1 @@
-"""The trial, and the runtimes that carry its workers: inline, Ray and Redis."""
+"""The trial, and the runtimes that its workers run on: inline, Ray and Redis."""

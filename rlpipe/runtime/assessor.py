@@ -1,4 +1,4 @@
-"""Decides which of a trial's policies are evaluated and when, and concludes the run with its score and its review."""
+"""Decides which of a trial's policies are evaluated and when. At the run's end, it scores and reviews the run."""
 
 import math
 from collections.abc import Callable
@@ -13,11 +13,15 @@ from rlpipe.spec.reports import EvaluationRequest, Progress, Snapshot
 from rlpipe.store.best import Best
 from rlpipe.store.folder import RunFolder
 
-_RECALLED_ROWS = 50  # of the history, on resume
+_RECALLED_ROWS = 50  # how many rows of each history file a resume reads
 
 
 class Assessor:
-    """`ask` starts an evaluation, whose result the trial hands to `decisions`. `on_ruling` gets each policy's."""
+    """Schedules a trial's evaluations.
+
+    `ask` starts an evaluation, and the trial passes its result to `decisions`. `on_ruling` is called with the ruling on
+    each evaluated policy.
+    """
 
     def __init__(
         self,
@@ -31,7 +35,7 @@ class Assessor:
         self._job, self._best, self._reporter, self._on_ruling, self._warn = job, best, reporter, on_ruling, warn
         self.jury, self.decisions = Jury(job, best), Decisions(ask)
         self._diagnosis = Diagnosis(job.config, is_new=not job.resumes, logged=job.logged)
-        self._waiting: Snapshot | None = None  # only the newest waits, so a slow evaluator never falls behind
+        self._waiting: Snapshot | None = None  # only the newest policy waits, so no backlog can build up
         self._first: Snapshot | None = None  # the policy from `init_from`
         self._evaluated: tuple[int, int] | None = None  # the env steps and updates of the newest evaluated policy
         self._has_finished = self.has_reached_goal = False
@@ -53,14 +57,14 @@ class Assessor:
             self._evaluated = records[0].get("env_steps", -1), records[0].get("updates", -1)
 
     def begin(self, first: Snapshot) -> None:
-        """A policy from `init_from` is evaluated before it is trained, so it stays the best until another beats it."""
+        """Evaluate a policy from `init_from` before it is trained, so that it stays the best until another beats it."""
         if self._job.config.init_from and not (first.counters.kept_steps or self._best.exists):
             self._first = Snapshot(first.counters, first.weights)
             self.decisions.begin(self._evaluate(self._first))
 
     def add_progress(self, progress: Progress) -> None:
         self._diagnosis.add_progress(progress)
-        # At the budget's end, the last evaluation is about to follow.
+        # Skip a policy from the end of the budget, since the final evaluation is about to follow.
         if progress.to_evaluate and progress.counters.kept_steps < (self._job.config.budget or math.inf):
             self._waiting = progress.to_evaluate
 
@@ -71,18 +75,19 @@ class Assessor:
         self.jury.set_behind(self._waiting is not None)
 
     def conclude(self, last: Snapshot, evaluates: bool, has_finished: bool, is_out_of_budget: bool) -> None:
-        """Begin the last decision, once training has stopped at the state `last`."""
+        """Start the final evaluation, the scoring and the review, after training has stopped at the state `last`."""
         self._waiting, self._has_finished = None, has_finished
         self.jury.set_behind(False)
         self.decisions.begin(self._conclude(last, evaluates, is_out_of_budget and not self._job.is_one_round))
 
     def abandon(self) -> None:
-        """The workers are lost, and the run goes back to a checkpoint."""
+        """Drop all pending evaluations, because the workers were lost and the run goes back to a checkpoint."""
         self._waiting, self._has_finished, self.has_reached_goal = None, False, False
         self.decisions.abandon()
 
     def _conclude(self, last: Snapshot, evaluates: bool, reviews: bool) -> Decision[None]:
-        if self._first and self._has_finished and not self._best.exists:  # the run has ended during its evaluation
+        # The run may have ended while the policy from `init_from` was still being evaluated.
+        if self._first and self._has_finished and not self._best.exists:
             yield from self._evaluate(self._first)
         if evaluates and (last.counters.env_steps, last.counters.updates) != self._evaluated:
             yield from self._evaluate(Snapshot(last.counters, last.weights))

@@ -1,4 +1,4 @@
-"""Calls a run's callbacks, and keeps what they leave: their states, their metrics and their calls to environments."""
+"""Calls a run's callbacks, and saves their states, their metrics and their calls to the environments."""
 
 import contextlib
 import io
@@ -27,7 +27,7 @@ Printed = tuple[str, str]  # to stdout, and to stderr
 _FILE = "callbacks.json"
 _MANY_CALLS_BYTES = 1_000_000
 _BUILT_IN = {value for name, value in vars(metrics).items() if name.isupper() and isinstance(value, str)}
-# wandb keeps the names with a leading underscore for itself. Under score/, only the run's own four names are taken.
+# wandb reserves the names with a leading underscore. Under score/, only the run's own four names are reserved.
 _BUILT_IN_PREFIXES = ("_", EVAL_INFO_PREFIX, *(n for n in _BUILT_IN - {metrics.SCORE_PREFIX} if n.endswith("/")))
 
 
@@ -36,7 +36,7 @@ def class_name(entry: Mapping[str, Any]) -> str:
 
 
 def _named(entries: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """With the name that each one's state is saved under: Promote, and Promote#2 for a second of that class."""
+    """Yield each entry with the name that its state is saved under, such as Promote, or Promote#2 for a second one."""
     seen: Counter[str] = Counter()
     for entry in entries:
         seen[name := class_name(entry)] += 1
@@ -44,7 +44,7 @@ def _named(entries: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, Mapping[
 
 
 def build_callbacks(entries: Sequence[Mapping[str, Any]]) -> dict[str, Callback | None]:
-    """By name. None stands for an object of an earlier life that was not passed again."""
+    """Build the callbacks, by name. A callback is None if it was passed as an object, but not again on resume."""
     return {name: _build(entry) for name, entry in _named(entries)}
 
 
@@ -69,7 +69,7 @@ def _build(entry: Mapping[str, Any]) -> Callback | None:
 
 
 def hand_back_states(job: Job) -> None:
-    """Give the caller's own objects the states that their copies in the trial's process have left."""
+    """Load the saved states into the caller's callback objects, since the trial's process only changed copies."""
     states = _read(Path(job.config.run_dir)).get("states", {})
     for name, entry in _named(job.config.callbacks):
         target = entry["_target_"]
@@ -91,12 +91,12 @@ def _read(run_dir: Path) -> dict[str, Any]:
 
 
 class LiveRun:
-    """The `Run` that callbacks get. It notes their wishes, and the trial carries them out."""
+    """The `Run` that callbacks receive. It records their requests, and the trial carries them out."""
 
     def __init__(self, job: Job, reporter: Reporter) -> None:
         self.run_dir = Path(job.config.run_dir)
         self.logged: metrics.Row = {}
-        self.calls = ""  # all of the run's, one on each line
+        self.calls = ""  # all calls to the environments so far, one on each line
         self.stop_requested = False
         self._job, self._reporter = job, reporter
 
@@ -134,18 +134,22 @@ def _metric(name: Any, value: Any) -> float | None:
 
 
 class Callbacks:
-    """With `relays`, this is not the user's process: callbacks work in the user's folder, and their prints are kept."""
+    """A run's callbacks, as the trial calls them.
+
+    `relays` means that the trial is not in the user's process. The callbacks then run in the user's working directory,
+    and their output is captured so that the user's process can print it.
+    """
 
     def __init__(self, job: Job, reporter: Reporter, warn: Callable[[str], None], relays: bool) -> None:
         self.run = LiveRun(job, reporter)
         self._job, self._reporter, self._warn, self._relays = job, reporter, warn, relays
         self._callbacks: dict[str, Callback] = {}
-        self._states: dict[str, Any] = {}  # as JSON holds them, those of absent callbacks too
+        self._states: dict[str, Any] = {}  # in JSON form, including the states of callbacks that are now absent
         self._stdout, self._stderr = io.StringIO(), io.StringIO()
         self._is_open = self._has_warned = False
 
     def open(self) -> None:
-        """Build the callbacks, and take over what an earlier life has saved."""
+        """Build the callbacks, and restore the states, metrics and calls that an earlier attempt saved."""
         saved = _read(self.run.run_dir)
         if self._job.config.callbacks:
             allow_imports_from(*self._job.import_paths)
@@ -178,7 +182,7 @@ class Callbacks:
                 callback.on_evaluation(self.run, evaluation)
 
     def save(self) -> None:
-        """If one `state_dict` fails, its last state is saved with the others', and the error is raised after."""
+        """Write callbacks.json. If a `state_dict` fails, write that callback's previous state, and then raise."""
         if not (self._is_open and self._callbacks):
             return
         failure = None
@@ -188,7 +192,7 @@ class Callbacks:
                     self._states[name] = to_plain(callback.state_dict(), path="state")
             except RunError as error:
                 failure = failure or error
-        calls = ",\n".join(self.run.calls.splitlines())  # each on its line, so that a wrong one is easy to delete
+        calls = ",\n".join(self.run.calls.splitlines())  # one call on each line, so that it is easy to delete
         states, logged = json.dumps(self._states), json.dumps(self.run.logged)
         text = f'{{"states": {states},\n"logged": {logged},\n"calls": [\n{calls}\n]}}\n'
         write_atomically(self.run.run_dir / _FILE, text.encode())
@@ -196,7 +200,7 @@ class Callbacks:
             raise failure
 
     def with_cure(self, reason: str) -> str:
-        """A call that has failed the run would fail its resume too."""
+        """If `run.call_envs` caused the failure, add advice to `reason`, since a resume would repeat the call."""
         if self.run.calls and "call_envs" in reason.partition("\n")[0] and not reason.startswith("the callback"):
             return f"{reason}\nA resume repeats the calls in {_FILE}: delete a wrong one there first."
         return reason
@@ -223,7 +227,7 @@ class Callbacks:
         if len(self.run.calls) > _MANY_CALLS_BYTES and not self._has_warned:
             self._has_warned = True
             self._warn(
-                "the calls of run.call_envs have passed 1 MB, and all of them travel with the weights. "
+                "the calls of run.call_envs have passed 1 MB, and all of them are sent with the weights. "
                 "Call only when something changes, and with small arguments"
             )
 
@@ -233,6 +237,6 @@ class Callbacks:
             if self._relays and self._job.config.callbacks:
                 stack.enter_context(contextlib.redirect_stdout(self._stdout))
                 stack.enter_context(contextlib.redirect_stderr(self._stderr))
-                with contextlib.suppress(OSError):  # on another node, Ray has put us in a copy of it
+                with contextlib.suppress(OSError):  # on another node, Ray has already put us in a copy of it
                     stack.enter_context(contextlib.chdir(self._job.config.work_dir))
             yield

@@ -1,7 +1,7 @@
-"""Runs a decision that needs episodes, while the trial goes on with its other work.
+"""Runs a decision that needs evaluation episodes, while the trial continues with its other work.
 
-A decision is a generator. It yields a request for episodes and is sent their evaluation, or None if there is no time
-left for them. It then decides with the episodes that it has.
+A decision is a generator. It yields a request for episodes, and is sent their evaluation. If there is no time left to
+play them, it is sent None, and must decide with the episodes that it already has.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ Decision = Generator[EvaluationRequest, Evaluation | None, T]
 
 
 class Decisions:
-    """One decision at a time, since a run has one evaluator."""
+    """Runs one decision at a time, since a run has only one evaluator."""
 
     def __init__(self, ask: Callable[[EvaluationRequest], None]) -> None:
         self._ask = ask
@@ -30,7 +30,7 @@ class Decisions:
         self.go_on(None)
 
     def go_on(self, evaluation: Evaluation | None) -> None:
-        """Hand the current decision its episodes, and ask for those that it wants next."""
+        """Send the evaluation to the current decision, and start the next evaluation that it requests."""
         assert self._current is not None
         try:
             self._ask(self._current.send(evaluation))

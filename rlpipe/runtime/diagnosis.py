@@ -1,4 +1,4 @@
-"""What a run that is not learning can see of the cause."""
+"""Detects signs that a run is not learning, and warns about the likely cause."""
 
 import math
 import statistics
@@ -12,36 +12,37 @@ from rlpipe.spec.job import Logged, Stream, derive_seed
 from rlpipe.spec.reports import Counters, Evaluation, EvaluationRequest, Progress, Score, Snapshot
 from rlpipe.spec.results import failure_warning
 
-_FEWEST_STEPS = 10_000  # a shorter run is a trial of the set-up, and is not meant to learn
-_EVALUATIONS_IN_A_ROW = 10  # before a sign is told while the run goes on
+_FEWEST_STEPS = 10_000  # a shorter run only tests the set-up, and is not expected to learn
+_EVALUATIONS_IN_A_ROW = 10  # how long a sign must last to be reported before the run's end
 _FEWEST_EPISODES = 20
 _COLLAPSED = 0.99
 
-_FEWEST_STEPS_FOR_UPDATES, _FEWEST_STEPS_FOR_SCORE = 1_000, 2_000  # of a run whose end is reviewed
-_FEWEST_SECONDS = 10  # of a run with a time limit, which is then reviewed however few its steps
+_FEWEST_STEPS_FOR_UPDATES, _FEWEST_STEPS_FOR_SCORE = 1_000, 2_000  # a shorter run skips that part of the final review
+_FEWEST_SECONDS = 10  # a run with a time limit that lasts this long is reviewed, however few its steps
 _HARDLY_ANY_UPDATES, _FEW_UPDATES = 20, 1_000
-_EARLY_SHARE = 0.25  # of an offline run's updates
-_SHARE_OF_THE_LOGS = 0.75  # of the way from a random policy's return to the logged one
+_EARLY_SHARE = 0.25  # a best policy from within this share of an offline run's updates suggests overfitting
+# A policy is expected to get this share of the way from a random policy's return to the logs' mean return.
+_SHARE_OF_THE_LOGS = 0.75
 
 
 class Diagnosis:
-    """Tells each sign once: when it has lasted, or if it holds at the run's end."""
+    """Warns about each sign once: when it has lasted for several evaluations, or if it holds at the run's end."""
 
     def __init__(self, config: Experiment, is_new: bool, logged: Logged | None = None) -> None:
         self._config, self._is_new, self._logged = config, is_new, logged
         self._first: list[float] = []  # the returns of the untrained policy
-        self._longest = 0  # of their episodes, in steps
+        self._longest = 0  # the length of the untrained policy's longest episode, in steps
         self._recent: deque[float] = deque(maxlen=metrics.RECENT_EPISODES)
-        self._returns: set[float] = set()  # two different ones, at most
+        self._returns: set[float] = set()  # up to two distinct returns, which show whether the returns ever differ
         self._unseen_keys = {*config.env.info_keys, *config.env.final_info_keys}
         self._lacks_success = config.evaluation.metric == "success_rate"
         self._streaks: Counter[str] = Counter()
         self._told: set[str] = set()
 
     def recall(self, returns: list[float], is_start: bool = False) -> None:
-        """Take in returns from before a resume, when the policy may not yet have solved the task.
+        """Record returns from before a resume, when the policy may not yet have solved the task.
 
-        With `is_start`, they are the means of the run's first reports.
+        With `is_start`, they are the mean returns of the run's first reports.
         """
         self._note_returns(returns)
         if is_start and not self._is_new:
@@ -81,9 +82,10 @@ class Diagnosis:
         return lines
 
     def review(self, last: Snapshot, scores: metrics.Row, best: Counters | None = None) -> Decision[list[str]]:
-        """The signs that only the end of a run's budget shows. Where its score is in doubt, a random policy plays.
+        """Return the warnings that can be decided only at the end of a run's budget.
 
-        `best` are the counters of the best policy.
+        If the score leaves it unclear whether the run has learnt, a random policy is evaluated for comparison. `best`
+        holds the counters of the best policy.
         """
         config, counters = self._config, last.counters
         if self._logged:
@@ -101,7 +103,7 @@ class Diagnosis:
         if not lags and score.low > max(self._first, default=math.inf):
             return []
         seed, policy = derive_seed(config.seed, Stream.SCORING), Snapshot(counters, last.weights)
-        # Random episodes may last far longer than the trained policy's, so they get about as many steps as the run had.
+        # Random episodes may last far longer than the trained policy's, so limit them to about the run's own env steps.
         affordable = max(config.evaluation.episodes, counters.env_steps // (self._longest or counters.env_steps or 1))
         chance = yield EvaluationRequest(policy, seed, min(score.episodes, affordable), at_random=True)
         if not chance or chance.failures:
@@ -134,7 +136,10 @@ class Diagnosis:
         ]
 
     def _signs_beside_chance(self, score: Score, chance: Evaluation, counters: Counters, lags: bool) -> Iterator[str]:
-        """`lags` says that the score is a held-out one, and far below the returns of training."""
+        """Compare the score with a random policy's evaluation, `chance`, and yield any warnings.
+
+        `lags` means that the score comes from a held-out environment, and is far below the training returns.
+        """
         gain, spread = score.mean - chance.mean, statistics.pstdev(chance.returns)
         noise = math.hypot((score.high - score.low) / 2, 2 * spread / math.sqrt(len(chance.returns)))  # of the gain
         if lags:
@@ -167,7 +172,8 @@ class Diagnosis:
     @property
     def _scores_returns(self) -> bool:
         """Whether the best policy is the one with the highest return, in episodes like those of training."""
-        evaluation = self._config.evaluation  # a run with rivals trains against other opponents than it is scored on
+        # A run with rivals is excluded, because it trains against different opponents than it is scored against.
+        evaluation = self._config.evaluation
         return (evaluation.metric, evaluation.mode) == ("return", "max") and not self._config.env.has_rivals
 
     def _is_far_below_training(self, score: float) -> bool:
@@ -197,7 +203,7 @@ class Diagnosis:
             )
         if len(self._returns) == 1 and self._recent:
             is_zero_sum = not evaluation.mean and any(evaluation.agent_returns.values())
-            if is_zero_sum or config.init_from:  # a policy that was taken over may have solved the task already
+            if is_zero_sum or config.init_from:  # a policy from `init_from` may have solved the task already
                 return
             yield (
                 "no reward",
@@ -229,7 +235,7 @@ class Diagnosis:
             )
 
     def _untrained(self) -> float:
-        """What chance could explain of a score, going by the run's first episodes."""
+        """Return the highest score that an untrained policy could plausibly get, from the run's first episodes."""
         if len(self._first) < _FEWEST_EPISODES:
             return -math.inf
         return statistics.fmean(self._first) + statistics.pstdev(self._first)

@@ -26,7 +26,7 @@ _KEY = "evaluation.opponent"
 
 
 def evaluator_for(job: Job, source: Source | None = None) -> Evaluator | HeldOutEvaluator:
-    """A run's own. A `source` is an environment that it borrows."""
+    """Build a run's evaluator. If `source` is given, the evaluator borrows it instead of opening an environment."""
     config, algorithms = job.config, algorithms_of(job)
     if not config.env.is_none:
         return make_evaluator(algorithms, config.env, config.evaluation, config.seed, source)
@@ -43,7 +43,11 @@ def make_evaluator(
     source: Source | None = None,
     keeps_raw: bool = False,
 ) -> Evaluator:
-    """`env` is the training environment's config, and `seed` is for what an environment's constructor draws."""
+    """Build an evaluator that plays episodes.
+
+    `env` is the config of the training environment. `seed` seeds the random numbers that an environment's constructor
+    draws.
+    """
     env, seed = config.env_like(env), derive_seed(seed, Stream.EVALUATION)
     networks = Networks(algorithms, config.stochastic, config.epsilon)
     opponent = opponent_of(env, config, {policy: algorithm.spec for policy, algorithm in algorithms.items()})

@@ -8,20 +8,21 @@ from rlpipe.runtime.judge import Judge, Verdict
 from rlpipe.spec.reports import EvaluationRequest, Score, Snapshot
 from rlpipe.spec.results import Results
 
-_ERROR_RATE = 0.025  # of taking an equally good policy for a worse one
+_ERROR_RATE = 0.025  # the probability of judging an equally good policy to be worse
 
 
 class HeldOutJudge(Judge):
-    """The newest policy is the best, unless the held-out episodes show clearly that an earlier one was better.
+    """Takes the newest policy as the best, unless the held-out episodes clearly show that an earlier one was better.
 
-    Training longer usually helps, and a few episodes are noisy. So simply taking the highest merit would often go back
-    to a policy that had been lucky.
+    A policy's merit is its result on a held-out episode. Training longer usually helps, and a few episodes are noisy,
+    so simply taking the highest mean merit would often choose an earlier policy that was only lucky.
     """
 
     _peak: np.ndarray | None = None  # [episodes], the merits of the policy whose mean is the highest so far
 
     def assess(self, snapshot: Snapshot) -> Decision[Verdict | None]:
-        if self._peak is None and (holder := self._best.results):  # from before a resume, perhaps on other data
+        # Evaluate the best policy from before a resume again, since the data may have changed.
+        if self._peak is None and (holder := self._best.results):
             if not (again := (yield EvaluationRequest(holder.snapshot, 0, 0))):
                 return None
             self._add(holder, again)
@@ -35,7 +36,7 @@ class HeldOutJudge(Judge):
         return Verdict(evaluation, results, has_reached_goal=False)
 
     def score(self, env_steps: int) -> Decision[Score | None]:
-        """On the other half of the held-out episodes."""
+        """Score the best policy on the half of the held-out episodes that played no part in choosing it."""
         if not (chosen := self._best.results):
             return None
         if not (played := (yield EvaluationRequest(chosen.snapshot, 0, 0, is_for_score=True))):
@@ -44,7 +45,11 @@ class HeldOutJudge(Judge):
         return Score(min(high, max(low, played.mean)), low, high, len(merits))
 
     def _raise_peak(self, results: Results) -> None:
-        """A merit that relies on critics means nothing until they have been fitted to a policy from `init_from`."""
+        """Make these merits the peak if their mean is the highest so far.
+
+        Policies from before `fine_tuning.hold_steps` are skipped. A merit that relies on critics means nothing until
+        the critics have been fitted to the policy from `init_from`.
+        """
         has_critics = results.snapshot.counters.updates >= self._config.fine_tuning.hold_steps
         if has_critics and (self._peak is None or results.merits.mean() > self._peak.mean()):
             self._peak = results.merits

@@ -1,4 +1,4 @@
-"""All workers in the calling process, taking turns in an order that no clock affects."""
+"""Runs all workers in the calling process. They take turns in an order that does not depend on the clock."""
 
 import contextlib
 import os
@@ -48,7 +48,7 @@ class InlineWorkers:
         self._training = self._evaluating = False
         self._calls = ""
         self._pool: Pool = ()
-        self._lender: EnvRunner | None = None  # whose environment evaluations borrow, under env.max_copies=1
+        self._lender: EnvRunner | None = None  # under env.max_copies=1, evaluations use this runner's environment
         self._has_borrowed = False
 
     def wait_until_ready(self) -> None:
@@ -110,7 +110,7 @@ class InlineWorkers:
         self._cleanup.close()
 
     def _build_loop(self) -> tuple[Any, int]:
-        """The learner's loop, and how many env runners feed it."""
+        """Return the learner's loop, and the number of env runners that feed it."""
         source = self._cleanup.enter_context(contextlib.closing(self._source or InlineRunners(self._job)))
         if self._config.env.max_copies == 1 and isinstance(source, InlineRunners) and source.runners:
             (self._lender,) = source.runners

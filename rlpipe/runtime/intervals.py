@@ -4,15 +4,16 @@ import math
 
 import numpy as np
 
-# From this many episodes on, the lowest and the highest are taken for the limits of what the policy can get.
+# With at least this many episodes, we assume that the lowest and highest results are the limits of what the policy can
+# get.
 ENOUGH_EPISODES = 16
 
 
 def lower_bound(values: np.ndarray, error_rate: float, lowest: float = math.inf) -> float:
-    """A number that lies above the true mean with a probability of about `error_rate` at most.
+    """Return a lower confidence bound, which exceeds the true mean with a probability of at most about `error_rate`.
 
     It is the lower of Student's bound, which suits a few bell-shaped values, and Gaffke's, which suits skewed ones.
-    `lowest` is a value that is known to be possible, although `values` may lack it.
+    `lowest` is a value that is known to be possible, although it may not occur in `values`.
     """
     lowest, mean = min(lowest, float(values.min())), float(values.mean())
     if lowest == values.max():
@@ -24,14 +25,14 @@ def lower_bound(values: np.ndarray, error_rate: float, lowest: float = math.inf)
 
 
 def interval(values: np.ndarray, possible: np.ndarray) -> tuple[float, float]:
-    """A 95% interval. `possible` holds values from other episodes, of which only the extremes count."""
+    """Return a 95% interval for the mean. `possible` holds results of other episodes, whose extremes can widen it."""
     low = lower_bound(values, 0.025, possible.min(initial=math.inf))
     high = -lower_bound(-values, 0.025, -possible.max(initial=-math.inf))
     return float(low), float(high)
 
 
 def student_margin(values: np.ndarray, error_rate: float) -> float:
-    from scipy.special import stdtrit  # late, since it takes a while to load and a deterministic task never needs it
+    from scipy.special import stdtrit  # imported here: it loads slowly, and deterministic tasks never need it
 
     if len(values) < 2:
         return 0.0
@@ -39,7 +40,7 @@ def student_margin(values: np.ndarray, error_rate: float) -> float:
 
 
 def _gaffke_bound(values: np.ndarray, error_rate: float) -> float:
-    """A quantile of the values' mean under weights that are drawn uniformly from the simplex.
+    """Return a quantile of the values' weighted mean, where the weights are drawn uniformly from the simplex.
 
     That mean is approximated by the beta distribution with the same range, mean and variance. For values of two kinds,
     such as wins and losses, this is exact and gives the Clopper-Pearson bound.

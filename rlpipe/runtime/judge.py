@@ -1,7 +1,7 @@
 """Decides which policy is the best, whether one has reached the goal, and what the run's score is.
 
-Its budgets count the run's steps and never seconds, so that an inline run repeats from its seed. docs/scores.md
-gives an outline.
+The budgets for extra episodes count steps and never seconds, so that an inline run is reproducible from its seed.
+docs/scores.md gives an outline.
 """
 
 import dataclasses
@@ -24,18 +24,20 @@ from rlpipe.store.best import Champion
 
 # Shares of the env steps of training that may be spent on extra episodes.
 _COMPARISON_SHARE, _SCORE_SHARE = 0.2, 0.1
-_MOST_STEPS_PER_COPY = 4000  # for one decision, unless a few evaluations take more
+# The limit for one decision. A comparison or a test of the goal may take as many steps as `_FEW_EVALUATIONS`
+# evaluations, even if that exceeds this limit.
+_MOST_STEPS_PER_COPY = 4000
 _FEW_EVALUATIONS = 4
-_MOST_EVALUATIONS = 64  # of one policy, for one purpose
-_CLEAR_LEAD = 2.5  # standard errors; above the usual 2, since a comparison looks at its episodes several times
-_GOAL_ERROR_RATE = 0.05  # over all looks at all policies
-_GOAL_TOLERANCE = 0.02
+_MOST_EVALUATIONS = 64  # the most evaluations that one policy plays for one purpose
+_CLEAR_LEAD = 2.5  # in standard errors; more than the usual 2, since a comparison is tested repeatedly
+_GOAL_ERROR_RATE = 0.05  # the total over all goal tests of all policies
+_GOAL_TOLERANCE = 0.02  # the allowed shortfall, as a share of the goal or of the returns' range if that is smaller
 
 
 @dataclass(frozen=True)
 class Verdict:
-    evaluation: Evaluation  # the first, which no luck has selected
-    results: Results  # with the episodes that followed it
+    evaluation: Evaluation  # the policy's first evaluation, which is free of selection bias
+    results: Results  # all of its episodes, including the extra ones
     has_reached_goal: bool
 
     def record(self, with_confirmation: bool = True) -> dict[str, Any]:
@@ -64,10 +66,10 @@ class Judge:
         self._sides = sides
         self._config, self._best, self._batch = config, best, config.evaluation.episodes
         self.scorecard = Scorecard(config.evaluation)
-        self.is_hurried = False  # by an interrupt: it asks for no extra episodes
-        self.is_behind = False  # another policy waits for its evaluation, so a close comparison ends
-        self._first_step = 0  # of this attempt; the budgets grow from there
-        self._spent = 0  # env steps, on comparisons
+        self.is_hurried = False  # after an interrupt, the judge asks for no extra episodes
+        self.is_behind = False  # another policy is waiting, so close comparisons get no extra episodes
+        self._first_step = 0  # the step at which this attempt began; the budgets count from there
+        self._spent = 0  # the env steps spent on comparisons
         self._looks_at_goal = 0
         self._seeds: Iterator[int] = iter(())
 
@@ -75,9 +77,13 @@ class Judge:
         self._first_step, self._spent = env_steps, 0
 
     def assess(self, snapshot: Snapshot) -> Decision[Verdict | None]:
-        """Evaluate a policy, and make it the best if it is. None if not even its first episodes were played."""
+        """Evaluate a policy, and make it the best if it beats the current one.
+
+        Returns None if the decision was cut short before the first evaluation had finished.
+        """
         self._seeds = self._seeds_for(Stream.EVALUATION, snapshot.counters.steps)
-        # Self-play meets the pool once, for its rating. In other games with rivals, every episode's merit includes it.
+        # Under self-play, only the first evaluation plays against the pool, to get a rating. In other games with
+        # rivals, every episode's merit includes a result against the pool, so extra episodes keep the pool.
         results = Results(dataclasses.replace(snapshot, pool=()) if self._config.env.self_play else snapshot)
         if not (played := (yield EvaluationRequest(snapshot, next(self._seeds), self._batch, self._best.side))):
             return None
@@ -85,8 +91,8 @@ class Judge:
         elo = evaluation.duels.get("elo")
         has_reached_goal = yield from self._reaches_goal(results)
         goal, best = self._config.stop.eval_return, self._best
-        # The run ends because of this policy, so it becomes the best even if another has a higher rating.
-        # With several sides it may go on, since all must reach the goal.
+        # The run ends because this policy reached the goal, so it becomes the best even if another has a higher rating.
+        # That does not apply with several sides, where the run continues until all of them reach the goal.
         is_first_at_goal = has_reached_goal and goal is not None and best.mean < goal and self.scorecard.ranks_by_return
         if (is_first_at_goal and self._sides == 1) or (yield from self._beats_best(results, elo)):
             best.replace(results, elo)
@@ -109,15 +115,21 @@ class Judge:
         if not len(fresh.merits):
             return None
         possible = np.append(chosen.merits, fresh.merits)
-        if spread.is_noisy and not varies(possible):  # its next episode may yet go as another policy's did
+        # All of this policy's episodes had the same result, but the task is noisy. So assume that its next episode
+        # could be as bad or as good as any other policy's.
+        if spread.is_noisy and not varies(possible):
             possible = np.array([spread.lowest, spread.highest])
         sign = self.scorecard.sign
         low, high = interval(sign * fresh.merits, sign * possible)
-        mean = min(high, max(low, float(np.mean(sign * fresh.merits))))  # or rounding could put it outside
+        mean = min(high, max(low, float(np.mean(sign * fresh.merits))))  # rounding could put it outside the interval
         return Score(mean, low, high, len(fresh.merits))
 
     def _reaches_goal(self, results: Results) -> Decision[bool]:
-        """Double the episodes until the mean falls below the goal, luck is ruled out, or that would take too many."""
+        """Decide whether the policy has reached `stop.eval_return`.
+
+        Its episodes are doubled until their mean falls below the goal, or luck is ruled out, or ruling it out would
+        take more episodes than the budget allows.
+        """
         if (goal := self._config.stop.eval_return) is None or results.failed_returns.all():
             return False
         spread = self.scorecard.returns
@@ -144,22 +156,25 @@ class Judge:
         return {True: ENOUGH_EPISODES, None: 2, False: 1}[self.scorecard.returns.is_noisy]
 
     def _next_error_rate(self) -> float:
-        """Each look at the goal is stricter than the last, so that all of them add up to `_GOAL_ERROR_RATE`."""
+        """Return the error rate for the next test of the goal. The rates shrink, and add up to `_GOAL_ERROR_RATE`."""
         self._looks_at_goal += 1
         return _GOAL_ERROR_RATE * 10 / ((self._looks_at_goal + 9) * (self._looks_at_goal + 10))
 
     def _beats_best(self, candidate: Results, elo: float | None) -> Decision[bool]:
-        """While the two are close, the less certain one plays more episodes. A tie goes to the candidate."""
+        """Decide whether the candidate beats the best policy. A tie goes to the candidate.
+
+        While their means are close, the policy whose mean is less certain plays more episodes.
+        """
         best, by_return = self._best, self.scorecard.ranks_by_return
         if not (holder := best.results):
             return True
         if by_return and elo is not None and best.elo is not None:
             return elo >= best.elo
-        if holder.snapshot.pool != (pool := candidate.snapshot.pool):  # both must have met the same opponents
+        if holder.snapshot.pool != (pool := candidate.snapshot.pool):  # both must play against the same opponents
             best.earlier_mean = best.mean
             holder = best.results = Results(dataclasses.replace(holder.snapshot, pool=pool))
         if not holder.episodes:  # after a change of the pool or a resume, only its mean return is known
-            would_repeat = self.scorecard.merits.is_noisy is False and not pool  # that mean leaves out the pool
+            would_repeat = self.scorecard.merits.is_noisy is False and not pool  # the known mean excludes the pool
             is_known = by_return and (self.is_hurried or would_repeat)
             if is_known or not (yield from self._play(holder, self._batch)):
                 return by_return and not pool and candidate.returns.mean() >= best.mean
@@ -177,7 +192,7 @@ class Judge:
                     self._spent += unsure.env_steps - before
                     continue
             return lead >= -_rounding(holder.merits.mean())
-        if len(candidate.merits) or len(holder.merits):  # the episodes of only one have given the metric
+        if len(candidate.merits) or len(holder.merits):  # only one policy has a value for the metric, so it wins
             return bool(len(candidate.merits))
         return candidate.returns.mean() >= holder.returns.mean()
 
@@ -189,11 +204,11 @@ class Judge:
 
     @property
     def _steps_per_decision(self) -> int:
-        """Copies step side by side, so the time that episodes take depends on the steps of each."""
+        """The env steps that one decision may use. They grow with the environment's copies, which step in parallel."""
         return _MOST_STEPS_PER_COPY * min(self._batch, self._config.evaluation.max_copies)
 
     def _affordable(self, results: Results, env_steps: float) -> int:
-        """How many more episodes the policy can play in about that many steps, in whole evaluations."""
+        """Return how many more episodes the policy can play in about `env_steps`, rounded down to whole evaluations."""
         episodes = min(env_steps / results.mean_length, _MOST_EVALUATIONS * self._batch - results.episodes)
         return self._batch * max(0, int(episodes / self._batch))
 
@@ -212,5 +227,5 @@ class Judge:
 
 
 def _rounding(value: float) -> float:
-    """By how much the means of different numbers of equal values can differ."""
+    """Return a tolerance for rounding errors, which can make the means of equal values differ slightly."""
     return 1e-12 * abs(value)

@@ -1,6 +1,7 @@
-"""Has each side of a run judged, and keeps the pool of earlier policies that serve as opponents.
+"""Runs one judge for each side of a run, and keeps the pool of earlier policies that serve as opponents.
 
-A side is the policies that play in the same team. Most runs have one, and then this only passes things on.
+A side is the policies that play in the same team. Most runs have only one, and then the jury just forwards to its
+judge.
 """
 
 import dataclasses
@@ -23,11 +24,11 @@ from rlpipe.store.best import Best
 
 @dataclass(frozen=True)
 class Ruling:
-    """The evaluation of one snapshot. With several sides it joins all their episodes, so means are over the sides."""
+    """The result of evaluating one snapshot. With several sides, it combines the episodes of all of them."""
 
     snapshot: Snapshot
     evaluation: Evaluation
-    has_reached_goal: bool  # every side has
+    has_reached_goal: bool  # true only if every side has reached it
     record: dict[str, Any]  # for evaluations.jsonl
 
 
@@ -40,7 +41,7 @@ class Jury:
 
     @property
     def training_pool(self) -> Pool:
-        """Only self-play also trains against the pool."""
+        """The pool that the runners play against. It is empty except under self-play."""
         return self.pool if self._config.env.self_play else ()
 
     def start_at(self, state: Snapshot) -> None:
@@ -50,7 +51,7 @@ class Jury:
             judge.start_at(state.counters.steps)
 
     def recall(self, record: dict[str, Any]) -> None:
-        """Take in a row of evaluations.jsonl from before a resume. It holds the sides' episodes one after the other."""
+        """Read a row of evaluations.jsonl from before a resume. It lists the episodes one side at a time."""
         returns = record.get("returns", [])
         size = len(returns) // len(self._judges)
         for index, judge in enumerate(self._judges):
@@ -65,7 +66,7 @@ class Jury:
             judge.is_behind = is_behind
 
     def assess(self, snapshot: Snapshot) -> Decision[Ruling | None]:
-        """None if not every side has played its first episodes."""
+        """Have each judge assess the snapshot. Return None if that was cut short before every side was evaluated."""
         verdicts: list[Verdict] = []
         for judge in self._judges:
             if not (verdict := (yield from judge.assess(dataclasses.replace(snapshot, pool=self.pool)))):
@@ -81,8 +82,9 @@ class Jury:
     def enrol(self, ruling: Ruling) -> bool:
         """Add the evaluated policy to the pool if it is due, and return whether it was added.
 
-        Under self-play each is, with its rating. Other games' best policies must play anew whenever the pool
-        changes, so there one joins only when the run has doubled in length, and none if an opponent is named.
+        Under self-play, every evaluated policy is added, with its rating. In other games, the best policies must be
+        evaluated again whenever the pool changes. So a policy is added only when the run's env steps have doubled since
+        the last one, and never if `evaluation.opponent` is set.
         """
         steps, elo = ruling.snapshot.counters.env_steps, ruling.evaluation.duels.get("elo")
         has_doubled = steps >= 2 * (self.pool[-1].env_steps if self.pool else 0)
@@ -97,7 +99,7 @@ class Jury:
         return {prefix_of(p) + metrics.EVAL_BEST: each.mean for each in self._best.champions for p in each.side if p}
 
     def score(self, env_steps: int) -> Decision[Row]:
-        """The metrics of the run's score, and of each policy's side."""
+        """Return the run's score as metrics, along with the score of each named policy's side."""
         scores, row = [], Row()
         for judge, champion in zip(self._judges, self._best.champions, strict=True):
             if not (score := (yield from judge.score(env_steps))):
@@ -113,7 +115,7 @@ def _as_row(score: Score, prefix: str) -> Row:
 
 
 def _mean_of(scores: list[Score]) -> Score:
-    """The sides play different episodes, so their errors are independent."""
+    """Average the sides' scores. The sides play different episodes, so their errors are independent."""
     mean = statistics.fmean(score.mean for score in scores)
     below = math.hypot(*(score.mean - score.low for score in scores)) / len(scores)
     above = math.hypot(*(score.high - score.mean for score in scores)) / len(scores)
@@ -121,7 +123,7 @@ def _mean_of(scores: list[Score]) -> Score:
 
 
 def _together(sides: list[Evaluation]) -> Evaluation:
-    """All have played equally many episodes."""
+    """Combine the sides' evaluations into one. All sides must have played the same number of episodes."""
     size, rates = len(sides[0].returns), [side.success_rate for side in sides if side.success_rate is not None]
     keys = dict.fromkeys(key for side in sides for key in side.info)
     columns = dict.fromkeys(key for side in sides for key in side.by_episode)

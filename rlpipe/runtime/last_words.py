@@ -1,4 +1,4 @@
-"""Ends the record of a run whose process is stuck in native code. The watchdog's sentinel does that from outside."""
+"""Records the failure of a run whose process is stuck in native code. The watchdog's sentinel process calls this."""
 
 import functools
 
@@ -10,7 +10,10 @@ from rlpipe.store.mirror import Mirror
 
 
 def last_words_for(job: Job) -> LastWords:
-    """They can be pickled, because they hold only the names of the user's classes."""
+    """Return a function that records the run's failure, given the reason.
+
+    The function can be pickled, because it holds only the names of the user's classes.
+    """
     config = parse(Experiment, job.config.plain())
     return functools.partial(_record_failure, Job(config, job.specs, job.num_parameters, url=job.url, token=job.token))
 

@@ -1,4 +1,4 @@
-"""A saved policy, to act with."""
+"""Loads a saved policy and acts with it."""
 
 import copy
 import dataclasses
@@ -33,9 +33,9 @@ class Policy:
     """Acts in one environment or in a batch of them. `load_policy` makes one.
 
     Attributes:
-        last_value: The value estimate at the last `act`, in units of reward: a float, or [B] for a batch. None
-            before the first, and where the critic reads something that `act` was not given: a key of
-            `network.critic_only`, or a game's global state. Behaviour cloning has none.
+        last_value: The value estimate at the last `act`, in units of reward: a float, or [B] for a batch. It is
+            None before the first `act`, and if the critic reads something that `act` was not given, such as a key of
+            `network.critic_only` or a game's global state. Behaviour cloning has no value estimate.
     """
 
     def __init__(self, algorithm: BaseAlgorithm, weights: Arrays, as_evaluated: Randomness = GREEDY) -> None:
@@ -44,15 +44,15 @@ class Policy:
         self._agent = Agent(algorithm, num_envs=1)
         load_weights(self._agent.module, weights)
         self._rng = np.random.default_rng()
-        self._starting = np.ones(1, bool)  # [B]: whose next observation opens an episode
+        self._starting = np.ones(1, bool)  # [B]: true where the next observation starts an episode
         self.reset()
 
     def reset(self, mask: ArrayLike | None = None) -> None:
-        """Forget the episodes so far. Call it before the first observation of each.
+        """Forget the episodes so far. Call it before the first observation of each episode.
 
         Args:
-            mask: For a batch, [B] booleans that say which environments start anew. By default all do, and the next
-                batch may have another size.
+            mask: For a batch, [B] booleans that say which environments start a new episode. By default all do, and
+                the next batch may have another size.
 
         Raises:
             ValueError: `mask` is not one boolean for each environment.
@@ -80,18 +80,18 @@ class Policy:
         """Choose an action, for one observation or for a batch.
 
         Args:
-            observation: As the environment gives it. A batch has a leading axis B in each of its arrays, as
-                Gymnasium's vector environments give it. The keys of `network.critic_only` may be left out, and never
-                change the action.
-            reward: The previous step's: a number, or [B] for a batch. A recurrent policy reads it, and needs it
+            observation: The observation as the environment gives it. A batch has a leading axis B in each of its
+                arrays, as in Gymnasium's vector environments. The keys of `network.critic_only` may be left out, and
+                never change the action.
+            reward: The previous step's reward: a number, or [B] for a batch. A recurrent policy needs it
                 from an episode's second step on, unless it was trained with `algorithm.feed_reward=false`.
             action_mask: True or 1 for each allowed option, as the environment gives it: one array, a tuple or list
                 with an array for each choice, or a dict like the Dict of actions. For a batch, each array has a
-                leading axis B, or it is a list of B masks. A run with `env.action_mask` `info` or `method` needs it.
-                A mask in the observation is obeyed without it.
+                leading axis B, or it is a list of B masks. It is required if the run's `env.action_mask` is `info` or
+                `method`. A mask that is part of the observation is obeyed without this argument.
             stochastic: By default the policy acts as the run's evaluations did, under `evaluation.stochastic` and
-                `evaluation.epsilon`. False takes the greedy action. True draws from the policy; a deterministic
-                one, as Q-learning's, has nothing to draw.
+                `evaluation.epsilon`. False takes the greedy action. True samples from the policy's distribution,
+                which makes no difference for a deterministic policy such as Q-learning's.
 
         Returns:
             An action in the environment's own type, or a batch of them as a vector environment takes it.
@@ -120,7 +120,7 @@ class Policy:
         return actions if batch else optree.tree_map(lambda x: x[0] if x.ndim > 1 else x[0].item(), actions)
 
     def _encode(self, observation: Any, batch: int | None) -> tuple[Observation, bool]:
-        """Also returns whether the critic has all its inputs. Blanks stand in for those that it lacks."""
+        """Encode the observation, and return whether the critic has all its inputs. Missing ones are left blank."""
         obs, has_value = {}, self._agent.algorithm.has_value
         for part in self._spec.parts:
             if part.critic_only and not _holds(observation, part, batch):
@@ -136,7 +136,10 @@ class Policy:
         return np.broadcast_to(rewards, self._starting.shape).copy()
 
     def _mask(self, given: Any, obs: Observation, batch: int | None) -> np.ndarray | None:
-        """[B, options], with the observation's own. One that comes apart from the observation joins `obs`."""
+        """Return the given mask as [B, options], combined with any mask in the observation.
+
+        If the run was trained with a mask that is separate from the observation, the given one is also added to `obs`.
+        """
         spec = self._spec
         if given is None:
             if spec.action_mask == MASK:
@@ -152,7 +155,7 @@ class Policy:
         return mask if own is None else mask & own
 
     def _batch_size(self, observation: Any) -> int | None:
-        """None for a single observation."""
+        """Check the observation's shapes, and return its batch size, or None for a single observation."""
         leading: tuple[int, ...] | None = None
         for part in self._actor_parts:
             try:
@@ -223,10 +226,10 @@ def load_policy(
     Args:
         run_dir: The run's folder or URL.
         checkpoint: "best" (the highest evaluation; a tie goes to the newer), "latest", or the step of a snapshot.
-        agent: Where the run has several policies, an agent that the wanted one plays, or that policy's name.
-        network: The run's `Network` class, if it cannot be imported, as one from another script or a notebook.
-        algorithm: The run's algorithm class, likewise.
-        core: The class of the run's recurrent core, likewise.
+        agent: If the run has several policies, the name of the one to load, or of an agent that it plays.
+        network: The run's `Network` class, if it cannot be imported, such as one from a script or a notebook.
+        algorithm: The run's algorithm class, if it cannot be imported.
+        core: The class of the run's recurrent core, if it cannot be imported.
         trust: True lets the run call whatever code it names. By default, a run that you did not start here may name
             only rlpipe's code, classes of the expected base and your own modules. False allows only rlpipe's own
             classes and those passed here.
@@ -247,7 +250,7 @@ def policy_of(saved: Checkpoint) -> Policy:
 
 
 def for_acting(run_dir: str | Path, checkpoint: str | int, targets: Mapping[str, str], trust: Trust) -> Checkpoint:
-    """A checkpoint whose policy may be built, with the caller's classes in the place of those that it names."""
+    """Load a checkpoint, put the caller's classes in place of those that it names, and check that it is trusted."""
     saved = load_checkpoint(run_dir, checkpoint)
     config = copy.deepcopy(saved.config)
     for key, target in targets.items():

@@ -1,4 +1,4 @@
-"""The objects that a checkpoint's config describes."""
+"""Rebuilds the objects that a checkpoint's config describes."""
 
 from typing import Any
 
@@ -20,11 +20,11 @@ class Randomness(Section):
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Randomness":
-        """As in a run's evaluations."""
+        """Return the randomness that the run's evaluations used."""
         return parse(cls, {name: config["evaluation"][name] for name in cls.model_fields}, "evaluation")
 
     def chosen(self, stochastic: bool | None) -> "Randomness":
-        """With a caller's `stochastic=`, which may be None to change nothing."""
+        """Apply a caller's `stochastic` argument. None changes nothing, and False also turns epsilon off."""
         if stochastic is None:
             return self
         return Randomness(stochastic=True, epsilon=self.epsilon) if stochastic else GREEDY
@@ -38,12 +38,12 @@ def evaluation_of(saved: Checkpoint) -> EvaluationConfig:
 
 
 def algorithms_from(saved: Checkpoint) -> dict[str, BaseAlgorithm]:
-    """One for each policy."""
+    """Build the algorithm of each policy in the checkpoint."""
     return {policy: algorithm_from(saved.config, spec, saved.snapshot.counters) for policy, spec in saved.specs.items()}
 
 
 def algorithm_from(config: dict[str, Any], spec: EnvSpec, counters: Counters, **network: Any) -> BaseAlgorithm:
-    """The algorithm of a saved config, with its clock at `counters` and with changes to its `network`.
+    """Build the algorithm of a saved config, with its clock set to `counters`. `network` overrides network settings.
 
     It imports and calls what the config names, so a run from elsewhere must have passed `trust.admit`.
     """

@@ -30,11 +30,11 @@ def is_optional(name: str) -> bool:
 
 class Reporter:
     def __init__(self, num_runners: int) -> None:
-        self.row: Row = dict.fromkeys(metrics.IN_EVERY_ROW)  # the last one made
+        self.row: Row = dict.fromkeys(metrics.IN_EVERY_ROW)  # the most recent row
         self.counters = self._reported = Counters()
         self._tally = Tally()
         self._tells_success = False
-        self.has_new_evaluation = False  # that no row has shown
+        self.has_new_evaluation = False  # true until a row includes the newest evaluation
         self._gauges: Row = {metrics.HEALTHY: num_runners, metrics.REPLAY_SIZE: 0, metrics.REPLAY_BYTES: 0}
 
     @property
@@ -42,7 +42,11 @@ class Reporter:
         return self._tally.warnings
 
     def continue_from(self, row: Row, best: float) -> None:
-        """Take over the totals of an earlier life's last row, and its evaluation if a `best` still stands."""
+        """Continue from the totals in an earlier attempt's last row.
+
+        `best` is the mean return of the best policy, or -inf if none was kept. The row's evaluation metrics are carried
+        over only if one was kept.
+        """
         time_s, *counts = (row[name] or 0 for name in (metrics.TIME, metrics.SAMPLED, metrics.TRAINED, metrics.UPDATES))
         self.counters = self._reported = Counters(time_s, *map(int, counts))
         self._tally.episodes = int(row[metrics.EPISODES] or 0)
@@ -81,16 +85,16 @@ class Reporter:
         self._gauges |= {f"{EVAL_INFO_PREFIX}{key}": mean for key, mean in evaluation.info.items()}
 
     def add_gauges(self, values: Row) -> None:
-        """They stand in every row from the next one on."""
+        """Add values that appear in every row from the next one on."""
         self._gauges |= values
 
     def add_logged(self, values: Row) -> None:
-        """A callback's metrics join the last row, which may not be written yet, and all later ones."""
+        """Add a callback's metrics to the most recent row, which may not be written yet, and to all later rows."""
         self._gauges |= values
         self.row = self.row | values
 
     def next_row(self, is_training: bool = True) -> Row:
-        """Means since the last row. Once training has stopped, its last means stand."""
+        """Build the next row, with means since the previous one. After training stops, the last means are repeated."""
         now, before = self.counters, self._reported
         row = self.row
         if now.time_s > before.time_s and (is_training or now.steps > before.steps):

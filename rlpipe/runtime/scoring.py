@@ -22,7 +22,10 @@ from rlpipe.store.checkpoints import Checkpoint
 def score(
     saved: Checkpoint, seed: int, recorder: Callable[[Evaluator], Observer] | None = None, side: tuple[str, ...] = ()
 ) -> Evaluation:
-    """A `recorder` sees the episodes with the environment's own observations. `side` is as in `EvaluationRequest`."""
+    """Evaluate a saved policy on fresh episodes.
+
+    `recorder` builds an observer, which sees the environment's raw observations. `side` is as in `EvaluationRequest`.
+    """
     with (
         in_work_dir(saved.config["work_dir"]),
         watching(saved.config["cluster"]["timeout_s"]),
@@ -52,5 +55,5 @@ def evaluator_of(saved: Checkpoint, seed: int, source: Source | None = None, kee
 
 
 def policy_in(saved: Checkpoint) -> Snapshot:
-    """Without the pool of a full checkpoint, which a score does not meet."""
+    """Return the checkpoint's weights and counters without its pool, since scoring does not play against the pool."""
     return Snapshot(saved.snapshot.counters, saved.snapshot.weights)

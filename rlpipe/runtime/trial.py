@@ -30,7 +30,8 @@ from rlpipe.store.saver import Saver
 from rlpipe.store.states import missing_states, newest_state
 
 REPORT_EVERY_S = 2.0
-_RESTARTS_IN_ALL = 10  # times cluster.max_restarts, which bounds those with no checkpoint between them
+# A run may restart `cluster.max_restarts` times between two checkpoints, and this many times as often in total.
+_RESTARTS_IN_ALL = 10
 _EVALUATION_AFTER_INTERRUPT_S = 5.0
 _MOST_WARNINGS = 100
 _FIRST_SAVE_S = 2.0
@@ -43,11 +44,11 @@ class Report:
     training: bool  # false during the last evaluation
     done: bool
     notes: tuple[str, ...]  # lines for the user; each report repeats the earlier ones
-    printed: Printed = ("", "")  # by the callbacks since the last report, where the trial has a process of its own
+    printed: Printed = ("", "")  # the callbacks' output since the last report, if the trial has its own process
 
 
 class Trial:
-    """Call `step` until its report is done. Every ending, a failure too, is written to summary.json."""
+    """Runs one job. Call `step` until its report is done. Every ending, even a failure, is written to summary.json."""
 
     def __init__(self, job: Job, make_workers: Callable[[Job], Workers], in_caller: bool = False) -> None:
         self._job, self._config = job, job.config
@@ -72,7 +73,7 @@ class Trial:
         self._warnings: list[str] = []
         self._callbacks = Callbacks(job, self._reporter, self._warn, relays=not in_caller)
         self._calls_sent = ""
-        self._last_state: Snapshot | None = None  # of a run that has stopped training
+        self._last_state: Snapshot | None = None  # the state that was saved when training stopped
         self._restarts = self._losses_since_save = 0
         self._has_opened = self._started = self._stops_early = False
         self._ending: tuple[Status, str] | None = None
@@ -105,13 +106,13 @@ class Trial:
         )
 
     def stop_early(self) -> None:
-        """Save, evaluate and finish, for a scheduler that has seen enough."""
+        """Save, evaluate and finish now, because a scheduler has stopped the trial early."""
         self._stops_early = True
         while self._has_opened and not self._done:
             self.step()
 
     def close(self) -> None:
-        """Let go of the folder after an abort, so that this process can resume the run."""
+        """Unlock the run folder after an abort, so that this process can resume the run."""
         self._held.close()
 
     @property
@@ -134,13 +135,13 @@ class Trial:
         self._folder.cut_half_lines()
         try:
             self._saver.best.take_over(self._warn)
-        finally:  # a failure writes a row too
+        finally:  # restore the totals even after an error, since a failed run also writes a row
             if row := self._folder.last_row("metrics"):
                 self._reporter.continue_from(row, self._saver.best.mean)
         self._assessor.recall(self._folder)
         self._callbacks.open()
         self._saver.open_mirror()
-        if summary := self._folder.summary():  # the process before this one died after the run's end
+        if summary := self._folder.summary():  # the previous process died after the run had ended
             self._ending, self._reporter.row = (summary["status"], summary["reason"]), summary["metrics"]
         self._has_opened = True
 
@@ -171,7 +172,7 @@ class Trial:
         self._assessor.begin(first)
 
     def _tell_of_loss(self, saved: Counters) -> None:
-        """More than a save's interval can be lost to a full disk, or to a file that was deleted."""
+        """Warn if the checkpoint is much older than the save interval, as after a full disk or a deleted file."""
         reached = self._reporter.counters
         if reached.time_s - saved.time_s > 2 * (self._config.checkpoint.every_s or 0) + REPORT_EVERY_S:
             self._warn(
@@ -206,7 +207,7 @@ class Trial:
             self._warnings.append(message)
 
     def _without_secrets(self, text: str) -> str:
-        """An environment's error may quote a credential."""
+        """Remove credentials from the text, since an environment's error may quote one."""
         return hidden(text, self._job.secrets)
 
     def _send_calls(self) -> None:
@@ -244,7 +245,7 @@ class Trial:
         now, patience = time.monotonic(), self._config.cluster.placement_timeout_s
         self._save_if_due(now)
         self._saver.keep_up()
-        if self._decisions.is_busy and self._config.cluster.runtime == "inline":  # the runners wait for it
+        if self._decisions.is_busy and self._config.cluster.runtime == "inline":  # inline runners pause for evaluations
             self._progressed_at = now
         if now - self._progressed_at > patience + self._config.cluster.timeout_s:
             raise RunError(
@@ -253,7 +254,11 @@ class Trial:
             )
 
     def _save_if_due(self, now: float) -> None:
-        """A young run saves more often than `checkpoint.every_s`, so that a kill costs a third of its work at most."""
+        """Save a state if one is due.
+
+        Early in a run, saves are more frequent than `checkpoint.every_s`, so that a kill loses at most a third of the
+        work.
+        """
         if (every_s := self._config.checkpoint.every_s) is None:
             return
         counters = self._reporter.counters
@@ -264,7 +269,7 @@ class Trial:
                 self._save_state()
                 self._losses_since_save = 0
             except SaveError as error:
-                if interval == every_s:  # a bucket need not keep up with the early ones
+                if interval == every_s:  # do not warn if a bucket cannot keep up with the frequent early saves
                     self._warn(f"{error}; training goes on, and the last checkpoint stands")
 
     def _on_progress(self, progress: Progress) -> None:
@@ -282,12 +287,12 @@ class Trial:
             self._saver.save_snapshot(progress.to_keep)
 
     def _on_ruling(self, ruling: Ruling) -> None:
-        if self._reporter.has_new_evaluation:  # each gets a row
+        if self._reporter.has_new_evaluation:  # write the previous evaluation first, so that each gets a row
             self._report(self._callbacks.on_report)
         evaluation, counters, best = ruling.evaluation, ruling.snapshot.counters, self._saver.best
         if self._jury.enrol(ruling):
             self._workers.set_pool(self._jury.training_pool)
-            if self._ending and self._last_state:  # it was saved before this evaluation
+            if self._ending and self._last_state:  # the last state was saved before the pool gained this policy
                 with contextlib.suppress(SaveError):
                     self._saver.save_state(dataclasses.replace(self._last_state, pool=self._jury.pool))
         self._saver.write("the best policy", best.save)
@@ -326,14 +331,14 @@ class Trial:
         reason = str(error) if isinstance(error, RunError | ConfigError | Hung) else describe(error)
         self._ending = ("failed", self._callbacks.with_cure(reason))
         self._decisions.abandon()
-        # The first error is the one to tell. What broke may break these steps too.
+        # Report only the first error. Its cause may make the following steps fail too, so their errors are suppressed.
         with contextlib.suppress(OSError):
             story = self._without_secrets("".join(traceback.format_exception(error)))
             self._folder.error_file.write_text(story, encoding="utf-8")
         if was_training and not isinstance(error, DivergedError | WorkerLost):
             with contextlib.suppress(Exception):
                 self._reporter.counters = self._save_state(is_last=True).counters
-        elif self._started and not was_training:  # the last evaluation has followed the last checkpoint
+        elif self._started and not was_training:  # the callbacks may have changed since the last checkpoint
             with contextlib.suppress(Exception):
                 self._callbacks.save()
         with contextlib.suppress(Exception):
@@ -343,7 +348,7 @@ class Trial:
     def _finish(self) -> None:
         assert self._ending is not None
         try:
-            with contextlib.suppress(Exception):  # an environment that fails to close must not cost the summary
+            with contextlib.suppress(Exception):  # write the summary even if an environment fails to close
                 self._cleanup.close()
         except Hung as error:
             if self._ending[0] != "failed":

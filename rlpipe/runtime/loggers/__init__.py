@@ -1,1 +1,1 @@
-"""Copies of a run's metrics and videos, for wandb and TensorBoard."""
+"""Sends a run's metrics and videos to wandb and TensorBoard."""

@@ -1,10 +1,14 @@
-"""The rows of metrics.jsonl repeat an evaluation until the next. A chart gets it once, at its policy's step."""
+"""Removes repeated evaluations from the rows that are charted.
+
+The rows of metrics.jsonl repeat an evaluation until the next one. A chart should show it only once, at the step of the
+evaluated policy.
+"""
 
 from rlpipe.runtime.reporter import is_optional, without_policy
 from rlpipe.spec import metrics
 from rlpipe.store.history import Values
 
-# Not all of evaluation/, where a callback may log too.
+# The names are listed one by one, because a callback may also log under evaluation/.
 _NAMES = (
     metrics.EVAL_RETURN,
     metrics.EVAL_LENGTH,
@@ -21,6 +25,6 @@ def is_evaluation(name: str) -> bool:
 
 
 def without_repeat(row: Values, before: Values) -> Values:
-    """The row, without its evaluation if the row before had the same."""
+    """Return the row, without its evaluation metrics if the previous row had the same ones."""
     is_new = any(is_evaluation(name) and before.get(name) != value for name, value in row.items())
     return {name: value for name, value in row.items() if is_new or not is_evaluation(name)}

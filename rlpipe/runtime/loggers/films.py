@@ -1,4 +1,4 @@
-"""One episode of a saved policy, picture by picture."""
+"""Plays one episode of a saved policy, and renders it frame by frame."""
 
 import contextlib
 from collections.abc import Iterator
@@ -27,13 +27,13 @@ class Episode:
 
 @dataclass(frozen=True)
 class Video:
-    pictures: Iterator[np.ndarray]  # [H, W, 3] each; taking one plays a step
+    pictures: Iterator[np.ndarray]  # [H, W, 3] each; advancing the iterator steps the environment
     fps: float
-    episode: Episode  # so far
+    episode: Episode  # updated as the pictures are taken
 
 
 class _Progress(Observer):
-    """Keeps the count of the episode, and notes whether the environment has changed since the last picture."""
+    """Counts the episode's reward and steps, and notes whether the environment has moved since the last picture."""
 
     def __init__(self, seating: Seating) -> None:
         self._seating, self.episode, self.has_moved = seating, Episode(), True
@@ -57,14 +57,17 @@ def _close(source: Source) -> None:
 
 @contextlib.contextmanager
 def filming(saved: Checkpoint, config: EnvConfig, seed: int) -> Iterator[Video]:
-    """Raises ConfigError if the environment cannot render. Against an opponent, the policy plays the first team."""
+    """Open the environment and yield a `Video` of one episode. Raises ConfigError if the environment cannot render.
+
+    Against an opponent, the policy plays the first team.
+    """
     with contextlib.ExitStack() as opened:
         with starting_to_film(config.name, opened.close):
             source = open_source(config.model_copy(update={"threaded": False}), 1, seed=seed, renders=True)
             opened.callback(_close, source)
             source.reset(seed)
             as_picture(source.picture())
-        import torch  # these are late, since they are slow to load and there may be nothing to film
+        import torch  # imported here, since these load slowly and the environment may not be able to render
 
         from rlpipe.runtime.scoring import evaluator_of, policy_in
 

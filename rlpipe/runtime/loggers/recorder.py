@@ -1,4 +1,4 @@
-"""Films a live run's best policy now and then, in a child process, so that the trial needs no torch."""
+"""Records videos of a run's best policy during training. A child process does it, so the trial needs no torch."""
 
 import contextlib
 import os
@@ -13,11 +13,11 @@ from rlpipe.spec.errors import ConfigError, is_disk_full
 from rlpipe.spec.targets import is_local
 from rlpipe.store.folder import RunFolder
 
-# In seconds of training. A video costs several seconds of one core, most of them to import torch.
+# These three are in seconds of training. A video takes several seconds on one core, mostly to import torch.
 _SHORTEST_RUN_S = 10.0
-_FIRST_S = 120.0  # and then whenever the time has doubled
+_FIRST_S = 120.0  # the first video; the next is due whenever the training time has doubled
 _LONGEST_GAP_S = 1800.0
-# In seconds on the clock. At its limit a recording is cut short and kept.
+# These three are in wall-clock seconds. A recording that reaches its limit is cut short and kept.
 _LIMIT_S = 180.0
 _LIMIT_AT_END_S = 6.0
 _WRAP_UP_S = 1.0
@@ -25,11 +25,12 @@ _WRAP_UP_S = 1.0
 _FEWEST_STEPS, _MOST_STEPS = 30, 1000
 _NICENESS = 10
 _CANNOT_RENDER = 3  # an exit status
-_UNFINISHED = ".recording"  # the child's folder, so that finding its video needs no look at the earlier ones
+# The child writes into this folder, so that its video can be found without listing the earlier ones.
+_UNFINISHED = ".recording"
 
 
 def saved_videos(run_dir: Path) -> dict[int, Path]:
-    """By the env steps of the policy that each shows."""
+    """Return the run's videos, keyed and sorted by the env steps of the policy that each shows."""
     return dict(sorted((int(path.stem), path) for path in run_dir.glob("videos/*.webm") if path.stem.isdecimal()))
 
 
@@ -40,11 +41,11 @@ class Recorder:
         self._started_at = 0.0
         self._time_s = 0.0
         self._due_s = _FIRST_S
-        self._filmed: int | None = None  # when the best policy of the newest recording was saved
+        self._filmed: int | None = None  # the modification time of the checkpoint that was last recorded
         self._renders = True
 
     def poll(self, time_s: float) -> Path | None:
-        """Start a recording if one is due, and return one that has ended."""
+        """Start a recording if one is due. If a recording has just ended, return the path of its video."""
         self._time_s = time_s
         if self._child and (self._child.poll() is not None or time.monotonic() > self._started_at + _LIMIT_S):
             return self._collect(0)
@@ -54,7 +55,7 @@ class Recorder:
         return None
 
     def finish(self) -> Path | None:
-        """The last video. Only a run that finished waits for it."""
+        """Return the last video, if any. Only a run with the status "finished" records a final one and waits for it."""
         if (RunFolder(self._run_dir).summary() or {}).get("status") != "finished":
             return self._collect(0)
         earlier = None
@@ -72,9 +73,9 @@ class Recorder:
 
     def _begin(self) -> None:
         self._filmed, self._started_at = self._best_saved_at(), time.monotonic()
-        shutil.rmtree(self._run_dir / _UNFINISHED, ignore_errors=True)  # a kill may have left it
+        shutil.rmtree(self._run_dir / _UNFINISHED, ignore_errors=True)  # a killed run may have left it
         settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-        with contextlib.suppress(OSError):  # a machine that is short of memory trains on without a video
+        with contextlib.suppress(OSError):  # if memory is too short to start the child, skip this video
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(self._run_dir)],
                 stdin=subprocess.PIPE,
@@ -98,7 +99,7 @@ class Recorder:
             child.kill()
         self._renders = child.returncode != _CANNOT_RENDER
         video = None
-        with contextlib.suppress(OSError):  # a full disk costs this video only
+        with contextlib.suppress(OSError):  # on a full disk, only this video is lost
             for made in self._run_dir.glob(f"{_UNFINISHED}/[0-9]*.webm"):
                 (self._run_dir / "videos").mkdir(exist_ok=True)
                 video = made.replace(self._run_dir / "videos" / made.name)
@@ -107,7 +108,10 @@ class Recorder:
 
 
 def _film(run_dir: Path) -> int:
-    """The child. A byte on its input asks it to wrap up; the input's end means that the trial is gone."""
+    """Record one video in the child process, and return the exit status.
+
+    A byte on stdin asks the child to finish soon. If stdin closes, the trial is gone, and the child exits at once.
+    """
     wrap_up = threading.Event()
 
     def listen() -> None:
@@ -120,7 +124,7 @@ def _film(run_dir: Path) -> int:
     from rlpipe.store.checkpoints import load_checkpoint
 
     saved = load_checkpoint(run_dir, "best")
-    if is_local(saved.config["evaluation"].get("opponent") or ""):  # only the trial's process has it
+    if is_local(saved.config["evaluation"].get("opponent") or ""):  # this process cannot import that function
         saved.config["evaluation"]["opponent"] = None
     path = run_dir / _UNFINISHED / f"{saved.snapshot.counters.steps}.webm"
     try:
@@ -131,4 +135,4 @@ def _film(run_dir: Path) -> int:
 
 
 if __name__ == "__main__":
-    os._exit(_film(Path(sys.argv[1])))  # torch takes most of a second to unload
+    os._exit(_film(Path(sys.argv[1])))  # skip the normal exit, where torch takes almost a second to unload

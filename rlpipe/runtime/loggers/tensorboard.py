@@ -1,4 +1,7 @@
-"""A TensorBoard event file. tensorboardX's own writer dies on a full disk, and then blocks its caller."""
+"""Writes a TensorBoard event file.
+
+tensorboardX's own writer is not used, because it dies on a full disk and then blocks its caller.
+"""
 
 import contextlib
 import socket
@@ -33,7 +36,7 @@ class TensorBoard:
         self._before = values
         for step, scalars in by_step.items():
             self._add(wall_time=values.get(metrics.TIMESTAMP), step=step, summary={"value": scalars})
-        with contextlib.suppress(OSError):  # what a full disk refuses goes out with a later row
+        with contextlib.suppress(OSError):  # on a full disk, the bytes are kept and written with a later row
             self._write()
 
     def close(self, failed: bool) -> None:

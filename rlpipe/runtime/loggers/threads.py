@@ -1,4 +1,4 @@
-"""Copies of the metrics for wandb and TensorBoard, both against the run's steps."""
+"""Sends the metrics to wandb and TensorBoard from background threads. Both plot them against the run's steps."""
 
 import functools
 import queue
@@ -17,7 +17,7 @@ from rlpipe.spec.metrics import Row
 
 _CLOSE_S = 90.0  # a last resort: each logger has shorter limits of its own
 _RETRY_S = 2.0
-_MOST_WAITING = 10_000  # rows, of a logger that is stuck
+_MOST_WAITING = 10_000  # the most rows that are queued for a stuck logger; further rows are dropped
 
 
 class Logger(Protocol):
@@ -27,7 +27,7 @@ class Logger(Protocol):
 
 
 class Loggers:
-    """Gives each logger a thread, so that training never waits for one, nor ends with one."""
+    """Gives each logger a thread, so that a slow logger cannot delay training and a failing one cannot end it."""
 
     def __init__(self, config: Experiment) -> None:
         self.notes: list[str] = []  # for the user: where the wandb run is, and what failed

@@ -27,7 +27,10 @@ def check_video_path(path: Path) -> None:
 
 
 def record(saved: Checkpoint, path: Path, seed: int, enough: Callable[[int], bool] = lambda steps: False) -> Episode:
-    """Play as in an evaluation, until the episode ends, reaches evaluation.max_episode_steps, or has `enough`."""
+    """Record the policy as it plays in an evaluation.
+
+    Recording stops when the episode ends or reaches `evaluation.max_episode_steps`, or when `enough(steps)` is true.
+    """
     allow_imports_for(saved.config)
     settings = parse(EvaluationConfig, saved.config["evaluation"], "evaluation")
     config, named, path = settings.env_like(parse(EnvConfig, saved.config["env"], "env")), path, path.absolute()
@@ -61,7 +64,7 @@ def record(saved: Checkpoint, path: Path, seed: int, enough: Callable[[int], boo
 
 
 def _enlarged(frame: np.ndarray) -> np.ndarray:  # [H, W, 3]
-    """Whole pixels, since a browser would blur a small picture; and even sides, which the codecs need."""
+    """Scale a small frame up by a whole factor, since a browser would blur it. Pad to even sides for the codecs."""
     if (scale := -(-_SMALLEST_SIDE // max(frame.shape[:2]))) > 1:
         frame = frame.repeat(scale, 0).repeat(scale, 1)
     return np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
@@ -80,7 +83,7 @@ def _write_video(path: Path, frames: Iterator[np.ndarray], fps: float) -> None:
 
     first = next(frames)
     size = first.shape[1], first.shape[0]
-    with _no_stderr():  # it complains of the codec's tag, and then writes a good file
+    with _no_stderr():  # OpenCV complains about the codec's tag, although it writes a valid file
         writer = cv2.VideoWriter(str(path.absolute()), cv2.VideoWriter.fourcc(*_CODECS[path.suffix]), fps, size)
     if not writer.isOpened():
         raise OSError(f"this OpenCV cannot encode {path.suffix}; .gif needs no codec")

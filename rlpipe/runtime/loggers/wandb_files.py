@@ -1,4 +1,4 @@
-"""What a run folder keeps of its wandb run across resumes: wandb.json, and a folder in wandb/ for each life."""
+"""The files that track a wandb run across resumes: wandb.json, and one folder in wandb/ for each attempt."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ from rlpipe.spec.secrets import redacted
 from rlpipe.store.files import write_json
 from rlpipe.store.history import settings_of
 
-_LONGEST_GROUP = 128  # wandb refuses more
+_LONGEST_GROUP = 128  # wandb refuses longer group names
 
 
 class WandbFiles:
@@ -37,7 +37,10 @@ class WandbFiles:
         return sorted(path.parent for path in self._lives.glob(f"offline-run-*/run-{self.id}.wandb"))
 
     def mend(self) -> None:
-        """`wandb sync` stops for good at a file with no run, or at half a record from a kill or a full disk."""
+        """Repair the offline logs, because `wandb sync` cannot get past a damaged one.
+
+        A folder whose log has no rows is deleted. A partial last record, left by a kill or a full disk, is cut off.
+        """
         for folder in self.offline_folders():
             path = folder / f"run-{self.id}.wandb"
             timestamp, end = last_logged(path, metrics.TIMESTAMP)
@@ -52,7 +55,7 @@ class WandbFiles:
         return max([self._kept.get("logged_until", -1), *filter(None, found)])
 
     def remember(self, logged_until: float) -> None:
-        """For when `wandb clean` has removed the folders."""
+        """Store the last logged timestamp in wandb.json, so that it survives if `wandb clean` removes the folders."""
         write_json(self._path, self._kept | {"logged_until": logged_until})
 
 

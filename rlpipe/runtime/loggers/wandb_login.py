@@ -13,7 +13,10 @@ class Login:
 
 
 def find_login() -> Login | None:
-    """Looks where `wandb.init` does, without a request or a word. Raises ConfigError if wandb would refuse it."""
+    """Look for a login where `wandb.init` does, without contacting a server or printing anything.
+
+    Raises ConfigError if wandb would refuse the login or its settings.
+    """
     import wandb
 
     try:

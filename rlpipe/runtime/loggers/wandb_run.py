@@ -1,4 +1,4 @@
-"""A run folder's one wandb run: its config, history, videos and best policy."""
+"""Logs a run's config, history, videos and best policy to wandb. Each run folder has exactly one wandb run."""
 
 import contextlib
 import shlex
@@ -19,14 +19,15 @@ from rlpipe.store.history import Values, rows_since
 VIDEO = "evaluation/video"
 BY_EPSILON = "return_by_epsilon"
 
-# Of what wandb lacks at a resume. It takes about a second for a thousand rows, and draws no more points than these.
+# The most rows and videos that a resume logs to catch wandb up. wandb takes about a second for a thousand rows, and its
+# charts draw no more points than this anyway.
 _MOST_ROWS, _MOST_VIDEOS = 2000, 5
 
 
 class WandbRun:
-    """On a resume it first logs the rows of metrics.jsonl that wandb lacks.
+    """A logger that writes to wandb. On resume, it first logs the rows of metrics.jsonl that wandb lacks.
 
-    Offline, each life writes a folder of its own, which `wandb sync` appends to the run.
+    Offline, each attempt writes its own folder, which `wandb sync` appends to the run.
     """
 
     def __init__(
@@ -40,7 +41,8 @@ class WandbRun:
         if not self._run.offline:
             note(f"wandb: {self._run.url}")
             logged_until = self._run.summary.get(metrics.TIMESTAMP, -1) if self._run.resumed else -1
-        self._last: Values = {}  # of each metric, since a rung has a return only when an episode ends
+        # Keep each metric's last value, since a rung of the epsilon ladder has a return only when an episode ends.
+        self._last: Values = {}
         self._catch_up(logged_until, earlier_bytes)
         self._recorder = Recorder(self._folder) if config.logger.videos else None
 
@@ -57,7 +59,8 @@ class WandbRun:
         until = self._last.get(metrics.TIMESTAMP, -1)
         if offline:
             self._files.mend()
-            if (written_until := self._files.logged_until()) < until:  # wandb never writes again to a file that failed
+            # After a write has failed, wandb never writes to that file again. So log the missing rows to a new one.
+            if (written_until := self._files.logged_until()) < until:
                 self._run = start_offline(self._config, self._files)
                 self._catch_up(written_until, (self._folder / "metrics.jsonl").stat().st_size)
                 self._finish(failed)
@@ -65,7 +68,8 @@ class WandbRun:
                 self._note(f"wandb: offline; upload it with: wandb sync {shlex.join(map(str, folders))}")
             until = self._files.logged_until()
         elif finished:
-            # Syncing one now would repeat its rows. After a thinned catch-up it has more than the server.
+            # Delete the offline folders, since syncing one now would repeat its rows. Keep them if the catch-up skipped
+            # rows, because they then hold more than the server does.
             for folder in [] if self._was_thinned else self._files.offline_folders():
                 shutil.rmtree(folder, ignore_errors=True)
         else:
@@ -81,7 +85,7 @@ class WandbRun:
         self._step, self._defined = last_step(self._run), set[str]()
         self._before, rows = rows_since(self._folder / "metrics.jsonl", timestamp, size, _MOST_ROWS)
         self._last |= self._before
-        self._was_thinned = len(rows) > _MOST_ROWS // 2  # or may have been
+        self._was_thinned = len(rows) > _MOST_ROWS // 2  # true whenever the catch-up may have skipped rows
         known_steps = self._before.get(clock, -1)
         saved = saved_videos(self._folder) if rows else {}
         videos = dict([(steps, path) for steps, path in saved.items() if steps > known_steps][-_MOST_VIDEOS:])
@@ -93,11 +97,11 @@ class WandbRun:
     def _log_row(self, values: Values) -> None:
         news = without_repeat(values, self._before)
         for name in sorted(set(filter(is_evaluation, news)) - self._defined):
-            # By name: of two patterns that match, wandb takes either.
+            # Define each metric by its full name, because wandb picks arbitrarily between two patterns that match.
             self._run.define_metric(name, step_metric=None if name == metrics.EVAL_STEPS else metrics.EVAL_STEPS)
             self._defined.add(name)
         self._step, self._before, self._last = self._step + 1, values, self._last | values
-        self._run.log(news, step=self._step)  # with a step of our own, the row stays open for media until the next one
+        self._run.log(news, step=self._step)  # an explicit step keeps the row open for media until the next row
 
     def _log_video(self, path: Path | None) -> None:
         import wandb
@@ -124,7 +128,7 @@ class WandbRun:
 
         name = "checkpoints/best.safetensors"  # so that `load_policy` opens the downloaded artifact
         if (self._folder / name).exists():
-            # A copy that no resume changes, kept with the run instead of in the user's home.
+            # Log a copy, so that a resume cannot change it. It is kept with the run instead of in the user's home.
             copy = Path(self._run.dir).parent / "best.safetensors"
             copy_for_sharing(self._folder / name, copy)
             about = {"evaluation_return": self._last.get(metrics.EVAL_BEST)}

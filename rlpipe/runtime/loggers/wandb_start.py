@@ -17,25 +17,26 @@ from rlpipe.spec.errors import is_disk_full
 from rlpipe.spec.secrets import redacted
 from rlpipe.store.history import settings_of
 
-_CONNECT_S = 300.0  # rows wait meanwhile, and training does not
+_CONNECT_S = 300.0  # rows are queued while wandb connects, and training continues
 _SLOW_S = 30.0
 _CONNECT_AT_END_S = 10.0
 _UPLOAD_S = 20.0
 
 
 def mode_of(config: Experiment) -> str:
-    """With `auto` it is wandb's own: from WANDB_MODE, or from `wandb offline` and `wandb disabled`."""
+    """Return wandb's mode. With `auto`, it comes from WANDB_MODE, or from `wandb offline` and `wandb disabled`."""
     if config.logger.mode != "auto":
         return config.logger.mode
     return os.environ.get("WANDB_MODE") or stored_settings().mode
 
 
 def start(config: Experiment, files: WandbFiles, note: Callable[[str], None], closing: threading.Event) -> Any:
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or wandb reports to its makers, even offline
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # otherwise wandb sends error reports, even offline
     import wandb
 
     if not wandb.env.is_debug():
-        logging.getLogger("wandb").setLevel(logging.CRITICAL)  # on a full disk, each line of debug.log is a traceback
+        # On a full disk, every line that wandb fails to write to debug.log would print a traceback.
+        logging.getLogger("wandb").setLevel(logging.CRITICAL)
     if mode_of(config) not in ("offline", "dryrun"):
         try:
             if find_login():
@@ -105,7 +106,7 @@ def _init(config: Experiment, files: WandbFiles, online: bool) -> Any:
         settings=wandb.Settings(
             silent=True,
             console="off",
-            # The command line and the script may hold credentials, which only the config is cleared of.
+            # Do not upload the command line or the script. They may hold credentials, and only the config is redacted.
             x_disable_meta=True,
             save_code=False,
             root_dir=config.run_dir,

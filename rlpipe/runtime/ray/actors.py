@@ -1,7 +1,7 @@
-"""The Ray actors: thin shells around the objects that the inline runtime uses.
+"""The Ray actors, which are thin wrappers around the objects that the inline runtime uses.
 
-Each is built in `setup`, since Ray garbles a constructor's error. torch is imported there too, so that the
-trial's process does not pay for it.
+Each actor builds its object in `setup`, because Ray garbles the error of a constructor. torch is imported there too, so
+that the trial's process does not spend time loading it.
 """
 
 import datetime
@@ -28,7 +28,7 @@ _PUSH_S = 0.5
 
 class RunnerActor:
     def ping(self) -> None:
-        """Answers once the actor has a node."""
+        """Do nothing. The answer shows that Ray has placed the actor on a node."""
 
     def node(self) -> str:
         return this_node()
@@ -58,7 +58,11 @@ class RunnerActor:
 
 class LearnerActor:
     def enter(self, job: Job, rank: int) -> Place:
-        """Apart from `setup`, so that all are placed and have loaded torch before any waits for the others."""
+        """Prepare this process for the job.
+
+        This is separate from `setup`, so that all learners are placed and have loaded torch before any of them waits
+        for the others.
+        """
         self._job, self._rank = job, rank
         self._rendezvous: Any = None
         return enter(job, job.config.cluster.num_threads_per_learner)
@@ -109,7 +113,7 @@ class LearnerActor:
             dist.FileStore(rendezvous) if isinstance(rendezvous, str) else dist.TCPStore(*rendezvous)
         )
         nccl = cluster.num_gpus_per_learner == 1
-        if nccl and (own := os.environ.get("CUDA_VISIBLE_DEVICES")):  # CUDA reads it once, when it starts
+        if nccl and (own := os.environ.get("CUDA_VISIBLE_DEVICES")):  # CUDA reads the variable only at start-up
             store.set_timeout(datetime.timedelta(seconds=cluster.timeout_s))
             visible = gpus_of_the_node(store, self._rank, cluster.num_learners, this_node(), own)
             os.environ["CUDA_VISIBLE_DEVICES"] = visible

@@ -1,4 +1,4 @@
-"""Gives a job its Ray: a private instance, or the cluster that the user names."""
+"""Connects a job to Ray: either a private instance, or the cluster that the user names."""
 
 import contextlib
 import json
@@ -22,13 +22,16 @@ from rlpipe.spec.job import Job
 
 _PRELOAD = "rlpipe.runtime.ray.preload"
 _ANSWER_S = 5
-# What workers need to reach the same bucket. Keys are the nodes' own business.
+# The variables that workers need to reach the same bucket. Credentials are not forwarded: each node needs its own.
 _FORWARDED = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
 
 
 @contextlib.contextmanager
 def connect(job: Job, num_cpus: int, num_gpus: int) -> Iterator[None]:
-    """The sizes are those of a private instance. A Ray that the caller has started is used as it is."""
+    """Connect to Ray for the duration of the block. If the caller has already started Ray, use that instance.
+
+    `num_cpus` and `num_gpus` apply only to a private instance.
+    """
     address = job.config.cluster.address
     if address is None:
         with fork_server(not num_gpus, _PRELOAD), local_ray(num_cpus, num_gpus):
@@ -51,7 +54,7 @@ def connect(job: Job, num_cpus: int, num_gpus: int) -> Iterator[None]:
 
 
 def head_start(values: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
-    """Lets a private instance's workers load their libraries while a config is still being checked."""
+    """Start a private instance's fork server early, so that it loads libraries while the config is being checked."""
     cluster = values.get("cluster")
     elsewhere = ("address", "num_gpus_per_learner", "num_gpus_per_env_runner")
     is_private = isinstance(cluster, dict) and cluster.get("runtime") == "ray" and not any(map(cluster.get, elsewhere))
@@ -59,7 +62,7 @@ def head_start(values: dict[str, Any]) -> contextlib.AbstractContextManager[None
 
 
 def check_reachable(address: str) -> None:
-    """Ray itself would try for many minutes."""
+    """Raise ConfigError at once if the cluster cannot be reached. Ray itself would keep trying for many minutes."""
     if "://" in address:
         raise ConfigError(f"cluster.address={address} is a URL.\nRun on a node of the cluster, and give its HOST:PORT.")
     cure = "Run rlpipe on a node of a cluster that `ray start` made, and give the head as cluster.address=HOST:PORT."
@@ -94,13 +97,14 @@ def _join(address: str, job: Job) -> None:
 
 
 def _runtime_env(job: Job, scratch: Path) -> dict[str, Any]:
-    """Ray uploads the copy of the working directory that this makes in `scratch`."""
+    """Build Ray's runtime environment. The working directory is copied to `scratch`, from where Ray uploads it."""
     submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {})
     given = submitted.get("env_vars", {})
-    # The trial logs to wandb, so it needs the caller's settings. It shares the caller's home, and finds the key there.
+    # The trial logs to wandb, so it needs the caller's wandb settings. The API key is not forwarded, because the trial
+    # shares the caller's home folder and finds the key there.
     names = [*_FORWARDED, *(name for name in os.environ if name.startswith("WANDB_") and name != "WANDB_API_KEY")]
     env: dict[str, Any] = {"env_vars": {n: os.environ[n] for n in names if n in os.environ and n not in given}}
-    if "working_dir" not in submitted:  # or the Jobs API has shipped the code already
+    if "working_dir" not in submitted:  # otherwise the Jobs API has already shipped the code
         shipment = shipping.select(Path(job.config.work_dir), skip=Path(job.config.run_dir))
         if left_out := shipment.describe_left_out():
             warn(f"{left_out}\nIf the workers need one, put this folder on storage that all nodes share.")

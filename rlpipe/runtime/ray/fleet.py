@@ -20,7 +20,7 @@ _PING_EVERY_S = 0.5
 
 
 class _Server(Restartable):
-    """When it is replaced, its runners fail at their next step and are replaced too. The learner goes on."""
+    """An inference server. If it is replaced, its runners fail and are replaced too, but the learner continues."""
 
     no_work = "never got ready"
 
@@ -37,7 +37,11 @@ class _Server(Restartable):
 
 
 class _Runner(Restartable):
-    """The trial follows its start-up, and under Redis its work. Otherwise its learner asks it for fragments."""
+    """An env runner, as the trial supervises it.
+
+    The trial always supervises its start-up. With the Redis transport, the trial also keeps asking it to push
+    fragments. Otherwise its learner requests them.
+    """
 
     no_work = "gave no fragment"
 
@@ -64,7 +68,8 @@ class _Runner(Restartable):
 
     def _set_up(self) -> None:
         self.restart_count += 1
-        self.ask("ping", patience=math.inf)  # it waits for a node, for as long as the others keep the run going
+        # A runner may wait for a node without a time limit, as long as the other runners keep the run going.
+        self.ask("ping", patience=math.inf)
         server = self._server and self._server.actor
         self.ask("setup", self._shared, self._index, self.restart_count, server, patience=start_up_s(self._cluster))
 
@@ -81,7 +86,7 @@ class Fleet:
             self.runners.append(_Runner(self._job, self._shared, index, server))
 
     def wait_until_ready(self, tally: metrics.Tally) -> None:
-        """Until the minimum is set up, with a runner for each learner."""
+        """Wait until the minimum number of runners is ready, with one for each learner as far as that number allows."""
         cluster, needed = self._cluster, self._cluster.runners_to_start
         deadline = time.monotonic() + max(cluster.placement_timeout_s, cluster.timeout_s)
         while True:
@@ -116,11 +121,11 @@ class Fleet:
                 worker.restart(error, tally)
 
     def replace(self, fault: Fault, tally: metrics.Tally) -> None:
-        """A runner that its learner has dropped."""
+        """Replace a runner that its learner has dropped, unless it has been replaced already."""
         runner = self.runners[fault.index]
         if runner.restart_count == fault.restart_count:
             runner.has_worked = fault.delivered
             error = fault.error
-            if isinstance(error, Silence):  # its learner has no time to ask where it is
+            if isinstance(error, Silence):  # find out where it hangs, which its learner has no time to do
                 error = no_answer(runner.who, runner.timeout_s, runner.env_call())
             runner.restart(error, tally)

@@ -16,14 +16,14 @@ from rlpipe.spec.group import Group
 
 
 class TorchGroup(Group):
-    """gloo carries the counts, and the gradients too unless each learner has a GPU of its own for NCCL."""
+    """Exchanges counts over gloo. Gradients use NCCL if each learner has its own GPU, and gloo otherwise."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout_s: float, nccl: bool = False) -> None:
         self.rank, self.size = rank, size
         timeout = datetime.timedelta(seconds=timeout_s)
         store.set_timeout(timeout)
         self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
-        # Apart, since the thread that launches updates may be adding gradients up meanwhile.
+        # The counts have their own group, since the thread that launches updates may be summing gradients meanwhile.
         self._counts: Any = dist.ProcessGroupGloo(dist.PrefixStore("counts", store), rank, size, timeout)
         self._nccl = _connected_nccl(dist.PrefixStore("nccl", store), rank, size, timeout) if nccl else None
 
@@ -45,12 +45,15 @@ class TorchGroup(Group):
 
 
 def _connected_nccl(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
-    """NCCL connects at its first collective. In an update, a failure to would pass for a lost learner."""
+    """Create an NCCL group, and connect it right away.
+
+    NCCL connects at its first collective operation. If that failed during an update, it would look like a lost learner.
+    """
     try:
         group = nccl_group(store, rank, size, timeout)
         group.allreduce([torch.zeros(1, device="cuda")]).wait()
         torch.cuda.synchronize()
-    except (RuntimeError, AttributeError) as error:  # the second from a torch that was built without NCCL
+    except (RuntimeError, AttributeError) as error:  # a torch built without NCCL raises AttributeError
         raise RunError(
             f"NCCL could not connect the learners: {' '.join(str(error).splitlines())}\n"
             "NCCL_DEBUG=INFO says why, in Ray's worker logs. cluster.num_gpus_per_learner=0.99 uses gloo in its place."
@@ -59,10 +62,10 @@ def _connected_nccl(store: dist.Store, rank: int, size: int, timeout: datetime.t
 
 
 def gpus_of_the_node(store: dist.Store, rank: int, size: int, node: str, own: str) -> str:
-    """A value for CUDA_VISIBLE_DEVICES: this learner's `own` GPU, and then those of the other learners on its node.
+    """Return a value for CUDA_VISIBLE_DEVICES: this learner's `own` GPU, then those of the node's other learners.
 
-    Ray shows a worker only its own GPU, and NCCL must see a neighbour's to reach it without going through the host.
-    With its own in front, "cuda" still means that one, in every thread.
+    Ray shows a worker only its own GPU, but NCCL must see a neighbour's GPU to reach it without going through the host.
+    The learner's own GPU comes first, so that "cuda" still refers to it in every thread.
     """
     store.set(f"gpus/{rank}", json.dumps([node, own]))
     everyone = [json.loads(store.get(f"gpus/{other}")) for other in range(size)]
@@ -70,7 +73,10 @@ def gpus_of_the_node(store: dist.Store, rank: int, size: int, node: str, own: st
 
 
 def use_interface_of(address: str) -> None:
-    """Left alone, gloo and NCCL pick an interface by the host's name, which may not be the one that Ray uses."""
+    """Make gloo and NCCL use the network interface that has this address.
+
+    By default they choose one by the host's name, which may not be the interface that Ray uses.
+    """
     for name, links in psutil.net_if_addrs().items():
         if any(link.address == address for link in links):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
@@ -78,7 +84,7 @@ def use_interface_of(address: str) -> None:
 
 
 def host_store(address: str) -> dist.TCPStore:
-    """A rendezvous point that listens on this one address, where torch's own would listen on all."""
+    """Create the rendezvous store, listening only on this address. By default, torch would listen on all addresses."""
     listener = socket.create_server((address, 0))
     port = listener.getsockname()[1]
     return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

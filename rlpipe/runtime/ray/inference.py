@@ -1,4 +1,4 @@
-"""`cluster.inference=central` on Ray: a server beside each learner, and its runners' end of it."""
+"""`cluster.inference=central` on Ray: a server next to each learner, and the client that its runners use."""
 
 import asyncio
 import dataclasses
@@ -20,7 +20,11 @@ _LONGEST_WAIT_S = 0.01
 
 
 class ServerActor:
-    """A batch leaves when all runners are in it, or when its first has waited as long as the last batch took."""
+    """Batches the runners' requests for actions.
+
+    A batch is run once every runner has a request in it, or once its first request has waited as long as the previous
+    batch took to run, up to `_LONGEST_WAIT_S`.
+    """
 
     def __init__(self) -> None:
         self._is_set_up = asyncio.Event()
@@ -37,11 +41,11 @@ class ServerActor:
         return place
 
     async def ping(self) -> None:
-        """Answers if the server is neither dead nor frozen."""
+        """Do nothing. The answer shows that the server is neither dead nor frozen."""
 
     async def join(self, policy: str, index: int, restart_count: int, rank: np.ndarray) -> tuple[bool, bool]:
         await self._is_set_up.wait()
-        self._answer()  # the runner that this one replaces may still have a question here
+        self._answer()  # the runner that this one replaces may still have a pending request
         explorer = self._server.join(policy, index, restart_count, rank)
         return explorer.whole_stacks, explorer.has_memory
 
@@ -51,7 +55,7 @@ class ServerActor:
         return self._server.version_of(policy)
 
     async def act(self, question: Question) -> tuple[np.ndarray, int]:
-        """The actions, and how many turns the batch held."""
+        """Return the actions, and the number of turns in the batch that computed them."""
         self._server.check(question)
         loop = asyncio.get_running_loop()
         answer = loop.create_future()
@@ -85,7 +89,7 @@ class ServerActor:
 
 
 class RemoteExplorer:
-    """Stands for the explorer that a server keeps for this runner. It needs no torch."""
+    """A runner's proxy for its explorer in the inference server. It does not need torch."""
 
     def __init__(self, server: Any, job: Job, policy: str, index: int, restart_count: int, rank: np.ndarray) -> None:
         self._server, self._policy, self._index, self._restart_count = server, policy, index, restart_count

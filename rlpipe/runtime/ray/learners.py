@@ -19,17 +19,21 @@ from rlpipe.spec.job import Job
 from rlpipe.spec.reports import Progress, Snapshot
 from rlpipe.spec.rivals import Pool
 
-_STORAGE_PATIENCE = 10  # timeouts, to read or write a whole replay
-# Timeouts for a slice with one of the first updates, in which numba compiles, cuDNN loads and graphs are recorded.
+_STORAGE_PATIENCE = 10  # the time to read or write a whole replay, in multiples of cluster.timeout_s
+# During the first updates, a slice may take this many times cluster.timeout_s, because numba compiles, cuDNN loads and
+# graphs are recorded.
 _WARM_UP_PATIENCE, _WARM_UP_UPDATES = 5, 10
 
 
 class Learners:
-    """None is replaced alone, since the others' state would be ahead of it."""
+    """All of a run's learners. They train in slices: calls that each last about `SLICE_S` and return the progress.
+
+    A single learner is never replaced alone, since the others' state would be ahead of the replacement's.
+    """
 
     kind: type = LearnerActor
     name = "the learner"
-    slices_ahead = 2  # with a second one queued, they never wait for the trial
+    slices_ahead = 2  # with a second slice queued, the learners never wait for the trial
 
     def __init__(self, job: Job, shared: ray.ObjectRef) -> None:
         self._job = job
@@ -41,9 +45,9 @@ class Learners:
             member.ask("enter", shared, rank, patience=start_up_s(cluster))
         self.rendezvous = tempfile.TemporaryDirectory(prefix="rlpipe-learners-")
         self.roster: list[Place] = []
-        self.calls = ""  # to the environments, all so far
-        self.pool: Pool = ()  # of self-play
-        self.finished: deque[list[Any]] = deque()  # slices that were taken to make way for a checkpoint
+        self.calls = ""  # all calls to the environments so far
+        self.pool: Pool = ()  # the opponents for self-play
+        self.finished: deque[list[Any]] = deque()  # results of slices that were collected early, before a checkpoint
         self._told: tuple[list[Handles], str, Pool] = ([], "", ())
         self._is_in_step = True
         self._restored_updates, self._is_warm = 0, False
@@ -63,7 +67,7 @@ class Learners:
         self._call("restore", _STORAGE_PATIENCE * self._cluster.timeout_s, ray.put(state))
 
     def queue_slice(self, runners: list[Handles]) -> None:
-        """The runners, the calls and the pool travel only when one has changed."""
+        """Queue one more slice. The runners, the calls and the pool are sent only if one of them has changed."""
         news = runners, self.calls, self.pool
         is_news, self._told = news != self._told, news
         patience = self._cluster.timeout_s * (1 if self._is_warm else _WARM_UP_PATIENCE)
@@ -71,7 +75,7 @@ class Learners:
             member.ask("advance", *((handles, self.calls, self.pool) if is_news else ()), patience=patience)
 
     def take_slice(self) -> tuple[Progress, list[Fault]]:
-        """The oldest slice's progress, of all learners as one."""
+        """Return the oldest slice's progress, merged over all learners, and the faults of their runners."""
         (progress, faults), *others = self.finished.popleft() if self.finished else self._wait_for_slice()
         self._is_warm = progress.counters.updates >= self._restored_updates + _WARM_UP_UPDATES
         for other, more in others:
@@ -91,16 +95,17 @@ class Learners:
             self.finished.append(self._wait_for_slice())
         try:
             states = self._call("checkpoint", _STORAGE_PATIENCE * self._cluster.timeout_s, is_last)
-        except RunError as error:  # a GPU's last updates end only here, and one of them may have failed
+        except RunError as error:  # a GPU's queued updates finish only here, and one of them may have failed
             self._is_in_step = len(self.members) == 1 or isinstance(error, SaveError)
             raise
         return dataclasses.replace(states[0], parts=[part for state in states for part in state.parts])
 
     def _reach_run_folder(self) -> None:
-        """A learner that does not see the run folder saves and loads its replay through the trial's node."""
+        """Make any learner that cannot see the run folder save and load its replay through the trial's node."""
         job, patience = self._job, _STORAGE_PATIENCE * self._cluster.timeout_s
         if job.config.replay.enabled:
-            # Each file gets half of the patience, so that the learner reports a fault before it counts as frozen.
+            # Each file gets half of the time limit, so that the learner reports an error before it is considered
+            # frozen.
             self._call("__ray_call__", patience, reach_folder, job.storage, job.token, this_node(), patience / 2)
 
     def _call(self, method: str, patience: float, *arguments: Any) -> list[Any]:

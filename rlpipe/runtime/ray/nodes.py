@@ -1,4 +1,4 @@
-"""Reaches across a cluster's nodes: for the stacks of a worker that is silent, and for a run folder on another node."""
+"""Reaches other nodes of a cluster, to read the stacks of an unresponsive worker or the files of a run folder."""
 
 import contextlib
 import os
@@ -16,7 +16,9 @@ from rlpipe.runtime.ray.relay import this_node
 from rlpipe.store.buckets import LOCK, Store, mount
 
 _STACKS_PATIENCE_S = 10.0  # Ray may have to start a process on the worker's node
-_UNREACHABLE_S = 60.0  # for which a node that gave no answer is not asked again, since all its workers fall silent
+# A node that gave no answer is not asked again for this long. Otherwise we would wait for it once for each of its
+# workers.
+_UNREACHABLE_S = 60.0
 _FILE_RETRIES = 3
 _unreachable_until: dict[str, float] = {}
 
@@ -35,11 +37,11 @@ class Address:
 
     @classmethod
     def ask(cls, actor: Any) -> ray.ObjectRef:
-        """Make this the actor's first call, so that it is answered before any call can hang."""
+        """Ask an actor for its address. Make this its first call, so that it is answered before any call can hang."""
         return actor.__ray_call__.remote(_offer_stacks)
 
     def stacks(self) -> list[Stack]:
-        """Empty if the process or its node does not answer."""
+        """Return the stacks of the process's threads, or an empty list if the process or its node does not answer."""
         if self.node == this_node():
             return _read_stacks(self)
         if time.monotonic() > _unreachable_until.get(self.node, 0):
@@ -65,7 +67,10 @@ def _read_stacks(address: Address) -> list[Stack]:
 
 
 def reach_folder(actor: Any, folder: str, token: str, node: str, patience_s: float) -> None:
-    """Run in a learner. If it does not see the run folder that `token` marks, it uses the files through `node`."""
+    """Make the run folder reachable from the learner in which this is called.
+
+    The learner sees the folder if the lock file there holds `token`. Otherwise it accesses the files through `node`.
+    """
     with contextlib.suppress(OSError):
         if Store(folder).read(LOCK).startswith(token.encode()):
             return

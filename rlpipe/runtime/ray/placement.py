@@ -9,7 +9,10 @@ from rlpipe.spec.resources import Bundle
 
 
 def seat(place: int, otherwise: Bundle) -> tuple[Bundle, Any]:
-    """The trial's bundle number `place` and the strategy that leads there. Past the last, `otherwise` anywhere."""
+    """Return the trial's bundle at index `place`, and the scheduling strategy that puts an actor there.
+
+    If there is no such bundle, return `otherwise` and Ray's default strategy, which may choose any node.
+    """
     group = ray.util.get_current_placement_group()
     if group is None or place >= group.bundle_count:
         return otherwise, "DEFAULT"

@@ -1,4 +1,4 @@
-"""What the fork server imports, so that each worker has it already. It must start no thread."""
+"""The fork server imports this module, so that forked workers have their libraries loaded. It must start no thread."""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""Readies a worker's process for a job."""
+"""Prepares a worker's process for a job."""
 
 import contextlib
 import ctypes
@@ -22,21 +22,26 @@ def is_ray_worker() -> bool:
 
 
 def enter(job: Job, threads: int | None) -> Place:
-    """Make this process look like the caller's to the user's code, and say where it is. No `threads`: no torch."""
+    """Give this process the caller's working directory and import paths, and return its pid and node.
+
+    `threads` is torch's number of threads. If it is None, torch is not imported.
+    """
     if is_ray_worker():
         die_with_parent()
         guard_forks()
-    gc.disable()  # it would walk the libraries' objects again and again, as they load and ever after
+    # The collector would scan the libraries' objects again and again. So it is off while they load, and `gc.freeze`
+    # then excludes them for good.
+    gc.disable()
     from rlpipe.sources.gym import import_registration
 
     if threads:
         import torch
 
         torch.set_num_threads(threads)
-        torch.set_flush_denormal(True)  # the optimiser state of a dead unit decays into them, and they are slow
+        torch.set_flush_denormal(True)  # a dead unit's optimiser state decays into denormals, which are slow
     gc.freeze()
     gc.enable()
-    with contextlib.suppress(OSError):  # on another node, Ray has put us in a copy of it
+    with contextlib.suppress(OSError):  # on another node, Ray has already put us in a copy of it
         os.chdir(job.config.work_dir)
     allow_imports_from(*job.import_paths)
     import_registration(job.registration)
@@ -45,8 +50,8 @@ def enter(job: Job, threads: int | None) -> Place:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, so that every update would fault its activations in anew."""
+    """Stop glibc from returning large freed blocks to the kernel, which would cause page faults in every update."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt:
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the highest value that glibc allows

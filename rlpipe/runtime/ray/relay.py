@@ -1,4 +1,4 @@
-"""Weights leave a learner's node once, however many nodes its runners are on."""
+"""Relays weights through another node, so that a learner's node sends them once however many nodes have runners."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rlpipe.spec.fragment import Weights
 
-_SMALLEST_RELAYED = 1_000_000  # bytes; Ray hands a task's small result back to its caller
+_SMALLEST_RELAYED = 1_000_000  # bytes; Ray returns a small result to the caller, so relaying would not help
 
 
 class _Copier:
@@ -20,14 +20,14 @@ def this_node() -> str:
 
 
 class Relay:
-    """An actor on one of the runners' nodes copies each version there, and the other nodes fetch that copy.
+    """Copies each version of the weights to one of the runners' nodes, from which the other nodes fetch it.
 
-    If the node is lost, Ray starts the actor elsewhere and asks it again. A task would often wait for a new process,
-    since Ray keeps no idle one on a node whose CPUs are taken.
+    An actor makes the copy. If its node is lost, Ray restarts the actor elsewhere and repeats the call. A task would
+    often have to wait for a new process, since Ray keeps no idle worker on a node whose CPUs are all taken.
     """
 
     def __init__(self) -> None:
-        self.nodes: dict[int, str] = {}  # by runner
+        self.nodes: dict[int, str] = {}  # each runner's node, by the runner's index
         self._kind: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Copier)
         self._copier: Any = None
         self._node = ""

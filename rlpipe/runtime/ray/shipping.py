@@ -1,4 +1,4 @@
-"""Which files of a working directory travel to a cluster. `cluster=existing` and the launcher share this rule."""
+"""Selects the files of a working directory that are sent to a cluster, for both `cluster=existing` and the launcher."""
 
 import contextlib
 import fnmatch
@@ -16,10 +16,11 @@ from pathspec import GitIgnoreSpec
 MOST_BYTES = 100_000_000
 TOO_LARGE = f"to stay within {MOST_BYTES // 10**6} MB"
 
-# No job needs these, so they stay behind without a word.
+# No job needs these, so they are left out without a warning.
 _CLUTTER = (".git", ".git?*", ".rayignore", ".*_cache", ".DS_Store", "__pycache__", "*.egg-info", "node_modules")
 _CLUTTER_AT_THE_TOP = ("outputs", "wandb", "rlpipe")  # a checkout's rlpipe/ would hide the installed package
-_CLUTTER_MARKS = ("pyvenv.cfg", "conda-meta", "metrics.jsonl", "sweep.json", "launch.json")  # in a folder
+# A folder that contains one of these is a Python environment or rlpipe's own output, and is left out too.
+_CLUTTER_MARKS = ("pyvenv.cfg", "conda-meta", "metrics.jsonl", "sweep.json", "launch.json")
 
 _CREDENTIAL = "may hold credentials"
 _BY_NAME = {
@@ -38,10 +39,10 @@ _MOST_NAMED = 20  # for each reason
 
 @dataclass
 class Shipment:
-    """All paths are relative to `root`."""
+    """The files that are sent to the cluster, and those that are left out. All paths are relative to `root`."""
 
     root: Path
-    sizes: dict[Path, int] = field(default_factory=dict)  # of the files that travel
+    sizes: dict[Path, int] = field(default_factory=dict)  # the size in bytes of each file that is sent
     left_out: dict[str, list[Path]] = field(default_factory=dict)  # by the reason
 
     def copy_to(self, folder: Path) -> None:
@@ -50,7 +51,7 @@ class Shipment:
             shutil.copy(self.root / path, folder / path)
 
     def describe_left_out(self) -> str:
-        """A line for each reason. It is empty if nothing stays behind that a job might miss."""
+        """List the files that were left out, with one line for each reason. Return "" if a job could miss none."""
         lines = []
         for reason, paths in self.left_out.items():
             names = [f"{path}{'/' * (self.root / path).is_dir()}" for path in paths[:_MOST_NAMED]]
@@ -60,7 +61,10 @@ class Shipment:
 
 
 def select(root: Path, exclude: Sequence[str] = (), skip: Path | None = None, reads_ignores: bool = True) -> Shipment:
-    """`exclude` holds further globs, and `skip` is a folder of the caller's own that may lie below `root`."""
+    """Select the files below `root` to send.
+
+    `exclude` holds more globs to leave out. `skip` is a folder to leave out without a warning, such as the run folder.
+    """
     shipment, ignored = Shipment(root), _Ignored(root)
 
     def travels(path: Path) -> bool:
@@ -75,7 +79,7 @@ def select(root: Path, exclude: Sequence[str] = (), skip: Path | None = None, re
 
     for folder, folders, names in os.walk(root, followlinks=True):
         here = Path(folder).relative_to(root)
-        above = {path.resolve() for path in (Path(folder), *Path(folder).parents)}  # a link may lead back up
+        above = {path.resolve() for path in (Path(folder), *Path(folder).parents)}  # a symlink may form a loop
         folders[:] = [
             name for name in sorted(folders) if Path(folder, name).resolve() not in above and travels(here / name)
         ]
@@ -99,7 +103,10 @@ def _is_marked(path: Path) -> bool:
 
 
 def _fault_in_contents(path: Path) -> str | None:
-    """A private key may have any name, as a Google service account's JSON file has."""
+    """Return why the file is left out if it is unreadable or contains a private key, and otherwise None.
+
+    The contents are checked because a key file can have any name, such as a Google service account's JSON file.
+    """
     if not os.access(path, os.R_OK):
         return "not readable"
     is_small = path.is_file() and path.suffix != ".py" and path.stat().st_size <= _LARGEST_KEY_BYTES
@@ -107,7 +114,11 @@ def _fault_in_contents(path: Path) -> str | None:
 
 
 class _Ignored:
-    """Git knows its rules best. Outside a repository and within a nested one, the .gitignore files are read here."""
+    """Applies .gitignore and .rayignore files.
+
+    Git is asked where possible, since it knows its rules best. Outside a repository and inside a nested one, this class
+    reads the .gitignore files itself.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -126,7 +137,8 @@ class _Ignored:
         except (OSError, subprocess.CalledProcessError):
             return None
         paths = {Path(os.fsdecode(name)) for name in listed.split(b"\0") if name}
-        return None if Path() in paths else paths  # the whole folder is ignored, so it is no part of the repository
+        # If git ignores the whole folder, treat it as being outside the repository.
+        return None if Path() in paths else paths
 
     def _listed(self, path: Path, name: str) -> bool:
         slash = "/" * (self._root / path).is_dir()

@@ -16,10 +16,10 @@ from rlpipe.spec.errors import RunError
 from rlpipe.spec.fragment import Fragment, Weights
 from rlpipe.spec.rivals import Rival
 
-_REQUESTS_IN_FLIGHT = 2  # one fragment waits while the next is made; more would only be staler
+_REQUESTS_IN_FLIGHT = 2  # one fragment waits while the next is made; with more, they would only get staler
 _LONGEST_TICK_S = 1.0
 
-Handles = dict[int, tuple[int, Any]]  # a runner's index -> which life of it this is, and its actor
+Handles = dict[int, tuple[int, Any]]  # a runner's index -> its restart count and its actor
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Fault:
     index: int
     restart_count: int
     error: RunError
-    delivered: bool  # any fragment, in this life
+    delivered: bool  # whether the runner has delivered a fragment since its last restart
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Parcel:
 
     age: tuple[int, ...]
     calls: str
-    rival: Rival | None  # the runner plays it itself
+    rival: Rival | None  # the runner runs this opponent itself, without the server
     weights: ray.ObjectRef
 
 
@@ -55,9 +55,9 @@ class _Runner:
 
 
 class RemoteRunners:
-    """The learner pulls fragments, so a runner is never more than two ahead and no queue can grow.
+    """Pulls fragments from a learner's runners. A runner is never more than two ahead, so no queue can grow.
 
-    A runner that fails is dropped and noted in `faults`. The trial replaces it.
+    A runner that fails is dropped and recorded in `faults`. The trial replaces it.
     """
 
     num_dropped = 0
@@ -68,7 +68,7 @@ class RemoteRunners:
         self._relay = Relay() if cluster.address and not cluster.num_inference_servers else None
         publish: Any = self._relay.publish if self._relay else _parcel if cluster.num_inference_servers else ray.put
         self._sync: WeightSync[Any] = WeightSync(cluster, publish)
-        self._runners: dict[int, _Runner] = {}  # the one heard longest ago comes first
+        self._runners: dict[int, _Runner] = {}  # ordered by their last fragment, oldest first
         self._restart_counts: dict[int, int] = {}
         self._clock, self._ticked_at = 0.0, time.monotonic()
 
@@ -77,7 +77,7 @@ class RemoteRunners:
         return len(self._runners)
 
     def welcome(self, handles: Handles) -> None:
-        """Take on those that are new."""
+        """Add the runners that are new or have been restarted."""
         for index, (restart_count, actor) in handles.items():
             if self._restart_counts.get(index) != restart_count:
                 self._restart_counts[index], self._runners[index] = restart_count, _Runner(restart_count, actor)
@@ -91,7 +91,7 @@ class RemoteRunners:
             time.sleep(timeout)
             return None
         ready, _ = ray.wait(list(oldest), timeout=timeout)
-        if ready and len(oldest) > 1:  # Ray picks any ready one, which could pass a runner over for ever
+        if ready and len(oldest) > 1:  # Ray returns any one ready result, which could starve a runner
             ready, _ = ray.wait(list(oldest), num_returns=len(oldest), timeout=0)
         self._tick()
         for ref in oldest.keys() - set(ready):
@@ -103,7 +103,7 @@ class RemoteRunners:
         runner = self._runners[index] = self._runners.pop(index)
         try:
             fragment = result(runner.requests.popleft(), f"env runner {index}", self._timeout)
-            if self._relay and runner.node and not runner.delivered:  # it was asked first, so it has answered
+            if self._relay and runner.node and not runner.delivered:  # `node` was its first call, so it has returned
                 self._relay.nodes[index] = result(runner.node, f"env runner {index}", self._timeout)
         except RunError as error:
             self._drop(index, error)
@@ -113,7 +113,7 @@ class RemoteRunners:
         return fragment
 
     def close(self) -> None:
-        """The runners are the trial's to end."""
+        """Do nothing, since the trial ends the runners."""
 
     def _ask(self, current: Callable[[], Weights], room: int | None) -> None:
         left = float("inf") if room is None else room - sum(len(r.requests) for r in self._runners.values())
@@ -127,7 +127,7 @@ class RemoteRunners:
                     left -= 1
 
     def _tick(self) -> None:
-        """The time that the learner spends elsewhere, such as on a save, is not held against the runners."""
+        """Advance the clock for the runners' timeouts. It skips long pauses of the learner, such as for a save."""
         now = time.monotonic()
         self._clock, self._ticked_at = self._clock + min(now - self._ticked_at, _LONGEST_TICK_S), now
 

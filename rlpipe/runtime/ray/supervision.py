@@ -1,4 +1,4 @@
-"""Waiting for actors with a time limit, errors that name them, and the one rule for replacing them."""
+"""Calls actors with time limits, turns their failures into errors that name them, and decides when to replace them."""
 
 import math
 import time
@@ -26,7 +26,10 @@ class Silence(WorkerLost):
 
 
 class Supervised:
-    """An actor whose answers are taken in the order of the calls. A call's time runs once it is the oldest."""
+    """An actor whose answers are taken in the order of the calls.
+
+    A call's time limit starts to run when it becomes the oldest pending call.
+    """
 
     timeout_setting = "cluster.timeout_s"
 
@@ -46,7 +49,7 @@ class Supervised:
         self.pending.append((getattr(self.actor, method).remote(*arguments), patience or self.timeout_s))
 
     def take(self) -> Any:
-        """Wait for the oldest call's answer. WorkerLost if the actor died or froze, RunError if it raised."""
+        """Wait for the oldest call's answer. Raise WorkerLost if the actor died or froze, and RunError if it raised."""
         timeout = _seconds_until(self.deadline)
         ref, patience = self.pending.popleft()
         if not ray.wait([ref], timeout=timeout)[0]:
@@ -73,14 +76,17 @@ class Supervised:
 
 
 class Restartable(Supervised):
-    """Replaced when it is lost, unless more than `cluster.max_restarts` of it in a row were lost before any work."""
+    """An actor that is replaced when it is lost.
+
+    The run fails instead if the actor is lost more than `cluster.max_restarts` times in a row without doing any work.
+    """
 
     no_work: str  # ends the sentence "It was started 4 times in a row, and ..."
 
     def __init__(self, who: str, cluster: ClusterConfig, spawn: Callable[[], Any]) -> None:
         super().__init__(who, spawn(), cluster.timeout_s)
         self._cluster, self._spawn = cluster, spawn
-        self.place: dict[str, int | str] | None = None  # once it is set up
+        self.place: dict[str, int | str] | None = None  # its pid and node, once it is set up
         self.has_worked = False
         self._idle_losses = 0
         self._is_first = True
@@ -118,35 +124,42 @@ S = TypeVar("S", bound=Supervised)
 
 
 def due(workers: Sequence[S], timeout: float = math.inf) -> list[S]:
-    """Those whose `take` will not wait, since they have answered or are out of time. Waits `timeout` for the first."""
+    """Return the workers whose `take` will not block, because they have answered or run out of time.
+
+    If there is none yet, wait up to `timeout` for the first.
+    """
     busy = {worker.pending[0][0]: worker for worker in workers if worker.pending}
     if not busy:
         return []
     end = min(time.monotonic() + timeout, *(worker.deadline for worker in busy.values()))
     ready, _ = ray.wait(list(busy), timeout=_seconds_until(end))
-    if ready and len(busy) > 1:  # Ray picks any ready one, which could pass a worker over for ever
+    if ready and len(busy) > 1:  # Ray returns any one ready result, which could starve a worker
         ready, _ = ray.wait(list(busy), num_returns=len(busy), timeout=0)
     now = time.monotonic() if ready else max(end, time.monotonic())
     return [worker for ref, worker in busy.items() if ref in ready or worker.deadline <= now]
 
 
 def take_all(workers: Sequence[Supervised]) -> list[Any]:
-    """An answer from each. Raises the first fault to arrive, since the others may wait for the worker that had it."""
+    """Take one answer from each worker.
+
+    The first error to arrive is raised at once, since the other workers may be waiting for the one that failed.
+    """
     answers, waiting = {}, list(workers)
     try:
         while waiting:
             waiting.remove(worker := due(waiting)[0])
             answers[worker] = worker.take()
     finally:
-        for worker in waiting:  # so that all are at the same call again
+        for worker in waiting:  # drop their calls too, so that all workers are at the same call again
             worker.pending.popleft()
     return [answers[worker] for worker in workers]
 
 
 def end(closing: Sequence[Supervised], others: Sequence[Supervised] = (), timeout: float = 2) -> None:
-    """Kill them all, once those that are `closing` have had `timeout` to.
+    """Ask the `closing` workers to close, wait up to `timeout` for them, and then kill both them and `others`.
 
-    A worker that is by then in an environment's `close` gets its whole time limit. Raises `Hung` if that runs out.
+    A worker that is still inside an environment's `close` by then gets its whole time limit. Raises `Hung` if that runs
+    out.
     """
     start, asked = time.monotonic(), {worker.actor.close.remote(): worker for worker in closing}
     try:
@@ -176,7 +189,7 @@ def result(ref: ray.ObjectRef, who: str, timeout: float) -> Any:
             fault = (type(cause) if isinstance(cause, RunError) else RunError)(str(cause))
         else:
             fault = RunError(f"{who} raised {type(cause).__name__}: {cause}")
-        fault.add_note(str(error))  # unlike a cause, a note survives the way to the trial
+        fault.add_note(str(error))  # unlike a cause, a note survives being pickled and sent to the trial
         raise fault from None
     except RayError as error:
         raise WorkerLost(f"{who} died: it crashed, was killed, or ran out of memory") from error

@@ -1,4 +1,7 @@
-"""Runs jobs as the trials of one Ray Tune experiment, which asks for them as places come free. A run is one trial."""
+"""Runs jobs as the trials of one Ray Tune experiment.
+
+Tune asks for the next job whenever it can start another trial. A single run is an experiment with one trial.
+"""
 
 import os
 import tempfile
@@ -24,11 +27,13 @@ from rlpipe.spec.job import Job
 from rlpipe.store.folder import RunFolder
 
 _STOP_EARLY = ".stop-early"
-_SILENT_START_UPS = 12  # a trial reports nothing while it rebuilds its workers, or moves a whole replay
+# A trial counts as frozen after this many times `start_up_s` without a report. The limit is generous, because a trial
+# reports nothing while it rebuilds its workers, or saves or loads a whole replay.
+_SILENT_START_UPS = 12
 
 
 def bundles(job: Job, share: int = 1) -> tune.PlacementGroupFactory:
-    """A trial's reservations, with `share` trials side by side."""
+    """Return the resources that a trial reserves, when `share` trials run at the same time."""
     reserved = resources.reservations(job.config.cluster, ray.cluster_resources(), share)
     if not job.config.cluster.address:
         return tune.PlacementGroupFactory(reserved)
@@ -37,7 +42,7 @@ def bundles(job: Job, share: int = 1) -> tune.PlacementGroupFactory:
 
 
 class JobTrainable(tune.Trainable):
-    """Tune holds no checkpoint: a trial that it starts again continues from the run folder's."""
+    """Runs a job as a Tune trial. Tune keeps no checkpoint, so a restarted trial continues from its run folder."""
 
     def make_job(self, config: dict[str, Any]) -> Job:
         return ray.get(config["job"])
@@ -64,7 +69,7 @@ class Trials(Protocol):
         """The next trial's folder and job, or None when no more will come."""
 
     def on_report(self, folder: Path, report: Report) -> bool:
-        """Whether to stop the trial early."""
+        """Handle a trial's report, and return whether to stop the trial early."""
 
     def on_end(self, folder: Path, error: str | None) -> None: ...
 
@@ -81,7 +86,7 @@ class _AskedTrainable(JobTrainable):
         return super().step()
 
     def cleanup(self) -> None:
-        """Tune also calls this when it gives up on the experiment, which must not pass for an early stop."""
+        """Do nothing. Tune also calls this when it aborts the experiment, which must not count as an early stop."""
 
 
 class _Ask(Searcher):
@@ -91,7 +96,7 @@ class _Ask(Searcher):
         self._jobs: dict[str, ray.ObjectRef] = {}  # Tune's copies of a reference do not keep its object alive
 
     def __getstate__(self) -> dict[str, Any]:
-        return {}  # Tune pickles it for a restore of its own, which the run folders replace
+        return {}  # Tune pickles the searcher for its own restore, but we resume from the run folders
 
     def suggest(self, trial_id: str) -> Any:
         started = self._trials.start_next()
@@ -99,7 +104,7 @@ class _Ask(Searcher):
             return Searcher.FINISHED
         folder, job = started
         (folder / _STOP_EARLY).unlink(missing_ok=True)
-        # By reference, since a trial's config comes back with each of its reports.
+        # Pass the job by reference, since Tune sends a trial's config back with each of its reports.
         self._jobs[trial_id] = ray.put(job)
         return {"folder": str(folder), "job": self._jobs[trial_id], "share": self._share}
 
@@ -108,15 +113,15 @@ class _Ask(Searcher):
 
 
 class _Watch(tune.Callback):
-    """Forwards reports and endings, and ends the waits that Tune would sit out for ever."""
+    """Forwards the trials' reports and endings. It also times out frozen and pending trials, which Tune never does."""
 
     def __init__(self, trials: Trials, cluster: ClusterConfig) -> None:
         self._trials, self._cluster = trials, cluster
-        self._heard_at: dict[Any, float] = {}  # of each running trial
+        self._heard_at: dict[Any, float] = {}  # when each running trial last reported
         self._busy_at = time.monotonic()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {}  # Tune pickles its callbacks, and a console cannot be
+        return {}  # Tune pickles its callbacks, and a console cannot be pickled
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         now, cluster = time.monotonic(), self._cluster
@@ -143,7 +148,7 @@ class _Watch(tune.Callback):
         self._heard_at[trial] = time.monotonic()
         folder = Path(trial.config["folder"])
         if "report" in result and self._trials.on_report(folder, result["report"]):
-            # A scheduler's own stop would not wait for the trial's last evaluation.
+            # Ask through a file, because a stop by a Tune scheduler would not wait for the trial's last evaluation.
             (folder / _STOP_EARLY).touch()
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
@@ -159,7 +164,10 @@ class _Watch(tune.Callback):
 
 
 def run_experiment(trials: Trials, concurrency: int, cluster: ClusterConfig) -> list[Exception]:
-    """Returns what ended the trials that Tune gave up on. `cluster` gives the time limits and the restarts."""
+    """Run the trials, and return the errors of those that Tune gave up on.
+
+    `cluster` provides the time limits and the number of restarts.
+    """
     with tempfile.TemporaryDirectory(prefix="rlpipe-tune-", ignore_cleanup_errors=True) as storage:
         tuner = tune.Tuner(
             _AskedTrainable,
@@ -196,7 +204,7 @@ class _OneTrial:
         return False
 
     def on_end(self, folder: Path, error: str | None) -> None:
-        """`run_trial` raises the error, with its cause."""
+        """Do nothing, since `run_trial` raises the error along with its cause."""
 
 
 def run_trial(job: Job, on_report: Callable[[Report], None], warn: Callable[[str], None]) -> None:
@@ -210,7 +218,7 @@ def run_trial(job: Job, on_report: Callable[[Report], None], warn: Callable[[str
 
 
 def shortfall(job: Job) -> str | None:
-    """What the connected cluster lacks for the job to start, as it is now."""
+    """Describe the resources that the connected cluster currently lacks to start the job, or return None."""
     return resources.shortfall(job.config.cluster, ray.cluster_resources())
 
 

@@ -18,7 +18,7 @@ from rlpipe.spec.rivals import Pool
 
 
 class RayWorkers:
-    """Replaces a lost runner or evaluator by itself. A lost learner is a WorkerLost, for the trial to handle."""
+    """Replaces a lost runner or evaluator by itself. A lost learner raises WorkerLost, which the trial handles."""
 
     def __init__(self, job: Job, learners: type[Learners] = Learners) -> None:
         self._cluster = job.config.cluster
@@ -26,13 +26,15 @@ class RayWorkers:
         self._learners = learners(job, shared)
         self._fleet = Fleet(job, shared)
         self._evaluator = _Evaluator(job, shared)
-        self._tally = Tally()  # of restarts, until a slice's progress takes it along
+        self._tally = Tally()  # counts restarts, until it is merged into the next slice's progress
 
     def wait_until_ready(self) -> None:
         if not self._cluster.address:
             self._fleet.start()
         self._learners.wait_until_ready()
-        if self._cluster.address:  # only now, or they could take the room that a lost learner's bundle needs
+        # On a cluster, start the runners last. Otherwise they could take the resources that a lost learner's bundle
+        # needs.
+        if self._cluster.address:
             self._fleet.start()
         self._fleet.wait_until_ready(self._tally)
         self._evaluator.hear()
@@ -53,7 +55,8 @@ class RayWorkers:
                     return evaluation
             except RunError as error:
                 self._evaluator.restart(error, self._tally)
-        if learners.finished or learners.members[0].pending:  # once training has stopped, a lost runner is no matter
+        # Watch the runners only during training. After that, a lost runner does not matter.
+        if learners.finished or learners.members[0].pending:
             self._fleet.watch(self._tally)
         if not (heard or learners.finished):
             return None
@@ -84,7 +87,8 @@ class RayWorkers:
         return [*self._fleet.roster(), *self._learners.roster, *self._evaluator.roster("evaluator")]
 
     def close(self, for_good: bool = True) -> None:
-        # A learner that closes tells the actors outside Ray that the run is over.
+        # A learner that closes tells the runners outside Ray that the run is over. So if the run will continue, the
+        # learners are killed without being closed.
         closing, killed = (self._learners.members, []) if for_good else ([], self._learners.members)
         end([self._evaluator, *self._fleet.runners, *closing], [*killed, *self._fleet.servers])
         self._learners.rendezvous.cleanup()
@@ -95,12 +99,12 @@ class _Evaluator(Restartable):
 
     def __init__(self, job: Job, shared: ray.ObjectRef) -> None:
         self._shared, cluster = shared, job.config.cluster
-        self._request: EvaluationRequest | None = None  # until it is answered
+        self._request: EvaluationRequest | None = None  # kept until it is answered, for a replacement to repeat
         super().__init__("the evaluator", cluster, lambda: spawn(EvaluatorActor, 1 + cluster.num_learners))
 
     def start(self, request: EvaluationRequest) -> None:
         self._request = request
-        # All calls but the set-up are of an evaluation that this one replaces.
+        # Drop all pending calls except the set-up, since they belong to the evaluation that this one replaces.
         while len(self.pending) > (0 if self.place else 1):
             self.pending.pop()
         self.ask("start", request)
