@@ -1,4 +1,4 @@
-"""What a run shows: a live panel in a terminal, plain lines in a pipe."""
+"""Shows a run's progress: a live panel in a terminal, or plain lines in a pipe."""
 
 import datetime
 import math
@@ -126,7 +126,10 @@ class Console:
         return f"score {mean}{measure} (95% interval {low} to {high}, {score.episodes:,} fresh episodes)"
 
     def _next_step(self) -> str:
-        """The command cannot import what a script or a notebook defines."""
+        """Suggest what to do next. If a script or notebook defines the run's code, suggest Python.
+
+        The command line could not import that code.
+        """
         named = targets_in(self._config.model_dump(include={"algorithm", "network", "env"}))
         if any(is_local(target) for _, target in named):
             return f"load it with: rlpipe.load_policy({self._job.storage!r})"
@@ -169,7 +172,7 @@ def _task(job: Job) -> str:
 
 
 def _lineup(job: Job) -> str:
-    """Lines that say which agents each policy plays, and who plays against whom, where there is a choice."""
+    """Return lines that say which agents each policy plays and which teams compete, if there are several."""
     lineup, lines = job.lineup, ""
 
     def agents(keys: tuple[Any, ...], key: Any) -> str:
@@ -190,7 +193,10 @@ def pass_on(printed: Printed) -> None:
 
 
 def advice(config: Experiment, row: Row) -> str | None:
-    """Which side waits for the other, if a setting would help that leaves the amount of training as it is."""
+    """Suggest a setting if the learner or the runners spend much of their time waiting for the other.
+
+    Only settings that leave the amount of training unchanged are suggested.
+    """
     learner, runners = row[m.LEARNER_WAIT] or 0, row[m.RUNNER_WAIT] or 0
     if config.cluster.runtime == "inline" or not row[m.UPDATES] or max(learner, runners) < _WAITS_A_LOT:
         return None
@@ -200,7 +206,8 @@ def advice(config: Experiment, row: Row) -> str | None:
         )
     if config.replay.enabled and config.replay.samples_per_insert is None:
         return "The env runners wait to hand over their fragments: raise cluster.rollout_fragment_length."
-    return None  # the runners are meant to wait for the learner, and training less on each step would cost results
+    # The runners are meant to wait for the learner here, and training less on each step would worsen the results.
+    return None
 
 
 def _progress(config: Experiment, row: Row) -> float:
@@ -240,7 +247,7 @@ def _number(value: float | None) -> str:
 
 
 def _told_apart(mean: float, low: float, high: float) -> list[str]:
-    """The three, with enough digits to show the interval's width."""
+    """Format the mean and the bounds with enough digits to show the interval's width."""
     size = max(abs(low), abs(high))
     digits = max(3, 1 + math.ceil(math.log10(size / (high - low)))) if high - low > 1e-6 * size else 4
     return [f"{value:,.{max(digits, len(f'{size:.0f}'))}g}" for value in (mean, low, high)]

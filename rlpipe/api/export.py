@@ -1,4 +1,4 @@
-"""A saved policy as a file that runs without rlpipe."""
+"""Exports a saved policy as a file that runs without rlpipe."""
 
 from pathlib import Path
 
@@ -20,16 +20,16 @@ def export_onnx(
     trust: bool | None = None,
     stochastic: bool | None = None,
 ) -> None:
-    """Write a run's policy as `rlpipe export --format onnx` does, also one whose classes only a script has.
+    """Write a run's policy as `rlpipe export --format onnx` does. Its classes may come from a script or a notebook.
 
     Args:
         run_dir: The run's folder or URL.
         path: The file to write.
         checkpoint: "best", "latest", or the step of a snapshot.
-        agent: Where the run has several policies, an agent that the wanted one plays, or that policy's name.
+        agent: If the run has several policies, the name of the one to export, or of an agent that it plays.
         network: The run's `Network` class, if it cannot be imported.
-        algorithm: The run's algorithm class, likewise.
-        core: The class of the run's recurrent core, likewise.
+        algorithm: The run's algorithm class, if it cannot be imported.
+        core: The class of the run's recurrent core, if it cannot be imported.
         trust: As for `load_policy`.
         stochastic: As for `Policy.act`. By default the file acts as the run's evaluations did.
 

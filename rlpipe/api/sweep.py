@@ -1,4 +1,4 @@
-"""`rlpipe -m`, and the resume of a sweep: from overrides to a ranking."""
+"""Starts a sweep for `rlpipe -m` or resumes one, runs its trials, and prints their ranking."""
 
 import shlex
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ from rlpipe.sweeps.trust import SweepCheck
 
 
 def expand(overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None) -> list[list[str]]:
-    """The plain overrides of each trial of a small grid, or of a few that stand for any other sweep."""
+    """Return the plain overrides of each trial of a small grid, or of a representative sample for any other sweep."""
     sweep = read(overrides, config_dir, config_name)
     return [sweep.overrides_at(point) for point in sweep.points()]
 
@@ -48,7 +48,7 @@ def start(
     concurrency = at_a_time(sweep, samples, sweep.num_trials)
     folder = SweepFolder(run_dir or new_run_dir(replace(samples[0], label="sweep")))
     with folder.held():
-        folder.check_unused()  # another may have begun during the checks
+        folder.check_unused()  # another sweep may have started here during the checks
         trials = Population(sweep, folder, jobs, samples[0]) if sweep.rounds else SweepTrials(sweep, folder, jobs)
         _run(sweep, folder, trials, samples, grace, concurrency)
 
@@ -56,7 +56,7 @@ def start(
 @forgiving_console()
 @no_orphans()
 def resume(folder: str, overrides: list[str], trust: Trust = None) -> None:
-    """Skip the finished trials, continue the others, failed ones too, and search on."""
+    """Resume a sweep. Finished trials are skipped, unfinished and failed ones continue, and so does the search."""
     place = SweepFolder(folder)
     with place.held():
         sweep = place.load()
@@ -65,7 +65,8 @@ def resume(folder: str, overrides: list[str], trust: Trust = None) -> None:
         amend(sweep, overrides)
         for trial in sweep.trials:
             trial.error = None
-            # A trial's reason for finishing is the key of the limit that it reached.
+            # A finished trial's reason is the key of the limit that it reached. If an override changes that limit, the
+            # trial continues. A population's budget is the exception, because its rounds extend the members.
             reason = outcome_of(place.path, trial, sweep).reason
             trial.extend |= reason in map(key_of, overrides) and not (sweep.rounds and reason in BUDGETS)
         jobs = Jobs(sweep, trust, check)

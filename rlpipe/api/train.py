@@ -100,13 +100,13 @@ def resume(
 
     Args:
         run_dir: The run's folder or URL.
-        overrides: What changes, such as {"stop.env_steps": 2e6}, in either form that `train` takes.
+        overrides: The settings to change, such as {"stop.env_steps": 2e6}, in either form that `train` takes.
         env: The run's environment factory, if it cannot be imported.
-        network: The run's `Network` class, likewise.
-        algorithm: The run's algorithm class, likewise.
-        core: The class of the run's recurrent core, likewise.
-        callbacks: Each gets the state that the run's callback of the same class has saved. The run goes on without
-            those that `train` was given and that are not here, with a warning.
+        network: The run's `Network` class, if it cannot be imported.
+        algorithm: The run's algorithm class, if it cannot be imported.
+        core: The class of the run's recurrent core, if it cannot be imported.
+        callbacks: Instances of `Callback`. Each gets the state that the run's callback of the same class has saved. If
+            one that was passed to `train` is missing here, the run warns and continues without it.
         quiet: Print only warnings, and what the callbacks print.
         trust: As for `load_policy`.
 
@@ -154,7 +154,7 @@ def run(job: Job, quiet: bool = False) -> Result:
 
 
 def _give_up(job: Job, folder: RunFolder, error: BaseException, signum: int | None) -> NoReturn:
-    """Raise, and leave a summary that says the same. A failure that the trial has recorded comes first."""
+    """Record the error in summary.json, and raise it. If the trial has already recorded a failure, raise that one."""
     summary = folder.summary() or {}
     if summary.get("status") == "failed":
         raise RunError(summary["reason"]) from error

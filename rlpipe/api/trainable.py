@@ -26,11 +26,11 @@ _POINTER = "run_dir.txt"
 
 
 class Trainable(JobTrainable):
-    """For `ray.tune.Tuner`, whose `param_space` holds overrides: {"env": "cartpole", "algorithm.lr": ...}."""
+    """A trainable for `ray.tune.Tuner`. Its `param_space` holds overrides: {"env": "cartpole", "algorithm.lr": ...}."""
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-        # Tune calls this in the caller's process, so a wrong config is refused there, with its cure.
+        # Tune calls this in the caller's process, so the caller sees the error and its advice if the config is wrong.
         job = _new_job(config, None)
         if not job.config.cluster.address and (lack := shortfall(job)):  # Tune would wait for ever
             raise ConfigError(f"{lack}\nStart Ray with more, or use cluster=existing to wait for nodes.")
@@ -42,7 +42,8 @@ class Trainable(JobTrainable):
         run_dir = f"{str(parent).rstrip('/')}/{self.trial_id}"
         if remote.exists(os.path.expanduser(f"{run_dir}/config.yaml")):  # noqa: PTH111  # it may be a URL
             code = list(filter(_holds_code, read_entries(config, lenient=True)))
-            job = resumed_job(run_dir, [], code, trust=True)  # this trial has written it, perhaps on another node
+            # The run is trusted because this trial wrote it, although perhaps on another node.
+            job = resumed_job(run_dir, [], code, trust=True)
         else:
             job = _new_job(config, run_dir)
         self._claim = contextlib.ExitStack()
@@ -55,12 +56,12 @@ class Trainable(JobTrainable):
         summary = self._folder.summary() if report.done else None
         if summary and summary["status"] == "failed":
             raise RunError(f"{summary['reason']}\nThe traceback is in {self._folder.error_file}")
-        # Tune's schedulers refuse a metric that is missing or None, and pass over NaN.
+        # Tune's schedulers refuse a metric that is missing or None, but they ignore NaN.
         row = {name: math.nan if value is None else value for name, value in report.row.items()}
         return {**row, "run_dir": self._run_dir, "done": report.done}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        """Only a pointer: the run saves by itself, and when Tune stops it."""
+        """Save only the run folder's path. The run writes its own checkpoints, including one when Tune stops it."""
         Path(checkpoint_dir, _POINTER).write_text(self._run_dir, encoding="utf-8")
 
     def load_checkpoint(self, checkpoint: Any) -> None:
@@ -79,7 +80,7 @@ def _new_job(config: dict[str, Any], run_dir: str | None) -> Job:
 
 
 def _holds_code(entry: Entry) -> bool:
-    """Whether the run's config.yaml has only the name of something in it."""
+    """Whether the entry holds an object of which config.yaml saves only the name, so a resume must pass it again."""
     values: dict[str, Any] = {}
     put(values, entry.path, entry.value)
     return any(isinstance(target, Given) for _, target in targets_in(values))
