@@ -1,1 +1,1 @@
-"""The types that every layer shares: settings, spaces, turns, fragments, metrics and errors. No torch or Ray."""
+"""The types that all layers share, such as settings, spaces and fragments. It imports neither torch nor Ray."""

@@ -1,4 +1,8 @@
-"""Action spaces as plain data, and the way from our actions to the environment's own."""
+"""Action spaces as plain data, and the conversion between rlpipe's actions and the environment's own.
+
+"Our" actions are those that networks and algorithms work with. Their discrete choices are numbered from 0, and their
+bounded real numbers run from -1 to 1.
+"""
 
 import functools
 import math
@@ -11,7 +15,7 @@ import numpy as np
 import optree
 from pydantic import BaseModel, ConfigDict
 
-_UNBOUNDED = 1e30  # the largest float32 stands for infinity in many spaces
+_UNBOUNDED = 1e30  # many spaces use the largest float32 in place of infinity
 
 
 class _Actions(BaseModel):
@@ -19,22 +23,22 @@ class _Actions(BaseModel):
 
     @property
     def choices(self) -> tuple[int, ...]:
-        """The number of options of each discrete choice. A mask has an entry for each option, end to end."""
+        """The number of options in each discrete choice. A flat mask lists the options of one choice after another."""
         return ()
 
     def flat_mask(self, given: Any, batch: int | None = None) -> np.ndarray:  # -> [options] or [batch, options] bool
-        """A mask in any form that an environment gives, with the choices end to end.
+        """Convert a mask from any form that an environment may give into one array, with an entry for each option.
 
-        It takes one array, an array for each choice, or the tuples and dicts that `Space.sample(mask=)` takes, where
-        None allows everything. A batch has a leading axis in each array, or is a sequence of single masks.
+        The mask may be one array, an array for each choice, or the tuples and dicts that `Space.sample(mask=)` takes,
+        where None allows everything. A batch has a leading axis in each array, or is a sequence of single masks.
 
         Raises:
-            ValueError: It does not fit the actions. The message follows the mask's name, as in "the mask has ...".
+            ValueError: The mask does not match the actions. The message completes a sentence that begins "the mask".
         """
         return _flat_mask(given, self._option_counts(), batch)
 
     def _option_counts(self) -> Any:
-        """`choices` as arrays, in the tuples and dicts of the environment's action."""
+        """The numbers in `choices` as arrays, nested in tuples and dicts as the environment's action is."""
         return np.array(self.choices, int)
 
     def allowed(self, action: np.ndarray, mask: np.ndarray) -> np.ndarray:  # [B] or [B, D], [B, options] -> [B]
@@ -56,7 +60,7 @@ class _Actions(BaseModel):
 
 
 class DiscreteActions(_Actions):
-    """One choice, numbered from 0. For a space of several entries, it counts every combination."""
+    """A single choice, numbered from 0. If the space has several entries, each combination of them is one option."""
 
     sizes: tuple[int, ...]
     starts: tuple[int, ...]
@@ -72,7 +76,7 @@ class DiscreteActions(_Actions):
         return (self.n,)
 
     def decode(self, action: np.ndarray) -> np.ndarray:
-        """The environment's own actions [B, *shape] from ours [B]."""
+        """Convert our actions [B] into the environment's own [B, *shape]."""
         if not self.shape:
             return action + self.starts[0]
         choices = np.stack(np.unravel_index(action, self.sizes), -1) + self.starts
@@ -95,7 +99,7 @@ class DiscreteActions(_Actions):
 
 
 class BoxActions(_Actions):
-    """D real numbers. Ours run from -1 to 1 where the space has both bounds, and are its own elsewhere."""
+    """D real numbers. A number with both bounds is rescaled to run from -1 to 1, and the others are left unchanged."""
 
     low: tuple[float, ...]
     high: tuple[float, ...]
@@ -120,7 +124,7 @@ class BoxActions(_Actions):
         return _box_ranges(self.low, self.high)
 
     def decode(self, action: np.ndarray) -> np.ndarray:
-        """The environment's own actions [B, *shape], within its bounds, from ours [B, D]."""
+        """Convert our actions [B, D] into the environment's own [B, *shape], clipped to its bounds."""
         low, high, centre, radius = self.ranges
         return (centre + radius * action).clip(low, high).reshape(len(action), *self.shape).astype(self.dtype)
 
@@ -148,7 +152,7 @@ def _box_ranges(low: tuple[float, ...], high: tuple[float, ...]) -> tuple[np.nda
 
 
 class Leaf(BaseModel):
-    """One array of the environment's action: all of it, or a member of a Tuple or Dict."""
+    """One array in the environment's action: either the whole action, or a member of a Tuple or Dict."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -162,7 +166,7 @@ class Leaf(BaseModel):
 
 
 class FactoredActions(_Actions):
-    """K choices that are made side by side. Ours are [B, K], each numbered from 0."""
+    """K discrete choices that are made at the same step. Our actions are [B, K], with each choice numbered from 0."""
 
     options: tuple[int, ...]
     starts: tuple[int, ...]
@@ -199,7 +203,7 @@ class FactoredActions(_Actions):
 
 
 class MixedActions(_Actions):
-    """A Tuple or Dict with real numbers in it. Ours are floats [B, K + D]: K choices, then D numbers as in a Box."""
+    """A Tuple or Dict that contains real numbers. Our actions are floats [B, K + D]: K choices, then D numbers."""
 
     discrete: FactoredActions
     box: BoxActions
@@ -244,13 +248,13 @@ Actions = DiscreteActions | BoxActions | FactoredActions | MixedActions
 
 
 def split_leaves(leaves: Sequence[Leaf], flat: Any) -> list[Any]:  # [B, entries] -> [B, *shape] each
-    """For arrays and tensors alike."""
+    """Split a flat array or tensor into one piece for each leaf."""
     edges = pairwise(accumulate((math.prod(leaf.shape) for leaf in leaves), initial=0))
     return [flat[:, a:b].reshape(flat.shape[0], *leaf.shape) for leaf, (a, b) in zip(leaves, edges, strict=True)]
 
 
 def nest(leaves: Sequence[Leaf], values: Sequence[Any], depth: int = 0) -> Any:
-    """The values in the tuples and dicts that their leaves' paths describe."""
+    """Arrange one value for each leaf in the tuples and dicts that the leaves' paths describe."""
     if len(leaves[0].path) == depth:
         return values[0]
     members: dict[int | str, list[int]] = {}
@@ -263,12 +267,12 @@ def nest(leaves: Sequence[Leaf], values: Sequence[Any], depth: int = 0) -> Any:
 
 
 def _flat_mask(given: Any, counts: Any, batch: int | None) -> np.ndarray:  # -> [options] or [batch, options] bool
-    """`counts` has the numbers of options of the part of the action that `given` is for."""
+    """Flatten the mask for one part of the action. `counts` holds the numbers of options in that part."""
     leading, choices = () if batch is None else (batch,), _end_to_end(counts)
     shape = (*leading, int(choices.sum()))
     if given is None:
         return np.ones(shape, bool)
-    if isinstance(given, np.ndarray) and given.dtype == object:  # as a vector environment gathers tuples in `info`
+    if isinstance(given, np.ndarray) and given.dtype == object:  # a vector environment batches tuples in this way
         given = given.tolist()
     if isinstance(given, Mapping):
         if not isinstance(counts, dict):
@@ -295,7 +299,11 @@ def _flat_mask(given: Any, counts: Any, batch: int | None) -> np.ndarray:  # -> 
 
 
 def _members_for(given: Sequence[Any], counts: Any) -> list[Any]:
-    """The counts for each member of `given`: those of the choices, or of the members of a Tuple, Dict or array."""
+    """The option counts that belong to each member of `given`, or an empty list if its length matches nothing.
+
+    A sequence of masks may have a member for each choice, for each member of the action's Tuple, Dict or array, or only
+    for those members that have a discrete choice.
+    """
     choices = _end_to_end(counts)
     members = list(counts.values()) if isinstance(counts, dict) else list(counts) if _has_members(counts) else []
     discrete = [member for member in members if len(_end_to_end(member))]
@@ -305,7 +313,7 @@ def _members_for(given: Sequence[Any], counts: Any) -> list[Any]:
 
 
 def _has_batch_axis(given: Any, batch: int | None) -> bool:
-    """Tells an array [batch, options] for each choice from a mask for each observation."""
+    """Whether a sequence holds an array [batch, options] for each choice, rather than a mask for each observation."""
     return any(np.ndim(leaf) > 1 and len(leaf) == batch for leaf in optree.tree_leaves(given))
 
 

@@ -1,4 +1,4 @@
-"""The user's own code, which a run calls as it goes."""
+"""The interface of callbacks, through which a run calls the user's own code during training."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -35,13 +35,13 @@ class Run(Protocol):
     def call_envs(self, method: str, /, *args: Any, **kwargs: Any) -> None:
         """Call a method of every training copy of the environment. Evaluation's copies are left as they are.
 
-        It returns at once, and the call travels with the next weights. A copy that is built later, as after a
-        fault or a resume, first gets all of the run's calls, in order.
+        This returns at once, and the call is sent to the runners with the next weights. A copy that is built later,
+        such as after a fault or a resume, first gets all of the run's earlier calls, in order.
 
         Args:
             method: The name of a method of the environment, or of one of its wrappers.
             *args: Numbers, text, arrays, or containers of those.
-            **kwargs: The same.
+            **kwargs: Values of the same types.
 
         Raises:
             TypeError: An argument cannot be saved without a pickle.
@@ -49,7 +49,7 @@ class Run(Protocol):
 
 
 class Callback:
-    """Subclass it and override what you need. It runs in the trial's process, between reports.
+    """The base class of callbacks. Override the methods that you need, and the trial calls them in its own process.
 
     An exception in a callback fails the run, after a checkpoint.
     """
@@ -59,11 +59,11 @@ class Callback:
 
         Args:
             run: The live run.
-            metrics: A copy of the row that is about to join metrics.jsonl. A metric with no value yet is None.
+            metrics: A copy of the row that will be written to metrics.jsonl. A metric with no value yet is None.
         """
 
     def on_evaluation(self, run: Run, evaluation: Evaluation) -> None:
-        """Called after each evaluation, the last one too.
+        """Called after each evaluation, including the last one.
 
         Args:
             run: The live run.

@@ -1,6 +1,7 @@
-"""Calls to the training environments' methods. They travel with the weights, as one line of JSON each.
+"""Calls to the training environments' methods. Each is one line of JSON, which is sent along with the weights.
 
-All of a run's calls so far travel together, so a copy that is rebuilt or joins late gets each of them, in order.
+Every message holds all of the run's calls so far, so that a copy which is rebuilt or joins late gets each of them, in
+order.
 """
 
 import copy
@@ -19,11 +20,11 @@ class Call:
     options: dict[str, Any]
 
     def apply(self, method: Callable[..., Any]) -> None:
-        """With arguments of its own, since an environment may keep and change them."""
+        """Call `method` with a copy of the arguments, since an environment may keep and change them."""
         method(*copy.deepcopy(self.arguments), **copy.deepcopy(self.options))
 
     def line(self) -> str:
-        """Raises TypeError for an argument that cannot be saved."""
+        """The call as one line of JSON. Raises TypeError for an argument that cannot be saved."""
         parts = self.method, to_plain(self.arguments, path="args"), to_plain(self.options, path="kwargs")
         return json.dumps(parts) + "\n"
 

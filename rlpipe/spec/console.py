@@ -1,4 +1,4 @@
-"""A console whose reader has gone, or whose disk is full, ends no run."""
+"""Ignores errors in writing to the console, so that a closed pipe or a full disk there does not end a run."""
 
 import contextlib
 import errno
@@ -29,8 +29,8 @@ class _Forgiving:
 
 @contextlib.contextmanager
 def forgiving_console() -> Iterator[None]:
-    """For what the user's own code prints too."""
-    streams = sys.stdout, sys.stderr  # None for one that was closed when the process began
+    """Ignore write errors on stdout and stderr within the block, including in what the user's own code prints."""
+    streams = sys.stdout, sys.stderr  # a stream is None if it was closed when the process began
     out: Any = streams[0] and _Forgiving(streams[0])
     err: Any = streams[1] and _Forgiving(streams[1])
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
@@ -56,7 +56,7 @@ def _forgiven(stream: TextIO) -> Iterator[None]:
 
 
 def _settle(stream: TextIO) -> None:
-    """If Python's last flush failed, it would change the exit status."""
+    """Flush the stream, or else discard its output. A flush that failed at exit would change the exit status."""
     try:
         stream.flush()
     except OSError:

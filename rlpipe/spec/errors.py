@@ -1,4 +1,4 @@
-"""The two ways a run goes wrong, and helpers for their messages."""
+"""rlpipe's errors, ConfigError before a run and RunError during it, and helpers that write their messages."""
 
 import difflib
 import errno
@@ -28,11 +28,11 @@ class DivergedError(RunError):
 
 
 class WorkerLost(RunError):
-    """A process died or froze, or an environment crashed. A new one may do better."""
+    """A process died or froze, or an environment crashed. Replacing the worker may solve the problem."""
 
 
 class SaveError(RunError):
-    """A checkpoint could not be written. The earlier ones are whole."""
+    """A checkpoint could not be written. The earlier checkpoints are intact."""
 
 
 def warn(message: str) -> None:
@@ -44,7 +44,7 @@ def print_error(message: str) -> None:
 
 
 def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> str:
-    """A sentence that names the nearest choice. When none is near: `otherwise`, or the choices."""
+    """A sentence that suggests the most similar choice. If none is similar, `otherwise` or a list of the choices."""
     by_lower = {choice.lower(): choice for choice in sorted(choices)}
     nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
     if nearest:
@@ -54,7 +54,7 @@ def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> 
 
 
 def describe(error: BaseException) -> str:
-    """An exception's type and message, and the line that raised it or that called the standard library."""
+    """An exception's type and message, and the innermost line outside the standard library that led to it."""
     frames = traceback.extract_tb(error.__traceback__)
     place = f" ({place_in(frames)})" if frames else ""
     if isinstance(error, SystemExit):
@@ -69,7 +69,10 @@ def place_in(frames: Sequence[traceback.FrameSummary]) -> str:
 
 
 def users_traceback(error: BaseException) -> str:
-    """The traceback from where rlpipe called other code, with the error's causes. Empty if no such code was running."""
+    """The part of the traceback that lies in the user's code, along with the error's causes.
+
+    It begins where rlpipe called that code, and is empty if no such code was running.
+    """
     summary = traceback.TracebackException.from_exception(error)
     while summary.stack and _only_passes_on(summary.stack[0].filename):
         del summary.stack[0]

@@ -19,19 +19,18 @@ def under(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Weights:
-    """All that a learner tells its runners."""
+    """The message that a learner sends to its runners: its weights, and everything else that they need from it."""
 
-    version: int  # the number of updates behind them
+    version: int  # the number of updates that produced these weights
     arrays: Arrays
-    env_steps: int = 0  # the run's, for schedules
-    calls: str = ""  # to the environments, all so far: see `spec.calls`
-    rival: Rival | None = None  # the member of self-play's pool that new games may meet
-    versions: dict[str, int] = field(
-        default_factory=dict
-    )  # of each policy, if there are several; `version` is their sum
+    env_steps: int = 0  # the env steps of the whole run, which schedules need
+    calls: str = ""  # all calls to the environments so far; see `spec.calls`
+    rival: Rival | None = None  # the policy from self-play's pool that may be the opponent in new games
+    # If there are several policies, this holds the version of each, and `version` is their sum.
+    versions: dict[str, int] = field(default_factory=dict)
 
     def of(self, policy: str) -> "Weights":
-        """What concerns one policy."""
+        """The weights and the version of one policy, with the run's env steps."""
         return Weights(self.versions.get(policy, self.version), of_policy(policy, self.arrays), self.env_steps)
 
     @property
@@ -45,7 +44,7 @@ class Column:
     """What an algorithm stores with every step, beside the observation, the action and the reward.
 
     Attributes:
-        shape: Of one step's value.
+        shape: The shape of one step's value.
         dtype: NumPy's name for its type, such as `int64` or `bool`.
     """
 
@@ -60,34 +59,35 @@ class Column:
 class Window:
     """The rows that one replay item spans, counted from the row where it starts."""
 
-    before: int  # cut short by the episode's start
-    after: int  # cut short by the episode's end
+    before: int  # an item has fewer if its episode began less than this many rows earlier
+    after: int  # an item has fewer if its episode ends sooner
 
 
 @dataclass
 class Fragment:
     """T rows from each of the B streams that one policy has in a runner.
 
-    A row is an observation, the action taken there and the reward that followed. An episode's last
-    observation has a row of its own, marked `final`: it is there to bootstrap from, and is no env step. A row that is
-    both `first` and `final` only fills up a stream that has fallen behind.
+    A row is an observation, the action taken there and the reward that followed. An episode's last observation has a
+    row of its own, marked `final`. That row exists only to bootstrap from, and does not count as an env step. A row
+    that is both `first` and `final` is padding for a stream that has fallen behind the others.
     """
 
     runner: int
-    offset: int  # rows that this runner has sent before; 0 after a restart
-    version: int  # of the weights that acted
-    obs: Observation  # [T, B, ...], of a frame stack the newest frame alone, unless on-policy
+    offset: int  # the number of rows that this runner has sent before; 0 after a restart
+    version: int  # the version of the weights that acted
+    obs: Observation  # [T, B, ...]; only the newest frame of a frame stack, unless the algorithm is on-policy
     action: np.ndarray  # [T, B] or [T, B, D]
     reward: np.ndarray  # [T, B]
-    first: np.ndarray  # [T, B], the row opens an episode
-    terminated: np.ndarray  # [T, B], the row's action ended the episode for good (not a time limit)
+    first: np.ndarray  # [T, B], whether the row is the first of an episode
+    terminated: np.ndarray  # [T, B], whether the row's action led to a terminal state (a time limit does not count)
     final: np.ndarray  # [T, B]
-    # [T, B], of the item that is complete at this row, `Window.after` rows past its start; NO_ITEM if none is
+    # [T, B], the priority of the item that this row completes, which starts `Window.after` rows earlier. It is NO_ITEM
+    # if the row completes no item.
     priority: np.ndarray
     item_state: np.ndarray | None = None  # [items, S], each item's stored recurrent state, in row-major order
     notes: Arrays = field(default_factory=dict)  # [T, B, ...], the algorithm's own columns
     tally: Tally = field(default_factory=Tally)
-    policy: str = SOLE  # that acted
+    policy: str = SOLE  # the policy that acted
 
     @classmethod
     def of(cls, arrays: Arrays, **others: Any) -> Self:
@@ -96,7 +96,7 @@ class Fragment:
         return cls(obs=under("obs:", arrays), notes=under("notes:", arrays), **own, **others)
 
     def arrays(self) -> Arrays:
-        """All of them, by flat names."""
+        """All of the fragment's arrays, in one flat dict."""
         own = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         return own | {f"{group}:{name}": x for group in ("obs", "notes") for name, x in getattr(self, group).items()}
 
@@ -110,4 +110,4 @@ class Fragment:
 
 
 NO_ITEM = -1.0
-UNRATED = 1e30  # the priority of a new item that should get the largest one so far
+UNRATED = 1e30  # as a priority, this asks the replay to give the new item the largest priority so far

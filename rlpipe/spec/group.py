@@ -1,10 +1,10 @@
-"""The learners of a run, as one of them sees the rest."""
+"""The collective operations through which a learner communicates with the run's other learners."""
 
 from typing import Any
 
 
 class Group:
-    """A lone learner. In a larger group, every member must make the same calls in the same order."""
+    """A group of one learner. In the subclasses for larger groups, all must make the same calls in the same order."""
 
     rank = 0
     size = 1

@@ -20,7 +20,7 @@ from rlpipe.spec.targets import Given
 
 @dataclass(frozen=True)
 class Logged:
-    """What the check before a run has found in `data.path`."""
+    """What the start-up check has found in the dataset at `data.path`."""
 
     steps: int
     episodes: int
@@ -32,27 +32,27 @@ class Logged:
 @dataclass(frozen=True)
 class Job:
     config: Experiment
-    specs: dict[str, EnvSpec]  # by policy
+    specs: dict[str, EnvSpec]  # the spaces of each policy
     num_parameters: int
     initial_weights: Arrays | None = None
     # The pickled Gymnasium registration, for an id that only the caller's process has registered.
     registration: bytes | None = None
     import_paths: tuple[str, ...] = ()  # the caller's sys.path
     label: str = "run"  # the algorithm and environment, for a folder's name
-    workers: str | None = None  # the algorithm's own `Workers`, if it has any
-    transport_url: str | None = field(default=None, repr=False)  # with its password
+    workers: str | None = None  # the import path of the algorithm's own `Workers`, if it has any
+    transport_url: str | None = field(default=None, repr=False)  # the whole URL, including its password
     # The environment variables that the config refers to, and wandb's key for a trial on an existing cluster.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
-    url: str | None = None  # where the run folder is mirrored to
+    url: str | None = None  # the URL that the run folder is mirrored to
     resumes: bool = False
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # marks the run folder as held by this job
     restart_count: int = 0  # differs each time the workers are built, so that they do not repeat their episodes
-    memory_bytes: int = 0  # with the replay full
+    memory_bytes: int = 0  # the memory that the run will need on this machine once the replay is full
     lineup: Lineup = field(default_factory=Lineup)
     goals: Given | None = None  # holds the environment's `Goals`, in a run with hindsight
-    logged: Logged | None = None  # in a run from a dataset
-    taken_over: str = ""  # lines that say what `init_from` has given
-    is_one_round: bool = False  # of a population, so the end of its budget is not the end of its training
+    logged: Logged | None = None  # a summary of the dataset, if the run learns from one
+    taken_over: str = ""  # lines for the console that say which weights were taken from `init_from`
+    is_one_round: bool = False  # true for one round of a population, whose training goes on after this job's budget
 
     @property
     def spec(self) -> EnvSpec:
@@ -89,7 +89,7 @@ class Job:
 
 
 class Stream(IntEnum):
-    """The uses of randomness. Each has its own seeds, so that none repeats another's episodes."""
+    """The purposes that need random numbers. Each gets its own seeds, so that their random numbers are independent."""
 
     NETWORK = 0
     REPLAY = 1
@@ -102,22 +102,22 @@ class Stream(IntEnum):
 
 
 def derive_seed(seed: int, stream: Stream, index: int = 0, restart_count: int = 0) -> int:
-    """`restart_count` sets a replaced or resumed worker apart from those before it."""
-    # 30 bits: vector environments add each copy's index, and ALE takes a signed 32-bit seed.
+    """A seed for one purpose and worker. `restart_count` gives a replaced or resumed worker a different one."""
+    # We keep 30 bits, because vector environments add each copy's index, and ALE takes a signed 32-bit seed.
     return int(np.random.SeedSequence([seed, stream, index, restart_count]).generate_state(1)[0] >> 2)
 
 
 def seed_global_generators(seed: int) -> None:
-    """For environments that draw from `random` or `np.random`, and not from a generator of their own."""
+    """Seed `random` and `np.random`, for environments that use those instead of a generator of their own."""
     random.seed(seed)
     np.random.seed(seed)
 
 
 def in_work_dir(folder: str) -> contextlib.AbstractContextManager[None]:
-    """An environment's relative paths mean what they meant where the run was started, if that folder is here."""
+    """Change to the folder in which the run was started, if it exists here, so that relative paths still work."""
     return contextlib.chdir(folder) if folder and Path(folder).is_dir() else contextlib.nullcontext()
 
 
 def allow_imports_from(*folders: str) -> None:
-    """Make the user's own modules importable. They come last, so that none hides an installed package."""
+    """Make the user's own modules importable. The folders go last in sys.path, so they hide no installed package."""
     sys.path.extend(folder for folder in dict.fromkeys(folders) if folder not in sys.path)

@@ -15,12 +15,12 @@ SOLE = ""  # the name of the policy of a run that has only one
 
 @dataclass(frozen=True)
 class Lineup:
-    """The seats of an environment. One with a single agent has a single seat."""
+    """The seats of an environment. A seat is an agent's place in a game, so a single-agent environment has one."""
 
     agents: tuple[str, ...] = ("agent",)  # the name of each seat
-    policies: tuple[str, ...] = (SOLE,)  # that plays each seat
-    teams: tuple[int, ...] = (0,)  # of each seat. The agents of a team have the same interests.
-    crowd: int = 1  # agents that a seat holds at once. It is more in a game that does not list its agents.
+    policies: tuple[str, ...] = (SOLE,)  # the policy that plays each seat
+    teams: tuple[int, ...] = (0,)  # the team of each seat; the agents of a team have the same interests
+    crowd: int = 1  # how many agents a seat holds at once; above 1 only in a game that does not list its agents
 
     def size(self, policy: str | None = None) -> int:
         """How many agents one copy can have at once, in all or for one policy."""
@@ -52,7 +52,7 @@ def matching(agent: str, groups: Mapping[str, Sequence[str]], key: str) -> str:
 
 
 def difference_of(ours: Mapping[str, EnvSpec], theirs: Mapping[str, EnvSpec]) -> str | None:
-    """Why policies for our spaces cannot act in theirs."""
+    """The reason why policies for the spaces `ours` cannot act in the spaces `theirs`, or None if they can."""
     if ours.keys() != theirs.keys():
         found, expected = (", ".join(specs) or "one shared policy" for specs in (theirs, ours))
         return f"its agents need {found}, and there are weights for {expected}"
@@ -61,12 +61,12 @@ def difference_of(ours: Mapping[str, EnvSpec], theirs: Mapping[str, EnvSpec]) ->
 
 
 def are_alike(ours: Mapping[str, EnvSpec], theirs: Mapping[str, EnvSpec]) -> bool:
-    """Whether they differ in no more than the bounds of observations."""
+    """Whether the two sets of spaces are equal, apart from the bounds of their observations."""
     return ours.keys() == theirs.keys() and all(ours[p].without_bounds() == theirs[p].without_bounds() for p in ours)
 
 
 def with_critic_only(specs: Mapping[str, EnvSpec], keys: Sequence[str]) -> dict[str, EnvSpec]:
-    """With the parts under these keys of a Dict observation marked as the critics' own."""
+    """A copy of the specs in which only critics may read the parts under these keys of a Dict observation."""
 
     def marked(part: ObsPart) -> ObsPart:
         is_named = any(f"{part.name}/".startswith(f"obs/{key}/") for key in keys)
@@ -80,7 +80,7 @@ def _acted_on(spec: EnvSpec) -> EnvSpec:
 
 
 def prefix_of(policy: str) -> str:
-    """What the names of a policy's arrays and metrics begin with."""
+    """The prefix for the names of a policy's arrays and metrics."""
     return f"policies/{policy}/" if policy else ""
 
 

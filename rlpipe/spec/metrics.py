@@ -1,4 +1,4 @@
-"""Metric names, and the sums that travel from workers to a report."""
+"""The names of metrics, and the running sums that workers send to the trial for its reports."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +15,9 @@ UPDATE_RATE = "updates_per_s"
 RETURN = "env_runners/episode_return_mean"
 LENGTH = "env_runners/episode_len_mean"
 SUCCESS = "env_runners/success_rate"
-TELLS_SUCCESS = "env_runners/tells_success"  # never logged: without it, the success rate means nothing
+# Workers set this once the environment has reported success or failure. It is never logged itself, but the success rate
+# is meaningless without it.
+TELLS_SUCCESS = "env_runners/tells_success"
 HEALTHY = "env_runners/num_healthy"
 POLICY_LAG = "env_runners/policy_lag"
 RUNNER_WAIT = "env_runners/wait_fraction"
@@ -46,7 +48,7 @@ EVAL_BEST = "evaluation/best_return_mean"
 EVAL_AGENT_RETURN_PREFIX = "evaluation/agent_return_mean/"
 EVAL_DUELS = tuple(f"evaluation/{name}" for name in ("win_rate", "draw_rate", "loss_rate", "pool_win_rate", "elo"))
 EVAL_WINS, EVAL_DRAWS, EVAL_LOSSES, EVAL_POOL_WINS, EVAL_ELO = EVAL_DUELS
-SCORE_PREFIX = "score/"  # in a run's last row
+SCORE_PREFIX = "score/"  # these appear only in a run's last row
 SCORES = tuple(SCORE_PREFIX + key for key in ("mean", "low", "high", "episodes"))
 SCORE_MEAN, SCORE_LOW, SCORE_HIGH, SCORE_EPISODES = SCORES
 REPLAY_SIZE = "replay/size"
@@ -60,7 +62,8 @@ IN_EVERY_ROW = (
     *(REPLAY_SIZE, REPLAY_BYTES),
 )
 
-EVENTS = (ENV_RESTARTS, RUNNER_RESTARTS, LEARNER_RESTARTS, STALE)  # totals, in the rows from the first on
+# These count events. Each appears in the rows once its first event has happened, as a total for the run.
+EVENTS = (ENV_RESTARTS, RUNNER_RESTARTS, LEARNER_RESTARTS, STALE)
 
 Row = dict[str, float | None]
 
@@ -75,7 +78,7 @@ def step_of(row: Mapping[str, float | None]) -> int:
 
 @dataclass
 class Tally:
-    """Weighted means in the making, counts of events, and the returns and lengths of the latest episodes."""
+    """Running sums for weighted means, counts of events, and the returns and lengths of the latest episodes."""
 
     sums: dict[str, tuple[float, float]] = field(default_factory=dict)
     returns: list[float] = field(default_factory=list)
@@ -92,7 +95,7 @@ class Tally:
         self.counts[name] = self.counts.get(name, 0) + events
 
     def warn(self, message: str) -> None:
-        """The first few different ones reach the user."""
+        """Add a warning for the user. Repeats are dropped, and so is everything after the first few different ones."""
         if message not in self.warnings and len(self.warnings) < _MOST_WARNINGS:
             self.warnings.append(message)
 
@@ -112,7 +115,8 @@ class Tally:
 
     def means(self) -> dict[str, float]:
         means = {name: total / weight for name, (total, weight) in self.sums.items() if weight > 0}
-        # All of the sums' episodes count, and earlier ones too where they are few.
+        # The mean return and length cover all episodes in the sums. If those are few, the means cover the latest
+        # RECENT_EPISODES episodes instead, which may include earlier ones.
         if self.returns and self.sums.get(RETURN, (0, 0))[1] < RECENT_EPISODES:
             means[RETURN] = sum(self.returns) / len(self.returns)
             means[LENGTH] = sum(self.lengths) / len(self.lengths)

@@ -1,4 +1,4 @@
-"""The classes and functions that a Python caller passes in, as the `_target_`s of a config."""
+"""Turns the classes and functions that a Python caller passes in into the `_target_` values of a config."""
 
 import copy
 import functools
@@ -28,16 +28,15 @@ _FINGERPRINT_DEPTH = 6
 
 
 def as_targets(**objects: Any) -> dict[str, str]:
-    """The `_target_` of each keyword argument that is not None, by its key."""
+    """The `_target_` for each keyword argument that is not None, under the config key that the argument sets."""
     for argument, value in objects.items():
         if isinstance(value, str):
             raise ConfigError(
                 f"{argument}= takes a Python object, and got the text {value!r}.\n"
                 f"Names go in the overrides, such as {{'algorithm': 'ppo', 'env': 'gym', 'env.id': 'Acrobot-v1'}}."
             )
-    if (vector := sys.modules.get("gymnasium.vector")) and isinstance(
-        objects.get("env"), vector.VectorEnv
-    ):  # every worker gets a copy of it, as it is now
+    # If the caller has passed a vector environment itself, every worker gets a copy of it in its current state.
+    if (vector := sys.modules.get("gymnasium.vector")) and isinstance(objects.get("env"), vector.VectorEnv):
         objects["env"] = _copier_of(objects["env"])
     return {KEYS[name]: target_of(KEYS[name], value) for name, value in objects.items() if value is not None}
 
@@ -59,7 +58,7 @@ def _copier_of(simulator: Any) -> Any:
 
 
 def target_of(key: str, value: Any) -> str:
-    """The import path of a class or function, or else a `Given`."""
+    """The import path of a class or function, or a `Given` if workers could not import it."""
     _check_kind(key, value)
     module, name = getattr(value, "__module__", None) or "", getattr(value, "__qualname__", "")
     if getattr(sys.modules.get(module), name, None) is value:
@@ -88,7 +87,10 @@ def _check_kind(key: str, value: Any) -> None:
 
 
 def _fingerprint(value: Any, depth: int) -> str:
-    """A function's code and the values that it has captured, alike in every process: no address, file or line."""
+    """A text that identifies a function by its code and the values that it has captured.
+
+    It contains no memory address, file name or line number, so it is the same in every process.
+    """
     if value is None or isinstance(value, bool | int | float | str | bytes | PurePath | np.generic):
         return repr(value)
     if isinstance(value, np.ndarray) and value.dtype != object:
@@ -113,7 +115,7 @@ def _parts(value: Any) -> Collection[Any]:
     if isinstance(value, FunctionType):
         if is_findable(value.__module__ or "__main__") and "<" not in value.__qualname__:
             return [value.__qualname__]
-        # A cell's repr tells whether it is empty, which reading it would raise for.
+        # Reading an empty cell raises an error, so we recognise one by its repr.
         cells = [cell.cell_contents for cell in value.__closure__ or () if not repr(cell).endswith(": empty>")]
         used = [value.__globals__.get(name) for name in value.__code__.co_names]
         return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *used]
@@ -121,7 +123,7 @@ def _parts(value: Any) -> Collection[Any]:
 
 
 def put(config: dict[str, Any], path: str | tuple[str, ...], value: Any) -> None:
-    """Set a key, and make the mappings above it, as for a `_target_` in the place of `core: lstm`."""
+    """Set a nested key. A parent that is missing or is no mapping, such as `core: lstm`, becomes a new mapping."""
     *sections, name = path.split(".") if isinstance(path, str) else path
     for section in sections:
         if not isinstance(config.get(section), dict):
@@ -133,7 +135,7 @@ def put(config: dict[str, Any], path: str | tuple[str, ...], value: Any) -> None
 def check_rebuildable(config: Mapping[str, Any], sections: Collection[str], call: str) -> None:
     """Raise ConfigError if a saved run names code in these sections that does not import.
 
-    `call` is the Python call that takes such code, with {} for its keyword arguments.
+    `call` is the Python call that the error suggests for passing such code in, with {} for its keyword arguments.
     """
     faults, arguments, is_script = [], [], True
     for key, target in targets_in(config):

@@ -1,10 +1,10 @@
-"""What a class may promise about its own code, for the sake of speed."""
+"""The `traceable` attribute, with which a class promises that its code can be recorded and replayed for speed."""
 
 from typing import Any, ClassVar
 
 
 class OptIn:
-    """A subclass may add any code, so it does not inherit the promise."""
+    """Keeps subclasses from inheriting `traceable`, since a subclass may add code that breaks the promise."""
 
     traceable: ClassVar[bool] = False
 

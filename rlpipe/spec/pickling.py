@@ -1,4 +1,4 @@
-"""Pickles the user's own classes and functions for a worker, with what its tracebacks need."""
+"""Pickles the user's own classes and functions for a worker, along with the source lines for its tracebacks."""
 
 import contextlib
 import io
@@ -22,13 +22,13 @@ def dumps(value: Any) -> bytes:
 
 
 def is_findable(module: str) -> bool:
-    """Whether another process could import it. One that was loaded from its file's path is known only here."""
+    """Whether another process could import the module. It could not if this one loaded it from a file's path."""
     top = module.partition(".")[0]
     return top != "__main__" and any(finder.find_spec(top, None) for finder in sys.meta_path)
 
 
 class _Pickler(cloudpickle.Pickler):
-    """cloudpickle drops a function's file name, and a notebook's cells are in no file."""
+    """Keeps a function's file name, which cloudpickle drops, and its source, since a notebook's cells have no file."""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):

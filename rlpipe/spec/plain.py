@@ -1,4 +1,4 @@
-"""A `state_dict` or a call's arguments as JSON and arrays, and back, with their types and with no pickle."""
+"""Converts a `state_dict` or a call's arguments to JSON and arrays, and back. It keeps types, and uses no pickle."""
 
 import sys
 from collections import Counter, deque
@@ -13,9 +13,10 @@ _COLLECTIONS: dict[str, Callable[..., Any]] = {"tuple": tuple, "set": set, "froz
 
 
 def to_plain(value: Any, arrays: Arrays | None = None, path: str = "") -> Any:
-    """What `json.dumps` takes. Arrays and tensors go into `arrays` by their paths, or without it into the JSON.
+    """Convert a value into one that `json.dumps` accepts.
 
-    Raises TypeError, with the path, for a value that only a pickle could hold.
+    Arrays and tensors are stored in `arrays` under their paths. If `arrays` is None, they go into the JSON itself. A
+    value that only a pickle could hold raises TypeError, which names its path.
     """
 
     def below(key: Any, item: Any) -> Any:

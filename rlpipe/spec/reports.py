@@ -9,8 +9,9 @@ from rlpipe.spec.lineup import SOLE, of_policy
 from rlpipe.spec.metrics import Tally
 from rlpipe.spec.rivals import Pool
 
-SLICE_S = 0.25  # workers answer this often, which bounds the delay of a report or an interrupt
-AGAINST_POOL = "return_against_pool"  # a key of `Evaluation.by_episode`, in games with rivals and without Elo ratings
+SLICE_S = 0.25  # workers answer about this often, which limits the delay of a report or an interrupt
+# This key of `Evaluation.by_episode` holds the returns against the pool, in competitive games without self-play.
+AGAINST_POOL = "return_against_pool"
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Counters:
     env_steps: int = 0
     trained_steps: int = 0
     updates: int = 0
-    # Of `steps` and `time_s`, those whose learning was lost when the run went back to a checkpoint.
+    # The parts of `steps` and `time_s` whose learning was lost when the run went back to a checkpoint.
     lost_steps: int = 0
     lost_s: float = 0.0
 
@@ -37,7 +38,10 @@ class Counters:
         return f"{self.steps:,} {'updates' if self.steps > self.env_steps else 'env steps'}"
 
     def continued_to(self, reached: "Counters") -> "Counters":
-        """The counters with which a run goes on from a checkpoint that has these. No count goes back."""
+        """The counters for resuming from a checkpoint that has these, after the run had already got to `reached`.
+
+        No count ever decreases. The steps and the time between the checkpoint and `reached` are counted as lost.
+        """
         steps, seconds = max(0, reached.steps - self.steps), max(0.0, reached.time_s - self.time_s)
         return Counters(
             self.time_s + seconds,
@@ -56,13 +60,12 @@ class Snapshot:
     counters: Counters
     weights: Arrays
     learner: Arrays = field(default_factory=dict)  # target network and optimiser, in a full checkpoint
-    parts: list[dict[str, Any]] = field(
-        default_factory=list
-    )  # JSON for each learner and policy: its feed and random state
-    pool: Pool = ()  # of earlier policies, in a full checkpoint and for an evaluation
+    # For each learner and policy, the state of its feed and its random generators, as JSON.
+    parts: list[dict[str, Any]] = field(default_factory=list)
+    pool: Pool = ()  # the earlier policies, in a full checkpoint or a snapshot for evaluation
 
     def of(self, policy: str) -> "Snapshot":
-        """What concerns one policy, with the run's counters."""
+        """The part of this snapshot that belongs to one policy, with the whole run's counters."""
         parts = [part for part in self.parts if part.get("policy", SOLE) == policy]
         return Snapshot(self.counters, of_policy(policy, self.weights), of_policy(policy, self.learner), parts)
 
@@ -84,30 +87,33 @@ class EvaluationRequest:
     episodes: int
     side: tuple[str, ...] = ()  # the policies whose teams are scored; by default, all
     at_random: bool = False  # a random player takes the policies' place
-    is_for_score: bool = False  # without an environment, it asks for the held-out episodes that choose nothing
+    # Without an environment, this asks for the held-out episodes that play no part in choosing the best policy.
+    is_for_score: bool = False
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The episodes that one policy played apart from training.
+    """The episodes that a policy played in one evaluation.
 
     Attributes:
-        returns: Each episode's sum of the environment's rewards. One in which the environment raised counts as 0, or as
-            twice the lowest return of the run's evaluations if that is negative. Under `env=none`, each held-out
-            episode's merit stands here.
-        lengths: Each episode's steps.
-        env_steps: Those of the run when the policy was taken, or its updates if it learns from a dataset.
+        returns: Each episode's sum of the environment's rewards. If the environment raised an exception, the episode
+            counts as 0, or as twice the lowest return of the run's evaluations if that is negative. With `env=none`,
+            this holds the algorithm's merit for each held-out episode instead.
+        lengths: The number of steps in each episode.
+        env_steps: The run's env steps when the policy was copied for evaluation, or its updates if it learns from a
+            dataset.
         info: The mean of each of `env.info_keys`, over the steps that gave it, and of each of `env.final_info_keys`,
             over the episodes that ended with it.
         success_rate: The share of episodes whose last `info` had a true `is_success` or `success`. None if no step
             had either key.
         num_cut: How many episodes reached `evaluation.max_episode_steps` before their end.
         action_share: The share of the steps that took the commonest action, for discrete actions.
-        agent_returns: With several agents, the mean return of each that the policy played. `returns` are their sums.
-        policy_returns: With several policies, the mean return of each one's agents together.
+        agent_returns: With several agents, the mean return of each agent that the policy played. `returns` holds the
+            sums over those agents.
+        policy_returns: With several policies, the mean return of each policy, summed over its agents.
         duels: Under self-play: `win_rate`, `draw_rate`, `loss_rate`, `elo` and, once there is a pool, `pool_win_rate`.
-        failures: What the environment raised, by the index of each episode in which it did.
-        by_episode: Each episode's own `success_rate` (0 or 1) and `info/KEY`, which is NaN where it gave no such key.
+        failures: The exceptions that the environment raised, as text, by the index of their episode.
+        by_episode: Each episode's own `success_rate` (0 or 1) and `info/KEY`, which is NaN if it lacked the key.
     """
 
     returns: list[float]
@@ -125,7 +131,7 @@ class Evaluation:
 
     @property
     def mean(self) -> float:
-        """Of `returns`."""
+        """The mean of `returns`."""
         return sum(self.returns) / len(self.returns)
 
     @property
@@ -177,7 +183,7 @@ class Score(Mapping[str, float]):
 
 
 class Workers(Protocol):
-    """A run's runners, learner and evaluator, wherever they live."""
+    """A run's runners, learner and evaluator, whether they are in this process or in Ray actors."""
 
     def wait_until_ready(self) -> None: ...
 
@@ -185,22 +191,22 @@ class Workers(Protocol):
         """Begin to train, from a full checkpoint if one is given."""
 
     def poll(self) -> Progress | Evaluation | None:
-        """Let the work go on for a moment, and return what came of it. WorkerLost asks for new workers."""
+        """Let the workers run for a moment, and return any result. Raises WorkerLost if they must all be rebuilt."""
 
     def stop_training(self) -> list[Progress]:
-        """Stop the learner, and return the progress that `poll` has not. Evaluation goes on."""
+        """Stop the learner, and return the progress that `poll` has not returned yet. Evaluation continues."""
 
     def evaluate(self, request: EvaluationRequest) -> None:
         """Start an evaluation, in place of any that is under way."""
 
     def call_envs(self, calls: str) -> None:
-        """Have the training environments get `calls`, all of the run's so far. It may come before `start`."""
+        """Send all of the run's calls so far to the training environments. This may be called before `start`."""
 
     def set_pool(self, pool: Pool) -> None:
-        """Have the runners play against these. It may come before `start`."""
+        """Have the runners play against these earlier policies. This may be called before `start`."""
 
     def checkpoint(self, is_last: bool = False) -> Snapshot:
-        """The learner's whole state. Unless it `is_last`, its replay may still be on the way to a bucket."""
+        """The learner's whole state. Unless `is_last` is true, its replay may still be uploading to a bucket."""
 
     def roster(self) -> list[dict[str, int | str]]:
         """The role, index, pid and node of each worker."""

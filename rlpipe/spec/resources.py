@@ -1,4 +1,4 @@
-"""What a run needs of CPUs, GPUs and memory, and how many runs fit where."""
+"""The CPUs, GPUs and memory that a run needs, and how many runs a machine or a cluster can hold."""
 
 import math
 from collections.abc import Mapping
@@ -6,19 +6,20 @@ from typing import NamedTuple
 
 from rlpipe.spec.config import ClusterConfig
 
-Bundle = dict[str, float]  # in Ray's names
+Bundle = dict[str, float]  # amounts of resources, under Ray's names for them
 
-# A cluster may offer its GPU nodes' CPUs under this name, which keeps env runners off them. Its head has one as a sign.
+# A cluster may offer the CPUs of its GPU nodes under this name, which keeps env runners off those nodes. Its head node
+# then has one unit of this resource too, which tells the job to ask for it.
 LEARNER_CPU = "learner_CPU"
 MOST_WORKERS_PER_CORE = 16
 _BYTES_PER_PROCESS = 250e6
 _RAY_PROCESSES = 3
 _USABLE_MEMORY = 0.8
-_TOKEN_BYTES = 2**20  # a bundle must hold something
+_TOKEN_BYTES = 2**20  # the trial reserves this much, only because Ray refuses an empty bundle
 
 
 class Worker(NamedTuple):
-    gpus: float  # first, so that sorting puts the workers that are hardest to place in front
+    gpus: float  # this field comes first, so that workers sort by how hard they are to place
     cpus: int
 
     def bundle(self, cpus: float | None = None) -> Bundle:
@@ -29,7 +30,7 @@ EVALUATOR = Worker(0, 1)
 
 
 class Node:
-    """The room that is left on a machine. A worker's fraction of a GPU lies on one device."""
+    """The resources that are still free on a machine. A worker's fraction of a GPU must come from a single device."""
 
     def __init__(self, cpus: float, gpus: int) -> None:
         self.cpus, self.gpus = cpus, [1.0] * gpus
@@ -45,7 +46,7 @@ class Node:
 
 
 def learner(cluster: ClusterConfig) -> Worker:
-    """With its inference server, which has as many threads."""
+    """What a learner needs, including its inference server, if any, which has as many threads as the learner."""
     threads = cluster.num_threads_per_learner
     return Worker(cluster.num_gpus_per_learner, 2 * threads if cluster.num_inference_servers else threads)
 
@@ -60,12 +61,12 @@ def workers(cluster: ClusterConfig) -> list[Worker]:
 
 
 def num_processes(cluster: ClusterConfig) -> int:
-    """On Ray, with the trial's own."""
+    """The number of processes in a run on Ray, including the trial's own."""
     return 1 + len(workers(cluster)) + cluster.num_inference_servers
 
 
 def num_gpus(cluster: ClusterConfig) -> int:
-    """Whole devices. Inline, all workers are in one process, and so on one device."""
+    """The number of whole GPUs that a run needs. An inline run is a single process, and so uses at most one."""
     users = [worker for worker in workers(cluster) if worker.gpus]
     if cluster.runtime == "inline":
         return min(1, len(users))
@@ -81,10 +82,11 @@ def process_bytes(cluster: ClusterConfig) -> float:
 
 
 def reservations(cluster: ClusterConfig, available: Mapping[str, float], share: int = 1) -> list[Bundle]:
-    """The bundles of a trial and its workers, with `share` trials side by side.
+    """The bundles that a trial and its workers reserve, if `share` trials run at the same time.
 
-    One machine shares out its CPUs, however few. On a cluster, runners stay outside so that they can come and go;
-    but in a sweep each trial holds its minimum, or the trials' learners could leave no room for any.
+    On one machine, the CPUs are divided among the processes, however few there are. On a cluster, the runners are left
+    out of the reservation, so that they can come and go. In a sweep, however, each trial reserves its minimum number of
+    runners. Otherwise the trials' learners could take all the resources, and no runner could start.
     """
     if cluster.address:
         held = cluster.num_learners + 1 + (cluster.runners_to_start if share > 1 else 0)
@@ -101,8 +103,8 @@ def reservations(cluster: ClusterConfig, available: Mapping[str, float], share: 
 
 
 def shortfall(cluster: ClusterConfig, available: Mapping[str, float]) -> str | None:
-    """What a Ray instance lacks for a run to start."""
-    needed = reservations(cluster, available, share=2 if cluster.address else 1)  # with the runners' minimum
+    """A sentence that says which resources a Ray instance lacks to start the run, or None if it has enough."""
+    needed = reservations(cluster, available, share=2 if cluster.address else 1)  # share=2 adds the fewest runners
     for kind in ("GPU", "CPU"):
         if (total := sum(bundle.get(kind, 0) for bundle in needed)) > available.get(kind, 0) + 1e-6:
             return f"this run needs {total:g} {kind}s to start, and the cluster has {available.get(kind, 0):g}."

@@ -1,4 +1,4 @@
-"""What a run knows of each policy's episodes, and of how much its task's episodes vary."""
+"""The evaluation results of each policy in a run, and how much the task's episodes vary."""
 
 import dataclasses
 import math
@@ -11,7 +11,7 @@ import numpy as np
 from rlpipe.spec.config import EvaluationConfig
 from rlpipe.spec.reports import AGAINST_POOL, Evaluation, Snapshot
 
-_ROUNDING = 1e-9  # relative; sums of the same rewards in another order differ by less
+_ROUNDING = 1e-9  # a relative tolerance, since summing the same rewards in another order changes the result
 
 
 def varies(values: np.ndarray) -> bool:
@@ -27,7 +27,7 @@ class Spread:
     is_noisy: bool | None = None  # None until one policy has played two episodes
 
     def note(self, values: np.ndarray) -> None:
-        """Take in one policy's values."""
+        """Update the range with the values from one policy's episodes."""
         self.lowest = min(self.lowest, values.min(initial=math.inf))
         self.highest = max(self.highest, values.max(initial=-math.inf))
         if len(values) > 1:
@@ -35,10 +35,10 @@ class Spread:
 
 
 class Penalty:
-    """What an episode counts as if the environment raised in it: 0, or twice the lowest value if that is negative."""
+    """The value of an episode in which the environment raised: 0, or twice the lowest value if that is negative."""
 
     def __init__(self) -> None:
-        self._lowest = 0.0  # of all episodes so far
+        self._lowest = 0.0  # the lowest value of all episodes so far, but at most 0
 
     def charge(self, values: np.ndarray, failed: np.ndarray) -> np.ndarray:
         self._lowest = values[np.isfinite(values)].min(initial=self._lowest)
@@ -50,7 +50,7 @@ class Penalty:
 
 
 def charge_failures(evaluation: Evaluation, penalty: Penalty) -> Evaluation:
-    """Replace the returns of the episodes in which the environment raised, so that failing never pays."""
+    """Give the penalty to episodes in which the environment raised, so that a policy gains nothing by crashing it."""
     charged = penalty.charge(np.array(evaluation.returns), _failed(evaluation))
     return dataclasses.replace(evaluation, returns=charged.tolist())
 
@@ -71,7 +71,7 @@ def no_episode_finishes(name: str, evaluation: Evaluation) -> str:
 
 @dataclass(eq=False)
 class Results:
-    """All episodes that one policy has played for one purpose."""
+    """All episodes that one policy has played for one purpose, such as choosing the best policy or scoring it."""
 
     snapshot: Snapshot
     returns: np.ndarray = field(default_factory=lambda: np.zeros(0))
@@ -101,19 +101,19 @@ class Scorecard:
         self._return_penalty, self._merit_penalty = Penalty(), Penalty()
 
     def recall(self, record: Mapping[str, Any]) -> None:
-        """Take in a row of evaluations.jsonl from before a resume."""
+        """Restore the spreads and the penalties from a row of evaluations.jsonl that was written before a resume."""
         returns = np.array(record.get("returns", []), float)
         self.returns.note(returns)
         self.has_finished_an_episode |= len(returns) > record.get("num_failed_episodes", 0)
         if self._metric == "return":
             self.merits.note(self.sign * returns)
-        if not record.get("num_failed_episodes"):  # or the penalty would double with each resume
+        if not record.get("num_failed_episodes"):  # otherwise the penalty would double with each resume
             self._return_penalty.charge(returns, np.zeros(len(returns), bool))
             if self._metric == "return":
                 self._merit_penalty.charge(self.sign * returns, np.zeros(len(returns), bool))
 
     def add(self, results: Results, evaluation: Evaluation) -> Evaluation:
-        """Add the evaluation's episodes to `results`, and return it with its failed episodes charged."""
+        """Add the evaluation's episodes to `results`, and return the evaluation with penalties for its failures."""
         values = evaluation.returns if self._metric == "return" else evaluation.by_episode.get(self._metric, [])
         if self._metric == "return" and AGAINST_POOL in evaluation.by_episode:
             values = ((np.array(values) + evaluation.by_episode[AGAINST_POOL]) / 2).tolist()
@@ -133,7 +133,11 @@ class Scorecard:
         return evaluation
 
     def recharge(self, results: Results) -> None:
-        """Give earlier failures today's penalty. Otherwise one from before the first costly episode would pay."""
+        """Give earlier failed episodes the current penalty.
+
+        The penalty gets worse as lower returns are seen. Without this, an early failure could count for more than the
+        episodes that finished.
+        """
         results.returns[results.failed_returns] = self._return_penalty.value
         results.merits[results.failed_merits] = self._merit_penalty.value
 

@@ -9,8 +9,8 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class Rival:
-    env_steps: int  # of the run when it was the policy, which also names it
-    elo: float | None  # above a random player; None if it was rated against another
+    env_steps: int  # the run's env steps when this was the current policy; they also identify it
+    elo: float | None  # its rating above a random player; None if it was rated against another opponent
     weights: Arrays
 
 
@@ -18,7 +18,11 @@ Pool = tuple[Rival, ...]  # oldest first
 
 
 def joined(pool: Pool, rival: Rival, size: int) -> Pool:
-    """With a new member. A full pool loses the policy that is closest in age to its neighbours, so it spans the run."""
+    """The pool with `rival` added.
+
+    When the pool is full, we remove the policy that is closest in age to its neighbours, so that the pool still spans
+    the whole run.
+    """
     members = [*(member for member in pool if member.env_steps < rival.env_steps), rival]
     while len(members) > max(1, size):
         steps = np.array([0, *(member.env_steps for member in members)])
@@ -27,7 +31,7 @@ def joined(pool: Pool, rival: Rival, size: int) -> Pool:
 
 
 def flattened(pool: Pool) -> Arrays:
-    """For a checkpoint."""
+    """The pool as a flat dict of arrays, for a checkpoint."""
     arrays = {f"{rival.env_steps}/weights/{name}": array for rival in pool for name, array in rival.weights.items()}
     return arrays | {f"{r.env_steps}/elo": np.array([] if r.elo is None else [r.elo], np.float64) for r in pool}
 

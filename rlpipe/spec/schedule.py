@@ -12,14 +12,14 @@ FORM = "[[STEP,VALUE],...], such as [[0,1e-3],[1e6,1e-5]]"
 
 @dataclass(frozen=True)
 class Schedule:
-    """Linear between its points, and constant before the first and after the last."""
+    """A value that is linear between its points, and constant before the first and after the last."""
 
     steps: tuple[float, ...]
     values: tuple[float, ...]
 
     @classmethod
     def of(cls, points: Any) -> Self:
-        """Raises ValueError with the end of a sentence that begins "the schedule"."""
+        """Parse a list of points. A ValueError's message completes a sentence that begins "the schedule"."""
         if not points:
             raise ValueError("is empty")
         for point in points:
@@ -41,7 +41,7 @@ class Schedule:
 
 
 def _is_number(value: Any) -> bool:
-    """Text counts, since YAML 1.1 reads 1e6 as that."""
+    """Whether the value is a finite number. Text that holds one counts too, since YAML 1.1 reads 1e6 as text."""
     try:
         return not isinstance(value, bool) and math.isfinite(float(value))
     except (TypeError, ValueError):

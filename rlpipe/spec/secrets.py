@@ -1,4 +1,4 @@
-"""Keeps credentials that are written out in a config away from whatever is shared: wandb, reports and exports."""
+"""Removes the credentials that are written in a config before it is shared through wandb, reports or exports."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -18,11 +18,11 @@ _CREDENTIAL = re.compile(
 _URL_PASSWORD = re.compile(r"(?P<before>://[^/:@\s]*:)(?P<secret>[^/\s]+)(?=@)")
 _URL_PARAMETER = re.compile(r"(?P<before>[?&;](?P<name>[\w-]+)=)(?P<secret>[^&;#\s'}]+)")
 _MARK = "\0"
-_SHORTEST_TRACED = 8  # a shorter text may well occur under another key by chance
+_SHORTEST_TRACED = 8  # we look for copies of a credential only if it is this long; others could match by chance
 
 
 def names_credential(key: Any) -> bool:
-    """Whether a key reads as `api_token`, `dbPassword` or `X-Api-Key` do. `max_tokens` and `sort_key` do not."""
+    """Whether a key names a credential, like `api_token` or `X-Api-Key`, and unlike `max_tokens` or `sort_key`."""
     return bool(_CREDENTIAL.search("_".join(_WORDS.findall(str(key))).lower()))
 
 
@@ -59,7 +59,7 @@ def _redacted(value: Any, is_credential: bool, literals: list[str]) -> Any:
         return [_redacted(item, is_credential, literals) for item in value]
     if not isinstance(value, str) or not value:
         return value
-    if is_credential:  # a reference's default is written out, and so is the text around it
+    if is_credential:  # a reference's default and the text around the reference may be secret too
         bare = REFERENCE.sub(lambda match: match[0] if match["default"] == "null" else reference(match["name"]), value)
         return _between_references(bare, lambda text: re.sub(f"[^{_MARK}]+", PLACEHOLDER, text))
     cleaned = _between_references(value, lambda text: _without_credentials(text, literals))
@@ -74,7 +74,10 @@ def _without_credentials(text: str, literals: list[str]) -> str:
 
 
 def _between_references(text: str, change: Callable[[str], str]) -> str:
-    """Change a text in which a mark stands for each reference. `change` must keep the marks."""
+    """Apply `change` to a text, but leave its references to environment variables as they are.
+
+    Each reference is replaced by `_MARK` while `change` runs, so `change` must keep those marks.
+    """
     references = (match[0] for match in REFERENCE.finditer(text))
     return re.sub(_MARK, lambda mark: next(references, ""), change(REFERENCE.sub(_MARK, text)))
 

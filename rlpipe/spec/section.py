@@ -23,13 +23,17 @@ class Section(BaseModel):
 
 
 class ScheduledSection(Section):
-    """Each float may be given as a schedule, and then reads as a number all the same. `values_at` says which."""
+    """A section in which each float setting may be given as a schedule.
 
-    _fixed: ClassVar[tuple[str, ...]] = ()  # floats that a run reads only once
+    The setting's attribute is still a number, namely the schedule's largest value. `values_at` gives the values at a
+    particular step.
+    """
+
+    _fixed: ClassVar[tuple[str, ...]] = ()  # floats that cannot have a schedule, because a run reads them only once
     _schedules: dict[str, Schedule] = PrivateAttr(default_factory=dict)
 
     def values_at(self, env_steps: int) -> dict[str, float]:
-        """Of the settings that have a schedule."""
+        """The value at this step of each setting that has a schedule."""
         return {name: schedule.at(env_steps) for name, schedule in self._schedules.items()}
 
     @model_validator(mode="wrap")
@@ -46,7 +50,7 @@ class ScheduledSection(Section):
                     raise _BadSchedule(name, f"{error}.\nWrite it as {FORM}") from None
         plain = values | {name: max(schedule.values) for name, schedule in schedules.items()}
         for name, schedule in schedules.items():
-            # A learning rate may rise from 0 or fall to it, though it may not stay there.
+            # A schedule may take the learning rate to 0 at some of its points, but not at all of them.
             for value in [v for v in schedule.values if v or name != "lr"] or [0.0]:
                 cls._check_point(plain, name, value)
         section = validate(plain)
@@ -73,7 +77,7 @@ def takes_schedule(schema: type[ScheduledSection], name: str) -> bool:
 
 
 class _BadSchedule(ValueError):
-    """Its arguments are the setting's name and the fault."""
+    """An invalid schedule. The arguments are the setting's name and a description of the problem."""
 
 
 def _is_float(annotation: Any) -> bool:
@@ -88,15 +92,15 @@ S = TypeVar("S", bound=Section)
 
 
 def parse(schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
-    """Validate `values`, and word the first fault in the dotted keys that the user typed.
+    """Validate `values`. The first problem raises a ConfigError, which names the dotted key that the user typed.
 
-    References to environment variables get their values here, so check a stranger's config with `admit` first.
+    This also reads the environment variables that `values` refers to, so check an untrusted config with `admit` first.
     """
     values = resolved(values, path=(prefix,) if prefix else ())
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        # A mistyped key also leaves the right one missing; the typo is the better message.
+        # A mistyped key also makes the right key count as missing. We report the typo, which is more helpful.
         fault = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
     path, given = [str(part) for part in fault["loc"]], fault["input"]
     key = ".".join(filter(None, [prefix, *path]))

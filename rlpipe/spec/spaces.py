@@ -11,14 +11,16 @@ from rlpipe.spec.actions import Actions
 from rlpipe.spec.actions import BoxActions as BoxActions
 from rlpipe.spec.actions import DiscreteActions as DiscreteActions
 
-MASK = "action_mask"  # its key in a Dict observation or in `info`, and its part's name when it comes apart from them
+# The key of an action mask in a Dict observation or in `info`. A mask that is not part of the observation also gets a
+# part of this name.
+MASK = "action_mask"
 
 STATE = "state"  # the name of the part that holds a game's global state and the agent's identity
 Observation = dict[str, np.ndarray]  # part name -> [..., *part.shape]
 
 
 class ObsPart(BaseModel):
-    """One leaf of the observation space, and how it becomes an array of ours."""
+    """One leaf of the observation space, and how it is converted into the array that rlpipe stores."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -27,13 +29,14 @@ class ObsPart(BaseModel):
     kind: Literal["vector", "discrete", "image"]
     source_shape: tuple[int, ...]  # as the environment gives it
     dtype: str
-    # vector, image: the network sees (x - shift) * scale. discrete: shift is each entry's first value.
+    # For a vector or an image, the network sees (x - shift) * scale. For a discrete part, `shift` holds the first value
+    # of each entry.
     shift: tuple[float, ...] = (0.0,)
     scale: tuple[float, ...] = (1.0,)
-    sizes: tuple[int, ...] = ()  # discrete: the number of values of each entry
+    sizes: tuple[int, ...] = ()  # for a discrete part, the number of values of each entry
     channels_first: bool = False
-    stack: int = 1  # image: above 1, each colour's channels are its last `stack` frames
-    repeats_first: bool = False  # a stack holds the episode's first frame for those before it, and otherwise zeros
+    stack: int = 1  # the number of stacked frames in an image; each colour has one channel for each frame
+    repeats_first: bool = False  # whether a stack is padded with the episode's first frame, instead of zeros
     critic_only: bool = False  # no actor reads it, so a saved policy does not need it
 
     @property
@@ -49,7 +52,7 @@ class ObsPart(BaseModel):
 
     @property
     def axes(self) -> tuple[int, ...]:
-        """The order in which the axes of a batch [B, *source_shape] are read. Four are a stack of images."""
+        """The axis order that puts the channels of a batch [B, *source_shape] last. A 4-D source is a frame stack."""
         count = len(self.source_shape)
         if self.kind == "image" and count == 4:
             return (0, 3, 4, 2, 1) if self.channels_first else (0, 2, 3, 4, 1)
@@ -63,7 +66,7 @@ class ObsPart(BaseModel):
 
     @property
     def may_be_infinite(self) -> bool:
-        """False if each entry is scaled by its bounds, and so has some."""
+        """Whether a value can be infinite. It cannot if every entry is scaled, since only bounded entries are."""
         return self.dtype.startswith("float") and 1.0 in self.scale
 
     def describe(self) -> str:
@@ -71,7 +74,7 @@ class ObsPart(BaseModel):
         return f"{self.dtype} {list(self.source_shape)}{values}"
 
     def blank(self, count: int) -> np.ndarray:  # [count, *shape]
-        """Zeros, or the first value of a discrete part, where 0 may lie outside the space."""
+        """A batch of zeros. A discrete part gets its first value instead, since 0 may lie outside its space."""
         return np.full((count, *self.shape), self.shift if self.kind == "discrete" else 0, self.dtype)
 
     def select(self, observation: Any) -> Any:
@@ -80,7 +83,7 @@ class ObsPart(BaseModel):
         return observation
 
     def encode(self, observation: Any) -> np.ndarray:
-        """[B, *shape] from a batch of the environment's observations, or from one (B = 1).
+        """Extract this part [B, *shape] from a batch of the environment's observations, or from one (B = 1).
 
         Raises:
             ValueError: The part holds whole numbers, and a cast would change a value.
@@ -106,7 +109,7 @@ class ObsPart(BaseModel):
         return encoded[..., self.stack - 1 :: self.stack] if len(self.source_shape) == 4 else encoded[..., -1]
 
     def whole(self, stored: np.ndarray) -> np.ndarray:  # [..., *stored_shape] -> [..., *shape]
-        """The newest frame in the place of each frame of its stack, for statistics. Other parts stay as they are."""
+        """Fill a whole stack with copies of its newest frame, for statistics. Other parts are returned as they are."""
         if self.stack == 1:
             return stored
         return np.repeat(stored if len(self.source_shape) == 4 else stored[..., None], self.stack, -1)
@@ -120,9 +123,9 @@ class EnvSpec(BaseModel):
             `kind` (`vector`, `discrete` or `image`), a `dtype`, and a `shape`: `[H, W, C]` for an image, else `[D]`.
             If its `critic_only` is true, no action may depend on it.
         actions: Its `n` is the number of a network's outputs: one for each option of each discrete choice, and one
-            for each real number. `random(rng, count, mask=None)` draws some.
-        action_mask: The name of the part that is 1 for each allowed option, or None. Where the mask is a Dict or
-            Tuple, the start of its parts' names.
+            for each real number. `random(rng, count, mask=None)` draws random actions.
+        action_mask: The name of the part that is 1 for each allowed option, or None. If the mask is a Dict or Tuple,
+            this is the prefix of its parts' names.
     """
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
@@ -130,7 +133,7 @@ class EnvSpec(BaseModel):
     parts: tuple[ObsPart, ...]
     actions: Actions
     action_mask: str | None = None
-    mask_leaves: tuple[str, ...] = ()  # of a mask that has several parts, in the order of the actions' choices
+    mask_leaves: tuple[str, ...] = ()  # the parts' names if the mask has several, in the order of the choices
 
     @property
     def frame_stack(self) -> int:
@@ -138,7 +141,7 @@ class EnvSpec(BaseModel):
 
     @property
     def observed_parts(self) -> tuple[ObsPart, ...]:
-        """The leaves of the observation itself, without a mask or a global state that comes apart from it."""
+        """The leaves of the observation itself, without a mask or a global state that is supplied separately."""
         return tuple(part for part in self.parts if part.name not in (MASK, STATE))
 
     @property
@@ -151,7 +154,7 @@ class EnvSpec(BaseModel):
 
     @property
     def mask_names(self) -> tuple[str, ...]:
-        """Those of the parts that make up the mask."""
+        """The names of the parts that make up the mask."""
         return self.mask_leaves or ((self.action_mask,) if self.action_mask else ())
 
     @property
@@ -167,13 +170,13 @@ class EnvSpec(BaseModel):
         return None if self.action_mask is None else obs[self.action_mask] != 0
 
     def without_bounds(self) -> "EnvSpec":
-        """For comparisons, since an environment may take its observations' bounds from data that changes."""
+        """A copy without the observations' bounds, for comparisons. Bounds may come from data that changes."""
         plain = {"shift": (0.0,), "scale": (1.0,)}
         parts = (part if part.kind == "discrete" else part.model_copy(update=plain) for part in self.parts)
         return self.model_copy(update={"parts": tuple(parts)})
 
     def difference(self, other: "EnvSpec") -> str | None:
-        """Why a policy for these spaces cannot act in the other's. Other bounds on an observation do no harm."""
+        """The reason why a policy for these spaces cannot act in `other`, or None. Observation bounds may differ."""
         actions = (spec.actions.model_dump(exclude={"dtype"}) for spec in (self, other))
         if operator.ne(*actions) or self.action_mask != other.action_mask:
             return "its actions or their mask differ"

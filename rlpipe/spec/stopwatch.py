@@ -6,7 +6,7 @@ from rlpipe.spec.metrics import PROFILE_PREFIX, Tally
 
 
 class Stopwatch:
-    """Each `lap` books the time since the last one under a name."""
+    """Each call of `lap` adds the time since the previous call to the total for a name."""
 
     def __init__(self, enabled: bool, *names: str) -> None:
         self._enabled = enabled

@@ -8,14 +8,14 @@ from typing import Any, Self
 from rlpipe.spec.errors import ConfigError, describe
 from rlpipe.spec.pickling import dumps
 
-LOCAL = "<local>"  # stands in the name of an object that no import can rebuild
+LOCAL = "<local>"  # this appears in the name of an object that cannot be imported
 
 
 class Given(str):
-    """A `_target_` that brings its object along, for one that workers could not import.
+    """A `_target_` string that carries its object with it, for objects that workers could not import.
 
-    It is the name in every file, and holds the object only in memory and on the way to a worker. There it is
-    unpickled at first use, once the user's folders can be imported from.
+    Files hold only the string. The object exists in memory, and is pickled when it is sent to a worker. The worker
+    unpickles it at its first use, by which time the user's folders are on sys.path.
     """
 
     _key = "_target_"
@@ -24,13 +24,13 @@ class Given(str):
 
     @classmethod
     def of(cls, key: str, name: str, value: Any) -> Self:
-        """`key` is what the user knows it by."""
+        """Attach `value` to `name`. `key` is the setting or argument that error messages name."""
         given = cls(name)
         given._key, given._object = key, value
         return given
 
     def pack(self) -> bytes:
-        """The object as it travels, which one in a single process never needs to. Raises ConfigError if it cannot."""
+        """Pickle the object for a worker, or raise ConfigError. A run in a single process never needs this."""
         if self._pickled is None:
             try:
                 self._pickled = dumps(self._object)
@@ -55,25 +55,28 @@ class Given(str):
 
 
 def is_local(target: str) -> bool:
-    """Whether only the script or notebook that named it has the object."""
+    """Whether the object exists only in the script or notebook that named it."""
     return target.startswith("__main__.") or LOCAL in target
 
 
 def as_target(value: Any) -> str:
-    """`str` would leave a `Given`'s object behind."""
+    """Convert a value to text, but keep a `Given` as it is, since `str` would drop its object."""
     return value if isinstance(value, str) else str(value)
 
 
 def targets_in(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """The key and the `_target_` of each class or function that a config names, whether it is checked yet or not."""
+    """The key and the `_target_` of each class or function that a config names. The config need not be validated."""
     yield from ((key, holder["_target_"]) for key, holder in holders_in(config))
     opponent = config["evaluation"].get("opponent") if isinstance(config.get("evaluation"), dict) else None
-    if isinstance(opponent, str) and "/" not in opponent:  # a run's folder has one
+    if isinstance(opponent, str) and "/" not in opponent:  # a name with a slash is a run's folder
         yield "evaluation.opponent", opponent
 
 
 def holders_in(config: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The same, with the mapping that holds each `_target_`. A wrapper that is a bare name gets a new one."""
+    """The key of each `_target_` in a config, and the mapping that holds it.
+
+    A wrapper or callback that is given as a bare name gets a temporary mapping, which is not part of the config.
+    """
 
     def below(section: str, name: str) -> Any:
         return config[section].get(name) if isinstance(config.get(section), dict) else None

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def node(kind: type[T]) -> type[T]:
-    """Makes a dataclass a node of the trees."""
+    """A decorator that registers a dataclass as a pytree node."""
     names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
     optree.register_pytree_node(
         kind,  # type: ignore[arg-type]
@@ -32,12 +32,12 @@ def map_tensors(change: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def join_tensors(join: Callable[[tuple[Any, ...]], Any], *trees: Any) -> Any:
-    """The leaves that lie alike, joined. Counts add up."""
+    """Apply `join` to the tensors at the same place in each tree. Plain numbers are counts, and are added up."""
     return optree.tree_map(lambda *xs: join(xs) if _is_tensor(xs[0]) else sum(xs), *trees, namespace=_NAMESPACE)
 
 
 def split_tensors(tree: Any, count: int) -> list[Any]:
-    """`count` trees, which share out the first axis of each tensor as views."""
+    """Split a tree into `count` trees along the first axis of each tensor. The pieces are views."""
     leaves: list[Any]
     leaves, structure = optree.tree_flatten(tree, namespace=_NAMESPACE)
     return [structure.unflatten(own) for own in zip(*(leaf.tensor_split(count) for leaf in leaves), strict=True)]

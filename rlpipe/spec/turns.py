@@ -9,7 +9,8 @@ from rlpipe.spec.spaces import Observation
 
 Rows = np.ndarray | slice  # some of a batch's rows, by their indices
 EVERY_ROW = slice(None)
-Numbers = dict[str, tuple[np.ndarray, np.ndarray]]  # a key of `info` -> which rows gave it [N], and their values [N]
+# Maps a key of `info` to a mask [N] of the rows that had it, and their values [N].
+Numbers = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(slots=True)
@@ -20,16 +21,16 @@ class Turns:
     """
 
     policy: str
-    stream: np.ndarray  # [N], which names the agent among those of its policy, until it leaves
-    copy: np.ndarray  # [N], of the environment
+    stream: np.ndarray  # [N], identifies the agent among its policy's agents, until it leaves
+    copy: np.ndarray  # [N], the index of the environment's copy
     seat: np.ndarray  # [N], the agent's index in the source's lineup
     obs: Observation  # [N, ...]
     reward: np.ndarray  # [N], since the agent's last turn
-    episode_return: np.ndarray  # [N], so far; NaN where a turn is `done` although the episode is not over
-    first: np.ndarray  # [N], the turn opens the agent's episode
+    episode_return: np.ndarray  # [N], the return so far; NaN if a turn is `done` although the episode is not over
+    first: np.ndarray  # [N], whether the turn is the first of the agent's episode
     terminated: np.ndarray  # [N]
     truncated: np.ndarray  # [N]
-    done: np.ndarray  # [N], either of the two: `obs` is the agent's last, and its action is ignored
+    done: np.ndarray  # [N], terminated or truncated: `obs` is the agent's last, and its action is ignored
     info: Numbers  # `env.info_keys` after an action, and `env.final_info_keys` at an episode's end
     raw: np.ndarray | None = None  # [N] objects: the observations as the environment gave them, if they are kept
 
@@ -37,7 +38,7 @@ class Turns:
         return len(self.stream)
 
     def at(self, rows: np.ndarray) -> "Turns":
-        """Those of these turns that `rows` selects, by indices or by a mask [N]."""
+        """The turns that `rows` selects, by indices or by a mask [N]."""
         where = self.stream[rows], self.copy[rows], self.seat[rows]
         obs = {name: part[rows] for name, part in self.obs.items()}
         outcome = self.reward, self.episode_return, self.first, self.terminated, self.truncated, self.done
@@ -49,26 +50,26 @@ class Turns:
 
 @dataclass(slots=True)
 class Episodes:
-    """E episodes that have ended, each in another copy of the environment."""
+    """E episodes that have ended, each in a different copy of the environment."""
 
     copy: np.ndarray  # [E]
     returns: np.ndarray  # [E, seats], NaN for a seat whose agent took no part
     length: np.ndarray  # [E], in steps of the environment
     succeeded: np.ndarray  # [E]
-    was_cut: np.ndarray  # [E], by the run and not by the environment
-    crashes: dict[int, str] = field(default_factory=dict)  # what the environment raised, by the copy
+    was_cut: np.ndarray  # [E], whether the run ended the episode, rather than the environment
+    crashes: dict[int, str] = field(default_factory=dict)  # the exception that ended an episode, by its copy
 
 
 @dataclass(slots=True)
 class Step:
     turns: Sequence[Turns]  # at most one batch for each policy; none once all episodes that were asked for are over
     ended: Episodes | None = None
-    restarts: Sequence[str] = ()  # what the copies that were rebuilt had raised
+    restarts: Sequence[str] = ()  # the exception that caused each restart of a copy
 
 
 @dataclass(slots=True)
 class Cue:
-    """What an explorer is told of N turns."""
+    """The part of N turns that an explorer needs to choose their actions."""
 
     streams: Rows  # [N], the columns of the runner's fragments; a slice if all of them have a turn at every step
     at: np.ndarray | int  # [N], the row of its column that each turn fills
@@ -79,7 +80,7 @@ class Cue:
 
 @dataclass(frozen=True)
 class Question:
-    """What a runner sends its inference server. Of a frame stack, the cue has the newest frame alone."""
+    """A runner's request to its inference server. The cue holds only the newest frame of a frame stack."""
 
     index: int
     restart_count: int

@@ -1,7 +1,7 @@
 """References to environment variables in a config, such as `${oc.env:NAME}`.
 
-A config keeps them in every file, and gets their values only in memory. They are written as Hydra writes them, but
-are read here, so that a saved config can call no other resolver of Hydra's.
+Every saved file keeps the references, and their values are filled in only in memory. They use Hydra's syntax, but this
+module resolves them, so that a saved config cannot call any of Hydra's other resolvers.
 """
 
 import contextlib
@@ -64,9 +64,10 @@ def is_under(path: Path, keys: Collection[str]) -> bool:
 
 
 def resolved(value: Any, only: Collection[str] | None = None, path: Path = ()) -> Any:
-    """A copy of a config with the variables' values in place of the references, or of those under the keys `only`.
+    """A copy of a config with each reference replaced by its variable's value.
 
-    Raises ConfigError for a variable that is not set and has no default.
+    If `only` is given, just the references under those dotted keys are replaced. A variable that is not set and has no
+    default raises ConfigError.
     """
     if isinstance(value, dict):
         return {key: resolved(item, only, (*path, key)) for key, item in value.items()}
@@ -112,7 +113,7 @@ def _decode(text: str | None) -> Any:
 
 
 def hidden(text: str, values: Mapping[str, str]) -> str:
-    """A message with a reference wherever it showed the value of one of these variables."""
+    """Replace the values of these variables in a message by references to them, so that it reveals no secret."""
     names = {value: name for name, value in values.items() if len(value) >= _SHORTEST_HIDDEN}
     names |= {repr(value)[1:-1]: name for value, name in names.items()}
     pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
@@ -126,5 +127,5 @@ def hiding(values: Mapping[str, str]) -> Iterator[None]:
         yield
     except (ConfigError, RunError) as error:
         if (message := hidden(str(error), values)) != str(error):
-            raise type(error)(message) from None  # its cause shows the value too
+            raise type(error)(message) from None  # the original error would show the value
         raise
