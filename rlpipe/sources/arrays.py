@@ -13,7 +13,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def as_numpy(value: Any, dtype: Any = None) -> np.ndarray:
-    """Always a copy, because a simulator may write its next step into the same memory."""
+    """Copy a value into a NumPy array. It always copies, because a simulator may reuse its memory at the next step."""
     if type(value) is not np.ndarray and _is_tensor(value):
         value = value.detach().cpu()
         value = (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
@@ -21,7 +21,7 @@ def as_numpy(value: Any, dtype: Any = None) -> np.ndarray:
 
 
 def converter_like(observations: Any) -> Callable[[Any], Any]:
-    """A function that puts a nest of NumPy arrays into the library, and on the device, of these observations."""
+    """A function that converts nested NumPy arrays to the array library and the device of these observations."""
     example = next(iter(optree.tree_leaves(observations)), None)
     if _is_tensor(example):
         torch, device = sys.modules["torch"], example.device  # type: ignore[union-attr]

@@ -32,19 +32,19 @@ def make_atari(config: EnvConfig, num_envs: int) -> AtariVectorEnv:
     for key in config.kwargs:
         if key in _FIXED or key in from_protocol:
             raise ConfigError(f"env.kwargs.{key} cannot be set on Atari.\nThe protocol is set under env.protocol.")
-    # One emulator thread, since a runner is given one core.
+    # We use one emulator thread by default, since a runner is given one core.
     return AtariVectorEnv(game, num_envs, **{"num_threads": 1, **config.kwargs, **from_protocol, **_FIXED})
 
 
 @dataclass
 class _Emulator:
-    env: AtariVectorEnv  # of one copy
+    env: AtariVectorEnv  # a vector environment with a single copy
     rests: bool = False
-    outcome: Any = None  # of its last step
+    outcome: Any = None  # what its last step returned
 
 
 class SeparateGames(VectorEnv):
-    """The same games as `make_atari` gives, whose vector environment can only step all of its copies."""
+    """Atari games with a vector environment each, so that some copies can pause. ALE's own always steps them all."""
 
     def __init__(self, config: EnvConfig, num_envs: int) -> None:
         self.emulators: list[_Emulator] = []  # for `close`, if the next line raises
@@ -67,7 +67,10 @@ class SeparateGames(VectorEnv):
 
 
 class FilmedGame(SeparateGames):
-    """ALE's vector environment cannot render, so a twin with the same seed and actions observes the whole screen."""
+    """An Atari game that can render, for videos.
+
+    ALE's vector environment cannot render. So a twin gets the same seed and actions, and observes the whole screen.
+    """
 
     def __init__(self, config: EnvConfig) -> None:
         super().__init__(config, 1)

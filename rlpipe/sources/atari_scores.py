@@ -1,4 +1,4 @@
-"""Puts an Atari score in context: against human play, and with the protocol that it was made under."""
+"""Puts an Atari score in context: it compares the score with human play, and describes the evaluation protocol."""
 
 import csv
 from importlib import resources
@@ -7,7 +7,7 @@ from rlpipe.spec.config import AtariProtocol
 
 
 def human_normalised(game: str, score: float) -> float | None:
-    """0 is random play and 1 a human tester. None for a game outside the usual 57."""
+    """The score on a scale where 0 is random play and 1 is a human tester, or None for a game outside the usual 57."""
     text = resources.files("rlpipe.sources").joinpath("atari_reference_scores.csv").read_text(encoding="utf-8")
     for row in csv.DictReader(line for line in text.splitlines() if not line.startswith("#")):
         if row["game"] == game:

@@ -13,17 +13,21 @@ from rlpipe.spec.lineup import Lineup
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.turns import Step
 
-Actions = Mapping[str, Any]  # by policy: [N] or [N, D], one for each of its last turns
+Actions = Mapping[str, Any]  # by policy: [N] or [N, D], an action for each of that policy's turns in the last step
 
 
 class Source(ABC):
-    """Its observations are encoded, its actions count from 0, and its faults are raised as `RunError`."""
+    """Some copies of an environment that are stepped together.
+
+    A source gives encoded observations, and takes actions in rlpipe's form (see `spec.actions`). It raises the
+    environment's faults as `RunError`.
+    """
 
     name: str
-    count: int  # of copies
+    count: int  # the number of copies
     lineup: Lineup
     specs: dict[str, EnvSpec]  # by policy
-    spaces: dict[str, tuple[Space, Space]]  # by policy: the environment's own, for an observation and an action
+    spaces: dict[str, tuple[Space, Space]]  # the environment's own observation and action spaces, by policy
     is_dense = False  # true if, in training, every stream has exactly one turn at every step
     is_batched = False  # true if one call of the simulator steps all copies
     assumes_next_step = False  # true for a batched simulator that has not declared how it resets
@@ -32,9 +36,9 @@ class Source(ABC):
 
     @abstractmethod
     def reset(self, seed: int, episodes: int | None = None, most_steps: float = math.inf) -> Step:
-        """Begin new episodes, which then follow each other without end.
+        """Begin new episodes. By default, each copy starts another episode whenever one ends.
 
-        With `episodes`, that many copies play one episode each instead, of at most `most_steps`.
+        If `episodes` is given, that many copies play a single episode each, of at most `most_steps` steps.
         """
 
     @abstractmethod
@@ -54,16 +58,16 @@ class Source(ABC):
     @property
     @abstractmethod
     def own_env(self) -> Any:
-        """The first copy in the user's wrappers alone, or the whole of a batched simulator."""
+        """The first copy, with the user's wrappers but none of ours. For a batched simulator, the whole simulator."""
 
     @property
     def own_info(self) -> Mapping[str, Any]:
-        """The first copy's newest `info`, whole. A batched simulator and a game give an empty one."""
+        """The first copy's newest `info`, with all its keys. It is empty for a batched simulator or a game."""
         return {}
 
     @abstractmethod
     def unused_mask(self) -> str | None:
-        """The value of `env.action_mask` that would take up a mask which the environment has offered."""
+        """If the environment offers a mask that the run ignores, the value of `env.action_mask` that would use it."""
 
     @abstractmethod
     def close(self) -> None: ...

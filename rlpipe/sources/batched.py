@@ -1,4 +1,4 @@
-"""Copies of an environment with one agent, as a source. Nothing here works copy by copy."""
+"""The source for copies of a single-agent environment. It works on whole arrays, and never loops over the copies."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,10 +18,10 @@ from rlpipe.spec.turns import Episodes, Numbers, Step, Turns
 
 
 class Batched(Source):
-    """Each copy is one stream.
+    """A source in which each copy of the environment is one stream.
 
-    Where a copy is reset within the step that ends its episode, that step of the simulator gives two steps here: the
-    last turns of the copies that are done, and then a turn of every copy.
+    Some simulators reset a copy within the step that ends its episode. Such a step becomes two steps of this source.
+    The first has the last turns of the copies that are done, and the second has a turn for every copy.
     """
 
     lineup = Lineup()
@@ -29,7 +29,7 @@ class Batched(Source):
     def __init__(
         self, vector: Vector, spec: EnvSpec | None, info_keys: Sequence[str] = (), final_info_keys: Sequence[str] = ()
     ) -> None:
-        """Without a `spec`, it knows no masks and no successes, and cannot play a given number of episodes."""
+        """If `spec` is None, the source ignores masks and successes, and `reset` cannot be given `episodes`."""
         self._vector, self._info_keys, self._final_info_keys = vector, info_keys, final_info_keys
         self.name, self.count = vector.name, vector.count
         self.specs = {SOLE: spec} if spec else {}
@@ -72,7 +72,7 @@ class Batched(Source):
         return self._in_one_step(outcome) if self.is_dense else self._in_two_steps(outcome)
 
     def let_catch_up(self, policy: str, streams: np.ndarray) -> None:
-        """The simulator goes on with their episodes. Only the streams are cut, as a time limit would cut them."""
+        """Truncate these streams, as a time limit would. The simulator itself continues their episodes."""
         self._lagging = np.isin(self._copy, streams)
 
     def spread_episodes(self) -> None:
@@ -133,7 +133,7 @@ class Batched(Source):
         return self._show(last, ended)
 
     def _count(self, outcome: Outcome, reward: np.ndarray, stepped: np.ndarray) -> np.ndarray:  # [B] each
-        """Add the step to the episodes, and truncate those that reach their limit. Returns which the run has cut."""
+        """Add the step to the episodes' totals, and truncate those at their limit. Returns which ones the run cut."""
         self._returns, self._lengths = self._returns + reward, self._lengths + stepped
         if self._playing is None:
             return self._none if outcome.was_cut is None else outcome.was_cut
@@ -159,7 +159,7 @@ class Batched(Source):
         self._returns, self._lengths = np.where(over, 0, self._returns), self._lengths * ~over
 
     def _plan_cuts(self, outcome: Outcome, was_cut: np.ndarray) -> None:
-        """Once all episodes have ended together, cut the next ones at evenly spread lengths."""
+        """If all episodes have ended at the same step, cut the next ones at evenly spread lengths to stagger them."""
         if self._cut_at is not None:
             self._cut_at = np.where(outcome.done, 0, self._cut_at)
         elif self._spreads and self._playing is None and outcome.done.all() and not np.ptp(self._lengths):
@@ -180,13 +180,13 @@ class Batched(Source):
         done: np.ndarray,
         info: Numbers,
     ) -> Turns:
-        """A turn of every copy."""
+        """Build a batch with one turn for every copy."""
         obs, where = dict(obs), (self._copy, self._copy, self._seat)
         raw = obs.pop(RAW, None)
         return Turns(SOLE, *where, obs, reward, self._returns, first, terminated, truncated, done, info, raw)
 
     def _show(self, turns: Turns, ended: Episodes | None = None, restarts: Sequence[str] = ()) -> Step:
-        """Where only some episodes were asked for, the copies that have played theirs get no more turns."""
+        """Make a `Step` of these turns. If `reset` was given `episodes`, leave out the copies that have finished."""
         if self._playing is None:
             return Step((turns,), ended, restarts)
         if not (is_shown := self._playing[turns.copy]).all():
@@ -195,12 +195,12 @@ class Batched(Source):
         self._playing[turns.copy[turns.done]] = False
         if len(turns) < self.count or turns.done.any():
             self._vector.rest(~self._playing)
-        if not self._playing.any():  # so that the simulator takes no step that nobody sees
+        if not self._playing.any():  # all episodes are over, so the next `step` must not step the simulator
             self._opening = turns.at(self._copy[:0])
         return Step((turns,) if len(turns) else (), ended, restarts)
 
     def _completed(self, action: np.ndarray, playing: np.ndarray) -> np.ndarray:  # [N, ...], [B] -> [B, ...]
-        """A batched simulator steps all its copies, so those that nobody plays get legal actions at random."""
+        """Add random legal actions for the copies that are not playing, since a batched simulator steps them all."""
         if playing.all():
             return action
         spec = self.specs[SOLE]

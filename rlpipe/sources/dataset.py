@@ -31,12 +31,13 @@ _IMPORT_CURE = (
 )
 _UNDEFINED = "a number that is NaN or infinite"
 _LOSSLESS = "Record it with jpeg_encoding=False, or with `rlpipe export --format minari`."
-_LEAST_JPEG_SPAN = 32  # in levels of a byte. JPEG's errors drown a fainter image, such as a grid of object codes.
+# JPEG's errors destroy an image whose byte values span less than this, such as a grid of object codes.
+_LEAST_JPEG_SPAN = 32
 
 _DEMONSTRATIONS = "replay.demonstrations"
-_COPIES_WHILE_READING = 2  # of the arrays: as they are stored, and as a network takes them
+_COPIES_WHILE_READING = 2  # the arrays are held both as they were stored and as a network takes them
 
-_Path = tuple[int | str, ...]  # of a leaf in a nested space
+_Path = tuple[int | str, ...]  # the path to a leaf in a nested space
 
 
 def require_minari() -> None:
@@ -46,7 +47,7 @@ def require_minari() -> None:
 
 @dataclass(frozen=True)
 class Logs:
-    """A dataset as the user has named it. Whatever is wrong with it raises a ConfigError that repeats that name.
+    """A dataset that the user has named. Any problem with it raises a ConfigError that includes the user's name for it.
 
     Attributes:
         key: The setting or the option that names it.
@@ -69,12 +70,12 @@ class Logs:
         return f"{self.key}={self.name}"
 
     def size(self) -> tuple[int, int]:
-        """Its steps and its episodes. This reads none of them."""
+        """The numbers of steps and episodes. This reads only the metadata."""
         with self._opened() as dataset:
             return int(dataset.total_steps), int(dataset.total_episodes)
 
     def spec(self, env: EnvConfig) -> EnvSpec:
-        """Its own spaces, read as `env` says."""
+        """The dataset's own spaces, interpreted with the settings in `env`."""
         with self._opened() as dataset:
             return describe_spaces(dataset.observation_space, dataset.action_space, env)
 
@@ -84,7 +85,10 @@ class Logs:
             return _has_masks(dataset)
 
     def read(self, spec: EnvSpec) -> Episodes:
-        """The episodes that have a step, for a policy with these spaces. There must be one, and all must fit."""
+        """Read the episodes for a policy with these spaces, skipping empty ones.
+
+        Raises ConfigError if no episode is left, or if one does not match the spaces.
+        """
         with self._opened() as dataset:
             _check_spaces(dataset, spec, may_be_narrower=self.key != _DEMONSTRATIONS)
             _check_size(dataset, spec)
@@ -99,7 +103,7 @@ class Logs:
                 raise ConfigError(f"has {fault.args[0]} in episode {fault.args[1]}.\n{_CURE}") from None
 
     def check(self, spec: EnvSpec, env: EnvConfig, warn: Callable[[str], None]) -> Episodes:
-        """`read`, which also refuses images that JPEG has destroyed, and warns if the dataset differs from `env`."""
+        """Like `read`, but also refuse images that JPEG has destroyed, and warn if the dataset differs from `env`."""
         episodes = self.read(spec)
         with self._opened() as dataset:
             jpegs = [part for part in spec.observed_parts if part.path in _jpegs(dataset)]
@@ -150,12 +154,12 @@ class Logs:
 
 
 def split_of(config: Experiment, spec: EnvSpec) -> Split:
-    """`data.path`, divided as a run without an environment divides it."""
+    """The episodes of `data.path`, split into training and held-out ones as in a run without an environment."""
     return Split.of(Logs.of(config).read(spec), config.data.held_out)
 
 
 def training_episodes(config: Experiment, spec: EnvSpec) -> Episodes:
-    """Those of `data.path` that a run learns from. With an environment to evaluate in, that is all of them."""
+    """The episodes of `data.path` that a run learns from. If it has an environment to evaluate in, none is held out."""
     if not config.env.is_none:
         return Logs.of(config).read(spec)
     split = split_of(config, spec)
@@ -163,12 +167,12 @@ def training_episodes(config: Experiment, spec: EnvSpec) -> Episodes:
 
 
 def demonstrations(config: Experiment, spec: EnvSpec) -> Iterator[Episode]:
-    """Those of `replay.demonstrations`, one by one."""
+    """The episodes of `replay.demonstrations`, one by one."""
     return iter(Logs.of(config).read(spec))
 
 
 def count_rows(config: Experiment, final_rows: int) -> int:
-    """The dataset's steps, and `final_rows` for each episode. It reads no observation."""
+    """The number of steps in the dataset, plus `final_rows` for each episode. This reads only the metadata."""
     steps, episodes = Logs.of(config).size()
     return steps + final_rows * episodes
 
@@ -186,7 +190,7 @@ def _jpegs(dataset: Any) -> list[_Path]:
 
 
 def _jpeg_paths(space: spaces.Space, path: _Path) -> Iterator[_Path]:
-    """The leaves that Minari takes for pictures."""
+    """The paths of the leaves that Minari treats as images."""
     from minari.dataset.minari_storage import is_image_space
 
     if isinstance(space, spaces.Dict | spaces.Tuple):
@@ -211,7 +215,11 @@ def _check_size(dataset: Any, spec: EnvSpec) -> None:
 
 
 def _check_spaces(dataset: Any, spec: EnvSpec, may_be_narrower: bool) -> None:
-    """With `may_be_narrower`, an imported table's actions need only lie within ours, since it knows no bounds."""
+    """Raise ConfigError unless the dataset's spaces match `spec`.
+
+    With `may_be_narrower`, the action bounds of an imported table need only lie within ours, since a table does not
+    record the true bounds.
+    """
     env = EnvConfig(kind="gym", id="any", action_mask=None, factored_actions=hasattr(spec.actions, "leaves"))
     action_space = _in_order(dataset.action_space, _action_paths(spec.actions))
     found = describe_spaces(dataset.observation_space, action_space, env)
@@ -237,7 +245,7 @@ def _lies_within(inner: Actions, outer: Actions) -> bool:
 
 
 def _are_alike(theirs: Any, ours: Any) -> bool:
-    """For two descriptions of actions. They may differ in their number types, and so in how a bound is rounded."""
+    """Whether two dumps of action spaces match. Their dtypes may differ, and so may the rounding of their bounds."""
     if isinstance(theirs, dict):
         return theirs.keys() == ours.keys() and all(_are_alike(theirs[k], ours[k]) for k in ours if k != "dtype")
     if isinstance(theirs, tuple):
@@ -246,7 +254,7 @@ def _are_alike(theirs: Any, ours: Any) -> bool:
 
 
 def _in_order(space: spaces.Space, paths: list[_Path]) -> spaces.Space:
-    """With each Dict's keys as `paths` have them, since Minari sorts them."""
+    """The space with each Dict's keys in the order of `paths`, since Minari sorts them."""
 
     def member(key: int | str, inner: spaces.Space) -> spaces.Space:
         return _in_order(inner, [path[1:] for path in paths if path[:1] == (key,)])
@@ -303,7 +311,8 @@ def _observed(recorded: Recorded, part: ObsPart, leaf: Any, terminated: np.ndarr
             recorded, _is_outside(array - part.shift, part.sizes), f"an observation ({part.name}) outside its space"
         )
     elif array.dtype.kind == "f" and not np.isfinite(array).all():
-        # Nothing is learnt from a terminal observation, so there the episode's first stands in for a wrong value.
+        # Nothing is learnt from a terminal observation, so an invalid value in one is replaced by the value from the
+        # episode's first observation.
         is_wrong, ends, firsts = undefined(array, part, leaf), last[terminated], (last - recorded.lengths)[terminated]
         array[ends], is_wrong[ends] = np.where(is_wrong[ends], array[firsts], array[ends]), False
         _refuse(recorded, is_wrong, _UNDEFINED)

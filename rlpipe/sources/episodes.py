@@ -8,26 +8,26 @@ import numpy as np
 
 from rlpipe.spec.spaces import Observation
 
-FEWEST_STEPS = 20  # of a dataset that can spare some
-_FEWEST_EPISODES, _PIECES = 20, 40  # a dataset with fewer episodes is cut into about so many pieces
-_FEWEST_HELD_OUT = 4  # episodes, so that each half has a spread
+FEWEST_STEPS = 20  # a dataset needs this many steps before some can be held out
+_FEWEST_EPISODES, _PIECES = 20, 40  # a dataset with fewer episodes is cut into about this many pieces
+_FEWEST_HELD_OUT = 4  # episodes; the halves for choosing and for scoring each need two to estimate a variance
 _MOST_HELD_OUT_STEPS = 100_000
 
 
 @dataclass(frozen=True)
 class Episode:
     obs: Observation  # [T + 1, ...]
-    action: np.ndarray  # [T] or [T, D], in our numbering
+    action: np.ndarray  # [T] or [T, D], in rlpipe's form
     reward: np.ndarray  # [T]
     terminated: bool
 
 
 @dataclass(frozen=True)
 class Episodes:
-    """E episodes with S steps in all, end to end. Each has at least one step, and one more observation than steps."""
+    """E episodes with S steps in all, concatenated. Each has at least one step, and one more observation than steps."""
 
     obs: Observation  # [S + E, ...]
-    action: np.ndarray  # [S] or [S, D], in our numbering
+    action: np.ndarray  # [S] or [S, D], in rlpipe's form
     reward: np.ndarray  # [S]
     lengths: np.ndarray  # [E]
     terminated: np.ndarray  # [E]
@@ -47,11 +47,11 @@ class Episodes:
 
     @functools.cached_property
     def rows(self) -> np.ndarray:  # [S]
-        """The place in `obs` of each step's observation. The next observation follows it."""
+        """The index in `obs` of each step's observation. Its next observation is in the following row."""
         return np.arange(len(self.reward)) + np.repeat(np.arange(len(self)), self.lengths)
 
     @property
-    def ends(self) -> np.ndarray:  # [S], whether the step ended its episode for good
+    def ends(self) -> np.ndarray:  # [S], whether the step led to a terminal state
         ends = np.zeros(len(self.reward), bool)
         ends[self.starts + self.lengths - 1] = self.terminated
         return ends
@@ -64,7 +64,7 @@ class Episodes:
         return self._stretches(self.starts[chosen], self.lengths[chosen], self.terminated[chosen])
 
     def cut(self, longest: int) -> "Episodes":
-        """The same steps, in pieces of at most this length. Only an episode's last piece can have a true end."""
+        """Cut the episodes into pieces of at most this length. Only an episode's last piece can be `terminated`."""
         counts = -(-self.lengths // longest)
         offsets = longest * _ranges(np.zeros(len(self), int), counts)
         left = np.repeat(self.lengths, counts) - offsets
@@ -79,7 +79,7 @@ class Episodes:
 
 @dataclass(frozen=True)
 class Split:
-    """The indices among `episodes` of those that train, those that choose the best policy, and those that score it."""
+    """The indices of the episodes that are used for training, for choosing the best policy, and for scoring it."""
 
     episodes: Episodes
     training: np.ndarray
@@ -88,12 +88,13 @@ class Split:
 
     @classmethod
     def of(cls, episodes: Episodes, share: float) -> "Split":
-        """Holds that `share` of the episodes out. No seed affects which, so all runs on a dataset can be compared."""
+        """Hold out this share of the episodes. No run's seed affects which, so all runs on a dataset are comparable."""
         if len(episodes) < _FEWEST_EPISODES:
             episodes = episodes.cut(max(1, len(episodes.reward) // _PIECES))
         share = min(share, _MOST_HELD_OUT_STEPS / len(episodes.reward))
         count = max(_FEWEST_HELD_OUT, round(share * len(episodes)))
-        # Each episode keeps its draw when later ones are appended, so what was trained on is not held out then.
+        # An episode gets the same random number even if more episodes are appended to the dataset. So the split of the
+        # earlier episodes hardly changes.
         order = np.random.default_rng(0).random(len(episodes)).argsort()
         choosing, scoring, training = map(np.sort, np.split(order, [count // 2, count]))
         return cls(episodes, training, choosing, scoring)

@@ -1,4 +1,4 @@
-"""Words an environment's faults for the user, whether it has one agent or several."""
+"""Turns an environment's faults into messages for the user, whether it has one agent or several."""
 
 import contextlib
 import reprlib
@@ -17,20 +17,20 @@ _RETURNS = {"reset": ("observation", "info"), "step": ("observation", "reward", 
 
 
 class InterfaceError(RunError):
-    """The environment has broken its interface or its own mask, and would do so again."""
+    """The environment has violated its interface or given an invalid mask. A restart would not help."""
 
 
 class UndeclaredMask(InterfaceError):
-    """The observations hold an action mask that their space leaves out. Its message is `env.mask_beside`'s value."""
+    """The observations hold an action mask that their space omits. The message is the value for `env.mask_beside`."""
 
 
 class MaskError(RunError):
-    """Its message ends the sentence "the environment has a wrong action mask: ..."."""
+    """An invalid mask. The message completes the sentence "the environment has a wrong action mask: ..."."""
 
 
 @contextlib.contextmanager
 def creating(name: str) -> Iterator[None]:
-    """Words an exception from an environment's module, constructor or wrappers, with its place and its traceback."""
+    """Turn an exception from an environment's module, constructor or wrappers into our error, with its traceback."""
     try:
         yield
     except InterfaceError as error:
@@ -49,7 +49,10 @@ def creating(name: str) -> Iterator[None]:
 
 
 def as_first_raised(error: BaseException) -> BaseException:
-    """Gymnasium replaces a constructor's TypeError by one that lacks its traceback and quotes every argument."""
+    """Recover the TypeError that an environment's constructor raised.
+
+    Gymnasium replaces that error with one that lacks its traceback and quotes every argument.
+    """
     if " was raised from the environment creator" not in str(error) or error.__context__ is None:
         return error
     first = as_first_raised(error.__context__)
@@ -60,12 +63,12 @@ def as_first_raised(error: BaseException) -> BaseException:
 
 
 def with_traceback(message: str, error: BaseException) -> str:
-    """Before a run there is no folder to hold an error.txt, so the message itself shows the traceback."""
+    """Append the traceback to a message, since before a run starts there is no folder to hold an error.txt."""
     return f"{message}\n{users_traceback(error)}".rstrip()
 
 
 def unpacked(given: Any, method: str, name: str) -> Any:
-    """What `reset` or `step` has returned, if it has as many items as the interface asks for, and a dict last."""
+    """Return the result of `reset` or `step`, after checking that it has the right length and ends with a dict."""
     items = _RETURNS[method]
     if isinstance(given, tuple | list) and len(given) == len(items) and isinstance(given[-1], Mapping):
         return given

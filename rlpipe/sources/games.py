@@ -38,9 +38,9 @@ class _Episode:
     returns: list[float]  # [seats], NaN until the seat's agent takes part
     present: dict[Hashable, _Presence] = field(default_factory=dict)
     length: int = 0  # steps of the environment: of all agents at once, or of one if they take turns
-    succeeded: bool = False  # what the newest `info` that spoke of it said
+    succeeded: bool = False  # from the newest `info` that reported success or failure
     was_cut: bool = False
-    crash: str | None = None  # what the environment raised, which ended it
+    crash: str | None = None  # the exception that ended the episode, if any
     state: np.ndarray | None = None  # the newest global state
 
 
@@ -74,7 +74,7 @@ class Games(Source):
             raise
         self._readers = {p: Reader(config, spec, self.spaces[p][0], keeps_raw) for p, spec in self.specs.items()}
         self._info_keys, self._has_mask_in_info = keys_to_read(config), False
-        self._crashes = [0] * count  # with no whole episode between them
+        self._crashes = [0] * count  # each copy's crashes since it last finished an episode
 
     @property
     def own_env(self) -> Any:
@@ -84,7 +84,8 @@ class Games(Source):
         self._goes_on, self._most_steps, self._seeds = episodes is None, most_steps, np.random.default_rng(seed)
         self._winds_down = False
         self._episodes: dict[int, _Episode] = {}
-        # An evaluation counts its failed episodes itself. A copy that has crashed is still rebuilt.
+        # We reset the counts of crashes, since an evaluation counts its failed episodes itself. A copy that has crashed
+        # must still be rebuilt.
         self._is_broken = [bool(crashes) for crashes in self._crashes]
         self._crashes, self._restarts = [0] * self.count, list[str]()
         self._free = {policy: [*range(self.count * self.lineup.size(policy))] for policy in self.specs}  # streams
@@ -108,7 +109,10 @@ class Games(Source):
         return self._gather(turns, ended)
 
     def let_catch_up(self, policy: str, streams: np.ndarray) -> None:
-        """No copy begins an episode until all have ended theirs. One step then has no turns, so no stream is held."""
+        """Start no new episode until all copies have ended theirs.
+
+        The step at which the last one ends has no turns, so at that point no agent holds a stream.
+        """
         self._winds_down = True
 
     def call(self, call: Call) -> None:
@@ -191,7 +195,7 @@ class Games(Source):
         return turns
 
     def _with_state(self, copy: int, turns: list[Turn]) -> list[Turn]:
-        """Note the global state that goes with these turns."""
+        """Store the global state that goes with these turns, and return the turns."""
         if self._state_size and turns:
             try:
                 state = as_numpy(self._games[copy].env.state(), np.float32)
@@ -229,13 +233,13 @@ class Games(Source):
                 row = self._enter(copy, turn)
                 by_policy.setdefault(self.lineup.policies[row.seat], []).append(row)
         self._last = [(self._turns(policy, rows), rows) for policy, rows in by_policy.items()]
-        for batch, _ in self._last:  # only now, so that no stream has two turns in one step
+        for batch, _ in self._last:  # streams are freed only now, so that none has two turns in one step
             self._free[batch.policy] += batch.stream[batch.done].tolist()
         restarts, self._restarts = self._restarts, []
         return Step([batch for batch, _ in self._last], _as_episodes(ended) if ended else None, restarts)
 
     def _enter(self, copy: int, turn: Turn) -> _Row:
-        """Count a turn into its episode."""
+        """Add a turn's reward and `info` to its episode, and give its agent a stream if it is new."""
         episode, reward = self._episodes[copy], turn.reward
         if not math.isfinite(reward):
             raise RunError(f"the environment {self.name} returned a reward that is NaN or infinite")

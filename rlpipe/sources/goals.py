@@ -1,4 +1,4 @@
-"""Gymnasium's goal interface: what a step pays for any goal, and whether that goal ends the episode."""
+"""Gymnasium's goal interface, which gives a step's reward for any goal, and says whether that goal ends the episode."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,9 +24,9 @@ class GoalMethod:
     name: str
     method: Callable[[Any, Any, Any], Any]
     form: Form  # how it is called
-    info: dict[str, Any]  # for every call, since the replay does not keep each step's own
-    parts: tuple[ObsPart, ObsPart]  # the achieved and the desired goal's
-    dtypes: tuple[Any, Any]  # of their spaces
+    info: dict[str, Any]  # the same `info` is passed to every call, since the replay does not keep each step's own
+    parts: tuple[ObsPart, ObsPart]  # the parts for the achieved and the desired goal
+    dtypes: tuple[Any, Any]  # the dtypes of those parts' spaces
 
     def __call__(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:  # [N, ...] each -> [N] float64
         count, info = len(achieved), self.info
@@ -46,18 +46,21 @@ class GoalMethod:
 
 @dataclass
 class Goals:
-    """What a learner knows of a goal environment.
+    """What a learner knows about a goal environment, so that it can relabel steps with other goals.
 
-    Without `compute_terminated`, it learns from the real steps that reach their goal whether those end the episode.
+    If the environment has no `compute_terminated`, this class learns whether reaching a goal ends the episode. It does
+    so by watching the real steps that reach their goal.
     """
 
     reward: GoalMethod
     terminated: GoalMethod | None = None
-    reward_at_goal: float = np.inf  # a step that `reward` pays this much has reached its goal
-    prize: float = 0.0  # the largest reward, in size, that the environment pays at a goal
-    votes_for_end: float = -0.5  # the steps that ended at their goal, less those that went on; it starts as a guess
-    is_exact: bool = False  # before the run, `reward` gave each step's whole reward, with no term left out
-    doubt: float = 0.0  # it rises with each real step that `reward` gets wrong, and slowly falls with the others
+    reward_at_goal: float = np.inf  # a step has reached its goal if `reward` gives it at least this much
+    prize: float = 0.0  # the reward with the largest magnitude that the environment gives at a goal
+    # The number of steps at a goal that ended their episode, minus the number that did not. The initial value is a
+    # guess.
+    votes_for_end: float = -0.5
+    is_exact: bool = False  # whether `reward` matched the real rewards in the start-up check, with no term left out
+    doubt: float = 0.0  # rises with each real step that `reward` gets wrong, and falls slowly with the others
 
     @property
     def is_stale(self) -> bool:
@@ -65,7 +68,10 @@ class Goals:
         return self.doubt >= _MOST_DOUBT
 
     def compare(self, paid: np.ndarray, computed: np.ndarray) -> None:  # [N] each
-        """Take in real steps that went on. Rounded goals may get a rare one wrong, which changes nothing."""
+        """Compare the real and the computed rewards of steps that did not end their episode, and update `doubt`.
+
+        A rare mismatch is tolerated, since rounding the stored goals can cause one.
+        """
         if self.is_exact and not self.is_stale:
             wrong = np.count_nonzero(~np.isclose(paid, computed, rtol=1e-2, atol=1e-2 * np.abs(paid).max(initial=0)))
             self.doubt = max(0.0, self.doubt + wrong - _SHARE_OF_ROUNDING * len(paid))
@@ -78,7 +84,7 @@ class Goals:
     def judge_real(
         self, achieved: np.ndarray, desired: np.ndarray, terminated: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """As `judge`, for steps with their own goals. `terminated` [N] is what the environment said of them."""
+        """Like `judge`, for steps with their real goals. `terminated` [N] is what the environment reported."""
         reward = self.reward(achieved, desired)
         ended = terminated[reward >= self.reward_at_goal]
         self.votes_for_end += 2 * np.count_nonzero(ended) - len(ended)

@@ -32,7 +32,7 @@ _MINATAR_GAMES = ("asterix", "breakout", "freeway", "seaquest", "space_invaders"
 
 @dataclass(frozen=True)
 class Place:
-    """What an environment is told of where it runs, if it has parameters for that."""
+    """Where an environment runs. Its constructor is told as much of this as it has parameters for."""
 
     worker_index: int = 0
     seed: int = 0
@@ -40,14 +40,15 @@ class Place:
 
 
 def make_gym(config: EnvConfig, count: int, place: Place) -> VectorEnv:
-    """The user's own batched simulator, an id's native one, or else single copies side by side."""
+    """Make the user's own batched simulator, an id's native vector environment, or else a vector of single copies."""
     if not config.target and (native := _native(config, count, place)):
         return native
     create, creator = creator_of(config)
     if _takes_count(creator):
         create = functools.partial(_with, create, config, count)
     make = maker_of(config, create, creator, place)
-    # Only a copy shows whether it is batched. One that gets a thread must be made there, and is never batched.
+    # We can tell whether the environment is batched only by making one. With `env.threaded` it is never batched, and
+    # each copy must be made on its own thread.
     if isinstance(first := None if config.threaded else make(0), VectorEnv):
         return first
 
@@ -71,7 +72,7 @@ def make_gym(config: EnvConfig, count: int, place: Place) -> VectorEnv:
 
 
 def copies_in(env: VectorEnv) -> list[Tidy]:
-    """The single copies that `make_gym` has put side by side. A batched simulator has none."""
+    """The single copies in a vector that `make_gym` has built. A batched simulator has none."""
     return [each if isinstance(each, Tidy) else each.env for each in env.envs] if isinstance(env, Singles) else []
 
 
@@ -82,7 +83,7 @@ def is_envpool(value: Any) -> bool:
 
 
 def creator_of(config: EnvConfig) -> tuple[Callable[..., Any], Any]:
-    """What to call for a copy, and the class or function whose parameters say which arguments that takes."""
+    """The function that makes a copy, and the class or function whose signature shows which arguments it accepts."""
     if config.target:
         return (target := import_target("env._target_", config.target)), target
     registration = _find(config)
@@ -125,7 +126,7 @@ def is_told_count(config: EnvConfig) -> bool:
 
 
 def loses_batching(config: EnvConfig) -> bool:
-    """Whether an id has a native vector environment, which its wrappers keep the run from using."""
+    """Whether an id has a native vector environment that the run cannot use because of `env.wrappers`."""
     is_wrapped_id = config.kind == "gym" and config.id and config.wrappers
     return bool(is_wrapped_id and _has_native(_find(config)) and not _wraps_batches(config))
 
@@ -139,7 +140,7 @@ def _single(env: Any, config: EnvConfig) -> gymnasium.Env:
 
 
 def _with(create: Callable[..., Any], config: EnvConfig, count: int, **arguments: Any) -> Any:
-    """Make `count` copies, unless the user has fixed their number. EnvPool takes any, so it always gets `count`."""
+    """Call `create` with `num_envs=count`, unless the user has set `num_envs`. EnvPool always gets `count`."""
     if "num_envs" in arguments and not is_envpool(create):
         return create(**arguments)
     env = create(**arguments | {"num_envs": count})
@@ -159,7 +160,7 @@ def _takes_count(creator: Any) -> bool:
 
 
 def _own_copy(value: Any) -> Any:
-    """New dicts and lists, since a constructor may change those that it gets. Other objects stay the same ones."""
+    """Copy the dicts and lists in a value, since a constructor may change them. Other objects are not copied."""
     if type(value) is dict:
         return {key: _own_copy(item) for key, item in value.items()}
     return [_own_copy(item) for item in value] if type(value) is list else value
@@ -186,13 +187,19 @@ def _loaded(entry_point: Any) -> Any:
 
 
 def _has_native(registration: Registration) -> bool:
-    """ALE's vector environment does not count: it clips rewards, and has other observations than its single one."""
+    """Whether an id has a native vector environment that we can use.
+
+    ALE's does not count, because it clips rewards, and its observations differ from those of its single environment.
+    """
     creator = registration.vector_entry_point
     return bool(creator) and not registration.additional_wrappers and "ale_py" not in str(creator)
 
 
 def _native(config: EnvConfig, count: int, place: Place) -> VectorEnv | None:
-    """A native vector environment is many times faster than single copies, but may lack what those offer."""
+    """Make an id's native vector environment, or return None if it has none or the run needs single copies.
+
+    A native one is many times faster, but may not support the run's wrappers, masks, rendering or arguments.
+    """
     if not _has_native(registration := _find(config)):
         return None
     creator = _loaded(registration.vector_entry_point)
@@ -207,19 +214,25 @@ def _native(config: EnvConfig, count: int, place: Place) -> VectorEnv | None:
     if config.wrappers or config.action_mask in ("info", "method") or place.renders:
         return None
     with contextlib.suppress(TypeError):
-        # Checked first, since a half-built vector environment prints a traceback when it is collected.
+        # We check the arguments first, since a half-built vector environment prints a traceback when it is collected.
         inspect.signature(creator).bind_partial(**config.kwargs)
         return make(0)
     return None
 
 
 def adopted_id(name: str) -> str:
-    """The id of a name from Ray Tune's registry. It stands apart, since its creator may make the id of that name."""
+    """The Gymnasium id under which we register a name from Ray Tune's registry.
+
+    It has its own namespace, since the name's creator may itself call `gymnasium.make` with that name.
+    """
     return "register_env/" + re.sub(r"[^\w.-]", "_", name)
 
 
 def export_registration(*configs: EnvConfig) -> bytes | None:
-    """The registrations of plain ids, which the caller's own script may have made, and of adopted names."""
+    """Pickle the registrations of these environments for the workers.
+
+    They may exist only in this process, if the caller's script made them or they were adopted from Ray Tune's registry.
+    """
     ids = {config.id for config in configs if config.kind == "gym" and config.id}
     found = [
         gymnasium.registry.get(adopted_id(name.rpartition(":")[2])) or gymnasium.registry.get(name) for name in ids

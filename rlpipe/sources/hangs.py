@@ -1,7 +1,6 @@
-"""Tells from a stack which call into an environment is under way, so that the calls need no bookkeeping of their own.
+"""Finds from a stack which call into an environment is running, so that the calls themselves need no bookkeeping.
 
-Whoever finds that a process is overdue uses this to name the place: the watchdog, the check before a run, or the
-supervisor of a Ray worker.
+The watchdog, the start-up check and the supervisor of a Ray worker all use this to say where an overdue process hangs.
 """
 
 import traceback
@@ -10,7 +9,8 @@ from dataclasses import dataclass
 from rlpipe.compat.stacks import Stack
 from rlpipe.spec.errors import place_in
 
-# The files through which rlpipe enters an environment, and what the functions in them are doing there.
+# `_BOUNDARY` lists the files from which rlpipe calls an environment. `_KINDS` maps the names of their functions to the
+# kind of call that each makes.
 _BOUNDARY = tuple(
     f"/rlpipe/sources/{name}.py"
     for name in ("atari", "base", "games", "gym", "info", "opening", "restarts", "singles", "threaded", "vector", "zoo")
@@ -29,13 +29,13 @@ _FRAMES_SHOWN = 8
 
 
 class Hung(BaseException):
-    """A call into an environment is overdue. It is no Exception, so that restarts and `except` clauses let it pass."""
+    """A call into an environment is overdue. This is not an Exception, so that `except Exception` does not catch it."""
 
 
 @dataclass(frozen=True)
 class EnvCall:
     kind: str  # one of the values of `_KINDS`
-    depth: int  # the index, in the whole stack, of the frame that lives for just this call
+    depth: int  # the index, in the whole stack, of the outermost frame that belongs to this call alone
     frames: Stack  # from that frame inwards
 
     def limit_s(self, timeout_s: float) -> float:
@@ -64,7 +64,7 @@ class EnvCall:
 
 
 def call_in(stack: Stack) -> EnvCall | None:
-    """The innermost call by which this thread has entered an environment, unless a debugger holds the thread."""
+    """The thread's innermost call into an environment, or None if there is none or a debugger has paused the thread."""
     ours = [index for index, frame in enumerate(stack) if frame.filename.endswith(_BOUNDARY)]
     kinds = [_KINDS[stack[index].name] for index in ours if stack[index].name in _KINDS]
     if not kinds or any("/bdb.py" in frame.filename or "pydevd" in frame.filename for frame in stack[ours[-1] :]):
@@ -75,7 +75,7 @@ def call_in(stack: Stack) -> EnvCall | None:
 
 
 def call_among(stacks: list[Stack]) -> EnvCall | None:
-    """The call that holds up a process, given its threads' stacks with the main thread's last."""
+    """The call that is blocking a process, given the stacks of its threads with the main thread's last."""
     if not stacks or (call := call_in(stacks[-1])) is None:
         return None
     if stacks[-1][call.depth - 1].filename.endswith("/threaded.py"):

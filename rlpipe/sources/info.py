@@ -1,4 +1,4 @@
-"""What a run reads of `info`: the numbers that the config asks for, an episode's success, and a mask."""
+"""Reads what a run needs from `info`: the numbers that the config asks for, an episode's success, and a mask."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -21,9 +21,10 @@ _OTHER_SUCCESS = "success"  # as Meta-World and ManiSkill call it
 
 
 class Tidy(gymnasium.Wrapper):
-    """Leaves one number as the reward, and of `info` only what is read, in one type for each key.
+    """Converts the reward to one number, and reduces `info` to the keys that the run reads, each with a fixed type.
 
-    Gymnasium batches every value of `info` by the type of the first, which cuts fractions off and fails on ragged ones.
+    Gymnasium batches each key of `info` with the type of the first copy's value. That would cut fractions off if the
+    first value is an integer, and fail if the values have different shapes.
     """
 
     env: Restarting
@@ -34,8 +35,8 @@ class Tidy(gymnasium.Wrapper):
         self._name, self._keys = config.name, keys_to_read(config)
         self._mask_source = config.action_mask if config.action_mask in ("info", "method") else None
         self.has_mask_in_info = False
-        self.whole_info: Mapping[str, Any] = {}  # the newest
-        self.rests = False  # its environment is left alone, and shows what it showed last
+        self.whole_info: Mapping[str, Any] = {}  # the newest `info`, with all its keys
+        self.rests = False  # while this is true, the environment is not called, and its last observation is repeated
         self._shown: tuple[Any, dict[str, Any]] = None, {}
 
     def expect_mask(self, actions: Actions) -> None:
@@ -89,7 +90,7 @@ def as_ends(terminated: Any, truncated: Any, name: str) -> tuple[bool, bool]:
 def _as_flag(given: Any, what: str, name: str) -> bool:
     if isinstance(given, bool | np.bool_):
         return bool(given)
-    if given is None or (isinstance(given, Mapping) and not given):  # as many write for `truncated`
+    if given is None or (isinstance(given, Mapping) and not given):  # many environments return these for `truncated`
         return False
     if (number := _as_number(given)) is None:
         raise InterfaceError(f"the environment {name} gave {described(given)} as `{what}`.\nExpected True or False.")
@@ -97,7 +98,7 @@ def _as_flag(given: Any, what: str, name: str) -> bool:
 
 
 def _as_number(given: Any) -> float | None:
-    """None unless it is one real number, or an array or tensor of one."""
+    """The value as a float, or None unless it is one real number or an array or tensor that holds one."""
     try:
         item = as_numpy(given).item()
         return None if isinstance(item, str | bytes) else float(item)
@@ -106,7 +107,7 @@ def _as_number(given: Any) -> float | None:
 
 
 def as_mask(given: Any, source: str, actions: Actions, done: bool, batch: int | None = None) -> np.ndarray:
-    """[options] or [batch, options], as uint8, from any form that `flat_mask` takes."""
+    """Convert a mask from any form that `flat_mask` takes to uint8, with the shape [options] or [batch, options]."""
     options = sum(actions.choices)
     if given is None and done:
         return np.ones(options, np.uint8)
@@ -142,7 +143,7 @@ def numbers_in(info: Mapping[str, Any], keys: Iterable[str]) -> dict[str, float]
 
 
 def _look_up(info: Any, key: str) -> Any:
-    """A dotted key reaches into nested dicts."""
+    """The value of a key, or None. A dotted key reaches into nested dicts."""
     if key in info:
         return info[key]
     head, _, rest = key.partition(".")
@@ -154,7 +155,7 @@ def _not_a_number(key: str) -> RunError:
 
 
 def numbers_of(info: Mapping[str, Any], keys: Iterable[str], counted: np.ndarray) -> Numbers:
-    """The keys that a batched step gave. Only the `counted` copies [B] are said to have given one."""
+    """Read these keys from a batched `info`. A copy counts as having a key only where `counted` [B] is true."""
     numbers = {}
     for key in keys:
         if (given := _look_up(info, key)) is not None:
@@ -168,13 +169,13 @@ def numbers_of(info: Mapping[str, Any], keys: Iterable[str], counted: np.ndarray
 
 
 def _givers_of(info: Mapping[str, Any], key: str) -> Any:  # [B] bool
-    """Gymnasium marks the copies that gave a key under `_KEY`, beside that key in its own dict."""
+    """Which copies had this key. Gymnasium stores that mask as `_KEY`, in the same dict as the key."""
     parents, dot, leaf = ("", "", key) if key in info else key.rpartition(".")
     return True if (givers := _look_up(info, f"{parents}{dot}_{leaf}")) is None else givers
 
 
 def successes(info: Mapping[str, Any], count: int) -> np.ndarray | None:
-    """[B], if any copy spoke of success at this vector step. One that says nothing has not succeeded."""
+    """Which copies [B] succeeded, or None if none reported on success. A missing report counts as no success."""
     if (key := _success_key(info)) not in info or (told := as_numpy(info[key], bool)).size != count:
         return None  # one number for a whole batch is a rate, and says nothing of any one episode
     return told.ravel() & as_numpy(_givers_of(info, key), bool)

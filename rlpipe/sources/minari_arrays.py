@@ -1,7 +1,7 @@
-"""Reads the arrays of a Minari dataset, with all episodes end to end.
+"""Reads the arrays of a Minari dataset, with all episodes concatenated.
 
-Minari's own loader takes about 2 ms for an episode, however short. It is used only for what the two quicker ways here
-cannot read: JPEG images, nested masks and formats other than HDF5.
+Minari's own loader takes about 2 ms for each episode, however short it is. So this module has two faster readers, and
+uses Minari's only for what they cannot read: JPEG images, nested masks and formats other than HDF5.
 """
 
 import math
@@ -20,25 +20,25 @@ from rlpipe.spec.errors import ConfigError
 Key = tuple[int | str, ...]  # an array's place in an episode, such as ("observations", "camera")
 
 REWARDS, TERMINATIONS, _TRUNCATIONS = ("rewards",), ("terminations",), ("truncations",)
-_ROOT_BYTES = 64  # at most, of the root group's header
-_SPOT_CHECKS = 32  # episodes
+_ROOT_BYTES = 64  # the largest size of the root group's header
+_SPOT_CHECKS = 32  # the number of episodes whose position in the file is verified
 
 
 class Fault(ValueError):
-    """Its arguments are what is wrong, and the number of the episode."""
+    """A problem in a dataset. The arguments are its description and the number of the episode."""
 
 
 @dataclass(frozen=True)
 class Recorded:
-    """Without the episodes that have no step."""
+    """A dataset's arrays as they were recorded, without the episodes that have no step."""
 
-    arrays: dict[Key, Any]  # [S + E, ...] of observations and infos, and [S, ...] of the rest
+    arrays: dict[Key, Any]  # [S + E, ...] for observations and infos, and [S, ...] for the rest
     lengths: np.ndarray  # [E]
     ids: np.ndarray  # [E], the episodes' numbers in the dataset
 
 
 def read_arrays(dataset: Any, keys: Sequence[Key], has_jpeg: bool) -> Recorded:
-    """The rewards, the terminations and the arrays at `keys`. Raises Fault for one that has the wrong length."""
+    """Read the rewards, the terminations and the arrays at `keys`. Raises Fault if one has the wrong length."""
     import h5py
 
     keys = [REWARDS, TERMINATIONS, *keys]
@@ -61,9 +61,10 @@ def _extra_rows(key: Key) -> int:
 
 
 def _read_at_once(file: Any, path: Path, keys: list[Key], episodes: int, steps: int) -> Recorded | None:
-    """For a file that `rlpipe import` has written, in which the episodes' arrays of each kind follow each other.
+    """Read each array of all episodes in one go, or return None if the file is not laid out for that.
 
-    Its root group comes last, so whatever has changed the file since has put something behind that.
+    `rlpipe import` writes the episodes' arrays of each kind next to each other, and puts the root group last. So if
+    anything follows the root group, the file has been changed since.
     """
     import h5py
 
@@ -90,7 +91,7 @@ def _read_at_once(file: Any, path: Path, keys: list[Key], episodes: int, steps: 
 
 
 def _read_each(file: Any, keys: list[Key], episodes: int) -> Iterator[list[Any]]:
-    """Through h5py's low-level interface, which spares it most of its Python objects."""
+    """Read the episodes one by one through h5py's low-level interface, which creates far fewer Python objects."""
     from h5py import h5d, h5s
 
     for episode in range(episodes):

@@ -32,14 +32,14 @@ def open_source(
     renders: bool = False,
     keeps_raw: bool = False,
 ) -> Source:
-    """`count` copies, unless a batched simulator has a number of its own.
+    """Open `count` copies of an environment, unless it is a batched simulator with a fixed number of copies.
 
     Args:
         config: The environment's settings.
         count: How many copies are wanted.
-        worker_index: It counts the runners from 1, and is 0 for an evaluation.
-        seed: For a simulator that is seeded when it is made.
-        evaluates: Whether copies will often wait for the others, which Atari's can do only if they are made apart.
+        worker_index: The runner's number, counted from 1, or 0 for an evaluation.
+        seed: The seed for a simulator that takes one when it is made, rather than at a reset.
+        evaluates: Whether some copies will often pause while others play. Atari games must then be made separately.
         renders: Whether `picture` will be called.
         keeps_raw: Whether turns carry the observations as the environment gave them.
     """
@@ -52,7 +52,7 @@ def open_source(
         spaces = _spaces_of(env, config)
         spec = _describe(env, spaces, config)
         reader = Reader(config, spec, spaces[0], keeps_raw)
-        if config.action_bounds:  # they may reach beyond the environment's own
+        if config.action_bounds:  # these may be wider than the environment's own bounds
             own: Any = spaces[1]
             reader.decode = lambda action: np.clip(spec.actions.decode(action), own.low, own.high)
         vector = Vector(env, config.name, reader, config.reset_options, config.action_mask == "method")
@@ -73,7 +73,7 @@ def import_code(config: EnvConfig) -> None:
 
 
 def side_by_side(make: Callable[[], Any], count: int) -> VectorEnv:
-    """A factory's batched simulator as it is, or else copies of its environment, which are reset on request."""
+    """The batched simulator that `make` returns, or else a vector of `count` copies that reset only on request."""
     if isinstance(first := make(), VectorEnv):
         return first
     return SyncVectorEnv([lambda: first, *[make] * (count - 1)], autoreset_mode=AutoresetMode.DISABLED)

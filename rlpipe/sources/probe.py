@@ -1,4 +1,4 @@
-"""Runs code that calls an environment in a child process, so that a hang or a crash there leaves this one whole."""
+"""Runs code that calls an environment in a child process, so that a hang or a crash cannot harm this process."""
 
 import contextlib
 import multiprocessing
@@ -19,20 +19,22 @@ from rlpipe.spec.errors import RunError
 
 T = TypeVar("T")
 
-_LOOKS = 4  # at the child, within the time limit
-_SILENCE_S = 30.0  # beyond the time limit, for a child that is in no call or does not show its stack
+_LOOKS = 4  # how many times we poll the child within the time limit
+_SILENCE_S = 30.0  # extra time for a child that is not in a call to the environment, or shows no stack
 
 
 def in_a_child(work: Callable[[], Iterator[T | None]], patience_s: float) -> T | None:
-    """The last value that `work` yields before it ends, dies or hangs. A hang after None raises RunError instead.
+    """Run `work` in a forked child, and return the last value that it yields before it ends, dies or hangs.
 
-    `work` must yield between its calls into the environment. A fork has the user's classes and libraries loaded.
+    If it hangs and that value is None, this raises RunError. `work` must yield between its calls into the environment,
+    since each yield restarts the time limit. We fork because the child then has the user's classes and libraries
+    loaded.
     """
     if forbid_forking():
         return deque(work(), maxlen=1).pop()
     ours, theirs = multiprocessing.Pipe(duplex=False)
     with ours, new_dump_file() as dumps:
-        with warnings.catch_warnings(action="ignore"):  # of forking with threads
+        with warnings.catch_warnings(action="ignore"):  # Python warns about forking a process that has threads
             child = os.fork()
         if not child:
             _report(work, theirs, dumps)
@@ -40,7 +42,7 @@ def in_a_child(work: Callable[[], Iterator[T | None]], patience_s: float) -> T |
         try:
             return _wait_for(ours, lambda: call_among(stacks_of(child, dumps)), patience_s)
         finally:
-            for kill in (os.killpg, os.kill):  # it may not have its group yet
+            for kill in (os.killpg, os.kill):  # the child may not have made its process group yet
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
@@ -49,7 +51,8 @@ def in_a_child(work: Callable[[], Iterator[T | None]], patience_s: float) -> T |
 def _wait_for(child: Connection, current_call: Callable[[], EnvCall | None], patience_s: float) -> Any:
     newest, waited = None, 0.0
     while True:
-        if child.poll(patience_s / _LOOKS):  # in parts, so that the time for which a command is suspended counts little
+        # We wait in several short polls, so that time in which the command is suspended counts as one poll at most.
+        if child.poll(patience_s / _LOOKS):
             try:
                 (is_last, value), waited = child.recv(), 0.0
             except EOFError:
@@ -76,10 +79,10 @@ def _report(work: Callable[[], Iterator[Any]], parent: Connection, dumps: IO[byt
         os.setpgid(0, 0)  # so that the processes that it starts end with it
         die_with_parent()
         if torch := sys.modules.get("torch"):
-            torch.set_num_threads(1)  # the parent's thread pool is not here
+            torch.set_num_threads(1)  # the parent's thread pool does not survive the fork
         with contextlib.suppress(Exception):
             for value in work():
                 parent.send((False, value))
         parent.send((True, None))  # a process that the environment has started may keep the pipe open
     finally:
-        os._exit(0)  # the parent's exit handlers are not ours to run
+        os._exit(0)  # this skips the exit handlers, which belong to the parent

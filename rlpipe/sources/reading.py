@@ -1,4 +1,4 @@
-"""Turns what an environment gives into our arrays, and refuses what does not fit its spaces."""
+"""Converts an environment's observations into our arrays, and refuses those that do not match its spaces."""
 
 import copy
 import numbers
@@ -18,8 +18,8 @@ from rlpipe.spec.errors import RunError
 from rlpipe.spec.spaces import MASK, EnvSpec, Observation, ObsPart
 from rlpipe.spec.turns import as_objects
 
-RAW = ":raw"  # a further entry of an observation, which holds the environment's own where that is kept
-_UNBOUNDED = 1e30  # the largest float32 stands for infinity in many spaces
+RAW = ":raw"  # an extra key in an observation, for the environment's unconverted one if that is kept
+_UNBOUNDED = 1e30  # many spaces use the largest float32 in place of infinity
 _MISFITS = (KeyError, IndexError, TypeError, ValueError)
 
 
@@ -28,18 +28,19 @@ class OneByOne(list[Any]):
 
 
 class Codec(Protocol):
-    """How a batched simulator's observations are read, and how actions are put into its terms."""
+    """Converts a vector environment's observations into our form, and our actions into its form."""
 
     def batch(self, raw: Any, count: int) -> Observation:
-        """From a nest of arrays [count, ...]."""
+        """Convert a batch that consists of nested arrays [count, ...]."""
 
     def rows(self, raws: Sequence[Any]) -> Observation:
-        """From single observations."""
+        """Convert a sequence of single observations."""
 
     def checked(self, obs: Observation, masks: Any, terminated: np.ndarray, done: np.ndarray) -> Observation:
-        """`masks` are those that came apart from the observations, if any did: one for each row.
+        """Check the observations, and add `masks`, which has one for each row if they are supplied separately.
 
-        Nothing is learnt from a row that is `terminated`, and no action is taken in one that is `done`.
+        The checks allow for the fact that nothing is learnt from a row that is `terminated`, and no action is taken in
+        one that is `done`.
         """
 
     def check_rewards(self, reward: np.ndarray) -> None: ...
@@ -61,7 +62,7 @@ class Reader:
             if part.kind == "discrete"
         ]
         self._seeks_mask = config.mask_beside == "auto" and bool(spec.actions.choices) and not spec.has_mask_key
-        self._newest: Observation = {}  # that passed the checks
+        self._newest: Observation = {}  # the newest observations that passed the checks
         self.decode = spec.actions.decode
 
     def batch(self, raw: Any, count: int) -> Observation:
@@ -130,10 +131,10 @@ class Reader:
             raise self._misfit(part, raw, None) from error
 
     def _excused(self, obs: Observation, part: ObsPart, is_wrong: np.ndarray, terminated: np.ndarray) -> Any:
-        """The first wrong value outside the terminated rows, or None once those in them have been replaced.
+        """Return the first invalid value in a non-terminal row, or else repair the terminal rows and return None.
 
-        A simulator that has blown up often ends its episode on such values. The stand-ins are values that it gave a
-        step earlier, so that they do not move the scaler's statistics.
+        A simulator that has blown up often ends its episode with invalid values. We replace them with values from the
+        previous step, so that they do not distort the scaler's statistics.
         """
         array = obs[part.name]
         if is_wrong[~terminated].any():
@@ -161,7 +162,7 @@ class Reader:
                 raise UndeclaredMask(others[0] if len(others) == 1 else "observation")
 
     def _misfit(self, part: ObsPart, raw: Any, count: int | None) -> InterfaceError:
-        """`count` is that of a batch."""
+        """The error for an observation that does not match its space. `count` is its batch size, or None."""
         leaf, place = self._leaves[part.name], "".join(f"[{key!r}]" for key in part.path)
         shape = [*([count] if count else []), *part.source_shape]
         wanted = f"{f'an array of shape {shape}' if shape else 'one number'}, as its observation_space has {leaf}"
@@ -190,10 +191,10 @@ class _Changed(ValueError):
 
 
 def as_part(array: np.ndarray, part: ObsPart, leaf: Any, count: int) -> np.ndarray:  # -> [count, *part.shape]
-    """From [count, *source_shape], give or take axes of size 1. `leaf` is the part's own space.
+    """Convert an array [count, *source_shape], ignoring axes of size 1. `leaf` is the part's Gymnasium space.
 
     Raises:
-        ValueError: It has another shape, holds no numbers, or has a value that the space's type cannot hold.
+        ValueError: The array has the wrong shape, is not numeric, or has a value that the space's dtype cannot hold.
     """
     shape = (count, *part.source_shape)
     if array.shape != shape and array.squeeze().shape != tuple(size for size in shape if size != 1):
@@ -205,8 +206,8 @@ def as_part(array: np.ndarray, part: ObsPart, leaf: Any, count: int) -> np.ndarr
 
 def _cast(array: np.ndarray, dtype: str, is_whole: bool) -> np.ndarray:
     if array.dtype == object and all(isinstance(item, numbers.Real | np.bool_) for item in array.flat):
-        array = array.astype(np.float64)  # as a row of a pandas table comes
-    if array.dtype.kind not in "biuf" and not np.can_cast(array.dtype, np.float32):  # as JAX's bfloat16 can be
+        array = array.astype(np.float64)  # a row of a pandas table can have this form
+    if array.dtype.kind not in "biuf" and not np.can_cast(array.dtype, np.float32):  # this allows JAX's bfloat16
         raise ValueError(f"{array.dtype.name} where numbers belong")
     with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(dtype, copy=False)
@@ -231,5 +232,8 @@ def undefined(array: np.ndarray, part: ObsPart, leaf: Any) -> np.ndarray:  # [N,
 
 
 def _kept(raw: Any) -> Any:
-    """A copy that the environment's next step cannot change. Torch copies no tensor that has a gradient."""
+    """A copy that the environment's next step cannot change.
+
+    Tensors become arrays, since torch refuses to deep-copy a tensor that is part of a gradient graph.
+    """
     return optree.tree_map(lambda leaf: as_numpy(leaf) if hasattr(leaf, "detach") else copy.deepcopy(leaf), raw)

@@ -17,7 +17,7 @@ DEFAULT_FPS = 15
 
 @contextlib.contextmanager
 def starting_to_film(name: str, close: Callable[[], None]) -> Iterator[None]:
-    """An error in the block closes the environment, and leaves as a ConfigError."""
+    """Set up rendering without a screen. An error in the block calls `close`, and is raised as a ConfigError."""
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # pygame would look for a screen and a sound card
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
@@ -42,6 +42,6 @@ def as_picture(rendered: Any) -> np.ndarray:  # [H, W, 3] uint8
         frame = np.dstack([frame] * 3)
     if frame.ndim != 3 or frame.shape[-1] not in (3, 4):
         raise ValueError("render() gave no RGB picture")
-    if frame.dtype.kind == "f" and frame.max() <= 1:  # MinAtar's
+    if frame.dtype.kind == "f" and frame.max() <= 1:  # MinAtar renders floats from 0 to 1
         frame = frame * 255
     return frame[..., :3].astype(np.uint8)

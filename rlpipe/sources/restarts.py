@@ -11,18 +11,21 @@ import numpy as np
 from rlpipe.spec.calls import Call
 from rlpipe.spec.errors import describe
 
-CRASHED = "rlpipe/crashed"  # in `info`: the action had no result, and the observation opens a new episode
-CAUSE = "rlpipe/cause"  # in `info`, after any restart
-_RECOVERED_AFTER = 1000  # steps, for environments whose episodes never end
+CRASHED = "rlpipe/crashed"  # a key of `info`: the step crashed, and the observation starts a new episode
+CAUSE = "rlpipe/cause"  # a key of `info` that describes the exception, after any restart
+_RECOVERED_AFTER = 1000  # a copy also counts as recovered after this many steps, since its episodes may never end
 
 
 class Restarting(gymnasium.Wrapper):
-    """Gives up, and raises, when one more than `limit` crashes come with no whole episode between them."""
+    """Rebuilds its environment after an exception, up to `limit` times in a row, and then lets the exception through.
+
+    The count of crashes starts again whenever an episode finishes.
+    """
 
     def __init__(
         self, make: Callable[[], gymnasium.Env], limit: int, options: dict[str, Any], first: Any = None
     ) -> None:
-        """`options` are for every reset. `first` is a copy that has been made already."""
+        """`options` are passed to every reset. `first` is an existing copy to start with, if there is one."""
         super().__init__(make() if first is None else first)
         self._make, self._limit, self._options = make, limit, options
         self._crashes = self._steps = 0
@@ -30,7 +33,7 @@ class Restarting(gymnasium.Wrapper):
         self._calls: list[Call] = []
 
     def call_and_remember(self, call: Call) -> None:
-        """A rebuilt copy gets the call again, before its first reset."""
+        """Apply the call, and keep it so that a rebuilt copy gets it again before its first reset."""
         call.apply(self.env.get_wrapper_attr(call.method))
         self._calls.append(call)
 
@@ -56,7 +59,7 @@ class Restarting(gymnasium.Wrapper):
         return outcome
 
     def close(self) -> None:
-        """Spelt out, so that the watchdog sees each copy's `close` as a call of its own."""
+        """This override puts a frame on the stack, so that the watchdog times each copy's `close` separately."""
         self.env.close()
 
     def _restart(self, error: Exception) -> tuple[Any, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Shares out a game's agents among policies and teams, as `env.policies` and `env.teams` say."""
+"""Assigns a game's agents to policies and teams, according to `env.policies` and `env.teams`."""
 
 import glob
 import re
@@ -19,10 +19,10 @@ _UNLISTED = "agents"  # the name of the only seat of a game that does not list i
 
 
 class Seats:
-    """A game that lists its agents has a seat for each. One that does not has a seat for each policy."""
+    """The seats of a game: one for each agent if the game lists its agents, and otherwise one for each policy."""
 
     def __init__(self, config: EnvConfig, env: Any, agents: Sequence[Hashable], is_listed: bool) -> None:
-        """`agents` are all that may take part if the game `is_listed`, and otherwise those of its first turns."""
+        """If `is_listed`, `agents` are all that may take part. Otherwise they are those present after a reset."""
         self._name, self._env, self.is_listed = config.name, env, is_listed
         self._mask_beside = config.mask_beside
         self.patterns = self._patterns(config, agents)  # by policy; a run with one policy needs none
@@ -45,13 +45,13 @@ class Seats:
         )
 
     def seat_of(self, agent: Hashable) -> int | None:
-        """None for an agent that the game should have listed."""
+        """The agent's seat, or None if the game lists its agents and this one is not among them."""
         if self.is_listed:
             return self._seats.get(agent)
         return self.lineup.policies.index(self._admit(agent))
 
     def spaces_among(self, envs: Sequence[Any]) -> dict[str, Spaces]:
-        """By policy, with bounds that hold the observations of all these copies of the game."""
+        """Each policy's spaces, with observation bounds that are wide enough for all these copies of the game."""
         return {
             policy: (covering([self._spaces_of(agent, env)[0] for env in envs]), self.spaces[policy][1])
             for policy, agent in self._examples.items()
@@ -90,7 +90,7 @@ class Seats:
         return patterns
 
     def _admit(self, agent: Hashable) -> str:
-        """The agent's policy, whose spaces it must have."""
+        """The agent's policy. Raises ConfigError if its spaces differ from those of the policy's other agents."""
         named = matching(str(agent), self.patterns, "env.policies") if self.patterns else SOLE
         policy, spaces = named if len(self.patterns) > 1 else SOLE, self._spaces_of(agent)
         example = self._examples.setdefault(policy, agent)
@@ -108,7 +108,7 @@ class Seats:
 def _teams(config: EnvConfig, agents: Sequence[str]) -> tuple[int, ...]:
     if config.self_play:
         return tuple(range(len(agents)))
-    if config.teams == "auto":  # the check before a run replaces this where it finds rivals
+    if config.teams == "auto":  # the start-up check replaces this if it finds that agents compete
         return (0,) * len(agents)
     teams = {str(index): patterns for index, patterns in enumerate(config.teams)}
     return tuple(int(matching(agent, teams, "env.teams")) for agent in agents)

@@ -1,7 +1,8 @@
-"""The watchdog's process. It interrupts a call into an environment that is overdue, and ends its parent if that fails.
+"""The watchdog's timer process. It interrupts an overdue call into an environment, and ends its parent if that fails.
 
-Each line of its input is either the time limit of a call that has just begun, or empty while the same call goes on.
-The input is silent while native code holds the parent's GIL. Until a call is overdue, it imports next to nothing.
+The parent writes one line at each tick. A number is the time limit of a call that has just begun, and an empty line
+means that the same call is still running. No lines arrive while native code holds the parent's GIL. The module delays
+most of its imports until a call is overdue.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ LastWords = Callable[[str], None]
 
 _LONGEST_TICK_S = 1.0
 _SHORTEST_SILENCE_S = 2.0  # on a busy machine, the parent's thread may be this late without any hang
-_DEAF_S = 5.0  # for native code to return to Python, where the signal is handled
+_DEAF_S = 5.0  # the time that native code gets to return to Python, where the signal is handled
 
 
 def tick_s(timeout_s: float) -> float:
@@ -24,7 +25,7 @@ def tick_s(timeout_s: float) -> float:
 
 def _watch(timeout_s: float, parent: int, dumps: int, switch: int | None = None) -> None:
     tick, limit_s = tick_s(timeout_s), timeout_s
-    waited = silent = 0.0  # they add up ticks, and so leave out the time for which the machine was suspended
+    waited = silent = 0.0  # these add up ticks, so they leave out any time in which the machine was suspended
     while os.getppid() == parent:
         time.sleep(tick)
         waited, silent = waited + tick, silent + tick
@@ -65,7 +66,8 @@ def _end(parent: int, reason: str, dumps: int, switch: int | None) -> None:
 
     print_error(reason)
     with contextlib.suppress(Exception):  # the parent must end whatever happens here
-        if last_words := pickle.loads(os.pread(dumps, os.fstat(dumps).st_size, 0)):  # it ignores the dumps that follow
+        # The file begins with the pickled function, and pickle ignores the stack dumps that follow it.
+        if last_words := pickle.loads(os.pread(dumps, os.fstat(dumps).st_size, 0)):
             last_words(reason)
     if switch is None:
         os.kill(parent, signal.SIGKILL)

@@ -15,9 +15,10 @@ from rlpipe.spec.errors import ConfigError
 
 
 class Singles(VectorEnv):
-    """It passes the observations on as the copies gave them, for the reader to check.
+    """A vector environment that passes its copies' observations on unchanged, for `Reader` to check.
 
-    Gymnasium's `SyncVectorEnv` casts them, which changes some values in silence, and refuses copies with other bounds.
+    We avoid Gymnasium's `SyncVectorEnv`, because it casts observations, which silently changes some values. It also
+    refuses copies whose bounds differ.
     """
 
     autoreset_mode = AutoresetMode.NEXT_STEP

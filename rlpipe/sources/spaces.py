@@ -17,7 +17,7 @@ from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.spaces import MASK, EnvSpec, ObsPart
 
 _MOST_COMBINATIONS = 4096
-_MOST_DIGITS = 15  # of a count in a message
+_MOST_DIGITS = 15  # a message rounds a count that has more digits than this
 _MOST_OPTIONS = 1_000_000  # a network has an output for each, or a weight for each value that it sees
 _MOST_NUMBERS = 10_000_000  # in one observation or action; a full-HD picture has 6 million
 _WIDEST_REAL_RANGE = 1e3  # wider bounds on floats usually stand for "unbounded"
@@ -31,7 +31,7 @@ Path = tuple[int | str, ...]
 def describe_spaces(
     observation_space: Space, action_space: Space, config: EnvConfig = _PLAIN, stack: FrameStack | None = None
 ) -> EnvSpec:
-    """Leaves of the observations that no network can read are left out."""
+    """Describe the spaces as an `EnvSpec`, leaving out the leaves of the observations that no network can read."""
     check_sizes(observation_space, action_space)
     parts = tuple(
         ObsPart(name=_name("obs", path), path=path, source_shape=space.shape or (), **_part(space, path, config, stack))
@@ -87,10 +87,10 @@ def declared_for(agent: Hashable, env: Any, method: str, name: str) -> Space:
 
 
 def with_mask_declared(observation_space: Space, action_space: Space, key: str | None) -> Space:
-    """The space of observations that also hold a mask. `key` is `env.mask_beside`."""
+    """Add an action mask to an observation space that omits it. `key` is the value of `env.mask_beside`."""
     if key is None or key == "auto" or not (options := sum(_actions(action_space, factored=True).choices)):
         return observation_space
-    if isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces:  # one agent's may have it
+    if isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces:  # some agents may declare it
         return observation_space
     members = {key: observation_space} if key else dict(getattr(observation_space, "spaces", {}))
     return spaces.Dict([*members.items(), (MASK, spaces.MultiBinary(options))])
@@ -125,7 +125,7 @@ def _outline(space: Space) -> dict[Path, Any]:
 
 
 def check_sizes(observation_space: Space, action_space: Space) -> None:
-    """Reads only the shapes, so it can come before anything that copies a space or its bounds."""
+    """Refuse spaces that are too large. This reads only shapes, so it is safe before a space's bounds are copied."""
     for name, space in (("observation", observation_space), ("action", action_space)):
         count = sum(math.prod(leaf.shape or ()) for _, leaf in _leaves(space) if isinstance(leaf, _USABLE))
         if count > _MOST_NUMBERS:
@@ -141,7 +141,7 @@ def _check_width(name: str, count: int, cure: str = "Wrap the environment to use
 
 
 def unusable_leaves(space: Space) -> dict[str, str]:
-    """The type of each, by its name."""
+    """The type of each leaf that no network can read, by the leaf's name."""
     return {_name("obs", path): type(leaf).__name__ for path, leaf in _leaves(space) if not isinstance(leaf, _USABLE)}
 
 
@@ -159,7 +159,8 @@ def _name(root: str, path: Path) -> str:
 
 def _with_mask(spec: EnvSpec, source: str | None) -> EnvSpec:
     options = sum(spec.actions.choices)
-    # With as many combinations as options, a mask for the options would be misread in silence.
+    # These actions number the combinations of several entries, whereas a mask lists each entry's options. If the two
+    # counts happened to be equal, the mask would be silently misread, so we never use one.
     if isinstance(spec.actions, DiscreteActions) and len(spec.actions.sizes) > 1:
         if source in ("info", "method"):
             raise ConfigError("a mask needs an output for each option of each entry.\nUse env.factored_actions=true.")
@@ -185,7 +186,7 @@ def _with_mask(spec: EnvSpec, source: str | None) -> EnvSpec:
 
 
 def _in_order_of_choices(parts: list[ObsPart], actions: Actions) -> list[ObsPart]:
-    """The leaves of a mask, so that they give the options end to end. Empty if they do not fit the actions."""
+    """Sort the leaves of a mask into the order of the actions' choices. Returns an empty list if they do not match."""
     leaves = getattr(actions, "discrete", actions).leaves if hasattr(actions, "leaves") else ()
     if len(parts) > 1 and any(isinstance(key, str) for part in parts for key in part.path[1:]):
         parts = [part for leaf in leaves for part in parts if part.path[1:][: len(leaf.path)] == leaf.path != ()]
@@ -233,7 +234,11 @@ def _layout(shape: tuple[int, ...], is_bytes: bool, image_stacks: bool, stack: F
 
 
 def _channels_first(shape: tuple[int, ...]) -> bool:
-    """Two equal neighbours are the sides; failing that, the shorter end holds the channels."""
+    """Guess whether an image's channels come first.
+
+    Two adjacent axes of equal length are taken to be the height and the width. If there are none, the channels are the
+    shorter of the first and the last axis.
+    """
     if shape[0] == shape[1] or shape[1] == shape[2]:
         return shape[0] != shape[1]
     return shape[0] < shape[2]
@@ -265,7 +270,8 @@ def _actions(space: Space, factored: bool) -> Actions:
                 "Wrap the environment to take Discrete, MultiDiscrete, MultiBinary or Box actions there."
             )
         leaf = Leaf(path=path, shape=member.shape or (), dtype=str(member.dtype))
-        _check_width(leaf.name, math.prod(leaf.shape))  # before any list with an item for each
+        # We check the size before we build any list with an item for each entry.
+        _check_width(leaf.name, math.prod(leaf.shape))
         if isinstance(member, spaces.Box) and np.issubdtype(member.dtype, np.floating):
             real.append(leaf)
             low += member.low.ravel().tolist()

@@ -14,10 +14,10 @@ _KIND, _ORIGINAL = "_stand_in_kind", "_stand_in_original"
 
 
 class StandIn:
-    """It has an object's methods, and takes over each of the object's attributes when a method first reads it.
+    """A proxy that has an object's methods, and copies each of the object's attributes when a method first reads it.
 
-    It is pickled with those attributes alone. The environment itself may hold a connection or a licence, and many
-    environments unpickle by running their constructor.
+    Only the copied attributes are pickled. We avoid pickling the environment itself, because it may hold a connection
+    or a licence, and because many environments run their constructor when they are unpickled.
     """
 
     def __init__(self, kind: type, attributes: dict[str, Any], original: Any = None) -> None:
@@ -44,14 +44,14 @@ class StandIn:
 
 
 def stand_in_for(value: Any) -> Any:
-    """An environment's stand-in, or a method that is bound to its object's stand-in. Other values stay as they are."""
+    """Replace an environment by its stand-in, or bind a method to its object's stand-in. Other values are unchanged."""
     if isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
         return value if isinstance(value.__self__, type) else MethodType(value.__func__, _of(value.__self__))
     return _of(value) if isinstance(value, gymnasium.Env | gymnasium.vector.VectorEnv) else value
 
 
 def _of(original: Any) -> StandIn:
-    """Numbers and text are taken at once, in case a method reads some only on a rare branch."""
+    """Make a stand-in. Numbers and text are copied at once, in case a method reads some only on a rare branch."""
     own = getattr(original, "__dict__", {})
     plain = {name: value for name, value in own.items() if isinstance(value, numbers.Number | str | None)}
     return StandIn(type(original), plain, original)

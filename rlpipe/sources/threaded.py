@@ -1,4 +1,4 @@
-"""Copies that step side by side, for a simulator that spends its step waiting, as for another process or a server."""
+"""Steps copies on separate threads, for a simulator that mostly waits for something such as a process or a server."""
 
 import functools
 import queue
@@ -14,14 +14,14 @@ from rlpipe.sources.singles import Singles
 
 
 class _OnAThread(gymnasium.Wrapper):
-    """Lives on one thread, as a database connection or a graphics context must.
+    """A copy that is made and called on a single thread, as a database connection or a graphics context requires.
 
-    Its `step` and `reset` give the result of the call that was begun for it.
+    `begin` starts a call on that thread. `step` and `reset` only wait for the result of the call that was begun last.
     """
 
     def __init__(self, make: Callable[[], gymnasium.Env]) -> None:
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        # No executor, since Python would wait for a call that hangs when it exits.
+        # We use a daemon thread instead of an executor, since at exit Python would wait for an executor's hung call.
         threading.Thread(target=self._work, name="environment", daemon=True).start()
         super().__init__(self.begin(make).result())
 
@@ -53,7 +53,7 @@ class _OnAThread(gymnasium.Wrapper):
 
 
 class ThreadedVectorEnv(Singles):
-    """Begins every copy's call on its thread, and leaves gathering the results to its base."""
+    """Starts every copy's call on its own thread, and then lets the base class collect the results."""
 
     envs: list[_OnAThread]
 

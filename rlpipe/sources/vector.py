@@ -1,4 +1,4 @@
-"""Steps a Gymnasium vector environment, whichever way it resets and whichever library its arrays are of."""
+"""Steps a Gymnasium vector environment in any autoreset mode, whether its arrays are NumPy's, torch's or JAX's."""
 
 import contextlib
 import functools
@@ -29,28 +29,29 @@ class Outcome:
     truncated: np.ndarray  # [B]
     done: np.ndarray  # [B]
     info: Mapping[str, Any]
-    # If the copies that are done were reset at once, `obs` opens their next episodes, and these end their last ones.
+    # If the copies that are done were reset within this step, `obs` holds the first observations of their next
+    # episodes, and these two fields describe the end of the episodes that are over.
     last_obs: Observation | None = None  # [done.sum(), ...]
     last_info: Mapping[str, Any] | None = None
-    was_cut: np.ndarray | None = None  # [B], those that were truncated because the caller asked for it
+    was_cut: np.ndarray | None = None  # [B], the copies that were truncated because the caller asked for it
 
 
 class Vector:
     def __init__(
         self, env: VectorEnv, name: str, codec: Codec, options: dict[str, Any] | None = None, calls_mask: bool = False
     ) -> None:
-        """`options` are for every reset. With `calls_mask`, the masks come from the method `action_masks`."""
+        """`options` are passed to every reset. With `calls_mask`, the masks come from the method `action_masks`."""
         self.env, self.name, self.count = env, name, int(env.num_envs)
         self.copies = copies_in(env)  # none in a batched simulator
         self._codec, self._options = codec, {} if self.copies else options or {}  # single copies have theirs already
         self._calls_mask = calls_mask and not self.copies
         self._action_masks = self.method("action_masks") if self._calls_mask else None
-        # All vector environments of one class may share `metadata`, so an attribute comes first.
+        # All vector environments of one class may share `metadata`, so we prefer the instance's own attribute.
         declared = getattr(env.unwrapped, "autoreset_mode", None) or (env.metadata or {}).get("autoreset_mode")
         self.declares_mode, self._mode = declared is not None, _as_mode(declared, name)
         self._none = self._was_done = np.zeros(self.count, bool)
         self._steps = 0
-        self.info: Mapping[str, Any] = {}  # the newest
+        self.info: Mapping[str, Any] = {}  # the newest `info`
 
     @property
     def resets_at_once(self) -> bool:
@@ -62,7 +63,7 @@ class Vector:
         return self._mode == AutoresetMode.DISABLED
 
     def rest(self, resting: np.ndarray) -> None:  # [B] bool
-        """Leave these copies alone until the next reset, if they can be stepped apart. Their steps mean nothing."""
+        """Pause these copies until the next reset, if they can be stepped separately. Their results must be ignored."""
         copies: Any = self.copies or getattr(self.env, "emulators", [])
         for copy, rests in zip(copies, resting.tolist(), strict=False):
             copy.rests = rests
@@ -82,7 +83,11 @@ class Vector:
             raise RunError(f"the environment {self.name} failed in reset with {describe(error)}") from error
 
     def step(self, action: Any, cut: np.ndarray | None = None, resting: np.ndarray | None = None) -> Outcome:
-        """`cut` [B] truncates episodes, if it `resets_on_request`. The masks of `resting` copies are not checked."""
+        """Step all copies.
+
+        `cut` [B] selects episodes to truncate, which works only if `resets_on_request` is true. The masks of the
+        `resting` copies [B] are not checked.
+        """
         self._steps += 1
         try:
             given = self.env.step(self._convert(self._codec.decode(action)))
@@ -105,7 +110,8 @@ class Vector:
         except RunError:
             raise
         except (Exception, SystemExit) as error:
-            # Single copies have had their restarts. A batched simulator's restart is a new runner.
+            # Single copies have already used up their restarts. A batched simulator can be restarted only by replacing
+            # its runner, which WorkerLost asks for.
             kind = RunError if self.copies else WorkerLost
             raise kind(f"the environment {self.name} raised {describe(error)}") from error
 
@@ -131,7 +137,7 @@ class Vector:
             raise RunError(f"call_envs: {call.method} of {self.name} raised {describe(error)}") from error
 
     def method(self, name: str) -> Any:
-        """The method of a batched simulator, of one of its wrappers or of all its single copies, if any has it."""
+        """Find a method on a batched simulator, its wrappers or the single copies inside it, or else return None."""
         env: Any = self.env
         while not hasattr(env, name) and env is not env.unwrapped:
             env = env.env
@@ -141,7 +147,7 @@ class Vector:
         return getattr(env, name, None)
 
     def render_first(self) -> Any:
-        """A batched simulator gives a picture of each copy, or one of them all."""
+        """A picture of the first copy, or of all copies if the batched simulator draws them in one picture."""
         pictures: Any = self.env.render()
         return as_numpy(pictures[0] if isinstance(pictures, tuple | list) or np.ndim(pictures) == 4 else pictures)
 
@@ -168,7 +174,7 @@ class Vector:
             ) from error
 
     def _check_resets_later(self, outcome: Outcome) -> None:
-        """Unnoticed, a simulator that resets within the step would have its episodes joined at the wrong rows."""
+        """Refuse a simulator that resets within the step without saying so, since we would split episodes wrongly."""
         if self.copies:
             return
         was_done, self._was_done = self._was_done, outcome.done
@@ -194,7 +200,9 @@ class Vector:
                 f"{self.name} resets within the step, and gave no final observation for an episode that it cut.\n"
                 'Put the observations from before the reset in info["final_obs"], since learning bootstraps from them.'
             )
-        last = _rows(outcome.obs, done)  # after a true end nothing is learnt from it, so the next one may stand in
+        # Nothing is learnt from a terminal observation, so if that is missing, the next episode's first observation can
+        # replace it.
+        last = _rows(outcome.obs, done)
         if has_final.any():
             rows: Any = final
             if one_by_one:
@@ -221,14 +229,17 @@ class Vector:
                     f"{self.name} was asked to reset some of its copies, and the others' observations have changed too."
                     '\nObey options["reset_mask"] in `reset`, and give the other copies\' observations as they were.'
                 )
-            cut, done = ~outcome.done, ~self._none  # it can only reset all, and its own episodes may never need more
+            # The simulator has reset all copies, so we truncate them all. That is no error here, because its own
+            # episodes may always end together.
+            cut, done = ~outcome.done, ~self._none
         outcome.last_obs, outcome.last_info, outcome.was_cut = _rows(obs, done), outcome.info, cut
         outcome.truncated, outcome.done = outcome.truncated | cut, done
         for name, part in obs.items():
             part[done] = new[name][done]
 
     def _has_kept_others(self, before: Observation, after: Observation, others: np.ndarray) -> bool:  # [B] bool
-        if isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):  # they obey, though a wrapper may add noise
+        # Gymnasium's own vectors obey `reset_mask`, although a wrapper may add noise to the observations.
+        if isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
             return True
         numbers = [name for name, part in before.items() if name != MASK and part.dtype != object]
         return all(
@@ -247,7 +258,7 @@ def close(env: VectorEnv) -> None:
             env.close()
     finally:
         with contextlib.suppress(AttributeError):
-            env.closed = True  # or garbage collection would try again, with no limit on its time
+            env.closed = True  # otherwise garbage collection would close it again, with no time limit
 
 
 def _rows(obs: Observation, rows: np.ndarray) -> Observation:

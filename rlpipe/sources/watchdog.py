@@ -1,8 +1,8 @@
 """A time limit for environments that run in the caller's own process, where no supervisor could replace them.
 
-A thread looks at the main thread's stack now and then, so a step pays nothing. It tells the sentinel, a small process,
-whether the same call is still under way. The sentinel keeps the time, since native code that holds the GIL stops
-every thread here.
+A thread samples the main thread's stack at intervals, so the limit adds no cost to a step. The thread tells the
+sentinel, a small separate process, whether the same call is still running. The sentinel measures the time, because
+native code that holds the GIL stops every thread in this process.
 """
 
 import contextlib
@@ -23,15 +23,16 @@ from rlpipe.sources import sentinel
 from rlpipe.sources.hangs import IMPORT, Hung, call_among, call_in
 from rlpipe.spec.errors import RunError
 
-_CLEAN_UP_S = 3.0  # for each call after a hang, since an environment that has hung often cannot close either
+_CLEAN_UP_S = 3.0  # the limit for each call after a hang, since an environment that has hung often cannot close
 
 
 @contextlib.contextmanager
 def watching(timeout_s: float, last_words: sentinel.LastWords | None = None) -> Iterator[None]:
-    """A call into an environment that takes longer raises `Hung`, which leaves the block as a RunError.
+    """Limit the time of each call into an environment within the block.
 
-    If the call cannot be interrupted, the sentinel calls a pickled copy of `last_words` with the reason, and makes this
-    process exit with status 1. Only the main thread takes signals, so another thread has no limit.
+    An overdue call is interrupted with `Hung`, which the block turns into a RunError. If the call cannot be
+    interrupted, the sentinel calls a pickled copy of `last_words` with the reason, and makes this process exit with
+    status 1. Only the main thread receives signals, so on any other thread there is no limit.
     """
     dog = None
     try:
@@ -51,7 +52,7 @@ class _Watchdog:
         self._timeout_s = timeout_s
         self._main = threading.get_ident()
         self._released = threading.Event()
-        self._call: tuple[FrameType, str] | None = None  # at the last look: its frame and kind
+        self._call: tuple[FrameType, str] | None = None  # the frame and the kind of the call in the last sample
 
     @contextlib.contextmanager
     def on_duty(self, last_words: sentinel.LastWords | None) -> Iterator[None]:
@@ -97,7 +98,7 @@ class _Watchdog:
         return min(self._timeout_s, _CLEAN_UP_S) if self.first_reason else self._timeout_s
 
     def _tell(self, limit_s: float | None) -> None:
-        """Start the sentinel's count anew with this limit, or with None, say that the same call goes on."""
+        """Restart the sentinel's timer with this limit. None tells it that the same call is still running."""
         assert self._sentinel.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             self._sentinel.stdin.write(f"{limit_s or ''}\n".encode())
@@ -109,7 +110,7 @@ class _Watchdog:
         if (call := call_among([*map(as_stack, others), as_stack(frames)])) is None:
             return
         if call.kind == IMPORT and not (self._call and self._call[0] in frames and self._call[1] == IMPORT):
-            return  # it has held the GIL from its start, so the sentinel has not heard of its longer limit yet
+            return  # the import has held the GIL from its start, so the sentinel does not know its longer limit yet
         reason = call.overdue(self._limit_s)
         if not self.first_reason:
             self.first_reason = reason

@@ -1,4 +1,4 @@
-"""What the wrappers around an environment mean for a run."""
+"""Finds the Gymnasium wrappers that matter to a run: frame stacks, and those that keep running statistics."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
-# They hand observations on as they get them, unless a subclass says otherwise.
+# These wrappers pass observations on unchanged, unless a subclass overrides `step` or `reset`.
 _PASS_OBSERVATIONS = (
     gymnasium.Wrapper,
     gymnasium.ActionWrapper,
@@ -27,11 +27,14 @@ _REPLACED_BY |= {getattr(wrappers.vector, kind.__name__): setting for kind, sett
 @dataclass(frozen=True)
 class FrameStack:
     size: int
-    repeats_first: bool  # an episode's first frame stands for those before it; otherwise zeros do
+    repeats_first: bool  # whether the stack is padded with the episode's first frame, instead of zeros
 
 
 def frame_stack_of(env: gymnasium.Env) -> FrameStack | None:
-    """If its observations are for certain those of Gymnasium's frame stack, so that frames can be stored once."""
+    """The environment's frame stack, if its observations certainly come unchanged from Gymnasium's wrapper for that.
+
+    The replay can then store each frame only once.
+    """
     for layer in _layers(env):
         if type(layer) is wrappers.FrameStackObservation and layer.stack_size > 1:
             padding = layer.padding_value  # "zero" means the lower bound, where that is above 0
@@ -44,7 +47,7 @@ def frame_stack_of(env: gymnasium.Env) -> FrameStack | None:
 
 
 def running_statistics_in(env: Any) -> str | None:
-    """The refusal of a wrapper whose statistics each copy would keep for itself, and no saved policy would have."""
+    """An error message if a wrapper keeps running statistics, which differ between copies and are never saved."""
     for layer in _layers(env):
         for kind, setting in _REPLACED_BY.items():
             if isinstance(layer, kind) and layer.update_running_mean:  # type: ignore[attr-defined]
@@ -57,7 +60,7 @@ def running_statistics_in(env: Any) -> str | None:
 
 
 def _layers(env: Any) -> Iterator[Any]:
-    """Outermost first."""
+    """The wrappers around an environment, outermost first."""
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         yield env
         env = env.env

@@ -16,7 +16,7 @@ from rlpipe.spec.config import EnvConfig
 from rlpipe.spec.errors import ConfigError, suggest
 from rlpipe.spec.targets import import_target
 
-_TABLES = "rewards", "terminations", "truncations", "infos"  # of a turn-based game, each by agent
+_TABLES = "rewards", "terminations", "truncations", "infos"  # the dicts that a turn-based game keeps, by agent
 
 
 class Turn(NamedTuple):
@@ -36,7 +36,7 @@ class Turn(NamedTuple):
 
 @dataclasses.dataclass
 class Game(ABC):
-    """An agent has at most one of the turns that a call returns. No turns at all end the episode."""
+    """One copy of a game. Each call returns at most one turn for each agent, and no turns once the episode is over."""
 
     env: Any
     config: EnvConfig
@@ -46,7 +46,7 @@ class Game(ABC):
 
     @abstractmethod
     def step(self, actions: dict[Hashable, Any]) -> list[Turn]:
-        """Takes an action for each of the last turns that was not `done`."""
+        """Step the game, given an action for each turn of the previous call that was not `done`."""
 
     def close(self) -> None:
         self.env.close()
@@ -94,7 +94,7 @@ class _Parallel(Game):
                 observations=observations, rewards=rewards, terminations=terminations, truncations=truncations
             )
         self._shown |= observations
-        if rewards and self._shown.keys().isdisjoint(rewards):  # or every reward would count as 0
+        if rewards and self._shown.keys().isdisjoint(rewards):  # otherwise every reward would count as 0
             raise InterfaceError(
                 f"{self.config.name} gave {described(rewards)} as its rewards.\n"
                 f"Expected its agents' names as the keys, {reprlib.repr(list(actions))}."
@@ -104,7 +104,7 @@ class _Parallel(Game):
             turn = self._turn(agent, rewards.get(agent, 0.0), terminations.get(agent), truncations.get(agent), infos)
             if agent not in present and not turn.done:
                 turn = turn._replace(terminated=True)
-            if agent in actions or not turn.done:  # one that has left may linger in `agents`
+            if agent in actions or not turn.done:  # an agent that has left may linger in `agents`
                 turns.append(turn)
         return turns
 
@@ -118,7 +118,7 @@ class _Parallel(Game):
 
 
 class _TurnBased(Game):
-    _fills_rewards = False  # some games write only the sums that `last` gives
+    _fills_rewards = False  # some games never fill `rewards`, and keep only the sums that `last` returns
 
     def reset(self, seed: int | None) -> list[Turn]:
         self._reset(seed)
@@ -130,7 +130,7 @@ class _TurnBased(Game):
             )
         self._check_by_agent(**{name: getattr(self.env, name) for name in _TABLES})
         self._owed: dict[Hashable, float] = {}  # the sum of each agent's `rewards` since its last turn
-        self._playing: dict[Hashable, Turn] = {}  # the last turn of each
+        self._playing: dict[Hashable, Turn] = {}  # each agent's latest turn
         return self.step({})
 
     def step(self, actions: dict[Hashable, Any]) -> list[Turn]:
@@ -153,7 +153,7 @@ class _TurnBased(Game):
 
     def _turn(self, agent: Hashable) -> Turn:
         turn, owed = self._checked(agent, *self.env.last()), self._owed.pop(agent, 0.0)
-        is_new = agent not in self._playing and not owed  # a reset may have paid it
+        is_new = agent not in self._playing and not owed  # the reset may have given it a reward
         if self._fills_rewards and not is_new and not math.isclose(turn.reward, owed, rel_tol=1e-3, abs_tol=1e-6):
             raise InterfaceError(
                 f"the rewards of {self.config.name} do not add up: last() gave {agent} {turn.reward:g}, and "
@@ -163,7 +163,7 @@ class _TurnBased(Game):
         return turn
 
     def _step_out(self) -> list[Turn]:
-        """The last turns of those that leave now, the loser's among them."""
+        """Remove the agents that are done, and return their last turns. That is how a loser gets its final reward."""
         env, ends = self.env, {}
         while (agents := env.agents) and (agent := env.agent_selection) in agents:
             if not any(as_ends(env.terminations[agent], env.truncations[agent], self.config.name)):
@@ -182,7 +182,7 @@ class _TurnBased(Game):
 
 
 def make_game(config: EnvConfig, place: Place, vector_index: int) -> Game:
-    """One copy, in the user's wrappers."""
+    """Make one copy of the game, inside the user's wrappers."""
     zoo, create = import_extra("pettingzoo", "pettingzoo"), creator_of(config)
     env = maker_of(config, create, create, place)(vector_index)
     if isinstance(env, zoo.ParallelEnv):
@@ -201,7 +201,7 @@ def creator_of(config: EnvConfig) -> Any:
 
 
 def _registered(zoo: Any, full_id: str) -> Any:
-    """The parallel form where there is one, since it takes a step for all agents at once."""
+    """The creator for an id. We prefer the parallel form, since it steps all agents at once."""
     from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
     env_id = import_registering(full_id)
