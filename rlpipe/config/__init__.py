@@ -1,1 +1,1 @@
-"""From overrides to a checked, sized job."""
+"""Turns the user's overrides into a job that has been checked, and sized for its environment and its machine."""

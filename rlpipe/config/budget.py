@@ -7,17 +7,18 @@ from rlpipe.config.compose import Choices
 from rlpipe.spec.config import Experiment
 
 _USUAL_BUDGET = 1_000_000  # env steps. The defaults are made for runs of at least this length.
-_WARM_UP_SHARE, _EXPLORATION_SHARE, _EVALUATION_SHARE = 0.1, 0.2, 0.1  # of the budget
-_MOST_SHORTENING = 10  # an environment's default shows what its episodes cost, so it still sets the scale
+_WARM_UP_SHARE, _EXPLORATION_SHARE, _EVALUATION_SHARE = 0.1, 0.2, 0.1  # shares of the budget
+# We divide a default by at most this much, since it reflects what the environment's episodes cost.
+_MOST_SHORTENING = 10
 _SHORTEST_EXPLORATION = 2_000
 
 
 def follow_budget(values: dict[str, Any], before: Experiment, choices: Choices) -> None:
-    """Change the defaults in `values`. `before` is the config from before it was fitted to the environment."""
+    """Shorten the defaults in `values`. `before` is the config as it was before it was adapted to the environment."""
     budget, replay, evaluation = before.stop.env_steps, values["replay"], values["evaluation"]
     if budget is None or budget >= _USUAL_BUDGET:
         return
-    # A length that was raised for a batch of thousands of copies is needed whatever the budget.
+    # If a length was raised for a batch of thousands of copies, it is needed whatever the budget, so we leave it.
     if choices.is_default("replay.learning_starts") and before.replay.enabled:
         usual = replay["learning_starts"]
         if usual <= before.replay.learning_starts:
@@ -31,14 +32,17 @@ def follow_budget(values: dict[str, Any], before: Experiment, choices: Choices) 
 
 
 def shorten_exploration(values: dict[str, Any], choices: Choices, env_steps: int) -> None:
-    """Make the default schedule of epsilon end by then."""
+    """Compress the default schedule of epsilon, so that it ends after at most `env_steps`."""
     points = values["algorithm"].get("epsilon_base")
     if choices.is_default("algorithm.epsilon_base") and isinstance(points, list) and points[-1][0] > env_steps:
         values["algorithm"]["epsilon_base"] = [[math.ceil(at * env_steps / points[-1][0]), x] for at, x in points]
 
 
 def follow_new_budget(values: dict[str, Any], config: Experiment) -> None:
-    """On resume, space the evaluations out again. The warm-up and the exploration lie in the past, so they stay."""
+    """On resume, widen the gap between evaluations again if the budget has grown.
+
+    The warm-up and the exploration schedule lie in the past, so they stay as they are.
+    """
     usual, budget = config.evaluation.usual_every_env_steps, config.stop.env_steps
     if usual and config.evaluation.every_env_steps:
         gap = usual if budget is None or budget >= _USUAL_BUDGET else _length(usual, _EVALUATION_SHARE, budget)
@@ -51,5 +55,8 @@ def _length(usual: int, share: float, budget: int) -> int:
 
 
 def _fitted(usual: int, shortened: int, budget: int) -> int:
-    """A budget that does not hold even the shortened length twice only tries the set-up, and should end soon."""
+    """The shortened length, or the usual one if the budget is less than twice the shortened one.
+
+    Such a short run is only a test of the set-up, and should end quickly.
+    """
     return shortened if 2 * shortened <= budget else usual

@@ -14,7 +14,7 @@ _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
 def add_objects(values: dict[str, Any], callbacks: Sequence[Callback], resumes: bool = False) -> None:
-    """List the objects under `callbacks`. On a resume, each takes the place of a saved entry of its class."""
+    """Add the objects to the config's `callbacks`. On resume, each replaces a saved entry of the same class."""
     if not isinstance(callbacks, list | tuple):
         raise ConfigError(f"callbacks= takes a list, and got a {type(callbacks).__name__}.\nWrite callbacks=[...].")
     entries = values.setdefault("callbacks", [])
@@ -39,7 +39,7 @@ def add_objects(values: dict[str, Any], callbacks: Sequence[Callback], resumes: 
 
 
 def _leave_behind_if_gone(entry: dict[str, Any]) -> None:
-    """A class in another script's `__main__` is as absent as an object that was not passed again."""
+    """Treat a saved callback whose class was in another script's `__main__` as an object that was not passed again."""
     target = entry.get("_target_")
     if type(target) is str and is_local(target) and LOCAL not in target:
         try:

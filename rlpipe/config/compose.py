@@ -1,4 +1,4 @@
-"""Composes the config with Hydra, and words Hydra's errors for users."""
+"""Composes the config with Hydra, and rewrites Hydra's errors as messages for users."""
 
 import contextlib
 import copy
@@ -35,7 +35,9 @@ OmegaConf.register_new_resolver("rlpipe.if_equal", lambda a, b, value: value if 
 class Choices(dict[str, str]):
     """The choice made in each group. It also knows which values are rlpipe's defaults, which a run may adjust."""
 
-    given: frozenset[str] | None = None  # keys, which in a group's file lack their section; None stands for all
+    # The keys that the user or a recipe has set. None means all keys. A key from a config group's file lacks the name
+    # of its section.
+    given: frozenset[str] | None = None
 
     def is_default(self, key: str) -> bool:
         """False if an override, a file of the user's or a recipe has set the key, even to its default value."""
@@ -66,7 +68,7 @@ def compose(
 
 @contextlib.contextmanager
 def _as_hydras(config: DictConfig) -> Iterator[None]:
-    """Let ${hydra:...} read this config. A caller that is a Hydra app gets its own back afterwards."""
+    """Let ${hydra:...} read this config. If the caller is a Hydra app, its own config is restored afterwards."""
     hydra = HydraConfig.instance()
     callers = hydra.cfg
     hydra.set_config(config)
@@ -89,7 +91,10 @@ def sweeper_params(overrides: Sequence[str], config_dir: str | None, config_name
 
 
 def _with_variables(written: str, value: str, variables: dict[str, str]) -> str:
-    """A sweep parameter keeps its references to variables, unless those spell out the values to sweep."""
+    """A sweep parameter's text, in which references to environment variables stay unresolved.
+
+    The exception is a variable that supplies the values to sweep over, since Hydra must see those.
+    """
     if "${" not in written:
         return value
     kept = written if names_in(written) else hidden(value, variables)  # another key may hold the reference
@@ -121,9 +126,9 @@ def is_sweep_setting(override: str) -> bool:
 def make_loader(
     config_dir: str | None, files: dict[str, Any] | None = None, given: set[str] | None = None
 ) -> ConfigLoader:
-    """A loader of our own leaves Hydra's global one to callers that are Hydra apps themselves.
+    """Make a private Hydra loader, so that a caller that is itself a Hydra app keeps its global one.
 
-    It adds to `given` the keys of each file that it reads, unless that file holds rlpipe's defaults.
+    The loader adds the keys of each file that it reads to `given`, unless that file holds rlpipe's defaults.
     """
     if config_dir is not None and not Path(config_dir).is_dir():
         raise ConfigError(f"--config-dir {config_dir} is not a folder.")
@@ -143,14 +148,17 @@ def make_loader(
 
 
 def _holds_defaults(name: str, provider: str) -> bool:
-    """A recipe's values are meant as they stand, except those of the one that is for any task and budget."""
+    """Whether a file holds rlpipe's defaults, which a run may adjust.
+
+    A recipe's values must be used as they are. The exception is `few_steps`, which is meant for any task and budget.
+    """
     is_recipe = name.startswith("experiment/") and Path(name).stem != FEW_STEPS
     return provider in ("main", "hydra") and not is_recipe
 
 
 @contextlib.contextmanager
 def _loading(overrides: Sequence[str], loader: ConfigLoader, config_name: str | None) -> Iterator[DictConfig]:
-    """The config. Errors in reading it are reworded too, since its values resolve late."""
+    """Load the config, and reword Hydra's errors. That includes errors in the block, since values resolve lazily."""
 
     def load(these: list[str]) -> DictConfig:
         return loader.load_configuration(config_name or "config", these, RunMode.RUN, from_shell=False)
@@ -231,7 +239,7 @@ def _dotted(values: Any, prefix: str = "") -> list[str]:
 
 
 def _brief(error: BaseException) -> str:
-    """Hydra's messages run to many lines, and the first cause says the most."""
+    """Shorten one of Hydra's long messages to its first lines and its causes, which say the most."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("See http")]
     if isinstance(error, OverrideParseException):
         return f"cannot read the override {error.override}: {lines[0]}."

@@ -1,4 +1,4 @@
-"""Fits the numbers of copies, and the lengths that depend on them, to a simulator's speed, size and limits."""
+"""Adapts the numbers of copies, and the lengths that depend on them, to a simulator's speed, size and limits."""
 
 import math
 from collections.abc import Callable
@@ -15,10 +15,12 @@ if TYPE_CHECKING:
 Warn = Callable[[str], None]
 _Sizes = dict[tuple[str, str], Any]  # by a config's section and key
 
-SLOW_STEP_S, _MOST_CPU_SHARE = 0.02, 0.25  # of a step that is worth a thread
+# A copy gets a thread if its step takes longer than SLOW_STEP_S, and uses the CPU for less than this share of that
+# time.
+SLOW_STEP_S, _MOST_CPU_SHARE = 0.02, 0.25
 _LONGEST_FRAGMENT_S = 10.0
 _FEWEST_COPIES, _SHORTEST_FRAGMENT = 4, 8
-_PATIENCE = 5  # times the longest call that a healthy worker makes
+_PATIENCE = 5  # the timeout is at least this multiple of the longest call that a healthy worker makes
 _MEMORY_SHARE = 0.5
 
 _MANY_COPIES = 256  # in one batched simulator
@@ -42,7 +44,7 @@ def fit_sizes(values: dict[str, Any], config: Experiment, found: "Findings", war
             evaluating = min(evaluating, max(1, room // 4))
             copies = min(copies, max(1, (room - evaluating) // max(1, cluster.num_env_runners)))
     if found.step_s > SLOW_STEP_S:
-        steps = int(_LONGEST_FRAGMENT_S / found.step_s)  # one after the other
+        steps = int(_LONGEST_FRAGMENT_S / found.step_s)  # how many consecutive steps a fragment has time for
         if not side_by_side:
             copies = min(copies, max(_FEWEST_COPIES, steps // length))
         length = min(length, max(_SHORTEST_FRAGMENT, steps // (1 if side_by_side else copies)))
@@ -63,14 +65,18 @@ def fit_sizes(values: dict[str, Any], config: Experiment, found: "Findings", war
 
 
 def fit_to_many(values: dict[str, Any], config: Experiment, found: "Findings", choices: Choices, warn: Warn) -> None:
-    """With thousands of copies, a fragment of the usual length would be a large part of the whole run."""
+    """Adapt the defaults to a batched simulator with very many copies.
+
+    With thousands of copies, a fragment of the usual length would be a large part of the whole run.
+    """
     copies, streams = config.cluster.num_envs_per_env_runner, config.cluster.num_envs
     if not found.is_batched or copies < _MANY_COPIES:
         return
     length = config.cluster.rollout_fragment_length
     if choices.is_default("cluster.rollout_fragment_length"):
         length = min(length, max(_SHORTEST_FRAGMENT, _STEPS_PER_FRAGMENT // copies))
-    # Copies that start together show only their episodes' first steps, so the warm-up waits for the rest.
+    # All copies start together, so early data holds only the first steps of episodes. The warm-up is made long enough
+    # to include later ones.
     warm_up = streams * min(found.fixed_length or _SHORTEST_FRAGMENT, _LONGEST_WARM_UP)
     gap = config.evaluation.every_env_steps
     fitted: _Sizes = {
@@ -89,7 +95,7 @@ def fit_to_many(values: dict[str, Any], config: Experiment, found: "Findings", c
 
 
 def keep_to_limit(values: dict[str, Any], config: Experiment, found: "Findings", warn: Warn) -> None:
-    """Keep to `env.max_copies`. A batched simulator counts as one copy, whatever its size."""
+    """Lower the counts so that at most `env.max_copies` are open. A batched simulator counts as one copy."""
     if (limit := config.env.max_copies) is None:
         return
     cluster, agents = config.cluster, found.lineup.size()
@@ -130,7 +136,7 @@ def _value(config: Experiment, key: tuple[str, str]) -> Any:
 
 
 def change(values: dict[str, Any], config: Experiment, fitted: _Sizes) -> str:
-    """Put these into `values`, and list those that are new as overrides."""
+    """Write the `fitted` settings into `values`. Returns those that changed, as a text of overrides."""
     changes = {key: value for key, value in fitted.items() if value != _value(config, key)}
     for (section, name), value in changes.items():
         values[section][name] = value

@@ -1,4 +1,4 @@
-"""Fits a run to its environment: how its spaces are read, and what the check before a run has found."""
+"""Adapts a run to its environment: it decides how the spaces are read, and applies what the start-up check finds."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -29,13 +29,13 @@ _AUTO_KEYS = (
     "fine_tuning.hold_steps",
     "fine_tuning.ramp_steps",
 )
-_MANY_COPIES = 64  # from which it matters that an id's copies are not batched
+_MANY_COPIES = 64  # with at least this many copies, we warn if wrappers prevent batching
 
 Warn = Callable[[str], None]
 
 
 def take_auto_keys(values: dict[str, Any]) -> list[str]:
-    """Those that say `auto`. Each is left out, and so has its schema's default, until it is settled."""
+    """Remove the keys that are set to `auto`, and return them. Each has its schema's default until it is decided."""
     keys = []
     for key in _AUTO_KEYS:
         section, name = key.split(".")
@@ -48,12 +48,15 @@ def take_auto_keys(values: dict[str, Any]) -> list[str]:
 def settle_for_code(
     values: dict[str, Any], auto: list[str], kind: type["BaseAlgorithm"], first_config: dict[str, Any] | None
 ) -> None:
-    """Settle the keys that depend on the algorithm. The weights of `init_from` need what their run had."""
+    """Decide the `auto` keys that depend on the algorithm.
+
+    `first_config` is the config of the run in `init_from`, if any. Its values win, because its weights need them.
+    """
     uses_our_networks = not kind.workers
     wanted = {
         "env.factored_actions": kind.factored_actions,
         "env.image_stacks": uses_our_networks,
-        "env.float64": uses_our_networks,  # and only if the environment needs it
+        "env.float64": uses_our_networks,  # `fit_to_env` keeps this only if the environment needs it
         "network.normalize": uses_our_networks,
         "algorithm.normalize_rewards": True,
     }
@@ -67,7 +70,7 @@ def settle_for_code(
 def fit_to_env(
     values: dict[str, Any], auto: list[str], choices: Choices, warn: Warn, resumes: bool, sizes: bool, alone: bool
 ) -> "Findings":
-    """Try the environment out, and settle in `values` what depends on it. Returns what was found."""
+    """Try the environment out, and fill in the settings in `values` that depend on it. Returns what was found."""
     from rlpipe.acting.check import check, describe
     from rlpipe.algorithms.base import algorithm_class
 
@@ -136,7 +139,7 @@ def _with_settings(
 
 
 def _has_use_for_state(config: Experiment, specs: dict[str, EnvSpec]) -> bool:
-    """A subclass of PPO may have a module of its own, which knows nothing of a global state."""
+    """Whether the algorithm uses a global state. A subclass of PPO may have its own module, which ignores it."""
     from rlpipe.algorithms.base import make_algorithm
     from rlpipe.learning.checks import has_use_for_state
 
@@ -144,7 +147,7 @@ def _has_use_for_state(config: Experiment, specs: dict[str, EnvSpec]) -> bool:
 
 
 def _shares_a_process(config: Experiment) -> bool:
-    """Whether some process will have two of the user's environments open."""
+    """Whether any process will have two or more copies of the user's environment open at once."""
     from rlpipe.sources.gym import is_told_count
 
     if config.env.kind in ("atari", "minatar"):
@@ -186,7 +189,7 @@ def _fit_copies(
     env, cluster, name = values["env"], values["cluster"], parse(EnvConfig, values["env"], "env").name
     if found.is_batched and (count := found.own_count or env.get("kwargs", {}).get("num_envs")):
         cluster["num_envs_per_env_runner"] = count
-    agents = found.lineup.size()  # the setting counts agents, in a whole number of copies
+    agents = found.lineup.size()  # the setting counts agents, so we round it to a whole number of copies
     cluster["num_envs_per_env_runner"] = max(1, cluster["num_envs_per_env_runner"] // agents) * agents
     if found.only_one and not (found.is_batched and cluster["runtime"] == "ray"):
         env["max_copies"] = 1
@@ -200,7 +203,7 @@ def _fit_copies(
         env["threaded"] = True
         warn(f"{name} mostly waits, so its copies get threads. If they share state: env.threaded=false")
     copies.keep_to_limit(values, parse(Experiment, values), found, warn)
-    # Atari's episodes are too dear to play more of.
+    # `fit_to_many` raises the number of evaluation episodes, which would cost too much on Atari.
     if cluster.get("fit_to_env", True) and not resumes and env["kind"] not in ("pettingzoo", "atari"):
         copies.fit_to_many(values, parse(Experiment, values), found, choices, warn)
 
@@ -225,7 +228,7 @@ def _check_critic_only(config: Experiment, kind: type["BaseAlgorithm"], specs: d
 def _check_reading(
     config: Experiment, kind: type["BaseAlgorithm"], specs: dict[str, EnvSpec], is_auto: bool, warn: Warn
 ) -> None:
-    """Check the settings that name something in the observations. `is_auto` is about `env.action_mask`."""
+    """Check the settings that name something in the observations. `is_auto` says if `env.action_mask` was `auto`."""
     if is_auto and any(not spec.action_mask and spec.actions.choices and spec.has_mask_key for spec in specs.values()):
         warn(f"{kind.__name__} ignores the observation's action_mask. Those that obey it include ppo and apex_dqn")
     names, scaled = [part.name for spec in specs.values() for part in spec.parts], config.network.normalize

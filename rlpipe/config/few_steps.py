@@ -1,4 +1,4 @@
-"""Applies `experiment=few_steps`, which a simulator that is measured to be slow gets without being asked."""
+"""Applies `experiment=few_steps`. A run also gets its settings automatically if the simulator proves to be slow."""
 
 from importlib import resources
 from typing import TYPE_CHECKING, Any
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
     from rlpipe.acting.check import Findings
 
 _LONGEST_EXPLORATION = 10_000  # env steps
-_MOST_SAMPLES_PER_INSERT = 1024  # in the time that a learner would otherwise wait
-_EPISODES_IN_TURN = 5  # of an evaluation whose copies step one after the other
+_MOST_SAMPLES_PER_INSERT = 1024  # an upper limit; the learner trains in the time that it would otherwise spend waiting
+_EPISODES_IN_TURN = 5  # the most episodes in an evaluation whose copies step one after the other
 
 
 def follow_recipe(values: dict[str, Any], choices: Choices) -> None:
-    """Do what the recipe's file cannot, since it must compose with the keys of any algorithm."""
+    """Apply the parts of the recipe that depend on the algorithm, since its YAML file must work with all of them."""
     if choices.get("experiment") != FEW_STEPS:
         return
     if not _reuses_steps(values):
@@ -34,12 +34,12 @@ def follow_recipe(values: dict[str, Any], choices: Choices) -> None:
 def fit_to_slow(
     values: dict[str, Any], config: Experiment, found: "Findings", choices: Choices, warn: copies.Warn, alone: bool
 ) -> None:
-    """Put the recipe's values in the place of the defaults, if the simulator is slow."""
+    """If the simulator is slow, replace the defaults with the recipe's values."""
     cluster, evaluation = config.cluster, config.evaluation
     step_s = found.step_s / (cluster.num_envs_per_env_runner if found.is_batched else 1)
     if step_s <= copies.SLOW_STEP_S or not _reuses_steps(values):
         return
-    if not alone:  # each trial is timed beside other trials, so some might count as slow and others not
+    if not alone:  # trials are timed while others run, so only some of them might count as slow
         if choices.get("experiment") != FEW_STEPS and choices.is_default("replay.samples_per_insert"):
             warn(f"{config.env.name} is slow. To spend compute to save steps in all trials, add experiment={FEW_STEPS}")
         return
@@ -49,7 +49,7 @@ def fit_to_slow(
     count = "cluster", "num_envs_per_env_runner"
     if found.is_batched or cluster.num_envs_per_env_runner < fitted[count]:
         del fitted[count]
-    # Inline, nothing waits, and a ratio that followed the clock would not repeat from the seed.
+    # An inline learner has no idle time to fill, and a ratio that depended on timing would not be reproducible.
     if cluster.runtime == "ray" and all(map(choices.is_default, ("replay.samples_per_insert", "replay.runners_wait"))):
         fitted |= {("replay", "samples_per_insert"): _MOST_SAMPLES_PER_INSERT, ("replay", "runners_wait"): False}
     side_by_side = config.env.threaded or found.is_batched
@@ -66,7 +66,7 @@ def fit_to_slow(
 
 
 def _reuses_steps(values: dict[str, Any]) -> bool:
-    from rlpipe.algorithms.base import algorithm_class  # late, since they load torch
+    from rlpipe.algorithms.base import algorithm_class  # imported here, since they load torch
     from rlpipe.algorithms.off_policy import OffPolicy
 
     return issubclass(algorithm_class(values["algorithm"]), OffPolicy)

@@ -1,4 +1,4 @@
-"""Starts a run from the policy of `init_from`: its settings, its weights, and how soon those may move."""
+"""Starts a run from the policy in `init_from`: it takes over settings and weights, and decides when they may change."""
 
 import dataclasses
 import math
@@ -21,11 +21,12 @@ if TYPE_CHECKING:
     from rlpipe.algorithms.takeover import Takeover
 
 _SHAPE = ("encoder", "conv_filters", "halve_images", "subtract_background", "hidden", "head_hidden", "layer_norm")
-_CRITIC_UPDATES, _CRITIC_ROUNDS = 2_500, 20  # that a critic gets before the actor moves: off-policy, and on-policy
+# The critic trains alone for this many updates (off-policy) or rounds (on-policy) before the actor starts to change.
+_CRITIC_UPDATES, _CRITIC_ROUNDS = 2_500, 20
 _MOST_OF_THE_BUDGET = 0.25
-_RAMP = 2  # times as long as that
-_LONGEST_RAMP_ALONE = 20_000  # steps, where there is no critic to wait for
-_TEMPERATURE = 0.01  # of a SAC that starts from a policy. The usual one is meant for a policy that is still random.
+_RAMP = 2  # the ramp lasts this many times as long as the critic trains alone
+_LONGEST_RAMP_ALONE = 20_000  # the longest ramp in steps, if there is no critic to wait for
+_TEMPERATURE = 0.01  # SAC's initial temperature when fine-tuning; the usual one is meant for a random policy
 _MOST_NAMED = 8
 
 Warn = Callable[[str], None]
@@ -41,22 +42,22 @@ def first_policy(run_dir: str) -> Checkpoint:
 def inherit(
     values: dict[str, Any], auto: list[str], choices: Choices, kind: type["BaseAlgorithm"], first: Checkpoint
 ) -> None:
-    """Where the user has left the defaults, choose those under which the earlier weights fit and act as they did."""
+    """Copy the earlier run's settings in place of defaults, so that its weights load and act as they did."""
     theirs, shape = first.config, _SHAPE if choices.get("network") == "auto" else ()
     wanted = {f"network.{name}": theirs["network"][name] for name in shape if name in theirs["network"]}
     if "squash_means" in kind.settings_type.model_fields and _squashes(theirs["algorithm"], first.specs):
         wanted["algorithm.squash_means"] = True
     for key in filter(choices.is_default, wanted):
         section, name = key.split(".")
-        if not references_in({name: wanted[key]}):  # a stranger's run must not read our environment variables
+        if not references_in({name: wanted[key]}):  # an untrusted run must not read our environment variables
             values[section][name] = wanted[key]
-    # Logs show only the actions that were taken, so their range must not replace the policy's.
+    # A dataset shows only the actions that were taken, so its range must not replace the policy's action bounds.
     if "env.action_bounds" in auto and (theirs["env"].get("action_bounds") or values["env"].get("kind") == "none"):
         values["env"]["action_bounds"] = bounds_of(next(iter(first.specs.values())))
 
 
 def _squashes(settings: Mapping[str, Any], specs: Mapping[str, EnvSpec]) -> bool:
-    """Whether continuous actions come through tanh, as those of all built-in algorithms do but PPO's family."""
+    """Whether continuous actions pass through tanh. By default they do in all built-in algorithms but PPO's family."""
     has_numbers = any(spec.actions.n > sum(spec.actions.choices) for spec in specs.values())
     return has_numbers and bool(settings.get("squash_means", "gae_lambda" not in settings))
 
@@ -64,7 +65,7 @@ def _squashes(settings: Mapping[str, Any], specs: Mapping[str, EnvSpec]) -> bool
 def start_from(
     first: Checkpoint, job: Job, values: dict[str, Any], auto: list[str], choices: Choices, warn: Warn
 ) -> tuple[Experiment, Arrays, str]:
-    """The job's config as it is settled now, its first weights, and lines that say what was taken over."""
+    """Returns the job's final config, its initial weights, and lines for the console that say what was taken over."""
     takeovers = {policy: _take_over(first, job, policy) for policy in job.specs}
     keeps_policy, has_critic = (
         all(t.keeps_policy for t in takeovers.values()),
@@ -74,7 +75,7 @@ def start_from(
         _explore_from_there(values, choices)
         _restrain(values, auto, job.config, has_critic)
         job = dataclasses.replace(job, config=parse(Experiment, values))
-        # Once more, since a setting that has just changed may shape the weights that start anew.
+        # We repeat this, since a setting that has just changed may affect the weights that are newly initialised.
         takeovers = {policy: _take_over(first, job, policy) for policy in job.specs}
     config, name = job.config, f"init_from={job.config.init_from}"
     lines = [f"init_from{f', for {policy}' * bool(policy)}: {_account(each)}" for policy, each in takeovers.items()]
@@ -122,7 +123,7 @@ def _take_over(first: Checkpoint, job: Job, policy: str) -> "Takeover":
 
 
 def _explore_from_there(values: dict[str, Any], choices: Choices) -> None:
-    """The defaults begin with random play, which a policy that can act has no need of."""
+    """Lower the default exploration. It begins with random play, which a trained policy does not need."""
     settings = values["algorithm"]
     if isinstance(settings.get("epsilon_base"), list) and choices.is_default("algorithm.epsilon_base"):
         settings["epsilon_base"] = settings["epsilon_base"][-1][1]
@@ -140,7 +141,7 @@ def _restrain(values: dict[str, Any], auto: list[str], config: Experiment, has_c
         steps_per_update = config.algorithm["batch_size"] / config.algorithm.get("num_epochs", 1)
     budget = min(config.budget or math.inf, (config.stop.updates or math.inf) * steps_per_update)
     steps = int(min(steps, _MOST_OF_THE_BUDGET * budget))
-    # Q-learning's policy is its critic, so nothing could be fitted while that is held.
+    # In Q-learning the policy is the value function, so nothing could learn while the policy is held fixed.
     hold, ramp = (steps, _RAMP * steps) if has_critic else (0, min(steps, _LONGEST_RAMP_ALONE))
     for name, length in {"hold_steps": is_replayed * replay.learning_starts + hold, "ramp_steps": ramp}.items():
         if f"fine_tuning.{name}" in auto:

@@ -27,7 +27,10 @@ _DEFAULT_CHOICES = {"algorithm": "apex_dqn", "env": "cartpole"}  # as in conf/co
 def read_overrides(
     overrides: Overrides, targets: Mapping[str, str], for_tune: bool = False
 ) -> tuple[list[str], list[Entry]]:
-    """Those in the command line's grammar, and those with exact values. `targets` are the keyword arguments'."""
+    """Split the overrides into strings in the command line's grammar, and entries that hold exact Python values.
+
+    `targets` holds the `_target_` of each class or function that was passed as a keyword argument.
+    """
     if isinstance(overrides, str):
         raise ConfigError(f"overrides is a list of strings, or a dict.\nWrite rlpipe.train({overrides.split()}).")
     if isinstance(overrides, Mapping):
@@ -49,7 +52,7 @@ def read_overrides(
 def compose_from_python(
     overrides: Overrides, targets: Mapping[str, str], for_tune: bool = False
 ) -> tuple[dict[str, Any], Choices]:
-    """As `compose`. With `for_tune`, text in a dict is read as the command line reads it."""
+    """Like `compose`. With `for_tune`, text in a dict is parsed as it would be on the command line."""
     words, entries = read_overrides(overrides, targets, for_tune)
     if not entries:
         return compose(words)
@@ -79,7 +82,7 @@ def compose_from_python(
             _check_known(entry, base, named.get(KEYS["algorithm"]))
     as_typed = [entry for entry in entries if for_tune and type(entry.value) is str]
     exact = [entry for entry in entries if entry not in as_typed]
-    # Hydra sees every value that it can read, since others may be interpolated from it.
+    # We also pass each value to Hydra if its key allows that, since other values may be interpolated from it.
     words += [f"++{entry.key}={_text(entry.value)}" for entry in exact if re.fullmatch(r"[\w.]+", entry.key, re.ASCII)]
     words += [f"++{entry.key}={entry.value}" if _needs_plus(entry, base) else entry.as_typed() for entry in as_typed]
     values, choices = compose([*implied, *words], files=files)
@@ -90,13 +93,13 @@ def compose_from_python(
         for name in _not_inherited(kind, base["algorithm"], is_open["algorithm"] and "experiment" not in is_open):
             if not any(f"{key}.".startswith(f"algorithm.{name}.") for key in given):
                 del values["algorithm"][name]
-                choices.given = frozenset([*(choices.given or ()), f"algorithm.{name}"])  # by the user's class
+                choices.given = frozenset([*(choices.given or ()), f"algorithm.{name}"])  # the user's class has set it
     return values, choices
 
 
 def _env_group(target: Any) -> str:
-    """A class shows whether it is PettingZoo's. A function does not, until it is called."""
-    with contextlib.suppress(ConfigError):  # making the environment reports it
+    """The choice of `env` for a target. Only a class can be recognised as PettingZoo's without calling it."""
+    with contextlib.suppress(ConfigError):  # the error is reported later, when the environment is made
         bases = getattr(import_target(KEYS["env"], as_target(target)), "__mro__", ())
         if any(base.__module__.startswith("pettingzoo.") for base in bases):
             return "pettingzoo"
@@ -112,7 +115,7 @@ def _algorithm_class(target: Any) -> Any:
 
 @functools.cache
 def _built_ins() -> dict[str, str]:
-    """The choice in conf/algorithm for each class."""
+    """The name in conf/algorithm of each built-in algorithm, by its class's import path."""
     found: dict[str, str] = {}
     for file in sorted(resources.files("rlpipe.conf").joinpath("algorithm").iterdir(), key=lambda file: file.name):
         values = yaml.safe_load(file.read_bytes())
@@ -121,7 +124,7 @@ def _built_ins() -> dict[str, str]:
 
 
 def _extended(kind: type) -> str | None:
-    """The choice of the nearest built-in among a class and its bases."""
+    """The name in conf/algorithm of the nearest built-in algorithm among a class and its bases, or None."""
     names = (f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)
     return next(filter(None, map(_built_ins().get, names)), None)
 
@@ -136,7 +139,11 @@ def _group_of(kind: type) -> str:
 
 
 def _not_inherited(kind: Any, inherited: Mapping[str, Any], is_implied: bool) -> set[str]:
-    """The group's keys that a class from scratch lacks, and those that it has a default of its own for."""
+    """The keys of the algorithm's YAML file that must not apply to the user's class.
+
+    These are the keys that its settings lack, unless it extends a built-in algorithm. If we chose the file rather than
+    the user (`is_implied`), they also include the keys for which the class declares its own default.
+    """
     fields = kind.settings_type.model_fields
     lacking = set() if _extended(kind) else inherited.keys() - {"_target_", *fields}
     own = [base for base in kind.settings_type.__mro__ if not base.__module__.startswith("rlpipe.")]
@@ -150,7 +157,7 @@ def _is_setting(key: str, kind: Any) -> bool:
 
 
 def _check_known(entry: Entry, base: dict[str, Any], algorithm: Any) -> None:
-    """A key may be new to the YAML files if the schema has it, or the algorithm's own settings."""
+    """Refuse a key unless it is in the YAML files, in the config's schema or in the algorithm's own settings."""
     if not _is_new(entry.path, base):
         return
     schema, path, known = Experiment, entry.path, list(_dotted(base))
@@ -177,7 +184,7 @@ def _dotted(values: Any, prefix: str = "") -> Iterator[str]:
 
 
 def _text(value: Any) -> str:
-    """A value in Hydra's grammar, as far as that is safe. The exact one takes its place afterwards."""
+    """Write a value in Hydra's grammar, replacing anything unsafe. The exact value is put in after composing."""
     if isinstance(value, list):
         return f"[{','.join(map(_text, value))}]"
     if isinstance(value, str):

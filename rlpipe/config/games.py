@@ -1,4 +1,4 @@
-"""Fits a run to a game of several agents."""
+"""Adapts a run to a game with several agents."""
 
 import glob
 from collections.abc import Callable
@@ -20,19 +20,19 @@ Warn = Callable[[str], None]
 
 _SHAPING = "conv_filters", "halve_images", "subtract_background", "_target_"
 _BOARD_KERNEL = 4
-_FAINTEST = 0.02  # the discount of a reward at an episode's first move
-_LARGEST_STATE = 4096  # numbers. A larger global state is usually a picture of the whole world.
+_FAINTEST = 0.02  # we warn if the discount from an episode's first move to its reward is below this
+_LARGEST_STATE = 4096  # in numbers; a larger global state is usually an image of the whole world
 
 
 def locate_opponent(evaluation: Any) -> None:
-    """A run's folder becomes an absolute path, which also tells it from a function."""
+    """If `evaluation.opponent` is a run's folder, make its path absolute. That also tells it from a function's name."""
     name = evaluation.get("opponent") if isinstance(evaluation, dict) else None
     if type(name) is str and name and not is_url(name) and ("/" in name or Path(name).is_dir()):
         evaluation["opponent"] = str(Path(name).expanduser().absolute())
 
 
 def fit_to_game(values: dict[str, Any], auto: list[str], found: "Findings", warn: Warn) -> None:
-    """Settle in `values` what depends on the game."""
+    """Fill in the settings in `values` that depend on the game."""
     env = values["env"]
     config = parse(EnvConfig, env, "env")
     if found.patterns:
@@ -49,7 +49,7 @@ def fit_to_game(values: dict[str, Any], auto: list[str], found: "Findings", warn
 
 
 def _find_rivals(env: dict[str, Any], config: EnvConfig, found: "Findings", may_self_play: bool, warn: Warn) -> None:
-    """Two rivals who share a policy get self-play. Otherwise the teams are written down as `env.teams`."""
+    """Turn on self-play for two competing agents that share a policy. Otherwise record the teams in `env.teams`."""
     lineup, name = found.lineup, config.name
     returns, seats = np.array(found.returns).reshape(-1, len(lineup.agents)), len(lineup.agents)
     suits_self_play = seats == 2 and len(found.specs) == 1
@@ -96,7 +96,7 @@ def _warn_of_discount(values: dict[str, Any], found: "Findings", name: str, warn
 
 
 def _fit_network(network: dict[str, Any], specs: dict[str, EnvSpec]) -> None:
-    """`small_cnn` has too few filters for a board's patterns: it would squeeze one of 3x3 into 16 numbers."""
+    """Choose the default network for a board. `small_cnn` has too few filters: it reduces a 3x3 board to 16 numbers."""
     from rlpipe.networks.convolutions import LARGEST_GRID
 
     sides = [side for spec in specs.values() for part in spec.parts if part.kind == "image" for side in part.shape[:2]]

@@ -1,4 +1,4 @@
-"""Settles `replay.hindsight` and the defaults that follow from it, and finds what the learners need for it."""
+"""Decides `replay.hindsight` and the defaults that follow from it, and prepares what the learners need for it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from rlpipe.spec.targets import Given
 
 Warn = Callable[[str], None]
 
-# Each draw of a step has another goal, so a step is worth replaying more often.
+# A step gets a different goal each time it is sampled, so it is worth replaying more often.
 _Q_SAMPLES_PER_INSERT, _SAMPLES_PER_INSERT = 32, 64
 _Q_BATCH_SIZE = 128
 
@@ -78,7 +78,7 @@ def _change_defaults(values: dict[str, Any], config: Experiment, choices: Choice
     wanted: dict[str, Any] = {}
     settings, ratio = parse_algorithm(config.algorithm)[1], _SAMPLES_PER_INSERT
     if isinstance(settings, QSettings):
-        # The actions after an item's first were chosen for another goal, and bias a longer return.
+        # An item's later actions were chosen for the original goal, so they would bias a multi-step return.
         wanted = {"algorithm.n_step": 1, "algorithm.batch_size": min(settings.batch_size, _Q_BATCH_SIZE)}
         ratio = _Q_SAMPLES_PER_INSERT
     if config.replay.samples_per_insert is not None:

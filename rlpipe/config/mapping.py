@@ -1,4 +1,4 @@
-"""Reads overrides that are a dict: dotted keys or nested dicts, with Python's own values."""
+"""Reads overrides that are given as a dict of Python values, with dotted keys or nested dicts."""
 
 import functools
 import re
@@ -13,7 +13,7 @@ import numpy as np
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.objects import KEYS, target_of
 
-_KEYWORDS = ("kwargs", "options")  # the keys below these are the user's own, dots and all
+_KEYWORDS = ("kwargs", "options")  # the keys below these belong to the user, so we do not split them at dots
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Entry:
         return self.key in groups()
 
     def as_typed(self) -> str:
-        """For a value that is text as the command line would have it, such as a group's choice."""
+        """The entry as a command-line override. This suits only values that are such text, like a group's choice."""
         return f"{self.sign}{self.key}={'null' if self.value is None else self.value}"
 
 
@@ -42,7 +42,7 @@ def groups() -> frozenset[str]:
 
 
 def read_entries(overrides: Mapping[str, Any], lenient: bool = False) -> list[Entry]:
-    """One for each value. `lenient` takes the text of a value that a config cannot hold, in place of refusing it."""
+    """An entry for each value. With `lenient`, a value that a config cannot hold becomes text instead of an error."""
     return list(_entries(overrides, (), "", lenient))
 
 
@@ -63,7 +63,7 @@ def _entries(mapping: Mapping[Any, Any], above: tuple[str, ...], sign: str, leni
 
 
 def _is_whole(path: tuple[str, ...], value: Mapping[Any, Any]) -> bool:
-    """Whether a mapping takes the place of what is there. Most are merged into it."""
+    """Whether a mapping replaces the existing value. Most mappings are merged into it instead."""
     return any(part in _KEYWORDS for part in path[:-1]) if not value else len(path) > 1 and "_target_" in value
 
 
@@ -83,7 +83,7 @@ def _plain(value: Any, key: str, lenient: bool) -> Any:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str):
-        return str.__str__(value)  # of an enum, its value
+        return str.__str__(value)  # this gives a string enum's value
     if key.endswith("._target_") or (key == "evaluation.opponent" and callable(value)):
         return target_of(re.sub(r"^(env\.wrappers|callbacks)\._target_$", r"\1", key), value)
     if isinstance(value, int | float):

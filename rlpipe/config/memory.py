@@ -1,4 +1,4 @@
-"""Estimates the memory that a run needs, and refuses a run that this machine cannot hold before it takes any."""
+"""Estimates the memory that a run needs, and refuses a run that is too large for this machine before it starts."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.resources import process_bytes
 from rlpipe.spec.spaces import EnvSpec
 
-_COPIES_FOR_CHECKS = 3  # that the driver makes, wherever the run trains
+_COPIES_FOR_CHECKS = 3  # the copies of the weights that the checks make on this machine, wherever the run trains
 _COPIES_OF_LOGS = 3
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 
@@ -32,19 +32,19 @@ A = TypeVar("A", bound=BaseAlgorithm)
 @dataclass(frozen=True)
 class _Need:
     nbytes: int
-    what: str  # the subject of "needs"
-    cure: Callable[[float], str]  # given the bytes that the other needs leave
+    what: str  # what needs the memory, as the error message names it
+    cure: Callable[[float], str]  # writes the advice, given the bytes that the other needs leave free
 
 
 def algorithm_that_fits(kind: type[A], settings: Settings, spec: EnvSpec, config: Experiment) -> A:
-    """A recurrent algorithm builds its core to learn the size of its state, so it is checked as a module is."""
+    """Build the algorithm under a memory limit, since a recurrent one builds its core to find the size of its state."""
     make = functools.partial(kind, settings, spec, config.network)
     with _refusing_too_large(make, _COPIES_FOR_CHECKS, config):
         return make()
 
 
 def module_that_fits(algorithm: BaseAlgorithm, config: Experiment, on_this_machine: bool) -> nn.Module:
-    """A new module. Building it stops with a ConfigError as soon as it is too large to train here."""
+    """Build a new module, but stop with a ConfigError as soon as it grows too large to train here."""
     is_local = on_this_machine and not config.cluster.address
     with _refusing_too_large(lambda: algorithm, _copies(algorithm, config) if is_local else _COPIES_FOR_CHECKS, config):
         return make_module(algorithm)
@@ -57,15 +57,15 @@ def _refusing_too_large(make: Callable[[], BaseAlgorithm], copies: int, config: 
             yield
     except _OverBudget as over:
         nbytes = over.nbytes
-        # The meta device gives the whole size. It is not tried first, since a user's code may fail there, or keep
-        # tensors that it made there.
+        # Building on the meta device gives the full size for the message. We do not try that first, since a user's code
+        # may fail on that device, or keep tensors that it made there.
         with contextlib.suppress(Exception), torch.device("meta"):
             nbytes = max(nbytes, _bytes_of(make().make_module()))
         raise _refusal([_network(nbytes, copies, config)], 0) from None
 
 
 def check_memory(config: Experiment, algorithm: BaseAlgorithm, module: nn.Module) -> int:
-    """The bytes that the run will need on this machine."""
+    """Return the bytes that the run will need on this machine, or raise ConfigError if the machine has fewer."""
     cluster = config.cluster
     if cluster.address:
         return 0
@@ -86,7 +86,7 @@ def check_memory(config: Experiment, algorithm: BaseAlgorithm, module: nn.Module
 
 
 def _refusal(needs: Sequence[_Need], processes: float) -> ConfigError:
-    """It names the largest need."""
+    """The error for a run that needs too much memory. It names the largest need."""
     largest, memory = max(needs, key=lambda need: need.nbytes), machine.memory_bytes()
     rest = processes + sum(need.nbytes for need in needs) - largest.nbytes
     others = f", of which the rest of the run needs {_size(rest)}" if largest.nbytes < memory and rest else ""
@@ -133,7 +133,7 @@ def _copies(algorithm: BaseAlgorithm, config: Experiment) -> int:
 
 
 def _logs(algorithm: OffPolicy, config: Experiment) -> _Need:
-    """A learner reads them all, uncompressed, and holds them three times over while it stores them."""
+    """The memory for a dataset. Each learner reads all of it, uncompressed, and holds three copies while storing it."""
     rows = count_rows(config, final_rows=1)
     row = max(bytes_per_row(algorithm.spec, algorithm.extra_columns()), algorithm.replay_bytes_per_step(config.replay))
     row += 0 if algorithm.state_lag() is None else state_bytes(algorithm.state_size)
@@ -158,14 +158,14 @@ def _size(nbytes: float) -> str:
 
 
 class _OverBudget(BaseException):
-    """No Exception, so that it passes the handlers that reword errors in a user's network."""
+    """This is not an Exception, so that the handlers that reword errors in a user's network do not catch it."""
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
 
 
 class _Budget(TorchFunctionMode):
-    """Adds up the new tensors, and raises before it allocates the one that passes the limit."""
+    """Adds up the sizes of new tensors, and raises before allocating the one that would exceed the limit."""
 
     def __init__(self, limit: int) -> None:
         super().__init__()

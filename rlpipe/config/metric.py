@@ -1,4 +1,4 @@
-"""Refuses an `evaluation.metric` that the run would never have, and so could not choose its best policy by."""
+"""Refuses an `evaluation.metric` that the environment never provides, since the run could not choose a best policy."""
 
 import contextlib
 import time
@@ -17,7 +17,10 @@ _MOST_SECONDS, _MOST_EPISODES = 3.0, 200  # of random play
 
 
 def check_metric(config: Experiment) -> None:
-    """If random play ends no episode in time, the run starts, and warns of a key that never comes."""
+    """Look for the metric in random episodes.
+
+    If no episode ends in time, we let the run start, and it warns later if the key never appears.
+    """
     metric, env = config.evaluation.metric, config.evaluation.env_like(config.env)
     for each in (config.env, env):
         if both := sorted({*each.info_keys} & {*each.final_info_keys}):
@@ -51,9 +54,9 @@ class _Search(Observer):
 
 
 def _episodes_without(key: str, env: EnvConfig) -> int:
-    """How many episodes of random play have ended, or 0 if any step gave the key where the run reads it."""
+    """Play at random to look for a key of `info`. Returns 0 if it appears, and otherwise how many episodes ended."""
     search, deadline = _Search(key), time.monotonic() + _MOST_SECONDS
-    # A fault of the environment is left to the run, which has its own remedies.
+    # We ignore the environment's faults here, since the run has its own ways to handle them.
     with contextlib.suppress(RunError), contextlib.closing(open_source(env, 1)) as source:
         for _ in Driver(source, RandomPlayer(source, np.random.default_rng(1)), [search]).play(0):
             if search.has_key or (key == SUCCESS and source.tells_success):

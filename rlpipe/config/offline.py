@@ -1,4 +1,4 @@
-"""Settles and checks the settings of a run that learns from a dataset."""
+"""Fills in and checks the settings of a run that learns from a dataset."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -14,14 +14,14 @@ if TYPE_CHECKING:
     from rlpipe.acting.check import Findings
     from rlpipe.algorithms.base import BaseAlgorithm
 
-_EVALUATIONS, _HELD_OUT_EVALUATIONS = 10, 20  # in a run's budget
+_EVALUATIONS, _HELD_OUT_EVALUATIONS = 10, 20  # how many evaluations a run has within its budget
 _SHORTEST_GAP, _GAP_WITHOUT_BUDGET = 100, 2_000  # updates
 
 Warn = Callable[[str], None]
 
 
 def settle(values: dict[str, Any], choices: Choices) -> None:
-    """Put into `values` what follows from having a dataset: no env runners, and no replay to save."""
+    """If the run learns from a dataset, turn off what it does not have, such as env runners and a replay to save."""
     sections = ("data", "env", "cluster", "checkpoint", "stop", "logger")
     if not (all(isinstance(values.get(name), dict) for name in sections) and values["data"].get("path")):
         return
@@ -77,7 +77,7 @@ def check(config: Experiment, kind: type["BaseAlgorithm"]) -> None:
 
 
 def bounds_of(spec: EnvSpec) -> list[list[float]] | None:
-    """As `env.action_bounds` gives them."""
+    """The bounds of continuous actions in the form of `env.action_bounds`, or None if there are none."""
     actions = spec.actions
     return [list(actions.low), list(actions.high)] if isinstance(actions, BoxActions) and actions.bounded else None
 
@@ -93,7 +93,7 @@ def needs_float64(config: Experiment) -> bool:
 
 
 def findings(values: dict[str, Any], config: Experiment, warn: Warn) -> "Findings":
-    """What the dataset says of the environment that the run does not have."""
+    """Build the findings from the dataset, for a run that has no environment to check."""
     from rlpipe.acting.check import Findings
     from rlpipe.sources.dataset import Logs
     from rlpipe.spec.lineup import SOLE, Lineup
@@ -106,7 +106,7 @@ def findings(values: dict[str, Any], config: Experiment, warn: Warn) -> "Finding
 
 
 def follow_budget(values: dict[str, Any], config: Experiment, choices: Choices) -> None:
-    """An environment's default gap between evaluations counts env steps, which say nothing about updates."""
+    """Set the gap between evaluations from the budget of updates, since the usual default is meant for env steps."""
     if config.is_offline and choices.is_default("evaluation.every_env_steps"):
         count = _HELD_OUT_EVALUATIONS if config.env.is_none else _EVALUATIONS
         gap = max(_SHORTEST_GAP, config.budget // count) if config.budget else _GAP_WITHOUT_BUDGET
@@ -114,7 +114,7 @@ def follow_budget(values: dict[str, Any], config: Experiment, choices: Choices) 
 
 
 def examine(config: Experiment, algorithm: "BaseAlgorithm", choices: Choices, warn: Warn) -> Logged:
-    """Read the whole dataset, so that a fault in it costs no run."""
+    """Read and summarise the whole dataset, so that a problem in it is found before the run starts."""
     from rlpipe.algorithms.offline import Offline
     from rlpipe.sources.dataset import Logs
     from rlpipe.sources.episodes import FEWEST_STEPS, Split

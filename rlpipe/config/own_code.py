@@ -1,4 +1,4 @@
-"""Readies the user's own classes and functions for the workers, and refuses those that cannot get there."""
+"""Prepares the user's own classes and functions for the workers, and refuses those that cannot be sent to them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from rlpipe.spec.targets import Given, holders_in, import_target, targets_in
 
 
 def bring_along(values: dict[str, Any]) -> None:
-    """Attach its object to each name in `__main__`, which is another module in a worker."""
+    """Turn each `_target_` in `__main__` into a `Given`, because a worker's `__main__` is a different module."""
     env = values.get("env")
     if isinstance(env, dict) and isinstance(env.get("wrappers"), list):
         env["wrappers"] = [{"_target_": entry} if _is_in_main(entry) else entry for entry in env["wrappers"]]
@@ -24,6 +24,7 @@ def _is_in_main(target: Any) -> bool:
 
 
 def check_travels(values: Mapping[str, Any]) -> None:
+    """Raise ConfigError if an object that must be sent to the workers cannot be pickled."""
     for _, target in targets_in(values):
         if isinstance(target, Given):
             target.pack()

@@ -21,7 +21,11 @@ _WITHOUT_THE_ENV = (
 
 
 def for_playing(saved: Checkpoint, run_dir: str, overrides: Sequence[str], trust: Trust = None) -> Checkpoint:
-    """Its `env` is the one to play: the training one, then `evaluation.env`, then the overrides of either."""
+    """The checkpoint with the config to play it under.
+
+    Its `env` starts as the training environment. We apply `evaluation.env` to that, and then the user's overrides of
+    either.
+    """
     evaluation = copy.deepcopy(saved.config["evaluation"])
     for text in overrides:
         key, override = key_of(text), read_override(text)
@@ -45,12 +49,12 @@ def acting_overrides(stochastic: bool | None) -> list[str]:
 
 
 def variables_of(saved: Checkpoint) -> dict[str, str]:
-    """The environment variables that its config refers to."""
+    """The values of the environment variables that the checkpoint's config refers to."""
     return values_of(references_in(saved.config).values())
 
 
 def ready_to_play(saved: Checkpoint, trust: Trust = None) -> Checkpoint:
-    """Read the variables and find the code that `for_playing`'s config names, or raise ConfigError."""
+    """Resolve the variables and import the code that a config from `for_playing` names, or raise ConfigError."""
     config = resolved(saved.config, PLAYING)
     config["cluster"]["timeout_s"] = float(config["cluster"]["timeout_s"])  # a variable's value is text
     env = parse(EnvConfig, config["env"], "env")

@@ -36,7 +36,7 @@ _TRIAL_BATCH = 3
 _MOST_AUTO_RUNNERS = 4  # more would only wait for one learner
 _MOST_AUTO_THREADS = 4
 _AUTO_CAPACITY, _MOST_AUTO_CAPACITY = 200_000, 10**9
-_ROWS_PER_ENV = 256  # of an automatic replay: some fragments and items from each environment
+_ROWS_PER_ENV = 256  # an automatic replay holds at least this many rows for each copy, for a few fragments and items
 
 Warn = Callable[[str], None]
 
@@ -50,10 +50,11 @@ def prepare(
     alone: bool = True,
     trust: Trust = None,
 ) -> Job:
-    """`resumes_in` is the working directory of a job that continues a run.
+    """Check a composed config, fill in its automatic settings, and return the job.
 
-    Without `on_this_machine`, the job need not fit the cores, memory and GPUs that are here. One that is not
-    `alone` leaves the runners' idle time to other trials. `trust` is for the run that `evaluation.opponent` names.
+    `resumes_in` is the working directory, if the job continues a run. If `on_this_machine` is false, the job is not
+    checked against this machine's cores, memory and GPUs. If `alone` is false, other trials share the machine, so the
+    job does not try to use idle cores. `trust` applies to the run that `evaluation.opponent` names.
     """
     values.pop("sweep", None)  # a sweep's trials are plain runs
     if values.pop("launch", None):
@@ -119,7 +120,7 @@ def _checked(
         check_travels(values)
     check_callbacks(config.callbacks, warn)
 
-    # These load torch, which the mistakes above need not wait for.
+    # These imports load torch, which is slow, so they come after the checks that do not need it.
     from torch.nn import ModuleList
 
     from rlpipe.algorithms.base import algorithm_class, parse_algorithm
@@ -135,7 +136,7 @@ def _checked(
     if first:
         fine_tuning.inherit(values, auto, choices, algorithm_class(config.algorithm), first)
     kind, settings = parse_algorithm(values["algorithm"])
-    # A schedule stays as it was written, and a mapping may hold a `Given`.
+    # Lists and mappings stay as they were written, since a list may be a schedule and a mapping may hold a `Given`.
     as_written = {key: value for key, value in values["algorithm"].items() if isinstance(value, list | dict)}
     values["algorithm"] |= settings.model_dump(mode="json") | as_written
     few_steps.follow_recipe(values, choices)
@@ -243,12 +244,15 @@ def _threads(cores: int, learners: int) -> int:
 
 
 def _shares_cores_well(algorithm: "BaseAlgorithm", module: Any, config: Experiment) -> bool:
-    """The threads of a recorded update sleep while they wait, so they can fill the time that the runners leave."""
+    """Whether the learner can have threads on the cores that the runners use too.
+
+    The threads of a recorded update sleep while they wait, so they can use the time in which the runners are idle.
+    """
     from rlpipe.algorithms.modules import can_record
 
     cluster = config.cluster
     is_local = not (cluster.address or cluster.num_gpus_per_learner or cluster.num_inference_servers)
-    # A learner that never makes the runners wait would take its further threads' time from them.
+    # If the runners never wait for the learner, they have no idle time, and more threads would only slow them down.
     return is_local and config.replay.runners_wait and can_record(algorithm, module, config, "cpu")
 
 
@@ -316,7 +320,7 @@ def _check_demonstrations(algorithm: "BaseAlgorithm", config: Experiment, warn: 
 
 
 def _check_decisions(algorithm: "BaseAlgorithm") -> None:
-    """Try the algorithm on a blank batch, since a wrong shape would broadcast and train, badly."""
+    """Check the shapes that the algorithm gives for a blank batch. A wrong one would broadcast, and train badly."""
     from rlpipe.acting.agent import Agent
 
     agent, spec, name = Agent(algorithm, _TRIAL_BATCH), algorithm.spec, type(algorithm).__name__

@@ -20,13 +20,14 @@ def _decode_later(text: Any) -> Any:
     return OmegaConf.create({"text": text, "decoded": "${oc.decode:${text}}"}).decoded
 
 
-# Stand-ins for `oc.env` and `oc.decode`. Replacing those themselves would change the caller's own configs too.
+# These replace `oc.env` and `oc.decode` in our copy of a config. Overriding those two resolvers themselves would affect
+# the caller's own configs too.
 OmegaConf.register_new_resolver("rlpipe.keep.env", reference, replace=True)
 OmegaConf.register_new_resolver("rlpipe.keep.decode", _decode_later, replace=True)
 
 
 def with_references(config: DictConfig) -> dict[str, Any]:
-    """The config's values. One that came from a variable, by whatever interpolations, refers to the variable itself."""
+    """Resolve the config, but keep a reference wherever a value came from a variable, even through interpolations."""
     try:
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
@@ -50,7 +51,7 @@ def _with_stand_ins(value: Any) -> Any:
 
 
 def _kept(value: Any, kept: Any, variables: Mapping[str, str]) -> Any:
-    """`kept` is what the stand-ins give in the place of `value`."""
+    """Put the references back into a resolved `value`. `kept` is the same node, resolved with the stand-ins."""
     if isinstance(kept, str) and references_in(kept):
         with contextlib.suppress(ConfigError):
             if resolved(kept) == value:
@@ -59,7 +60,7 @@ def _kept(value: Any, kept: Any, variables: Mapping[str, str]) -> Any:
         return {key: _kept(item, _below(kept, key), variables) for key, item in value.items()}
     if isinstance(value, list):
         return [_kept(item, _below(kept, index), variables) for index, item in enumerate(value)]
-    # Another resolver has computed it from a variable. The result stands, but may still quote the variable's value.
+    # If another resolver computed the value from a variable, we keep its result, but hide the variable's value in it.
     return hidden(value, variables) if isinstance(value, str) and kept != value else value
 
 

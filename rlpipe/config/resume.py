@@ -1,4 +1,4 @@
-"""Turns a run's folder and some overrides into a job that continues it. Nothing is changed here."""
+"""Turns a run's folder and some overrides into a job that continues the run. It does not change the folder."""
 
 import dataclasses
 import shlex
@@ -27,13 +27,13 @@ from rlpipe.store.trust import Trust, admit
 _SWAPPABLE_GROUPS = ("cluster", "logger", "transport")
 _CODE = ("env", "network", "algorithm")
 _FIXED = ("algorithm", "env", "network", "replay", "experiment", "run_dir", "init_from", "work_dir")
-# An algorithm's tuning sets these, so they outlast a change of cluster.
+# These are tuned for each algorithm, so they keep their values when the `cluster` group is swapped.
 _TUNED = ("num_envs_per_env_runner", "rollout_fragment_length", "weight_sync_steps")
 _GAP = "every_env_steps"
 
 
 class Unresumable(ConfigError):
-    """The run's own folder is at fault, and no override could help."""
+    """The problem lies in the run's own folder, so no override could help."""
 
 
 def resumed_job(
@@ -43,7 +43,7 @@ def resumed_job(
     callbacks: Sequence[Callback] = (),
     trust: Trust = None,
 ) -> Job:
-    """`entries` and `callbacks` are what a Python caller gives beside overrides in the command line's grammar."""
+    """The job that continues a run. `entries` and `callbacks` hold the Python values that a caller has passed."""
     folder = local_copy(run_dir, "config.yaml", "checkpoints/state-")
     try:
         saved = _newest_state(folder, run_dir)
@@ -60,10 +60,10 @@ def resumed_job(
     given = [*overrides, *(entry.key for entry in entries)]
     is_given = any("num_env_runners" in override for override in given)
     if not is_given and isinstance(runners, int) and isinstance(learners, int) and 0 < runners < learners:
-        values["cluster"]["num_env_runners"] = learners  # each needs one
+        values["cluster"]["num_env_runners"] = learners  # each learner needs a runner
     is_edited = saved and values["evaluation"].get(_GAP) != saved.config["evaluation"][_GAP]
     if is_edited or f"evaluation.{_GAP}" in map(key_of, given):
-        values["evaluation"][f"usual_{_GAP}"] = None  # the user's own gap follows no budget
+        values["evaluation"][f"usual_{_GAP}"] = None  # a gap that the user has set is not adjusted to the budget
     init_from = values["init_from"]
     values["init_from"] = None if saved else init_from  # that run may be gone by now
     values = admit(values, run_dir, trust, vouched=[*map(key_of, overrides), *(entry.key for entry in entries)])
@@ -73,7 +73,7 @@ def resumed_job(
     add_objects(values, callbacks, resumes=True)
     job = prepare(values, Choices(), warn, resumes_in=work_dir, trust=trust)
     if saved:
-        if are_alike(job.specs, saved.specs):  # the weights go with the bounds that they were trained on
+        if are_alike(job.specs, saved.specs):  # keep the observation bounds that the weights were trained with
             job = dataclasses.replace(job, specs=saved.specs)
         _check_fit(job, saved)
     return dataclasses.replace(job, config=job.config.model_copy(update={"init_from": init_from}))

@@ -29,7 +29,7 @@ def check_place(cluster: ClusterConfig, warn: Callable[[str], None]) -> None:
 
 
 def _allow_open_files(needed: int) -> None:
-    """Short of them, Ray's processes die without a word."""
+    """Raise the limit on open files, since Ray's processes die without any message when they reach it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= hard < needed:
         raise ConfigError(

@@ -7,12 +7,14 @@ from torch import nn
 from rlpipe.compat import machine
 from rlpipe.spec.config import Experiment
 
-_USUAL_COPIES = 32  # in each runner. Another default has been tuned for the algorithm, and stays.
-_TRAINING_S = 5e-10  # for one parameter and one sample, with a margin for the runner's own work in a timed step
+_USUAL_COPIES = 32  # copies in each runner; any other default was tuned for its algorithm, so we keep it
+# The time to train one parameter on one sample. It includes a margin, because a timed step also contains the runner's
+# own work.
+_TRAINING_S = 5e-10
 
 
 def use_idle_cores(values: dict[str, Any], config: Experiment, module: nn.Module, step_cpu_s: float) -> None:
-    """Double the runners and halve their copies, if an env step takes longer than the training that it earns.
+    """Double the runners and halve their copies, if an env step takes longer than the training that is done for it.
 
     `step_cpu_s` is the time of one step of one copy. A batched simulator would gain nothing from this.
     """

@@ -14,7 +14,7 @@ from rlpipe.store.migration import config_file_from_format_1
 
 
 def read_config(folder: Path, run_dir: str, state: Checkpoint | None) -> dict[str, Any]:
-    """As Hydra reads YAML. `state` is the run's newest one."""
+    """Read config.yaml with Hydra's YAML rules. `state` is the run's newest full checkpoint, if it has one."""
     name = f"{run_dir.rstrip('/')}/config.yaml"
     try:
         with (folder / "config.yaml").open("rb") as file:
@@ -36,7 +36,10 @@ def read_config(folder: Path, run_dir: str, state: Checkpoint | None) -> dict[st
 
 
 def _keeping_text(value: Any, before: Any) -> Any:
-    """The file holds text such as the name 12e45 unquoted, which Hydra's rules take for a number."""
+    """Restore text that Hydra's rules have read as a number, such as the unquoted name 12e45.
+
+    `before` is the same value in the checkpoint's config, which shows whether it was text.
+    """
     if isinstance(value, dict) and isinstance(before, dict):
         return {key: _keeping_text(each, before.get(key)) for key, each in value.items()}
     if isinstance(value, list) and isinstance(before, list) and len(value) == len(before):

@@ -14,28 +14,28 @@ from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.fragment import Fragment, Weights
 from rlpipe.spec.job import Job
 
-# What Ray adds on each side of a message, on one machine.
+# The time that Ray adds on each side of a message, and its throughput, on one machine.
 _MESSAGE_S, _BYTES_PER_S = 0.5e-3, 450e6
 _WARM_UP_STEPS, _SETTLING_UPDATES = 1000, 6
 
 
 @dataclasses.dataclass(frozen=True)
 class Costs:
-    """All for one env step, but the weights."""
+    """The measured costs of a run. All are for one env step, except for the last two."""
 
     runner_s: float
-    learner_s: float  # to take it in, and to train on what it earns
+    learner_s: float  # the time to insert the step, and to do the training that is due for it
     fragment_bytes: float
     replay_bytes: float
     weight_bytes: int
-    learner_cores: float = 1.0  # that its threads keep busy meanwhile
+    learner_cores: float = 1.0  # how many cores the learner's threads keep busy while it works
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     steps_per_s: float
     bottleneck: str
-    runners_per_learner: float  # that would keep one learner busy
+    runners_per_learner: float  # how many runners would keep one learner busy
     experience_bytes_per_s: float
     weight_bytes_per_s: float
 
@@ -44,7 +44,7 @@ class _TimedRunner(InlineRunners):
     seconds = cpu_seconds = bytes_sent = 0.0
 
     def receive(self, timeout: float, current: Callable[[], Weights], room: int | None) -> Fragment:
-        current()  # the learner's work
+        current()  # getting the weights is the learner's work, so it happens before the timer starts
         start, cpu = time.perf_counter(), time.process_time()
         fragment = super().receive(timeout, current, room)
         self.seconds += time.perf_counter() - start
@@ -54,7 +54,7 @@ class _TimedRunner(InlineRunners):
 
 
 def measure(job: Job, seconds: float) -> Costs:
-    """Trains inline for `seconds`, on one learner's share of the batch. A free-running replay is held at 1."""
+    """Train inline for `seconds`, with one learner's share of the batch. A replay ratio of null is timed as 1."""
     config, learners = job.config, job.config.cluster.num_learners
     if config.is_offline:
         raise ConfigError("a run from data.path has no env runners to plan.\nTime it with stop.time_s=10.")
@@ -76,7 +76,7 @@ def measure(job: Job, seconds: float) -> Costs:
     trainees = loop.trainees.values()
 
     def to_next_fragment() -> tuple[int, float]:
-        """Both ends of the measurement lie just after a fragment, so that it holds whole cycles."""
+        """Run until a fragment arrives. Starting and ending there makes the measurement cover whole cycles."""
         sent = source.bytes_sent
         while source.bytes_sent == sent:
             counters = loop.advance(1e-3).counters
@@ -120,7 +120,8 @@ def plan(config: Experiment, costs: Costs, cores: float = math.inf) -> Plan:
         "the env runners": max(1, cluster.num_env_runners) / runner_s,
         "the cores": cores / (runner_s + learner_s * costs.learner_cores),
     }
-    if config.replay.samples_per_insert or not config.replay.enabled:  # or nothing holds the runners back
+    # Without a replay ratio, the runners of an off-policy run never wait for the learners.
+    if config.replay.samples_per_insert or not config.replay.enabled:
         limits["the learners"] = cluster.num_learners / learner_s
     bottleneck = min(limits, key=limits.__getitem__)
     rate = limits[bottleneck]

@@ -7,8 +7,9 @@ from statistics import NormalDist
 import numpy as np
 
 _FEWEST_TO_CORRELATE, _OPPOSED, _ALLIED = 10, -0.6, 0.9
-_ERROR_RATE = 0.001  # of finding rivals among independent agents
-_CANCELLED = 0.5  # of the variance that the sum of independent returns would have
+_ERROR_RATE = 0.001  # the accepted probability of finding rivals among agents that are independent
+# Returns cancel out if the variance of their sum is below this share of what it would be for independent returns.
+_CANCELLED = 0.5
 
 
 def are_opposed(returns: np.ndarray) -> bool | None:  # [episodes, 2]
@@ -23,12 +24,16 @@ def are_opposed(returns: np.ndarray) -> bool | None:  # [episodes, 2]
         return None
     if _correlation(*returns.T) < _OPPOSED:
         return True
-    # Many draws weaken the correlation where only the winner is paid, but a team's rare rewards look the same.
+    # If only the winner is rewarded, many drawn games weaken the correlation. But a team's rare rewards look the same,
+    # so in that case we cannot tell.
     return None if (returns >= 0).all() and not returns.all(1).any() else False
 
 
 def teams_in(returns: np.ndarray) -> list[list[int]] | None:  # [episodes, seats], NaN where an agent took no part
-    """The seats of each team. All agents are one team unless some gain where others lose. None if nothing tells."""
+    """The seats of each team, or None if these episodes do not tell.
+
+    All agents form one team, unless some gain where others lose.
+    """
     seats = range(returns.shape[1])
     if len(returns) < _FEWEST_TO_CORRELATE or not np.ptp(np.nan_to_num(returns), axis=0).any():
         return None
@@ -47,7 +52,10 @@ def teams_in(returns: np.ndarray) -> list[list[int]] | None:  # [episodes, seats
 
 
 def _correlation(a: np.ndarray, b: np.ndarray) -> float:  # [episodes] each
-    """Over the episodes in which both took part. It is shrunk where those are few, so that one threshold suits all."""
+    """The correlation over the episodes in which both agents took part.
+
+    It is shrunk towards 0 if those are few, so that one threshold suits all pairs of agents.
+    """
     both = ~np.isnan(a + b)
     if both.sum() < _FEWEST_TO_CORRELATE or not (np.ptp(a[both]) and np.ptp(b[both])):
         return 0.0
