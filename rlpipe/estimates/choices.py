@@ -17,20 +17,24 @@ from rlpipe.spec.spaces import Observation
 
 _ROWS_AT_ONCE = 512
 _DRAWS_IN_ALL, _MOST_DRAWS_EACH = 1_000_000, 100
-_WIDEST_MEMORY = 64  # a wider recurrent state is projected at random, which keeps its distances roughly as they are
+_WIDEST_MEMORY = 64  # a wider recurrent state is randomly projected to this width, which roughly keeps distances
 
 
 @dataclass(frozen=True)
 class Choices:
-    action: np.ndarray  # [S + E] or [S + E, D], in our numbering. A random policy has made one draw for each.
+    action: np.ndarray  # [S + E] or [S + E, D], in rlpipe's form. For a stochastic policy, each is one sample.
     memory: np.ndarray | None = None  # [S + E, M], a recurrent policy's state after it has seen the observation
-    redraws: Sequence[np.ndarray] = ()  # more like `action`, from which a table learns a random policy's chances
+    redraws: Sequence[np.ndarray] = ()  # further samples of `action`, to estimate a stochastic policy's probabilities
 
 
 def choices_of(
     algorithm: BaseAlgorithm, weights: Arrays, randomness: Randomness, episodes: Episodes, rng: np.random.Generator
 ) -> Choices:
-    """The policy is told the logged previous action and reward. A recurrent one sees each episode from its start."""
+    """Run the policy on every logged observation.
+
+    The previous action and reward that it gets are the logged ones. A recurrent policy sees each episode from its
+    start.
+    """
     spec, count, size = algorithm.spec, len(episodes.reward) + len(episodes), algorithm.state_size
     agent = Agent(algorithm, _ROWS_AT_ONCE)
     load_weights(agent.module, weights)

@@ -1,4 +1,7 @@
-"""Where states do not recur: which of a policy's actions the logs support, and how much of its future those make up."""
+"""Measures coverage for a smooth fit: which of a policy's actions the logs support, and when it first takes another.
+
+The "controller" is whatever chose the logged actions. A policy "leaves" the logs when it takes an unsupported action.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,22 +15,26 @@ from torch import Tensor
 from rlpipe.estimates.model import train_network
 from rlpipe.estimates.vectors import principal_components
 
-_RARE = 0.01  # of the chance of the controller's likeliest option
-_NEAR, _ALWAYS_NEAR = 0.75, 0.1  # standard deviations: of the actions in similar states, and of all actions
+_RARE = 0.01  # an option counts as rare below this fraction of the probability of the controller's likeliest option
+# A continuous action is near a logged one within _NEAR standard deviations of the actions in similar states, or within
+# _ALWAYS_NEAR standard deviations of all actions.
+_NEAR, _ALWAYS_NEAR = 0.75, 0.1
 _MOST_NEIGHBOURS, _MOST_SEARCHED, _SEARCHED_COMPONENTS = 64, 20_000, 12
 SUCCESSORS = 4
 LONGEST_WALK = 1000
 
 
 def chance_to_leave(state: Tensor, action: Tensor, at: Tensor, chosen: Tensor, options: tuple[int, ...]) -> np.ndarray:
-    """From 0, where the controller often does what the policy has chosen, to 1, where it never does.
+    """The probability [M] that each of the policy's actions takes it out of the logs.
+
+    It is 0 where the controller often does what the policy has chosen, and 1 where it never does.
 
     Args:
-        state: `[N, X]`, of logged steps.
-        action: `[N, A]`, the controller's there, as `action_vectors` gives them.
-        at: `[M, X]`, other states.
-        chosen: `[M, A]`, the policy's actions there.
-        options: Of each discrete choice.
+        state: `[N, X]`, the states of the logged steps.
+        action: `[N, A]`, the controller's actions in those states, as `action_vectors` gives them.
+        at: `[M, X]`, the states in which the policy acts.
+        chosen: `[M, A]`, the policy's actions in those states.
+        options: The number of options in each discrete choice.
     """
     sizes = [*options, action.shape[1] - sum(options)]
 
@@ -56,10 +63,14 @@ def chance_to_leave(state: Tensor, action: Tensor, at: Tensor, chosen: Tensor, o
 
 
 class Walk:
-    """The policy's way through N logged steps: from each state it takes a logged step that is like its own."""
+    """A Markov chain that simulates the policy on N logged steps. In each state it takes a step similar to its own."""
 
     def __init__(self, logged: Tensor, own: Tensor, discount: np.ndarray) -> None:
-        """`logged` [N, F] describes those steps, and `own` [N + E, F] the policy's after each and at E first states."""
+        """Link each of the policy's steps to the most similar logged steps.
+
+        `logged` [N, F] holds the features of the logged steps. `own` [N + E, F] holds those of the step that the policy
+        would take after each logged step, and then in each of the E first states.
+        """
         nearest = nearest_of(logged, min(SUCCESSORS, len(logged)))(own).numpy()
         source = np.arange(len(own)).repeat(nearest.shape[1])
         chance = np.full(nearest.size, 1 / nearest.shape[1])
@@ -67,7 +78,7 @@ class Walk:
         self._discount = discount
 
     def follow(self, leaves: np.ndarray) -> tuple[np.ndarray, float]:  # [N + E], the chance to leave at each state
-        """The discounted visits [N] to each step, and the mean discount at the moment of leaving."""
+        """The discounted visits [N] to each step, and the mean of gamma^t, where t is the step at which it leaves."""
         steps, starts = len(self._discount), len(leaves) - len(self._discount)
         arriving = np.append(np.zeros(steps), np.full(starts, 1 / starts))
         arrivals, kept = np.zeros(len(leaves)), 0.0
@@ -77,12 +88,15 @@ class Walk:
             arriving = np.append(self._discount * (self._takes @ (arriving * (1 - leaves))), np.zeros(starts))
             if (kept := arriving.sum() / before) * before < 1e-3:
                 break
-        arrivals += arriving / (1 - kept)  # the rest dwindles at the last step's rate
+        arrivals += arriving / (1 - kept)  # we assume that the rest decays at the last step's rate
         return self._takes @ (arrivals * (1 - leaves)), min(1.0, float(arrivals @ leaves))
 
 
 def nearest_of(points: Tensor, count: int) -> Callable[[Tensor], Tensor]:  # [N, X] -> ([M, X] -> [M, count] indices)
-    """The search is approximate, since an exact one takes minutes in more than a few dimensions."""
+    """Build a search for the `count` nearest points.
+
+    The search is approximate, since an exact one takes minutes in more than a few dimensions.
+    """
     reduce = principal_components(points, _SEARCHED_COMPONENTS)
 
     def placed(x: Tensor) -> np.ndarray:  # the noise breaks ties, so that equal points share their visits

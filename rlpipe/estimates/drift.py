@@ -1,7 +1,7 @@
-"""Whether a policy's small differences from the logged actions add up, and carry it into states that the logs lack.
+"""Checks whether a policy's small differences from the logged actions add up, and take it to states outside the logs.
 
-Such a policy takes a supported action at every logged state. The fit knows nothing of where it ends up, and `Walk`
-cannot follow it there, because that goes back to a logged state after every step.
+Such a policy takes a supported action at every logged state, and yet the fit has no data on the states where it ends
+up. `Walk` cannot detect this, because it returns to a logged state after every step.
 """
 
 import torch
@@ -11,9 +11,11 @@ from rlpipe.estimates.coverage import LONGEST_WALK, SUCCESSORS, nearest_of
 from rlpipe.estimates.model import Prediction, StepModel
 
 _ROLLOUTS, _NEGLIGIBLE = 200, 0.01
-_CARRIED = 0.9  # of a rollout's offset, at each step. With all of it, the model's own errors would add up too.
+# A rollout keeps this fraction of its offset at each step. If it kept all of it, the model's own errors would add up
+# too.
+_CARRIED = 0.9
 _STRETCHES, _MOST_COMPARED, _USUAL = 20, 5000, 0.99
-_ALWAYS_NEAR = 0.1  # standard deviations of the state
+_ALWAYS_NEAR = 0.1  # this distance, in standard deviations of the state, always counts as near
 
 
 def drifting_out(
@@ -21,16 +23,16 @@ def drifting_out(
 ) -> float:
     """The mean of gamma^t, where t is the step at which the policy first gets far from every logged state.
 
-    At each step a rollout takes a logged step that is like its own. It goes on from that step's real next state, plus
-    the offset by which the model expects its own step to end elsewhere.
+    At each step, a rollout picks a logged step that is similar to the one that the policy would take. It continues from
+    that step's real next state plus an offset, which is the difference that the model predicts between the two steps.
 
     Args:
-        model: Of the logged steps.
-        state: `[N, X]`, of logged steps, in time order.
-        action: `[N, A]`, the controller's there.
-        discount: `[N]`, which is 0 at a true end.
+        model: A model that was trained on the logged steps.
+        state: `[N, X]`, the states of the logged steps, in time order.
+        action: `[N, A]`, the controller's actions in those states.
+        discount: `[N]`, each step's discount, which is 0 if the step ends in a terminal state.
         at: `[N + E, X]`, the state after each of those steps, and then the first states.
-        chosen: `[N + E, A]`, the policy's actions there.
+        chosen: `[N + E, A]`, the policy's actions in the states `at`.
     """
     if len(state) < _STRETCHES * SUCCESSORS:  # too few to show how far apart states usually lie
         return 0.0
@@ -47,7 +49,8 @@ def drifting_out(
         taken = torch.arange(len(place)), torch.randint(SUCCESSORS, place.shape)
         place, offset = similar[taken], _CARRIED * offsets[taken]
         weight = weight * discount[place]
-        # Support fades between one reach and two, and only a rollout's furthest point so far counts.
+        # Support falls from 1 to 0 as the distance from the logs grows from `reach` to twice that. It never recovers,
+        # so only a rollout's furthest point so far counts.
         lost = (support - (2 - offsets.norm(dim=2).amin(1) / reach).clamp(min=0)).clamp(min=0)
         leaving, support = leaving + float((weight * lost).sum()) / _ROLLOUTS, support - lost
         going_on = weight * support > _NEGLIGIBLE
@@ -58,7 +61,11 @@ def drifting_out(
 
 
 def _reach(logged: Prediction) -> float:
-    """How far from the logs the controller itself gets: from the steps of every other stretch to those of the rest."""
+    """The distance from the logs that is still normal for the controller itself.
+
+    We cut the logs into stretches, and measure how far the steps of the odd stretches lie from the nearest steps of the
+    even ones. The result is a high quantile of those distances.
+    """
     count = len(logged.after)
     is_odd = torch.arange(count) * _STRETCHES // count % 2 == 1
     compared = is_odd.nonzero()[:, 0][torch.randperm(int(is_odd.sum()))[:_MOST_COMPARED]]

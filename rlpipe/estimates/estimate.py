@@ -1,4 +1,4 @@
-"""A policy's value from logs, with an interval that allows for chance, for the approximation and for missing data."""
+"""Estimates a policy's value from logs. Its interval allows for sampling error, approximation and missing data."""
 
 import math
 from dataclasses import dataclass
@@ -17,10 +17,12 @@ from rlpipe.spec.spaces import EnvSpec
 
 ENOUGH_COVERAGE = 0.9
 
-_LARGEST_GAMMA = 1 - 1e-6  # with 1, a policy that never ends an episode would have no value
+_LARGEST_GAMMA = 1 - 1e-6  # with a gamma of 1, the value of a policy that never ends an episode would be undefined
 _RARE_REWARDS = 0.01
 _ROUNDING = 2e-7  # rewards are stored as float32
-_SHRINKAGE = 0.25  # a smooth fit may miss so much of the policy's difference from the controller, beyond what it finds
+# A smooth fit errs towards the controller's value, so the interval extends away from that by this share of the
+# estimated difference.
+_SHRINKAGE = 0.25
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def check_gamma(gamma: float, episodes: Episodes) -> None:
 
 
 def estimate(spec: EnvSpec, episodes: Episodes, choices: Choices, gamma: float, seed: int = 0) -> Estimate:
-    """Of the policy that made these choices. Its value is the discounted reward from the logged first states on."""
+    """Estimate the discounted return, from the logged first states, of the policy that made these choices."""
     task = Task(spec, episodes, choices, min(gamma, _LARGEST_GAMMA))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -73,13 +75,14 @@ def estimate(spec: EnvSpec, episodes: Episodes, choices: Choices, gamma: float, 
 
 
 def _with_interval(task: Task, fitted: Fitted) -> tuple[float, float, float]:
-    """The value, and the interval's ends. Errors of chance add as variances do, and possible biases add in full."""
+    """The value and the ends of its interval. Sampling errors add as variances do, and possible biases add in full."""
     fits = sorted(fitted.fits, key=lambda fit: fit.values.mean())
     means, middle = [fit.values.mean() for fit in fits], fits[len(fits) // 2].values
     value, noise = middle.mean(), 1.96 * np.median([fit.error for fit in fits])
-    below, above = (math.hypot(end - value, noise) for end in interval(middle, middle))  # from the first states
+    # `interval` measures the error that comes from sampling the first states.
+    below, above = (math.hypot(end - value, noise) for end in interval(middle, middle))
 
-    outlying = len(fits) > 1  # one fit at each end is left out, since a system may be all but singular
+    outlying = len(fits) > 1  # we leave out the lowest and the highest fit, since a system may be nearly singular
     below, above = below + value - means[outlying], above + means[-1 - outlying] - value
     if not fitted.is_exact:
         gain = value - fitted.logged.mean()

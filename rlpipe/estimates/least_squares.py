@@ -1,6 +1,6 @@
 """Least-squares temporal differences (Bradtke and Barto, 1996; for Q, Lagoudakis and Parr, 2003).
 
-With a Q that is linear in its features, fitted Q evaluation has one fixed point, and a linear system gives it.
+If Q is linear in its features, fitted Q evaluation has one fixed point, which is the solution of a linear system.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,15 +12,15 @@ from rlpipe.estimates.task import Fit, variance_of_sum
 
 
 def fixed_points(
-    features: Tensor,  # [N, F], of each step
-    next_features: Tensor,  # [N, F], of where its target bootstraps
+    features: Tensor,  # [N, F], the features of each step
+    next_features: Tensor,  # [N, F], the features from which each step's target bootstraps
     reward: Tensor,  # [N]
     discount: Tensor,  # [N]
     weight: Tensor,  # [N]
-    asked: Tensor,  # [E, F], of the places whose values are wanted
+    asked: Tensor,  # [E, F], the features at which values are wanted
     ridges: Sequence[float],
 ) -> Iterator[Fit]:
-    """One for each ridge, which is the penalty on the squared coefficients. A constant is added, and has none."""
+    """Solve the system once for each ridge penalty on the squared coefficients. We add an unpenalised intercept."""
     weight = weight.double() / weight.sum()
     centre = weight.float() @ features
 

@@ -1,4 +1,4 @@
-"""A small network that predicts what a step leads to. Its predictions are the raw material of Q's features."""
+"""A small network that predicts the result of a step. Q's features are built from its predictions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _FEWEST_UPDATES, _MOST_UPDATES, _STEPS_PER_UPDATE = 200, 1000, 10
 
 
 def train_network(inputs: Tensor, outputs: int, loss: Callable[[Tensor, Tensor], Tensor]) -> nn.Sequential:
-    """`loss` gets the network's outputs [B, outputs] and their indices [B] among `inputs` [N, X]."""
+    """Train a small MLP. `loss` gets its outputs [B, outputs] for a batch, and the batch's indices [B] in `inputs`."""
     layers = nn.Linear(inputs.shape[1], _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, _WIDTH), nn.SiLU()
     network = nn.Sequential(*layers, nn.Linear(_WIDTH, outputs))
     optimizer = Adam(network.parameters(), _LR, eps=1e-8)
@@ -37,7 +37,7 @@ class Prediction:
     hidden: Tensor  # [N, H], the network's last hidden layer
 
     @property
-    def effect(self) -> Tensor:  # [N, F], alike for steps that have alike consequences
+    def effect(self) -> Tensor:  # [N, F], features that are similar for steps with similar consequences
         return torch.cat([self.after, 0.3 * self.outcome[:, :2]], 1)
 
 
@@ -49,7 +49,7 @@ class StepModel:
         self._unit = change.square().mean(0).sqrt().clamp(min=1e-6)
         targets = torch.cat([change / self._unit, standardised(outcome)], 1)
         counts = torch.ones_like(targets)
-        counts[ends, : state.shape[1]] = 0  # the observation after a true end may be a placeholder
+        counts[ends, : state.shape[1]] = 0  # the observation of a terminal state may be a placeholder
 
         def loss(outputs: Tensor, batch: Tensor) -> Tensor:
             return ((outputs - targets[batch]).square() * counts[batch]).mean()

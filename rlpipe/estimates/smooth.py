@@ -1,7 +1,8 @@
-"""Where states do not recur, Q is linear in smooth features of the state that a step is expected to lead to.
+"""The smooth fit, for logs whose states do not recur. Q is linear in smooth features of a step's predicted next state.
 
-An action matters through its reward and its next state. So features of those need to span only the states, and not
-every pair of a state and an action. The model only shapes the features: all targets are logged rewards and states.
+An action matters only through its reward and its next state. So the features need to span only the states, and not
+every pair of a state and an action. The model is used only to build the features: all targets are logged rewards and
+states.
 """
 
 from collections.abc import Callable
@@ -18,14 +19,16 @@ from rlpipe.estimates.model import StepModel, standardised
 from rlpipe.estimates.task import Fit, Fitted, Task
 
 _MODELS = 3
-_RIDGES = (1e-5, 1e-4, 1e-3)  # less is unstable, and more pulls the value towards the logged controller's
+_RIDGES = (1e-5, 1e-4, 1e-3)  # smaller ridges are unstable, and larger ones pull the value towards the controller's
 _MOST_STEPS, _STEPS_PER_FIT, _MOST_STARTS = 100_000, 40_000, 20_000
 _FEWEST_STEPS = 1000
 _MOST_BUMPS, _STEPS_PER_BUMP = 256, 30
-_BUMP_RANKS = (6, 16, 48)  # a bump is as wide as the distance to its neighbour of one of these ranks
+_BUMP_RANKS = (6, 16, 48)  # a bump's width is the distance to its k-th nearest bump, with k taken from these
 _SQUARED_COMPONENTS = 12
-_EVEN_SHARE, _HEAVIEST = 0.3, 30  # of the steps' weights, whose mean is 1. The rest follows the policy's visits.
-_TELLING_HISTORY = 0.2  # the share of a prediction's variance
+# The steps' weights have a mean of about 1. Each step gets _EVEN_SHARE, and the rest is in proportion to the policy's
+# visits, which count as at most _HEAVIEST times their mean.
+_EVEN_SHARE, _HEAVIEST = 0.3, 30
+_TELLING_HISTORY = 0.2  # we warn if the previous step explains more than this share of a target's variance
 
 
 def fit_smooth(task: Task) -> Fitted:
@@ -60,7 +63,10 @@ def fit_smooth(task: Task) -> Fitted:
 
 
 def _thinned(weight: Tensor) -> tuple[Tensor, Tensor]:  # [N] -> indices [M], and their weights [M]
-    """Of too many steps, the heavy ones are likelier to stay. Each then stands for those that it has displaced."""
+    """Subsample the steps if there are too many, and reweight those that are kept so that sums stay unbiased.
+
+    A step with a larger weight is more likely to be kept.
+    """
     if len(weight) <= _STEPS_PER_FIT:
         return torch.arange(len(weight)), weight
     chance = (weight * _STEPS_PER_FIT / weight.sum()).clamp(max=1)
@@ -69,7 +75,11 @@ def _thinned(weight: Tensor) -> tuple[Tensor, Tensor]:  # [N] -> indices [M], an
 
 
 def _logged_values(task: Task, states: Tensor) -> np.ndarray:  # [E]
-    """After a cut, the value is fitted to the returns that followed other steps, each completed in the same way."""
+    """The controller's discounted return in each episode, plus an estimate of what would have followed a truncation.
+
+    That estimate is a value function fitted to the logged returns. Those of truncated episodes bootstrap from the same
+    function.
+    """
     starts, steps = task.episodes.starts, _at_most(_STEPS_PER_FIT, len(task.reward))
     if task.episodes.terminated.all():
         return task.returns[starts]
@@ -92,7 +102,10 @@ def _q_features(model: StepModel, state: Tensor, action: Tensor, weight: Tensor)
 
 
 def _state_features(sample: Tensor, weight: Tensor) -> vectors.Map:  # [N, X], [N]
-    """A state's entries, their products, and bumps that are narrow and many where the sample has much weight."""
+    """Build a state's features: its entries, products of its principal components, and radial bumps.
+
+    The bumps are more numerous and narrower where the sample has more weight.
+    """
     count = min(_MOST_BUMPS, 1 + len(sample) // _STEPS_PER_BUMP)
     centres = sample[torch.multinomial(weight, count)]
     ranks = torch.tensor(_BUMP_RANKS).clamp(max=count - 1)[torch.arange(count) % len(_BUMP_RANKS)]
@@ -125,7 +138,11 @@ def _doubts(task: Task, states: Tensor, actions: Tensor, model: StepModel) -> li
 
 
 def _told_by_history(task: Task, states: Tensor, actions: Tensor, model: StepModel) -> float:
-    """The largest share of the variance of a reward or a state's change that only the previous step explains."""
+    """How much the previous step improves the prediction of a step's reward and of each entry of its change in state.
+
+    The result is the largest gain, as a share of that target's variance. It is near 0 if the observation holds the
+    whole state.
+    """
     has_past = ~task.episodes.ends
     has_past[task.episodes.starts] = False
     steps = np.flatnonzero(has_past)[_at_most(_STEPS_PER_FIT // 2, int(has_past.sum()))]
@@ -144,5 +161,5 @@ def _told_by_history(task: Task, states: Tensor, actions: Tensor, model: StepMod
 
 
 def _at_most(most: int, count: int) -> np.ndarray:
-    """Indices below `count`, drawn at random and then sorted."""
+    """A random sample of at most `most` indices below `count`, in increasing order."""
     return torch.randperm(count)[:most].sort().values.numpy()

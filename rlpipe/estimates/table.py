@@ -1,4 +1,4 @@
-"""Where states recur, Q is a table, and one sparse linear system gives the point that fitted Q evaluation tends to."""
+"""The tabular fit, for logs whose states recur. One sparse linear system gives fitted Q evaluation's fixed point."""
 
 import numpy as np
 from scipy import sparse
@@ -6,8 +6,10 @@ from scipy.sparse.linalg import SuperLU, splu
 
 from rlpipe.estimates.task import Fit, Fitted, Task, variance_of_sum
 
-_MOST_SEEN_ONCE = 0.01  # of the steps. That share is also the chance that a further step meets a new state.
-_WIDEST = 4096  # bytes of an observation, since sorting wider ones takes long
+# We use a table if at most this share of the steps have a state that occurs only once. That share also estimates the
+# probability that a further step would meet a new state.
+_MOST_SEEN_ONCE = 0.01
+_WIDEST = 4096  # the most bytes in an observation for a table, since wider ones take too long to sort
 
 
 def recurring_states(task: Task) -> np.ndarray | None:  # [S + E]
@@ -19,16 +21,16 @@ def recurring_states(task: Task) -> np.ndarray | None:  # [S + E]
     state = _numbered(*parts, *others, *([] if task.clock is None else [task.clock]))
     observed = [part for part in task.spec.observed_parts if part.name not in task.spec.mask_names]
     if memory is None and [(part.kind, part.shape) for part in observed] == [("discrete", (1,))]:
-        return state  # a state's number says nothing about any other state
+        return state  # a single state number has no similar states, so a smooth fit could not do better
     return state if (np.bincount(state[task.episodes.rows]) == 1).sum() <= _MOST_SEEN_ONCE * len(task.reward) else None
 
 
 def fit_table(task: Task, state: np.ndarray) -> Fitted:
-    """Where the logs lack the policy's action, it is taken to do for one step what the controller did there."""
+    """Evaluate the policy in a table. Where its action was never logged, it takes the controller's for that step."""
     rows, count = task.episodes.rows, state.max() + 1
     at, after, first = state[rows], state[rows + 1], state[task.first_rows]
 
-    # A pair is a state with an action. `chance` is the policy's, of the action in that state.
+    # A pair is a state with an action. `chance` is the probability that the policy takes the action in that state.
     drawn = [task.choices.action, *task.choices.redraws]
     states = np.concatenate([at, *[state] * len(drawn)])
     pairs = _numbered(np.concatenate([task.episodes.action, *drawn])) * count + states
@@ -38,7 +40,8 @@ def fit_table(task: Task, state: np.ndarray) -> Fitted:
     repeats, visits = np.bincount(taken, minlength=len(known)), np.bincount(at, minlength=count)
     missing = np.bincount(state_of, chance * (repeats == 0), count)  # [states], the chance of an unlogged action
 
-    # For each logged step [S], the chance that the policy takes it in its state: as its own, or as a stand-in.
+    # For each logged step [S], the probability that the policy takes it in its state: either as its own choice, or as a
+    # substitute for an action that was never logged.
     own, standing_in = chance[taken] / repeats[taken], missing[at] / visits[at]
     logged_value = _logged_values(task, state)
     guess = logged_value * (visits == 0)  # [states]
@@ -50,19 +53,24 @@ def fit_table(task: Task, state: np.ndarray) -> Fitted:
     target = task.reward + task.discount * value[after]  # [S]
     q = (np.bincount(taken, target, len(known)) / repeats.clip(min=1))[taken]  # [S]
     weight = occupancy[at] * (own + standing_in)  # [S], the visits that each logged step stands for
-    # A pair that was logged once fits itself exactly, so each pair also gets one step's worth of the usual variance.
+    # A pair that was logged only once has no residual, which would hide its error. So each pair also gets one step's
+    # worth of the average variance.
     usual = np.square(target - q).sum() / max(1, len(rows) - np.count_nonzero(repeats))
     variance = variance_of_sum(weight * (target - q)) + usual * (np.square(weight) / repeats[taken]).sum()
-    variance += own @ (np.square(occupancy[at] * (q - value[at])) / draws[at])  # of a random policy's draws
+    variance += own @ (np.square(occupancy[at] * (q - value[at])) / draws[at])  # from sampling the policy's actions
 
-    within = _factorised(at, after, task.discount * own, count).solve(start, "T")  # the visits before it has left
+    # `within` counts only the visits before the policy leaves the logs.
+    within = _factorised(at, after, task.discount * own, count).solve(start, "T")
     assumed = within @ (np.bincount(at, standing_in * target, count) + guess)
     logged = (task.returns + task.last_discount * logged_value[state[task.last_rows]])[task.episodes.starts]
     return Fitted([Fit(value[first], variance**0.5)], logged, float(within @ missing), float(assumed), is_exact=True)
 
 
 def _logged_values(task: Task, state: np.ndarray) -> np.ndarray:  # [states]
-    """The mean return that followed each state, with these same values after a cut. A new state gets the mean."""
+    """The controller's mean return from each state. Truncated episodes bootstrap from these same values.
+
+    A state in which no step was logged gets the overall mean.
+    """
     at, last, count = state[task.episodes.rows], state[task.last_rows], state.max() + 1
     visits = np.bincount(at, minlength=count)
     share, mean = 1 / visits[at], task.returns.sum() / (1 - task.last_discount).sum()
@@ -71,7 +79,7 @@ def _logged_values(task: Task, state: np.ndarray) -> np.ndarray:  # [states]
 
 
 def _factorised(source: np.ndarray, target: np.ndarray, weight: np.ndarray, count: int) -> SuperLU:
-    """Of I - P, where P [count, count] holds the sums of the weights."""
+    """The LU factorisation of I - P, where P[i, j] is the sum of the weights with source i and target j."""
     return splu(sparse.identity(count, format="csc") - sparse.csc_array((weight, (source, target)), (count, count)))
 
 

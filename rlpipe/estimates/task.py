@@ -1,4 +1,4 @@
-"""What every way of fitting is given, and what it gives back."""
+"""The inputs and the results that the tabular fit and the smooth fit share."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,7 +26,7 @@ class Task:
         return self.episodes.reward.astype(np.float64)
 
     @cached_property
-    def discount(self) -> np.ndarray:  # [S], of the value at the next observation. A cut does not change it.
+    def discount(self) -> np.ndarray:  # [S], the discount on the next observation's value; 0 only at a terminal state
         return self.gamma * ~self.episodes.ends
 
     @cached_property
@@ -40,22 +40,24 @@ class Task:
     @cached_property
     def returns(self) -> np.ndarray:  # [S], the discounted reward that was logged from each step to its episode's end
         returns, left, span = self.reward.copy(), self.last_rows - self.episodes.rows, 1
-        while len(going_on := np.flatnonzero(left > span)):  # each pass doubles the steps that a sum holds
+        while len(going_on := np.flatnonzero(left > span)):  # each pass doubles the number of steps in each sum
             returns[going_on] += self.gamma**span * returns[going_on + span]
             span *= 2
         return returns
 
     @cached_property
-    def last_discount(self) -> np.ndarray:  # [S], of the value at `last_rows`, which `returns` lack after a cut
+    def last_discount(self) -> np.ndarray:  # [S]
+        """The discount on the value at `last_rows`, which completes `returns` after a truncation. Otherwise it is 0."""
         is_cut = np.repeat(~self.episodes.terminated, self.episodes.lengths)
         return np.asarray(is_cut * self.gamma ** (self.last_rows - self.episodes.rows))
 
     @cached_property
-    def clock(self) -> np.ndarray | None:  # [S + E], the steps before each observation in its episode
-        """None, unless most true ends come after one fixed number of steps, as a batch's do.
+    def clock(self) -> np.ndarray | None:  # [S + E]
+        """Each observation's step count within its episode, or None if the state does not need it.
 
-        That count is then part of the state, even if the observation lacks it. Otherwise the fit would take the
-        ends to come at random, and some of them early.
+        If most episodes terminate after the same fixed number of steps, as a batch process does, the count is part of
+        the state even if the observation lacks it. Without it, the fit would assume that episodes end at random, and so
+        that some end early.
         """
         lengths, ended = self.episodes.lengths, self.episodes.terminated
         ends = np.bincount(lengths[ended], minlength=1)  # by the episode's length
@@ -64,9 +66,10 @@ class Task:
         return np.arange((lengths + 1).sum()) - np.repeat(self.first_rows, lengths + 1)
 
     def value_range(self, rare: float = 0) -> tuple[float, float]:
-        """The values of getting the worst and the best logged reward for ever, or at a true end.
+        """The lowest and the highest value that the logged rewards allow.
 
-        The share `rare` of the rewards at each extreme is taken to recur no more often than it did in the logs.
+        A policy could get the worst or the best logged reward for ever, or the reward of a terminal step once. We
+        assume that the share `rare` of the rewards at each extreme recurs no more often than it did in the logs.
         """
         ends = self.episodes.ends
         values = [self.reward[ends]]
@@ -81,7 +84,7 @@ class Fit:
     """One solution of the policy's Bellman equation.
 
     Attributes:
-        values: `[E]`, the policy's at each first state.
+        values: `[E]`, the policy's value at each first state.
         error: The standard error of their mean that comes from chance in the logged rewards and transitions.
     """
 
@@ -91,14 +94,14 @@ class Fit:
 
 @dataclass(frozen=True)
 class Fitted:
-    """What a way of fitting has found.
+    """The result of the tabular or the smooth fit.
 
     Attributes:
         fits: Equally good solutions. Their spread shows how much depends on the approximation.
-        logged: `[E]`, the logged controller's discounted return in each episode, with a fitted value after a cut.
+        logged: `[E]`, the controller's discounted return in each episode, plus a fitted value after a truncation.
         leaving: The mean of gamma^t, where t is the step at which the policy first leaves the logs.
         assumed: The part of the fitted value that lies beyond that step, and so rests on no data.
-        is_exact: Whether the values are a table's, so that no function was chosen to approximate them.
+        is_exact: Whether the values come from a table, and so involve no function approximation.
         doubts: Reasons why the error may be larger than the fits show, as sentences.
     """
 
@@ -111,6 +114,6 @@ class Fitted:
 
 
 def variance_of_sum(influence: np.ndarray) -> float:  # [N], each step's share in an estimate's error, in time order
-    """What resampling the logs would find. Whole stretches are resampled, since nearby steps may err alike."""
+    """The variance that a block bootstrap would find. It uses blocks because nearby steps have correlated errors."""
     stretch = np.arange(len(influence)) * _STRETCHES // len(influence)
     return float(np.square(np.bincount(stretch, influence)).sum())

@@ -1,4 +1,4 @@
-"""States and actions as vectors whose entries are all of about the same size, so that distances mean something."""
+"""Turns states and actions into vectors whose entries have similar scales, so that distances are meaningful."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,11 +9,11 @@ from torch import Tensor
 from rlpipe.estimates.task import Task
 from rlpipe.spec.spaces import ObsPart
 
-WIDEST = 64  # a wider observation is reduced to so many principal components
+WIDEST = 64  # a wider observation is reduced to this many principal components
 MEMORY_COMPONENTS = 8
 _NUMBERS_AT_ONCE = 10_000_000
 _MOST_SAMPLED = 20_000
-_ONE_HOT = 1.5  # so that two categories lie about two standard deviations apart
+_ONE_HOT = 1.5  # the nonzero value of a one-hot vector; it puts two categories about two standard deviations apart
 _OUTLYING = 0.001
 
 Map = Callable[[Tensor], Tensor]
@@ -24,7 +24,7 @@ def observation_width(task: Task) -> int:
 
 
 def state_vectors(task: Task) -> Tensor:  # [S + E, X]
-    """The observation, the clock if there is one, and a recurrent policy's memory, on which its actions depend."""
+    """Join each observation, `task.clock` if there is one, and a recurrent policy's memory, which its actions need."""
     obs, parts, count = task.episodes.obs, _parts(task), len(task.choices.action)
     at_once = max(2 * WIDEST, _NUMBERS_AT_ONCE // observation_width(task))
     sample = torch.randperm(count)[: min(at_once, _MOST_SAMPLED)].numpy()
@@ -54,7 +54,7 @@ def state_vectors(task: Task) -> Tensor:  # [S + E, X]
 
 
 def action_vectors(task: Task) -> tuple[Tensor, Tensor]:  # the logged [S, A], and the policy's [S + E, A]
-    """One-hot choices, and then the real numbers in units of the logged ones' standard deviation."""
+    """Encode actions as one-hot choices, followed by the real numbers, standardised as the logged ones are."""
     options, logged = task.spec.actions.choices, task.episodes.action
     numbers = logged.reshape(len(logged), -1)[:, len(options) :].astype(np.float64)
     mean, deviation = numbers.mean(0), numbers.std(0).clip(min=0.01)
@@ -96,5 +96,5 @@ def _one_hot(chosen: np.ndarray, options: Sequence[int]) -> Tensor:  # [N, K] ->
 
 
 def _with_unit_size(components: Tensor) -> Tensor:  # [N, X]
-    """The largest has a standard deviation of 1, and the others keep their proportion to it."""
+    """Scale all components by one factor, so that the largest has a standard deviation of 1."""
     return components / components.std(0).max().clamp(min=1e-6)
