@@ -75,11 +75,11 @@ def _change_defaults(values: dict[str, Any], config: Experiment, choices: Choice
     from rlpipe.algorithms.base import parse_algorithm
     from rlpipe.algorithms.q_learning import QSettings
 
-    wanted: dict[str, Any] = {}
+    # An item's later actions were chosen for the original goal, so they would bias a multi-step return.
+    wanted: dict[str, Any] = {"algorithm.n_step": 1}
     settings, ratio = parse_algorithm(config.algorithm)[1], _SAMPLES_PER_INSERT
     if isinstance(settings, QSettings):
-        # An item's later actions were chosen for the original goal, so they would bias a multi-step return.
-        wanted = {"algorithm.n_step": 1, "algorithm.batch_size": min(settings.batch_size, _Q_BATCH_SIZE)}
+        wanted["algorithm.batch_size"] = min(settings.batch_size, _Q_BATCH_SIZE)
         ratio = _Q_SAMPLES_PER_INSERT
     if config.replay.samples_per_insert is not None:
         wanted["replay.samples_per_insert"] = max(config.replay.samples_per_insert, ratio)

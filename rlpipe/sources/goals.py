@@ -59,6 +59,9 @@ class Goals:
     # The number of steps at a goal that ended their episode, minus the number that did not. The initial value is a
     # guess.
     votes_for_end: float = -0.5
+    # A dense reward may end the episode within some distance of the goal. These two show that, and where it begins.
+    best_going_on: float = -np.inf  # the most that `reward` has paid for a real step after which the episode went on
+    best_ending: float = -np.inf  # the most that it has paid for a real step that terminated short of the goal
     is_exact: bool = False  # whether `reward` matched the real rewards in the start-up check, with no term left out
     doubt: float = 0.0  # rises with each real step that `reward` gets wrong, and falls slowly with the others
 
@@ -88,12 +91,15 @@ class Goals:
         reward = self.reward(achieved, desired)
         ended = terminated[reward >= self.reward_at_goal]
         self.votes_for_end += 2 * np.count_nonzero(ended) - len(ended)
+        self.best_going_on = reward[~terminated].max(initial=self.best_going_on)
+        self.best_ending = reward[terminated & (reward < self.reward_at_goal)].max(initial=self.best_ending)
         return reward, self._ends(achieved, desired, reward)
 
     def _ends(self, achieved: np.ndarray, desired: np.ndarray, reward: np.ndarray) -> np.ndarray:
         if self.terminated:
             return self.terminated(achieved, desired) != 0
-        return (reward >= self.reward_at_goal) & (self.votes_for_end > 0)
+        is_near = (reward > self.best_going_on) & (self.best_ending > self.best_going_on > -np.inf)
+        return is_near | ((reward >= self.reward_at_goal) & (self.votes_for_end > 0))
 
 
 def _as_given(goals: np.ndarray, part: ObsPart, dtype: Any) -> np.ndarray:  # [N, *part.shape] -> [N, *source_shape]

@@ -129,7 +129,7 @@ def test_true_is_refused_in_a_game():
         ([], (True, 1, 32)),
         (["algorithm.n_step=3", "replay.samples_per_insert=4"], (True, 3, 4)),
         (["replay.hindsight=false"], (False, 3, 4)),
-        (["algorithm=sac", "env._target_=goal_envs.Slide"], (True, 3, 64)),
+        (["algorithm=sac", "env._target_=goal_envs.Slide"], (True, 1, 64)),
     ],
 )
 def test_defaults_follow_hindsight_and_given_values_stay(overrides, expected):

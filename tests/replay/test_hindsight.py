@@ -117,6 +117,22 @@ def test_a_new_goal_that_ends_the_episode_ends_the_return():
     }
 
 
+@pytest.mark.parametrize(
+    ("distances", "terminated", "ends"),
+    [
+        ([5, 2, 1], [False, False, True], [True, True, False, False]),
+        ([5, 2, 3], [False, False, True], [False] * 4),  # a crash, further from the goal than a step that went on
+        ([5, 2, 1], [False, False, False], [False] * 4),
+        ([5], [True], [False] * 4),
+    ],
+)
+def test_a_dense_reward_ends_the_episode_nearer_to_the_goal_than_any_real_step_went_on(distances, terminated, ends):
+    goals = Goals(method(lambda achieved, desired, info: -np.abs(achieved - desired).sum(-1)), reward_at_goal=0)
+    real = np.float32(distances)[:, None]
+    goals.judge_real(real, 0 * real, np.array(terminated))
+    assert goals.judge(np.float32([[0], [1.5], [2], [4]]), np.zeros((4, 1), "f"))[1].tolist() == ends
+
+
 def test_an_end_that_the_old_goal_caused_is_undone():
     strays = method(lambda achieved, desired, info: np.abs(achieved - desired).sum(-1) >= 3)
     found = item(".TFFF", [0, 1, 2, 2, 2], 1, goal=-1, goals=sparse_goals(False, strays))
