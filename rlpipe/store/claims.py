@@ -1,8 +1,12 @@
 """Creates or reopens a run's folder, and locks it for one job."""
 
 import contextlib
+import re
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
+from rlpipe.spec.errors import warn
 from rlpipe.spec.job import Job
 from rlpipe.store import remote
 from rlpipe.store.buckets import LOCK, Store
@@ -28,11 +32,7 @@ def claimed(job: Job) -> Iterator[RunFolder]:
                     with remote.reaching(job.url):
                         held.enter_context(leased(job.url, job.token))
                         if job.resumes:  # the files at the URL win, since the run may have continued elsewhere
-                            for path in [
-                                *folder.path.glob("checkpoints/best*"),
-                                *folder.path.glob("checkpoints/state-*"),
-                            ]:
-                                path.unlink()
+                            _clear_checkpoints(folder.path, job.url)
                             remote.download(job.url, folder.path, but=_NOT_READ)
                             Store(job.url).delete("summary.json")
                 folder.open(job.config)
@@ -40,3 +40,25 @@ def claimed(job: Job) -> Iterator[RunFolder]:
         except OSError as error:
             raise unwritable(folder.path, error) from error
         yield folder
+
+
+def _clear_checkpoints(folder: Path, url: str) -> None:
+    """Remove the local states and best policies. If the bucket has missed the latest, set them aside instead."""
+    states = list(folder.glob("checkpoints/state-*"))
+    paths, uploaded = [*states, *folder.glob("checkpoints/best*")], Store(url).names("checkpoints")
+    if _latest_step([path.name for path in states]) <= _latest_step(uploaded):
+        for path in paths:
+            path.unlink()
+        return
+    aside = Path(tempfile.mkdtemp(prefix=".not-uploaded-", dir=folder))  # a hidden folder is not copied to the URL
+    (aside / "checkpoints").mkdir()
+    for path in paths:
+        path.rename(aside / "checkpoints" / path.name)
+    warn(
+        f"this machine has later checkpoints than {url}, from which the run resumes. They are now in {aside}, which "
+        "`rlpipe eval` and init_from accept"
+    )
+
+
+def _latest_step(names: list[str]) -> int:
+    return max((int(found[1]) for name in names if (found := re.search(r"state-(\d+)\.", name))), default=-1)

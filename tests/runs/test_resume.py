@@ -282,3 +282,16 @@ def test_a_run_on_s3_is_scored_and_resumed_with_no_local_file(bucket, monkeypatc
     assert is_one_sequence([json.loads(line) for line in store.read("metrics.jsonl").splitlines()])
     assert json.loads(store.read("summary.json")) == summary_of("outputs/remote/results/my run")
     assert sum("state-" in name for name in store.names()) == 2
+
+
+def test_checkpoints_that_the_bucket_has_missed_are_set_aside_by_a_resume(tmp_path, capsys):
+    url = f"file://{tmp_path}/bucket/run"
+    local = train(*CORRIDOR, f"run_dir={url}").run_dir
+    shutil.copytree("bucket", "before the outage")
+    resume(url, "stop.env_steps=1920")
+    shutil.rmtree("bucket")
+    shutil.copytree("before the outage", "bucket")
+    resume(url, "stop.env_steps=1792")
+    (aside,) = Path(local).glob(".not-uploaded-*")
+    assert str(aside) in capsys.readouterr().err
+    assert load_checkpoint(aside, "latest").snapshot.counters.env_steps == 1920
