@@ -1,7 +1,7 @@
 """Converts a `state_dict` or a call's arguments to JSON and arrays, and back. It keeps types, and uses no pickle."""
 
 import sys
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from rlpipe.spec.fragment import Arrays
 
 _COLLECTIONS: dict[str, Callable[..., Any]] = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, dict, set)}  # of a defaultdict
 
 
 def to_plain(value: Any, arrays: Arrays | None = None, path: str = "") -> Any:
@@ -30,6 +31,10 @@ def to_plain(value: Any, arrays: Arrays | None = None, path: str = "") -> Any:
         return [below(index, item) for index, item in enumerate(value)]
     if isinstance(value, dict):
         pairs = [[to_plain(key), below(key, item)] for key, item in value.items()]
+        if isinstance(value, defaultdict) and (factory := value.default_factory):
+            if factory not in _FACTORIES.values():
+                raise TypeError(f"{path or 'it'} is a defaultdict whose function cannot be saved, unlike int or list")
+            return {"type": "dict", "items": pairs, "factory": factory.__name__}
         return {"type": "counter" if isinstance(value, Counter) else "dict", "items": pairs}
     if isinstance(value, tuple | set | frozenset | deque):
         kind = "tuple" if isinstance(value, tuple) else type(value).__name__
@@ -45,6 +50,8 @@ def to_plain(value: Any, arrays: Arrays | None = None, path: str = "") -> Any:
     kind = "tensor" if is_tensor else "array"
     if arrays is None:
         return {"type": kind, "dtype": array.dtype.name, "shape": list(array.shape), "items": array.ravel().tolist()}
+    while path in arrays:  # the keys 1 and "1" give the same path
+        path += "'"
     arrays[path] = array.copy()
     return {"type": kind, "path": path}
 
@@ -57,6 +64,8 @@ def from_plain(plain: Any, arrays: Arrays | None = None) -> Any:
     kind = plain["type"]
     if kind in ("dict", "counter"):
         mapping = {from_plain(key): from_plain(item, arrays) for key, item in plain["items"]}
+        if "factory" in plain:
+            return defaultdict(_FACTORIES[plain["factory"]], mapping)
         return Counter(mapping) if kind == "counter" else mapping
     if kind in _COLLECTIONS:
         return _COLLECTIONS[kind](from_plain(plain["items"], arrays), **plain["options"])
