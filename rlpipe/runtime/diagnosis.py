@@ -20,6 +20,7 @@ _COLLAPSED = 0.99
 _FEWEST_STEPS_FOR_UPDATES, _FEWEST_STEPS_FOR_SCORE = 1_000, 2_000  # a shorter run skips that part of the final review
 _FEWEST_SECONDS = 10  # a run with a time limit that lasts this long is reviewed, however few its steps
 _HARDLY_ANY_UPDATES, _FEW_UPDATES = 20, 1_000
+_SHARE_FOR_CHANCE = 0.1  # of the run's env steps, for the episodes of a random policy
 _EARLY_SHARE = 0.25  # a best policy from within this share of an offline run's updates suggests overfitting
 # A policy is expected to get this share of the way from a random policy's return to the logs' mean return.
 _SHARE_OF_THE_LOGS = 0.75
@@ -103,8 +104,9 @@ class Diagnosis:
         if not lags and score.low > max(self._first, default=math.inf):
             return []
         seed, policy = derive_seed(config.seed, Stream.SCORING), Snapshot(counters, last.weights)
-        # Random episodes may last far longer than the trained policy's, so limit them to about the run's own env steps.
-        affordable = max(config.evaluation.episodes, counters.env_steps // (self._longest or counters.env_steps or 1))
+        # Random episodes may last far longer than the trained policy's, and the user waits while they are played.
+        steps = _SHARE_FOR_CHANCE * counters.env_steps
+        affordable = max(config.evaluation.episodes, int(steps / self._longest) if self._longest else 0)
         chance = yield EvaluationRequest(policy, seed, min(score.episodes, affordable), at_random=True)
         if not chance or chance.failures:
             return []

@@ -83,8 +83,8 @@ def test_the_end_of_a_run_is_compared_with_chance_and_with_training(score, chanc
     assert [sign in line for line in lines] == [True] * bool(sign) and played == [20] * plays
 
 
-def test_random_play_takes_no_more_steps_than_the_run_had():
-    assert reviewed(28, 20, length=10_000, evaluation={"episodes": 4})[1] == [10]
+def test_random_play_takes_at_most_a_tenth_of_the_steps_that_the_run_had():
+    assert reviewed(28, 20, length=1000, evaluation={"episodes": 4})[1] == [10]
 
 
 def test_a_run_that_cannot_learn_is_told_what_a_random_policy_scores(capsys):
