@@ -65,7 +65,7 @@ def measure(job: Job, seconds: float) -> Costs:
         "replay": config.replay.model_copy(
             update=replay | {"samples_per_insert": config.replay.samples_per_insert or 1}
         ),
-        "stop": config.stop.model_copy(update={"env_steps": None, "time_s": None}),
+        "stop": config.stop.model_copy(update={"env_steps": None, "updates": None, "time_s": None}),
         "evaluation": config.evaluation.model_copy(update={"every_env_steps": None}),
         "checkpoint": config.checkpoint.model_copy(update={"snapshot_every_env_steps": None}),
     }

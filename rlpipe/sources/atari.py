@@ -96,6 +96,10 @@ class FilmedGame(SeparateGames):
     def render(self) -> Any:
         return (self._screen[0, -1],)
 
+    def close_extras(self, **options: Any) -> None:
+        self._twin.close()
+        super().close_extras(**options)
+
 
 def _from_protocol(protocol: AtariProtocol) -> dict[str, Any]:
     return {

@@ -33,6 +33,7 @@ def test_the_slowest_side_sets_the_rate(runners, learners, cores, ratio, rate, b
 
 def test_a_run_too_large_for_this_machine_is_planned_and_nothing_is_left(tmp_path):
     sizes = ["cluster=existing", "cluster.num_env_runners=360", "cluster.num_learners=4", "replay.capacity=1e10"]
+    sizes += ["stop.updates=3"]  # a budget must not end the measurement
     output = subprocess.check_output([*COMMAND, "plan", *SMALL, *sizes, "--seconds=0.2", "--json"], timeout=PATIENCE_S)
     result = json.loads(output)
     assert result["replay_bytes"] == pytest.approx(55e10, rel=0.1)  # CartPole's rows take 55 bytes
