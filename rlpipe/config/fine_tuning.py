@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from rlpipe.algorithms.base import BaseAlgorithm
     from rlpipe.algorithms.takeover import Takeover
 
-_SHAPE = ("encoder", "conv_filters", "halve_images", "subtract_background", "hidden", "head_hidden", "layer_norm")
+_OF_IMAGES = "conv_filters", "pooled_filters", "halve_images", "subtract_background"
+_SHAPE = ("encoder", *_OF_IMAGES, "hidden", "head_hidden", "layer_norm")
 # The critic trains alone for this many updates (off-policy) or rounds (on-policy) before the actor starts to change.
 _CRITIC_UPDATES, _CRITIC_ROUNDS = 2_500, 20
 _MOST_OF_THE_BUDGET = 0.25

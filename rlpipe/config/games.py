@@ -10,7 +10,6 @@ import numpy as np
 from rlpipe.config.teams import are_opposed, teams_in
 from rlpipe.spec.config import EnvConfig, parse
 from rlpipe.spec.errors import ConfigError
-from rlpipe.spec.spaces import EnvSpec
 from rlpipe.store.buckets import is_url
 
 if TYPE_CHECKING:
@@ -18,8 +17,6 @@ if TYPE_CHECKING:
 
 Warn = Callable[[str], None]
 
-_SHAPING = "conv_filters", "halve_images", "subtract_background", "_target_"
-_BOARD_KERNEL = 4
 _FAINTEST = 0.02  # we warn if the discount from an episode's first move to its reward is below this
 _LARGEST_STATE = 4096  # in numbers; a larger global state is usually an image of the whole world
 
@@ -45,7 +42,6 @@ def fit_to_game(values: dict[str, Any], auto: list[str], found: "Findings", warn
     if env.get("self_play") and config.pool_size and not values["evaluation"]["every_env_steps"]:
         warn("a policy joins self-play's pool when it is evaluated, so without evaluation.every_env_steps none does")
     _warn_of_discount(values, found, config.name, warn)
-    _fit_network(values["network"], found.specs)
 
 
 def _find_rivals(env: dict[str, Any], config: EnvConfig, found: "Findings", may_self_play: bool, warn: Warn) -> None:
@@ -93,18 +89,3 @@ def _warn_of_discount(values: dict[str, Any], found: "Findings", name: str, warn
             f"in random play, {name} pays an agent only after {turns:.0f} turns, which algorithm.gamma={gamma} hardly "
             f"sees. Try algorithm.gamma={1 - 1 / turns:.4f}, and with Ape-X algorithm.n_step=5"
         )
-
-
-def _fit_network(network: dict[str, Any], specs: dict[str, EnvSpec]) -> None:
-    """Choose the default network for a board. `small_cnn` has too few filters: it reduces a 3x3 board to 16 numbers."""
-    from rlpipe.networks.convolutions import LARGEST_GRID
-
-    sides = [side for spec in specs.values() for part in spec.parts if part.kind == "image" for side in part.shape[:2]]
-    if network["encoder"] != "auto" or any(map(network.get, _SHAPING)) or max(sides, default=0) > LARGEST_GRID:
-        return
-    if min(sides, default=0) > _BOARD_KERNEL:
-        network["conv_filters"], hidden = [[128, _BOARD_KERNEL, 1]], [64]
-    else:
-        network["encoder"], hidden = "mlp", [256, 256]
-    if network["hidden"] is None:
-        network["hidden"] = hidden

@@ -126,6 +126,7 @@ def _checked(
     from rlpipe.algorithms.base import algorithm_class, parse_algorithm
     from rlpipe.config.memory import algorithm_that_fits, check_memory, module_that_fits
     from rlpipe.config.metric import check_metric
+    from rlpipe.config.networks import fit_network
     from rlpipe.config.runners import use_idle_cores
     from rlpipe.learning.checks import check_training
     from rlpipe.sources.gym import export_registration
@@ -156,6 +157,8 @@ def _checked(
             values, auto, choices, warn, resumes=resumes_in is not None, sizes=on_this_machine, alone=alone
         )
         specs, lineup = found.specs, found.lineup
+        if not kind.workers:  # a baseline builds its own networks
+            fit_network(values["network"], config, specs, choices)
         goals = fit_hindsight(values, "replay.hindsight" in auto and not config.is_offline, choices, specs, warn)
         if resumes_in:
             budget.follow_new_budget(values, config)

@@ -1,4 +1,4 @@
-"""The convolutional stacks behind `small_cnn`, `nature_cnn` and `impala_cnn`."""
+"""The convolutional stacks behind `small_cnn`, `nature_cnn` and `impala_cnn`, and the pooled filters beside them."""
 
 from torch import Tensor, nn
 
@@ -7,6 +7,7 @@ from rlpipe.spec.errors import ConfigError
 
 LARGEST_GRID = 16  # cells a side
 _SMALLEST_FOR_8X8 = 36  # the side at which the third convolution still has an output
+_POOLED_GAIN = 3  # the few pooled features stand beside hundreds of others, so each counts for more
 
 
 def convolutions(config: NetworkConfig, shape: tuple[int, ...]) -> tuple[nn.Sequential, int]:
@@ -43,6 +44,21 @@ def _plain(channels: int, layers: list[tuple[int, int, int]]) -> nn.Sequential:
         stack.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU(inplace=True)])
         channels = filters
     return stack
+
+
+class PooledFilters(nn.Conv2d):
+    """Each filter's strongest response anywhere in the image.
+
+    A filter that detects an enemy two cells to the player's left does so wherever the player is. A dense layer on a
+    feature map has to learn the same thing anew for each place.
+    """
+
+    def __init__(self, channels: int, filters: int, kernel: int, stride: int) -> None:
+        super().__init__(channels, filters, kernel, stride, padding=kernel // 2)
+
+    def forward(self, x: Tensor) -> Tensor:  # [N, C, H, W] -> [N, F]
+        responses = super().forward(x).permute(0, 2, 3, 1).flatten(1, 2)  # [N, H' W', F]
+        return _POOLED_GAIN * responses.max(1).values.relu()
 
 
 class _Residual(nn.Module):

@@ -1,5 +1,6 @@
 """From an observation of any structure to one feature vector."""
 
+import contextlib
 import functools
 import math
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlpipe.compat.kernels import cpu_has_bfloat16
-from rlpipe.networks.convolutions import convolutions
+from rlpipe.networks.convolutions import PooledFilters, convolutions
 from rlpipe.networks.layers import Dense
 from rlpipe.networks.scaling import CLIP, WIDEST, Calibrated, Standardised, is_scaled
 from rlpipe.spec.config import NetworkConfig
@@ -78,27 +79,31 @@ class _Image(nn.Module):
         shape = (max(1, height // 2), max(1, width // 2), channels) if self.halve else part.shape
         self.sides = shape[:2]
         self.stack, self.usual_width = convolutions(config, shape)
-        self.stack.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.pooled = PooledFilters(channels, *config.pooled_filters) if config.pooled_filters else None
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.register_buffer("background", torch.zeros(shape) if config.subtract_background else None)
         if config.subtract_background:
-            for layer in self.stack.modules():
+            for layer in self.modules():
                 if isinstance(layer, nn.Conv2d) and layer.bias is not None:
                     nn.init.zeros_(layer.bias)  # so that an empty scene has no features
         with torch.no_grad():
             self.size = self(torch.zeros(1, *part.shape), torch.float32).numel()
 
-    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, H, W, C] -> [N, H', W', C']
+    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, H, W, C] -> [N, size]
         x = self._resized(x)
-        # The permutations only relabel axes: memory stays channels-last, the fast layout on CPU and GPU.
         if self.background is None:
-            return self.stack(self.numbers(x, dtype).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-        x = x.to(torch.float32 if x.is_cpu else dtype, copy=True)
-        x = x.sub_(self.background).mul_(_FOREGROUND_GAIN * self.numbers.scale).permute(0, 3, 1, 2)
-        if x.dtype == dtype:
-            return self.stack(x).permute(0, 2, 3, 1)
-        with torch.autocast("cpu", enabled=False):  # the CPU's kernel that skips the background takes float32
-            x = self.stack[:2](x)
-        return self.stack[2:](x).permute(0, 2, 3, 1)
+            x = self.numbers(x, dtype)
+        else:
+            x = x.to(torch.float32 if x.is_cpu else dtype, copy=True)
+            x = x.sub_(self.background).mul_(_FOREGROUND_GAIN * self.numbers.scale)
+        # The permutations only relabel axes: memory stays channels-last, the fast layout on CPU and GPU.
+        x = x.permute(0, 3, 1, 2)
+        # The CPU's kernel that skips the background takes float32, so the layers that read the image may not narrow it.
+        stays_wide = self.background is not None and x.dtype != dtype
+        with torch.autocast("cpu", enabled=False) if stays_wide else contextlib.nullcontext():
+            maps, pooled = self.stack[:2](x), self.pooled and self.pooled(x)
+        features = self.stack[2:](maps).permute(0, 2, 3, 1).flatten(1)
+        return features if pooled is None else torch.cat([features, pooled], 1)
 
     def calibrate(self, x: Tensor, group: Group) -> None:  # [N, H, W, C]
         if self.background is not None:

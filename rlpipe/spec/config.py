@@ -231,6 +231,8 @@ class NetworkConfig(Section):
         encoder: The built-in encoder. `auto` is `small_cnn` for images and `mlp` for everything else. See
             docs/configuration.md#network.
         conv_filters: Convolutions to use in place of the encoder's own, as `[[filters, kernel, stride], ...]`.
+        pooled_filters: One more convolution of each image, as `[filters, kernel, stride]`. Each filter's strongest
+            response anywhere in the image joins the features. See docs/configuration.md#pooled-filters.
         halve_images: Whether to average each 2x2 square of pixels first, which quarters the work of the first
             convolution. Where a side is odd, a few pixels may differ by 1 between a GPU and a CPU.
         subtract_background: Whether to subtract each pixel's median, which is taken from the first batch and saved with
@@ -261,6 +263,7 @@ class NetworkConfig(Section):
     head_hidden: list[Count]
     layer_norm: bool
     precision: Literal["float32", "bfloat16", "auto"]
+    pooled_filters: tuple[Count, Count, Count] | None = None
     normalize: bool | list[str] = True
     critic_only: list[str] = []
     freeze: list[str] = []

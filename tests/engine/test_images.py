@@ -39,6 +39,7 @@ def skips_background(tape):
     ("shape", "scale", "options", "left"),
     [
         ((10, 10, 4), (1.0,), {}, set()),
+        ((10, 9, 4), (0.01,), {"pooled_filters": [35, 5, 1]}, set()),
         ((5, 7, 3), (0.5, 0.01, 2.0), {"conv_filters": [[11, 3, 2]]}, set()),
         ((44, 40, 4), (1 / 255,), FOREGROUND | {"halve_images": True}, set()),
         ((44, 40, 3), (1 / 255,), FOREGROUND | {"halve_images": True}, set()),

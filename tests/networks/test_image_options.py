@@ -30,6 +30,17 @@ def test_the_background_is_the_median_of_a_batch_and_leaves_only_what_moves():
     assert encoder({"obs": images}).tolist() == [pytest.approx([0, 2] + [0] * 14), [0] * 16, [0] * 16]
 
 
+@pytest.mark.parametrize(("row", "column"), [(0, 0), (2, 1), (3, 2)])
+def test_a_pooled_filter_finds_its_pattern_wherever_it_is(row, column):
+    encoder = plain_encoder(pooled_filters=[2, 3, 1])
+    weights = torch.zeros(2, 1, 3, 3)
+    weights[0, 0, 1, 1:] = weights[1, 0, 1:, 1] = 1  # two bright pixels side by side, and one above the other
+    encoder.branches[0].pooled.load_state_dict({"weight": weights, "bias": torch.tensor([-1.5, -1.5])})
+    image = torch.full((1, 4, 4, 1), 100, dtype=torch.uint8)
+    image[0, row, column : column + 2] = 200
+    assert encoder({"obs": image})[0, 16:].tolist() == pytest.approx([1.5, 0])
+
+
 def test_filters_that_leave_no_pixel_are_refused():
     with pytest.raises(ConfigError, match="conv_filters leave nothing of 4x4"):
         Encoder(SPEC, network_config(conv_filters=[[8, 3, 1], [8, 3, 1]]))
