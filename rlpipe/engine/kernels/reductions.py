@@ -120,15 +120,17 @@ def locate(plan: Plan, value: View, index: View, x: View, axis: int, largest: bo
     if x.dtype.is_complex:
         raise Unsupported
     extras, first = (x.shape[axis], x.strides[axis]), x.narrow(axis, 0, 1)
-    over(plan, _locate, [value, index], [first], extras, registers=0, cycles=2 * x.shape[axis], largest=largest)
+    registers = 2 * (x.dtype == torch.float32 and x.strides[-1] == 1 != x.strides[axis])  # a result in each lane
+    cycles = x.shape[axis] * (0.4 if registers else 2)
+    over(plan, _locate, [value, index], [first], extras, registers=registers, cycles=cycles, largest=largest)
 
 
 def _locate(value: Pointer, index: Pointer, x: Pointer, count: Value, stride: Value, *, largest: bool) -> None:
-    best, place = Variable(x.load()), Variable(0)
+    best, place = Variable(x.load()), Variable(constant(0, "i32").spread(x.lanes))
     for i in loop(1, count):
         new, old = x[stride * i], best.value
         wins = ~(new <= old if largest else new >= old) & old.equals(old)
-        best.value, place.value = select(wins, new, old), select(wins, i, place.value)
+        best.value, place.value = select(wins, new, old), select(wins, i.to("i32"), place.value)
     value.store(best.value)
     index.store(place.value)
 
