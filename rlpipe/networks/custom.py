@@ -27,7 +27,8 @@ class Network(OptIn, nn.Module):
 
     Attributes:
         size: The number of features. A subclass must set it.
-        traceable: True if `forward` decides nothing in Python, so that it may be recorded. No subclass inherits it.
+        traceable: Set it to True if `forward` always calls the same operators, whatever values its tensors hold, so
+            that it may be recorded and replayed. Subclasses do not inherit it.
     """
 
     size: int
@@ -43,13 +44,17 @@ class Network(OptIn, nn.Module):
 
 
 class _WithGlobalState(Network):
-    """A critic's network in a game. The user's own was written for one agent's observations, and sees only those."""
+    """A critic's network in a game, which combines the features of the user's network with the global state.
+
+    The user's network was written for one agent's observations, so it does not get the state itself.
+    """
 
     traceable = True
 
     def __init__(self, own: Network, state: EnvSpec, config: NetworkConfig) -> None:
         super().__init__()
-        # `dense` comes first, so that the state's scaler is not taken for frozen when the user's first layer is.
+        # `dense` is registered first, because `mark_frozen_scalers` looks at a network's first parameter. Otherwise a
+        # frozen first layer in the user's network would freeze the state's scaler too.
         only_flattens = {"encoder": "mlp", "hidden": []}
         state_encoder = Encoder(state, config.model_copy(update=only_flattens))
         self.dense = Dense([own.size + state_encoder.size, *MLP_HIDDEN], config.layer_norm)
@@ -60,13 +65,13 @@ class _WithGlobalState(Network):
 
 
 def make_network(spec: EnvSpec, config: NetworkConfig, *, critic: bool = False) -> Network | Encoder:
-    """The encoder that the config names, built in or the user's own. It has a `size`, as a `Network` has.
+    """Build the encoder that the config names, built in or the user's own. Like a `Network`, it has a `size`.
 
     Args:
         spec: An algorithm's `self.spec`.
         config: An algorithm's `self.network`.
-        critic: True if no action will depend on its features. Only then does it read the parts that are
-            `critic_only`. Either kind may be given all parts.
+        critic: True if no action will depend on the network's features. Only such a network reads the parts that are
+            `critic_only`. Any other network may be given those parts too, and ignores them.
     """
     seen = spec if critic else spec.for_actor()
     if config.target is None:
@@ -116,7 +121,7 @@ def _own_network(name: str, spec: EnvSpec, config: NetworkConfig) -> Network:
 
 
 def mark_frozen_scalers(module: nn.Module) -> None:
-    """A network whose first layer does not train must keep getting the inputs that it was trained on."""
+    """Freeze the scalers of each network whose first layer is frozen, since that layer cannot adapt to new scales."""
     for network in module.modules():
         first = next(network.parameters(), None) if isinstance(network, Network | Encoder) else None
         for scaler in scalers_in(network) if first is not None and not first.requires_grad else []:
@@ -124,7 +129,7 @@ def mark_frozen_scalers(module: nn.Module) -> None:
 
 
 def freeze(module: nn.Module, names: Sequence[str]) -> None:
-    """Stop these parts from training, and their scalers and BatchNorm from following the data."""
+    """Stop the named parts of the module from training, and keep their scalers and BatchNorm statistics fixed."""
     parts: dict[str, Any] = dict(module.named_modules()) | dict(module.named_parameters(recurse=False))
     for name in names:
         if not name or name not in parts:

@@ -1,7 +1,7 @@
 """A policy's distributions over actions, behind one interface.
 
-They decide nothing in Python, so they can be recorded and exported; `torch.distributions` checks its arguments there.
-Draws take their noise from a runner's own generator.
+They never branch on a tensor's values in Python, so they can be recorded and exported. `torch.distributions` does so
+when it checks its arguments. `sample` takes its noise from a NumPy generator, so that each runner can use its own.
 """
 
 import math
@@ -51,7 +51,7 @@ class Categorical:
 
 
 class Factored(Categorical):
-    """K independent choices, as actions [..., K]. Their logits and masks lie end to end."""
+    """K independent discrete choices, whose actions are [..., K]. The choices' logits and masks are concatenated."""
 
     def __init__(self, logits: Tensor, sizes: Sequence[int], mask: Tensor | None = None) -> None:  # [..., sum(sizes)]
         super().__init__(by_choice(forbid(logits, mask), sizes))  # [..., K, most options]
@@ -64,7 +64,7 @@ class Factored(Categorical):
 
 
 class Gaussian:
-    """D independent numbers."""
+    """A Gaussian over D dimensions, with a diagonal covariance."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:  # [..., D], [..., D] or [D]
         self.mean, self.log_std = mean, log_std.expand_as(mean)
@@ -96,7 +96,7 @@ class Squashed:
         return self.before.sample(rng).tanh()
 
     def draw(self) -> tuple[Tensor, Tensor]:  # [..., D], [...]
-        """An action from torch's generator, and its log-probability. Gradients pass through both."""
+        """Sample an action with torch's generator, and return it with its log-probability. Both are differentiable."""
         noise = torch.randn_like(self.before.mean)
         raw = torch.addcmul(self.before.mean, self.before.log_std.exp(), noise)
         return raw.tanh(), -(0.5 * noise.square() + self.before.log_std + _HALF_LOG_TAU).sum(-1) - _log_slope(raw)
@@ -106,18 +106,18 @@ class Squashed:
         return self.before.log_prob(raw) - _log_slope(raw)
 
     def entropy(self) -> Tensor:
-        """It has no closed form, so this is an unbiased estimate from one draw."""
+        """An unbiased estimate from one sample, since this entropy has no closed form."""
         raw = self.before.mean + self.before.log_std.exp() * torch.randn_like(self.before.mean)
         return self.before.entropy() + _log_slope(raw)
 
 
 def _log_slope(raw: Tensor) -> Tensor:  # [..., D] -> [...]
-    """log(1 - tanh^2), in a form that stays finite on tanh's flat ends."""
+    """log(1 - tanh^2), summed over the last axis, in a form that stays finite where tanh saturates."""
     return (2 * (math.log(2) - raw - F.softplus(-2 * raw))).sum(-1)
 
 
 class Product:
-    """Independent parts, each with actions [..., width]. Their actions lie end to end, as floats."""
+    """The product of independent distributions. Their actions, each [..., width], are concatenated as floats."""
 
     def __init__(self, parts: Sequence[Factored | Gaussian | Squashed]) -> None:
         self.parts = parts
@@ -139,7 +139,10 @@ class Product:
 
 
 class WithinBounds(nn.Module):
-    """Passes the means of the numbers that have bounds through tanh, among logits and then means [..., actions.n]."""
+    """Applies tanh to the means of the continuous action dimensions that have bounds.
+
+    Its input [..., actions.n] holds the logits of the discrete choices, followed by the means.
+    """
 
     is_bounded: Tensor
 
@@ -157,7 +160,10 @@ class WithinBounds(nn.Module):
 
 
 def policy_over(actions: Actions, outputs: Tensor, log_std: Tensor | None = None) -> Distribution:
-    """From a network's logits and then means [..., actions.n]. `log_std` [..., D] belongs to the means."""
+    """The distribution for a network's `outputs` [..., actions.n], which hold the logits followed by the means.
+
+    `log_std` [..., D] is needed only if the actions have continuous dimensions.
+    """
     if isinstance(actions, DiscreteActions):
         return Categorical(outputs)
     if isinstance(actions, FactoredActions):

@@ -1,4 +1,7 @@
-"""Building blocks that encoders and heads share. A small network's time goes to Python, so calls are kept few."""
+"""Building blocks that encoders and heads share.
+
+A small network spends most of its time in Python, so these blocks make as few calls as they can.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -13,7 +16,10 @@ from rlpipe.networks.choices import forbid
 
 @contextlib.contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Evaluation mode, after which each layer has its own mode again: a pretrained one may be meant to stay in it."""
+    """Put the module in evaluation mode for the block, and then restore each layer's own mode.
+
+    Calling `train()` afterwards would be wrong for a pretrained layer that is meant to stay in evaluation mode.
+    """
     modes = {layer: layer.training for layer in module.modules()}
     module.eval()
     try:
@@ -24,7 +30,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 
 class Dense(nn.Module):
-    """Linear, LayerNorm if asked for, and ReLU, from each size to the next."""
+    """An MLP with these layer sizes. Each layer is a Linear, an optional LayerNorm and a ReLU."""
 
     def __init__(self, sizes: Sequence[int], layer_norm: bool) -> None:
         super().__init__()
@@ -45,9 +51,9 @@ class Dense(nn.Module):
 
 
 def speed_up_eager_acting(module: nn.Module) -> None:
-    """Transpose the dense layers' weights in memory, or a CPU's BLAS would repack them for each small batch.
+    """Transpose the dense layers' weights in memory, so that a CPU's BLAS need not repack them for each small batch.
 
-    A backward pass would lose as much, and so would a recording.
+    Use it only for a module that acts eagerly. This layout slows down a backward pass or a recording by as much.
     """
     for stack in module.modules():
         for linear, _ in stack._layers if isinstance(stack, Dense) else ():
@@ -55,10 +61,10 @@ def speed_up_eager_acting(module: nn.Module) -> None:
 
 
 class ValueHead(nn.Module):
-    """Its values count in the reward's unit, and it can scale them when that unit changes."""
+    """A head whose values are measured in the reward unit, and which can rescale them when that unit changes."""
 
     def outputs(self) -> list[nn.Linear]:
-        """The layers whose weights the values are proportional to."""
+        """The output layers. Multiplying their weights and biases by a factor multiplies the values by it."""
         raise NotImplementedError
 
     def scale_values(self, factor: Tensor) -> None:  # []
@@ -75,7 +81,7 @@ class QHead(ValueHead):
     def __init__(self, size: int, num_actions: int, hidden: Sequence[int], dueling: bool, layer_norm: bool) -> None:
         super().__init__()
         sizes = [size, *hidden]
-        # The value is the last output. Without hidden layers, one product gives both streams.
+        # The state's value is the last output. Without hidden layers, one linear layer computes both streams.
         widths = [num_actions, 1] if dueling and hidden else [num_actions + dueling]
         self._streams = [(Dense(sizes, layer_norm) if hidden else None, nn.Linear(sizes[-1], w)) for w in widths]
         for index, (layers, output) in enumerate(self._streams):

@@ -1,4 +1,4 @@
-"""The linear recurrent unit (Orvieto et al., 2023): a memory of complex numbers that each turn and fade."""
+"""The linear recurrent unit (Orvieto et al., 2023), whose state is complex numbers that rotate and decay."""
 
 import math
 
@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from rlpipe.networks.recurrent import Core
 from rlpipe.ops.scan import linear_scan
 
-_SHORTEST, _LONGEST = 4, 1000  # steps in which a memory first fades to 1 / e
+_SHORTEST, _LONGEST = 4, 1000  # the range of the initial time constants: the steps in which the state decays to 1 / e
 
 
 class LRU(Core):
-    """`h = decay * h + gain * B x`, read out through one layer. The state holds real and imaginary parts in turn."""
+    """`h = decay * h + gain * B x`, read out through one layer. The state interleaves real and imaginary parts."""
 
     traceable = True
 
@@ -20,7 +20,8 @@ class LRU(Core):
         super().__init__()
         self.state_size = 2 * size
         self.log_fading = nn.Parameter(-torch.empty(size).uniform_(math.log(_SHORTEST), math.log(_LONGEST)))
-        # Fast turns tell one step from the next, as a delay needs. Those that stand still hold a cue or a count.
+        # Units that rotate fast can tell one step from the next, which a task with a delay needs. Every fourth unit
+        # starts without rotation, so that it can hold a cue or a count.
         self.turn = nn.Parameter(math.pi * torch.rand(size) * (torch.arange(size) % 4 > 0))
         self.write = nn.Linear(inputs, 2 * size, bias=False)
         self.read = nn.Sequential(nn.Linear(2 * size + inputs, size), nn.LayerNorm(size), nn.ReLU())
@@ -28,7 +29,7 @@ class LRU(Core):
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         if x.shape[0] > 1:
             return self._read(x, self._states(state, self._decay().expand(len(x), 1, -1), self._drive(x)))
-        # One step is in real numbers, which ONNX can hold.
+        # A single step is computed with real numbers, so that it can be exported to ONNX.
         real, imaginary = state.unflatten(-1, (-1, 2)).unbind(-1)  # [B, size] each
         cos, sin = self.turn.cos(), self.turn.sin()
         turned = torch.stack([cos * real - sin * imaginary, sin * real + cos * imaginary], -1)
@@ -49,7 +50,7 @@ class LRU(Core):
         return torch.view_as_complex(self._radius()[:, None] * torch.stack([self.turn.cos(), self.turn.sin()], -1))
 
     def _drive(self, x: Tensor) -> Tensor:  # [T, B, inputs] -> [T, B, size, 2]
-        """The gain keeps the state's size under white noise the same, however slowly it fades."""
+        """The input term `gain * B x`. The gain gives the state the same variance under white noise for any decay."""
         gain = (1 - self._radius().square()).clamp(min=1e-6).sqrt()
         return self.write(x).unflatten(-1, (-1, 2)) * gain[:, None]
 

@@ -16,7 +16,7 @@ class Moments(nn.Module):
     count: Tensor
 
     def __init__(self, shape: tuple[int, ...] = (), is_of_rewards: bool = False) -> None:
-        """Moments of rewards or returns shrink with the rewards, if those change their unit."""
+        """Set `is_of_rewards` for moments of rewards or returns, which must be rescaled if the rewards' scale drops."""
         super().__init__()
         self.is_of_rewards = is_of_rewards
         self.register_buffer("mean", torch.zeros(shape))
@@ -30,13 +30,13 @@ class Moments(nn.Module):
         return (self.std > 2 * _SMALLEST_STD) & (self.count > 0)
 
     def shrink(self, factor: float) -> None:
-        """Scale them, and let the next update replace them."""
+        """Scale the mean and the deviation, and lower their weight so that the next update all but replaces them."""
         self.mean.mul_(factor)
         self.std.mul_(factor)
         self.count.clamp_(max=1)
 
     def update(self, x: Tensor, group: Group, memory: float = math.inf) -> None:  # [N, *shape]
-        """Take in every learner's `x`. The past counts for at most `memory` times as much."""
+        """Merge in the `x` of all learners. Earlier data gets at most `memory` times the weight of the new data."""
         offset = x.double() - self.mean
         sums = torch.stack([torch.full_like(offset[0], len(x)), offset.sum(0), offset.square().sum(0)])
         group.all_reduce(sums)

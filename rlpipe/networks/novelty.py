@@ -1,4 +1,4 @@
-"""How new an observation is, to its episode and to the whole run, by counts of its hash (Tang et al., 2017)."""
+"""Measures an observation's novelty, in its episode and in the whole run, by counting hashes (Tang et al., 2017)."""
 
 import math
 from typing import Any
@@ -19,15 +19,20 @@ from rlpipe.spec.spaces import EnvSpec, ObsPart
 _BITS = 16
 NUM_CELLS = 2**_BITS
 _MOST_LIFELONG = 10
-_USUAL_OVER = 20  # fragments
-_RUNS, _FEWEST_RUNS, _MOST_NUMBERS = 800, 200, 2**21  # of three steps, for one fit of the levels; the entries of these
-_GROWTH, _LONGEST_GAP = 0.2, 20_000  # between two fits: a share of the rows so far, and at most so many
+_USUAL_OVER = 20  # fragments, over which the usual novelty is averaged
+# One fit of the levels uses `_RUNS` runs of three steps. For large observations it uses fewer, down to `_FEWEST_RUNS`,
+# so that the number of runs times an observation's size stays within `_MOST_NUMBERS`.
+_RUNS, _FEWEST_RUNS, _MOST_NUMBERS = 800, 200, 2**21
+# The gap between two fits is this share of the rows so far, but at most this many rows.
+_GROWTH, _LONGEST_GAP = 0.2, 20_000
 
 
 class Cells(Calibrated):
-    """A hash of the noisy entries' levels, plus a locality-sensitive one (Datar et al., 2004) of the other entries.
+    """Hashes an observation to one of `NUM_CELLS` cells.
 
-    Each bit of the second tells odd from even slabs along a random direction.
+    The hash is the sum of a hash of the noisy entries' levels and a locality-sensitive hash (Datar et al., 2004) of the
+    other entries. For each bit of the latter, a random direction is cut into slabs of equal width, and the bit says
+    whether the observation lies in an odd or an even slab.
     """
 
     directions: Tensor
@@ -38,14 +43,14 @@ class Cells(Calibrated):
 
     def __init__(self, spec: EnvSpec, config: NetworkConfig) -> None:
         super().__init__()
-        # Nothing in it may follow the data, or old counts would belong to other observations.
+        # This encoder must not adapt to the data, or an observation's cell would change and the counts would be wrong.
         only_flattens = {"encoder": "mlp", "hidden": [], "normalize": False, "precision": "float32"}
         parts = tuple(p.model_copy(update={"shift": (0.0,)}) if p.dtype == "float64" else p for p in spec.parts)
         self.flat = Encoder(spec.model_copy(update={"parts": parts}), config.model_copy(update=only_flattens))
         self.register_buffer("directions", torch.randn(self.flat.size, _BITS))
         self.register_buffer("offsets", torch.rand(_BITS))
         self.register_buffer("scale", torch.zeros(self.flat.size))  # until calibrated, all observations share a cell
-        # A part that is kept in float64 lies too far from 0 to be narrowed as it is.
+        # A float64 part lies too far from 0 for float32's precision, so its mean is subtracted before it is converted.
         wide = [part for part in spec.parts if part.dtype == "float64"]
         self._origins = {part.name: Moments(part.shape).double() for part in wide}
         self.origins = nn.ModuleList(self._origins.values())
@@ -63,7 +68,7 @@ class Cells(Calibrated):
         return ((slabs % 2 * self.bit_values).sum(-1) + (levels * self.level_values).sum(-1)) % NUM_CELLS
 
     def denoised(self, obs: dict[str, Tensor]) -> dict[str, Tensor]:  # name -> [T, B, ...]
-        """Vectors of floats with most of their noise taken out, for the networks that choose actions."""
+        """Remove most of the noise from the float32 vectors in `obs`, for the networks that choose actions."""
         if not self._vectors:
             return obs
         excess = self.levels.excess(self._numbers({name: x.flatten(0, 1) for name, x in obs.items()}))
@@ -71,19 +76,23 @@ class Cells(Calibrated):
         return obs | {name: obs[name] - (by_part[name] / x.scale).view_as(obs[name]) for name, x in self._vectors}
 
     def fit(self, runs: Arrays, chosen: np.ndarray) -> None:  # name -> [3, N, ...], [N, A]
-        """Learn the levels from what `StepRuns` has gathered. On a GPU it waits, so call it seldom."""
+        """Learn the levels from what `StepRuns` has gathered. This synchronises with the GPU, so call it rarely."""
         obs = {name: torch.from_numpy(x).flatten(0, 1).to(self.scale.device) for name, x in runs.items()}
         self.levels.fit(self._numbers(obs).unflatten(0, (3, -1)).cpu().numpy(), chosen)
 
     def calibrate(self, obs: dict[str, Tensor], group: Group, is_blank: bool) -> bool:
-        """Once: each entry counts in its own range, and a slab is as wide as these observations' deviation."""
+        """Set the hash's scale from the first batch of observations that differ from each other.
+
+        Each entry is divided by its range, and a slab is as wide as the standard deviation of the scaled observations.
+        """
         if not self.scale.any():
             for name, origin in self._origins.items():
                 origin.update(obs[name], group)
             x = self._numbers(obs)
             spans = x.amax(0) - x.amin(0)
             if spans.any():
-                scale = 1 / spans.where(spans > 0, spans[spans > 0].median().clamp(max=1))  # a flag may vary later
+                # An entry that is constant here, such as a flag, may vary later. It gets the median range, up to 1.
+                scale = 1 / spans.where(spans > 0, spans[spans > 0].median().clamp(max=1))
                 self.scale.copy_(scale / (x * scale).var(0).sum().sqrt() / group.size)
             group.all_reduce(self.scale)
         return bool(self.scale.any())
@@ -93,9 +102,9 @@ class Cells(Calibrated):
 
 
 class StepRuns:
-    """Gathers runs of three steps in a row from the fragments that arrive, whenever a fit of the levels is due.
+    """Gathers runs of three consecutive steps from the arriving fragments, whenever a fit of the levels is due.
 
-    Where the episode or the fragment ends after two, the second is repeated, so that short episodes count too.
+    If the episode or the fragment ends after two steps, the second is repeated, so that short episodes count too.
     """
 
     def __init__(self, spec: EnvSpec) -> None:
@@ -105,7 +114,7 @@ class StepRuns:
         self._actions: list[np.ndarray] = []
 
     def add(self, obs: Arrays, action: np.ndarray, final: np.ndarray) -> tuple[Arrays, np.ndarray] | None:  # [T, B]
-        """Returns the arguments of `Cells.fit` once it has enough."""
+        """Return the arguments for `Cells.fit` once enough runs have been gathered, and otherwise None."""
         self._rows += final.size
         if self._rows < self._due or final[:-1].all():
             return None
@@ -122,7 +131,7 @@ class StepRuns:
 
 
 class LifelongNovelty(nn.Module):
-    """1 / sqrt(visits), in units of its mean over the latest steps, so that it does not fade as the run goes on."""
+    """A cell's 1 / sqrt(visits), relative to the mean of recent steps, so that novelty does not fade during a run."""
 
     visits: Tensor
 
@@ -144,7 +153,7 @@ class LifelongNovelty(nn.Module):
 
 
 class EpisodicNovelty:
-    """The cells that each stream has met in its episode, as one bit for each cell."""
+    """Remembers which cells each stream has visited in its current episode, with one bit for each cell."""
 
     def __init__(self, num_streams: int = 0) -> None:
         self._met = np.zeros((num_streams, NUM_CELLS // 8), np.uint8)
@@ -153,7 +162,7 @@ class EpisodicNovelty:
         self._met = np.pad(self._met, ((0, extra_streams), (0, 0)))
 
     def visit(self, cells: np.ndarray, first: np.ndarray, streams: np.ndarray | None = None) -> np.ndarray:  # [B] each
-        """True where it is the episode's first visit. Without `streams`, row i is stream i."""
+        """Mark the cells as visited, and return which are new to their episodes. By default, row i is stream i."""
         streams = np.arange(len(cells)) if streams is None else streams
         self._met[streams[first]] = 0
         places, bits = (streams, cells >> 3), (1 << (cells & 7)).astype(np.uint8)

@@ -32,7 +32,8 @@ class Core(OptIn, nn.Module):
 
     Attributes:
         state_size: The floats in one environment's state. A subclass must set it.
-        traceable: True if `forward` decides nothing in Python, so that it may be recorded. No subclass inherits it.
+        traceable: Set it to True if `forward` always calls the same operators, whatever values its tensors hold, so
+            that it may be recorded and replayed. Subclasses do not inherit it.
     """
 
     state_size: int
@@ -47,7 +48,7 @@ class Core(OptIn, nn.Module):
         raise NotImplementedError
 
     def unroll(self, x: Tensor, state: Tensor, first: Tensor) -> Tensor:  # [T, B, F], [B, S], [T, B] -> [T, B, size]
-        """The outputs over episodes that lie end to end, with a state of zeros before each `first` row."""
+        """The outputs for sequences that may span several episodes. The state is zeroed before each `first` row."""
         outputs = []
         for step, starts in zip(x.split(1), first[..., None].unbind(), strict=True):
             output, state = self(step, state.masked_fill(starts, 0))
@@ -58,7 +59,7 @@ class Core(OptIn, nn.Module):
     def burn_in(self, x: Tensor, state: Tensor, blank_rows: Tensor) -> Tensor:  # [T, B, F], [B, S], [B] -> [B, S]
         """The state after `x`, skipping each sequence's leading blank rows.
 
-        The kernels are the same whatever `blank_rows` holds, so they can be recorded.
+        It calls the same operators whatever `blank_rows` holds, so it can be recorded.
         """
         begun = blank_rows.unsqueeze(1) <= torch.arange(len(x), device=x.device).view(-1, 1, 1)  # [T, B, 1]
         for t in range(len(x)):
@@ -89,7 +90,7 @@ class LSTM(Core):
 
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         hidden, cell = state.chunk(2, -1)
-        if len(x) == 1:  # the fused kernel repacks its weights at every call, which one step cannot repay
+        if len(x) == 1:  # the fused kernel repacks its weights at every call, which does not pay for a single step
             hidden, cell = torch.lstm_cell(x[0], (hidden, cell), *self.rnn.all_weights[0])
             return hidden.unsqueeze(0), torch.cat([hidden, cell], -1)
         output, (hidden, cell) = self.rnn(x, (hidden.unsqueeze(0).contiguous(), cell.unsqueeze(0).contiguous()))
@@ -124,7 +125,8 @@ def _fault_of(core: Core, inputs: int, size: int) -> str | None:
     found, expected = [list(output.shape), list(last.shape)], [[*x.shape[:2], size], list(state.shape)]
     if found != expected:
         return f"returned outputs and a state of shapes {found} for x {list(x.shape)}.\nExpected {expected}."
-    # Runners step and learners unroll. If the two differed, it would train on values that no runner ever saw.
+    # Runners call the core one step at a time, and learners on whole sequences. If the results differed, the learner
+    # would train on values that no runner ever saw.
     for step in x:
         stepped, state = core(step[None], state)
     if not all(torch.allclose(a, b, rtol=1e-2, atol=1e-3) for a, b in [(stepped[0], output[-1]), (state, last)]):

@@ -1,4 +1,4 @@
-"""The scaler that stands in front of every network. `learning/readings.py` fits it to the run's observations."""
+"""Standardises observations before they enter a network. `learning/readings.py` fits the scalers during a run."""
 
 import functools
 import math
@@ -11,14 +11,14 @@ from rlpipe.spec.group import Group
 from rlpipe.spec.spaces import EnvSpec, ObsPart
 
 CLIP = 10.0
-WIDEST = 8.0  # the most that an entry's whole range becomes, so that a rare value is not blown up
+WIDEST = 8.0  # an entry's range is at most this wide after scaling, so that a rare value is not blown up
 
 
 class Standardised(nn.Module):
-    """One shift and scale for each entry of a vector, or each channel of an image.
+    """Applies a shift and a scale to each entry of a vector, or to each channel of an image, and clips the result.
 
-    They are buffers, so they reach every runner, checkpoint and export with the weights. `seen` holds the statistics
-    that they come from. Those of a frozen network are never fitted.
+    The shift and the scale are buffers, so they reach every runner, checkpoint and export with the weights. `seen`
+    holds the statistics that they are computed from. The scalers of a frozen network are never fitted.
     """
 
     is_frozen = False
@@ -59,7 +59,7 @@ def is_scaled(part: ObsPart, config: NetworkConfig) -> bool:
 
 
 def passed_on_scaled(spec: EnvSpec) -> list[ObsPart]:
-    """The parts that a user's network gets standardised, unless `network.normalize` leaves them out."""
+    """The parts that are standardised for a user's network, unless `network.normalize` leaves them out."""
     numbers = [part for part in spec.parts if part.kind != "discrete" and part.name not in spec.mask_names]
     return [part for part in numbers if (part.kind, part.dtype) != ("image", "uint8")]
 
@@ -72,7 +72,7 @@ def put_scaler_before(network: nn.Module, spec: EnvSpec, config: NetworkConfig) 
     """
     if parts := [part for part in passed_on_scaled(spec) if is_scaled(part, config)]:
         network.add_module("obs_scalers", nn.ModuleList(map(Standardised, parts)))
-        # A hook would be passed over by a direct call of `forward`.
+        # We replace `forward` itself, because a direct call of `forward` would skip a hook.
         network.forward = functools.partial(_scaled_forward, network)
 
 
@@ -81,6 +81,6 @@ def _scaled_forward(network: nn.Module, obs: dict[str, Tensor]) -> Tensor:
     for scaler in scalers_in(network.get_submodule("obs_scalers")):
         raw = obs[scaler.part.name]
         scaled = scaler.forward(raw)
-        # A frozen network that brings no statistics was trained elsewhere, on raw values.
+        # If a frozen network has no statistics, it was trained elsewhere on raw values, so it gets those.
         obs[scaler.part.name] = torch.where(scaler.seen[0] > 0, scaled, raw.float()) if scaler.is_frozen else scaled
     return type(network).forward(network, obs)
