@@ -1,4 +1,4 @@
-"""Tries an algorithm's columns, critic, optimisers and schedules out, so that a mistake in them costs no run."""
+"""Checks an algorithm's columns, critic, optimisers and schedules before a run, so that mistakes show up early."""
 
 import math
 
@@ -17,7 +17,9 @@ from rlpipe.spec.group import Group
 from rlpipe.spec.spaces import STATE, Observation, ObsPart
 
 _TRIAL_BATCH = 3
-_LEAK_BATCH, _LEAK_NUMBERS = 64, 2**20  # the most observations, and numbers in them, on which a leak is looked for
+# The check that an actor ignores the critic's inputs uses at most this many observations. It uses fewer if they would
+# hold more than this many numbers in all.
+_LEAK_BATCH, _LEAK_NUMBERS = 64, 2**20
 _DISTRIBUTION = ("output", "log_std", "mean", "std")  # the extras that PPO and SAC draw their actions from
 _RUNNERS_OWN = ("action", "reward", "terminated", "final", "episode_step", "state", "prev_action", "prev_reward")
 
@@ -31,7 +33,7 @@ def check_training(algorithm: BaseAlgorithm, module: nn.Module) -> None:
 
 
 def has_use_for_state(algorithm: BaseAlgorithm) -> bool:
-    """Whether its module shows a game's global state to the critic, and to the critic alone."""
+    """Whether the algorithm's values depend on a game's global state, while its actions do not."""
     try:
         return _dependence(algorithm)[STATE] == (False, True)
     except Exception:  # a module of the user's own may not expect that part
@@ -52,7 +54,10 @@ def _dependence(algorithm: BaseAlgorithm) -> dict[str, tuple[bool, bool]]:
 
 
 def _check_critic_only_parts(algorithm: Algorithm) -> None:
-    """An actor that reads them would train well, and then act badly once it is saved and gets none."""
+    """Raise if the actions depend on a part that only critics may read, and warn if the values ignore such a part.
+
+    An actor that reads one would train well, and then act badly once it is deployed without that part.
+    """
     name = type(algorithm).__name__
     for part, (moves_actions, moves_values) in (
         _dependence(algorithm).items() if algorithm.spec.critic_only_parts else ()
@@ -76,7 +81,7 @@ def _check_critic_only_parts(algorithm: Algorithm) -> None:
 
 @torch.no_grad()
 def _stirred_module(algorithm: BaseAlgorithm) -> nn.Module:
-    """A new module in which no layer that starts at zero, and no empty statistic, hides an input."""
+    """Build a module with no all-zero weights and no empty reward statistics, since those could hide a dependence."""
     module, generator = make_module(algorithm), torch.Generator().manual_seed(0)
     for parameter in module.parameters():
         if parameter.ndim > 1 and not parameter.any():
@@ -97,7 +102,7 @@ def _random(part: ObsPart, count: int, rng: np.random.Generator) -> np.ndarray: 
 
 
 def _outcomes(algorithm: BaseAlgorithm, module: nn.Module, obs: Observation) -> list[np.ndarray]:
-    """The greedy actions, their distribution, the recurrent states, and last the values."""
+    """The greedy actions, the parameters of their distribution, the recurrent states and the values, in that order."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         decision = Agent(algorithm, len(next(iter(obs.values()))), module=module).decide(obs)
@@ -106,7 +111,10 @@ def _outcomes(algorithm: BaseAlgorithm, module: nn.Module, obs: Observation) -> 
 
 
 def _warn_of_frozen_schedules(algorithm: Algorithm) -> None:
-    """A module that cannot be built without a setting reads it then, and may never read it again."""
+    """Warn if `make_module` reads a scheduled setting, since the module would probably keep the initial value.
+
+    We find that out by removing the setting, and seeing whether the module can still be built.
+    """
     settings = vars(algorithm.settings)
     for name in algorithm.run_clock.scheduled:
         value = settings.pop(name)

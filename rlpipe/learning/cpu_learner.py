@@ -1,4 +1,4 @@
-"""Updates on a CPU that replay the loss and its gradient as native code."""
+"""A CPU learner that records the loss and its gradient, and replays them as native code."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,21 +19,22 @@ from rlpipe.spec.trees import map_tensors, tensors_of
 
 @dataclass
 class _Layout:
-    """A tape gives the gradients' norm, the loss, the metrics [M], `fields` and the gradients."""
+    """Describes a tape's outputs: the gradient norm, the loss, the metrics [M], the `fields`, and the gradients."""
 
     metrics: list[str] = field(default_factory=list)
-    fields: list[str] = field(default_factory=list)  # those of `Loss` that are given, of priorities and count
+    fields: list[str] = field(default_factory=list)  # which of `Loss.priorities` and `Loss.count` are not None
     has_grad: list[bool] = field(default_factory=list)  # for each parameter
 
 
 class CpuLearner(RecordingLearner):
-    """Its `threads` share the native kernels. They give way to other work, so they can share cores with runners."""
+    """Runs its native kernels on `threads` threads. These yield to other work, so they can share cores with runners."""
 
     most_shapes, eager_updates_to_replace = 8, 100
 
     def __init__(self, *arguments: Any, threads: int = 1) -> None:
         super().__init__(*arguments)
-        self._reduced: tuple[Tensor, Tensor, list[Tensor]] | None = None  # what `_reduce` gives, from the last replay
+        # The result of `_reduce`, if the last replay has already computed it.
+        self._reduced: tuple[Tensor, Tensor, list[Tensor]] | None = None
         try:
             from rlpipe.engine.native.crew import Crew  # late, since it may not load
 
@@ -83,7 +84,7 @@ class CpuLearner(RecordingLearner):
 
 
 def _own(grads: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
-    """As `backward` leaves them: laid out like their parameters, each in memory of its own."""
+    """Make the gradients look as `backward` leaves them: with their parameters' strides, and sharing no memory."""
     owned, taken = [], set()
     for parameter, grad in grads:
         if grad.stride() != parameter.stride() or grad.untyped_storage().data_ptr() in taken:

@@ -21,7 +21,7 @@ from rlpipe.spec.group import Group
 
 
 def make_feed(algorithm: Algorithm, config: Experiment, group: Group, seed: int, goals: Goals | None = None) -> Feed:
-    """With `goals`, the replay has hindsight."""
+    """Build a replay or an on-policy queue. If `goals` is given, the replay relabels goals in hindsight."""
     if isinstance(algorithm, OffPolicy):
         return _replay(algorithm, config, group, seed, goals)
     assert isinstance(algorithm, OnPolicy)
@@ -42,10 +42,10 @@ def make_logged_feed(algorithm: Algorithm, config: Experiment, group: Group, see
 
 
 def follow_schedules(feed: Feed, algorithm: Algorithm, replay: ReplayConfig) -> None:
-    """Give a replay the values that the scheduled settings have now."""
+    """Pass the current values of the scheduled settings on to a replay."""
     if not (isinstance(feed, Shard) and isinstance(algorithm, OffPolicy)):
         return
-    view: Any = algorithm.view()  # it discounts rewards as it samples
+    view: Any = algorithm.view()  # the view discounts rewards, so it must be rebuilt with the current gamma
     if isinstance(feed.buffer.view, HindsightView):
         feed.buffer.view.plain = view
     else:

@@ -1,4 +1,4 @@
-"""Looks at what a module's layers get as inputs, before anything is fitted to them."""
+"""Inspects the inputs of a module's layers, before any statistics are fitted to them."""
 
 import functools
 from typing import Any
@@ -15,13 +15,13 @@ from rlpipe.replay.rollouts import Rollouts
 from rlpipe.replay.sequences import Sequences
 from rlpipe.replay.views import Batch
 
-_PROBE = 3  # a value that no shift or scale of a user's leaves as it is
+_PROBE = 3  # a test input that any likely shift or scale in a user's module would change
 
 
 def scalers_of_changed_inputs(algorithm: Algorithm) -> list[int]:
-    """The places among a module's scalers of those that get something other than the raw observations.
+    """The indices, in `scalers_in(module)`, of the scalers whose input is not the raw observation.
 
-    The statistics of the raw ones would not fit them.
+    They must not be fitted, because the statistics are gathered from raw observations.
     """
     agent, changed = Agent(algorithm, 2), set()
 
@@ -38,7 +38,7 @@ def scalers_of_changed_inputs(algorithm: Algorithm) -> list[int]:
 
 
 def usual_observations(batch: Batch) -> dict[str, Tensor]:  # name -> [N, ...]
-    """A batch's observations without blank rows, and without rows that hold an outlier, unless that is most of them."""
+    """A batch's observations, without blank rows. Rows with an outlier are dropped too, if they are a minority."""
     if isinstance(batch, Sequences):  # rows before an episode's start and after its last observation are blank
         is_real = batch.final.cumsum(0) <= 1
         obs = {name: x[-len(is_real) :][is_real] for name, x in batch.obs.items()}

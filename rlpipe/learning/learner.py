@@ -28,7 +28,7 @@ from rlpipe.spec.group import Group
 from rlpipe.spec.reports import Snapshot
 from rlpipe.spec.trees import map_tensors
 
-_AVERAGE_EVERY = 4  # updates; neighbours differ too little to be worth a pass each
+_AVERAGE_EVERY = 4  # updates; the weights change too little in one update to be worth averaging each time
 
 Priorities = tuple[np.ndarray, np.ndarray]  # keys [B], and their priorities [B]
 Launch = Callable[[metrics.Tally], list[Priorities]]  # `submit` for one sample
@@ -60,21 +60,21 @@ class Learner:
         self.fine_tune(FineTuningConfig())
 
     def fine_tune(self, config: FineTuningConfig) -> None:
-        """Hold the policy and its observations' statistics as they are at first."""
+        """Keep the actor and its observation statistics fixed at the start of the run, for as long as `config` says."""
         self._restraint, self.scales.held_until = Restraint(self.module, config), config.hold_steps
         self._average_restraint = Restraint(self._average or self.module, config, AVERAGE_POWER)
 
     def submit(self, sample: Sample, tally: metrics.Tally) -> list[Priorities]:
-        """Begin an update, and return the new priorities of those that have ended."""
+        """Start an update, and return the new priorities from the updates that have finished since the last call."""
         priorities = self.update(sample, tally)
         return [] if priorities is None else [(sample.keys, priorities)]
 
     def stage(self, sample: Sample) -> Launch:
-        """What can be done for an update ahead of time, while another thread launches those before it."""
+        """Prepare an update while another thread may be launching earlier ones. Return a function that launches it."""
         return functools.partial(self.submit, sample)
 
     def flush(self, tally: metrics.Tally) -> list[Priorities]:
-        """End all updates."""
+        """Wait for all updates to finish, and return the priorities that `submit` has not returned yet."""
         self.warn(tally)
         return []
 
@@ -83,7 +83,10 @@ class Learner:
             tally.warn(message)
 
     def update(self, sample: Sample, tally: metrics.Tally) -> np.ndarray | None:
-        """Take one step, and return the items' new priorities [B]. A step that is not finite is refused."""
+        """Take one gradient step, and return the items' new priorities [B].
+
+        Raises DivergedError, without taking the step, if the loss or the gradient is not finite.
+        """
         batch, weights = self._moved((sample.batch, torch.from_numpy(sample.weights)))
         self._prepare(batch, sample.whole_round)
         loss = self._backward(batch, weights)
@@ -144,12 +147,12 @@ class Learner:
             self._update_average()
 
     def _update_target(self) -> None:
-        """The target reads BatchNorm's running statistics, so they move whenever its weights do."""
+        """Update the target network. If its weights change, also copy the buffers, for BatchNorm's statistics."""
         follows = self._has_statistics and self.target is not self.module
         before = _flat_weights(self.target) if follows else None
         self.algorithm.update_target(self.module, self.target, self.updates)
         if before is not None:
-            moved = (before != _flat_weights(self.target)).any()  # a tensor: a GPU is not awaited
+            moved = (before != _flat_weights(self.target)).any()  # kept as a tensor, so as not to wait for a GPU
             for copied, buffer in zip(self.target.buffers(), self.module.buffers(), strict=True):
                 copied.copy_(torch.where(moved, buffer, copied))
 
@@ -171,7 +174,7 @@ class Learner:
 
     @torch.no_grad()
     def _update_average(self) -> None:
-        # A young run averages over its last tenth, so that the random initial weights soon drop out.
+        # Early in a run, we average over the last tenth of the updates, so that the initial weights soon drop out.
         span = min(self.algorithm.settings.average_over_updates or 1, self.updates / 10)
         follower, buffers = self._averaged
         with self._average_restraint.at(self.algorithm.run_clock.env_steps):
@@ -181,33 +184,36 @@ class Learner:
 
     @functools.cached_property
     def _averaged(self) -> tuple[Follower, list[tuple[nn.Module, nn.Module, str]]]:
-        """What moves the average's parameters, and where the buffers are. Finding them costs more than the sums."""
+        """The follower for the average's parameters, and each buffer as (averaged layer, trained layer, name).
+
+        They are cached, because finding them takes longer than updating them.
+        """
         average = self._average or self.module
         layers = zip(average.modules(), self.module.modules(), strict=True)
         buffers = [(mean, layer, name) for mean, layer in layers for name, _ in layer.named_buffers(recurse=False)]
         return Follower(average.parameters(), self.module.parameters()), buffers
 
     def get_weights(self) -> Arrays:
-        """For the runners."""
+        """The trained module's weights, which the runners act with."""
         return _finite_weights(self.module)
 
     def copy_weights(self) -> Callable[[], Arrays]:
-        """`get_weights` as it is now, for another thread to call while updates go on."""
+        """Copy the weights now, and return a function that another thread can call to get them while updates go on."""
         copies = {name: tensor.clone() for name, tensor in self.module.state_dict().items()}
         return lambda: _finite({name: to_array(tensor) for name, tensor in copies.items()})
 
     def get_policy(self) -> Arrays:
-        """For evaluations and checkpoints. The running average has less of the optimiser's noise."""
+        """The weights to evaluate and save: the running average if there is one, since it has less optimiser noise."""
         return _finite_weights(self._average or self.module)
 
     def get_state(self) -> Arrays:
-        """All that learning needs beside the policy."""
+        """Everything besides the policy that is needed to resume: the online and target weights, and the optimisers."""
         modules = {"online": self.module} | ({"target": self.target} if self.algorithm.has_target else {})
         state = {f"{role}/{name}": a for role, module in modules.items() for name, a in _finite_weights(module).items()}
         return state | self._optimizers.get_state()
 
     def set_state(self, saved: Snapshot, is_blank: bool) -> None:
-        """`is_blank` says that no data has shaped these weights yet."""
+        """Restore a checkpoint. `is_blank` says that its weights have not been trained or calibrated yet."""
         set_weights(self.module, under("online/", saved.learner))
         if self.algorithm.has_target:
             set_weights(self.target, under("target/", saved.learner))

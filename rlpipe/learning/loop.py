@@ -1,4 +1,4 @@
-"""A learner's side of a run: take in fragments, train, and say when something is due."""
+"""The learner's main loop. It receives fragments, trains, and reports when an evaluation or a snapshot is due."""
 
 import dataclasses
 import math
@@ -24,7 +24,9 @@ from rlpipe.store.buckets import LOCK, Store
 from rlpipe.store.uploads import WriteBehind
 
 _GROUP_PATIENCE_S = 0.005  # the other learners wait while one looks for a fragment
-_FRAGMENTS_PER_RIVAL = 8  # of each runner, which makes a pass through every rival that it has a game with
+# Self-play's current rival changes after about this many fragments from each runner. Changing it more often would be
+# slow, since a runner needs a forward pass for every rival that is still playing in one of its games.
+_FRAGMENTS_PER_RIVAL = 8
 _RECEIVE, _OTHER = "transport/receive", "learner/other"
 
 
@@ -42,12 +44,16 @@ class _Every:
         return True
 
     def left(self, count: int) -> float:
-        """Until the next multiple."""
+        """How much the count must grow to reach the next multiple."""
         return math.inf if self._period is None else self._period - count % self._period
 
 
 class LearnerLoop:
-    """Learners take each turn together: all decide from the same gathered counts, and by the first one's clock."""
+    """Runs one learner, in lockstep with any others.
+
+    In each iteration, the learners exchange their counts, and all make the same decision from those and from the first
+    learner's clock.
+    """
 
     def __init__(self, job: Job, source: FragmentSource, group: Group | None = None) -> None:
         config = self._config = job.config
@@ -61,16 +67,16 @@ class LearnerLoop:
         self._evaluate = _Every(config.evaluation.every_env_steps)
         self._keep = _Every(config.checkpoint.snapshot_every_env_steps)
         self._tally = metrics.Tally()
-        self._before = Counters()  # of the run, when this loop took it over
+        self._before = Counters()  # the run's counters at the time when this loop started or was restored
         self._started: float | None = None
         self._received = self._trained = 0  # by this learner
-        self._intake = 0  # fragments to look for before the next update, when no ratio is held
+        self._intake = 0  # fragments to poll for before the next update, if runners do not wait for the learner
         self._fragments_first = (
             not (config.replay.runners_wait or config.is_offline) and config.cluster.runtime == "ray"
         )
         self._published: Weights | None = None
-        self.calls = ""  # to the environments, all so far
-        self.pool: Pool = ()  # of self-play
+        self.calls = ""  # the log of all calls that callbacks have made to the environments
+        self.pool: Pool = ()  # self-play's opponents
 
     @property
     def is_out_of_time(self) -> bool:
@@ -118,7 +124,10 @@ class LearnerLoop:
         )
 
     def checkpoint(self, is_last: bool = False) -> Snapshot:
-        """With this learner's parts alone, one for each policy, and with no weights unless it is the first."""
+        """Save this learner's feeds, and return a snapshot with one part for each policy.
+
+        Only the first learner's snapshot includes the weights and the optimisers' state.
+        """
         for trainee in self.trainees.values():
             trainee.flush()
         counters, store = self._agree()[0], self._store()
@@ -151,7 +160,11 @@ class LearnerLoop:
             self._tally.warn("the checkpoint has no replay that fits this run, so learning waits for it to refill")
 
     def _updates_left(self, counters: Counters) -> float:
-        """Before the end. A run that counts updates also halts at the very update at which something is due."""
+        """How many updates may be made before the loop must stop.
+
+        A run from a dataset uses updates as its clock, so it also stops exactly where an evaluation or a snapshot is
+        due.
+        """
         budget = self._config.stop.updates or math.inf
         if not self._config.is_offline:
             return budget - counters.updates
@@ -165,7 +178,7 @@ class LearnerLoop:
         try:
             if not isinstance(store, WriteBehind):
                 return [feed.save(store) for feed in feeds]
-            store.settle(patient=is_last)  # so that the state before this one is whole
+            store.settle(patient=is_last)  # the previous checkpoint's files must all have been uploaded
             parts = [feed.save(store) for feed in feeds]
             if is_last:
                 store.settle(patient=True)
@@ -176,7 +189,10 @@ class LearnerLoop:
             return [feed.save(None) | {"unsaved": error.strerror or str(error)} for feed in feeds]
 
     def _store(self) -> Store | None:
-        """Where to keep the replay, if every learner sees the very folder that the trial holds."""
+        """The store for the replay, or None if the replay is not saved or some learner cannot see the run folder.
+
+        A learner recognises the folder by the trial's token in its lock file.
+        """
         try:
             url = self._job.url
             store = self._storage = self._storage or (WriteBehind(url) if url else Store(self._job.storage))
@@ -192,7 +208,11 @@ class LearnerLoop:
         return self._before.time_s + (time.perf_counter() - self._started if self._started else 0)
 
     def _agree(self) -> tuple[Counters, Trainee | None, bool]:
-        """The run's counters, the policy to train if any can be, and whether any learner first wants a fragment."""
+        """Exchange counts with the other learners.
+
+        Returns the run's counters, the policy to train next (None if no feed is ready), and whether any learner wants
+        to poll for a fragment first.
+        """
         trainees, own = self.trainees.values(), [self._elapsed(), self._received, self._trained, self._intake]
         start, statuses = len(own), [trainee.status() for trainee in trainees]
         for status in statuses:
@@ -212,7 +232,7 @@ class LearnerLoop:
         start = time.perf_counter()
         if self._group.size > 1:
             timeout = min(timeout, _GROUP_PATIENCE_S)
-        # A runner makes all policies' fragments together, so it may begin only what every feed has room for.
+        # A runner produces the fragments of all policies together, so the feed that can use the fewest sets the limit.
         rooms = [room for trainee in self.trainees.values() if (room := trainee.feed.room) is not None]
         fragment = self._source.receive(timeout, self._weights, min(rooms, default=None))
         self._tally.add(metrics.LEARNER_WAIT, time.perf_counter() - start, 0)
@@ -224,7 +244,7 @@ class LearnerLoop:
             self.trainees[fragment.policy].insert(fragment)
 
     def _take_tally(self) -> metrics.Tally:
-        """A policy's metrics count in the run's means, and with several policies also under its own name."""
+        """Return the metrics so far, and reset them. With several policies, each one's also appear under its name."""
         tally, self._tally = self._tally, metrics.Tally()
         self._watch.report(tally)
         for policy, trainee in self.trainees.items():
@@ -235,7 +255,7 @@ class LearnerLoop:
         return tally
 
     def _gauges(self) -> dict[str, float]:
-        """They add up over the learners, so the first alone gives those that all learners share."""
+        """This learner's gauges. They are summed over the learners, so only the first reports the shared values."""
         gauges: dict[str, float] = {
             metrics.HEALTHY: self._source.num_healthy,
             metrics.DROPPED: self._source.num_dropped,
@@ -252,7 +272,7 @@ class LearnerLoop:
 
     @property
     def _clock(self) -> Clock:
-        """All policies follow the run's steps."""
+        """The clock of the first policy. All policies' clocks have the same step count."""
         return next(iter(self.trainees.values())).algorithm.run_clock
 
     def _weights(self) -> Weights:
@@ -269,7 +289,7 @@ class LearnerLoop:
         return known
 
     def _rival(self) -> Rival | None:
-        """The pool's members take turns."""
+        """The current opponent in self-play. The pool's members take turns."""
         cluster = self._config.cluster
         period = _FRAGMENTS_PER_RIVAL * max(1, cluster.num_envs) * cluster.rollout_fragment_length
         return self.pool[self._clock.env_steps // period % len(self.pool)] if self.pool else None

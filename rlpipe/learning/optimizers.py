@@ -1,4 +1,4 @@
-"""An algorithm's optimisers and schedulers: stepping them, keeping them to the schedules, and saving them."""
+"""Steps and saves an algorithm's optimisers and schedulers, and keeps their options in line with the settings."""
 
 import copy
 import json
@@ -23,9 +23,10 @@ Options = dict[tuple[str, int, str], Any]  # an optimiser's name, its group, and
 
 
 class Optimizers:
-    """The options follow the settings by asking the algorithm for new optimisers, and taking over what has changed.
+    """Holds an algorithm's optimisers and their schedulers.
 
-    So any option may depend on any setting in any way, under a schedule or across a resume.
+    When the settings change, under a schedule or across a resume, we ask the algorithm to build new optimisers, and
+    copy the options that have changed into the existing ones. So any option may depend on any setting in any way.
     """
 
     def __init__(self, algorithm: Algorithm, module: nn.Module) -> None:
@@ -74,7 +75,10 @@ class Optimizers:
                 optimizer.native = with_fallback("native kernels", Pass(adam, crew), lambda *_: False)
 
     def step(self, grads: list[Tensor], clipping: float | Tensor) -> None:
-        """The gradients are first multiplied by `clipping`. rlpipe's Adam does that in its own pass, for a number."""
+        """Multiply the gradients by `clipping`, and step the optimisers and the schedulers.
+
+        If `clipping` is a Python number and all optimisers are rlpipe's Adam, they multiply as part of their own step.
+        """
         if isinstance(clipping, Tensor) or (clipping != 1 and not self._are_adam):
             scale_(grads, clipping)
             clipping = 1
@@ -103,7 +107,10 @@ class Optimizers:
         return arrays | {_STRUCTURE: np.frombuffer(json.dumps(plain).encode(), np.uint8)}
 
     def set_state(self, arrays: Arrays) -> None:
-        """Raises KeyError, ValueError or RuntimeError if it does not fit. The clock must be set first."""
+        """Restore the result of `get_state`. The algorithm's clock must be set first.
+
+        Raises KeyError, ValueError or RuntimeError if the state does not match these optimisers.
+        """
         main = {_MAIN_PATH + name: array for name, array in under(_MAIN_NAME, arrays).items()}
         saved = from_plain(json.loads(arrays[_STRUCTURE].tobytes()), arrays | main)
         built, self._scheduled = self._asked, self._algorithm.run_clock.scheduled
@@ -127,7 +134,7 @@ class Optimizers:
                 _groups(self._named[name])[group][option] = value
 
     def _ask(self) -> Options:
-        """The options of optimisers made now. A copy is asked, so that the algorithm keeps its attributes."""
+        """The options that new optimisers would have now. We ask a copy of the algorithm, to avoid side effects."""
         return _options_of(copy.copy(self._algorithm).make_optimizers(self._module))
 
     def _follows_lr(self) -> bool:

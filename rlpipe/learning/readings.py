@@ -1,8 +1,8 @@
-"""Statistics of one part of the observations, which an outlier cannot move and which follow a lasting change.
+"""Running statistics of one part of the observations, which ignore outliers but follow a lasting change of scale.
 
-Observations are gathered in windows. A window's outliers are left out, and the rest is merged into a summary that
-slowly forgets. If an entry stays far outside or far inside its known range for long enough, its summary starts anew.
-docs/environments.md gives an outline.
+The observations between two fits form a window. A window's outliers are left out, and the rest is merged into a summary
+that slowly forgets old data. If an entry's range stays far wider or far narrower than its summary says for long enough,
+the summary restarts. docs/environments.md gives an outline.
 """
 
 import functools
@@ -15,13 +15,17 @@ from rlpipe.networks.scaling import WIDEST, Standardised
 from rlpipe.spec.group import Group
 from rlpipe.spec.spaces import ObsPart
 
-_FEWEST_ROWS, _MOST_ROWS, _MOST_NUMBERS = 8, 256, 2**16  # that are read of a fragment
-_MOST_PENDING = 2**20  # numbers in a window
+_FEWEST_ROWS, _MOST_ROWS, _MOST_NUMBERS = 8, 256, 2**16  # limits on the sample that is taken from each fragment
+_MOST_PENDING = 2**20  # numbers in a window, beyond which half of its samples are dropped
 _TAIL = 0.1  # the share of a window's rows, at each end, that may be outliers
-_OUTLYING, _FARTHEST_SIGNAL = 15, 1000  # widths beyond the usual values
-_REPORTED = 100  # ranges beyond an entry's range
+# Distances as `_distances` measures them. A value beyond the first is an outlier, and one beyond the second is never
+# accepted as a rare signal.
+_OUTLYING, _FARTHEST_SIGNAL = 15, 1000
+_REPORTED = 100  # a value causes a warning if it lies this many times its entry's range outside that range
 _MEMORY = 500_000  # env steps
-_CHANGE, _LASTING = 30, 0.2  # a range that is so many times wider or narrower, for this share of the summary's steps
+# An entry's summary restarts if its range has been this many times wider or narrower, for this share of the summary's
+# steps.
+_CHANGE, _LASTING = 30, 0.2
 
 _STEPS, _MEAN, _VARIANCE, _LOW, _HIGH = range(5)  # the rows of a summary
 
@@ -41,9 +45,10 @@ def are_usual(x: np.ndarray) -> np.ndarray:  # [N, D] -> [N]
 
 
 def _finite(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [D, N] -> [D, N], [D]
-    """With each entry's finite values repeated in the place of its infinite ones, and whether it has any.
+    """Replace each entry's infinite values, in place, with repeats of its finite ones.
 
-    An infinite reading, as of a beam that hits nothing, must not move the scale of the others. The scaler clips it.
+    Also returns whether each entry has any finite value. An infinite reading, such as that of a lidar beam that hits
+    nothing, must not affect the scale of the other readings. The scaler clips it.
     """
     is_infinite = np.isinf(x)
     for entry in np.flatnonzero(is_infinite.any(1)):
@@ -52,17 +57,20 @@ def _finite(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [D, N] -> [D, N]
 
 
 def _distances(x: np.ndarray, seen: np.ndarray) -> np.ndarray:  # [D, N], [5, D] -> [D, N]
-    """How far each value lies outside the middle of its entry's values, in widths of that middle. Known ones have 0."""
+    """How far each value lies outside its entry's middle interval, in multiples of that interval's width.
+
+    The interval leaves out the share `_TAIL` of the values at each end. Values within the range of `seen` get 0.
+    """
     tail = min(math.ceil(_TAIL * x.shape[1]), (x.shape[1] - 1) // 2)
     low, high = np.partition(x, [tail, -1 - tail], axis=1)[:, [tail, -1 - tail]].T
-    # An entry that is mostly constant has no width but the range that it has shown before.
+    # If an entry is mostly constant, its interval has no width, so we use the range that it has had before.
     width = np.where(high > low, np.maximum(high - low, 2 * np.sqrt(seen[_VARIANCE])), _range(seen))
     is_known = (seen[_STEPS, :, None] > 0) & (x >= seen[_LOW, :, None]) & (x <= seen[_HIGH, :, None])
     return np.maximum(low[:, None] - x, x - high[:, None]) / np.where(width > 0, width, np.inf)[:, None] * ~is_known
 
 
 def merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:  # [5, D] each
-    """The summary of both sets of rows (Chan et al., 1979), with no digit lost to a large mean."""
+    """Merge two summaries. The formula (Chan et al., 1979) loses no precision when the mean is large."""
     steps = first[_STEPS] + second[_STEPS]
     share, gap = second[_STEPS] / np.maximum(steps, 1e-30), second[_MEAN] - first[_MEAN]
     variance = (1 - share) * first[_VARIANCE] + share * second[_VARIANCE] + share * (1 - share) * gap**2
@@ -72,7 +80,7 @@ def merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:  # [5, D] each
 
 
 def _faded(seen: np.ndarray) -> np.ndarray:  # [5, D]
-    """What lies beyond the memory counts for nothing, and the extremes move towards the mean by the same share."""
+    """Cap a summary's weight at `_MEMORY`, and move its extremes towards the mean by the share of the weight lost."""
     steps, mean, variance, low, high = seen
     lost = 1 - _MEMORY / np.maximum(steps, _MEMORY)
     low, high = low + lost * (mean - low), high + lost * (mean - high)
@@ -84,19 +92,21 @@ def _range(summary: np.ndarray) -> np.ndarray:  # [5, D] -> [D]
 
 
 class Readings:
-    """Fits all the scalers of one part. Every learner must call `fit` at the same times, and all get one result.
+    """Fits all the scalers of one part. All learners must call `fit` at the same times, and get the same result.
 
     Attributes:
-        steps_since_change: Set when most entries have started anew at once, so that earlier rows no longer fit.
+        steps_since_change: The env steps since the part's scale changed. It is set when the summaries of most entries
+            restart at once, which means that the rows from before the change should no longer be trained on.
     """
 
     def __init__(self, part: ObsPart, scalers: list[Standardised], group: Group) -> None:
         self._part, self._scalers, self._group = part, scalers, group
         self.steps_since_change: int | None = None
-        self._change = np.zeros((5, part.shape[-1]))  # the latest windows, for as long as they are unlike the rest
+        # A summary of the latest windows, for the entries whose range in them is far wider or narrower than usual.
+        self._change = np.zeros((5, part.shape[-1]))
         self._is_wider = self._has_varied = np.zeros(part.shape[-1], bool)
         self._low: np.ndarray
-        self._high: np.ndarray  # the extremes of all the window's rows, and not only of those that are read
+        self._high: np.ndarray  # the extremes of all the window's rows, and not only of the sampled ones
         self._start_window()
 
     @property
@@ -118,7 +128,7 @@ class Readings:
             self._low, self._high = np.fmin(self._low, low), np.fmax(self._high, high)
 
     def fit(self) -> str | None:
-        """Take the window in. Returns a description of its far outliers, if it has any."""
+        """Merge the window into the statistics, and update the scalers. Return a warning if it had extreme outliers."""
         seen = self._scalers[0].seen.cpu().numpy().copy()
         shared = torch.zeros(self._group.size, 6, seen.shape[1], dtype=torch.float64)
         if self._rows:
@@ -132,10 +142,10 @@ class Readings:
         return outliers
 
     def _summarise_window(self, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [5, D] -> [5, D], [D]
-        """Also returns the entries whose outliers it has kept.
+        """Summarise the window without its outliers. Also return a mask of the entries whose outliers were kept.
 
-        Far values that vary, in two windows in a row, are a rare signal such as a contact force. One that repeats,
-        such as -9999, is a code for a fault.
+        Outliers are kept if they vary within each of two consecutive windows, since they are then a rare signal such as
+        a contact force. An outlier that always has the same value, such as -9999, is taken for an error code.
         """
         x, was_read = _finite(np.ascontiguousarray(np.concatenate(self._rows).T, np.float64))
         distances = _distances(x, seen)
@@ -155,7 +165,7 @@ class Readings:
         return _faded(np.where(has_lasted, change, np.where(is_wider, seen, merged(seen, window))))
 
     def _write(self, seen: np.ndarray) -> None:  # [5, D]
-        # An entry that has never varied has no scale to go by.
+        # An entry that has never varied gets a scale of 1.
         spread = np.where(_range(seen) > 0, np.maximum(np.sqrt(seen[_VARIANCE]), _range(seen) / WIDEST), 1.0)
         scale = 1 / np.maximum(spread, np.finfo(np.float32).tiny)
         for scaler in self._scalers:

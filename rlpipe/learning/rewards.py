@@ -1,4 +1,8 @@
-"""Follows the size of a run's rewards: which sizes recur, which are outliers, and when large ones have stopped."""
+"""Tracks the size of a run's rewards: which sizes recur, which are outliers, and whether large ones have stopped.
+
+A reward's size is its absolute value. A reward is large if it is within a factor of `_FAR_SMALLER` of the largest size
+that recurs, or above that size. A quiet stretch is a series of fragments without a large reward.
+"""
 
 from collections.abc import Sequence
 
@@ -6,20 +10,23 @@ import numpy as np
 
 from rlpipe.algorithms.reward_unit import bulk_size
 
-OUTLYING = 100  # times the largest size that recurs
-_RECURS = 5  # rewards of a size, within the memory
-_APART = 100  # steps of one environment between the first and the last of them, so that one fault counts once
+OUTLYING = 100  # a reward of over this many times the largest recurring size causes a warning
+_RECURS = 5  # a size recurs once this many rewards have reached it within `_MEMORY`
+# Those rewards must span this many steps of each environment, so that a burst from a single fault does not count.
+_APART = 100
 _MEMORY = 200_000  # env steps
-_FAR_SMALLER, _RARE = 30, 0.02  # times; a share of the steps
-# Without a large reward, before the large ones count as having stopped:
+_FAR_SMALLER, _RARE = 30, 0.02  # a factor between two sizes; the share of the steps below which large rewards are rare
+# Large rewards count as having stopped once a quiet stretch is long enough. It needs this many episodes, a minimum
+# number of steps, and a share of the steps that came before it. The `_IF_DENSE` values apply if most steps had
+# a large reward. `_MEMORY` steps are always enough.
 _FEWEST_EPISODES = 20
-_STEPS_IF_DENSE, _SHARE_IF_DENSE = 1_000, 0.2  # of the steps before, where most steps had a large reward
+_STEPS_IF_DENSE, _SHARE_IF_DENSE = 1_000, 0.2
 _STEPS_IF_SPARSE, _SHARE_IF_SPARSE = 10_000, 2.0
-_FIRST_REWARDS = 64  # that are compared with the demonstrations'
+_FIRST_REWARDS = 64  # the number of episodes whose first reward is compared with the demonstrations'
 
 
 class _Recurring:
-    """The largest size that rewards have reached again and again."""
+    """Tracks the largest size that rewards have reached repeatedly."""
 
     def __init__(self, apart: int) -> None:
         self.size, self._apart = 0.0, apart
@@ -38,16 +45,16 @@ class _Recurring:
 
 
 class RewardSizes:
-    """Of the rewards that one learner receives.
+    """Statistics of the rewards that one learner receives.
 
     Attributes:
-        stale_before: Set when most steps had large rewards, and these have stopped, as after a change of unit. It is
-            the number of steps received before that change.
+        stale_before: The number of steps that were received before the rewards' scale dropped. It is set when large
+            rewards stop after most steps had one, which suggests that the environment has changed its unit.
     """
 
     def __init__(self, num_envs: int = 1, demonstrations: Sequence[np.ndarray] = ()) -> None:
-        """`demonstrations` holds each episode's rewards. What most of those episodes reach is never an outlier."""
-        self.steps, self.earlier_steps = 0, 0  # received here, and by the run before a resume
+        """`demonstrations` holds each episode's rewards. A size that most of them reach counts as recurring."""
+        self.steps, self.earlier_steps = 0, 0  # the steps that this learner has received, and those before a resume
         self.stale_before: int | None = None
         self._apart = _APART * num_envs
         self._shown = float(np.median([np.abs(each).max() for each in demonstrations])) if demonstrations else 0.0
@@ -64,7 +71,7 @@ class RewardSizes:
 
     @property
     def common(self) -> float:
-        """`large`, or a size that several rewards have reached and that is not far above it."""
+        """Like `large`, but it also counts rewards that came in one burst, up to `OUTLYING` times `large`."""
         above = self._all.above[:, 0]
         return float(above[above <= OUTLYING * self.large][_RECURS - 1 :].max(initial=self.large))
 
@@ -79,15 +86,15 @@ class RewardSizes:
 
     @property
     def is_settled(self) -> bool:
-        """Whether it has seen enough to say that rewards are smaller than a unit that was set before."""
+        """Whether enough steps have been seen to conclude that an earlier reward unit has become too large."""
         return self._has_fallen or self.steps >= _patience(self.earlier_steps, is_dense=False)
 
     def allow(self, reward: float) -> None:
-        """A reward of this size is no outlier, even if no step has paid it yet."""
+        """Treat the size of `reward` as recurring, even if no step has paid it yet."""
         self._shown = max(self._shown, abs(reward))
 
     def observe(self, reward: np.ndarray, final: np.ndarray) -> float:  # [T, B] each
-        """Returns the largest reward in size, with its sign."""
+        """Update the statistics with a fragment's rewards. Return the reward of the largest size, with its sign."""
         sizes = np.abs(reward[reward != 0])
         self.steps += reward.size
         self._paid_steps, known = self._paid_steps + len(sizes), self._all.size
@@ -126,7 +133,7 @@ def _patience(steps_before: int, is_dense: bool) -> float:
 class FirstRewards:
     """Compares the rewards of episodes' first steps with the demonstrations'.
 
-    Later rewards differ with the skill of the player. First ones come from the same states whoever plays.
+    Later rewards depend on the player's skill, whereas the first step starts from the same states whoever plays.
     """
 
     def __init__(self, demonstrations: Sequence[np.ndarray]) -> None:

@@ -1,6 +1,6 @@
 """Keeps a learner's networks fitted to the scales of the observations and rewards that arrive.
 
-The trained, target and averaged modules change together, and alike on all learners.
+The trained, target and averaged modules are changed together, and in the same way on all learners.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,13 +25,15 @@ from rlpipe.sources.goals import ACHIEVED, DESIRED
 from rlpipe.spec.fragment import Fragment
 from rlpipe.spec.group import Group
 
-_GROWTH, _LONGEST_GAP = 0.1, 10_000  # between two fits: a share of the env steps so far, and at most so many
-_MOST_UNITS, _UNITS_AFTER_GROWTH = 100, 10  # of the largest recurring reward
+# The gap between two fits is this share of the env steps so far, but at most this many steps.
+_GROWTH, _LONGEST_GAP = 0.1, 10_000
+# If the largest recurring reward exceeds 100 reward units, the unit grows until that reward is 10 units.
+_MOST_UNITS, _UNITS_AFTER_GROWTH = 100, 10
 _FAR_FROM_1 = 1e3
-_LARGEST_LIMIT = 1e33  # so that its multiples still fit float32
-_SUMMED = 3  # times the size of one reward, which an n-step sum may count for in the first unit
-_LOGGED_ROWS, _LOGGED_ROWS_AT_ONCE = 50_000, 256  # of a dataset, from which its statistics are taken
-_LOGGED_RECURRENCES = 5  # rewards of a size, which is then no outlier
+_LARGEST_LIMIT = 1e33  # the highest reward limit, so that its multiples do not overflow float32
+_SUMMED = 3  # when the first unit is chosen, an n-step sum counts as at most this many single rewards
+_LOGGED_ROWS, _LOGGED_ROWS_AT_ONCE = 50_000, 256  # how many of a dataset's rows are used for its statistics
+_LOGGED_RECURRENCES = 5  # in a dataset, a size is no outlier if this many rewards reach it
 _STALE = "the scale of the {what} has changed for good, so the steps from before the change are no longer trained on"
 
 
@@ -45,24 +47,31 @@ class Scales:
         self._uncalibrated = [layer for layer in modules[0].modules() if isinstance(layer, Calibrated)]
         self._trends = {part.name: Trends(part) for part in algorithm.spec.parts if part.kind == "vector"}
         self._due, self._factor = 0.0, algorithm.outlier_factor
-        self._agreed = (0.0, False)  # by all learners: the largest recurring reward, and whether that is settled
+        self._agreed = (0.0, False)  # over all learners: the largest recurring reward, and `is_settled`
         self._fitted: tuple[float, bool] | None = None
         self._readings = self._make_readings()
-        self.held_until = 0  # env steps, before which the statistics that came with the weights do not move
+        self.held_until = 0  # until this env step, statistics that were loaded with the weights stay fixed
         self.expect(1, [])
 
     def expect(self, num_envs: int, demonstrations: Sequence[np.ndarray]) -> None:
-        """Before any fragment: how many environments send to this learner, and each demonstration's rewards."""
+        """Call it before the first fragment, with the number of this learner's environments and the demonstrations.
+
+        `demonstrations` holds the rewards of each demonstrated episode.
+        """
         self._rewards, self._first_rewards = RewardSizes(num_envs, demonstrations), FirstRewards(demonstrations)
 
     def expect_hindsight(self, prize: float) -> None:
-        """After `expect`. Batches will hold what fragments may never show: achieved goals as desired, and the prize."""
+        """Prepare for hindsight relabelling. Call it after `expect`.
+
+        Relabelled batches hold values that fragments may never show: achieved goals in the place of desired ones, and
+        `prize`, the reward for reaching a goal. The statistics must cover those too.
+        """
         self._has_hindsight = True
         self._rewards.allow(float(self._algorithm.learning_reward(np.array([prize], np.float32))[0]))
 
     @torch.no_grad()
     def fit_to_logs(self, episodes: Episodes) -> None:
-        """For a run that will get no fragments. Statistics that came with the weights stay as they are."""
+        """Fit the scales to a dataset, for a run without fragments. Statistics loaded with the weights are kept."""
         order = np.random.default_rng(0).permutation(len(episodes.reward))[:_LOGGED_ROWS]
         for name, readings in self._readings.items():
             if name not in self._inherited:
@@ -83,7 +92,7 @@ class Scales:
             )
 
     def restart(self, env_steps: int, is_blank: bool) -> None:
-        """Call it whenever weights were made or loaded. `is_blank` says that no data has shaped them yet."""
+        """Call it after weights were created or loaded. `is_blank` says that they are untrained and uncalibrated."""
         self._is_blank, self._rewards.earlier_steps = is_blank, env_steps
         self._limit = self._modules[0].get_buffer("reward_limit").item()
         self._inherited = {name for name, readings in self._readings.items() if readings.has_statistics}
@@ -108,7 +117,7 @@ class Scales:
             )
 
     def status(self) -> list[float]:
-        """What the other learners must know, for `agree`."""
+        """The numbers that this learner shares with the others, for `agree`."""
         return [self._rewards.large, self._rewards.is_settled, self._rewards.stale_before is not None]
 
     def agree(self, statuses: Sequence[Sequence[float]]) -> None:
@@ -121,7 +130,7 @@ class Scales:
 
     @torch.no_grad()
     def fit(self, env_steps: int, feed: Feed) -> None:
-        """Call it between updates."""
+        """Refit the scalers if that is due, and update the reward limit and unit. Call it between updates."""
         if env_steps >= self._due:
             self._due = env_steps + max(1, min(_GROWTH * env_steps, _LONGEST_GAP))
             for readings in self._readings.values():
@@ -135,12 +144,15 @@ class Scales:
 
     @property
     def has_changed(self) -> bool:
-        """Whether the observations or the rewards have changed their unit, so that `drop_stale` is due."""
+        """Whether the scale of the observations or the rewards has changed for good, so that `drop_stale` is due."""
         return self._rewards_have_shrunk or any(each.steps_since_change for each in self._readings.values())
 
     @torch.no_grad()
     def drop_stale(self, feed: Feed, version: int) -> None:
-        """Stop training on the steps from before the change. No runner may have had weights of this `version` yet."""
+        """Stop training on the steps from before a change of scale.
+
+        An on-policy feed then refuses weights older than `version`, so this version must not have been published yet.
+        """
         for readings in self._readings.values():
             if readings.steps_since_change:
                 feed.forget(readings.steps_since_change // self._group.size, version)
@@ -155,10 +167,11 @@ class Scales:
             self._warn("stale", _STALE.format(what="rewards"))
 
     def limited(self, sample: Sample) -> Sample:
-        """With outlying rewards clipped. The replay keeps their true values, in case they recur."""
+        """Clip the sample's outlying rewards in place. The replay keeps their true values, in case they recur."""
         # A batch's reward may be a sum over n steps.
         limit = self._limit * (1 + (getattr(self._algorithm.settings, "n_step", 1) - 1) / self._factor)
-        # Where steps have only cost so far, a first prize must outweigh the costs of the way to it.
+        # If all rewards so far have been costs, positive ones get a higher limit, so that a first success outweighs the
+        # costs of reaching it.
         prize = self._rewards.has_only_costs * self._algorithm.first_prize_factor * self._limit / self._factor
         for batch in (sample.batch, sample.whole_round) if limit else ():
             if (reward := getattr(batch, "reward", None)) is not None:
@@ -167,7 +180,7 @@ class Scales:
 
     @torch.no_grad()
     def calibrate(self, batch: Batch) -> None:
-        """Set what is taken from a run's first batches, in the trained module. Repeat until `is_calibrated`."""
+        """Calibrate the trained module's layers, and set the first reward unit. Call it until `is_calibrated`."""
         if self._uncalibrated:
             obs = usual_observations(batch)
             self._uncalibrated = [x for x in self._uncalibrated if not x.calibrate(obs, self._group, self._is_blank)]
@@ -188,7 +201,10 @@ class Scales:
         return {part.name: Readings(part, each, self._group) for part, each in found.items() if each}
 
     def _set_first_unit(self, batch: Any) -> bool:
-        """Until a reward is not 0, all true targets are 0 in any unit."""
+        """Take the reward unit from this batch, and return False if all of its rewards are 0 on every learner.
+
+        Waiting for a nonzero reward does no harm, since until then the true targets are 0 in any unit.
+        """
         sizes = batch.reward.abs().clamp(max=_SUMMED * self._rewards.common or torch.inf)
         is_largest = self._algorithm.unit_is_largest_reward
         size = sizes.max() if is_largest else sizes.sum() / sizes.count_nonzero().clamp(min=1)
@@ -200,14 +216,17 @@ class Scales:
         return bool(unit)
 
     def _follow(self, large: float, is_settled: bool, feed: Feed) -> None:
-        """A unit that step costs have set gives way to a later prize, and one that is far too large comes down."""
+        """Raise the reward unit if the recurring rewards have outgrown it, and lower it if it is far too large.
+
+        The first happens when small step costs have set the unit, and a large reward is found later.
+        """
         old = self._units[0].reward_unit.item()
         if large > _MOST_UNITS * old:
             feed.scale_priorities(old / (new := large / _UNITS_AFTER_GROWTH))
             for holder in self._units:
                 grow_unit(holder, new)
         elif large and (old > OUTLYING * self._limit / self._factor or (is_settled and large < old / _MOST_UNITS)):
-            for holder in self._units:  # values shrink with the unit, since keeping them would blow up their noise
+            for holder in self._units:  # we let the values shrink too, since preserving them would amplify their noise
                 holder.reward_unit.fill_(large)
 
     def _set_limit(self, limit: float) -> None:

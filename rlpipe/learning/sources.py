@@ -9,17 +9,17 @@ from rlpipe.spec.fragment import Fragment, Weights
 class FragmentSource(Protocol):
     @property
     def num_healthy(self) -> int:
-        """Runners at work for this learner."""
+        """The number of working runners that send to this learner."""
 
     @property
     def num_dropped(self) -> int:
-        """Messages that were malformed or too large."""
+        """The number of messages that were dropped for being malformed or too large."""
 
     def receive(self, timeout: float, current: Callable[[], Weights], room: int | None) -> Fragment | None:
-        """The next fragment, if one comes in time. Runners that are due new weights get `current()`.
+        """Return the next fragment, or None if none arrives in time. Runners that are due new weights get `current()`.
 
-        With a `room`, at most so many fragments may be under way, this one included, and each is made with the
-        newest weights.
+        If `room` is not None, at most that many fragments may be outstanding, including the one that is returned, and
+        each is collected with the newest weights.
         """
 
     def close(self) -> None: ...

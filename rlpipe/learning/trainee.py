@@ -38,17 +38,18 @@ def _make_learner(job: Job, algorithm: Algorithm, group: Group) -> Learner:
     if not records:
         return Learner(*arguments)
     cluster = config.cluster
-    if cluster.runtime == "ray" and not cluster.address:  # torch's threads spin, so they get no runner's core
+    if cluster.runtime == "ray" and not cluster.address:  # torch's idle threads spin, so they get only spare cores
         spare = (machine.num_cores() - cluster.num_env_runners - 1) // cluster.num_learners
         torch.set_num_threads(max(1, min(spare, cluster.num_threads_per_learner)))
     return CpuLearner(*arguments, threads=cluster.num_threads_per_learner)
 
 
 def _make_updates(job: Job, learner: Learner, is_alone: bool) -> Updates:
-    """A thread launches a GPU's updates, except in three cases.
+    """Choose whether updates are launched from a thread of their own, which is done on a GPU except in three cases.
 
-    An on-policy round needs its newest weights at once. Inline, environments would share the thread's generators.
-    Several policies' threads would capture their CUDA graphs, and call their collectives, in no fixed order.
+    An on-policy round needs its newest weights at once. In an inline run, the environments would share the global
+    random generators with the thread. With several policies, the threads would capture their CUDA graphs and call their
+    collective operations in no fixed order.
     """
     config = job.config
     is_threaded = isinstance(learner, GpuLearner) and config.replay.enabled and config.cluster.runtime == "ray"
@@ -78,7 +79,7 @@ class Trainee:
         self.tally = metrics.Tally()
 
     def status(self) -> list[float]:
-        """What the other learners must know, for `agree`."""
+        """The numbers that this learner shares with the others, for `agree`."""
         scales = self.learner.scales.status()
         self._num_scales = len(scales)
         return scales + self.feed.status()
@@ -109,7 +110,7 @@ class Trainee:
         self._watch.lap(INSERT)
 
     def update(self, env_steps: int, most: float = math.inf) -> int:
-        """Make one update, or up to `most` small ones. Returns the env steps that their batches held."""
+        """Make one update, or up to `most` if the feed samples several batches at once. Return the steps trained on."""
         scales = self.learner.scales
         if scales.is_due(env_steps):
             self.flush()
@@ -125,7 +126,7 @@ class Trainee:
         return sample.batch.env_steps
 
     def flush(self) -> None:
-        """End the updates that are under way."""
+        """Wait for the updates that are under way, and write their priorities to the feed."""
         self._reprioritise(self.updates.flush(self.tally))
 
     def pause(self) -> None:
@@ -137,7 +138,7 @@ class Trainee:
             follow_schedules(self.feed, self.algorithm, self._config.replay)
 
     def restore(self, saved: Snapshot, store: Store | None) -> bool:
-        """`saved` is this policy's share of a checkpoint. False if the feed has lost data that it must gather again."""
+        """Restore this policy's share of a checkpoint. Return False if the feed's data must be collected again."""
         has_learnt = saved.counters.updates and saved.counters.kept_steps  # `updates` also counts those that were lost
         self.learner.set_state(saved, is_blank=not (has_learnt or self._config.init_from))
         self.algorithm.run_clock.set(saved.counters.kept_steps, saved.counters.updates)
@@ -145,7 +146,7 @@ class Trainee:
         parts: list[dict[str, Any]] = saved.parts or [{}]
         with contextlib.suppress(FileNotFoundError):  # a file may have gone since the trial checked them all
             return self.feed.load(parts, store)
-        del self.feed  # it is half filled, and two may not fit the memory
+        del self.feed  # free the partly loaded feed first, since there may not be enough memory for two
         self.feed = self._make_feed()
         return self.feed.load(parts, None)
 

@@ -1,4 +1,4 @@
-"""Notices an entry of the observations that only grows or only falls, across episodes too, as a clock does.
+"""Detects an entry of the observations that only rises or only falls, even across episodes, as a clock does.
 
 A policy that reads such an entry will be deployed on values that it has never seen.
 """
@@ -7,8 +7,8 @@ import numpy as np
 
 from rlpipe.spec.spaces import ObsPart
 
-_FEWEST_EPISODES = 30  # that the entry has outlasted
-_FEWEST_MOVES = 5  # in each environment, so that a curriculum's level is no clock
+_FEWEST_EPISODES = 30  # the trend must last for this many episodes
+_FEWEST_MOVES = 5  # changes per environment, so that a curriculum's level is not taken for a clock
 _WATCHED_STEPS = 200_000
 
 
@@ -16,7 +16,7 @@ class Trends:
     def __init__(self, part: ObsPart) -> None:
         self._part = part
         self._entries = np.arange(part.shape[0])  # those that have not yet gone both ways
-        self._moves = np.zeros((2, len(self._entries)))  # up and down, for each environment
+        self._moves = np.zeros((2, len(self._entries)))  # each entry's rises and falls, per environment
         self._steps = self._episodes = 0
 
     def observe(self, obs: np.ndarray, first: np.ndarray) -> str | None:  # [T, B, D], [T, B]

@@ -11,9 +11,9 @@ T = TypeVar("T")
 
 
 class WeightSync(Generic[T]):
-    """Publishes anew only when a runner that is due already has the newest publication.
+    """Publishes new weights only when a runner that is due for weights already has the latest published ones.
 
-    So the learner publishes at the pace of its fastest runner, however many runners there are.
+    The learner therefore publishes at the pace of its fastest runner, however many runners there are.
     """
 
     def __init__(self, cluster: ClusterConfig, publish: Callable[[Weights], T]) -> None:
@@ -25,7 +25,11 @@ class WeightSync(Generic[T]):
         self._holders: set[int] = set()
 
     def for_next_request(self, runner: int, current: Callable[[], Weights], newest: bool = False) -> T | None:
-        """What the runner lacks, if it is due. With `newest`, it is always due the learner's current weights."""
+        """Return the published weights to send with this request, or None if the runner has them or is not due.
+
+        With `newest`, the runner is due at every request, and the learner's current weights are published if they are
+        new.
+        """
         due = self._requests[runner] % self._period == 0
         self._requests[runner] += 1
         if not (due or newest):
@@ -38,6 +42,6 @@ class WeightSync(Generic[T]):
         return self._newest
 
     def forget(self, runner: int) -> None:
-        """The runner was replaced, and has no weights."""
+        """Note that the runner was replaced, so that its next request carries weights."""
         self._requests[runner] = 0
         self._holders.discard(runner)
