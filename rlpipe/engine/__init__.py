@@ -1,1 +1,1 @@
-"""What makes networks fast without changing their results: recording, native kernels, and the checks on them."""
+"""Speeds up networks by recording their operators and replaying them as native kernels, and checks the results."""

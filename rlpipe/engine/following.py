@@ -10,7 +10,7 @@ from rlpipe.compat.kernels import lerp_
 
 
 class Follower:
-    """It keeps its lists of tensors, since finding them in the modules takes longer than moving them."""
+    """Caches the lists of tensors, since finding them in the modules takes longer than updating them."""
 
     def __init__(self, copies: Iterable[Tensor], originals: Iterable[Tensor]) -> None:
         self._columns = [list(copies), list(originals)]
@@ -18,7 +18,7 @@ class Follower:
         self._natively = with_fallback("native kernels", self._try_natively, lambda weight: False)
 
     def move(self, weight: float) -> None:
-        """Move each copy the share `weight` of the way to its original."""
+        """Set each copy to `copy + weight * (original - copy)`."""
         if not self._natively(weight):
             with torch.no_grad():
                 lerp_(self._columns[0], self._columns[1], weight)

@@ -1,6 +1,6 @@
-"""torch's operators that work entry by entry, by their names and with their arguments.
+"""Formulas for torch's elementwise operators. Each has its operator's name and takes the same arguments.
 
-A formula gets a `Value` for each tensor or number, and anything else, such as None, as it is.
+A formula gets a `Value` for each tensor or number. Any other argument, such as None, is passed unchanged.
 """
 
 import functools
@@ -36,7 +36,7 @@ def _sign(x: Value) -> Value:
 
 
 def lerp(x: Value, end: Value, weight: Value) -> Value:
-    """It gives exactly `end` for a weight of 1."""
+    """Interpolate as torch does, so that a weight of 1 gives exactly `end`."""
     return select(absolute(weight) < 0.5, x + weight * (end - x), end - (end - x) * (1 - weight))
 
 
@@ -63,7 +63,7 @@ COMPLEX: Formulas = {
     "where": _where,
     "addcmul": lambda a, b, c, value=None: a + _scaled(b, value) * c,
 }
-# They compute in the dtype of their result.
+# These compute in the dtype of their result.
 ARITHMETIC: Formulas = COMPLEX | {
     "sub": lambda a, b, alpha=None: a - _scaled(b, alpha),
     "rsub": lambda a, b, alpha=None: b - _scaled(a, alpha),
@@ -83,7 +83,7 @@ ARITHMETIC: Formulas = COMPLEX | {
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
 }
-# Their results are floats.
+# These give floats.
 REAL: Formulas = {
     "div": operator.truediv,
     "addcdiv": lambda a, b, c, value=None: a + _scaled(b, value) / c,
@@ -116,7 +116,7 @@ REAL: Formulas = {
     "gelu_backward": lambda grad, x: grad * (_normal_cdf(x) + x * exp(-0.5 * x * x) / math.sqrt(math.tau)),
     **{name: functools.partial(from_c, name) for name in ("log", "log1p", "expm1", "sin", "cos", "erf")},
 }
-# They compute in the common dtype of their arguments, and give booleans.
+# These compute in the common dtype of their arguments, and give booleans.
 TESTS: Formulas = {
     "eq": Value.equals,
     "ne": Value.differs,
@@ -129,7 +129,7 @@ TESTS: Formulas = {
     "logical_and": lambda a, b: a.to(TRUTH) & b.to(TRUTH),
     "logical_or": lambda a, b: a.to(TRUTH) | b.to(TRUTH),
 }
-# `pow`, by its exponent.
+# The formulas for `pow`, keyed by the exponent.
 POWERS: dict[float, Callable[[Value], Value]] = {
     1: lambda x: x,
     2: lambda x: x * x,

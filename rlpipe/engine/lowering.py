@@ -61,7 +61,10 @@ def _lowered(plan: Plan, call: Call) -> bool:
 
 
 def _is_tangled(call: Call) -> bool:
-    """Whether it works in place, and reads a wider dtype, or other entries of those that it changes."""
+    """Whether the call works in place in a way that the native kernels could get wrong.
+
+    That is so if it reads float64 and writes another dtype, or reads a different view that overlaps the one it writes.
+    """
     return any(
         (view.dtype == torch.float64 != changed.dtype) or (view != changed and view.may_overlap(changed))
         for changed in call.changes
@@ -70,7 +73,7 @@ def _is_tangled(call: Call) -> bool:
 
 
 def _bind(function: Callable[..., Any], *args: Any, **kwargs: Any) -> inspect.BoundArguments:
-    """One name has several overloads, and a rule covers those whose arguments it takes."""
+    """Raise Unsupported if a rule or formula does not take these arguments, which means another overload was called."""
     try:
         return _signature(function).bind(*args, **kwargs)
     except TypeError as error:
@@ -99,7 +102,10 @@ def _common_dtype(operands: Sequence[Any]) -> torch.dtype:
 
 
 def _with_activation(calls: Sequence[Call], index: int, users: dict[Buffer, list[int]]) -> tuple[int, Call] | None:
-    """Join a call to the ReLU, or the ReLU's gradient, that uses its result next. Returns that one's index too."""
+    """Fuse a call with the ReLU, or the ReLU's gradient, that uses its result next.
+
+    Returns the index of that activation and the fused call, or None if they cannot be fused.
+    """
     call = calls[index]
     made = call.results[0]
     if made is None or call.changes or not made.fills_buffer:

@@ -1,4 +1,4 @@
-"""Single passes over all of a network's parameters: clipping with Adam's step, and moving a copy towards them."""
+"""Native passes over all of a network's parameters: Adam's step with gradient clipping, and Polyak averaging."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ class Pass:
         self._fits = False
 
     def __call__(self, columns: Columns, *numbers: float) -> bool:
-        """Returns False, and does nothing, unless the lists hold dense float32 tensors that are laid out alike."""
+        """Run the pass and return True if corresponding tensors are dense float32 with one layout, or else False."""
         if (addresses := list(map(Tensor.data_ptr, chain(*columns)))) != self._addresses:
             self._addresses, self._fits = addresses, all(map(_lie_alike, zip(*columns, strict=True)))
             if self._fits:
@@ -70,7 +70,7 @@ def _each_entry(start: Value, stop: Value, pointers: Any, numbers: Pointer, *, b
 
 
 def adam(parameter: Pointer, grads: Pointer, means: Pointer, squares: Pointer, *numbers: Value) -> None:
-    """One entry's step. The caller has folded Adam's two bias corrections into the second and third number."""
+    """Adam's step for one entry. The caller has folded the two bias corrections into `rate` and `correction`."""
     clipping, rate, correction, mean_weight, square_weight, eps = numbers
     grad, mean, square = grads.load() * clipping, means.load(), squares.load()
     means.store(mean := multiply_add(mean_weight, grad - mean, mean))

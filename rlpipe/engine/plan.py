@@ -1,4 +1,4 @@
-"""A plan is the list of native steps, and of calls left to torch, that stands for a recorded function."""
+"""A plan is the list of native steps, and of calls left to torch, that replaces a recorded function."""
 
 import contextlib
 import functools
@@ -24,8 +24,8 @@ class Step:
     arguments: tuple[Any, ...]  # nested tuples of views, whole numbers and None
     options: Options
     writes: tuple[View, ...]
-    count: int  # the items from which threads take ranges
-    cycles: float  # a rough estimate, which decides how many threads share it
+    count: int  # the number of work items, which threads split into ranges
+    cycles: float  # a rough estimate of the step's CPU cycles, which decides how many threads share it
     grain: int = 1  # a thread's range starts at a multiple of this
 
     has_side_effects = False
@@ -50,8 +50,9 @@ NO_ACTIVATION = Activation()
 class Plan:
     steps: list[Step | Call] = field(default_factory=list)
     readers: Counter[View] = field(default_factory=Counter)  # how many of the recorded calls read each view
-    densities: dict[Buffer, float] = field(default_factory=dict)  # as recorded; they only choose between kernels
-    # A kernel that meets an index out of range sets this, and touches no memory with that index.
+    # Each buffer's share of nonzero entries when it was recorded. It affects which kernel is chosen, and so only speed.
+    densities: dict[Buffer, float] = field(default_factory=dict)
+    # A kernel sets this flag when an index is out of range, and skips that memory access.
     bad_index: View = field(default_factory=lambda: View.holding(torch.zeros((), dtype=torch.int64)))
     _derived: dict[Buffer, dict[Any, View]] = field(default_factory=dict)
 
@@ -64,12 +65,12 @@ class Plan:
         return self.densities.get(view.buffer, 1)
 
     def derived_from(self, view: View) -> dict[Any, View]:
-        """Rearranged copies of the view's buffer, which later steps may use until that buffer is written to."""
+        """A cache of rearranged copies of the view's buffer. It is cleared when a step writes to that buffer."""
         return self._derived.setdefault(view.buffer, {})
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
-        """If the block raises Unsupported, the steps that it has added are taken back."""
+        """If the block raises Unsupported, suppress the error and remove the steps that the block has added."""
         before = len(self.steps)
         try:
             yield

@@ -1,4 +1,4 @@
-"""A plan with a place for every buffer, ready to be run again and again."""
+"""Compiles a plan and assigns memory to its buffers, so that it can be run repeatedly."""
 
 import bisect
 import functools
@@ -20,7 +20,7 @@ _LINE = 64  # bytes in a cache line
 
 
 class Program:
-    """Each run overwrites the same `outputs`."""
+    """A compiled plan. Each run overwrites the same `outputs`."""
 
     def __init__(self, plan: Plan, outputs: Sequence[View], crew: Crew) -> None:
         self.steps = _needed(plan.steps, outputs)
@@ -105,12 +105,15 @@ def _needed(steps: Sequence[Step | Call], outputs: Sequence[View]) -> list[Step 
 
 
 def _placed(steps: Sequence[Step | Call], outputs: Sequence[View]) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's first byte in an arena, and the arena's size. Memory is used again, so it stays in the cache."""
+    """Return each buffer's byte offset in one block of memory, and the size of that block.
+
+    A buffer's memory is reused after its last step, so that the program's data stays in the CPU's cache.
+    """
     uses = [[view.buffer for view in step.views if view.buffer.held is None] for step in steps]
     uses.append([view.buffer for view in outputs if view.buffer.held is None])
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
     places: dict[Buffer, int] = {}
-    gaps: list[tuple[int, float]] = [(0, np.inf)]  # their starts and ends, in order
+    gaps: list[tuple[int, float]] = [(0, np.inf)]  # the start and end of each free range, in order
     size = 0
     for index, buffers in enumerate(uses):
         lengths = {buffer: (buffer.nbytes // _LINE + 1) * _LINE for buffer in buffers}

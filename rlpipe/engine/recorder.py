@@ -1,7 +1,7 @@
-"""Writes down the torch operators that a function calls, those of its backward pass included.
+"""Records the torch operators that a function calls, including those of its backward pass.
 
-Nothing public in torch sees a backward pass, so this rests on its dispatch modes. Import it late: where it fails,
-the caller stays eager.
+torch has no public way to observe a backward pass, so this module uses its private dispatch modes. Import it late, so
+that the caller can fall back on eager execution if the import fails.
 """
 
 from dataclasses import dataclass
@@ -44,12 +44,16 @@ class Call:
 
     @property
     def has_side_effects(self) -> bool:
-        """Whether it draws random numbers, or exists only to raise."""
+        """Whether the operator draws random numbers, or writes nothing and so exists only to raise an error."""
         return torch.Tag.nondeterministic_seeded in self.op.tags or not self.writes
 
 
 class Recorder(TorchDispatchMode):
-    """Memory that no recorded operator made is held: the program reads and writes it where it is."""
+    """Records the operators that are called while it is active.
+
+    Memory that no recorded operator allocated, such as a weight's, becomes a held buffer. The program reads and writes
+    such memory in place.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,13 +70,14 @@ class Recorder(TorchDispatchMode):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         if name == "lift_fresh":  # a constant from Python, which the function may go on to change in place
             return self.__torch_dispatch__(torch.ops.aten.clone.default, types, args)
-        if torch.is_inference_mode_enabled():  # there `reshape` and its like arrive whole, and hide that they copy
+        # In inference mode, composite operators such as `reshape` arrive undecomposed, which hides that they may copy.
+        if torch.is_inference_mode_enabled():
             with self:
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         result = op(*args, **kwargs)
         if op.is_view or torch.Tag.inplace_view in op.tags:
-            return result  # a view is known by its memory and its layout once an operator reads it
+            return result  # no need to record it: `described` captures a view's layout when an operator reads it
         outputs = list(result) if isinstance(result, tuple | list) else [result]
         if not all(output is None or isinstance(output, Tensor) for output in outputs):
             raise Untraceable(f"it reads a tensor's value in Python ({name})")
@@ -84,7 +89,7 @@ class Recorder(TorchDispatchMode):
             self._measure(args, seen)
         made = [self._adopt(output) for output in outputs if output is not None]
         changes = _changed_by(op, seen, named)
-        if changes or any(made) or not made:  # `_unsafe_view` and its like make nothing, and do not say so
+        if changes or any(made) or not made:  # skips operators like `_unsafe_view`, which are views but not marked so
             self.calls.append(Call(op, seen, named, self.described(outputs), changes))
         return result
 
@@ -101,13 +106,16 @@ class Recorder(TorchDispatchMode):
         return View.of(value, buffer)
 
     def _measure(self, args: Any, seen: tuple[Any, ...]) -> None:
-        """Weights count as dense, even if they start as zeros."""
+        """Note the share of nonzero entries in a product's operands. Held ones count as dense, since weights change."""
         for tensor, view in zip(args, seen, strict=True):
             if isinstance(view, View) and view.size and view.buffer.held is None and view.buffer not in self.densities:
                 self.densities[view.buffer] = int(torch.count_nonzero(tensor)) / view.size
 
     def _adopt(self, output: Tensor) -> bool:
-        """If the output is new memory, give it a buffer and return True. The storage carries it, so that it can die."""
+        """If the output is newly allocated, give it a buffer and return True.
+
+        The buffer is stored on the storage object, so that the recorder does not keep the tensor's memory alive.
+        """
         storage = output.untyped_storage()
         if self._buffer_of(storage):
             return False

@@ -1,7 +1,7 @@
 """Records the operators that a function calls, and replays them as native code, with no Python and no autograd.
 
-A tape is to a CPU what a CUDA graph is to a GPU, and has the same limit: all that the function decided in Python is
-frozen. Import this late: where it fails, the caller stays eager.
+A tape is to a CPU what a CUDA graph is to a GPU, and has the same limit: every decision that the function made in
+Python is frozen. Import this module late, so that the caller can fall back on eager execution if the import fails.
 """
 
 import functools
@@ -18,7 +18,7 @@ from rlpipe.engine.stepwise import Stepwise
 
 
 class Tape:
-    """A replay reads the very tensors that the function read, so new inputs and weights are copied into those."""
+    """A replay reads the same tensors that the function read, so new inputs and weights must be copied into those."""
 
     def __init__(self, function: Callable[[], Sequence[Tensor]], crew: Crew | None = None) -> None:
         """Calls `function` once. Raises Untraceable if its operators depend on the values of tensors."""

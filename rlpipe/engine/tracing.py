@@ -1,4 +1,4 @@
-"""Decides for how long a recording of kernels may stand for the Python code that called them."""
+"""Checks that a recording still does what its Python code does, and falls back on the code when it does not."""
 
 import contextlib
 import functools
@@ -28,14 +28,17 @@ T = TypeVar("T")
 Outputs = Callable[[], Mapping[str, Tensor]]
 _State = dict[tuple[int, str], Any]
 
-GRADIENT = "gradient of "  # what the name of a parameter's gradient starts with, among the outputs that are compared
-CHECK_EVERY = 509  # replays, a prime so as to meet every phase of a period; before that, at each power of two
-# How far a replay may lie from the code. Kernels that add in another order round otherwise, which can flip an argmax.
+GRADIENT = "gradient of "  # the prefix of a gradient's name among the outputs that are compared
+# The number of replays between two checks. It is a prime, so that the checks meet every phase of any periodic
+# behaviour. The first checks come sooner, at intervals that double.
+CHECK_EVERY = 509
+# The relative error that a replay may have. Other kernels add in another order and so round differently, which can flip
+# an argmax.
 _SAME_KERNELS, _OTHER_KERNELS = 1e-4, 2e-2
-_MOST_FLIPPED = 0.25  # the share of whole numbers, such as actions, that rounding may change
-_MOST_MISSES = 3  # checks in a row, after which rounding no longer explains a native replay's results
+_MOST_FLIPPED = 0.25  # the share of integer outputs, such as actions, that rounding may change
+_MOST_MISSES = 3  # after this many failed checks in a row, we blame the native kernels and not rounding
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__format__"}
-_LOOKED_AT, _DEPTH = 64, 5  # entries of a container or an array; objects within objects
+_LOOKED_AT, _DEPTH = 64, 5  # how many entries of a container, and how many levels of nesting, `_digest` looks at
 _WATCHED_ELSEWHERE = (ModuleType, nn.Module, OptIn, BaseModel)
 
 
@@ -49,19 +52,26 @@ class Checks:
 
 
 class Tracer:
-    """Gives up, with a warning, once the code reads a value, keeps state in Python, or differs from its recording."""
+    """Decides whether the recordings of an algorithm can be trusted.
+
+    It stops trusting them, with a warning, once the code reads a tensor's value, changes state in Python, or gives
+    other results than its recording.
+    """
 
     def __init__(self, algorithm: Any, modules: Sequence[nn.Module], device: str = "cpu") -> None:
         self.is_trusted = True
         self.warnings: list[str] = []
         self._algorithm, self._modules, self._device = algorithm, modules, device
-        self._tensors: list[Tensor] = []  # the modules' parameters and buffers, whose memory a recording holds
+        self._tensors: list[Tensor] = []  # the modules' parameters and buffers, whose memory a recording uses
         self._addresses: list[int] = []
         self._attributes: list[list[Any]] = []  # of the algorithm and the modules, as they were recorded
         self._recorded_state: _State = {}
 
     def record(self, eager: Callable[[], Any], make_recording: Callable[[], T]) -> T | None:
-        """Try `eager` out, and then record it. Neither leaves a trace in the generators or the buffers."""
+        """Call `eager` to check that it can be recorded, and return `make_recording()`, or None if it cannot.
+
+        torch's random generators and the modules' buffers are restored after both calls.
+        """
         try:
             with self.undone(), self.watching():
                 eager()
@@ -83,7 +93,7 @@ class Tracer:
         return None
 
     def may_replay(self, checks: Checks) -> bool:
-        """False when a `check` is due, or the trust has ended."""
+        """Count a replay, and return False if a `check` is due first or the recordings are no longer trusted."""
         for holder, recorded in zip((self._algorithm, *self._modules), self._attributes, strict=True):
             now = vars(holder)
             if len(now) != len(recorded) or any(map(is_not, now.values(), recorded)):
@@ -98,14 +108,14 @@ class Tracer:
         return False
 
     def check(self, checks: Checks, eager: Outputs, replay: Outputs, in_torch: Outputs | None = None) -> bool:
-        """Compare a replay with the code, and return whether it may stand in for it. No call leaves a trace.
+        """Compare a replay with the code, and return whether the replay may be used. Each call's effects are undone.
 
         Args:
-            checks: The recording's.
+            checks: The recording's schedule of checks.
             eager: Runs the code.
             replay: Replays its recording.
-            in_torch: Replays it with the code's own kernels, if `replay` has others. Where the first two differ,
-                this tells a decision in Python from rounding and from a fault in a native kernel.
+            in_torch: Replays the recording with torch's kernels, if `replay` uses native ones. If `eager` and `replay`
+                differ, this shows whether the cause is a decision in Python, or else rounding or a faulty kernel.
         """
         if not self.is_trusted:
             return False
@@ -151,7 +161,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
-        """For a call whose result is thrown away."""
+        """After the block, restore torch's random generators, and the buffers and other tensor attributes."""
         holders = [self._algorithm, *(layer for module in self._modules for layer in module.modules())]
         tensors = [value for holder in holders for value in vars(holder).values() if isinstance(value, Tensor)]
         tensors += [buffer for module in self._modules for buffer in module.buffers()]
@@ -166,7 +176,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """For an eager call: it may do nothing that a replay would leave out."""
+        """Watch an eager call, and distrust the recordings if it does anything that a replay would leave out."""
         before = self._python_state()
         self._notice_changes(self._recorded_state, before)
         before |= self._generators()
@@ -197,7 +207,7 @@ class Tracer:
         return {(-1, "random"): random.getstate(), (-1, "numpy.random"): (numpy[1].tobytes(), *numpy[2:])}
 
     def _python_state(self) -> _State:
-        """Enough of the attributes, and of the globals that the user's methods name, to see that one has changed."""
+        """Digests of the attributes, and of the globals that the user's methods name, for detecting changes to them."""
         kinds = self._own_classes()
         if not kinds:
             return {}
@@ -220,10 +230,11 @@ def says_traceable(kind: type) -> bool:
 def first_mismatch(
     found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float, most_flipped: float = 0
 ) -> str | None:
-    """The first name whose tensors lie further apart than `tolerance` of their size, where the expected are finite.
+    """Return the first name whose tensors differ by more than the relative `tolerance`, or None.
 
-    Of whole numbers, the share `most_flipped` may differ. A parameter's gradient may be nothing but rounding, so a
-    hundredth of the size of all gradients counts towards its own.
+    Entries whose expected value is not finite are ignored. In an integer tensor, the share `most_flipped` of the
+    entries may differ. One parameter's gradient may consist only of rounding errors, so its tolerance is relative to
+    its own norm plus a hundredth of the norm of all gradients.
     """
     for name in {**expected, **found}:
         if name not in found or name not in expected or found[name].shape != expected[name].shape:
@@ -256,7 +267,7 @@ def _names_in(code: CodeType) -> list[str]:
 
 
 def _digest(value: Any, depth: int = _DEPTH) -> Any:
-    """Something that compares equal for as long as the value, and what it holds, stay as they are."""
+    """A summary of a value and its contents, which compares equal for as long as they do not change."""
     if value is None or isinstance(value, int | float | str | np.generic):
         return repr(value)
     if isinstance(value, np.ndarray):
@@ -286,7 +297,7 @@ def _digest(value: Any, depth: int = _DEPTH) -> Any:
 
 
 def _is_plumbing(value: Any) -> bool:
-    """Whether it is watched in another way, or belongs to a library that keeps no state of the user's code."""
+    """Whether `_digest` can skip a value's contents, because they are watched elsewhere or hold no user state."""
     is_code = isinstance(value, type | FunctionType)
     package = ((value if is_code else type(value)).__module__ or "").partition(".")[0]
     if package in ("rlpipe", "torch", "numpy", "logging") or (is_code and package in sys.stdlib_module_names):

@@ -1,4 +1,4 @@
-"""Tensors as the engine sees them: a place in a buffer, a shape and strides, and no numbers."""
+"""The engine's description of a tensor: a buffer, an offset, a shape and strides, without the values."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,11 @@ from torch import Tensor
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """Memory that a program either holds, as it does a network's weights, or finds a place for while it is in use."""
+    """A block of memory.
+
+    A held buffer is existing storage, such as a network's weights. For any other buffer, the program assigns memory
+    only for the steps during which it is in use.
+    """
 
     nbytes: int
     held: torch.UntypedStorage | None = None
@@ -20,7 +24,7 @@ class Buffer:
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """The offset and the strides count entries, and not bytes."""
+    """A strided view of a buffer. The offset and the strides count entries, and not bytes."""
 
     buffer: Buffer
     dtype: torch.dtype
@@ -49,7 +53,7 @@ class View:
 
     @property
     def order(self) -> tuple[tuple[int, int], ...]:
-        """The lengths and strides that decide where the entries lie: those of the axes with more than one."""
+        """The length and stride of each axis whose length is not 1. Only those axes affect the layout in memory."""
         return tuple((length, stride) for length, stride in zip(self.shape, self.strides, strict=True) if length != 1)
 
     @property
@@ -72,7 +76,7 @@ class View:
         return bool(np.intersect1d(self.offsets() + self.offset, other.offsets() + other.offset).size)
 
     def offsets(self) -> np.ndarray:  # [size]
-        """Where each entry lies, counted from the first."""
+        """Each entry's offset in memory, relative to the first entry."""
         offsets = np.zeros(1, np.int64)
         for length, stride in zip(self.shape, self.strides, strict=True):
             offsets = (offsets[:, None] + np.arange(length) * stride).ravel()
@@ -119,9 +123,10 @@ def views_in(nest: Any) -> Iterator[View]:
 
 
 def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[tuple[int, tuple[int, ...]]]:
-    """As few loops as visit the same entries of several views: a length, and each view's stride, from the outermost.
+    """Merge the axes of several views of one shape into as few nested loops as possible.
 
-    The loops follow the memory of the first view.
+    Returns each loop's length and each view's stride in it, outermost loop first. The loops are ordered by the first
+    view's strides.
     """
     axes = [(length, steps) for length, *steps in zip(shape, *strides, strict=True) if length != 1]
     merged: list[tuple[int, tuple[int, ...]]] = []

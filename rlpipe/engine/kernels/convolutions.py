@@ -1,6 +1,6 @@
-"""Convolutions of images as matrix products, whose left matrix is the image's patches where they lie.
+"""Convolutions as matrix products. The left matrix is a view of the image's patches, so they are not copied.
 
-Images are [N, H, W, C] here, and filters [F, k, k, C], in any order in memory.
+Images are [N, H, W, C] here, and filters [F, k, k, C], with any strides.
 """
 
 from typing import NamedTuple
@@ -49,7 +49,7 @@ def convolve(
 
 
 def filter_gradient(plan: Plan, out: View, grad: View, image: View, window: Window) -> None:
-    """`grad` is contiguous."""
+    """Compute the gradient with respect to the filters. `grad` must be contiguous."""
     count = out.shape[0]
     by_entry = View.new((*out.shape[1:], count))
     if foreground.is_worthwhile(plan, image, count):
@@ -62,7 +62,10 @@ def filter_gradient(plan: Plan, out: View, grad: View, image: View, window: Wind
 
 
 def image_gradient(plan: Plan, out: View, grad: View, filters: View, window: Window) -> None:
-    """`grad` is contiguous. Each row of the filters gives a product, which is added to that row of every patch."""
+    """Compute the gradient with respect to the image. `grad` must be contiguous.
+
+    There is one matrix product for each row of the filters, and its result is added to that row of every patch.
+    """
     is_direct = out.is_contiguous and not any(window.padding)
     padded = out if is_direct else View.new(window.padded_shape(out))
     copy(plan, padded, 0.0)

@@ -1,7 +1,8 @@
-"""Convolutions of images that are mostly zeros, at a cost that grows with the entries that are not.
+"""Convolutions of images that are mostly zeros, at a cost that grows with the number of nonzero entries.
 
-Such images are grids whose cells are mostly empty, and pictures whose background was subtracted. Each entry that is
-not zero is added to every output that it takes part in. Images are [N, H, W, C] here, and all views are contiguous.
+Such images are grids whose cells are mostly empty, and pictures whose background was subtracted. Each nonzero entry is
+multiplied by its weights, and added to every output that it affects. Images are [N, H, W, C] here, and all views are
+contiguous.
 """
 
 import functools
@@ -19,8 +20,8 @@ from rlpipe.engine.native.memory import Pointer
 from rlpipe.engine.plan import Plan, Step
 from rlpipe.engine.views import View
 
-_DENSEST = 0.15
-_MOST_CHANNELS = 15  # more belong to a hidden layer, whose share of zeros may fall far as it learns
+_DENSEST = 0.15  # the largest share of nonzero entries for which these kernels are used
+_MOST_CHANNELS = 15  # an input with more is probably a hidden layer, which may become much denser during training
 _MOST_FILTERS = 64  # the loop over them is unrolled
 
 Geometry = tuple[tuple[int, ...], ...]  # the kernel's size, the stride and the padding, each for height and width
@@ -49,7 +50,10 @@ def _sizes(features: View, image: View) -> tuple[int, int]:
 
 @functools.lru_cache(16)
 def _tables(shape: tuple[int, ...], geometry: Geometry) -> tuple[View, ...]:
-    """The pairs `starts[i]` to `starts[i + 1]` list the outputs that entry i adds to, with the row of weights."""
+    """Return the tables `starts` and `pairs`, which list the outputs that each entry of an image affects.
+
+    For entry i, `pairs[starts[i] : starts[i + 1]]` holds each output position, and the row of the weights to use there.
+    """
     kernel, stride, padding = geometry
     margins = [(padding[0],) * 2, (padding[1],) * 2, (0, 0)]
     entries = np.pad(np.arange(math.prod(shape)).reshape(shape), margins, constant_values=-1)
@@ -62,7 +66,7 @@ def _tables(shape: tuple[int, ...], geometry: Geometry) -> tuple[View, ...]:
 
 
 def _products(number: Value, size: Value, source: Sequence[Pointer]) -> Iterator[tuple[Value, Value, Value]]:
-    """Visit one image's products: the entry, the place of the outputs, and the row of the weights."""
+    """Loop over one image's nonzero products. Yields the entry's value, the output position and the weights' row."""
     images, starts, pairs = source
     image = images + number * size
     for first in loop(0, size, 64):
@@ -73,7 +77,7 @@ def _products(number: Value, size: Value, source: Sequence[Pointer]) -> Iterator
 
 
 def _pieces(count: int) -> list[tuple[int, int]]:
-    """The starts and widths of vectors that cover so many entries."""
+    """The starts and widths of the vectors that cover `count` entries."""
     whole = count // vectors().lanes * vectors().lanes
     return [(i, vectors().lanes) for i in range(0, whole, vectors().lanes)] + [(i, 1) for i in range(whole, count)]
 

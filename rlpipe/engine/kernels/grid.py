@@ -1,4 +1,4 @@
-"""The loops that most kernels share: over the entries of several views of one shape, whatever their strides."""
+"""The loop nest that most kernels share. It visits the entries of several views of one shape, with any strides."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -26,15 +26,15 @@ def over(
     """Add a step that calls `body(*pointers, *extras, **options)` for every entry.
 
     Args:
-        plan: Gets the step.
-        body: It gets a pointer for each output and input, and each pointer has the same number of lanes.
-        outputs: What the body writes to. They have one shape.
-        inputs: They are broadcast to that shape.
-        extras: Whole numbers, None, and views that the body indexes itself.
-        registers: How many vector registers of entries the body takes at once, at most. With 0 it takes single ones.
-        cycles: About how long an entry takes.
+        plan: The plan that the step is added to.
+        body: Emits the loop's body. It gets a pointer for each output and input, all with the same number of lanes.
+        outputs: The views that the body writes to. They all have the same shape.
+        inputs: The views that the body reads. They are broadcast to that shape.
+        extras: Integers, None, and views that the body indexes itself.
+        registers: The most vector registers of entries that the body handles at once. With 0, it gets single entries.
+        cycles: The estimated CPU cycles for one entry.
         is_serial: True if several entries write to the same place, so that threads cannot share the step.
-        options: Python values, for which the body is compiled anew.
+        options: Python values. The body is compiled separately for each combination of them.
     """
     shape = outputs[0].shape
     views = (*outputs, *(view.expand(shape) for view in inputs))
@@ -43,7 +43,7 @@ def over(
     if not math.prod(shape):
         return
     lengths, strides = zip(*merged_axes(shape, [view.strides for view in views]), strict=True)
-    # Vectors are for long rows only. Fewer variants of a kernel take less time to compile.
+    # We leave out the vector widths that are longer than a row, since fewer variants take less time to compile.
     widths = [width for width in (registers * vectors().lanes, vectors().lanes) if registers and width <= lengths[-1]]
     steps = tuple(stride if widths and stride in (0, 1) else None for stride in strides[-1])
     shared = {"body": body, "widths": (*dict.fromkeys(widths), 1), "steps": steps, "options": tuple(options.items())}

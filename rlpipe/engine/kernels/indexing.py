@@ -1,4 +1,4 @@
-"""Kernels that read or write at places which a tensor gives. They check every such index."""
+"""Kernels that read or write at the positions in an index tensor. They check that every index is in range."""
 
 from rlpipe.engine.kernels.grid import over
 from rlpipe.engine.native.language import Value, select, when
@@ -25,7 +25,7 @@ def scatter(plan: Plan, out: View, axis: int, index: View, source: View, adds: b
 
 
 def _at_start(view: View, axis: int, like: View) -> View:
-    """The view with the shape of `like`, in which every index along the axis leads to the first entry."""
+    """Give the view the shape of `like` and a stride of 0 along `axis`, so that the kernel can add the index itself."""
     return view.laid_out(like.shape, view.narrow(axis, 0, 1, step=0).strides)
 
 

@@ -1,4 +1,4 @@
-"""Kernels that compute each entry from the entries at the same place, and copies between layouts."""
+"""Elementwise kernels, and copies between layouts."""
 
 import contextlib
 import functools
@@ -16,15 +16,15 @@ from rlpipe.engine.plan import Plan, Step, Unsupported
 from rlpipe.engine.views import View, merged_axes, views_in
 
 _OPERAND = object()  # stands for an argument that the kernel reads when it runs
-_LARGE = 1 << 17  # entries; a pass over more of them is limited by the memory
-_BLOCK = 4  # a square of so many entries a side is transposed in registers
+_LARGE = 1 << 17  # entries; a pass over a tensor this large is limited by memory bandwidth
+_BLOCK = 4  # the side of the square blocks that are transposed in registers
 
 
 def apply(plan: Plan, formula: Callable[..., Any], out: View, *arguments: Any, dtype: Any = None) -> None:
     """`out = formula(*arguments)` for each entry, computed in `dtype`, which is that of `out` unless given.
 
-    Views and numbers reach the formula as values, and anything else as it is. The formula must be defined once, at
-    the top of a module, since compiled kernels are found by it.
+    The formula gets a `Value` for each view or number, and any other argument unchanged. It must be defined once, at
+    module level, because the function object is part of the key under which compiled kernels are cached.
     """
     dtype = dtype or out.dtype
     is_mixed = any(view.dtype.is_complex for view in views_in(arguments)) > dtype.is_complex
@@ -54,7 +54,7 @@ def _apply(
 
 
 def join_passes(plan: Plan) -> None:
-    """Make one pass of neighbouring steps that write the same large tensor, as those that scale an image do."""
+    """Fuse consecutive elementwise steps that write the same large tensor, such as those that scale an image."""
     steps, plan.steps = plan.steps, []
     for step in steps:
         pair = [_links_of(each) for each in (*plan.steps[-1:], step)]
@@ -121,7 +121,7 @@ def contiguous(plan: Plan, view: View) -> View:
 
 @contextlib.contextmanager
 def writing(plan: Plan, out: View) -> Iterator[View]:
-    """A contiguous view for the block to write to, whose entries end up in `out`."""
+    """Give the block a contiguous view to write to. If that is not `out` itself, it is copied to `out` afterwards."""
     yield (place := out if out.is_contiguous else View.new(out.shape, out.dtype))
     if place is not out:
         copy(plan, out, place)

@@ -1,4 +1,4 @@
-"""Plans the matrix products of dense layers and convolutions: which kernel covers which columns, from what layout."""
+"""Plans the matrix products of dense layers and convolutions, by choosing their kernels, tiles and layouts."""
 
 import functools
 import math
@@ -17,15 +17,15 @@ from rlpipe.engine.native.compiler import vectors
 from rlpipe.engine.plan import NO_ACTIVATION, Activation, Plan, Step
 from rlpipe.engine.views import Buffer, View
 
-_BLOCK = 96  # rows, whose part of the left matrix stays in the second cache while the panels pass by
-_PANEL = 4096  # entries of a panel that are used at a time, which fill half of the first cache
-_NEAR = 64  # rows of the right matrix that are at most so many entries apart are read where they are
+_BLOCK = 96  # rows of the left matrix that stay in the L2 cache while they are multiplied with each panel
+_PANEL = 4096  # entries of a panel that are used at a time, which fill half of the L1 cache
+_NEAR = 64  # the right matrix is not copied into panels if its rows are at most this many entries apart
 _DENSEST = 0.7  # the share of entries that are not zero, above which skipping the zeros does not pay
 
 
 class _Axis(NamedTuple):
     offsets: View
-    is_packed: bool  # whether a vector, from any multiple of its lanes on, lies in one piece
+    is_packed: bool  # whether each aligned group of `lanes` entries is contiguous, and so can be loaded as a vector
 
 
 @dataclass(frozen=True)
@@ -58,13 +58,13 @@ def _axis(shape: tuple[int, ...], strides: tuple[int, ...], lanes: int) -> _Axis
 
 
 class _Strip(NamedTuple):
-    """Some columns of the result, and the tile that covers them."""
+    """A range of the result's columns, and the size of the tile with which they are computed."""
 
     first: int
     columns: int
     height: int
     registers: int
-    packed_axis: int | None  # of the left matrix, if its zeros are skipped
+    packed_axis: int | None  # the left matrix's contiguous axis for the sparse kernel, or None for the dense one
     cycles: float
 
 
@@ -73,9 +73,10 @@ def matrix_product(
 ) -> None:
     """`out = activation(left @ right + bias)`, for a contiguous `out` [M, N] and a contiguous `bias` [N].
 
-    It computes the transposed product where that is faster: if the right matrix has the zeros, or if there are so few
-    rows that rearranging the weights into panels would take longer than multiplying them. A result with very few
-    columns, such as a head's, would leave most of a tile empty, so each of its entries is a dot product instead.
+    It computes the transposed product where that is faster: if the right matrix is the sparse one, or if there are so
+    few rows that rearranging the weights into panels would take longer than multiplying them. A result with very few
+    columns, such as a head's, would leave most of a tile empty, so each of its entries is computed as a dot product
+    instead.
     """
     usual = Matrix.of(left, density=plan.density_of(left)), right
     swapped = Matrix.of(right.permute(1, 0), density=plan.density_of(right)), left.permute(1, 0)
@@ -102,10 +103,10 @@ def multiply(
     activation: Activation = NO_ACTIVATION,
     overlap: int = 0,
 ) -> None:
-    """`out = activation(left @ right + bias)`. The entries of a row of `out` are neighbours in memory.
+    """`out = activation(left @ right + bias)`. Each row of `out` must be contiguous.
 
-    With an `overlap`, the product is added to `out`. Its rows then come in groups of that number, and the rows of one
-    group may overlap in memory, so one thread takes the whole group.
+    If `overlap` is not 0, the product is added to `out`. The rows of `out` then come in groups of `overlap` rows that
+    may share memory, so each group is handled by a single thread.
     """
     rows, depth = left.rows.offsets.size, right.shape[0]
     block = overlap * math.ceil(_BLOCK / overlap) if overlap else _BLOCK
@@ -129,7 +130,7 @@ def multiply(
 
 
 def _strips(left: Matrix, columns: int) -> Iterator[_Strip]:
-    """Cover the columns with ever narrower tiles. The estimates assume two multiplications of vectors a cycle."""
+    """Cover the columns with ever narrower tiles. The cost estimates assume two vector multiplications per cycle."""
     rows, depth, lanes, first = left.rows.offsets.size, left.columns.offsets.size, vectors().lanes, 0
     packed_axis = 1 if left.columns.is_packed else 0 if left.rows.is_packed else None
     tiles = [(1, 8), (1, 4)] if packed_axis is not None and left.density <= _DENSEST and depth >= 32 else []
@@ -148,7 +149,7 @@ def _strips(left: Matrix, columns: int) -> Iterator[_Strip]:
 
 
 def _cycles(plan: Plan, left: Matrix, right: View) -> float:
-    """About how long `multiply` would take. The steps of a recurrent core share the cost of packing its weights."""
+    """Estimate the cycles of `multiply`. Calls that share `right`, as an RNN's steps do, share its packing cost."""
     is_packed = not _is_read_in_place(right, left.rows.offsets.size)
     packing = is_packed * (0.3 if right.strides[1] == 1 else 0.6) * right.size / max(1, plan.readers[right])
     return packing + sum(strip.cycles for strip in _strips(left, right.shape[1]))

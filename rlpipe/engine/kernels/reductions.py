@@ -17,8 +17,8 @@ from rlpipe.engine.plan import Plan, Unsupported
 from rlpipe.engine.views import View, merged_axes
 
 Formula = Callable[..., Value]
-_REGISTERS = 4  # so many independent sums hide the latency of an addition
-_LONGEST_RUN = 1 << 12  # entries that one float32 sum takes in, before a second stage keeps the rounding small
+_REGISTERS = 4  # this many independent sums hide the latency of an addition
+_LONGEST_RUN = 1 << 12  # a longer float32 sum is split into two stages, to keep its rounding error small
 
 
 def _first(x: Value) -> Value:
@@ -28,7 +28,7 @@ def _first(x: Value) -> Value:
 def reduce(
     plan: Plan, out: View, operands: Sequence[View], combine: Formula = operator.add, term: Formula = _first
 ) -> None:
-    """Combine `term(*operands)` along the axes on which `out` has the length 1. All views have the same axes."""
+    """Reduce `term(*operands)` with `combine`, along the axes where `out` has length 1. All views have one rank."""
     shape = operands[0].shape
     operands = [view.expand(shape) for view in operands]
     if any(view.dtype.is_complex or view.dtype not in STORED for view in (out, *operands)):
@@ -64,7 +64,7 @@ def _strides(*views: View) -> list[tuple[int, ...]]:
 
 
 def _across(out: Pointer, *arguments: Any, combine: Formula, term: Formula) -> None:
-    """Each lane has a result of its own."""
+    """Reduce with vectors across the outputs, so that each lane computes a different result."""
     *operands, count, strides = arguments
 
     def term_at(i: Any) -> Value:
@@ -78,7 +78,7 @@ def _across(out: Pointer, *arguments: Any, combine: Formula, term: Formula) -> N
 
 
 def _along(out: Pointer, *arguments: Any, combine: Formula, term: Formula, steps: tuple[int, ...]) -> None:
-    """The lanes share one result."""
+    """Reduce with vectors along the reduced axis, so that all lanes contribute to one result."""
     *operands, count = arguments
     kind = computed_kind(out.dtype)
 
@@ -86,7 +86,7 @@ def _along(out: Pointer, *arguments: Any, combine: Formula, term: Formula, steps
         pointers = (Pointer(p.address, p.dtype, lanes, step) for p, step in zip(operands, steps, strict=True))
         return term(*(pointer[pointer.step * i].to(kind) for pointer in pointers))
 
-    start = constant(0, kind) if combine is operator.add else term_at(0, 1)  # an extreme may see an entry twice
+    start = constant(0, kind) if combine is operator.add else term_at(0, 1)  # a repeat cannot change a max or min
     out.store(_folded(count, lambda i, lanes: [term_at(i, lanes)], [start], combine)[0])
 
 
@@ -116,7 +116,7 @@ def _folded(
 
 
 def locate(plan: Plan, value: View, index: View, x: View, axis: int, largest: bool) -> None:
-    """The first extreme along the axis, and its index. A NaN counts as the extreme. All have the same axes."""
+    """Find the first maximum or minimum along `axis`, and its index. A NaN wins. All views have the same rank."""
     if x.dtype.is_complex:
         raise Unsupported
     extras, first = (x.shape[axis], x.strides[axis]), x.narrow(axis, 0, 1)

@@ -1,8 +1,10 @@
-"""The two kernels of the matrix product. Each keeps a tile of the result in registers.
+"""The dense and the sparse kernel of the matrix product. Each keeps a tile of the result in registers.
 
-Both read the left matrix one entry at a time, at the sum of a row's and a column's offset, so that matrix may be
-transposed, or be the patches of an image, without a copy. They read the right matrix as vectors, from panels that are
-as wide as a tile. The sparse kernel skips the zeros of the left matrix, which after a ReLU are half of it or more.
+Both read the left matrix one entry at a time, at the sum of a row's and a column's offset. So that matrix may be
+transposed, or be the patches of an image, without a copy. They read the right matrix as vectors, from panels: groups of
+its columns that are as wide as a tile. The shared dimension is processed in ranges that we call slabs.
+
+The sparse kernel skips the zeros of the left matrix, which after a ReLU are half of it or more.
 """
 
 import math
@@ -41,7 +43,10 @@ def activated(x: Value, bias: Value | None, floor: Value | None, gate: Value | N
 
 
 def nonzero_bits(place_of: Callable[[Value], Pointer], start: Value, stop: Value) -> Value:
-    """A mask whose bit i says that the float at `place_of(start + i)` is not zero. It reads whole vectors there."""
+    """Return a mask whose bit i is set if the float at `place_of(start + i)` is not zero.
+
+    It loads whole vectors, so the floats of each vector must be contiguous.
+    """
     bits = Variable(0)
     for i, lanes in spans(start, stop, [vectors().lanes, 1]):
         found = assign(f"bitcast {place_of(i).wide(lanes).load().differs(0)} to i{lanes}", f"i{lanes}")
@@ -50,7 +55,7 @@ def nonzero_bits(place_of: Callable[[Value], Pointer], start: Value, stop: Value
 
 
 def each_bit(mask: Value) -> Iterator[Value]:
-    """A loop over the numbers of the bits that are set."""
+    """Loop over the positions of the bits that are set in `mask`."""
     bits = Variable(mask)
     with repeat(lambda: bits.value.differs(0)):
         yield call("llvm.cttz.i64", INTEGER, bits.value, constant(True, TRUTH))
@@ -80,7 +85,7 @@ class _Part:
     adds: bool
 
     def stages(self) -> Iterator[bool]:
-        """Write the caller's loop body for the first slab, which yields True, and for the later ones, which add."""
+        """Emit the caller's loop body for both cases: the first slab (True) stores, and later slabs (False) add."""
         for is_first in [False] if self.adds else [True, False]:
             with when(self.k.equals(0) if is_first else self.k >= (0 if self.adds else 1)):
                 yield is_first
@@ -138,7 +143,7 @@ def _zeros(registers: int) -> list[Variable]:
 
 
 def _dense(part: _Part, height: int, registers: int, is_narrow: bool) -> None:
-    """A narrow panel has fewer columns than a vector has lanes."""
+    """Emit the dense kernel. `is_narrow` says that the panel has fewer columns than a vector has lanes."""
     lanes = vectors().lanes
     spilled = Pointer(reserve(FLOAT, height * lanes), torch.float32)
     for first in loop(part.first_row, part.row_end, height):
@@ -166,7 +171,10 @@ def _dense(part: _Part, height: int, registers: int, is_narrow: bool) -> None:
 
 
 def _sparse(part: _Part, registers: int, packed_axis: int) -> None:
-    """A tile is one row high. Bit i of a row's mask says that its entry in the slab's column i may not be zero."""
+    """Emit the sparse kernel, whose tiles are one row high.
+
+    Bit i of a row's mask is set if the row's entry in column i of the slab may be nonzero.
+    """
     lanes = vectors().lanes
     masks = Pointer(reserve(INTEGER, lanes), torch.int64)
     columns, panel = part.columns + part.k, part.panel.wide(lanes) + part.k * part.panel_step
@@ -196,7 +204,7 @@ def _mask_by_columns(part: _Part, masks: Pointer, first: Value, count: Value) ->
     masks.wide(lanes).store((constant(2, INTEGER) << (part.k_end - part.k - 1)) - 1)
     with when(count.equals(lanes)):
         rows, total = part.entries.wide(lanes) + part.rows[first], Variable(constant(0, INTEGER).spread(lanes))
-        for k in loop(part.k, part.k_end, 32):  # 32 bits are as wide as a float, so the vectors stay in step
+        for k in loop(part.k, part.k_end, 32):  # an int32 is as wide as a float, so both vectors have the same size
             bits, end = Variable(constant(0, "i32").spread(lanes)), at_most(k + 32, part.k_end)
             for back in loop(k, end):
                 is_used = rows[part.columns[end - 1 - (back - k)]].differs(0)

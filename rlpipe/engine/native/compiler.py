@@ -1,8 +1,9 @@
-"""Compiles kernels with the LLVM that numba brings along, so that a user needs no compiler.
+"""Compiles kernels with llvmlite, which is installed with numba, so that a user needs no compiler.
 
-A kernel is a function `(start, stop, *arguments, **options)` in the language of `language.py`. It does the part of
-its work from `start` to `stop`. Sizes and strides are arguments, which it reads when it runs, so one compiled kernel
-serves every shape. Options are Python values, and each set of them is compiled anew, in some milliseconds.
+A kernel is a function `(start, stop, *arguments, **options)` in the language of `language.py`. It processes the work
+items from `start` to `stop`. Sizes and strides are arguments, which it reads when it runs, so one compiled kernel
+serves every shape. Options are Python values, and each combination of them is compiled separately, in a few
+milliseconds.
 """
 
 import functools
@@ -20,7 +21,7 @@ from rlpipe.engine.native.memory import Pointer
 Kernel = Callable[..., None]
 Options = tuple[tuple[str, Any], ...]
 
-_lock = threading.Lock()  # LLVM's engine is for one thread at a time
+_lock = threading.Lock()  # LLVM's execution engine is not thread-safe
 _numbers = itertools.count()
 
 
@@ -40,7 +41,7 @@ def _host_features() -> Any:
 
 
 def vectors() -> Vectors:
-    """Those of this CPU. Kernels are right with any others too, only slower."""
+    """The width and number of this CPU's vector registers. With other values, kernels are still correct but slower."""
     return _host_vectors()
 
 
@@ -53,11 +54,11 @@ def _host_vectors() -> Vectors:
 
 
 def source_of(name: str, kernel: Kernel, signature: Any, options: Options) -> str:
-    """LLVM's text for a kernel.
+    """Return a kernel's LLVM IR.
 
     Args:
-        name: The function's. It is called with the address of its arguments, which are int64, `start` and `stop`.
-        kernel: What writes its body.
+        name: The name of the LLVM function. It takes the address of an int64 array of arguments, `start` and `stop`.
+        kernel: The Python function that emits the body.
         signature: Nested tuples like the arguments, with a dtype for each address and `int` for each number.
         options: The kernel's keyword arguments.
     """
@@ -101,7 +102,10 @@ def _compiled(kernel: Kernel, signature: Any, options: Options, _: Vectors) -> i
 
 @functools.cache
 def _engine() -> tuple[Any, Any, Callable[[Any], None]]:
-    """Kernels are written with their vectors and their unrolling, so a few quick passes suffice."""
+    """Create LLVM's execution engine, its context, and a function that optimises a module.
+
+    Kernels are already vectorised and unrolled as written, so a few quick optimisation passes are enough.
+    """
     features = _host_features().flatten()
     target, context = llvm.Target.from_triple(llvm.get_process_triple()), llvm.create_context()
     machine = target.create_target_machine(llvm.get_host_cpu_name(), features, opt=2, jit=True)

@@ -1,8 +1,9 @@
-"""Runs a list of compiled tasks without Python, and lets other threads help with the steps that have several.
+"""Runs a list of compiled tasks without Python. Helper threads share the steps that are split into several tasks.
 
-The calling thread leads, and takes every task that no helper has claimed. So a helper whose core is busy with a
-runner delays nothing, unless it is stopped in the middle of a task. To make that rare, a helper offers its core to
-others before each task. The tasks of a step write to different entries, so the result does not depend on who ran which.
+The calling thread is the leader, and runs every task that no helper has claimed. So a helper whose core is busy with a
+runner causes no delay, unless it is preempted in the middle of a task. To make that rare, a helper yields its core
+before each task. The tasks of a step write to different entries, so the result does not depend on which thread ran
+which task.
 """
 
 import ctypes
@@ -32,13 +33,15 @@ from rlpipe.engine.native.language import (
 )
 from rlpipe.engine.native.memory import Pointer
 
-_WORDS = 5  # of a task: its kernel, the address of its arguments, its start and stop, and the tasks in its step
-# The board that the threads share. Tickets only ever grow. Each counter has a cache line of its own.
+_WORDS = 5  # a task is 5 int64s: its kernel, its arguments' address, its start and stop, and its step's task count
+# Offsets into the board, an int64 array that the threads share. Each counter has a cache line of its own. The first
+# three count the tasks that were claimed, released and finished, and only ever grow. A task's ticket is its number in
+# that count, and `_ORIGIN` holds the address that the task with ticket 0 would have. `_BOARD` is the array's length.
 _CLAIMED, _RELEASED, _DONE, _SLEEPERS, _ORIGIN, _BOARD = 0, 16, 32, 48, 64, 80
-_POLLS = 60_000  # some tens of microseconds, after which the waiting leader leaves its core to others
+_POLLS = 60_000  # some tens of microseconds, after which the waiting leader sleeps between polls
 _NAP_US = 30
 _YIELDS = 2_000  # about a millisecond without a task, after which a helper sleeps
-_LEAST_CYCLES = 12_000  # a shorter task does not repay moving its data to another core
+_LEAST_CYCLES = 12_000  # a shorter task is not worth moving its data to another core
 _MOST_CYCLES = 100_000  # a longer one would keep the others waiting at the step's end
 
 Task = tuple[int, int, int, int, int]
@@ -46,14 +49,14 @@ _Native = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 class Crew:
-    """Only one thread at a time may run the tasks of a crew that has helpers."""
+    """A group of threads that run tasks. If it has helpers, only one thread at a time may run tasks on it."""
 
     def __init__(self, threads: int = 1) -> None:
         self.threads = threads
         self._board, self._bell = np.zeros(_BOARD, np.int64), -1
 
     def tasks_of(self, kernel: int, arguments: int, count: int, cycles: float, grain: int = 1) -> list[Task]:
-        """Split a step of `count` items, which takes about so many `cycles`, at multiples of `grain`."""
+        """Split a step of `count` items and about `cycles` CPU cycles into tasks, at multiples of `grain` items."""
         wanted = max(min(self.threads, cycles // _LEAST_CYCLES), cycles // _MOST_CYCLES) if self.threads > 1 else 1
         parts = max(1, min(int(wanted), count // grain))
         edges = [count // grain * part // parts * grain for part in range(parts)] + [count]
@@ -66,7 +69,11 @@ class Crew:
         return _bound(_lead, [self._board, np.array(tasks, np.int64)], self._bell, len(tasks) * _WORDS, self)
 
     def _hire(self) -> None:
-        """Helpers sleep on a pipe, which every system has, and end when the crew's end of it is closed."""
+        """Start the helper threads.
+
+        An idle helper sleeps by reading from a pipe, which works on every system. It exits when the crew closes the
+        pipe.
+        """
         listening, self._bell = os.pipe()
         weakref.finalize(self, os.close, self._bell).atexit = False
         for _ in range(self.threads - 1):
@@ -107,7 +114,7 @@ def _lead(start: Value, stop: Value, board: Pointer, tasks: Pointer, bell: Value
             polls = Variable(0)
             with repeat(lambda: _read(board + _DONE) < first + count):
                 polls.value += 1
-                with when(polls.value > _POLLS):  # the helper has lost its core, and the system can give it this one
+                with when(polls.value > _POLLS):  # a helper was probably preempted, so we free this core for it
                     call("usleep", "i32", constant(_NAP_US, "i32"))
         at.value += count * _WORDS
 
@@ -126,7 +133,7 @@ def _help(start: Value, stop: Value, board: Pointer, pipe: Value) -> None:
 
 
 def _claim_task(board: Pointer) -> Value:
-    """Try to take the next task, and run it. Returns whether there was one to try for."""
+    """Try to claim the next task and run it. Return whether there was one, even if another thread claimed it first."""
     ticket = _read(board + _CLAIMED)
     with when(is_open := ticket < _read(board + _RELEASED)):
         swap = assign(f"cmpxchg {(board + _CLAIMED).address}, {ticket}, {ticket + 1} seq_cst seq_cst", "{i64, i1}")
@@ -149,5 +156,5 @@ def _read(counter: Pointer) -> Value:
 
 
 def _change(how: str, counter: Pointer, operand: Value | int) -> Value:
-    """Returns the counter's value before the change."""
+    """Apply the atomic operation `how` to a counter, and return the counter's previous value."""
     return assign(f"atomicrmw {how} {counter.address}, {alike(operand)[0]} seq_cst", INTEGER)

@@ -1,7 +1,7 @@
-"""A small language for kernels. Running a kernel's Python function does no arithmetic: it writes LLVM's code.
+"""A small language for kernels. Calling a kernel's Python function does no arithmetic, but emits LLVM IR.
 
-A `Value` stands for a number, or for a vector of `lanes` numbers, and each operator on it writes one instruction.
-`loop`, `repeat` and `when` write control flow, so Python runs their bodies once. A plain `for` unrolls.
+A `Value` stands for a number, or for a vector of `lanes` numbers, and each operator on it emits one instruction.
+`loop`, `repeat` and `when` emit control flow, so Python runs their bodies only once. A plain `for` loop is unrolled.
 """
 
 import contextlib
@@ -53,7 +53,7 @@ def _operator(on_floats: str, on_integers: str, swapped: bool = False) -> Callab
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """Integers are signed. A comparison with NaN is false, except for `differs`."""
+    """A scalar or vector in a kernel. Integers are signed. A comparison with NaN is false, except for `differs`."""
 
     text: str
     kind: str
@@ -107,7 +107,7 @@ class Value:
         return assign(f"bitcast {self} to {type_of(kind, self.lanes)}", kind, self.lanes)
 
     def spread(self, lanes: int) -> "Value":
-        """A single number in every lane."""
+        """Broadcast a scalar to a vector of `lanes` lanes."""
         if lanes == self.lanes:
             return self
         first = Value("poison", self.kind, lanes).with_lane(0, self)
@@ -158,7 +158,7 @@ def call(name: str, returned: str, *arguments: Value) -> Value:
 
 
 def intrinsic(name: str, *operands: Any) -> Value:
-    """One of LLVM's functions of floats, such as `sqrt`, for each lane."""
+    """Apply one of LLVM's floating-point intrinsics, such as `sqrt`, to each lane."""
     first, *_ = values = alike(*operands)
     suffix = f"v{first.lanes}" * (first.lanes > 1) + ("f32" if first.kind == FLOAT else "f64")
     return Value(call(f"llvm.{name}.{suffix}", first.type, *values).text, first.kind, first.lanes)
@@ -222,7 +222,7 @@ def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
 
 
 def spans(start: Any, stop: Any, widths: Sequence[int]) -> Iterator[tuple[Value, int]]:
-    """Cover a range with vectors of each of the falling `widths` in turn. It yields an index and a width."""
+    """Loop over a range with vectors of each of the descending `widths` in turn. Yields an index and a width."""
     index = Variable(start)
     for width in widths:
         with repeat(lambda width=width: index.value + width <= stop):  # type: ignore[misc]

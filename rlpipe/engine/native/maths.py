@@ -1,4 +1,4 @@
-"""Functions of a kernel's values. Each keeps a NaN as a NaN, as torch does, so that a diverged loss is noticed."""
+"""Maths functions for kernels. Each propagates NaN, as torch does, so that a diverged loss is noticed."""
 
 import math
 from typing import Any
@@ -23,7 +23,7 @@ def at_most(x: Value, ceiling: Any) -> Value:
 
 
 def maximum(a: Value, b: Value) -> Value:
-    """Unlike `at_least`, it also keeps a NaN of its second argument."""
+    """The larger value. Unlike `at_least`, it also propagates a NaN in its second argument."""
     return select((a < b) | b.differs(b), b, a)
 
 
@@ -40,7 +40,7 @@ def sqrt(x: Value) -> Value:
 
 
 def from_c(name: str, *operands: Any) -> Value:
-    """A function of the C library, which is called for one lane after the other."""
+    """Call a function of the C library on each lane in turn."""
     first, *_ = values = alike(*operands)
     name += "f" * (first.kind == FLOAT)
     result = Value("poison", first.kind, first.lanes)
@@ -63,7 +63,7 @@ def sigmoid(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    """From `exp(2 x) - 1`, which is computed without the subtraction that would cancel near 0."""
+    """Compute tanh from `exp(2 x) - 1`, which is evaluated like `expm1` so that it keeps its precision near 0."""
     if x.kind != FLOAT:
         return from_c("tanh", x)
     rest, exponent = _split(2 * at_most(at_least(x, -10), 10))

@@ -7,7 +7,7 @@ import torch
 
 from rlpipe.engine.native.language import DOUBLE, FLOAT, INTEGER, TRUTH, Value, alike, assign, type_of, write
 
-# How an entry is stored. Kernels compute with every kind of integer, and with booleans, as with int64.
+# The LLVM type in which each dtype is stored. Kernels widen all integers and booleans to int64 to compute with them.
 STORED = {
     torch.float32: FLOAT,
     torch.float64: DOUBLE,
@@ -61,7 +61,7 @@ class Pointer:
         (self + index).store(value)
 
     def wide(self, lanes: int) -> "Pointer":
-        """For reading and writing so many neighbours at once."""
+        """A pointer to the same address that reads and writes `lanes` adjacent entries at once."""
         return replace(self, lanes=lanes, step=1)
 
     def load(self) -> Any:

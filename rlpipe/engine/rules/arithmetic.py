@@ -1,4 +1,4 @@
-"""Rules for reductions, and for the operators on entries that a formula cannot express alone."""
+"""Rules for reductions, and for the elementwise operators that need more than a formula."""
 
 import functools
 import operator
@@ -35,7 +35,7 @@ def _squared_error(a: Value, b: Value) -> Value:
 
 @rule("mse_loss")
 def _mse_loss(plan: Plan, out: View, x: View, target: View, reduction: int = 1) -> None:
-    """The reductions are numbered: none, mean and sum."""
+    """`reduction` is torch's code: 0 for none, 1 for the mean and 2 for the sum."""
     need(x.shape == target.shape)
     errors = View.new(x.shape, out.dtype) if reduction else out
     apply(plan, _squared_error, errors, x, target)
@@ -53,7 +53,7 @@ def _mse_loss_backward(plan: Plan, out: View, grad: View, x: View, target: View,
 
 
 def _with_all_axes(out: View, x: View, dims: Sequence[int] | int | None) -> View:
-    """The result of a reduction of `x`, with an axis of length 1 for each that it has lost."""
+    """View `out`, the result of reducing `x`, as with `keepdim=True`."""
     rank = len(x.shape)
     if len(out.shape) < rank:
         for axis in sorted(dim % rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank))):
@@ -103,7 +103,7 @@ def _extreme(combine: Any, plan: Plan, out: View, x: View, dim: Any = None, keep
 
 
 def _any_or_all(combine: Any, plan: Plan, out: View, x: View, dim: Any = None, keepdim: bool = False) -> None:
-    need(x.dtype == torch.bool and dim != ())  # for these two, no axes means none, and not all
+    need(x.dtype == torch.bool and dim != ())  # `any` and `all` reduce no axis for `dim=()`, unlike the others
     _extreme(combine, plan, out, x, dim)
 
 

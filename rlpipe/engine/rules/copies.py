@@ -1,4 +1,7 @@
-"""Rules for operators that copy, fill or rearrange. Their options, such as the dtype, show in their result."""
+"""Rules for operators that copy, fill or rearrange.
+
+Most ignore options such as `dtype`, because the view of the result already reflects them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Rules for operators that read or write at places which a tensor gives."""
+"""Rules for operators that read or write at the positions in an index tensor."""
 
 import functools
 from collections.abc import Sequence

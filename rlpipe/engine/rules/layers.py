@@ -18,7 +18,7 @@ from rlpipe.engine.rules.registry import need, need_float32, rule
 from rlpipe.engine.views import View, views_in
 
 _CHANNELS_LAST = 0, 2, 3, 1
-_MOST_MATRICES = 16  # of a batched product; each is a step of its own
+_MOST_MATRICES = 16  # the largest batch of a `bmm`, since each of its matrices needs steps of its own
 
 
 @rule("mm")
@@ -140,7 +140,10 @@ def _mean_of_pairs(upper: Value, lower: Value) -> Value:
 
 @rule("upsample_bilinear2d")
 def _halve(plan: Plan, out: View, x: View, size: Sequence[int], align_corners: bool, *scales: float | None) -> None:
-    """Bytes are rounded as torch rounds them: after the mean along a row, and again after that of two rows."""
+    """Halve the height and width of an image of bytes.
+
+    As in torch, the result is rounded twice: after averaging along a row, and again after averaging two rows.
+    """
     need(x.dtype == torch.uint8 and x.shape[2:] == (2 * size[0], 2 * size[1]) and not (align_corners or any(scales)))
     out, x = _as_image(out), _as_image(x)
     if x.shape[3] == 4 and x.is_contiguous and out.is_contiguous and x.offset % 8 == 0:  # a pixel is one int32
