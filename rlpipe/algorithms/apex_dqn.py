@@ -20,7 +20,7 @@ from rlpipe.spec.spaces import EnvSpec
 
 
 class QNetwork(nn.Module):
-    """Its head counts in `reward_unit`s if it has one, and what it returns is in units of reward."""
+    """An encoder and a Q head. The head works in the reward unit if there is one, and `forward` undoes that scaling."""
 
     reward_unit: Tensor | None
 
@@ -41,7 +41,7 @@ class QNetwork(nn.Module):
 
 
 class ApexDQN(QLearning[QSettings, nn.Module]):
-    """Ape-X DQN. Its module maps observations to action values `[B, A]`, very low where a mask forbids.
+    """Ape-X DQN. Its module maps observations to action values `[B, A]`, which are very low for masked actions.
 
     Its batches are `Transitions`.
     """
@@ -58,7 +58,7 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
         return Decision(self._values.greedy(q), self._values.best(q), inputs.state, {"q": q})
 
     def first_priorities(self, module: nn.Module, rows: Mapping[str, Tensor]) -> Tensor:
-        """The learner's |TD error|, from the Q-values that the runner computed anyway."""
+        """Estimate each new row's |TD error| from the Q-values that the runner has already computed in order to act."""
         n, q = self.settings.n_step, rows["q_taken"][:-1]
         target = n_step_target(rows, rows["q_max"], n, self.settings.gamma)
         error = self.widen_gap(target, q, rows["q_max"][:-1]) - q
@@ -79,7 +79,7 @@ class ApexDQN(QLearning[QSettings, nn.Module]):
         return Loss(self.penalty(error, weights / len(weights), _unit_of(module)), error.detach().abs(), metrics)
 
     def loss_in_units(self, module: nn.Module, target: nn.Module, batch: Transitions, weights: Tensor) -> Loss:
-        """`loss` counts in units of reward, so a squared error is divided by the square of the module's unit."""
+        """Convert `loss` to the reward unit: divide the total by the unit's square, and the priorities by the unit."""
         loss = self.loss(module, target, batch, weights)
         if not isinstance(unit := _unit_of(module), Tensor):
             return loss

@@ -28,26 +28,26 @@ class QSettings(OffPolicySettings):
 
     Attributes:
         dueling: Whether the head has separate streams for the state's value and the actions' advantages.
-        target_update_every: The updates between two copies to the target network. At 1 the targets come from the online
-            network, which saves a pass, unless it has BatchNorm or dropout. A loss of your own still gets a frozen
-            copy.
+        target_update_every: The number of updates between two copies of the weights to the target network. At 1, the
+            targets are computed with the online network, which saves a forward pass, unless it has BatchNorm or
+            dropout. A loss of your own still gets a frozen copy.
         epsilon_base: The chance of a random action in the environment that explores most. Environment i of N has the
-            chance base^(1 + alpha i / (N - 1)), where alpha is `epsilon_alpha`. A lone environment takes 0.2 for i / (N
-            - 1).
+            chance base^(1 + alpha i / (N - 1)), where alpha is `epsilon_alpha`. If there is only one environment, the
+            exponent is 1 + 0.2 alpha.
         epsilon_alpha: How steeply the chance of a random action falls from the first environment to the last. With 0,
             all explore alike.
         advantage_learning: An action's target is lowered by this share of its gap to the best action (Bellemare et al.,
-            2016, arXiv:1512.04860). The best action's value stays true. 0 turns it off.
+            2016, arXiv:1512.04860). The best action's target is unchanged. 0 turns it off.
         clip_rewards: Whether to learn from rewards that are clipped to [-1, 1]. Reported returns are never clipped.
-        normalize_rewards: Whether errors and priorities count in a unit that is taken from the rewards, so that their
-            scale does not matter. Reported values stay in the environment's units. `auto` is true, unless `init_from`
-            names a run without it. See docs/environments.md#rewards.
-        huber_delta: The error beyond which the loss grows linearly, in the reward unit if there is one. `null` is the
-            squared error.
-        optimizer: Adam, or the Ape-X paper's centred RMSProp, whose epsilon is inside the root.
+        normalize_rewards: Whether errors and priorities are measured in a unit that is fitted to the rewards, so that
+            the rewards' scale does not matter. Reported values stay in the environment's units. `auto` means true,
+            unless `init_from` names a run that had it off. See docs/environments.md#rewards.
+        huber_delta: The error beyond which the loss grows linearly, in the reward unit if there is one. `null` gives
+            the squared error.
+        optimizer: Adam, or the Ape-X paper's centred RMSProp, whose epsilon is inside the square root.
         optimizer_eps: The optimiser's epsilon.
         lr_factor: A factor on every learning rate. Some environments' defaults give it a falling schedule, so that the
-            rate decays from whatever `lr` you choose. A schedule of `lr` itself sets the factor to 1.
+            rate decays from whatever `lr` you choose. If `lr` itself has a schedule, the factor is set to 1.
     """
 
     dueling: bool
@@ -94,7 +94,7 @@ class QLearning(OffPolicy[Q, M]):
         self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, Arrays]:
         q, actions, greedy = decision.extras["q"], self.spec.actions, decision.action  # [B, A], and [B] or [B, K]
-        action, is_random = greedy, (self.epsilons(rank) > rng.random(greedy.shape).T).T  # each choice for itself
+        action, is_random = greedy, (self.epsilons(rank) > rng.random(greedy.shape).T).T  # drawn for each choice
         if np.count_nonzero(is_random):
             mask: Any = q > FORBIDDEN if self.spec.action_mask else None
             action = np.where(is_random, actions.random(rng, len(q), mask), greedy)
@@ -111,7 +111,7 @@ class QLearning(OffPolicy[Q, M]):
         return advantage_learning_target(target, q_taken, q_max, alpha) if in_use(alpha) else target
 
     def penalty(self, error: Tensor, weights: Tensor, unit: Tensor | float = 1.0) -> Tensor:  # [N], [N] -> []
-        """The weighted sum of half the squared errors, or of their Huber losses, whose bend counts in `unit`s."""
+        """The weighted sum of half the squared errors, or of Huber losses with a threshold of `huber_delta * unit`."""
         delta = self.settings.huber_delta
         return torch.dot(weights, 0.5 * error * error if delta is None else huber(error / unit, delta) * unit**2)
 
@@ -122,7 +122,7 @@ class QLearning(OffPolicy[Q, M]):
     def update_target(self, module: M, target: M, updates: int) -> None:
         if "mirrored" not in vars(target):
             always = self.settings.target_update_every == 1 and not _depends_on_mode(module)
-            # Finding the tensors at every update would cost more than copying them.
+            # If we copy at every update, we cache the lists of tensors, since finding them costs more than the copy.
             vars(target)["mirrored"] = _tensors(target, module) if always else None
         if updates % self.settings.target_update_every == 0:
             with torch.no_grad():
@@ -139,6 +139,6 @@ def _tensors(*modules: nn.Module) -> list[list[Tensor]]:
 
 
 def _depends_on_mode(module: nn.Module) -> bool:
-    """Whether it has BatchNorm or dropout, which the target runs in evaluation mode."""
+    """Whether the module has BatchNorm or dropout. The target runs in evaluation mode, so its outputs would differ."""
     marks = (vars(layer).get(name) for layer in module.modules() for name in ("track_running_stats", "p", "dropout"))
     return any(mark for mark in marks if isinstance(mark, int | float))
