@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from rlpipe.algorithms.base import Inputs
 from rlpipe.algorithms.on_policy import OnPolicySettings
 from rlpipe.algorithms.reward_unit import add_reward_unit, as_input
-from rlpipe.networks.choices import forbid, mask_of
+from rlpipe.networks.choices import as_vector, forbid, mask_of
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.distributions import WithinBounds
 from rlpipe.networks.moments import Moments
 from rlpipe.networks.recurrent import CoreChoice, make_core
 from rlpipe.replay.rollouts import Rollouts
-from rlpipe.spec.actions import DiscreteActions
 from rlpipe.spec.config import Count, Fraction, NetworkConfig, NonNegative, Positive
 from rlpipe.spec.spaces import EnvSpec
 
@@ -136,11 +135,8 @@ class RecurrentActorCritic(ActorCritic):
         return self._heads(actor, critic, mask_of(self.spec, batch.obs))
 
     def _embed(self, features: Tensor, prev_action: Tensor, prev_reward: Tensor) -> Tensor:  # [..., F + A + 1]
-        """The core's input. Discrete choices are one-hot, or zeros for the blank -1. Continuous ones are unchanged."""
-        choices = self.spec.actions.choices
-        action = prev_action[..., None] if isinstance(self.spec.actions, DiscreteActions) else prev_action
-        chosen = [action[..., k, None] == torch.arange(n, device=action.device) for k, n in enumerate(choices)]
-        parts = [*chosen, action[..., len(choices) :], as_input(prev_reward, self.reward_unit, self.feeds_reward)]
+        """The core's input. At an episode's start, the previous action's choices are -1, which gives zeros."""
+        parts = as_vector(self.spec.actions, prev_action), as_input(prev_reward, self.reward_unit, self.feeds_reward)
         return torch.cat([features, *(part.float() for part in parts)], -1)
 
 

@@ -32,13 +32,13 @@ def forbid(outputs: Tensor, mask: Tensor | None) -> Tensor:  # [..., options + o
     return outputs.masked_fill(F.pad(~mask, (0, others)) if others else ~mask, FORBIDDEN)
 
 
-def as_vector(actions: Actions, action: Tensor) -> Tensor:  # [B] or [B, D] -> [B, actions.n]
-    """Each choice one-hot, and then the numbers."""
+def as_vector(actions: Actions, action: Tensor) -> Tensor:  # [...] or [..., D] -> [..., actions.n]
+    """Each choice one-hot, and then the continuous entries. A choice of -1 gives zeros."""
     if not actions.choices:
         return action
-    action = action[:, None] if isinstance(actions, DiscreteActions) else action
-    chosen = [action[:, k, None] == torch.arange(n, device=action.device) for k, n in enumerate(actions.choices)]
-    numbers = [action[:, len(chosen) :]] if actions.n > sum(actions.choices) else []
+    action = action[..., None] if isinstance(actions, DiscreteActions) else action
+    chosen = [action[..., k, None] == torch.arange(n, device=action.device) for k, n in enumerate(actions.choices)]
+    numbers = [action[..., len(chosen) :]] if actions.n > sum(actions.choices) else []
     return torch.cat([*(each.float() for each in chosen), *numbers], -1)
 
 
