@@ -1,7 +1,7 @@
 """Downloads what benchmarks/gpu.py needs on a Linux machine that has no network.
 
-That machine must have torch, NumPy, numba, pandas, pyarrow and pytest. Copy the folder there with the clone, and give it
-to gpu.py as --wheels.
+That machine must have torch, NumPy, numba, pandas, pyarrow and pytest. Copy the folder there with the clone, and give
+it to gpu.py as --wheels.
 """
 
 import argparse

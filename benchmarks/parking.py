@@ -1,37 +1,57 @@
-"""SAC's defaults beside Stable-Baselines3's SAC with hindsight, at equal steps: parking.py [ENV_STEPS]
+"""SAC's defaults beside Stable-Baselines3's SAC with hindsight, at equal steps, on highway-env's parking task.
 
 It needs highway-env, which no extra of rlpipe installs.
 """
 
-import sys
+import argparse
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
-import stable_baselines3 as sb3
-from common import new_run_dir
+from common import load, machine, new_run_dir, replace_table, save
 
 import rlpipe
 
-TASK = "highway_env:parking-v0"
+TASK, STEPS, EPISODES = "highway_env:parking-v0", 20_000, 50
+
+Act = Callable[[Any], Any]
 
 
-def success_of(act: Callable[[Any], Any], episodes: int = 100) -> float:
+def success_of(act: Act) -> float:
     env, successes = gymnasium.make(TASK), 0
-    for seed in range(episodes):
+    for seed in range(EPISODES):
         obs, terminated, truncated = env.reset(seed=10_000 + seed)[0], False, False
         while not (terminated or truncated):
             obs, _, terminated, truncated, info = env.step(act(obs))
         successes += bool(info["is_success"])
-    return successes / episodes
+    return successes / EPISODES
+
+
+def ours() -> Act:
+    task = ["algorithm=sac", "env=gym", f"env.id={TASK}", f"stop.env_steps={STEPS}"]
+    result = rlpipe.train([*task, "logger=none", f"run_dir={new_run_dir('parking')}"])
+    return rlpipe.load_policy(result.run_dir, "latest").act
+
+
+def theirs() -> Act:
+    import stable_baselines3 as sb3
+
+    # Its buffer samples only whole episodes, so the warm-up must outlast the first one.
+    options = {"replay_buffer_class": sb3.HerReplayBuffer, "learning_starts": 1000, "learning_rate": 1e-3}
+    peer = sb3.SAC("MultiInputPolicy", gymnasium.make(TASK), gamma=0.95, seed=0, **options).learn(STEPS)
+    return lambda obs: peer.predict(obs, deterministic=True)[0]
+
+
+def main() -> None:
+    sides = {"rlpipe": ours, "Stable-Baselines3": theirs}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sides", nargs="*", default=list(sides), choices=list(sides), help="none redraws the table")
+    for side in parser.parse_args().sides:
+        found = {"success": success_of(sides[side]()), "machine": machine()}
+        save("parking", (load("parking") or {}) | {side: found})
+    rows = [[side, f"{STEPS:,}", f"{found['success']:.0%}"] for side, found in (load("parking") or {}).items()]
+    replace_table("hindsight.md", "parking", [["Side", "Env steps", f"Success in {EPISODES} fresh episodes"], *rows])
 
 
 if __name__ == "__main__":
-    steps = int(sys.argv[1]) if sys.argv[1:] else 50_000
-    task = ["algorithm=sac", "env=gym", f"env.id={TASK}", f"stop.env_steps={steps}"]
-    ours = rlpipe.train([*task, "logger=none", f"run_dir={new_run_dir('parking')}"])
-    print("rlpipe", success_of(rlpipe.load_policy(ours.run_dir, "latest").act), flush=True)
-    # Its buffer samples only whole episodes, so the warm-up must outlast the first one.
-    options = {"replay_buffer_class": sb3.HerReplayBuffer, "learning_starts": 1000, "learning_rate": 1e-3}
-    peer = sb3.SAC("MultiInputPolicy", gymnasium.make(TASK), gamma=0.95, seed=0, **options).learn(steps)
-    print("Stable-Baselines3", success_of(lambda obs: peer.predict(obs, deterministic=True)[0]))
+    main()
