@@ -17,5 +17,5 @@ stop:
   env_steps: 4_000_000
 
 evaluation:
-  every_env_steps: 250_000
+  every_env_steps: 500_000 # a good policy's episodes last for thousands of steps
   max_episode_steps: 10_000

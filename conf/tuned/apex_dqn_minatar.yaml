@@ -3,7 +3,7 @@ algorithm:
   epsilon_base: 0.4
   normalize_rewards: false
   lr: 2e-3
-  lr_factor: [[0, 1], [4_000_000, 0.1]]
+  lr_factor: [[0, 1], [3_000_000, 0.1]]
   target_update_every: 1
   advantage_learning: 0.5
   batch_size: 128

@@ -44,7 +44,7 @@ def followed(config, values, choices):
     ("overrides", "expected"),
     [
         ("stop.env_steps=null", USUAL),
-        ("env=minatar stop.env_steps=1e6", (5000, 250_000, 0.4)),
+        ("env=minatar stop.env_steps=1e6", (5000, 500_000, 0.4)),
         ("stop.env_steps=100_000", (2000, 10_000, [[0, 1], [20_000, 0.4]])),
         ("stop.env_steps=15_000", (1500, 2500, [[0, 1], [3000, 0.4]])),
         ("stop.env_steps=300", USUAL),

@@ -225,6 +225,7 @@ def test_numbers_at_the_edges_come_out_as_in_torch(cpu):
         rows = edges.view(-1, 2)
         results = [f(edges) for f in (torch.exp, torch.tanh, torch.sigmoid, torch.relu, torch.sign)]
         results += [torch.maximum(edges, other), edges.clamp(-1, 1), edges.nan_to_num(5, 6, 7), edges != edges]
+        results += [*edges.view(2, -1).max(0), *edges.view(5, -1).min(0)]  # NaN and ties, with a result in each lane
         return [*results, rows.amax(1), rows.argmax(1), rows.argmin(1), edges.amax(), torch.zeros(3, 4).argmax(1)]
 
     for found, expected in zip(Tape(run)(), run(), strict=True):
