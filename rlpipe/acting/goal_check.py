@@ -191,6 +191,7 @@ def _goals_of(reward: GoalMethod, terminated: GoalMethod, cases: list[_Case]) ->
             ways = (way for way, told in _ways_to_call(terminated, cases) if np.array_equal(told, ends))
             goals.terminated = next(ways, None)
         goals.votes_for_end = 0.5 if ends[:, 1].all() else -0.5
+        goals.best_going_on = -np.inf if ends[:, 1].any() else np.inf  # if the goal ends nothing, neither does nearness
     achieved, desired = (np.stack([getattr(case, name)[0] for case in cases]) for name in ("achieved", "desired"))
     goals.judge_real(achieved, desired, np.array([case.terminated for case in cases]))
     return goals

@@ -98,7 +98,9 @@ class Goals:
     def _ends(self, achieved: np.ndarray, desired: np.ndarray, reward: np.ndarray) -> np.ndarray:
         if self.terminated:
             return self.terminated(achieved, desired) != 0
-        is_near = (reward > self.best_going_on) & (self.best_ending > self.best_going_on > -np.inf)
+        # A crash may look like such an end. Where steps cost something, that mistake draws the agent nearer, which
+        # corrects it. Where steps pay, it would keep the agent away for good, so no end is inferred.
+        is_near = (reward > self.best_going_on) & (0 >= self.best_ending > self.best_going_on > -np.inf)
         return is_near | ((reward >= self.reward_at_goal) & (self.votes_for_end > 0))
 
 

@@ -133,6 +133,12 @@ def test_a_dense_reward_ends_the_episode_nearer_to_the_goal_than_any_real_step_w
     assert goals.judge(np.float32([[0], [1.5], [2], [4]]), np.zeros((4, 1), "f"))[1].tolist() == ends
 
 
+def test_no_end_near_the_goal_is_inferred_where_steps_pay():
+    goals = Goals(method(lambda achieved, desired, info: 9 - np.abs(achieved - desired).sum(-1)), reward_at_goal=9)
+    goals.judge_real(np.float32([[2], [1]]), np.zeros((2, 1), "f"), np.array([False, True]))
+    assert not goals.judge(np.float32([[1]]), np.float32([[0]]))[1].item()
+
+
 def test_an_end_that_the_old_goal_caused_is_undone():
     strays = method(lambda achieved, desired, info: np.abs(achieved - desired).sum(-1) >= 3)
     found = item(".TFFF", [0, 1, 2, 2, 2], 1, goal=-1, goals=sparse_goals(False, strays))
