@@ -61,4 +61,5 @@ def _clear_checkpoints(folder: Path, url: str) -> None:
 
 
 def _latest_step(names: list[str]) -> int:
-    return max((int(found[1]) for name in names if (found := re.search(r"state-(\d+)\.", name))), default=-1)
+    states = (re.fullmatch(r"state-(\d+)\.safetensors", Path(name).name) for name in names)  # no partial file counts
+    return max((int(state[1]) for state in states if state), default=-1)

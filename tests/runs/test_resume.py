@@ -291,6 +291,7 @@ def test_checkpoints_that_the_bucket_has_missed_are_set_aside_by_a_resume(tmp_pa
     resume(url, "stop.env_steps=1920")
     shutil.rmtree("bucket")
     shutil.copytree("before the outage", "bucket")
+    Path("bucket/run/checkpoints/.state-1920.safetensors.partial").touch()
     resume(url, "stop.env_steps=1792")
     (aside,) = Path(local).glob(".not-uploaded-*")
     assert str(aside) in capsys.readouterr().err
