@@ -46,10 +46,11 @@ def main() -> None:
     sides = {"rlpipe": ours, "Stable-Baselines3": theirs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sides", nargs="*", default=list(sides), choices=list(sides), help="none redraws the table")
+    results = load("parking") or {}
     for side in parser.parse_args().sides:
-        found = {"success": success_of(sides[side]()), "machine": machine()}
-        save("parking", (load("parking") or {}) | {side: found})
-    rows = [[side, f"{STEPS:,}", f"{found['success']:.0%}"] for side, found in (load("parking") or {}).items()]
+        results[side] = {"success": success_of(sides[side]()), "machine": machine()}
+        save("parking", results)
+    rows = [[side, f"{STEPS:,}", f"{results[side]['success']:.0%}"] for side in sides if side in results]
     replace_table("hindsight.md", "parking", [["Side", "Env steps", f"Success in {EPISODES} fresh episodes"], *rows])
 
 

@@ -28,7 +28,7 @@ _HEADLINES = ["cartpole", "pong_apex", "sticky_pong_apex", "sac_half_cheetah", "
 _PLOTS = {
     "pong": ["pong_apex", "pong_r2d2"],
     "sticky_pong": ["sticky_pong_apex", "sticky_pong_r2d2"],
-    "atari": ["atari_boxing", "atari_freeway", "atari_breakout"],
+    "atari": ["atari_pong", "atari_boxing", "atari_freeway", "atari_breakout"],
     "minatar": ["asterix", "breakout", "freeway", "seaquest", "space_invaders"],
     "control": ["cartpole", "acrobot", "lunar_lander"],
     "memory": ["no_velocity", "repeat_previous", "no_velocity_control", "repeat_previous_control"],

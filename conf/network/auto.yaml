@@ -1,4 +1,4 @@
-encoder: auto # small_cnn for images, mlp for the rest
+encoder: auto # small_cnn for most images, mlp for the rest
 conv_filters: null # [[filters, kernel, stride], ...] in place of the encoder's own
 pooled_filters: null # [filters, kernel, stride], whose maxima over the image join the features
 halve_images: false

@@ -20,7 +20,7 @@ def fit_network(network: dict[str, Any], config: Experiment, specs: dict[str, En
     if network["encoder"] != "auto" or any(map(network.get, _SHAPING)) or max(sides, default=0) > LARGEST_GRID:
         return
     # A run that resumes has no defaults left to choose, and one with init_from has the earlier run's layers.
-    is_new = choices.is_default("network.pooled_filters") and not config.init_from
+    is_new = all(map(choices.is_default, ("network.conv_filters", "network.pooled_filters"))) and not config.init_from
     layers: dict[str, Any] = {}
     if config.env.is_game:  # `small_cnn` has too few filters for a board: it reduces a 3x3 one to 16 numbers
         layers = {"encoder": "mlp", "hidden": [256, 256]}

@@ -239,7 +239,7 @@ def _rehearse(
     if config.transport.kind == "redis":  # the server may be reachable only from the cluster
         values["transport"] = {"kind": "ray"}
         values["cluster"]["num_env_runners"] = max(config.cluster.num_env_runners, config.cluster.num_learners)
-    job = preflight.prepare(values, Choices(choices), warn, on_this_machine=False)
+    job = preflight.prepare(values, choices, warn, on_this_machine=False)
     return config.replay.capacity * max(
         each.replay_bytes_per_step(job.config.replay) for each in algorithms_of(job).values()
     )

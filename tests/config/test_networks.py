@@ -24,7 +24,7 @@ def network_of(*overrides):
         ("network.hidden=[7]", POOLED, [7]),
         ("network=small_cnn", PLAIN, None),
         ("network.pooled_filters=null", PLAIN, None),
-        ("network.conv_filters=[[4,3,1]]", PLAIN, None),
+        ("network.conv_filters=[]", PLAIN, None),
     ],
 )
 def test_a_grid_gets_pooled_filters_unless_the_user_has_shaped_the_network(override, pooled, hidden):

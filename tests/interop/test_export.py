@@ -33,7 +33,7 @@ CASES = {
     "r2d2": (NESTED, CHOICES, ["algorithm=r2d2", "algorithm.clip_rewards=true"]),
     "apex_dpg": (VECTOR, FORCES, ["algorithm=apex_dpg"]),
     "sac": (VECTOR, FORCES, ["algorithm=sac"]),
-    "apex_dqn": (IMAGE, CHOICE, ["network.subtract_background=true"]),
+    "apex_dqn": (IMAGE, CHOICE, ["network.subtract_background=true", "network.pooled_filters=[3,3,2]"]),
     "halved": (IMAGE, CHOICE, ["network.halve_images=true"]),
     "stack": (spaces.Box(0, 255, (2, 3, 12, 14), np.uint8), CHOICE, []),
     "float64": (spaces.Box(1e9, 1e9 + 1, (3,), np.float64), CHOICE, []),
