@@ -228,8 +228,8 @@ class NetworkConfig(Section):
     """The network that reads the observations.
 
     Attributes:
-        encoder: The built-in encoder. `auto` is `small_cnn` for images and `mlp` for everything else, except that boards
-            and grids of objects get layers that suit them. See docs/configuration.md#network.
+        encoder: The built-in encoder. `auto` is `small_cnn` for images and `mlp` for everything else, except that
+            boards and grids of objects get layers that suit them. See docs/configuration.md#network.
         conv_filters: Convolutions to use in place of the encoder's own, as `[[filters, kernel, stride], ...]`.
         pooled_filters: One more convolution of each image, as `[filters, kernel, stride]`. Each filter's strongest
             response anywhere in the image joins the features. See docs/configuration.md#pooled-filters.
