@@ -101,8 +101,11 @@ class _Image(nn.Module):
         # The CPU's kernel that skips the background takes float32, so the layers that read the image may not narrow it.
         stays_wide = self.background is not None and x.dtype != dtype
         with torch.autocast("cpu", enabled=False) if stays_wide else contextlib.nullcontext():
-            maps, pooled = self.stack[:2](x), None if self.pooled is None else self.pooled(x)
-        features = self.stack[2:](maps).permute(0, 2, 3, 1).flatten(1)
+            pooled = None if self.pooled is None else self.pooled(x)
+            maps = self.stack[:2](x) if stays_wide else self.stack(x)
+        if stays_wide:
+            maps = self.stack[2:](maps)
+        features = maps.permute(0, 2, 3, 1).flatten(1)
         return features if pooled is None else torch.cat([features, pooled], 1)
 
     def calibrate(self, x: Tensor, group: Group) -> None:  # [N, H, W, C]

@@ -70,7 +70,7 @@ class Logs:
         return f"{self.key}={self.name}"
 
     def size(self) -> tuple[int, int]:
-        """The numbers of steps and episodes. This reads only the metadata."""
+        """Return how many steps and episodes the dataset holds, from its metadata alone."""
         with self._opened() as dataset:
             return int(dataset.total_steps), int(dataset.total_episodes)
 

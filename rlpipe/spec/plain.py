@@ -10,9 +10,8 @@ import numpy as np
 from rlpipe.spec.fragment import Arrays
 
 _COLLECTIONS: dict[str, Callable[..., Any]] = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
-_FACTORIES = {
-    kind.__name__: kind for kind in (int, float, bool, str, list, dict, set, deque, Counter)
-}  # of a defaultdict
+# A defaultdict can be saved if one of these makes its default.
+_FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, dict, set, deque, Counter)}
 
 
 def to_plain(value: Any, arrays: Arrays | None = None, path: str = "") -> Any:
