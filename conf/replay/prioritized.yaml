@@ -3,7 +3,7 @@ prioritized: true
 capacity: auto # 200,000 steps, or what fits a quarter of the memory
 learning_starts: 2_000
 samples_per_insert: 4
-runners_wait: true # for the learner to reach that ratio; with false, it is only an upper limit
+max_samples_per_insert: null # a higher ratio, which the learner may reach in the time that it would otherwise wait
 alpha: 0.6
 beta: 0.4
 compress_frames: true

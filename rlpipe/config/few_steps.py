@@ -14,8 +14,12 @@ if TYPE_CHECKING:
     from rlpipe.acting.check import Findings
 
 _LONGEST_EXPLORATION = 10_000  # env steps
-_MOST_SAMPLES_PER_INSERT = 1024  # an upper limit; the learner trains in the time that it would otherwise spend waiting
-_EPISODES_IN_TURN = 5  # the most episodes in an evaluation whose copies step one after the other
+_MAX_SAMPLES_PER_INSERT = 1024
+# On Ray, the extra updates cost only time in which the learner would wait, so they are worth having sooner than inline.
+# At this time a step, the waiting starts to exceed the time that a small network's usual updates take.
+_WAITING_STEP_S = 0.005
+# If an evaluation's copies step one after the other, it plays as many episodes as take this long for a step of each.
+_EVALUATION_STEP_S, _FEWEST_EPISODES = 0.1, 5
 
 
 def follow_recipe(values: dict[str, Any], choices: Choices) -> None:
@@ -37,7 +41,10 @@ def fit_to_slow(
     """If the simulator is slow, replace the defaults with the recipe's values."""
     cluster, evaluation = config.cluster, config.evaluation
     step_s = found.step_s / (cluster.num_envs_per_env_runner if found.is_batched else 1)
-    if step_s <= copies.SLOW_STEP_S or not _reuses_steps(values):
+    # An inline learner has no idle time to fill, and a ratio that depended on timing would not be reproducible.
+    ratios = "replay.samples_per_insert", "replay.max_samples_per_insert"
+    uses_spare_time = cluster.runtime == "ray" and all(map(choices.is_default, ratios))
+    if step_s <= (_WAITING_STEP_S if uses_spare_time else copies.SLOW_STEP_S) or not _reuses_steps(values):
         return
     if not alone:  # trials are timed while others run, so only some of them might count as slow
         if choices.get("experiment") != FEW_STEPS and choices.is_default("replay.samples_per_insert"):
@@ -49,13 +56,12 @@ def fit_to_slow(
     count = "cluster", "num_envs_per_env_runner"
     if found.is_batched or cluster.num_envs_per_env_runner < fitted[count]:
         del fitted[count]
-    # An inline learner has no idle time to fill, and a ratio that depended on timing would not be reproducible.
-    if cluster.runtime == "ray" and all(map(choices.is_default, ("replay.samples_per_insert", "replay.runners_wait"))):
-        fitted |= {("replay", "samples_per_insert"): _MOST_SAMPLES_PER_INSERT, ("replay", "runners_wait"): False}
+    if uses_spare_time:
+        del fitted["replay", "samples_per_insert"]  # the run's usual ratio remains the least
+        fitted["replay", "max_samples_per_insert"] = _MAX_SAMPLES_PER_INSERT
     side_by_side = config.env.threaded or found.is_batched
-    fitted["evaluation", "episodes"] = min(
-        evaluation.episodes, evaluation.max_copies if side_by_side else _EPISODES_IN_TURN
-    )
+    most = evaluation.max_copies if side_by_side else max(_FEWEST_EPISODES, int(_EVALUATION_STEP_S / step_s))
+    fitted["evaluation", "episodes"] = min(evaluation.episodes, most)
     budget.shorten_exploration(values, choices, _LONGEST_EXPLORATION)
     defaults = {key: value for key, value in fitted.items() if choices.is_default(".".join(key))}
     if listed := copies.change(values, config, defaults):

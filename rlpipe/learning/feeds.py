@@ -35,7 +35,8 @@ def make_logged_feed(algorithm: Algorithm, config: Experiment, group: Group, see
     spec, columns, view = algorithm.spec, algorithm.extra_columns(), algorithm.view()
     reward, state_size = algorithm.learning_reward(episodes.reward), _stored_state_size(algorithm)
     rows = as_fragment(episodes, reward, spec, columns, view.window(spec).after, state_size)
-    replay = config.replay.model_copy(update={"capacity": rows.final.size, "samples_per_insert": 1})
+    ratios = {"samples_per_insert": 1, "max_samples_per_insert": None}  # so that the learner never polls for fragments
+    replay = config.replay.model_copy(update={"capacity": rows.final.size, **ratios})
     buffer = ReplayBuffer(spec, replay, view, seed, columns, replay_device(config, spec, replay.capacity))
     buffer.add(rows)
     return LoggedShard(buffer, replay, algorithm.settings.batch_size, group, "")

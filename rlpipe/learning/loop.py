@@ -71,9 +71,6 @@ class LearnerLoop:
         self._started: float | None = None
         self._received = self._trained = 0  # by this learner
         self._intake = 0  # fragments to poll for before the next update, if runners do not wait for the learner
-        self._fragments_first = (
-            not (config.replay.runners_wait or config.is_offline) and config.cluster.runtime == "ray"
-        )
         self._published: Weights | None = None
         self.calls = ""  # the log of all calls that callbacks have made to the environments
         self.pool: Pool = ()  # self-play's opponents
@@ -102,7 +99,7 @@ class LearnerLoop:
                 break
             if ready and not intake:
                 self._trained += ready.update(counters.steps, most)
-                self._intake = (ready.feed.runs_free or self._fragments_first) * max(1, self._source.num_healthy)
+                self._intake = ready.feed.runs_free * max(1, self._source.num_healthy)
             elif stop.env_steps is not None and counters.kept_steps >= stop.env_steps:
                 stop_reason = "env_steps"
                 break

@@ -47,7 +47,7 @@ class Feed(Protocol):
 
     @property
     def runs_free(self) -> bool:
-        """Whether the learner takes in fragments even while it could train, because no replay ratio is set."""
+        """Whether the learner takes in the fragments that are ready after each update, even if it could train on."""
 
     @property
     def batches_at_once(self) -> int:

@@ -32,18 +32,16 @@ class Shard:
     ) -> None:
         """`layout` describes the shape of the items. A replay that was saved with another layout is not loaded."""
         self.buffer = buffer
-        self.limiter = RateLimiter(config.samples_per_insert, config.learning_starts)  # counts for all shards
+        self.limiter = RateLimiter(config.samples_per_insert, config.learning_starts, config.max_samples_per_insert)
         self.inserted = self.sampled = 0  # the counts of this shard alone
-        self.runs_free = config.samples_per_insert is None
         self.demonstration_share = config.demonstration_share
         self._batch_size = len(range(group.rank, batch_size, group.size))
-        self._group, self._layout, self._runners_wait = group, layout, config.runners_wait
+        self._group, self._layout = group, layout
         self._archive: Any = None
         self._whole_batch_size = batch_size
         item_bytes = 2 * sum(part.blank(1).nbytes for part in buffer.storage.spec.parts)
         gives_transitions = type(buffer.view) is TransitionView or isinstance(buffer.view, HindsightView)
-        can_share = gives_transitions and config.runners_wait
-        self._most_at_once = min(_MOST_AT_ONCE, _BYTES_AT_ONCE // (item_bytes * batch_size)) if can_share else 1
+        self._most_at_once = min(_MOST_AT_ONCE, _BYTES_AT_ONCE // (item_bytes * batch_size)) if gives_transitions else 1
 
     @property
     def env_steps(self) -> int:
@@ -52,6 +50,10 @@ class Shard:
     @property
     def nbytes(self) -> int:
         return self.buffer.nbytes
+
+    @property
+    def runs_free(self) -> bool:
+        return self.limiter.fragments_first
 
     @property
     def batches_at_once(self) -> int:
@@ -67,9 +69,7 @@ class Shard:
 
     def may_train(self, statuses: list[list[float]]) -> bool:
         inserted, sampled, has_items = zip(*statuses, strict=True)
-        self.limiter.inserted, self.limiter.sampled = int(sum(inserted)), int(sum(sampled))
-        if not self._runners_wait:
-            self.limiter.forgive()
+        self.limiter.count(int(sum(inserted)), int(sum(sampled)))
         return self.limiter.may_sample and all(has_items)
 
     def add(self, fragment: Fragment, lag: int) -> bool:
@@ -94,7 +94,8 @@ class Shard:
     def save(self, store: Store | None) -> dict[str, Any]:
         part = {
             "inserted": self.limiter.inserted,
-            "owed": self.limiter.owed,
+            # Updates made in spare time are no debt, or a run resumed without them would stop training for long.
+            "owed": max(0, self.limiter.owed) if self.limiter.max_samples_per_insert else self.limiter.owed,
             "layout": self._layout,
             "largest_priority": self.buffer.largest_priority,
             "rng": self.buffer.rng.bit_generator.state,

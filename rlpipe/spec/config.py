@@ -300,9 +300,8 @@ class ReplayConfig(ScheduledSection):
             docs/configuration.md#short-runs.
         samples_per_insert: The steps that are trained on for each env step after `replay.learning_starts`, not counting
             burn-in. The faster of the learner and the runners waits to keep this ratio. `null` lets both run freely.
-        runners_wait: Whether the runners wait for the learner to reach `replay.samples_per_insert`. With false, that
-            ratio is only an upper limit, and the learner trains while no fragment is ready. An inline run always holds
-            the ratio. See docs/environments.md#slow-and-heavy-simulators.
+        max_samples_per_insert: If set, the learner also trains whenever it would wait for the runners, up to this
+            ratio. See docs/environments.md#slow-and-heavy-simulators.
         alpha: The exponent of the priorities. With 0, all steps are equally likely to be drawn.
         beta: The exponent of the importance weights. With 1, they correct in full for drawing by priority.
         compress_frames: Whether Atari frames are stored under LZ4. The check before a run expects 40% of a frame's
@@ -326,7 +325,7 @@ class ReplayConfig(ScheduledSection):
     capacity: Count
     learning_starts: Count
     samples_per_insert: Positive | None
-    runners_wait: bool = True
+    max_samples_per_insert: Positive | None = None
     alpha: Fraction
     beta: Fraction
     compress_frames: bool = True

@@ -20,7 +20,8 @@ def config_of(*overrides, warn=print):
 def sizes_of(config):
     cluster, replay = config.cluster, config.replay
     copies = cluster.num_envs_per_env_runner, cluster.rollout_fragment_length
-    return *copies, replay.learning_starts, replay.samples_per_insert, replay.runners_wait, config.evaluation.episodes
+    ratios = replay.samples_per_insert, replay.max_samples_per_insert
+    return *copies, replay.learning_starts, *ratios, config.evaluation.episodes
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,7 @@ def sizes_of(config):
 )
 def test_the_recipe_composes_with_any_algorithm_that_has_a_replay_and_follows_the_budget(settings):
     config = config_of("experiment=few_steps", "stop.env_steps=4000", *settings.split())
-    assert sizes_of(config) == (4, 4, 400, 128, True, 64) and config.cluster.num_env_runners == 1
+    assert sizes_of(config) == (4, 4, 400, 128, None, 64) and config.cluster.num_env_runners == 1
 
 
 def test_the_recipe_explores_briefly_under_any_budget():
@@ -42,19 +43,22 @@ def test_the_recipe_refuses_an_on_policy_algorithm():
 
 
 @pytest.mark.parametrize(
-    ("overrides", "cpu_s", "sizes"),
+    ("overrides", "step_s", "cpu_s", "sizes"),
     [
-        ("", 0, (4, 4, 500, 1024, False, 20)),
-        ("", 0.05, (4, 4, 500, 1024, False, 5)),
-        ("cluster=inline stop.env_steps=3000", 0, (4, 4, 300, 128, True, 20)),
-        ("replay.samples_per_insert=4 cluster.num_envs_per_env_runner=32", 0, (32, 4, 500, 4, True, 20)),
-        ("cluster.fit_to_env=false", 0, (32, 32, 2000, 4, True, 20)),
-        ("algorithm=ppo", 0, (32, 32, 2000, 4, True, 20)),
+        ("", 0.05, 0, (4, 4, 500, 4, 1024, 20)),
+        ("", 0.05, 0.05, (4, 4, 500, 4, 1024, 5)),
+        ("", 0.01, 0.01, (4, 4, 500, 4, 1024, 10)),
+        ("", 0.004, 0.004, (16, 32, 2000, 4, None, 20)),
+        ("cluster=inline", 0.01, 0.01, (32, 32, 2000, 4, None, 20)),
+        ("cluster=inline stop.env_steps=3000", 0.05, 0, (4, 4, 300, 128, None, 20)),
+        ("replay.samples_per_insert=4 cluster.num_envs_per_env_runner=32", 0.05, 0, (32, 4, 500, 4, None, 20)),
+        ("cluster.fit_to_env=false", 0.05, 0, (32, 32, 2000, 4, None, 20)),
+        ("algorithm=ppo", 0.05, 0, (32, 32, 2000, 4, None, 20)),
     ],
 )
-def test_a_slow_simulator_gets_the_recipe_in_the_place_of_the_defaults(overrides, cpu_s, sizes, monkeypatch):
+def test_a_slow_simulator_gets_the_recipe_in_the_place_of_the_defaults(overrides, step_s, cpu_s, sizes, monkeypatch):
     def slow(env, *_):
-        return dataclasses.replace(check.describe(env), step_s=0.05, step_cpu_s=cpu_s)
+        return dataclasses.replace(check.describe(env), step_s=step_s, step_cpu_s=cpu_s)
 
     monkeypatch.setattr(check, "check", slow)
     warnings = []

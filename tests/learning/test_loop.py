@@ -138,14 +138,10 @@ class Late(InlineRunners):
         return None if self.looks % self.period else super().receive(*arguments)
 
 
-@pytest.mark.parametrize(
-    ("runtime", "period", "updates"), [("ray", 1, 8), ("ray", 3, 22), ("ray", 50, 71), ("inline", 1, 80)]
-)
-def test_a_learner_that_runners_do_not_wait_for_trains_in_its_spare_time_up_to_the_ratio(runtime, period, updates):
-    replay = {"samples_per_insert": 10, "runners_wait": False}  # each of 8 fragments after the warm-up earns 10 updates
-    job = make_job(
-        env=ENDLESS, replay=replay, cluster={"runtime": runtime, "cpu_graphs": False}, stop={"env_steps": 96}
-    )
+@pytest.mark.parametrize(("period", "fewest", "most"), [(1, 24, 27), (8, 50, 65), (50, 70, 80)])
+def test_a_learner_keeps_the_usual_ratio_and_trains_in_its_spare_time_up_to_the_higher_one(period, fewest, most):
+    replay = {"samples_per_insert": 3, "max_samples_per_insert": 10}  # 3 to 10 updates for each of 8 fragments
+    job = make_job(env=ENDLESS, replay=replay, cluster={"cpu_graphs": False}, stop={"env_steps": 96})
     source = Late(job)
     source.period = period
-    assert LearnerLoop(job, source).advance(np.inf).counters.updates == updates
+    assert fewest <= LearnerLoop(job, source).advance(np.inf).counters.updates <= most

@@ -18,12 +18,21 @@ def test_without_a_ratio_only_the_warm_up_holds_anything_back(inserted, sampled,
     assert limiter.may_sample == may_sample
 
 
-def test_a_forgiven_learner_owes_the_earnings_of_64_steps_at_most():
-    limiter = RateLimiter(1000, warm_up=100, inserted=5100, sampled=7)
-    limiter.forgive()
-    limiter.sampled += 500
-    limiter.forgive()
-    assert limiter.owed == 63_500
+def test_unused_spare_credit_lapses_beyond_that_of_64_steps():
+    limiter = RateLimiter(1, warm_up=100, max_samples_per_insert=1000)
+    limiter.count(5100, 5007)
+    limiter.count(5100, 5507)
+    assert (limiter.spare, limiter.owed) == (63_500, -507)
+
+
+@pytest.mark.parametrize(
+    ("sampled", "may_sample", "fragments_first"),
+    [(39, True, False), (40, True, True), (99, True, True), (100, False, True)],
+)
+def test_between_the_two_ratios_the_learner_trains_only_if_no_fragment_is_ready(sampled, may_sample, fragments_first):
+    limiter = RateLimiter(4, warm_up=100, max_samples_per_insert=10)
+    limiter.count(110, sampled)
+    assert (limiter.may_sample, limiter.fragments_first) == (may_sample, fragments_first)
 
 
 @pytest.mark.parametrize(("ratio", "fragment", "batch"), [(0.1, 7, 512), (0.78, 50, 512), (4, 1000, 32), (64, 1, 1)])
