@@ -1,6 +1,6 @@
 """The defaults on tasks of many families, beside Stable-Baselines3 at equal training time. Use a quiet machine.
 
-A score runs from 0 for a random policy to 1 for a good one. It is the mean of 100 fresh episodes of the policy that a
+A score runs from 0 for a random policy to 1 for a good one. It is the mean over fresh episodes of the policy that a
 run leaves: rlpipe's best, and Stable-Baselines3's last.
 """
 
@@ -17,10 +17,11 @@ from statistics import fmean
 
 import gymnasium
 from common import ROOT, in_process, load, machine, replace_table, save, train
-from suite_tasks import EPISODES, TASKS, make, mean_return
+from suite_tasks import HELD_OUT, TASKS, TUNED, Task, make, mean_return
 
 _KINDS = ("off_policy", "ppo")
 _SECONDS, _SEEDS = 60, range(2)
+_OUR_COLUMNS = 6  # of a table; the others are for Stable-Baselines3
 
 Run = tuple[str, str, int]  # the task, the kind of algorithm and the seed
 
@@ -33,8 +34,9 @@ def _algorithm(name: str, kind: str) -> str:
 def ours(runs: list[Run]) -> Iterator[float]:
     """Each run takes the whole machine. It is scored while the next one starts up."""
     with ThreadPoolExecutor(1) as trainer:
-        for run_dir in trainer.map(lambda run: _train(*run), runs):
-            command = [sys.executable, "-m", "rlpipe", "eval", str(run_dir), "--json", f"--episodes={EPISODES}"]
+        for (name, *_), run_dir in zip(runs, trainer.map(lambda run: _train(*run), runs), strict=True):
+            episodes = f"--episodes={TASKS[name].episodes}"
+            command = [sys.executable, "-m", "rlpipe", "eval", str(run_dir), "--json", episodes]
             yield json.loads(subprocess.check_output(command, cwd=ROOT))["mean"]
 
 
@@ -59,12 +61,12 @@ def measure(side: str, names: list[str], kinds: list[str]) -> None:
         save(f"suite_{side}", kept)
 
 
-def table() -> list[list[str]]:
+def table(tasks: dict[str, Task]) -> list[list[str]]:
     rows = [["Task", "Random", "Good", "Algorithm", "Returns", "Score", "Stable-Baselines3", "Its score"]]
     sides, scores = [(load(f"suite_{side}") or {}).get("returns", {}) for side in _SIDES], ([], [])
-    for name, task in TASKS.items():
+    for name, task in tasks.items():
         env = make(name)
-        chance = mean_return(env, lambda _, space=env.action_space: space.sample())
+        chance = mean_return(env, lambda _, space=env.action_space: space.sample(), task.episodes)
         for kind in _KINDS:
             row = [name, f"{chance:.3g}", f"{task.good:g}", f"`{_algorithm(name, kind)}`"]
             for side, found in zip(sides, scores, strict=True):
@@ -85,7 +87,9 @@ def machines() -> list[list[str]]:
     for side, title in zip(_SIDES, ("rlpipe", "Stable-Baselines3"), strict=True):
         for run, name in (load(f"suite_{side}") or {}).get("machines", {}).items():
             tasks.setdefault((title, name), set()).add(run.split()[0])
-    rows = [[*key, "All" if len(names) == len(TASKS) else ", ".join(sorted(names))] for key, names in tasks.items()]
+    rows = [
+        [*key, "All" if names in (set(TASKS), set(TUNED)) else ", ".join(sorted(names))] for key, names in tasks.items()
+    ]
     return [["Side", "Measured on", "Tasks"], *rows]
 
 
@@ -102,8 +106,9 @@ def main() -> None:
     if unknown := set(args.tasks) - set(TASKS):
         parser.error(f"unknown task {unknown.pop()}")
     for side in args.sides:
-        measure(side, args.tasks or list(TASKS), args.kinds)
-    replace_table("results.md", "suite", table())
+        measure(side, args.tasks or list(TASKS if side == "rlpipe" else TUNED), args.kinds)
+    replace_table("results.md", "suite", table(TUNED))
+    replace_table("results.md", "held-out suite", [row[:_OUR_COLUMNS] for row in table(HELD_OUT)])
     replace_table("results.md", "suite machines", machines())
 
 

@@ -11,7 +11,7 @@ import torch
 from common import ROOT
 from sb3_contrib import MaskablePPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
-from suite_tasks import make, mean_return
+from suite_tasks import make, mean_return, task_of
 
 
 def peer(name: str, kind: str, seed: int, seconds: float) -> float | None:
@@ -38,7 +38,7 @@ def peer(name: str, kind: str, seed: int, seconds: float) -> float | None:
         mask = {"action_masks": env.action_masks()} if obeys_mask else {}
         return model.predict(scale(obs), deterministic=True, **mask)[0][()]
 
-    return mean_return(env, act)
+    return mean_return(env, act, task_of(name).episodes)
 
 
 if __name__ == "__main__":
