@@ -18,7 +18,7 @@ from offline_data import NAMES, at_random, dataset, env_of, mean_return
 
 import rlpipe
 from rlpipe.sources.dataset import Logs
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.store.checkpoints import load_checkpoint
 
 METHODS = ("bc", "iql", "d3rlpy_bc", "d3rlpy_iql")

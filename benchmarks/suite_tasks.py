@@ -83,7 +83,8 @@ def make(name: str) -> Flat:
     from rlpipe.config.compose import compose
     from rlpipe.config.environment import take_auto_keys
     from rlpipe.sources.gym import Place, creator_of, maker_of
-    from rlpipe.spec.config import EnvConfig, parse
+    from rlpipe.spec.env_config import EnvConfig
+    from rlpipe.spec.section import parse
 
     take_auto_keys(values := compose(task_of(name).overrides)[0])
     config = parse(EnvConfig, values["env"])

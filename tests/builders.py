@@ -10,10 +10,12 @@ from gymnasium import spaces
 
 from rlpipe.algorithms.modules import get_weights, make_module
 from rlpipe.sources.opening import open_source
-from rlpipe.spec.config import EnvConfig, Experiment, NetworkConfig, ReplayConfig, parse
+from rlpipe.spec.config import Experiment, NetworkConfig, ReplayConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.fragment import NO_ITEM, Fragment
 from rlpipe.spec.job import Job
 from rlpipe.spec.lineup import SOLE
+from rlpipe.spec.section import parse
 from rlpipe.spec.spaces import DiscreteActions, EnvSpec, ObsPart
 
 RETURN_VECTORS = json.loads((Path(__file__).parent / "data" / "return_vectors.json").read_text())

@@ -25,7 +25,7 @@ from rlpipe.sources.opening import import_code, open_source
 from rlpipe.sources.probe import in_a_child
 from rlpipe.sources.spaces import unusable_leaves
 from rlpipe.sources.wrappers import running_statistics_in
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError, RunError
 from rlpipe.spec.job import Stream, derive_seed
 from rlpipe.spec.lineup import SOLE, Lineup

@@ -12,7 +12,8 @@ from rlpipe.acting.players import OURS, MakePlayer, RandomPlayer, Seating
 from rlpipe.acting.ratings import performance_rating
 from rlpipe.acting.scores import Scores
 from rlpipe.sources.base import Source
-from rlpipe.spec.config import EnvConfig, EvaluationConfig
+from rlpipe.spec.config import EvaluationConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.job import seed_global_generators
 from rlpipe.spec.reports import AGAINST_POOL, Evaluation, EvaluationRequest
 from rlpipe.spec.results import Penalty, charge_failures

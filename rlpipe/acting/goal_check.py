@@ -18,7 +18,7 @@ from rlpipe.sources.goals import ACHIEVED, DESIRED, Form, GoalMethod, Goals
 from rlpipe.sources.gym import is_told_count
 from rlpipe.sources.opening import open_source
 from rlpipe.sources.stand_in import stand_in_for
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError, RunError
 from rlpipe.spec.lineup import SOLE
 from rlpipe.spec.spaces import EnvSpec, ObsPart

@@ -15,7 +15,8 @@ from rlpipe.networks.distributions import WithinBounds
 from rlpipe.networks.moments import Moments
 from rlpipe.networks.recurrent import CoreChoice, make_core
 from rlpipe.replay.rollouts import Rollouts
-from rlpipe.spec.config import Count, Fraction, NetworkConfig, NonNegative, Positive
+from rlpipe.spec.config import NetworkConfig
+from rlpipe.spec.section import Count, Fraction, NonNegative, Positive
 from rlpipe.spec.spaces import EnvSpec
 
 

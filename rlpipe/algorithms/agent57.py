@@ -21,8 +21,9 @@ from rlpipe.networks.novelty import Cells, EpisodicNovelty, LifelongNovelty, Ste
 from rlpipe.networks.transfers import LateDownloads, upload
 from rlpipe.ops.losses import sequence_priority
 from rlpipe.replay.sequences import Sequences
-from rlpipe.spec.config import Count, Fraction, NetworkConfig, Positive
+from rlpipe.spec.config import NetworkConfig
 from rlpipe.spec.fragment import Arrays, Column, under
+from rlpipe.spec.section import Count, Fraction, Positive
 from rlpipe.spec.spaces import EnvSpec
 
 _WEIGHT_OF_COSTS = 1e-3  # the weight of one reward unit relative to the bonus, until a positive reward recurs

@@ -10,8 +10,9 @@ from rlpipe.algorithms.continuous import Continuous, ContinuousSettings, Critic
 from rlpipe.algorithms.reward_unit import add_reward_unit
 from rlpipe.networks.custom import make_network
 from rlpipe.replay.views import Transitions
-from rlpipe.spec.config import NetworkConfig, NonNegative
+from rlpipe.spec.config import NetworkConfig
 from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.section import NonNegative
 from rlpipe.spec.spaces import EnvSpec
 
 _NOISE_CLIP = 2.5  # the target noise is clipped at this many standard deviations, as in TD3

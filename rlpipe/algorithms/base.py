@@ -12,12 +12,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from rlpipe.algorithms.clock import Clock
 from rlpipe.ops.adam import Adam
-from rlpipe.spec.config import Count, Experiment, Fraction, NetworkConfig, Positive, ReplayConfig, parse
+from rlpipe.spec.config import Experiment, NetworkConfig, ReplayConfig
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.fragment import Arrays, Column
 from rlpipe.spec.group import Group
 from rlpipe.spec.opt_in import OptIn
-from rlpipe.spec.section import ScheduledSection
+from rlpipe.spec.section import Count, Fraction, Positive, ScheduledSection, parse
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.targets import as_target, import_subclass
 from rlpipe.spec.trees import node

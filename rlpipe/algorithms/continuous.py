@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from rlpipe.algorithms.base import M
 from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings, as_priorities, n_step_target
-from rlpipe.engine.following import Follower
+from rlpipe.engine.following import follow_slowly
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.encoder import MLP_HIDDEN
 from rlpipe.networks.layers import Dense, ValueHead
-from rlpipe.spec.config import Fraction, NetworkConfig
+from rlpipe.spec.config import NetworkConfig
 from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.section import Fraction
 from rlpipe.spec.spaces import BoxActions, EnvSpec
 
 
@@ -69,9 +70,7 @@ class Continuous(OffPolicy[C, M]):
         return as_priorities(target - q, rows["final"], n)
 
     def update_target(self, module: M, target: M, updates: int) -> None:
-        if "follower" not in vars(target):
-            vars(target)["follower"] = Follower(target.parameters(), module.parameters())
-        vars(target)["follower"].move(self.settings.tau)
+        follow_slowly(target, module, self.settings.tau)
 
     def _need_bounded_actions(self, name: str) -> None:
         actions = self.spec.actions

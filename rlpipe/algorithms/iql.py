@@ -11,14 +11,15 @@ from rlpipe.algorithms.base import Decision, Inputs, Loss
 from rlpipe.algorithms.continuous import Critic
 from rlpipe.algorithms.offline import Actor, Offline, OfflineSettings, PolicyHead, new_log_std
 from rlpipe.algorithms.reward_unit import add_reward_unit
-from rlpipe.engine.following import Follower
+from rlpipe.engine.following import follow_slowly
 from rlpipe.networks.choices import as_vector
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.distributions import Distribution
 from rlpipe.networks.layers import ValueHead
 from rlpipe.ops import advantage_weights, expectile_loss
 from rlpipe.replay.views import Transitions
-from rlpipe.spec.config import Fraction, NetworkConfig, NonNegative, Positive
+from rlpipe.spec.config import NetworkConfig
+from rlpipe.spec.section import Fraction, NonNegative, Positive
 from rlpipe.spec.spaces import EnvSpec
 
 _LARGEST_LOG_RATIO = math.log(10)  # a cap on the importance ratio in `merit`
@@ -130,10 +131,7 @@ class IQL(Offline[IQLSettings, ActorAndValues]):
         return Loss(value_loss + critic_loss + actor_loss + behaviour_loss, metrics=metrics)
 
     def update_target(self, module: ActorAndValues, target: ActorAndValues, updates: int) -> None:
-        if "follower" not in vars(target):
-            critics = ([*each.critic.parameters(), *each.twin.parameters()] for each in (target, module))
-            vars(target)["follower"] = Follower(*critics)
-        vars(target)["follower"].move(self.settings.tau)
+        follow_slowly(target, module, self.settings.tau, ("critic", "twin"))
 
     def merit(self, module: ActorAndValues, batch: Transitions) -> Tensor:
         """Each held-out step's centred TD error, weighted by how much more the policy favours its action than the logs.

@@ -12,9 +12,10 @@ from rlpipe.ops.returns import n_step_return
 from rlpipe.replay.hindsight import HindsightView
 from rlpipe.replay.sizes import expected_row_bytes
 from rlpipe.replay.views import TransitionView, View
-from rlpipe.spec.config import Count, Experiment, ReplayConfig
+from rlpipe.spec.config import Experiment, ReplayConfig
 from rlpipe.spec.errors import ConfigError, DivergedError
 from rlpipe.spec.fragment import NO_ITEM, UNRATED, Arrays
+from rlpipe.spec.section import Count
 
 
 class OffPolicySettings(Settings):

@@ -13,9 +13,10 @@ from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.custom import make_network
 from rlpipe.networks.distributions import Distribution, WithinBounds, policy_over
 from rlpipe.replay.views import Transitions
-from rlpipe.spec.config import Count, Experiment, NetworkConfig
+from rlpipe.spec.config import Experiment, NetworkConfig
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.section import Count
 from rlpipe.spec.spaces import EnvSpec
 
 _LOG_STD_RANGE = -5, 2

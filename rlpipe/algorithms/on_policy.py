@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from rlpipe.algorithms.base import Algorithm, Decision, M, Settings
-from rlpipe.spec.config import ClusterConfig, Count, Experiment, Whole
+from rlpipe.spec.config import ClusterConfig, Experiment
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.fragment import NO_ITEM, Arrays
+from rlpipe.spec.section import Count, Whole
 
 
 class OnPolicySettings(Settings):

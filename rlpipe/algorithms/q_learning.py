@@ -17,9 +17,10 @@ from rlpipe.ops import advantage_learning_target, huber
 from rlpipe.ops.adam import Adam
 from rlpipe.ops.rmsprop import CentredRMSProp
 from rlpipe.spec.actions import BoxActions, DiscreteActions, FactoredActions
-from rlpipe.spec.config import Count, Fraction, NetworkConfig, NonNegative, Positive
+from rlpipe.spec.config import NetworkConfig
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.section import Count, Fraction, NonNegative, Positive
 from rlpipe.spec.spaces import EnvSpec
 
 

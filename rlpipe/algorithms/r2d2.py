@@ -19,8 +19,9 @@ from rlpipe.ops.rescaling import rescale, unscale
 from rlpipe.ops.returns import n_step_return
 from rlpipe.replay.sequences import Sequences, SequenceView
 from rlpipe.replay.sizes import state_bytes
-from rlpipe.spec.config import Count, Fraction, NetworkConfig, NonNegative, ReplayConfig, Whole
+from rlpipe.spec.config import NetworkConfig, ReplayConfig
 from rlpipe.spec.fragment import NO_ITEM
+from rlpipe.spec.section import Count, Fraction, NonNegative, Whole
 from rlpipe.spec.spaces import EnvSpec
 
 

@@ -15,8 +15,9 @@ from rlpipe.networks.custom import make_network
 from rlpipe.networks.distributions import Squashed
 from rlpipe.networks.layers import ValueHead
 from rlpipe.replay.views import Transitions
-from rlpipe.spec.config import NetworkConfig, Positive
+from rlpipe.spec.config import NetworkConfig
 from rlpipe.spec.fragment import Arrays
+from rlpipe.spec.section import Positive
 from rlpipe.spec.spaces import EnvSpec
 
 _LOG_STD_RANGE = -10, 2

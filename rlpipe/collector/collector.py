@@ -19,10 +19,10 @@ from rlpipe.collector.worker import Batch, CollectorWorker, Recipe, join
 from rlpipe.compat.ray_local import local_ray
 from rlpipe.runtime.ray.supervision import START_UP_S_PER_PROCESS, Supervised, due, end, no_answer, take_all
 from rlpipe.sources.hangs import Hung
-from rlpipe.spec.config import Count, NonNegative, Positive, Section, Whole, parse
 from rlpipe.spec.errors import ConfigError, RunError, describe
 from rlpipe.spec.pickling import dumps
 from rlpipe.spec.resources import MOST_WORKERS_PER_CORE
+from rlpipe.spec.section import Count, NonNegative, Positive, Section, Whole, parse
 
 _START_UP_S = 60
 

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from rlpipe.config import copies, few_steps, games, offline
 from rlpipe.config.compose import Choices
-from rlpipe.spec.config import EnvConfig, Experiment, parse
+from rlpipe.spec.config import Experiment
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError, suggest
 from rlpipe.spec.lineup import difference_of, with_critic_only
+from rlpipe.spec.section import parse
 from rlpipe.spec.spaces import EnvSpec
 
 if TYPE_CHECKING:

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from rlpipe.config.compose import Choices
 from rlpipe.config.offline import bounds_of
-from rlpipe.spec.config import Experiment, parse
+from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.job import Job, Stream, derive_seed
 from rlpipe.spec.lineup import SOLE, of_all, of_policy
+from rlpipe.spec.section import parse
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.variables import references_in
 from rlpipe.store.checkpoints import Checkpoint, load_checkpoint

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlpipe.config.teams import are_opposed, teams_in
-from rlpipe.spec.config import EnvConfig, parse
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.section import parse
 from rlpipe.store.buckets import is_url
 
 if TYPE_CHECKING:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from rlpipe.config.compose import Choices
-from rlpipe.spec.config import Experiment, parse
+from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.section import parse
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.targets import Given
 

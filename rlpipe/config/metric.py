@@ -9,7 +9,8 @@ from rlpipe.acting.driver import Driver, Observer
 from rlpipe.acting.players import RandomPlayer
 from rlpipe.sources.info import SUCCESS
 from rlpipe.sources.opening import open_source
-from rlpipe.spec.config import HELD_OUT, EnvConfig, Experiment
+from rlpipe.spec.config import HELD_OUT, Experiment
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError, RunError
 from rlpipe.spec.turns import Step
 

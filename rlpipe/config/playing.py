@@ -8,9 +8,11 @@ from rlpipe.config.compose import key_of, read_override
 from rlpipe.config.games import locate_opponent
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.sources.watchdog import watching
-from rlpipe.spec.config import EnvConfig, EvaluationConfig, changed_env, parse
+from rlpipe.spec.config import EvaluationConfig
+from rlpipe.spec.env_config import EnvConfig, changed_env
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.objects import check_rebuildable, put
+from rlpipe.spec.section import parse
 from rlpipe.spec.variables import references_in, resolved, values_of
 from rlpipe.store.checkpoints import Checkpoint
 from rlpipe.store.trust import PLAYING, Trust, admit, admit_opponent

@@ -17,11 +17,12 @@ from rlpipe.config.own_code import bring_along, check_travels
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.runtime.loggers.wandb_login import find_login
 from rlpipe.sources.watchdog import watching
-from rlpipe.spec.config import Experiment, parse
+from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError, describe
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.job import Job, allow_imports_from, in_work_dir
 from rlpipe.spec.secrets import without_password
+from rlpipe.spec.section import parse
 from rlpipe.spec.targets import LOCAL
 from rlpipe.spec.variables import REFERENCE, hidden, hiding, references_in, resolved, values_of
 from rlpipe.store.buckets import is_url

@@ -7,8 +7,9 @@ from typing import Any, get_origin
 import yaml
 
 from rlpipe.compat.hydra_names import get_yaml_loader
-from rlpipe.spec.config import Experiment, Section
+from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.section import Section
 from rlpipe.store.checkpoints import Checkpoint
 from rlpipe.store.migration import config_file_from_format_1
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlpipe.compat.fallbacks import with_fallback
 from rlpipe.compat.kernels import lerp_
@@ -31,3 +31,13 @@ class Follower:
 
             self._pass = Pass(follow)
         return self._pass(self._columns, weight)
+
+
+def follow_slowly(target: nn.Module, module: nn.Module, weight: float, parts: tuple[str, ...] = ("",)) -> None:
+    """Move the parameters of the target's submodules `parts` towards the module's. The target keeps the `Follower`."""
+    if "follower" not in vars(target):
+        copies, originals = (
+            [p for part in parts for p in each.get_submodule(part).parameters()] for each in (target, module)
+        )
+        vars(target)["follower"] = Follower(copies, originals)
+    vars(target)["follower"].move(weight)

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from rlpipe.algorithms.base import BaseAlgorithm, Decision, Inputs, Settings
 from rlpipe.interop.rllib.env import Features, spaces_for
-from rlpipe.spec.config import Count, Experiment, Fraction, NetworkConfig, NonNegative, Positive, ReplayConfig
+from rlpipe.spec.config import Experiment, NetworkConfig, ReplayConfig
 from rlpipe.spec.errors import ConfigError, suggest
+from rlpipe.spec.section import Count, Fraction, NonNegative, Positive
 from rlpipe.spec.spaces import BoxActions, DiscreteActions, EnvSpec
 
 _REPLAY_OVERHEAD_BYTES = 400  # a guess at the Python objects that RLlib keeps for each step

@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from rlpipe.launch.sizing import Group
-from rlpipe.spec.config import Section
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.resources import LEARNER_CPU
+from rlpipe.spec.section import Section
 
 PLAN_FILE = "launch.json"
 

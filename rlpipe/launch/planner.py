@@ -16,9 +16,10 @@ from rlpipe.launch.payload import CONFIG_DIR
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.settings import Pools, parse_settings
 from rlpipe.launch.sizing import Demand, lay_out
-from rlpipe.spec.config import Experiment, parse
+from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.secrets import without_password
+from rlpipe.spec.section import parse
 from rlpipe.spec.variables import hidden, hiding, references_in, resolved, values_of
 from rlpipe.store.buckets import is_url
 from rlpipe.sweeps.grammar import read

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from rlpipe.launch.variables import KEPT_SETTINGS, has_reference, without_references
-from rlpipe.spec.config import Count, Positive, Section, Whole, parse
 from rlpipe.spec.errors import ConfigError, suggest
+from rlpipe.spec.section import Count, Positive, Section, Whole, parse
 
 _WIDEST_PREFIX = 8
 _SECRETS = ("WANDB_API_KEY", "RAY_AUTH_TOKEN", "RLPIPE_REDIS_PASSWORD", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")

@@ -9,9 +9,10 @@ from typing import Any
 from rlpipe.launch.machines import MACHINES
 from rlpipe.launch.settings import Nodes, Pools, Settings, SlurmSettings
 from rlpipe.spec import resources
-from rlpipe.spec.config import ClusterConfig, Section
+from rlpipe.spec.config import ClusterConfig
 from rlpipe.spec.errors import ConfigError, suggest
 from rlpipe.spec.resources import Node, Worker
+from rlpipe.spec.section import Section
 
 
 class Group(Section):

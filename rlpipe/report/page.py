@@ -27,7 +27,8 @@ from rlpipe.report.study import (
 )
 from rlpipe.sources.atari_scores import protocol_name
 from rlpipe.spec import metrics
-from rlpipe.spec.config import HELD_OUT, AtariProtocol
+from rlpipe.spec.config import HELD_OUT
+from rlpipe.spec.env_config import AtariProtocol
 from rlpipe.spec.secrets import names_credential
 from rlpipe.spec.variables import references_in
 

@@ -15,9 +15,11 @@ from rlpipe.report.credentials import Credentials
 from rlpipe.report.population import History, read_member
 from rlpipe.report.progress import Progress, column_of, read_progress
 from rlpipe.report.statistics import Interval
-from rlpipe.spec.config import EnvConfig, EvaluationConfig, Section, changed_env
+from rlpipe.spec.config import EvaluationConfig
+from rlpipe.spec.env_config import EnvConfig, changed_env
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.reports import Score
+from rlpipe.spec.section import Section
 from rlpipe.store import remote
 from rlpipe.store.buckets import Store, is_url
 from rlpipe.store.history import settings_of

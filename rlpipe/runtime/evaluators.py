@@ -14,7 +14,8 @@ from rlpipe.runtime.rebuild import Randomness, algorithms_from
 from rlpipe.sources.base import Source
 from rlpipe.sources.dataset import split_of
 from rlpipe.sources.opening import open_source
-from rlpipe.spec.config import EnvConfig, EvaluationConfig
+from rlpipe.spec.config import EvaluationConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.job import Job, Stream, derive_seed, seed_global_generators
 from rlpipe.spec.lineup import SOLE, difference_of

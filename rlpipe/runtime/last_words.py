@@ -3,8 +3,9 @@
 import functools
 
 from rlpipe.sources.sentinel import LastWords
-from rlpipe.spec.config import Experiment, parse
+from rlpipe.spec.config import Experiment
 from rlpipe.spec.job import Job
+from rlpipe.spec.section import parse
 from rlpipe.store.folder import RunFolder
 from rlpipe.store.mirror import Mirror
 

@@ -3,9 +3,10 @@
 from typing import Any
 
 from rlpipe.algorithms.base import BaseAlgorithm, make_algorithm
-from rlpipe.spec.config import EvaluationConfig, Fraction, NetworkConfig, Section, parse
+from rlpipe.spec.config import EvaluationConfig, NetworkConfig
 from rlpipe.spec.objects import check_rebuildable
 from rlpipe.spec.reports import Counters
+from rlpipe.spec.section import Fraction, Section, parse
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.variables import resolved
 from rlpipe.store.checkpoints import Checkpoint

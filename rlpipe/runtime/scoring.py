@@ -10,12 +10,13 @@ from rlpipe.runtime.evaluators import make_evaluator
 from rlpipe.runtime.rebuild import algorithms_from, evaluation_of
 from rlpipe.sources.base import Source
 from rlpipe.sources.watchdog import watching
-from rlpipe.spec.config import EnvConfig, parse
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError, RunError, warn
 from rlpipe.spec.job import Stream, derive_seed, in_work_dir
 from rlpipe.spec.lineup import difference_of
 from rlpipe.spec.reports import Evaluation, EvaluationRequest, Snapshot
 from rlpipe.spec.results import Penalty, charge_failures, failure_warning, no_episode_finishes
+from rlpipe.spec.section import parse
 from rlpipe.store.checkpoints import Checkpoint
 
 

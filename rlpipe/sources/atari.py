@@ -8,7 +8,7 @@ from ale_py import roms
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from rlpipe.spec.config import AtariProtocol, EnvConfig
+from rlpipe.spec.env_config import AtariProtocol, EnvConfig
 from rlpipe.spec.errors import ConfigError, suggest
 
 _FRAMES_PER_S = 60

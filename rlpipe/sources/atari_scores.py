@@ -3,7 +3,7 @@
 import csv
 from importlib import resources
 
-from rlpipe.spec.config import AtariProtocol
+from rlpipe.spec.env_config import AtariProtocol
 
 
 def human_normalised(game: str, score: float) -> float | None:

@@ -18,7 +18,8 @@ from rlpipe.sources.minari_arrays import REWARDS, TERMINATIONS, Fault, Recorded,
 from rlpipe.sources.reading import as_part, undefined
 from rlpipe.sources.spaces import describe_spaces
 from rlpipe.spec.actions import Actions, BoxActions, nest
-from rlpipe.spec.config import EnvConfig, Experiment
+from rlpipe.spec.config import Experiment
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError, describe
 from rlpipe.spec.spaces import MASK, EnvSpec, ObsPart
 

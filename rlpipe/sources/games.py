@@ -18,7 +18,7 @@ from rlpipe.sources.seats import Seats
 from rlpipe.sources.spaces import describe_spaces
 from rlpipe.sources.zoo import Game, Turn, make_game
 from rlpipe.spec.calls import Call
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError, RunError, describe
 from rlpipe.spec.spaces import MASK, STATE, EnvSpec, ObsPart
 from rlpipe.spec.turns import Episodes, Numbers, Step, Turns, as_objects

@@ -22,7 +22,7 @@ from rlpipe.sources.restarts import Restarting
 from rlpipe.sources.singles import Singles
 from rlpipe.sources.spaces import check_sizes, declared
 from rlpipe.sources.threaded import ThreadedVectorEnv
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError, describe, suggest
 from rlpipe.spec.pickling import dumps
 from rlpipe.spec.targets import as_target, import_target

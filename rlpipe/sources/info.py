@@ -11,7 +11,7 @@ from rlpipe.sources.arrays import as_numpy
 from rlpipe.sources.faults import InterfaceError, MaskError, described, unpacked
 from rlpipe.sources.restarts import CAUSE, CRASHED, Restarting
 from rlpipe.spec.actions import Actions
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import RunError
 from rlpipe.spec.spaces import MASK
 from rlpipe.spec.turns import Numbers

@@ -17,7 +17,7 @@ from rlpipe.sources.spaces import declared, describe_spaces, with_mask_declared
 from rlpipe.sources.vector import Vector, close
 from rlpipe.sources.wrappers import frame_stack_of
 from rlpipe.sources.zoo import creator_of as game_creator_of
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.lineup import SOLE
 from rlpipe.spec.spaces import EnvSpec

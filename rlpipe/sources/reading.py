@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_space, iterate
 from rlpipe.sources.arrays import as_numpy
 from rlpipe.sources.faults import InterfaceError, MaskError, UndeclaredMask, described
 from rlpipe.sources.info import as_mask
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import RunError
 from rlpipe.spec.spaces import MASK, EnvSpec, Observation, ObsPart
 from rlpipe.spec.turns import as_objects

@@ -9,7 +9,7 @@ from typing import Any
 from gymnasium import Space
 
 from rlpipe.sources.spaces import covering, declared_for, with_mask_declared
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.lineup import SOLE, Lineup, matching
 

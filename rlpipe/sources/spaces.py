@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 from rlpipe.sources.faults import described
 from rlpipe.sources.wrappers import FrameStack
 from rlpipe.spec.actions import Actions, BoxActions, DiscreteActions, FactoredActions, Leaf, MixedActions
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.spaces import MASK, EnvSpec, ObsPart
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from rlpipe.sources.faults import InterfaceError, described, unpacked
 from rlpipe.sources.gym import Place, import_extra, import_registering, maker_of
 from rlpipe.sources.info import as_ends, as_reward
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError, suggest
 from rlpipe.spec.targets import import_target
 

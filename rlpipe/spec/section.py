@@ -1,14 +1,39 @@
-"""The pydantic models that hold settings, and the wording of their errors."""
+"""The pydantic models that hold settings, the types of their values, and the wording of their errors."""
 
 from collections.abc import Callable, Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Self, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, model_serializer, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    WrapValidator,
+    model_serializer,
+    model_validator,
+)
 
 from rlpipe.spec.errors import ConfigError, suggest
 from rlpipe.spec.schedule import FORM, Schedule
+from rlpipe.spec.targets import Given
 from rlpipe.spec.variables import resolved
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_bool)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_bool)]
+Target = Annotated[str, WrapValidator(lambda value, check: value if isinstance(value, Given) else check(value))]
 
 
 class Section(BaseModel):

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from rlpipe.spec.config import EnvConfig, EvaluationConfig, Experiment, parse
+from rlpipe.spec.config import EvaluationConfig, Experiment
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.job import Job
 from rlpipe.spec.lineup import of_all, of_policy
 from rlpipe.spec.reports import Counters, Snapshot
 from rlpipe.spec.results import Results
+from rlpipe.spec.section import parse
 from rlpipe.store.checkpoints import CheckpointWriter, DamagedError, read_checkpoint
 
 _NO_PART_OF_THE_TASK = {

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import json
 import math
+import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,14 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from rlpipe.spec import rivals
-from rlpipe.spec.config import EnvConfig, parse
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError, warn
 from rlpipe.spec.fragment import Arrays, under
 from rlpipe.spec.job import Job
 from rlpipe.spec.lineup import SOLE, matching, of_policy, prefix_of
 from rlpipe.spec.plain import from_plain, to_plain
 from rlpipe.spec.reports import Counters, Snapshot
+from rlpipe.spec.section import parse
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.store.buckets import Store, write_atomically
 from rlpipe.store.migration import from_format_1, highest_evaluation
@@ -250,9 +252,14 @@ def _find(run_dir: Path, which: str) -> Path:
         raise ConfigError(f"{run_dir} has no checkpoint {which}.\nChoose best, latest or a step: {listed}.") from None
 
 
+def in_step_order(paths: Iterable[Path], kind: str) -> dict[int, Path]:
+    """Those of `paths` that are named like whole checkpoints of this kind, in the order of their steps."""
+    matches = {path: re.fullmatch(rf"{kind}-(\d+){re.escape(_SUFFIX)}", path.name) for path in paths}
+    return dict(sorted((int(match[1]), path) for path, match in matches.items() if match))
+
+
 def _numbered(folder: Path, kind: str) -> dict[int, Path]:
-    steps = {path: path.stem.removeprefix(f"{kind}-") for path in folder.glob(f"{kind}-*{_SUFFIX}")}
-    return dict(sorted((int(step), path) for path, step in steps.items() if step.isdecimal()))
+    return in_step_order(folder.glob("*"), kind)
 
 
 def _checksum(arrays: Arrays) -> str:

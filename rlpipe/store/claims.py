@@ -1,15 +1,15 @@
 """Creates or reopens a run's folder, and locks it for one job."""
 
 import contextlib
-import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rlpipe.spec.errors import warn
 from rlpipe.spec.job import Job
 from rlpipe.store import remote
 from rlpipe.store.buckets import LOCK, Store
+from rlpipe.store.checkpoints import in_step_order
 from rlpipe.store.folder import RunFolder, unwritable
 from rlpipe.store.locks import TRIAL_EXIT_S, TRIAL_LOCK, leased, locked
 from rlpipe.store.trust import mark_as_own
@@ -46,7 +46,7 @@ def _clear_checkpoints(folder: Path, url: str) -> None:
     """Remove the local states and best policies. If the bucket has missed the latest, set them aside instead."""
     states = list(folder.glob("checkpoints/state-*"))
     paths, uploaded = [*states, *folder.glob("checkpoints/best*")], Store(url).names("checkpoints")
-    if _latest_step([path.name for path in states]) <= _latest_step(uploaded):
+    if _latest_step(states) <= _latest_step(map(Path, uploaded)):
         for path in paths:
             path.unlink()
         return
@@ -60,6 +60,5 @@ def _clear_checkpoints(folder: Path, url: str) -> None:
     )
 
 
-def _latest_step(names: list[str]) -> int:
-    states = (re.fullmatch(r"state-(\d+)\.safetensors", Path(name).name) for name in names)  # no partial file counts
-    return max((int(state[1]) for state in states if state), default=-1)
+def _latest_step(paths: Iterable[Path]) -> int:
+    return max(in_step_order(paths, "state"), default=-1)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from rlpipe.spec.config import Count, Section, Whole
+from rlpipe.spec.section import Count, Section, Whole
 
 SCORE = "score"  # the value of `sweep.metric` that ranks trials by the score in their summary.json
 

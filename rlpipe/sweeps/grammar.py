@@ -12,8 +12,9 @@ from hydra.core.override_parser.types import IntervalSweep, Override, Quote, Quo
 from hydra.errors import HydraException
 
 from rlpipe.config.compose import compose, is_sweep_setting, key_of, make_loader, sweeper_params
-from rlpipe.spec.config import EvaluationConfig, parse
+from rlpipe.spec.config import EvaluationConfig
 from rlpipe.spec.errors import ConfigError
+from rlpipe.spec.section import parse
 from rlpipe.spec.variables import resolved
 from rlpipe.sweeps import space
 from rlpipe.sweeps.config import SCORE, SweepConfig

@@ -13,9 +13,9 @@ from typing import Any
 import yaml
 
 from rlpipe.config.compose import read_override
-from rlpipe.spec.config import Section
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.secrets import redacted
+from rlpipe.spec.section import Section
 
 Point = dict[str, str]  # a value for each key
 

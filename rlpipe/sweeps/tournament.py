@@ -17,10 +17,11 @@ from rlpipe.runtime.rebuild import algorithms_from, evaluation_of
 from rlpipe.runtime.scoring import policy_in
 from rlpipe.sources.opening import open_source
 from rlpipe.sources.watchdog import watching
-from rlpipe.spec.config import EnvConfig, parse
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.job import in_work_dir, seed_global_generators
 from rlpipe.spec.reports import EvaluationRequest
 from rlpipe.spec.results import Results, Scorecard
+from rlpipe.spec.section import parse
 from rlpipe.store.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.store.trust import Trust
 

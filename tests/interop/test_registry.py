@@ -17,7 +17,7 @@ from rlpipe.cli.commands.eval import main as evaluate
 from rlpipe.interop.rllib.registry import adopt
 from rlpipe.sources.gym import export_registration, import_registration
 from rlpipe.sources.opening import open_source
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.lineup import SOLE
 
 MODULE = """

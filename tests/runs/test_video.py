@@ -18,7 +18,7 @@ from rlpipe.cli.commands.eval import main
 from rlpipe.runtime.loggers.recorder import Recorder
 from rlpipe.sources.opening import open_source
 from rlpipe.sources.render import as_picture
-from rlpipe.spec.config import AtariProtocol, EnvConfig
+from rlpipe.spec.env_config import AtariProtocol, EnvConfig
 from rlpipe.spec.lineup import SOLE
 
 CARTPOLE = Path(__file__).parent.parent / "data" / "format-1" / "r2d2"

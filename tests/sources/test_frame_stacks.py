@@ -13,7 +13,7 @@ from rlpipe.algorithms.modules import algorithm_of
 from rlpipe.learning.feeds import make_feed
 from rlpipe.sources.spaces import describe_spaces
 from rlpipe.sources.wrappers import FrameStack, frame_stack_of
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.group import Group
 from rlpipe.store.checkpoints import load_checkpoint
 

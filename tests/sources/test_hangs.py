@@ -24,7 +24,7 @@ from rlpipe.runtime.loggers.films import filming
 from rlpipe.sources.opening import open_source
 from rlpipe.sources.watchdog import watching
 from rlpipe.spec.calls import Call
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.lineup import SOLE
 from rlpipe.spec.pickling import dumps
 from rlpipe.store.checkpoints import load_checkpoint

@@ -13,7 +13,7 @@ from rlpipe.learning.learner import Learner
 from rlpipe.replay.buffer import ReplayBuffer
 from rlpipe.sources.opening import open_source
 from rlpipe.sources.spaces import describe_spaces
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.metrics import Tally
 from rlpipe.spec.spaces import EnvSpec

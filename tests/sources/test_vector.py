@@ -5,7 +5,7 @@ from builders import Counter, counter_env, gym_env, make_source
 from stepping import reset, step
 
 from rlpipe.sources.gym import export_registration, import_registration
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError, RunError
 
 ZERO = np.array([0])

@@ -14,8 +14,9 @@ import numpy as np
 from rlpipe.cli.arguments import Parser
 from rlpipe.config.playing import acting_overrides, for_playing, ready_to_play, variables_of
 from rlpipe.runtime.intervals import interval
-from rlpipe.spec.config import EnvConfig, parse
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.reports import Counters
+from rlpipe.spec.section import parse
 from rlpipe.spec.variables import hidden, hiding
 from rlpipe.store.checkpoints import Checkpoint, load_checkpoint
 from rlpipe.store.orphans import no_orphans

@@ -11,8 +11,9 @@ from rlpipe.compat import machine
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
 from rlpipe.spec import resources
-from rlpipe.spec.config import ClusterConfig, parse
+from rlpipe.spec.config import ClusterConfig
 from rlpipe.spec.errors import ConfigError, warn
+from rlpipe.spec.section import parse
 
 
 def main(argv: list[str]) -> None:

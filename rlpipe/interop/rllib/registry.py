@@ -10,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 
 from rlpipe.compat.ray_names import env_creator
 from rlpipe.sources.gym import adopted_id, import_registering
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 
 
 class _Context(dict[str, Any]):

@@ -11,7 +11,7 @@ from rlpipe.acting.players import Seating
 from rlpipe.sources.base import Source
 from rlpipe.sources.opening import open_source
 from rlpipe.sources.render import DEFAULT_FPS, as_picture, starting_to_film
-from rlpipe.spec.config import EnvConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import RunError
 from rlpipe.spec.reports import EvaluationRequest
 from rlpipe.spec.turns import Step, Turns

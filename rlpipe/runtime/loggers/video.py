@@ -10,9 +10,11 @@ import numpy as np
 
 from rlpipe.runtime.loggers.films import Episode, filming
 from rlpipe.sources.watchdog import watching
-from rlpipe.spec.config import EnvConfig, EvaluationConfig, parse
+from rlpipe.spec.config import EvaluationConfig
+from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError, RunError, describe
 from rlpipe.spec.job import Stream, derive_seed, in_work_dir
+from rlpipe.spec.section import parse
 from rlpipe.store.checkpoints import Checkpoint
 from rlpipe.store.trust import allow_imports_for
 

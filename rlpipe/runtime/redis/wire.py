@@ -11,13 +11,14 @@ import numpy as np
 import safetensors.numpy
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from rlpipe.spec.config import Experiment, parse
+from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.fragment import Arrays, Fragment
 from rlpipe.spec.job import Job
 from rlpipe.spec.lineup import SOLE, Lineup
 from rlpipe.spec.metrics import Tally
 from rlpipe.spec.plain import from_plain, to_plain
+from rlpipe.spec.section import parse
 from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.variables import resolved
 
