@@ -25,9 +25,11 @@ class RateLimiter:
     lapsed: float = 0  # the part of the higher ratio's credit that the learner had no time to use
 
     def count(self, inserted: int, sampled: int) -> None:
-        """Take in the totals. Unused spare credit lapses, since it would otherwise grow without bound."""
-        self.inserted, self.sampled = inserted, sampled
-        self.lapsed += max(0, self.spare - (self.max_samples_per_insert or 0) * _MOST_STEPS_BEHIND)
+        """Take in the totals. When new steps come, old spare credit lapses, or it would grow without bound."""
+        self.sampled = sampled
+        if inserted > self.inserted:
+            self.lapsed += max(0, self.spare - (self.max_samples_per_insert or 0) * _MOST_STEPS_BEHIND)
+        self.inserted = inserted
 
     @property
     def earned(self) -> float:

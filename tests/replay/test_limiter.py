@@ -18,11 +18,13 @@ def test_without_a_ratio_only_the_warm_up_holds_anything_back(inserted, sampled,
     assert limiter.may_sample == may_sample
 
 
-def test_unused_spare_credit_lapses_beyond_that_of_64_steps():
-    limiter = RateLimiter(1, warm_up=100, max_samples_per_insert=1000)
-    limiter.count(5100, 5007)
-    limiter.count(5100, 5507)
-    assert (limiter.spare, limiter.owed) == (63_500, -507)
+def test_a_fragments_spare_credit_lasts_until_the_next_one_and_only_that_of_64_steps_longer():
+    limiter = RateLimiter(1, warm_up=100, max_samples_per_insert=10)
+    limiter.count(1100, 0)
+    limiter.count(1100, 1500)
+    assert (limiter.spare, limiter.owed) == (8500, -500)
+    limiter.count(2100, 1500)
+    assert (limiter.spare, limiter.owed) == (10_640, 500)
 
 
 @pytest.mark.parametrize(
