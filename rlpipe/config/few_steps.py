@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _LONGEST_EXPLORATION = 10_000  # env steps
 _MAX_SAMPLES_PER_INSERT = 1024
-# On Ray, the extra updates cost only time in which the learner would wait, so they are worth having sooner than inline.
+# On Ray, the extra updates use only time in which the learner would wait, so they are worth having sooner than inline.
 # At this time a step, the waiting starts to exceed the time that a small network's usual updates take.
 _WAITING_STEP_S = 0.005
 # If an evaluation's copies step one after the other, it plays as many episodes as take this long for a step of each.
@@ -42,8 +42,10 @@ def fit_to_slow(
     cluster, evaluation = config.cluster, config.evaluation
     step_s = found.step_s / (cluster.num_envs_per_env_runner if found.is_batched else 1)
     # An inline learner has no idle time to fill, and a ratio that depended on timing would not be reproducible.
-    ratios = "replay.samples_per_insert", "replay.max_samples_per_insert"
-    uses_spare_time = cluster.runtime == "ray" and all(map(choices.is_default, ratios))
+    may_vary = choices.is_default("replay.max_samples_per_insert") or config.replay.max_samples_per_insert is not None
+    uses_spare_time = (
+        alone and cluster.runtime == "ray" and choices.is_default("replay.samples_per_insert") and may_vary
+    )
     if step_s <= (_WAITING_STEP_S if uses_spare_time else copies.SLOW_STEP_S) or not _reuses_steps(values):
         return
     if not alone:  # trials are timed while others run, so only some of them might count as slow
@@ -57,7 +59,7 @@ def fit_to_slow(
     if found.is_batched or cluster.num_envs_per_env_runner < fitted[count]:
         del fitted[count]
     if uses_spare_time:
-        del fitted["replay", "samples_per_insert"]  # the run's usual ratio remains the least
+        del fitted["replay", "samples_per_insert"]  # the run's usual ratio remains the minimum
         fitted["replay", "max_samples_per_insert"] = _MAX_SAMPLES_PER_INSERT
     side_by_side = config.env.threaded or found.is_batched
     most = evaluation.max_copies if side_by_side else max(_FEWEST_EPISODES, int(_EVALUATION_STEP_S / step_s))

@@ -25,6 +25,7 @@ _OF_IMAGES = "conv_filters", "pooled_filters", "halve_images", "subtract_backgro
 _SHAPE = ("encoder", *_OF_IMAGES, "hidden", "head_hidden", "layer_norm")
 # The critic trains alone for this many updates (off-policy) or rounds (on-policy) before the actor starts to change.
 _CRITIC_UPDATES, _CRITIC_ROUNDS = 2_500, 20
+_LIKELY_SPARE_RATIO = 128  # a replay ratio that a learner usually reaches while it waits for a slow simulator
 _MOST_OF_THE_BUDGET = 0.25
 _RAMP = 2  # the ramp lasts this many times as long as the critic trains alone
 _LONGEST_RAMP_ALONE = 20_000  # the longest ramp in steps, if there is no critic to wait for
@@ -137,7 +138,8 @@ def _explore_from_there(values: dict[str, Any], choices: Choices) -> None:
 def _restrain(values: dict[str, Any], auto: list[str], config: Experiment, has_critic: bool) -> None:
     replay, cluster = config.replay, config.cluster
     is_replayed = replay.enabled and not config.is_offline
-    steps_per_update = config.algorithm["batch_size"] / (replay.samples_per_insert or 1) if is_replayed else 1
+    ratio = max(replay.samples_per_insert or 1, min(replay.spare_ratio or 0, _LIKELY_SPARE_RATIO))
+    steps_per_update = config.algorithm["batch_size"] / ratio if is_replayed else 1
     steps = _CRITIC_UPDATES * steps_per_update
     if not replay.enabled:
         steps = _CRITIC_ROUNDS * cluster.num_envs * cluster.rollout_fragment_length

@@ -257,7 +257,8 @@ def _shares_cores_well(algorithm: "BaseAlgorithm", module: Any, config: Experime
     cluster = config.cluster
     is_local = not (cluster.address or cluster.num_gpus_per_learner or cluster.num_inference_servers)
     # If the learner trains in its spare time, the runners are never idle, and more threads would only slow them down.
-    return is_local and not config.replay.max_samples_per_insert and can_record(algorithm, module, config, "cpu")
+    is_busy = config.replay.spare_ratio and cluster.runtime == "ray"
+    return is_local and not is_busy and can_record(algorithm, module, config, "cpu")
 
 
 def _take_password(values: dict[str, Any]) -> str | None:

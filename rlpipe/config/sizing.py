@@ -63,7 +63,8 @@ def measure(job: Job, seconds: float) -> Costs:
         "algorithm": config.algorithm | {"batch_size": max(1, config.algorithm["batch_size"] // learners)},
         "cluster": config.cluster.model_copy(update={"num_env_runners": 1, "num_learners": 1, "runtime": "inline"}),
         "replay": config.replay.model_copy(
-            update=replay | {"samples_per_insert": config.replay.samples_per_insert or 1}
+            update=replay
+            | {"samples_per_insert": config.replay.samples_per_insert or 1, "max_samples_per_insert": None}
         ),
         "stop": config.stop.model_copy(update={"env_steps": None, "updates": None, "time_s": None}),
         "evaluation": config.evaluation.model_copy(update={"every_env_steps": None}),

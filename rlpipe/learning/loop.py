@@ -238,7 +238,10 @@ class LearnerLoop:
         if fragment is not None:
             self._received += fragment.env_steps
             self._tally.merge(fragment.tally)
-            self.trainees[fragment.policy].insert(fragment)
+            trainee = self.trainees[fragment.policy]
+            trainee.insert(fragment)
+            if self._config.replay.spare_ratio and trainee.feed.runs_free:  # a spare update must not hold up a runner
+                self._intake = max(1, self._intake)
 
     def _take_tally(self) -> metrics.Tally:
         """Return the metrics so far, and reset them. With several policies, each one's also appear under its name."""

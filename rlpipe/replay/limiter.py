@@ -31,6 +31,12 @@ class RateLimiter:
             self.lapsed += max(0, self.spare - (self.max_samples_per_insert or 0) * _MOST_STEPS_BEHIND)
         self.inserted = inserted
 
+    def restore(self, inserted: int, owed: float) -> None:
+        """Continue from a checkpoint with its credit, so that a changed ratio applies only to future steps."""
+        self.inserted = inserted
+        self.sampled = round(self.earned - owed)
+        self.lapsed += self.spare
+
     @property
     def earned(self) -> float:
         return (self.samples_per_insert or 0) * max(0, self.inserted - self.warm_up)

@@ -32,7 +32,7 @@ class Shard:
     ) -> None:
         """`layout` describes the shape of the items. A replay that was saved with another layout is not loaded."""
         self.buffer = buffer
-        self.limiter = RateLimiter(config.samples_per_insert, config.learning_starts, config.max_samples_per_insert)
+        self.limiter = RateLimiter(config.samples_per_insert, config.learning_starts, config.spare_ratio)
         self.inserted = self.sampled = 0  # the counts of this shard alone
         self.demonstration_share = config.demonstration_share
         self._batch_size = len(range(group.rank, batch_size, group.size))
@@ -112,10 +112,9 @@ class Shard:
         if store is None or not all("files" in part and part["layout"] == self._layout for part in parts):
             return False  # the limiter also starts from zero, so the warm-up is repeated
         self._archive_in(store).load(parts, rank, self._group.size)
-        # `sampled` is derived from the saved credit, so that a changed replay ratio applies only to future steps.
+        self.limiter.restore(parts[0]["inserted"], parts[0]["owed"])
         if rank == 0:
-            self.inserted = self.limiter.inserted = parts[0]["inserted"]
-            self.sampled = round(self.limiter.earned - parts[0]["owed"])
+            self.inserted, self.sampled = self.limiter.inserted, self.limiter.sampled
         return True
 
     def _draw(self, size: int, batches: int = 1) -> Sample:

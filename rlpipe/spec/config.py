@@ -105,7 +105,8 @@ class ReplayConfig(ScheduledSection):
         samples_per_insert: The steps that are trained on for each env step after `replay.learning_starts`, not counting
             burn-in. The faster of the learner and the runners waits to keep this ratio. `null` lets both run freely.
         max_samples_per_insert: If set, the learner also trains whenever it would wait for the runners, up to this
-            ratio. See docs/environments.md#slow-and-heavy-simulators.
+            ratio. It has no effect unless it is above `replay.samples_per_insert`, nor in an inline run, which never
+            waits. See docs/environments.md#slow-and-heavy-simulators.
         alpha: The exponent of the priorities. With 0, all steps are equally likely to be drawn.
         beta: The exponent of the importance weights. With 1, they correct in full for drawing by priority.
         compress_frames: Whether Atari frames are stored under LZ4. The check before a run expects 40% of a frame's
@@ -122,7 +123,7 @@ class ReplayConfig(ScheduledSection):
             algorithm replays transitions. See docs/hindsight.md.
     """
 
-    _fixed: ClassVar[tuple[str, ...]] = ("alpha", "samples_per_insert")
+    _fixed: ClassVar[tuple[str, ...]] = ("alpha", "samples_per_insert", "max_samples_per_insert")
 
     enabled: bool = True
     prioritized: bool
@@ -137,6 +138,12 @@ class ReplayConfig(ScheduledSection):
     demonstrations: str | None = None
     demonstration_share: Annotated[Fraction, Field(lt=1)] = 0.25
     hindsight: bool = False
+
+    @property
+    def spare_ratio(self) -> float | None:
+        """`max_samples_per_insert`, if it lets the learner make more updates than it would make anyway."""
+        usual, most = self.samples_per_insert, self.max_samples_per_insert
+        return most if self.enabled and usual and most and most > usual else None
 
 
 class ClusterConfig(Section):

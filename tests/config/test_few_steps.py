@@ -50,6 +50,7 @@ def test_the_recipe_refuses_an_on_policy_algorithm():
         ("", 0.01, 0.01, (4, 4, 500, 4, 1024, 10)),
         ("", 0.004, 0.004, (16, 32, 2000, 4, None, 20)),
         ("cluster=inline", 0.01, 0.01, (32, 32, 2000, 4, None, 20)),
+        ("replay.max_samples_per_insert=64", 0.05, 0, (4, 4, 500, 4, 64, 20)),
         ("cluster=inline stop.env_steps=3000", 0.05, 0, (4, 4, 300, 128, None, 20)),
         ("replay.samples_per_insert=4 cluster.num_envs_per_env_runner=32", 0.05, 0, (32, 4, 500, 4, None, 20)),
         ("cluster.fit_to_env=false", 0.05, 0, (32, 32, 2000, 4, None, 20)),

@@ -145,3 +145,11 @@ def test_a_learner_keeps_the_usual_ratio_and_trains_in_its_spare_time_up_to_the_
     source = Late(job)
     source.period = period
     assert fewest <= LearnerLoop(job, source).advance(np.inf).counters.updates <= most
+
+
+def test_no_spare_update_is_made_while_fragments_are_waiting():
+    replay = {"samples_per_insert": 0.25, "max_samples_per_insert": 10}  # one update is due for every 4 fragments
+    job = make_job(env=ENDLESS, replay=replay, cluster={"cpu_graphs": False}, stop={"env_steps": 352})
+    source = Late(job)
+    source.period = 1
+    assert 9 <= LearnerLoop(job, source).advance(np.inf).counters.updates <= 12  # of 40 fragments

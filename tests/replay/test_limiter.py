@@ -47,3 +47,11 @@ def test_the_count_is_never_off_by_more_than_a_fragment_or_a_batch(ratio, fragme
             limiter.inserted += fragment
         assert -batch <= ratio * (limiter.inserted - 100) - limiter.sampled <= ratio * fragment
     assert limiter.sampled > 0
+
+
+def test_a_resumed_learner_has_its_saved_credit_and_no_spare_credit_from_before():
+    limiter = RateLimiter(4, warm_up=100, max_samples_per_insert=1000)
+    limiter.restore(20_100, owed=30)
+    assert (limiter.owed, limiter.spare) == (30, 0)
+    limiter.count(20_110, limiter.sampled)
+    assert (limiter.owed, limiter.spare) == (70, 10_000)
