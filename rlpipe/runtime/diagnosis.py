@@ -16,6 +16,7 @@ _FEWEST_STEPS = 10_000  # a shorter run only tests the set-up, and is not expect
 _EVALUATIONS_IN_A_ROW = 10  # how long a sign must last to be reported before the run's end
 _FEWEST_EPISODES = 20
 _COLLAPSED = 0.99
+_ENTROPY_FACTOR, _STANDSTILL_FACTOR = metrics.EXPLORATION_PREFIX + "entropy_factor", 16  # see algorithms/standstill.py
 
 _FEWEST_STEPS_FOR_UPDATES, _FEWEST_STEPS_FOR_SCORE = 1_000, 2_000  # a shorter run skips that part of the final review
 _FEWEST_SECONDS = 10  # a run with a time limit that lasts this long is reviewed, however few its steps
@@ -37,6 +38,8 @@ class Diagnosis:
         self._returns: set[float] = set()  # up to two distinct returns, which show whether the returns ever differ
         self._unseen_keys = {*config.env.info_keys, *config.env.final_info_keys}
         self._lacks_success = config.evaluation.metric == "success_rate"
+        self._stands_still = False
+        self._standstill_score = -math.inf  # the best score when the policy was first seen to stand still
         self._streaks: Counter[str] = Counter()
         self._told: set[str] = set()
 
@@ -59,10 +62,15 @@ class Diagnosis:
         self._note_returns(returns)
         sums = progress.tally.sums
         self._unseen_keys = {key for key in self._unseen_keys if not sums.get(metrics.INFO_PREFIX + key, (0, 0))[1]}
+        total, weight = sums.get(_ENTROPY_FACTOR, (0, 0))
+        if weight:
+            self._stands_still = total / weight >= _STANDSTILL_FACTOR
 
     def warnings(self, evaluation: Evaluation, best: float, counters: Counters, is_last: bool) -> list[str]:
         self._note_returns(evaluation.returns)
         self._unseen_keys -= evaluation.info.keys()
+        if self._stands_still and self._standstill_score == -math.inf and evaluation.mean >= best:
+            self._standstill_score = best
         signs = dict(self._signs(evaluation, best)) if counters.env_steps >= _FEWEST_STEPS else {}
         for key in sorted(self._unseen_keys) if self._recent else []:
             is_final = key in self._config.env.final_info_keys
@@ -96,7 +104,7 @@ class Diagnosis:
             steps = math.inf
         if steps >= _FEWEST_STEPS_FOR_UPDATES and counters.updates < _HARDLY_ANY_UPDATES:
             return [self._too_few_updates(counters)]
-        is_explained = self._told & {"cut", "no reward", "greedy"}
+        is_explained = self._told & {"cut", "no reward", "greedy", "standstill"}
         if steps < _FEWEST_STEPS_FOR_SCORE or is_explained or not self._scores_returns or not scores:
             return []
         score = _score_in(scores)
@@ -217,6 +225,7 @@ class Diagnosis:
             return
         if len(self._recent) < _FEWEST_EPISODES or not self._scores_returns:
             return
+        is_solved = config.stop.eval_return is not None and best >= config.stop.eval_return
         if not (config.evaluation.env or config.evaluation.stochastic) and self._is_far_below_training(best):
             training = statistics.fmean(self._recent)
             cure = "evaluation.stochastic=true" if is_on_policy else "evaluation.epsilon=0.05, or algorithm=r2d2"
@@ -225,6 +234,14 @@ class Diagnosis:
                 (
                     f"the greedy policy scores at most {best:.4g}, and the exploring one {training:.4g}. "
                     f"It may be stuck in a loop: try {cure}"
+                ),
+            )
+        elif best <= self._standstill_score and not is_solved:
+            yield (
+                "standstill",
+                (
+                    f"the policy has learnt only to avoid a penalty, and scores {best:.4g}. If there is also a goal to "
+                    "reach, try algorithm=apex_dqn, more steps, or a reward for progress"
                 ),
             )
         elif (evaluation.action_share or 0) > _COLLAPSED and best <= self._untrained():

@@ -43,6 +43,19 @@ def test_while_a_run_goes_on_a_sign_is_told_once_it_has_lasted_and_once_only():
     assert told == [0] * 9 + [1, 0, 0]
 
 
+@pytest.mark.parametrize(
+    ("factor", "last_score", "goal", "is_told"),
+    [(30, 0, None, True), (30, 0, 0.9, True), (30, 0, 0, False), (30, 0.9, None, False), (2, 0, None, False)],
+)
+def test_a_policy_that_only_avoids_a_penalty_is_reported_unless_it_gets_further(factor, last_score, goal, is_told):
+    diagnosis, tally = diagnosis_after([-1.0, 0.0] * 20, stop={"eval_return": goal}), Tally()
+    tally.add("exploration/entropy_factor", factor)
+    diagnosis.add_progress(Progress(Counters(), tally, {}))
+    assert diagnosis.warnings(Evaluation([0.0], [1]), 0, Counters(env_steps=10**5), is_last=False) == []
+    lines = diagnosis.warnings(Evaluation([last_score], [1]), last_score, Counters(env_steps=10**6), is_last=True)
+    assert ["only to avoid a penalty" in line for line in lines] == [True] * is_told
+
+
 def reviewed(score, chance, updates=5000, env_steps=10**5, **settings):
     """The lines for a run whose training went from `CHANCE` to `LEARNT`, and the episodes of any random play."""
     scores = dict(zip(SCORES, (score, score - 2, score + 2, 20), strict=True))
