@@ -28,6 +28,8 @@ from rlpipe.spec.spaces import EnvSpec
 
 _WEIGHT_OF_COSTS = 1e-3  # the weight of one reward unit relative to the bonus, until a positive reward recurs
 _RARE_END = 2  # the least lifelong novelty at which an episode's end counts as rare; a typical step has 1
+# Terminations count as frequent if more than this share of the recent steps had one.
+_FREQUENT_ENDS, _RECENT_STEPS = 0.01, 20_000
 # A lower bound on the deviation of the bandit's returns. Without it, small step costs would fix the bandit's choice
 # before any positive reward is found.
 _LEAST_DEVIATION = 0.1
@@ -83,6 +85,7 @@ class FamilyHead(ValueHead):
 class FamilyQ(RecurrentQ):
     place: Tensor
     reward_weight: Tensor
+    end_rate: Tensor
 
     def __init__(self, settings: Agent57Settings, spec: EnvSpec, net: NetworkConfig) -> None:
         super().__init__(settings, spec, net)
@@ -93,6 +96,7 @@ class FamilyQ(RecurrentQ):
         # The weight of the extrinsic value relative to the intrinsic one. It is set so that the largest recurring
         # reward counts as 1. Until a positive reward recurs it is small, so that step costs do not outweigh curiosity.
         self.register_buffer("reward_weight", torch.tensor(_WEIGHT_OF_COSTS))
+        self.register_buffer("end_rate", torch.tensor(0.0))  # the share of recent steps that terminated an episode
         self.register_buffer("place", torch.linspace(0, 1, settings.num_policies), persistent=False)
 
     def embed(self, obs: dict[str, Tensor], prev_action: Tensor, prev_reward: Tensor) -> Tensor:  # [T, B, ...]
@@ -190,11 +194,15 @@ class Agent57(R2D2):
         if runs := self._runs.add(under("obs/", rows), rows["action"], rows["final"]):
             module.cells.fit(*runs)
         is_padding = rows["first"] & rows["final"]  # a padding row's notes are meaningless
-        rows = {name: rows[name][~is_padding] for name in ("reward", "first", "final", *self.extra_columns())}  # [N]
+        names = "reward", "first", "terminated", "final", *self.extra_columns()
+        rows = {name: rows[name][~is_padding] for name in names}  # [N] each
         device = module.place.device  # a GPU has updates queued, so nothing below may synchronise with it
         cell, episodic = upload(rows["cell"], device), upload(rows["episodic"], device)
         if len(cell):
             module.lifelong.record(cell)
+        if len(ends := rows["terminated"][~rows["final"]]):
+            weight = min(1, len(ends) / _RECENT_STEPS)
+            module.end_rate.mul_(1 - weight).add_(weight * float(ends.mean()))
         policy, returns = rows["policy"][rows["final"]], rows["return"][rows["final"]]  # of the episodes that ended
         if len(prizes := rows["reward"][rows["reward"] > 0]):
             large = module.get_buffer("reward_limit") / self.outlier_factor
@@ -258,9 +266,9 @@ class Agent57(R2D2):
         with torch.no_grad():
             bonus = self.settings.bonus_scale * self.bonus(module, rows["cell"], rows["episodic"]).roll(-1, 0)
             reward = torch.stack([rows["reward"] / module.reward_unit, bonus], -1).unsqueeze(-1)
-            # The intrinsic value bootstraps through a termination that is still rare, or curious policies would avoid a
-            # newly found goal. It stops at a familiar termination, or they would have no reason to stay alive.
-            is_familiar = module.lifelong(rows["cell"]).roll(-1, 0) < _RARE_END
+            # The intrinsic value bootstraps through a termination, or curious policies would avoid the goal. But where
+            # terminations are frequent it stops at a familiar one, or they would have no reason to stay alive.
+            is_familiar = (module.lifelong(rows["cell"]).roll(-1, 0) < _RARE_END) & (module.end_rate > _FREQUENT_ENDS)
             terminated = torch.stack([rows["terminated"], rows["terminated"] & is_familiar], -1).unsqueeze(-1)
             final = rows["final"][..., None, None]
             target = self._target(reward, terminated, final, of(next_values, greedy), self.discounts(module))

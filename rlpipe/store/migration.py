@@ -135,6 +135,7 @@ def _add_reward_buffers(weights: Arrays) -> None:
     weights["reward_limit"] = np.array(_LIMIT_IN_UNITS * unit, np.float32)
     for owner in [name.removesuffix("bandit.arms") for name in weights if name.endswith("bandit.arms")]:  # Agent57
         weights[f"{owner}reward_weight"] = np.array(min(weights[f"{owner}reward_unit"], 1), np.float32)
+        weights[f"{owner}end_rate"] = np.zeros((), np.float32)
 
 
 def _add_levels(weights: Arrays) -> None:
