@@ -171,6 +171,7 @@ def test_both_values_follow_the_action_of_their_mixture_and_a_step_gets_the_next
     _, algorithm, module = built(n_step=1, value_rescaling=False)
     module.reward_unit.fill_(2)
     module.reward_weight.fill_(1)
+    module.end_rate.fill_(0.02)
     module.lifelong.visits[:3] = torch.tensor([1, 16, 4])
     module.lifelong.usual.mean.fill_(1 / 8)  # so the bonuses are 8, 2 and 4
     values = torch.tensor([[4.0, 0], [0, 8]])[:, None].expand(3, 1, 2, 3, 2)  # action 0 pays, and 1 is novel
@@ -186,6 +187,9 @@ def test_both_values_follow_the_action_of_their_mixture_and_a_step_gets_the_next
     module.lifelong.visits[2] = 64  # a familiar end, with a bonus of 1, stops both
     errors = algorithm.td_errors(module, values, 2 * values, greedy, rows)
     assert errors[1, 0].tolist() == [[3, 3, 3], [0.5 - 8] * 3]
+    module.end_rate.fill_(0.002)  # unless ends are seldom, as at a goal whose view is that of any other corner
+    errors = algorithm.td_errors(module, values, 2 * values, greedy, rows)
+    assert errors[1, 0].tolist() == [[3, 3, 3], [0.5 - 8, 0.5 + 0.75 * 16 - 8, 0.5 + 0.875 * 16 - 8]]
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
@@ -196,6 +200,7 @@ def test_rewards_of_any_unit_count_as_slight_beside_the_bonus_until_a_prize_recu
     values, greedy = torch.tensor([[40.0, 0], [0, 1]])[:, None].expand(2, 3, 2), []
     rows = {name: np.zeros((1, 1), column.dtype) for name, column in algorithm.extra_columns().items()}
     rows |= {"first": np.array([[False]]), "final": np.array([[False]]), "action": np.array([[0]])}
+    rows["terminated"] = np.array([[False]])
     rows |= {f"obs/{part.name}": part.blank(1)[None] for part in algorithm.spec.parts}
     for reward in (-unit, 1000 * unit, unit):
         algorithm.take_in(module, rows | {"reward": np.float32([[reward]])})
@@ -231,7 +236,8 @@ def test_a_runner_keeps_the_bandits_choice_for_an_episode_and_reports_its_return
     for arm in (2, 1):
         module.bandit.best.copy_(torch.eye(3)[arm])
         fragment = runner.sample(Weights(arm, get_weights(module)))
-        rows.append(fragment.notes | {name: getattr(fragment, name) for name in ("first", "final", "reward", "action")})
+        names = "first", "terminated", "final", "reward", "action"
+        rows.append(fragment.notes | {name: getattr(fragment, name) for name in names})
         rows[-1] |= {f"obs/{name}": x for name, x in fragment.obs.items()}
     rows = {name: np.concatenate([each[name] for each in rows]) for name in rows[0]}
     assert rows["policy"][:, 0].tolist() == [2] * 10 + [1] * 6

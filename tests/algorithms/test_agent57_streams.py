@@ -53,6 +53,7 @@ def test_padding_changes_no_count_bandit_or_log(steps):
     real = {"first": [True, False, False], "final": [False, False, True], "reward": [1.0, 1, 0], "cell": [4, 5, 5]}
     real |= {"policy": [1, 1, 1], "return": [0.0, 1, 2], "episodic": [1.0, 1, 0]}
     padding = {"first": True, "final": True, "reward": 0.0, "cell": 9, "policy": 2, "return": 50.0, "episodic": 1.0}
+    real["terminated"], padding["terminated"] = [False, True, False], True
     algorithm = agent57()
     module = make_module(algorithm)
     rows = {name: np.array([padding[name], *column[:steps], padding[name]])[:, None] for name, column in real.items()}
@@ -60,6 +61,7 @@ def test_padding_changes_no_count_bandit_or_log(steps):
     rows |= {f"obs/{part.name}": part.blank(steps + 2)[:, None] for part in algorithm.spec.parts}
     logged = algorithm.take_in(module, rows)
     assert module.lifelong.visits[[4, 5, 9]].tolist() == ([1, 2, 0] if steps else [0, 0, 0])
+    assert module.end_rate.item() == pytest.approx(1 / 20_000 if steps else 0)
     assert module.bandit.arms[-2:].tolist() == [-1, 1 if steps else -1]
     assert logged["policy/1/episode_return_mean"].tolist() == ([2] if steps else [])
     assert logged["policy/2/share"].tolist() == ([False] if steps else [])

@@ -84,7 +84,8 @@ def test_agent57_counts_what_it_takes_in_as_on_a_cpu_and_logs_it_one_fragment_la
     job = small_job("algorithm=agent57", *RUNS["agent57"], "+env.kwargs.max_episode_steps=5")
     runner, rng, fragments = EnvRunner(job, 0), np.random.default_rng(0), []
     for fragment in (runner.sample() for _ in range(3)):
-        rows = {name: getattr(fragment, name) for name in ("action", "reward", "first", "final")} | fragment.notes
+        names = "action", "reward", "first", "terminated", "final"
+        rows = {name: getattr(fragment, name) for name in names} | fragment.notes
         rows |= {f"obs/{name}": x for name, x in fragment.obs.items()}
         fragments.append(rows | {"cell": rng.integers(20, size=fragment.final.shape, dtype=np.int32)})
     logs, weights = {}, {}
