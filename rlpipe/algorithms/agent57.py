@@ -266,8 +266,9 @@ class Agent57(R2D2):
         with torch.no_grad():
             bonus = self.settings.bonus_scale * self.bonus(module, rows["cell"], rows["episodic"]).roll(-1, 0)
             reward = torch.stack([rows["reward"] / module.reward_unit, bonus], -1).unsqueeze(-1)
-            # The intrinsic value bootstraps through a termination, or curious policies would avoid the goal. But where
-            # terminations are frequent it stops at a familiar one, or they would have no reason to stay alive.
+            # The intrinsic value bootstraps through a termination, or curious policies would avoid the goal. If
+            # terminations are frequent, it does not bootstrap from a familiar last observation. Curious policies
+            # would otherwise have no reason to stay alive.
             is_familiar = (module.lifelong(rows["cell"]).roll(-1, 0) < _RARE_END) & (module.end_rate > _FREQUENT_ENDS)
             terminated = torch.stack([rows["terminated"], rows["terminated"] & is_familiar], -1).unsqueeze(-1)
             final = rows["final"][..., None, None]

@@ -18,7 +18,7 @@ _MAX_SAMPLES_PER_INSERT = 1024
 # On Ray, the extra updates use only time in which the learner would wait, so they are worth having sooner than inline.
 # At this time a step, the waiting starts to exceed the time that a small network's usual updates take.
 _WAITING_STEP_S = 0.005
-# If an evaluation's copies step one after the other, it plays as many episodes as take this long for a step of each.
+# If an evaluation's copies step one after the other, it gets only as many as can each take one step in this time.
 _EVALUATION_STEP_S, _FEWEST_EPISODES = 0.1, 5
 
 

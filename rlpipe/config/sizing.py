@@ -59,13 +59,11 @@ def measure(job: Job, seconds: float) -> Costs:
     if config.is_offline:
         raise ConfigError("a run from data.path has no env runners to plan.\nTime it with stop.time_s=10.")
     replay = {"learning_starts": min(_WARM_UP_STEPS, config.replay.learning_starts), "device": "cpu"}
+    replay |= {"samples_per_insert": config.replay.samples_per_insert or 1, "max_samples_per_insert": None}
     changes = {
         "algorithm": config.algorithm | {"batch_size": max(1, config.algorithm["batch_size"] // learners)},
         "cluster": config.cluster.model_copy(update={"num_env_runners": 1, "num_learners": 1, "runtime": "inline"}),
-        "replay": config.replay.model_copy(
-            update=replay
-            | {"samples_per_insert": config.replay.samples_per_insert or 1, "max_samples_per_insert": None}
-        ),
+        "replay": config.replay.model_copy(update=replay),
         "stop": config.stop.model_copy(update={"env_steps": None, "updates": None, "time_s": None}),
         "evaluation": config.evaluation.model_copy(update={"every_env_steps": None}),
         "checkpoint": config.checkpoint.model_copy(update={"snapshot_every_env_steps": None}),

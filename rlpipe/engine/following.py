@@ -34,7 +34,10 @@ class Follower:
 
 
 def follow_slowly(target: nn.Module, module: nn.Module, weight: float, parts: tuple[str, ...] = ("",)) -> None:
-    """Move the parameters of the target's submodules `parts` towards the module's. The target keeps the `Follower`."""
+    """Move the target network's parameters towards the module's, by the share `weight` of the gap between them.
+
+    `parts` names the submodules to move, and by default all do. The `Follower` is cached on the target network.
+    """
     if "follower" not in vars(target):
         copies, originals = (
             [p for part in parts for p in each.get_submodule(part).parameters()] for each in (target, module)

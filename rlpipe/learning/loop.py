@@ -240,7 +240,8 @@ class LearnerLoop:
             self._tally.merge(fragment.tally)
             trainee = self.trainees[fragment.policy]
             trainee.insert(fragment)
-            if self._config.replay.spare_ratio and trainee.feed.runs_free:  # a spare update must not hold up a runner
+            # Updates beyond the usual replay ratio wait until no fragment is ready, so that they never delay a runner.
+            if self._config.replay.spare_ratio and trainee.feed.runs_free:
                 self._intake = max(1, self._intake)
 
     def _take_tally(self) -> metrics.Tally:

@@ -22,10 +22,14 @@ class RateLimiter:
     max_samples_per_insert: float | None = None
     inserted: int = 0
     sampled: int = 0
-    lapsed: float = 0  # the part of the higher ratio's credit that the learner had no time to use
+    lapsed: float = 0  # the credit from `max_samples_per_insert` that the learner had no time to use
 
     def count(self, inserted: int, sampled: int) -> None:
-        """Take in the totals. When new steps come, old spare credit lapses, or it would grow without bound."""
+        """Set the totals of inserted and trained steps.
+
+        When new steps arrive, the learner loses most of the `spare` credit that it has not used. A slow learner's
+        credit would otherwise grow without bound.
+        """
         self.sampled = sampled
         if inserted > self.inserted:
             self.lapsed += max(0, self.spare - (self.max_samples_per_insert or 0) * _MOST_STEPS_BEHIND)
@@ -47,7 +51,7 @@ class RateLimiter:
 
     @property
     def spare(self) -> float:
-        """How many more steps the higher ratio allows the learner to train on."""
+        """How many more steps the learner may train on before it reaches `max_samples_per_insert`."""
         return (self.max_samples_per_insert or 0) * max(0, self.inserted - self.warm_up) - self.sampled - self.lapsed
 
     @property

@@ -141,7 +141,7 @@ class ReplayConfig(ScheduledSection):
 
     @property
     def spare_ratio(self) -> float | None:
-        """`max_samples_per_insert`, if it lets the learner make more updates than it would make anyway."""
+        """The value of `max_samples_per_insert` if it is above `samples_per_insert`, and otherwise None."""
         usual, most = self.samples_per_insert, self.max_samples_per_insert
         return most if self.enabled and usual and most and most > usual else None
 

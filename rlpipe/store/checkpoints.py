@@ -253,7 +253,7 @@ def _find(run_dir: Path, which: str) -> Path:
 
 
 def in_step_order(paths: Iterable[Path], kind: str) -> dict[int, Path]:
-    """Those of `paths` that are named like whole checkpoints of this kind, in the order of their steps."""
+    """Return the paths that are named `KIND-STEP.safetensors`, keyed by their steps in rising order."""
     matches = {path: re.fullmatch(rf"{kind}-(\d+){re.escape(_SUFFIX)}", path.name) for path in paths}
     return dict(sorted((int(match[1]), path) for path, match in matches.items() if match))
 
