@@ -28,8 +28,9 @@ from rlpipe.spec.spaces import EnvSpec
 
 _WEIGHT_OF_COSTS = 1e-3  # the weight of one reward unit relative to the bonus, until a positive reward recurs
 _RARE_END = 2  # the least lifelong novelty at which an episode's end counts as rare; a typical step has 1
-# Terminations count as frequent if more than this share of the recent steps had one.
-_FREQUENT_ENDS, _RECENT_STEPS = 0.01, 20_000
+# Terminations count as frequent if more than this share of the most curious policy's recent steps had one. The other
+# policies do not count, because they end their episodes on purpose once they have learnt to reach a goal.
+_FREQUENT_ENDS, _RECENT_STEPS = 0.01, 5_000
 # A lower bound on the deviation of the bandit's returns. Without it, small step costs would fix the bandit's choice
 # before any positive reward is found.
 _LEAST_DEVIATION = 0.1
@@ -96,7 +97,7 @@ class FamilyQ(RecurrentQ):
         # The weight of the extrinsic value relative to the intrinsic one. It is set so that the largest recurring
         # reward counts as 1. Until a positive reward recurs it is small, so that step costs do not outweigh curiosity.
         self.register_buffer("reward_weight", torch.tensor(_WEIGHT_OF_COSTS))
-        self.register_buffer("end_rate", torch.tensor(0.0))  # the share of recent steps that terminated an episode
+        self.register_buffer("end_rate", torch.tensor(0.0))  # the share of the last policy's steps that terminated
         self.register_buffer("place", torch.linspace(0, 1, settings.num_policies), persistent=False)
 
     def embed(self, obs: dict[str, Tensor], prev_action: Tensor, prev_reward: Tensor) -> Tensor:  # [T, B, ...]
@@ -200,7 +201,7 @@ class Agent57(R2D2):
         cell, episodic = upload(rows["cell"], device), upload(rows["episodic"], device)
         if len(cell):
             module.lifelong.record(cell)
-        if len(ends := rows["terminated"][~rows["final"]]):
+        if len(ends := rows["terminated"][~rows["final"] & (rows["policy"] == self.settings.num_policies - 1)]):
             weight = min(1, len(ends) / _RECENT_STEPS)
             module.end_rate.mul_(1 - weight).add_(weight * float(ends.mean()))
         policy, returns = rows["policy"][rows["final"]], rows["return"][rows["final"]]  # of the episodes that ended

@@ -61,9 +61,19 @@ def test_padding_changes_no_count_bandit_or_log(steps):
     rows |= {f"obs/{part.name}": part.blank(steps + 2)[:, None] for part in algorithm.spec.parts}
     logged = algorithm.take_in(module, rows)
     assert module.lifelong.visits[[4, 5, 9]].tolist() == ([1, 2, 0] if steps else [0, 0, 0])
-    assert module.end_rate.item() == pytest.approx(1 / 20_000 if steps else 0)
+    assert module.end_rate.item() == 0
     assert module.bandit.arms[-2:].tolist() == [-1, 1 if steps else -1]
     assert logged["policy/1/episode_return_mean"].tolist() == ([2] if steps else [])
     assert logged["policy/2/share"].tolist() == ([False] if steps else [])
     assert (len(logged["bonus"]), logged["cells"].item()) == ((2, 2) if steps else (0, 0))
     assert all(np.isfinite(array).all() for array in get_weights(module).values())
+
+
+@pytest.mark.parametrize(("policy", "rate"), [(0, 0), (1, 0), (2, 1 / 5_000)])
+def test_only_the_most_curious_policy_tells_whether_ends_are_frequent(policy, rate):
+    algorithm = agent57()
+    rows = {name: np.zeros((3, 1), column.dtype) for name, column in algorithm.extra_columns().items()}
+    rows |= {"policy": np.full((3, 1), policy), "action": np.zeros((3, 1), int), "reward": np.zeros((3, 1))}
+    rows |= dict(zip(("first", "terminated", "final"), np.eye(3, dtype=bool)[..., None], strict=True))
+    algorithm.take_in(module := make_module(algorithm), rows | {"obs/obs": PART.blank(3)[:, None]})
+    assert module.end_rate.item() == pytest.approx(rate)
