@@ -60,8 +60,12 @@ class Learner:
         self.fine_tune(FineTuningConfig())
 
     def fine_tune(self, config: FineTuningConfig) -> None:
-        """Keep the actor and its observation statistics fixed at the start of the run, for as long as `config` says."""
-        self._restraint, self.scales.held_until = Restraint(self.module, config), config.hold_steps
+        """Restrain the actor at the start of the run, as `config` says.
+
+        Its observation statistics stay fixed until the ramp ends, because a restrained actor cannot adapt to new ones.
+        """
+        self._restraint = Restraint(self.module, config)
+        self.scales.held_until = config.hold_steps + config.ramp_steps
         self._average_restraint = Restraint(self._average or self.module, config, AVERAGE_POWER)
 
     def submit(self, sample: Sample, tally: metrics.Tally) -> list[Priorities]:

@@ -62,6 +62,8 @@ def test_a_clone_acts_as_it_did_while_a_new_critic_learns_and_only_then_moves(cl
     assert (first["env_steps"], first["mean"]) == (0, pytest.approx(-5, abs=0.7))
     np.testing.assert_allclose(actions_of(run_dir, 300), actions_of(clone), rtol=1e-5)
     assert np.abs(actions_of(run_dir, "latest") - actions_of(clone)).max() > 1e-3
+    shift = "encoder.branches.0.shift"  # the run ends on the ramp, so the statistics are still the clone's
+    np.testing.assert_equal(weights_of(run_dir, "latest")[shift], weights_of(clone, "best")[shift])
     job, _ = job_of(*words[len(VALVE) :])
     assert not np.array_equal(job.initial_weights[f"{critic}.weight"], weights_of(run_dir, 300)[f"{critic}.weight"])
 
