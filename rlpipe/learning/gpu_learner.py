@@ -1,4 +1,4 @@
-"""Updates on a GPU that the host never waits for: it launches the next while the device works on the last."""
+"""A learner for GPUs. The host launches the next update while the GPU is still working on earlier ones."""
 
 import functools
 import warnings
@@ -23,7 +23,9 @@ from rlpipe.spec.errors import describe
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.trees import map_tensors, tensors_of
 
-_UPDATES_IN_FLIGHT = 2  # so priorities and a diverged loss are known this many updates late
+# The number of updates that the host may launch ahead of the GPU. New priorities and a diverged loss are therefore seen
+# this many updates late.
+_UPDATES_IN_FLIGHT = 2
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,15 @@ class _Pending:
     number: int
     keys: np.ndarray
     names: list[str]
-    report: Tensor  # on the host once `arrived`: the loss, the gradient's norm, the named metrics, the priorities
+    # The loss, the gradient's norm, the metrics in `names` and the priorities, in that order. This tensor is on the
+    # host, and may be read once the event `arrived` has completed.
+    report: Tensor
     arrived: torch.cuda.Event
 
 
 class GpuLearner(RecordingLearner):
-    most_shapes, eager_updates_to_replace = 4, 200  # an on-policy run has two or three sizes of minibatch at a time
+    # An on-policy run uses two or three minibatch sizes at a time, and each size needs its own CUDA graph.
+    most_shapes, eager_updates_to_replace = 4, 200
 
     def __init__(self, *arguments: Any, graphs: bool = True) -> None:
         super().__init__(*arguments, records=graphs)
@@ -96,16 +101,20 @@ class GpuLearner(RecordingLearner):
         return torch.cuda.Stream()
 
     def _mark(self) -> torch.cuda.Event:
-        """The end of what the current stream has been given so far. A thread that waits for it sleeps."""
+        """Return an event that completes once the work queued so far on the current stream is done.
+
+        A thread that waits for this event sleeps instead of spinning.
+        """
         event = torch.cuda.Event(blocking=True)
         event.record()
         return event
 
     def _upload(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cuda:  # the replay has gathered it there, on the updates' own stream
+        if tensor.is_cuda:  # the replay buffer gathered it on the GPU, on the stream that runs the updates
             return tensor
         moved = tensor.pin_memory().to(self._device, non_blocking=True)
-        moved.record_stream(torch.cuda.default_stream())  # or the copier could reuse its memory while it is read
+        # Without this, the copy stream could reuse the tensor's memory while an update is still reading it.
+        moved.record_stream(torch.cuda.default_stream())
         return moved
 
     def _collect(self, leave: int, tally: metrics.Tally) -> list[Priorities]:
@@ -128,7 +137,7 @@ class GpuLearner(RecordingLearner):
         self._pool = torch.cuda.graph_pool_handle() if self._pool is None else self._pool
         self._stream.wait_stream(torch.cuda.current_stream())
         with (
-            torch.cuda.stream(torch.cuda.current_stream()),  # a capture that fails does not restore it
+            torch.cuda.stream(torch.cuda.current_stream()),  # restores the stream, which a failed capture does not do
             torch.cuda.graph(graph, self._pool, stream=self._stream, capture_error_mode="thread_local"),
         ):
             loss = map_tensors(Tensor.detach, self._eager(*recorded))
@@ -144,9 +153,13 @@ class GpuLearner(RecordingLearner):
         return Recording(replay)
 
     def _check_that_it_never_waits(self, batch: Batch, weights: Tensor) -> None:
-        """A capture that fails half-way may leave the device's generator unusable."""
+        """Run the loss and its backward pass eagerly, and raise Untraceable if they synchronise with the GPU.
+
+        Synchronising would make a graph capture fail, and a capture that fails half-way may leave the GPU's random
+        generator unusable.
+        """
         mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        with warnings.catch_warnings(action="ignore"):  # torch warns that this debug mode is a prototype
             torch.cuda.set_sync_debug_mode("error")
         try:
             self._eager(batch, weights)

@@ -1,4 +1,7 @@
-"""Updates that replay a recorded loss and gradient, and now and then check the recording against the code."""
+"""The base class of learners that record the computation of the loss and its gradient, and then replay it.
+
+Each recording is regularly checked against an eager run of the Python code.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -16,21 +19,27 @@ from rlpipe.replay.views import Batch
 from rlpipe.spec.metrics import Tally
 from rlpipe.spec.trees import tensors_of
 
-Replay = Callable[[list[Tensor]], Loss]  # from the batch's tensors; it sets the parameters' gradients too
+# Replays a recording on a batch's tensors. It returns the loss and also sets the parameters' gradients.
+Replay = Callable[[list[Tensor]], Loss]
 
-_EAGER_UPDATES = 2  # of one shape, before it is recorded: libraries allocate and tune at their first calls
+# The number of updates that run eagerly on a batch shape before that shape is recorded. Libraries allocate memory and
+# tune their kernels during their first calls.
+_EAGER_UPDATES = 2
 
 
 @dataclass(frozen=True)
 class Recording:
     replay: Replay
-    in_torch: Replay | None = None  # the same with torch's kernels, if `replay` has others
+    in_torch: Replay | None = None  # replays with torch's kernels, if `replay` uses native ones
     checks: Checks = field(default_factory=Checks)
 
 
 class RecordingLearner(Learner):
-    most_shapes: ClassVar[int]  # on-policy batches differ a little in size
-    eager_updates_to_replace: ClassVar[float]  # the oldest shape, so that recording never takes much of the time
+    # The most batch shapes that have a recording at one time. On-policy batches differ a little in size.
+    most_shapes: ClassVar[int]
+    # Once that limit is reached, a new shape runs eagerly this many times before its recording replaces the oldest one.
+    # This keeps the time spent on recording small.
+    eager_updates_to_replace: ClassVar[float]
 
     def __init__(self, *arguments: Any, records: bool = True, **options: Any) -> None:
         super().__init__(*arguments, **options)

@@ -1,4 +1,4 @@
-"""Where a learner's updates are launched: in its loop, or on a thread that does nothing else."""
+"""Launches a learner's updates, either directly from the learner's loop or from a dedicated thread."""
 
 import threading
 from collections import deque
@@ -11,19 +11,28 @@ from rlpipe.replay.feed import Sample
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.metrics import Tally
 
-_QUEUED = 10  # batches, which keep the device busy while the loop takes in a fragment or publishes weights
-_COPY_EVERY = 8  # updates between two copies of the weights for the runners
-_AWAITED = 8  # first updates: a CUDA graph is recorded among them, and no other thread may use the device meanwhile
+# The number of batches queued for the thread. They keep the device busy while the loop inserts a fragment or publishes
+# weights.
+_QUEUED = 10
+_COPY_EVERY = 8  # the number of updates between two copies of the weights for the runners
+# For this many updates at the start, the loop waits until each one has been launched. A CUDA graph is recorded during
+# one of them, and no other thread may use the device during a recording.
+_AWAITED = 8
 
-_Copy = tuple[int, Callable[[], Arrays]]  # the updates behind some weights, and what fetches them
+# A copy of the weights: the update count at which it was taken, and a function that returns the weights.
+_Copy = tuple[int, Callable[[], Arrays]]
 
 
 class Updates:
-    """After `flush`, and until the next `submit`, the learner is the caller's to read and change.
+    """Launches a learner's updates on the calling thread.
+
+    The caller may read and change the learner after `flush`, until the next `submit`.
 
     Attributes:
-        algorithm: The one whose clock the loop sets, and whose settings the feed follows.
-        lock: Held while an update is launched, which may check a recorded graph against the module's buffers.
+        algorithm: The algorithm instance that the loop uses. The loop sets its clock, and the feed of batches follows
+            its scheduled settings.
+        lock: `ThreadedUpdates` holds this lock while it launches an update. A launch may check a recorded graph, which
+            saves and restores the module's buffers, so other threads need the lock to change them.
     """
 
     def __init__(self, learner: Learner) -> None:
@@ -32,7 +41,7 @@ class Updates:
 
     @property
     def count(self) -> int:
-        """All that were submitted."""
+        """The number of updates that have been submitted, including those that have not finished."""
         return self._learner.updates
 
     def submit(self, sample: Sample, tally: Tally) -> list[Priorities]:
@@ -42,7 +51,7 @@ class Updates:
         return self._learner.flush(tally)
 
     def pause(self, tally: Tally) -> list[Priorities]:
-        """Before a report that needs no weights."""
+        """Prepare for a progress report that needs no weights, and return any new priorities."""
         return self.flush(tally)
 
     def for_runners(self) -> _Copy:
@@ -50,13 +59,19 @@ class Updates:
 
 
 class ThreadedUpdates(Updates):
-    """The loop takes in fragments, samples and publishes weights, while another thread keeps the device busy.
+    """Launches updates from a dedicated thread, which keeps the device busy.
+
+    Meanwhile, the learner's loop inserts fragments, samples batches and publishes weights.
 
     Results are read a fixed number of updates late, so they do not depend on the threads' timing.
     """
 
     def __init__(self, learner: Learner, algorithm: Algorithm) -> None:
-        """`algorithm` is a second one: the learner's holds tensors in place of its settings now and then."""
+        """`algorithm` must be a separate instance from the learner's.
+
+        While a graph is recorded or checked, the learner's instance holds tensors in place of its scheduled settings,
+        so the loop cannot safely read it.
+        """
         super().__init__(learner)
         self.algorithm = algorithm
         self._thread = ThreadPoolExecutor(1, "updates")
@@ -71,7 +86,8 @@ class ThreadedUpdates(Updates):
     def submit(self, sample: Sample, tally: Tally) -> list[Priorities]:
         if not self._queued:
             self._copy = self._copy_weights()
-        # Calibration talks to the other learners, as the loop does.
+        # Calibration communicates with the other learners, and so does the loop. The loop waits for an update that
+        # calibrates, so that the two never communicate at the same time.
         is_awaited = self._submitted < _AWAITED or not self._learner.scales.is_calibrated
         self._count, self._submitted = self.count + 1, self._submitted + 1
         launch = self._learner.stage(sample)
@@ -85,7 +101,7 @@ class ThreadedUpdates(Updates):
         return finished + super().flush(tally)
 
     def pause(self, tally: Tally) -> list[Priorities]:
-        """The queue keeps the device busy until the loop goes on."""
+        """Pass on the learner's warnings without flushing, so that the queued updates keep the device busy."""
         self._learner.warn(tally)
         return []
 
@@ -107,7 +123,7 @@ class ThreadedUpdates(Updates):
             try:
                 priorities, counted, copy = self._queued.popleft().result()
             except Exception:
-                wait(self._queued)  # so that the learner is at rest, for whatever is saved next
+                wait(self._queued)  # so that no queued update changes the learner while it is being saved
                 self._queued.clear()
                 raise
             finished += priorities

@@ -1,4 +1,8 @@
-"""A network's outputs for discrete choices: one for each option, with the choices end to end."""
+"""Helpers for a network's outputs over discrete actions.
+
+An action consists of one or more choices, and each choice selects one of several options. The network has one output
+for each option, and the outputs of all choices are concatenated along the last axis.
+"""
 
 from collections.abc import Sequence
 
@@ -10,7 +14,8 @@ from rlpipe.ops.returns import pick
 from rlpipe.spec.actions import Actions, DiscreteActions
 from rlpipe.spec.spaces import EnvSpec
 
-FORBIDDEN = -1e30  # the output for an option that a mask rules out; finite, so that 0 times it is no NaN
+# The output for an option that an action mask rules out. It is finite, because 0 times infinity would be NaN.
+FORBIDDEN = -1e30
 
 
 def mask_of(spec: EnvSpec, obs: dict[str, Tensor]) -> Tensor | None:  # [..., options], true where allowed
@@ -20,7 +25,10 @@ def mask_of(spec: EnvSpec, obs: dict[str, Tensor]) -> Tensor | None:  # [..., op
 
 
 def opened(mask: Tensor, choices: Sequence[int]) -> Tensor:  # [..., options]
-    """A choice with no option, as at an episode's end, gets all of them, so that its value is an ordinary number."""
+    """Return the mask, but with all options allowed in each choice that had none allowed.
+
+    Such a choice can occur at the end of an episode. This keeps its value from becoming `FORBIDDEN`.
+    """
     parts = mask.split(list(choices), -1)
     return torch.cat([part | ~part.any(-1, keepdim=True) for part in parts], -1)
 
@@ -33,7 +41,7 @@ def forbid(outputs: Tensor, mask: Tensor | None) -> Tensor:  # [..., options + o
 
 
 def as_vector(actions: Actions, action: Tensor) -> Tensor:  # [...] or [..., D] -> [..., actions.n]
-    """Each choice one-hot, and then the continuous entries. A choice of -1 gives zeros."""
+    """Encode each choice as a one-hot vector, and append the continuous entries. A choice of -1 gives zeros."""
     if not actions.choices:
         return action
     action = action[..., None] if isinstance(actions, DiscreteActions) else action
@@ -43,7 +51,10 @@ def as_vector(actions: Actions, action: Tensor) -> Tensor:  # [...] or [..., D] 
 
 
 def by_choice(outputs: Tensor, choices: Sequence[int]) -> Tensor:  # [..., options] -> [..., K, most options]
-    """What pads a short choice lies below even a forbidden option."""
+    """Reshape the outputs into one row for each choice.
+
+    Shorter rows are padded with a value below `FORBIDDEN`, so that an argmax never selects the padding.
+    """
     widest = max(choices)
     if min(choices) == widest:
         return outputs.unflatten(-1, (len(choices), widest))
@@ -52,7 +63,10 @@ def by_choice(outputs: Tensor, choices: Sequence[int]) -> Tensor:  # [..., optio
 
 
 class ActionValues:
-    """Reads Q-values [..., options]. With several choices, an action's value is their mean (Seyde et al., 2023)."""
+    """Computes action values and greedy actions from Q-values [..., options].
+
+    If an action has several choices, its value is the mean Q-value of the chosen options (Seyde et al., 2023).
+    """
 
     def __init__(self, actions: Actions) -> None:
         self._choices = None if isinstance(actions, DiscreteActions) else actions.choices

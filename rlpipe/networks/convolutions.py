@@ -1,17 +1,19 @@
-"""The convolutional stacks behind `small_cnn`, `nature_cnn` and `impala_cnn`, and the pooled filters beside them."""
+"""The convolutional stacks of `small_cnn`, `nature_cnn` and `impala_cnn`, and the optional pooled filters."""
 
 from torch import Tensor, nn
 
 from rlpipe.spec.config import NetworkConfig
 from rlpipe.spec.errors import ConfigError
 
-LARGEST_GRID = 16  # cells a side
-_SMALLEST_FOR_8X8 = 36  # the side at which the third convolution still has an output
-_POOLED_GAIN = 3  # the few pooled features stand beside hundreds of others, so each counts for more
+LARGEST_GRID = 16  # the longest side, in cells, at which an image is treated as a grid
+# The shortest image side for which a stack that begins with an 8x8 kernel still has an output after its third layer.
+_SMALLEST_FOR_8X8 = 36
+# The few pooled features are concatenated with hundreds of others, so they are amplified by this factor.
+_POOLED_GAIN = 3
 
 
 def convolutions(config: NetworkConfig, shape: tuple[int, ...]) -> tuple[nn.Sequential, int]:
-    """The stack for images of `shape` [H, W, C], and the usual width of the dense layer after it."""
+    """Return the stack for images of `shape` [H, W, C], and the default width of the dense layer after it."""
     name, side, channels = config.encoder, min(shape[:2]), shape[2]
     if config.conv_filters is not None:
         for _, kernel, stride in config.conv_filters:
@@ -47,7 +49,7 @@ def _plain(channels: int, layers: list[tuple[int, int, int]]) -> nn.Sequential:
 
 
 class PooledFilters(nn.Conv2d):
-    """Each filter's strongest response anywhere in the image.
+    """A convolution with global max pooling, which returns each filter's strongest response anywhere in the image.
 
     A filter that detects an enemy two cells to the player's left does so wherever the player is. A dense layer on a
     feature map has to learn the same thing anew for each place.

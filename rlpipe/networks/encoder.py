@@ -1,4 +1,4 @@
-"""From an observation of any structure to one feature vector."""
+"""The built-in encoder, which turns an observation of any structure into one feature vector."""
 
 import contextlib
 import functools
@@ -18,11 +18,15 @@ from rlpipe.spec.group import Group
 from rlpipe.spec.spaces import EnvSpec, ObsPart
 
 MLP_HIDDEN = [128, 128]
-_FOREGROUND_GAIN = 4  # few pixels differ from the background, so those count for more
+# Few pixels differ from the background, so the differences are amplified by this factor.
+_FOREGROUND_GAIN = 4
 
 
 class _Numbers(nn.Module):
-    """Centres and scales a part by its bounds. Images arrive as bytes, and become floats only here, on the device."""
+    """Centres and scales one part of an observation by its declared bounds.
+
+    Images arrive as bytes, and are converted to floats only once they are on the network's device.
+    """
 
     shift: Tensor
     scale: Tensor
@@ -38,14 +42,15 @@ class _Numbers(nn.Module):
         self.register_buffer("scale", torch.tensor(part.scale, dtype=wide).squeeze(0))
 
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, *shape]
-        if self._may_be_infinite:  # such a reading becomes what the scaler would make of it
+        # Infinite values become +CLIP or -CLIP, as they do in `Standardised`.
+        if self._may_be_infinite:
             x = x.nan_to_num(math.nan, CLIP, -CLIP)
         if self.as_is:
             return x.to(dtype)
         if x.dtype == torch.float64:
             return ((x - self.shift) * self.scale).to(dtype)
         if x.is_floating_point():
-            return (x if self.centred else x - self.shift) * self.scale  # autocast narrows it where needed
+            return (x if self.centred else x - self.shift) * self.scale  # autocast casts it to `dtype` if needed
         return x.to(dtype).sub_(self.shift).mul_(self.scale)
 
 
@@ -55,9 +60,12 @@ class _OneHot(nn.Module):
     def __init__(self, part: ObsPart, normalize: bool) -> None:
         super().__init__()
         self.size = sum(part.sizes)
-        # As standardising would, so that one of many values counts for as much as any other input.
+        # With `normalize`, the active entry is scaled up, much as standardising would scale it. A discrete input with
+        # many possible values then carries as much weight as any other input.
         self.hot = min(math.sqrt(self.size / len(part.sizes)), WIDEST) if normalize else 1.0
-        if normalize:  # so that weights that were trained without the gain do not fit
+        # This buffer makes the state dict differ from that of a network that was trained without the gain, so that such
+        # a network's weights are not mistaken for compatible ones.
+        if normalize:
             self.register_buffer("gain", torch.tensor(self.hot))
         sizes = torch.tensor(part.sizes)
         self.register_buffer("offsets", sizes.cumsum(0) - sizes - torch.tensor([int(s) for s in part.shift]))
@@ -85,7 +93,7 @@ class _Image(nn.Module):
         if config.subtract_background:
             for layer in self.modules():
                 if isinstance(layer, nn.Conv2d) and layer.bias is not None:
-                    nn.init.zeros_(layer.bias)  # so that an empty scene has no features
+                    nn.init.zeros_(layer.bias)  # so that the background alone gives features of zero
         with torch.no_grad():
             self.size = self(torch.zeros(1, *part.shape), torch.float32).numel()
 
@@ -98,7 +106,8 @@ class _Image(nn.Module):
             x = x.sub_(self.background).mul_(_FOREGROUND_GAIN * self.numbers.scale)
         # The permutations only relabel axes: memory stays channels-last, the fast layout on CPU and GPU.
         x = x.permute(0, 3, 1, 2)
-        # The CPU's kernel that skips the background takes float32, so the layers that read the image may not narrow it.
+        # The CPU kernel that skips background pixels needs float32, so autocast is turned off for the layers that read
+        # the image directly.
         stays_wide = self.background is not None and x.dtype != dtype
         with torch.autocast("cpu", enabled=False) if stays_wide else contextlib.nullcontext():
             pooled = None if self.pooled is None else self.pooled(x)
@@ -120,7 +129,8 @@ class _Image(nn.Module):
         x = x.permute(0, 3, 1, 2)
         if x.is_cpu or x.dtype != torch.uint8:
             return F.interpolate(x if x.is_cpu else x.float(), self.sides, mode="bilinear").permute(0, 2, 3, 1)
-        # Only the CPU has a kernel for bytes. It resizes the rows and then the columns, and rounds after each.
+        # torch can resize uint8 images only on a CPU, where it resizes the width and then the height, and rounds after
+        # each pass. We do the same in floats here, so that a GPU gives nearly the same pixels.
         for sides in ((x.shape[2], self.sides[1]), self.sides):
             x = F.interpolate(x.float(), sides, mode="bilinear").add_(0.5).floor_()
         return x.byte().permute(0, 2, 3, 1)

@@ -1,4 +1,7 @@
-"""Copies to and from a GPU that do not block. One that blocks makes the host wait for all that the GPU has queued."""
+"""Non-blocking copies between the host and a GPU.
+
+A blocking copy would make the host wait for all the work that is already queued on the GPU.
+"""
 
 from collections.abc import Mapping
 
@@ -8,7 +11,11 @@ from torch import Tensor
 
 
 def upload(values: np.ndarray | Tensor, device: torch.device | str) -> Tensor:
-    """The host may change `values` as soon as this returns, unless `device` is the CPU, where they are not copied."""
+    """Return `values` as a tensor on `device`, without waiting for the GPU.
+
+    The caller may change `values` as soon as this returns, unless `device` is the CPU. There, the result may share its
+    memory with `values`.
+    """
     if isinstance(values, np.ndarray):
         values = torch.from_numpy(values if values.flags.writeable else values.copy())
     if str(device) == "cpu":
@@ -17,7 +24,7 @@ def upload(values: np.ndarray | Tensor, device: torch.device | str) -> Tensor:
 
 
 class Download:
-    """Tensors on their way to the host. However many they are, the host waits for them once, when it reads them."""
+    """Starts copying tensors to the host. The host waits only once for all of them, when it reads them."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = {name: tensor.to("cpu", non_blocking=True) for name, tensor in tensors.items()}
@@ -35,13 +42,16 @@ class Download:
 
 
 class LateDownloads:
-    """For values that are only logged, and so are not worth waiting for."""
+    """Downloads tensors one call late, for values that are only logged and so are not worth waiting for."""
 
     def __init__(self) -> None:
         self._last = Download({})
 
     def exchange(self, tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-        """On a CPU, these tensors' values. On a GPU, those of the call before, which have had time to arrive."""
+        """Start downloading `tensors`, and return the previous call's values, which have had time to arrive.
+
+        If none of the tensors is on a GPU, there is nothing to wait for, so their own values are returned.
+        """
         if not any(tensor.is_cuda for tensor in tensors.values()):
             return Download(tensors).arrays()
         earlier, self._last = self._last, Download(tensors)

@@ -1,4 +1,7 @@
-"""Observations in a device's memory: each is uploaded once, and a batch costs the host only its indices."""
+"""Stores a replay's observations in GPU memory.
+
+Each observation is uploaded once. To gather a batch's observations, the host then uploads only their indices.
+"""
 
 import numpy as np
 import torch
@@ -9,13 +12,15 @@ from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import RunError
 from rlpipe.spec.spaces import EnvSpec, ObsPart
 
-_AUTO_SHARE = 0.5  # of a GPU's free memory; the rest is for the updates
+# `replay.device=auto` uses at most this share of a GPU's free memory, which leaves the rest for the updates.
+_AUTO_SHARE = 0.5
 
 
 def replay_device(config: Experiment, spec: EnvSpec, capacity: int) -> str | None:
-    """Where a learner keeps the observations of `capacity` rows. None is the host."""
+    """Return the device on which a learner stores `capacity` rows of observations, or None for host memory."""
     wanted, share = config.replay.device, config.cluster.num_gpus_per_learner
-    # Hindsight reads goals on the host, where a copy from the GPU would wait for the updates that are under way.
+    # Hindsight relabelling reads goals on the host. Copying them back from the GPU would wait for all queued updates,
+    # so `auto` keeps the observations on the host.
     if wanted == "cpu" or not share or (wanted == "auto" and config.replay.hindsight):
         return None
     row_bytes, (free, total) = sum(map(observation_bytes, spec.parts)), torch.cuda.mem_get_info()
@@ -30,9 +35,9 @@ def replay_device(config: Experiment, spec: EnvSpec, capacity: int) -> str | Non
 
 
 class OnDevice:
-    """Indexed by arrays of slots, like the NumPy array that it stands for.
+    """Stores one part of the observations on a device. Like the NumPy array it replaces, it is indexed by slot.
 
-    It holds bytes, since torch cannot index every type that an observation may have.
+    It holds raw bytes, since torch cannot index every dtype that an observation may have.
     """
 
     def __init__(self, slots: int, part: ObsPart, device: str) -> None:
@@ -54,7 +59,7 @@ class OnDevice:
         return self._rows.index_select(0, self._upload(slots, torch.int64)).view(self._dtype)
 
     def _upload(self, array: np.ndarray, dtype: torch.dtype) -> Tensor:
-        """Through pinned memory, so that the host does not wait for the updates that are ahead of the copy."""
+        """Upload through pinned memory, so that the host does not wait for the updates queued before the copy."""
         staged = torch.empty(array.shape, dtype=dtype, pin_memory=self._rows.is_cuda)
         staged.numpy()[...] = array
         return staged.to(self._rows.device, non_blocking=True)

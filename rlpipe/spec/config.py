@@ -1,4 +1,7 @@
-"""The typed schema of an experiment. Defaults live in conf/. `make docs` puts both into docs/settings.md."""
+"""The typed schema of an experiment's settings.
+
+The defaults are in conf/. `make docs` writes docs/settings.md from this schema and those defaults.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -17,11 +20,12 @@ class DataConfig(Section):
     """The logs that `algorithm=bc` and `algorithm=iql` learn from. See docs/from_logs.md.
 
     Attributes:
-        path: A Minari dataset, such as `rlpipe import` writes: its folder, or the id of one that is on this machine.
-            The run then takes no env steps, and an environment only evaluates it. Its schedules, its curves and all
-            keys that end in `_env_steps` count updates.
-        held_out: Under `env=none`, the share of the episodes that is not trained on. It is at least four episodes,
-            and otherwise at most about 100,000 steps. Half of them choose the best policy, and half score it.
+        path: The folder or the id of a Minari dataset on this machine, such as one that `rlpipe import` has written.
+            The run then takes no env steps, and uses an environment only for evaluation. Its schedules, its curves and
+            all keys that end in `_env_steps` count updates instead.
+        held_out: Under `env=none`, the share of the episodes that is not trained on. It is at least four episodes, and
+            otherwise at most about 100,000 steps. Half of these episodes are used to choose the best policy, and the
+            other half to score it.
     """
 
     path: str | None = None
@@ -35,10 +39,10 @@ class NetworkConfig(Section):
         encoder: The built-in encoder. `auto` is `small_cnn` for images and `mlp` for everything else, except that
             boards and grids of objects get layers that suit them. See docs/configuration.md#network.
         conv_filters: Convolutions to use in place of the encoder's own, as `[[filters, kernel, stride], ...]`.
-        pooled_filters: One more convolution of each image, as `[filters, kernel, stride]`. Each filter's strongest
-            response anywhere in the image joins the features. See docs/configuration.md#pooled-filters.
+        pooled_filters: An extra convolution of each image, as `[filters, kernel, stride]`. Each filter's strongest
+            response anywhere in the image is appended to the features. See docs/configuration.md#pooled-filters.
         halve_images: Whether to average each 2x2 square of pixels first, which quarters the work of the first
-            convolution. Where a side is odd, a few pixels may differ by 1 between a GPU and a CPU.
+            convolution. If the height or the width is odd, a few pixels may differ by 1 between a GPU and a CPU.
         subtract_background: Whether to subtract each pixel's median, which is taken from the first batch and saved with
             the policy. It suits a fixed camera.
         hidden: The widths of the dense layers. `null` is `[128, 128]` without images, and otherwise one layer that
@@ -47,9 +51,9 @@ class NetworkConfig(Section):
             dueling. RLlib's baselines use it for their heads too.
         layer_norm: Whether LayerNorm follows each dense layer.
         precision: The number type in which the encoder computes. `auto` is `bfloat16` where the hardware supports it.
-        normalize: Whether inputs are standardised by statistics of the run's data, and not scaled by their declared
-            bounds. A list, such as `[obs/position]`, limits this to those parts of the observation. `auto` is true,
-            except for RLlib's baselines. See docs/environments.md#scales.
+        normalize: Whether inputs are standardised by statistics of the run's data, instead of being scaled by their
+            declared bounds. A list, such as `[obs/position]`, limits this to those parts of the observation. `auto` is
+            true, except for RLlib's baselines. See docs/environments.md#scales.
         critic_only: Keys of a Dict observation that the critic reads and the actor does not. See
             docs/ppo.md#observations-that-only-the-critic-sees.
         freeze: The parts of the module that do not train, such as `[encoder]`. Their statistics stay as they are too.
@@ -76,14 +80,15 @@ class NetworkConfig(Section):
 
 
 class FineTuningConfig(Section):
-    """How soon a policy that `init_from` has given may change. See docs/fine_tuning.md.
+    """How soon a policy that was loaded with `init_from` may change. See docs/fine_tuning.md.
 
     Attributes:
-        hold_steps: Until so many env steps, only the critics learn. `auto` is the replay's warm-up and then 2,500
-            updates, or 20 rounds of an on-policy algorithm, but at most a quarter of the budget. It is 0 unless a whole
-            policy was taken over.
-        ramp_steps: Over so many further env steps, the policy's steps grow from nothing to their full size. `auto` is
-            twice the time that the critics had to themselves.
+        hold_steps: Until the run has taken this many env steps, only the critics learn. `auto` is the replay's warm-up
+            plus the time for 2,500 updates, or for 20 rounds of an on-policy algorithm. The time after the warm-up is
+            at most a quarter of the budget. `auto` is 0 unless the whole policy was loaded.
+        ramp_steps: The env steps after `fine_tuning.hold_steps` over which the policy's updates grow from zero to their
+            full size. `auto` is twice as long as the critics trained alone. Q-learning has no separate critic, and its
+            `auto` is at most 20,000.
     """
 
     hold_steps: Whole = 0
@@ -95,12 +100,12 @@ class ReplayConfig(ScheduledSection):
 
     Attributes:
         enabled: Whether the run has a replay. On-policy algorithms turn it off themselves, by choosing `replay=none`.
-        prioritized: True draws steps by the size of their errors. False draws them uniformly, and ignores
+        prioritized: True draws steps with larger errors more often. False draws them uniformly, and ignores
             `replay.alpha` and `replay.beta`.
-        capacity: The most env steps that are stored, over all learners. Each episode's last observation takes the room
-            of one more. `auto` is 200,000, or 256 for each environment if that is more, cut to what fits a quarter of
-            the memory.
-        learning_starts: The env steps to collect before the first update. The default shrinks to fit a short run. See
+        capacity: The most env steps that are stored, summed over all learners. Each episode's last observation counts
+            as one more step. `auto` is 200,000, or 256 for each environment if that is more. It is then reduced to use
+            at most a quarter of the machine's memory, but is at least twice `replay.learning_starts`.
+        learning_starts: The env steps to collect before the first update. The default is reduced for a short run. See
             docs/configuration.md#short-runs.
         samples_per_insert: The steps that are trained on for each env step after `replay.learning_starts`, not counting
             burn-in. The faster of the learner and the runners waits to keep this ratio. `null` lets both run freely.
@@ -109,14 +114,14 @@ class ReplayConfig(ScheduledSection):
             waits. See docs/environments.md#slow-and-heavy-simulators.
         alpha: The exponent of the priorities. With 0, all steps are equally likely to be drawn.
         beta: The exponent of the importance weights. With 1, they correct in full for drawing by priority.
-        compress_frames: Whether Atari frames are stored under LZ4. The check before a run expects 40% of a frame's
-            7,056 bytes to remain, and `rlpipe plan` measures it. An lz4 package that hides its C functions leaves the
-            frames uncompressed.
+        compress_frames: Whether Atari frames are compressed with LZ4. The memory check before a run assumes that a
+            frame shrinks to 40% of its 7,056 bytes, and `rlpipe plan` measures the real size. If the installed lz4
+            package does not export its C functions, the frames stay uncompressed.
         device: Where observations are stored. `cuda` keeps them uncompressed on the learner's GPU, and `auto` does so
-            if they fit half of its free memory. A saved replay opens on either device. See
+            if they need at most half of its free memory. A saved replay opens on either device. See
             docs/performance.md#on-a-gpu.
-        demonstrations: A Minari dataset to learn from as well: its folder, or the id of one that is on this machine.
-            Nothing is downloaded. See docs/demonstrations.md.
+        demonstrations: The folder or the id of a Minari dataset on this machine, which the run learns from as well as
+            from its own experience. Nothing is downloaded. See docs/demonstrations.md.
         demonstration_share: The chance that an item of a batch comes from the demonstrations.
         hindsight: Whether most replayed steps get a goal that the agent achieved later in their episode. `auto` is true
             where observations have `achieved_goal` and `desired_goal`, the environment has `compute_reward`, and the
@@ -150,20 +155,21 @@ class ClusterConfig(Section):
     """The processes of a run, and the hardware that they use. Env runners play the environment, and learners train.
 
     Attributes:
-        runtime: `ray` gives each worker a process. `inline` runs everything in one process, where a seed repeats a run
-            on a CPU.
+        runtime: `ray` gives each worker a process. `inline` runs everything in one process, and on a CPU the same seed
+            then reproduces a run.
         num_env_runners: The number of env runners. `auto` is half the cores, at most 4 for each learner. If the runners
-            would keep the learner waiting, it is twice that, with half the copies in each: see
-            docs/performance.md#threads-and-runners. More runners than cores get a warning, and more than 16 workers
-            for each core are refused. It can be 0 only with Redis. A run from `data.path` has none.
-        num_envs_per_env_runner: The copies of the environment in each runner, which share one forward pass. In a game
-            it counts agents, and is rounded to whole games.
+            would keep the learner waiting, `auto` doubles the runners and halves the copies of the environment in each.
+            See docs/performance.md#threads-and-runners. rlpipe warns if there are more runners than cores, and refuses
+            more than 16 workers for each core. The number can be 0 only with Redis. A run from `data.path` has none.
+        num_envs_per_env_runner: The copies of the environment in each runner, which share one forward pass. In a
+            multi-agent game, this number counts agents and is rounded to whole games.
         num_learners: The number of learners, which share each batch and average their gradients. See
             docs/clusters.md#learners.
-        num_threads_per_learner: The CPU threads of each learner. `auto` is at most 4. It counts all cores for a lone
-            run whose updates are recorded on a CPU, and otherwise those that the runners leave. See
-            docs/performance.md#threads-and-runners.
-        num_gpus_per_learner: Each learner's share of a GPU. Fractions share a device, and put no limit on its memory.
+        num_threads_per_learner: The CPU threads of each learner. `auto` is at most 4. If a run has the machine to
+            itself and its updates are recorded on a CPU, `auto` divides all cores among the learners. Otherwise it
+            divides only the cores that the runners leave free. See docs/performance.md#threads-and-runners.
+        num_gpus_per_learner: Each learner's share of a GPU. Workers with fractional shares can use the same GPU. A
+            share does not limit a worker's GPU memory.
         num_gpus_per_env_runner: Each runner's share of a GPU. It must be 0 with central inference.
         rollout_fragment_length: The steps of each environment that a runner collects before it sends them, as one
             fragment.
@@ -186,8 +192,8 @@ class ClusterConfig(Section):
             that this machine belongs to. `null` starts a private Ray on this machine.
         min_env_runners: Training starts once the learners, the evaluator and this many runners are ready. `null` is one
             for each learner on an existing cluster, and otherwise all of them.
-        placement_timeout_s: The seconds to wait for a cluster's nodes to hold the workers, or for runners to come when
-            a learner has none.
+        placement_timeout_s: The seconds to wait for a cluster to have enough resources for the workers, or for runners
+            to join when a learner has none.
     """
 
     runtime: Literal["ray", "inline"]
@@ -211,7 +217,7 @@ class ClusterConfig(Section):
 
     @property
     def runners_to_start(self) -> int:
-        """How many must be ready before training begins."""
+        """The number of env runners that must be ready before training begins."""
         if self.min_env_runners is not None:
             return self.min_env_runners
         return min(self.num_learners, self.num_env_runners) if self.address else self.num_env_runners
@@ -230,7 +236,7 @@ class ClusterConfig(Section):
 
 
 class TransportConfig(Section):
-    """How experience and weights travel between runners and learners.
+    """How experience and weights are sent between runners and learners.
 
     Attributes:
         kind: `ray` sends them through Ray. `redis` sends them through a Redis server, which lets runners outside the
@@ -241,7 +247,8 @@ class TransportConfig(Section):
     """
 
     kind: Literal["ray", "redis"]
-    url: str | None = None  # without its password, which only `Job.transport_url` holds
+    # The URL is stored here without its password. Only `Job.transport_url` includes the password.
+    url: str | None = None
     name: str = "rlpipe"
     max_message_bytes: Count = 256_000_000
 
@@ -258,8 +265,9 @@ class LoggerConfig(Section):
         mode: `auto` follows `WANDB_MODE`, then what `wandb offline` or `wandb disabled` has stored, and is otherwise
             online if there is a login and offline if not. `online` is refused without a login.
         name: The name of the wandb run. `null` is the name of the run's folder.
-        group: The name of the runs that wandb averages. `null` joins the algorithm, the environment and a hash of all
-            settings but the seed, as in `ApexDQN-CartPole-v1-3fa29c`. A sweep makes one group for each setting.
+        group: The name of the wandb group, whose runs wandb averages. `null` builds it from the algorithm, the
+            environment and a hash of all settings but the seed, as in `ApexDQN-CartPole-v1-3fa29c`. A sweep makes one
+            group for each combination of settings.
         videos: Whether to record videos of the best policy for wandb.
     """
 
@@ -296,9 +304,10 @@ class EvaluationConfig(Section):
 
     Attributes:
         every_env_steps: The env steps between two evaluations. `null` leaves only the evaluation that ends every run.
-            The default shrinks to fit a short run. See docs/configuration.md#short-runs.
-        usual_every_env_steps: rlpipe sets this itself when it shortens `evaluation.every_env_steps` to fit the budget.
-            It is the default that was replaced, towards which a resume with a larger budget returns.
+            The default is reduced for a short run. See docs/configuration.md#short-runs.
+        usual_every_env_steps: The original default of `evaluation.every_env_steps`, which rlpipe stores here when it
+            reduces that default for a short run. If the run is resumed with a larger budget, the interval grows back
+            towards this value.
         episodes: The episodes in an evaluation.
         epsilon: The chance of a random action at each step of an evaluation.
         max_episode_steps: The steps after which an evaluation's episode is cut off.
@@ -306,7 +315,7 @@ class EvaluationConfig(Section):
             is part of a batched simulator.
         stochastic: Whether to draw actions from the policy instead of taking the best one. A deterministic policy, as
             in Q-learning and DPG, stays greedy.
-        metric: What chooses the best policy: `return`, `success_rate` or `info/KEY`. See
+        metric: The metric by which the best policy is chosen: `return`, `success_rate` or `info/KEY`. See
             docs/scores.md#what-chooses-the-best-policy. Under `env=none` it is `held_out`.
         mode: Whether a higher or a lower `evaluation.metric` is better.
         opponent: Who plays the other side of a game in evaluations: a function as `module.name`, or the folder or URL
@@ -332,7 +341,10 @@ class EvaluationConfig(Section):
         return "/" in (self.opponent or "")
 
     def env_like(self, training: EnvConfig) -> EnvConfig:
-        """No actor reads the global state, so an evaluation does without it."""
+        """Return the training environment's config with the overrides in `evaluation.env` applied.
+
+        The global state is turned off, because no actor reads it.
+        """
         return training.changed({**self.env, "global_state": False}, "evaluation.env")
 
 
@@ -340,8 +352,8 @@ class CheckpointConfig(Section):
     """What a run saves, and how often. See docs/faults.md#saving.
 
     Attributes:
-        every_s: The seconds between two saves of the state that a resume needs. A young run saves more often, so that a
-            kill costs at most a third of its work. `null` turns the periodic saves off.
+        every_s: The seconds between two saves of the state that a resume needs. Saves are more frequent early in a run,
+            so that a killed run loses at most about a third of its work. `null` turns the periodic saves off.
         snapshot_every_env_steps: The run also keeps the policy at each multiple of this many env steps. `null` keeps
             none of these.
         replay: Whether the replay is saved too, so that a resumed run need not fill it again.
@@ -355,7 +367,8 @@ class CheckpointConfig(Section):
 class Experiment(Section):
     """All settings of a run.
 
-    Its attributes hold the values of environment variables. Its JSON form, which is saved, holds the references.
+    A setting can refer to an environment variable. The attribute then holds the variable's value, while the JSON form,
+    which is what a run saves, holds only the reference.
 
     Attributes:
         seed: The seed from which networks, environments, exploration, sampling and evaluation each derive their own.
@@ -363,8 +376,9 @@ class Experiment(Section):
             `outputs/<date>/<time>-<algorithm>-<env>`. A folder that already holds a run is refused.
         work_dir: The folder in which the run was started. rlpipe sets it, so that relative paths and your own modules
             are found again later.
-        init_from: The folder of an earlier run, whose best policy gives the first weights. It may have another
-            algorithm or another network, and the run takes what fits. See docs/fine_tuning.md.
+        init_from: The folder of an earlier run, whose best policy provides the initial weights. That run may have used
+            another algorithm or another network. The new run loads each layer whose name and shapes match. See
+            docs/fine_tuning.md.
         profile: Whether to log where the time goes, and to print that at the end. See docs/metrics.md#profile.
         callbacks: Your callbacks, each a mapping with a `_target_` and its arguments. See docs/callbacks.md.
         algorithm: `algorithm._target_` is the import path of the algorithm's class, and `algorithm=NAME` sets it. That
@@ -398,16 +412,19 @@ class Experiment(Section):
 
     @property
     def clock(self) -> str:
-        """What the run counts as its steps, by that limit's key under `stop`."""
+        """The unit in which the run counts its steps, as the key under `stop` that limits them."""
         return "updates" if self.is_offline else "env_steps"
 
     @property
     def budget(self) -> int | None:
-        """In those steps."""
+        """The limit on the run's steps: updates in an offline run, and env steps otherwise."""
         return self.stop.updates if self.is_offline else self.stop.env_steps
 
     def referring(self, references: Mapping[Path, str]) -> Self:
-        """A copy whose JSON form has these texts in the place of the values that they gave."""
+        """Return a copy whose JSON form has references to environment variables in place of their values.
+
+        `references` maps the path of a setting to the text to write for it.
+        """
         copy = self.model_copy()
         copy._references = {tuple(map(str, path)): text for path, text in references.items()}
         return copy
@@ -417,7 +434,7 @@ class Experiment(Section):
         return _with_references(serialize(self), self._references, ())
 
     def plain(self) -> dict[str, Any]:
-        """As JSON would hold it, but a key that is a number stays one."""
+        """Return the JSON form as a dict, except that numeric keys stay numbers instead of becoming strings."""
         return _with_keys(self.model_dump(mode="json"), self.model_dump())
 
 
