@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlpipe.config.compose import Choices
 from rlpipe.config.offline import bounds_of
+from rlpipe.spec.columns import SAME_COLUMNS
 from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.fragment import Arrays
@@ -91,6 +92,13 @@ def start_from(
         warn(f"only a part of the policy of {name} fits this run, so it starts out with other actions")
     elif _squashes(first.config["algorithm"], first.specs) != _squashes(config.algorithm, job.specs):
         warn(f"only one of this run and {name} passes its actions through tanh, so large actions start out different")
+    for policy, spec in job.specs.items():
+        before, now = (getattr(each.actions, "starts", ()) for each in (first.specs.get(policy, spec), spec))
+        if len(before) == len(now) and before != now:
+            warn(
+                f"the actions of {name} count from {list(before)} and this run's from {list(now)}, so each choice is "
+                "renumbered. If the numbers should stay, import the logs with --action-low and --action-high"
+            )
     new = [f"{part}." for takeover in takeovers.values() for part in takeover.new]
     for part in config.network.freeze:
         if any(each.startswith(f"{part}.") or part.startswith(each) for each in new):
@@ -117,12 +125,17 @@ def _take_over(first: Checkpoint, job: Job, policy: str) -> "Takeover":
             f"{name} was trained on other observations: {before}, where this run has {now}.\n"
             "Name a run whose observations this environment has too."
         )
+    if theirs.columns and (conflict := theirs.columns.conflict(spec.columns)):
+        raise ConfigError(f"{name} cannot go on with data.path={config.data.path}: {conflict}.\n{SAME_COLUMNS}")
     algorithm = make_algorithm(config.algorithm, spec, config.network)
     module = make_module(algorithm, derive_seed(config.seed, Stream.NETWORK))
     widens = bool(first.config.get("data", {}).get("path")) and not config.is_offline
     takeover = take_over(module, spec, of_policy(source, first.snapshot.weights), theirs, widens)
     if not takeover.taken:
-        raise ConfigError(f"{name} has another network, of which nothing fits.\nUse that run's network settings.")
+        raise ConfigError(
+            f"{name} has another network, of which nothing fits.\nUse that run's network settings. An RLlib baseline "
+            "shares no weights with rlpipe's own algorithms."
+        )
     return takeover
 
 

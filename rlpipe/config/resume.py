@@ -136,6 +136,11 @@ def _check_fit(job: Job, saved: Checkpoint) -> None:
     from rlpipe.learning.learner import Learner
 
     cure = "Resume without that override, or start a new run."
+    if job.specs != saved.specs and job.config.env.is_none:
+        raise ConfigError(
+            f"data.path={job.config.data.path} has other spaces or columns than the dataset that the run learnt from.\n"
+            "Import that table again as it was, or start a new run."
+        )
     if job.specs != saved.specs:
         raise ConfigError(f"the spaces of {job.config.env.name} are not those that the run was trained on.\n{cure}")
     if difference := first_difference(fresh_weights(job), saved.snapshot.weights):

@@ -57,4 +57,6 @@ def write_onnx(saved: Checkpoint, path: Path, stochastic: bool | None = None) ->
     finally:
         logging.disable(logging.NOTSET)
     assert converted is not None
+    if saved.spec.columns:
+        converted.model.metadata_props["rlpipe_columns"] = saved.spec.columns.model_dump_json()
     converted.save(path, external_data=False)

@@ -18,6 +18,7 @@ from rlpipe.sources.minari_arrays import REWARDS, TERMINATIONS, Fault, Recorded,
 from rlpipe.sources.reading import as_part, undefined
 from rlpipe.sources.spaces import describe_spaces
 from rlpipe.spec.actions import Actions, BoxActions, nest
+from rlpipe.spec.columns import SAME_COLUMNS, Columns
 from rlpipe.spec.config import Experiment
 from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError, describe
@@ -34,6 +35,7 @@ _UNDEFINED = "a number that is NaN or infinite"
 _LOSSLESS = "Record it with jpeg_encoding=False, or with `rlpipe export --format minari`."
 # JPEG's errors destroy an image whose byte values span less than this, such as a grid of object codes.
 _LEAST_JPEG_SPAN = 32
+_MOST_CLIPPED = 0.01  # the largest share of a table's actions that may lie outside the bounds of another table
 
 _DEMONSTRATIONS = "replay.demonstrations"
 _COPIES_WHILE_READING = 2  # the arrays are held both as they were stored and as a network takes them
@@ -78,7 +80,8 @@ class Logs:
     def spec(self, env: EnvConfig) -> EnvSpec:
         """The dataset's own spaces, interpreted with the settings in `env`."""
         with self._opened() as dataset:
-            return describe_spaces(dataset.observation_space, dataset.action_space, env)
+            spec = describe_spaces(dataset.observation_space, dataset.action_space, env)
+            return spec.model_copy(update={"columns": _columns(dataset)})
 
     def has_masks(self) -> bool:
         """Whether its infos hold action masks."""
@@ -182,6 +185,11 @@ def check_demonstrations(config: Experiment, spec: EnvSpec, warn: Callable[[str]
     Logs.of(config).check(spec, config.env, warn)
 
 
+def _columns(dataset: Any) -> Columns | None:
+    saved = dataset.storage.metadata.get(COLUMNS)
+    return None if saved is None else Columns.model_validate(saved)
+
+
 def _has_masks(dataset: Any) -> bool:
     return bool(len(dataset)) and MASK in (dataset[0].infos or {})
 
@@ -219,30 +227,44 @@ def _check_spaces(dataset: Any, spec: EnvSpec, may_be_narrower: bool) -> None:
     """Raise ConfigError unless the dataset's spaces match `spec`.
 
     With `may_be_narrower`, the action bounds of an imported table need only lie within ours, since a table does not
-    record the true bounds.
+    record the true bounds. If ours come from a table too, `_check_amounts` judges the actions themselves.
     """
     env = EnvConfig(kind="gym", id="any", action_mask=None, factored_actions=hasattr(spec.actions, "leaves"))
     action_space = _in_order(dataset.action_space, _action_paths(spec.actions))
     found = describe_spaces(dataset.observation_space, action_space, env)
     theirs, ours = ({part.name: part.describe() for part in each.observed_parts} for each in (found, spec))
-    is_imported = COLUMNS in dataset.storage.metadata
-    cure = _IMPORT_CURE if is_imported else _CURE
+    columns = _columns(dataset)
+    cure = _CURE if columns is None else _IMPORT_CURE
+    whose = "the environment's" if spec.columns is None else "the policy's"
     for name in sorted(theirs.keys() | ours.keys()):
         if theirs.get(name) != ours.get(name, "").replace("float64", "float32"):
             raise ConfigError(
                 f"has other observations: its {name} is {theirs.get(name, 'absent')}, "
-                f"and the environment's is {ours.get(name, 'absent')}.\n{cure}"
+                f"and {whose} is {ours.get(name, 'absent')}.\n{cure}"
             )
-    fits = may_be_narrower and is_imported and _lies_within(found.actions, spec.actions)
+    fits = may_be_narrower and columns is not None and _bounds_suit(found.actions, spec)
     if not (fits or _are_alike(found.actions.model_dump(), spec.actions.model_dump())):
-        raise ConfigError(f"has other actions: {found.actions}, and the environment's have {spec.actions}.\n{cure}")
+        raise ConfigError(f"has other actions: {found.actions}, and {whose} have {spec.actions}.\n{cure}")
+    if spec.columns and (conflict := spec.columns.conflict(columns)):
+        raise ConfigError(f"does not mean what the policy's logs meant: {conflict}.\n{SAME_COLUMNS}")
 
 
-def _lies_within(inner: Actions, outer: Actions) -> bool:
-    if not (isinstance(inner, BoxActions) and isinstance(outer, BoxActions) and inner.n == outer.n):
+def _bounds_suit(logged: Actions, spec: EnvSpec) -> bool:
+    if not (isinstance(logged, BoxActions) and isinstance(ours := spec.actions, BoxActions) and logged.n == ours.n):
         return False
     with np.errstate(over="ignore"):  # an imported table's bounds are rounded to float32
-        return bool((np.diff(np.array([outer.low, inner.low, inner.high, outer.high], np.float32), axis=0) >= 0).all())
+        gaps = np.diff(np.array([ours.low, logged.low, logged.high, ours.high], np.float32), axis=0)
+    return spec.columns is not None or bool((gaps >= 0).all())
+
+
+def _check_amounts(logged: np.ndarray, actions: BoxActions) -> None:  # [S, ...]
+    """Two logs of one plant rarely have the same extremes, so a few actions may be clipped to the policy's bounds."""
+    amounts, (low, high) = logged.reshape(len(logged), -1), np.array([actions.low, actions.high], np.float32)
+    if (share := ((amounts < low) | (amounts > high)).any(1).mean()) > _MOST_CLIPPED:
+        raise ConfigError(
+            f"has {share:.0%} of its actions outside the policy's bounds, {low.tolist()} to {high.tolist()}.\n"
+            "Import the policy's own table with an --action-low and --action-high that cover both, and train again."
+        )
 
 
 def _are_alike(theirs: Any, ours: Any) -> bool:
@@ -284,6 +306,8 @@ def _encoded(recorded: Recorded, spec: EnvSpec, space: spaces.Space) -> Episodes
     for path in _action_paths(getattr(actions, "discrete", actions)) if actions.choices else ():
         _refuse(recorded, np.mod(arrays["actions", *path], 1) != 0, "a fraction as a discrete action")
     leaves = [arrays["actions", *path] for path in _action_paths(actions)]
+    if spec.columns and isinstance(actions, BoxActions):
+        _check_amounts(leaves[0], actions)
     action = actions.encode(nest(actions.leaves, leaves) if hasattr(actions, "leaves") else leaves[0])
     with np.errstate(over="ignore"):
         episodes = Episodes(obs, action, arrays[REWARDS].astype(np.float32), lengths, terminated)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from rlpipe.spec.actions import Actions
 from rlpipe.spec.actions import BoxActions as BoxActions
 from rlpipe.spec.actions import DiscreteActions as DiscreteActions
+from rlpipe.spec.columns import Columns
 
 # The key of an action mask in a Dict observation or in `info`. A mask that is not part of the observation also gets a
 # part of this name.
@@ -134,6 +135,7 @@ class EnvSpec(BaseModel):
     actions: Actions
     action_mask: str | None = None
     mask_leaves: tuple[str, ...] = ()  # the parts' names if the mask has several, in the order of the choices
+    columns: Columns | None = None  # set if the spaces are those of an imported table
 
     @property
     def frame_stack(self) -> int:

@@ -110,7 +110,9 @@ class Jobs:
         grace = self._sweep.config.grace_env_steps or self._sweep.auto_grace_env_steps
         if grace is None:
             if not (first_limits := self._limits_at_the_start() or limits):
-                raise ConfigError("early stopping counts env steps.\nSet stop.env_steps, or sweep.grace_env_steps.")
+                raise ConfigError(
+                    f"early stopping needs a budget.\nSet stop.{self._sweep.clock}, or sweep.grace_env_steps."
+                )
             grace = self._sweep.auto_grace_env_steps = math.ceil(min(first_limits) * _AUTO_GRACE)
         first = grace
         if without_policy(self._sweep.logged_metric).startswith("evaluation/"):

@@ -31,7 +31,7 @@ _AUTO_ROUNDS, _MOST_ROUNDS = 10, 1000
 def plan_rounds(sweep: Sweep, samples: list[Job]) -> None:
     """Set `sweep.rounds`, or raise ConfigError. `samples` are the jobs that `Jobs.check_new` returned."""
     if not (total := samples[0].config.budget):
-        raise ConfigError("sweep=pbt needs a budget to divide into rounds.\nSet stop.env_steps.")
+        raise ConfigError(f"sweep=pbt needs a budget to divide into rounds.\nSet stop.{sweep.clock}.")
     if samples[0].workers:
         raise ConfigError(
             "sweep=pbt copies weights between members, which an RLlib baseline does not support.\n"
@@ -42,7 +42,7 @@ def plan_rounds(sweep: Sweep, samples: list[Job]) -> None:
     if not 1 < total / interval <= _MOST_ROUNDS:
         raise ConfigError(
             f"sweep.interval_env_steps={interval} makes {math.ceil(total / interval):,} of the 2 to {_MOST_ROUNDS:,} "
-            "rounds that a population can have.\nChange it, or stop.env_steps."
+            f"rounds that a population can have.\nChange it, or stop.{sweep.clock}."
         )
     if sweep.rounds:
         sweep.rounds.interval_env_steps = interval
