@@ -37,7 +37,7 @@ class Kubernetes(Target):
             archive = Path(shutil.make_archive(str(code), "zip", code)).read_bytes()
             if len(archive) > _MOST_ZIP_BYTES:
                 files = [path.relative_to(code) for path in code.rglob("*") if path.is_file()]
-                raise payload.too_large(code, files, "the 1 MB, zipped, that a ConfigMap takes")
+                raise payload.too_large(self.plan, code, files, "the 1 MB, zipped, that a ConfigMap takes")
         job = (self.folder / JOB_FILE).read_text(encoding="utf-8")
         encoded = base64.b64encode(archive).decode()
         self.write_template("kubernetes/code.yaml.j2", "code.yaml", job_file=JOB_FILE, job=job, code=encoded)

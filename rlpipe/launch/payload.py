@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from rlpipe.launch.datasets import how_to_keep_on_the_nodes
 from rlpipe.launch.plan import Plan
 from rlpipe.runtime.ray import shipping
 from rlpipe.spec.errors import ConfigError
@@ -25,7 +26,7 @@ def copy_code(plan: Plan, to: Path, exclude: Sequence[str], launch_folder: Path)
     """
     code = shipping.select(Path(plan.work_dir), exclude, launch_folder)
     if large := code.left_out.get(shipping.TOO_LARGE):  # a new cluster could not get these files in any other way
-        raise too_large(code.root, [*code.sizes, *large], f"{shipping.MOST_BYTES // 10**6} MB")
+        raise too_large(plan, code.root, [*code.sizes, *large], f"{shipping.MOST_BYTES // 10**6} MB")
     to.mkdir()
     code.copy_to(to)
     if plan.config_dir:
@@ -35,11 +36,19 @@ def copy_code(plan: Plan, to: Path, exclude: Sequence[str], launch_folder: Path)
     return code.describe_left_out()
 
 
-def too_large(root: Path, files: Sequence[Path], limit: str) -> ConfigError:
+def too_large(plan: Plan, root: Path, files: Sequence[Path], limit: str) -> ConfigError:
+    # A folder that holds a dataset is split into its parts, so that the advice never leaves out the dataset too.
+    split = {Path(), *(folder for dataset in plan.datasets for folder in Path(dataset).parents)}
     sizes: dict[str, int] = {}
     for path in files:
-        sizes[path.parts[0]] = sizes.get(path.parts[0], 0) + (root / path).stat().st_size
+        part = str(next(part for part in (*reversed(path.parents), path) if part not in split))
+        sizes[part] = sizes.get(part, 0) + (root / path).stat().st_size
     largest = max(sizes, key=sizes.__getitem__)
+    if any(map(Path(largest).is_relative_to, plan.datasets)):
+        return ConfigError(
+            f"the working directory is sent with the job, and holds more than {limit}; the dataset {largest} is its "
+            f"largest part.\nKeep the dataset on the nodes instead. {how_to_keep_on_the_nodes(plan.settings['target'])}"
+        )
     return ConfigError(
         f"the working directory is sent with the job, and holds more than {limit}; {largest} is its largest part.\n"
         f"Leave that out with 'launch.exclude=[{largest}]', or start from a folder that holds only your code."

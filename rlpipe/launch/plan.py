@@ -23,6 +23,7 @@ class Plan(Section):
     config_dir: str | None = None
     address: str | None = None  # the address of the Jobs API, if the cluster is already up
     reads: tuple[str, ...] = ()  # the URLs of the runs that `init_from` and `evaluation.opponent` name
+    datasets: tuple[str, ...] = ()  # the folders of the datasets that are sent with the code, relative to `work_dir`
     keep: bool = False  # keep the cluster up after the job, when it would otherwise shut itself down
     variables: tuple[str, ...] = ()  # the environment variables that the config refers to; values are never saved
     wandb: bool = False

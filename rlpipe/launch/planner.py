@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlpipe.config import preflight
+from rlpipe.config import offline, preflight
 from rlpipe.config.compose import Choices, compose, key_of
 from rlpipe.config.environment import take_auto_keys
 from rlpipe.config.games import locate_opponent
-from rlpipe.launch import variables
+from rlpipe.launch import datasets, variables
 from rlpipe.launch.payload import CONFIG_DIR
 from rlpipe.launch.plan import Plan
 from rlpipe.launch.settings import Pools, parse_settings
@@ -58,6 +58,8 @@ def make_plan(
     # These keep `${oc.env:NAME}` references, and `configs` has their values.
     written = [values for values, _ in composed]
     configs = [resolved(values) for values in written]
+    for values, (_, choices) in zip(configs, composed, strict=True):
+        offline.settle(values, choices)
     private = values_of(references_in(written).values())
     launch = _launch_section(configs, composed[0][1].get("cluster"), address)
     launch |= {key: written[0]["launch"][key] for key in variables.KEPT_SETTINGS if key in launch}
@@ -77,17 +79,17 @@ def make_plan(
     at_once = min(sweep.num_trials, sweep.config.max_concurrent or _MOST_AT_ONCE[sweep.config.search]) if sweep else 1
     copies = min(at_once, max(1, len(sweep.seeds))) if sweep else 1
     # Refuse a bad layout early, before torch loads.
-    lay_out(settings, [Demand.of(trial.cluster) for trial in trials], 1)
+    lay_out(settings, [Demand.of(trial) for trial in trials], 1)
     if missing and not dry_run:
         why = _PLACEHOLDERS[missing[0]][1]
         cure = " ".join(f"launch.{key}={_PLACEHOLDERS[key][2]}" for key in missing)
         raise ConfigError(f"launch.{missing[0]} is not set, and {why}.\nAdd {cure}.")
     with hiding(private):
-        replays = [
+        demands = [
             _rehearse(trial, values, choices, dry_run, lambda text: warn(hidden(text, private)))
             for trial, values, (_, choices) in zip(trials, configs, composed, strict=True)
         ]
-    demands = [Demand.of(trial.cluster, size) for trial, size in zip(trials, replays, strict=True)]
+        shipped = datasets.shipped(trials, settings, folder)
     groups, at_once = lay_out(settings, demands * copies, at_once)
     for key in missing:
         warn(f"launch.{key} is not set, so the files hold the placeholder {launch[key]}.")
@@ -106,6 +108,7 @@ def make_plan(
         config_dir=config_dir,
         address=address,
         reads=tuple(sorted({run for values in configs for run in _runs_read(values).values() if is_url(run)})),
+        datasets=shipped,
         keep=keep,
         variables=tuple(sorted(set().union(*map(variables.needed_by_the_job, written)) - set(settings.env))),
         wandb=any(trial.logger.wandb and trial.logger.mode in ("auto", "online") for trial in trials),
@@ -223,10 +226,10 @@ def _runs_read(values: Values) -> dict[str, str]:
 
 def _rehearse(
     config: Experiment, composed: Values, choices: Choices, dry_run: bool, warn: Callable[[str], None]
-) -> int:
+) -> Demand:
     """Run the pre-run checks on this machine, so that mistakes show before a cluster costs money.
 
-    Returns the size of the replay in bytes.
+    Returns what the trial needs, including the memory for its replay and its dataset.
     """
     from rlpipe.algorithms.modules import algorithms_of
 
@@ -241,9 +244,9 @@ def _rehearse(
         values["transport"] = {"kind": "ray"}
         values["cluster"]["num_env_runners"] = max(config.cluster.num_env_runners, config.cluster.num_learners)
     job = preflight.prepare(values, choices, warn, on_this_machine=False)
-    return config.replay.capacity * max(
-        each.replay_bytes_per_step(job.config.replay) for each in algorithms_of(job).values()
-    )
+    row_bytes = max(each.replay_bytes_per_step(job.config.replay) for each in algorithms_of(job).values())
+    replay_bytes = 0 if config.is_offline else config.replay.capacity * row_bytes
+    return Demand.of(config, replay_bytes, datasets.size_in_memory(job))
 
 
 def _remote_overrides(
@@ -261,8 +264,9 @@ def _remote_overrides(
 
     remote = [compose(["cluster=existing", *travelling(these)], config_dir)[0] for these in each]
     typed, sizes = {key_of(override) for override in overrides}, []
+    is_offline = all(values["data"].get("path") for values in configs)
     for key, value in configs[0]["cluster"].items():
-        if f"cluster.{key}" in typed:
+        if f"cluster.{key}" in typed or (is_offline and key == "num_env_runners"):
             continue
         if any(there["cluster"].get(key) != here["cluster"][key] for here, there in zip(configs, remote, strict=True)):
             if any(values["cluster"][key] != value for values in configs):

@@ -9,10 +9,13 @@ from typing import Any
 from rlpipe.launch.machines import MACHINES
 from rlpipe.launch.settings import Nodes, Pools, Settings, SlurmSettings
 from rlpipe.spec import resources
-from rlpipe.spec.config import ClusterConfig
+from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError, suggest
 from rlpipe.spec.resources import Node, Worker
 from rlpipe.spec.section import Section
+
+# A learner holds three copies of a dataset while it stores it. The head and the evaluator hold two to read it.
+_COPIES_TO_STORE, _COPIES_TO_READ = 3, 2
 
 
 class Group(Section):
@@ -36,11 +39,19 @@ class Demand:
     learners: list[Worker]
     others: list[Worker]  # the env runners and the evaluator
     replay_gb: float  # the replay's size in each learner
+    dataset_gb: float = 0  # the size of one uncompressed copy of the dataset
+    is_offline: bool = False
 
     @classmethod
-    def of(cls, cluster: ClusterConfig, replay_bytes: int = 0) -> "Demand":
-        workers, count = resources.workers(cluster), cluster.num_learners
-        return cls(workers[:count], workers[count:], replay_bytes / count / 2**30)
+    def of(cls, config: Experiment, replay_bytes: int = 0, dataset_bytes: int = 0) -> "Demand":
+        workers, count = resources.workers(config.cluster), config.cluster.num_learners
+        replay_gb, dataset_gb = replay_bytes / count / 2**30, dataset_bytes / 2**30
+        return cls(workers[:count], workers[count:], replay_gb, dataset_gb, config.is_offline)
+
+    def memory_gb(self, learners: int) -> float:
+        """The memory of a node with this many learners. In a run from a dataset, the evaluator may share that node."""
+        copies = _COPIES_TO_STORE * learners + _COPIES_TO_READ * self.is_offline
+        return self.replay_gb * learners + self.dataset_gb * copies
 
 
 def lay_out(settings: Settings, trials: Sequence[Demand], at_once: int) -> tuple[list[Group], int]:
@@ -64,7 +75,10 @@ def lay_out(settings: Settings, trials: Sequence[Demand], at_once: int) -> tuple
 
 def _pools(settings: Pools, trials: Sequence[Demand], largest: Sequence[Demand]) -> list[Group]:
     head = _group(settings, "head", [Worker(0, 1)]).model_copy(update={"min_nodes": 1, "max_nodes": 1, "spot": False})
-    learners = _group(settings, "learners", [worker for trial in trials for worker in trial.learners])
+    # Runs from a dataset have no env runners, so their evaluators share the learners' nodes. A pod grows to hold one.
+    is_offline = all(trial.is_offline for trial in trials)
+    extra = resources.EVALUATOR.cpus if is_offline else 0
+    learners = _group(settings, "learners", [Worker(w.gpus, w.cpus + extra) for one in trials for w in one.learners])
     runners = _group(settings, "runners", [worker for trial in trials for worker in trial.others])
 
     def split(these: Sequence[Demand]) -> tuple[list[Worker], list[Worker]]:
@@ -84,20 +98,27 @@ def _pools(settings: Pools, trials: Sequence[Demand], largest: Sequence[Demand])
         _check_memory(together[0], learners if ours else runners, math.ceil(len(ours) / len(nodes)) if ours else 1)
         counts.append((len(nodes), len(_pack(rest, runners))))
     most_learners, most_runners = map(max, zip(*counts, strict=True))
+    if head.memory_gb and (to_read := _COPIES_TO_READ * max(trial.dataset_gb for trial in trials)) > head.memory_gb:
+        raise ConfigError(
+            f"the head needs {to_read:,.1f} GB to check the dataset, and {_one(head)} has {head.memory_gb:g} GB.\n"
+            f"Use a smaller dataset, or change {_memory_key(head)}."
+        )
 
-    def fits_without_them(together: Sequence[Demand]) -> bool:
+    def runner_nodes(together: Sequence[Demand]) -> int:
+        """Count the runners' nodes that are needed once the spare CPUs of the learners' nodes are taken."""
         ours, rest = split(together)
         spare = [Node(learners.cpus - learner_cpus, 0) for _ in _pack(ours, learners)]
-        return settings.runners.max_nodes is None or len(_pack(rest, runners, spare)) <= settings.runners.max_nodes
+        return len(_pack(rest, runners, spare))
 
+    fewest_runners, cap = max(map(runner_nodes, loads)), settings.runners.max_nodes
     # Reserve CPUs for the learners on the GPU machines. Otherwise env runners that are waiting for a node would take
     # those CPUs whenever a GPU is free, and no learner could then use that GPU.
-    if learners.gpus and not runners.gpus and all(map(fits_without_them, loads)):
+    if learners.gpus and not runners.gpus and (cap is None or fewest_runners <= cap):
         learners = learners.model_copy(update={"learner_cpus": learner_cpus})
     groups = [
         head,
         _counted(settings.learners, learners, most_learners),
-        _counted(settings.runners, runners, most_runners),
+        _counted(settings.runners, runners, fewest_runners if is_offline else most_runners),
     ]
     return [group for group in groups if group.max_nodes]
 
@@ -113,7 +134,7 @@ def _allocation(nodes: Nodes, trials: Sequence[Demand], largest: Sequence[Demand
         return max(len(_pack(load, group)) for load in loads)
 
     _check_cap(nodes, group, needed(group), workers)
-    _check_memory(max(trials, key=lambda trial: trial.replay_gb), group, 1)
+    _check_memory(max(trials, key=lambda trial: trial.memory_gb(1)), group, 1)
     count = max(needed(group), nodes.min_nodes)
     # Request no more of each node than the job uses, since a smaller request waits less and costs less.
     for key in ("gpus", "cpus"):
@@ -180,12 +201,21 @@ def _check_cap(nodes: Nodes, group: Group, needed: int, workers: list[Worker]) -
 
 
 def _check_memory(trial: Demand, group: Group, learners_per_node: int) -> None:
-    if group.memory_gb and (needed := trial.replay_gb * learners_per_node) > group.memory_gb:
-        key = f"launch.{group.name}." + ("instance_type" if group.instance_type else "memory_gb")
+    if group.memory_gb and (needed := trial.memory_gb(learners_per_node)) > group.memory_gb:
+        if trial.is_offline:
+            what, cure = "the dataset needs", "Use a smaller dataset"
+        elif trial.dataset_gb:
+            what, cure = "the replay and the demonstrations need", "Lower replay.capacity, use fewer demonstrations"
+        else:
+            what, cure = "the replay needs", "Lower replay.capacity"
         raise ConfigError(
-            f"the replay needs {needed:,.1f} GB on a learner's node, and {_one(group)} has {group.memory_gb:g} GB.\n"
-            f"Lower replay.capacity, or change {key}."
+            f"{what} {needed:,.1f} GB on a learner's node, and {_one(group)} has {group.memory_gb:g} GB.\n"
+            f"{cure}, or change {_memory_key(group)}."
         )
+
+
+def _memory_key(group: Group) -> str:
+    return f"launch.{group.name}." + ("instance_type" if group.instance_type else "memory_gb")
 
 
 def _one(group: Group) -> str:
