@@ -133,12 +133,16 @@ def _copies(algorithm: BaseAlgorithm, config: Experiment) -> int:
     return learning + 2 * saved + acting + pool  # a checkpoint is copied out of the learner, and then serialised
 
 
+def bytes_per_logged_row(algorithm: OffPolicy, config: Experiment) -> int:
+    """The bytes of one row of a dataset, uncompressed."""
+    row = max(bytes_per_row(algorithm.spec, algorithm.extra_columns()), algorithm.replay_bytes_per_step(config.replay))
+    return row + (0 if algorithm.state_lag() is None else state_bytes(algorithm.state_size))
+
+
 def _logs(algorithm: OffPolicy, config: Experiment) -> _Need:
     """The memory for a dataset. Each learner reads all of it, uncompressed, and holds three copies while storing it."""
     rows = count_rows(config, final_rows=1)
-    row = max(bytes_per_row(algorithm.spec, algorithm.extra_columns()), algorithm.replay_bytes_per_step(config.replay))
-    row += 0 if algorithm.state_lag() is None else state_bytes(algorithm.state_size)
-    row, learners = _COPIES_OF_LOGS * row, config.cluster.num_learners
+    row, learners = _COPIES_OF_LOGS * bytes_per_logged_row(algorithm, config), config.cluster.num_learners
     each = f" in each of {learners} learners" * (learners > 1)
     return _Need(
         rows * row * learners,

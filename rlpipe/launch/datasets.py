@@ -18,7 +18,10 @@ _WAYS = {"kubernetes": " by building it into launch.image", "existing": ""}
 
 
 def shipped(trials: Sequence[Experiment], settings: Settings, launch_folder: Path) -> tuple[str, ...]:
-    """Return the folders of the datasets that are sent with the job. Raise ConfigError if the nodes would lack one."""
+    """Return the folders of the datasets that are sent with the job. Raise ConfigError if the nodes would lack one.
+
+    An existing cluster is not judged, since its nodes may have the dataset on shared storage.
+    """
     named = {("data.path", trial.data.path) for trial in trials}
     named |= {("replay.demonstrations", trial.replay.demonstrations) for trial in trials}
     names = sorted((key, name) for key, name in named if name)
@@ -28,7 +31,7 @@ def shipped(trials: Sequence[Experiment], settings: Settings, launch_folder: Pat
     for key, name in names:
         if (cause := _why_not_sent(Path(name).expanduser(), code)) is None:
             folders.add(str(Path(name)))
-        elif not _is_on_the_nodes(name, settings):
+        elif settings.target != "existing" and not _is_on_the_nodes(name, settings):
             raise ConfigError(
                 f"{key}={name} would not reach the cluster, because {cause}.\n"
                 f"Copy it to a folder of the working directory that is uploaded, and give {key} as a relative path. "
@@ -49,17 +52,14 @@ def size_in_memory(job: Job) -> int:
     """The bytes of one uncompressed copy of the job's largest dataset, or 0 if it has none."""
     from rlpipe.algorithms.modules import algorithms_of
     from rlpipe.algorithms.off_policy import OffPolicy
-    from rlpipe.replay.sizes import bytes_per_row, state_bytes
+    from rlpipe.config.memory import bytes_per_logged_row
     from rlpipe.sources.dataset import count_rows
 
     sizes = [0]
     for policy, algorithm in algorithms_of(job).items():
         config = job.for_policy(policy).config
         if isinstance(algorithm, OffPolicy) and (config.is_offline or config.replay.demonstrations):
-            plain = bytes_per_row(algorithm.spec, algorithm.extra_columns())
-            state = 0 if algorithm.state_lag() is None else state_bytes(algorithm.state_size)
-            row = max(plain, algorithm.replay_bytes_per_step(config.replay)) + state
-            sizes.append(row * count_rows(config, final_rows=1))
+            sizes.append(bytes_per_logged_row(algorithm, config) * count_rows(config, final_rows=1))
     return max(sizes)
 
 

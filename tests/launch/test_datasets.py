@@ -45,7 +45,7 @@ def move_to(place):
         (["cluster=gcp"], "outputs/c", "outputs/c", "never uploaded, such as outputs/"),
         (["cluster=kubernetes"], "ignored/c", "ignored/c", r"ignored is left out of the upload \(ignored by git\)"),
         (["cluster=aws", "launch.exclude=[*.hdf5]"], "c", "c", r"c/data/main_data.hdf5 .* \(in launch.exclude\)"),
-        (EXISTING, "~/.minari/datasets/tank/c-v0", "tank/c-v0", "it is a Minari id"),
+        (["cluster=gcp"], "~/.minari/datasets/tank/c-v0", "tank/c-v0", "it is a Minari id"),
         (["cluster=aws", "+launch.env.MINARI_DATASETS_PATH=/sets"], "~/plant", "{home}/plant", "leads out"),
     ],
 )
@@ -55,6 +55,11 @@ def test_a_dataset_that_would_not_reach_the_nodes_is_refused(cluster, place, nam
     with pytest.raises(ConfigError, match=f"data.path=.* would not reach the cluster, because .*{cause}"):
         dry_run(*cluster, *IQL, f"data.path={name.format(home=Path.home(), here=Path.cwd())}")
     assert not Path("out").exists()
+
+
+def test_an_existing_cluster_may_have_the_dataset_on_shared_storage():
+    move_to("~/plant")
+    assert dry_run(*EXISTING, *IQL, f"data.path={Path.home()}/plant").datasets == ()
 
 
 def test_demonstrations_must_reach_the_nodes_and_count_beside_the_replay():
