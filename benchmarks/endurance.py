@@ -155,5 +155,5 @@ if __name__ == "__main__":
             save(f"endurance_{name}", result)
     if not args.no_save:
         results = [result for name in MEASUREMENTS if (result := load(f"endurance_{name}"))]
-        rows = [[result["what"], result["found"], result["machine"]] for result in results]
-        replace_table("faults.md", "endurance", [["Measurement", "Result", "Machine"], *rows])
+        rows = [[result["what"], result["found"]] for result in results]
+        replace_table("faults.md", "endurance", [["Measurement", "Result"], *rows])

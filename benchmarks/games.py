@@ -48,16 +48,16 @@ def _score(run_dir: Path, *overrides: str) -> dict[str, float]:
 
 
 def redraw(results: dict[str, Any]) -> None:
-    duels = [["Game", "Training", "Against", "Seed", "Env steps", "Won", "Drawn", "Lost", "Machine"]]
-    teams = [["Game", "Training", "Seed", "rlpipe", "Stable-Baselines3", "Machine"]]
+    duels = [["Game", "Training", "Against", "Seed", "Env steps", "Won", "Drawn", "Lost"]]
+    teams = [["Game", "Training", "Seed", "rlpipe", "Stable-Baselines3"]]
     for name, (env_id, seconds, opponents) in ROWS.items():
         for seed, run in sorted(results.get(name, {}).items()):
             game = [f"`{env_id}`", f"{seconds} s"]
             for who in opponents:
                 shares = [f"{run[who][key]:.1%}" for key in ("win_rate", "draw_rate", "loss_rate")]
-                duels.append([*game, who, seed, f"{run[who]['env_steps']:,}", *shares, run["machine"]])
+                duels.append([*game, who, seed, f"{run[who]['env_steps']:,}", *shares])
             if not opponents:
-                teams.append([*game, seed, f"{run['team']['mean']:.1f}", f"{run['sb3']:.1f}", run["machine"]])
+                teams.append([*game, seed, f"{run['team']['mean']:.1f}", f"{run['sb3']:.1f}"])
     for mark, rows in (("self-play", duels), ("games", teams)):
         if rows[1:]:
             replace_table("agents.md", mark, rows)

@@ -29,10 +29,8 @@ def main() -> None:
             runs.append({"seed": seed, "search": search, "mean": mean, "seconds": seconds, "machine": machine()})
             print(f"{search}, seed {seed}: best {runs[-1]}", flush=True)
     save("population", {"runs": runs})
-    rows = [
-        [str(r["seed"]), f"`{r['search']}`", f"{r['mean']:.0f}", f"{r['seconds']:.0f} s", r["machine"]] for r in runs
-    ]
-    head = ["Seed", "`sweep=`", "The winner's return", "Wall time", "Machine"]
+    rows = [[str(r["seed"]), f"`{r['search']}`", f"{r['mean']:.0f}", f"{r['seconds']:.0f} s"] for r in runs]
+    head = ["Seed", "`sweep=`", "The winner's return", "Wall time"]
     replace_table("sweeps.md", "population", [head, *rows])
 
 

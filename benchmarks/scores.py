@@ -99,11 +99,11 @@ def _outcome(run_dir: Path) -> dict[str, Any]:
 
 
 def redraw() -> None:
-    rows = [["Measurement", "Overrides", "Result", "Machine"]]
+    rows = [["Measurement", "Overrides", "Result"]]
 
     def add(task: str, result: dict[str, Any], text: str) -> None:
         overrides = f"`{' '.join(result['overrides'])}`" if result["overrides"] else "None"
-        rows.append([task, overrides, text, result["machine"]])
+        rows.append([task, overrides, text])
 
     if result := load("scores_blackjack"):
         runs = result["runs"]

@@ -82,17 +82,6 @@ def table(tasks: dict[str, Task]) -> list[list[str]]:
     return [*rows, ["Mean", "", "", "", *means]]
 
 
-def machines() -> list[list[str]]:
-    tasks: dict[tuple[str, str], set[str]] = {}
-    for side, title in zip(_SIDES, ("rlpipe", "Stable-Baselines3"), strict=True):
-        for run, name in (load(f"suite_{side}") or {}).get("machines", {}).items():
-            tasks.setdefault((title, name), set()).add(run.split()[0])
-    rows = [
-        [*key, "All" if names in (set(TASKS), set(TUNED)) else ", ".join(sorted(names))] for key, names in tasks.items()
-    ]
-    return [["Side", "Measured on", "Tasks"], *rows]
-
-
 _SIDES = {"rlpipe": ours, "sb3": theirs}
 
 
@@ -109,7 +98,6 @@ def main() -> None:
         measure(side, args.tasks or list(TASKS if side == "rlpipe" else TUNED), args.kinds)
     replace_table("results.md", "suite", table(TUNED))
     replace_table("results.md", "held-out suite", [row[:_OUR_COLUMNS] for row in table(HELD_OUT)])
-    replace_table("results.md", "suite machines", machines())
 
 
 if __name__ == "__main__":
