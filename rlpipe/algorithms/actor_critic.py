@@ -80,7 +80,7 @@ class ActorCritic(nn.Module):
             self.policy.weight.mul_(0.01)
             self.policy.bias.zero_()
         self.squash = WithinBounds(spec.actions) if settings.squash_means else nn.Identity()
-        self.spec, numbers = spec, spec.actions.n - sum(spec.actions.choices)
+        self.spec, numbers = spec, spec.actions.num_continuous
         self.log_std = nn.Parameter(torch.full((numbers,), math.log(settings.initial_std))) if numbers else None
         self.returns, self.advantages = Moments(is_of_rewards=True), Moments()
         self.register_buffer("explained_variance", torch.zeros(()), persistent=False)  # of the current round

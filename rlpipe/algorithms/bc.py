@@ -38,6 +38,6 @@ class BC(Offline[OfflineSettings, Actor]):
         """
         actions = self.spec.actions
         output = forbid(module.policy(module.encoder(batch.obs)), mask_of(self.spec, batch.obs))
-        *logits, means = output.split([*actions.choices, actions.n - sum(actions.choices)], -1)
+        *logits, means = output.split([*actions.choices, actions.num_continuous], -1)
         predicted = torch.cat([*(each.softmax(-1) for each in logits), means], -1)  # [B, actions.n]
         return -(predicted - as_vector(actions, batch.action)).square().sum(-1)

@@ -119,5 +119,5 @@ class Actor(nn.Module):
 
 def new_log_std(spec: EnvSpec) -> nn.Parameter | None:
     """A log standard deviation for each continuous entry of an action. It does not depend on the state."""
-    numbers = spec.actions.n - sum(spec.actions.choices)
+    numbers = spec.actions.num_continuous
     return nn.Parameter(torch.full((numbers,), -0.5)) if numbers else None

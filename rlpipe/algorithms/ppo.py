@@ -88,7 +88,7 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
         return {"log_prob": rows["log_prob"], "return": target, "advantage": target - rows["value"]}
 
     def take_in(self, module: ActorCritic, rows: Arrays) -> Arrays:
-        if self.spec.actions.n > sum(self.spec.actions.choices):  # a continuous action's entropy has no upper limit
+        if self.spec.actions.num_continuous:  # a continuous action's entropy has no upper limit
             return {}
         is_step = ~rows["final"]
         factor = self._standstill.observe(rows["reward"][is_step], rows["terminated"][is_step])

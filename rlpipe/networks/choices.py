@@ -46,7 +46,7 @@ def as_vector(actions: Actions, action: Tensor) -> Tensor:  # [...] or [..., D] 
         return action
     action = action[..., None] if isinstance(actions, DiscreteActions) else action
     chosen = [action[..., k, None] == torch.arange(n, device=action.device) for k, n in enumerate(actions.choices)]
-    numbers = [action[..., len(chosen) :]] if actions.n > sum(actions.choices) else []
+    numbers = [action[..., len(chosen) :]] if actions.num_continuous else []
     return torch.cat([*(each.float() for each in chosen), *numbers], -1)
 
 

@@ -26,6 +26,15 @@ class _Actions(BaseModel):
         """The number of options in each discrete choice. A flat mask lists the options of one choice after another."""
         return ()
 
+    @property
+    def n(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def num_continuous(self) -> int:
+        """The number of real numbers in an action. In a network's `n` outputs, they follow the choices' options."""
+        return self.n - sum(self.choices)
+
     def flat_mask(self, given: Any, batch: int | None = None) -> np.ndarray:  # -> [options] or [batch, options] bool
         """Convert a mask from any form that an environment may give into one array, with an entry for each option.
 
