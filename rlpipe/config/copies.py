@@ -140,4 +140,6 @@ def change(values: dict[str, Any], config: Experiment, fitted: _Sizes) -> str:
     changes = {key: value for key, value in fitted.items() if value != _value(config, key)}
     for (section, name), value in changes.items():
         values[section][name] = value
-    return " ".join(f"{section}.{name}={str(value).lower()}" for (section, name), value in changes.items())
+    return " ".join(
+        f"{section}.{name}={str(value).lower().replace(' ', '')}" for (section, name), value in changes.items()
+    )

@@ -20,6 +20,17 @@ _MAX_SAMPLES_PER_INSERT = 1024
 _WAITING_STEP_S = 0.005
 # If an evaluation's copies step one after the other, it gets only as many as can each take one step in this time.
 _EVALUATION_STEP_S, _FEWEST_EPISODES = 0.1, 5
+# SAC's defaults suit few updates for each step. With many, values nearer to those of its paper learn more from a step.
+_FOR_SAC: dict[tuple[str, str], Any] = {
+    ("algorithm", "n_step"): 1,
+    ("algorithm", "tau"): 0.01,
+    ("algorithm", "target_entropy"): -0.5,
+    ("replay", "alpha"): 0,
+    ("network", "hidden"): [256, 256],
+}
+# After little random play, SAC more often settles on the first poor gait that it finds. So a budget that allows it
+# lengthens the warm-up, to this share of the budget and at most to this many steps.
+_SAC_WARM_UP_SHARE, _LONGEST_SAC_WARM_UP = 0.05, 5_000
 
 
 def follow_recipe(values: dict[str, Any], choices: Choices) -> None:
@@ -33,6 +44,9 @@ def follow_recipe(values: dict[str, Any], choices: Choices) -> None:
             "Use algorithm=apex_dqn or r2d2 for discrete actions, and algorithm=sac or apex_dpg for continuous ones."
         )
     budget.shorten_exploration(values, choices, _LONGEST_EXPLORATION)
+    for (section, name), value in _for_sac(values, choices, values["replay"]["learning_starts"]).items():
+        if choices.is_default(f"{section}.{name}"):
+            values[section][name] = value
 
 
 def fit_to_slow(
@@ -64,6 +78,7 @@ def fit_to_slow(
     side_by_side = config.env.threaded or found.is_batched
     most = evaluation.max_copies if side_by_side else max(_FEWEST_EPISODES, int(_EVALUATION_STEP_S / step_s))
     fitted["evaluation", "episodes"] = min(evaluation.episodes, most)
+    fitted |= _for_sac(values, choices, fitted["replay", "learning_starts"])
     budget.shorten_exploration(values, choices, _LONGEST_EXPLORATION)
     defaults = {key: value for key, value in fitted.items() if choices.is_default(".".join(key))}
     if listed := copies.change(values, config, defaults):
@@ -71,6 +86,18 @@ def fit_to_slow(
             f"{config.env.name} takes {step_s:.2g} s a step, so this run spends compute to save steps, as "
             f"experiment={FEW_STEPS} does: {listed}. cluster.fit_to_env=false turns that off"
         )
+
+
+def _for_sac(values: dict[str, Any], choices: Choices, warm_up: int) -> dict[tuple[str, str], Any]:
+    """SAC's part of the recipe. A run with `init_from` gets none, since it must keep the earlier run's layers."""
+    from rlpipe.algorithms.base import algorithm_class  # imported here, since they load torch
+    from rlpipe.algorithms.sac import SAC
+
+    if not issubclass(algorithm_class(values["algorithm"]), SAC) or values.get("init_from"):
+        return {}
+    steps = 0 if choices.is_default("stop.env_steps") else values["stop"]["env_steps"] or 0
+    longer = min(_LONGEST_SAC_WARM_UP, int(_SAC_WARM_UP_SHARE * steps))
+    return _FOR_SAC | {("replay", "learning_starts"): max(warm_up, longer)}
 
 
 def _reuses_steps(values: dict[str, Any]) -> bool:

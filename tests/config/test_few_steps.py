@@ -37,6 +37,19 @@ def test_the_recipe_explores_briefly_under_any_budget():
     assert (config.algorithm["epsilon_base"], config.replay.learning_starts) == ([[0, 1], [10_000, 0.4]], 500)
 
 
+def test_sac_gets_values_of_its_own_unless_the_user_has_set_them():
+    config = config_of("experiment=few_steps", "algorithm=sac", "env=pendulum", "algorithm.tau=0.02")
+    assert (config.network.hidden, config.algorithm["n_step"], config.algorithm["tau"]) == ([256, 256], 1, 0.02)
+    other = config_of("experiment=few_steps", "algorithm=apex_dpg", "env=pendulum")
+    assert (other.network.hidden, other.algorithm["n_step"]) == (None, 3)
+
+
+@pytest.mark.parametrize(("budget", "warm_up"), [(None, 500), (8000, 500), (40_000, 2000), (500_000, 5000)])
+def test_sacs_warm_up_grows_only_with_a_budget_that_the_user_has_given(budget, warm_up):
+    words = ["experiment=few_steps", "algorithm=sac", "env=pendulum", *[f"stop.env_steps={budget}"] * bool(budget)]
+    assert config_of(*words).replay.learning_starts == warm_up
+
+
 def test_the_recipe_refuses_an_on_policy_algorithm():
     with pytest.raises(ConfigError, match=r"off-policy algorithms, and PPO is not one.\nUse algorithm=apex_dqn"):
         config_of("experiment=few_steps", "algorithm=ppo")
