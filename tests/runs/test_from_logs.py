@@ -174,6 +174,16 @@ def test_a_sweep_ranks_by_the_held_out_score_and_counts_updates(search):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("search", ["asha", "optuna"])
+def test_a_search_finds_the_better_rate_by_the_held_out_merit(search):
+    log_the_valve()
+    words = ["algorithm=bc", "env=none", "data.path=plant", *BRIEF, "stop.updates=400", "run_dir=swept"]
+    words += [f"sweep={search}", "sweep.num_samples=6", "algorithm.lr=choice(1e-7,1e-2)"]
+    printed = subprocess.check_output([*COMMAND, "-m", *words], text=True, timeout=PATIENCE_S)
+    assert "\n1     0.01" in printed and "env steps" not in printed
+
+
+@pytest.mark.slow
 def test_the_guide_runs_as_it_stands_and_its_onnx_file_beats_the_operator():
     root = Path(__file__).parents[2]
     shutil.copy(root / "examples/plant.py", ".")
