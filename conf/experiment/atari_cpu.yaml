@@ -13,19 +13,25 @@ env:
 network:
   halve_images: true
   subtract_background: true
-  conv_filters: [[16, 6, 3], [32, 3, 2]]
+  keypoints: [16, 6, 2]
+  conv_filters: [[16, 6, 3], [16, 3, 2], [16, 4, 2]] # few features, which would otherwise drown out the keypoints
+  hidden: [256, 256]
+  precision: float32 # the native engine runs this small network faster than torch does in bfloat16
 
 algorithm:
+  batch_size: 64
   lr: 1e-3
-  lr_factor: [[0, 1], [1_000_000, 0.1]]
+  lr_factor: [[0, 1], [1_200_000, 0.1]]
   gamma: 0.98
-  target_update_every: 100
+  target_update_every: 250
+  average_over_updates: 2_000
   epsilon_alpha: 5
 
 replay:
   capacity: 200_000
   learning_starts: 5_000
   samples_per_insert: 3
+  max_samples_per_insert: 16
 
 evaluation:
   every_env_steps: 150_000

@@ -13,6 +13,7 @@ env:
 
 network:
   subtract_background: true
+  keypoints: [16, 12, 4] # those of atari_cpu, on frames of twice the size
 
 algorithm:
   lr: 4e-4

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from rlpipe.algorithms.base import BaseAlgorithm
     from rlpipe.algorithms.takeover import Takeover
 
-_OF_IMAGES = "conv_filters", "pooled_filters", "halve_images", "subtract_background"
+_OF_IMAGES = "conv_filters", "pooled_filters", "keypoints", "halve_images", "subtract_background"
 _SHAPE = ("encoder", *_OF_IMAGES, "hidden", "head_hidden", "layer_norm")
 # The critic trains alone for this many updates (off-policy) or rounds (on-policy) before the actor starts to change.
 _CRITIC_UPDATES, _CRITIC_ROUNDS = 2_500, 20
@@ -63,7 +63,7 @@ def inherit(
 
 def _squashes(settings: Mapping[str, Any], specs: Mapping[str, EnvSpec]) -> bool:
     """Whether continuous actions pass through tanh. By default they do in all built-in algorithms but PPO's family."""
-    has_numbers = any(spec.actions.n > sum(spec.actions.choices) for spec in specs.values())
+    has_numbers = any(spec.actions.num_continuous for spec in specs.values())
     return has_numbers and bool(settings.get("squash_means", "gae_lambda" not in settings))
 
 

@@ -108,7 +108,7 @@ def _replay(algorithm: BaseAlgorithm, config: Experiment) -> _Need:
 
 def _network(nbytes: int, copies: int, config: Experiment) -> _Need:
     network = config.network
-    names = "hidden", "head_hidden", "conv_filters", "pooled_filters"
+    names = "hidden", "head_hidden", "conv_filters", "pooled_filters", "keypoints"
     sizes = {f"network.{name}": getattr(network, name) for name in names}
     sizes["algorithm.core_size"] = config.algorithm.get("core") and config.algorithm.get("core_size")
     named = [f"{key}={value}".replace(" ", "") for key, value in sizes.items() if value]

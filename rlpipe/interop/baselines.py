@@ -170,7 +170,8 @@ class Baseline(BaseAlgorithm[S, nn.Module]):
             raise ConfigError(f"RLlib's {self.name} {verb} from a replay.\nLeave replay= out.")
         if config.cluster.num_learners > 1:
             raise ConfigError(f"RLlib's {self.name} runs with one learner here.\nUse cluster.num_learners=1.")
-        if self.network.target or self.network.pooled_filters or self.network.encoder not in ("auto", "mlp"):
+        has_own_filters = self.network.pooled_filters or self.network.keypoints
+        if self.network.target or has_own_filters or self.network.encoder not in ("auto", "mlp"):
             raise ConfigError(
                 f"RLlib's {self.name} builds its own networks, and takes none of ours or yours.\n"
                 "Use network=auto, with network.hidden and network.conv_filters."

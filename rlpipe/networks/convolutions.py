@@ -1,5 +1,6 @@
-"""The convolutional stacks of `small_cnn`, `nature_cnn` and `impala_cnn`, and the optional pooled filters."""
+"""The convolutional stacks of `small_cnn`, `nature_cnn` and `impala_cnn`, and the filters that may join them."""
 
+import torch
 from torch import Tensor, nn
 
 from rlpipe.spec.config import NetworkConfig
@@ -10,6 +11,8 @@ LARGEST_GRID = 16  # the longest side, in cells, at which an image is treated as
 _SMALLEST_FOR_8X8 = 36
 # The few pooled features are concatenated with hundreds of others, so they are amplified by this factor.
 _POOLED_GAIN = 3
+_KEYPOINT_RANGE = 6  # the coordinate of an image's edge. It is large, since a few pixels often decide what to do.
+_FAINTEST_KEYPOINT = 1e-3  # a filter whose weights sum to less than this points towards the image's centre
 
 
 def convolutions(config: NetworkConfig, shape: tuple[int, ...]) -> tuple[nn.Sequential, int]:
@@ -61,6 +64,33 @@ class PooledFilters(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:  # [N, C, H, W] -> [N, F]
         responses = super().forward(x).permute(0, 2, 3, 1).flatten(1, 2)  # [N, H' W', F]
         return _POOLED_GAIN * responses.max(1).values.relu()
+
+
+class Keypoints(nn.Conv2d):
+    """A convolution that returns where in the image each filter responds: the centroid of its responses.
+
+    A dense layer can subtract two such positions, such as a ball's and a paddle's. On a feature map, it has to learn
+    the same distance anew for each pair of places. These are the feature points of Levine et al. (2016,
+    arXiv:1504.00702), but a place's weight is the fourth power of its response, and not the exponential. So the many
+    empty places of an image weigh nothing.
+    """
+
+    rows: Tensor
+    columns: Tensor
+
+    def __init__(self, shape: tuple[int, ...], filters: int, kernel: int, stride: int) -> None:  # [H, W, C]
+        super().__init__(shape[2], filters, kernel, stride, padding=kernel // 2)
+        for name, side in zip(("rows", "columns"), shape[:2], strict=True):
+            count = (side + 2 * (kernel // 2) - kernel) // stride + 1
+            self.register_buffer(name, torch.linspace(-_KEYPOINT_RANGE, _KEYPOINT_RANGE, count)[:, None], False)
+
+    def forward(self, x: Tensor) -> Tensor:  # [N, C, H, W] -> [N, 2 F], the filters' rows and then their columns
+        responses = super().forward(x).permute(0, 2, 3, 1).relu().float()  # [N, H', W', F]
+        squares = responses * responses
+        weights = squares * squares
+        by_row, by_column = weights.sum(2), weights.sum(1)  # [N, H', F], [N, W', F]
+        total = by_row.sum(1) + _FAINTEST_KEYPOINT
+        return torch.cat([(by_row * self.rows).sum(1) / total, (by_column * self.columns).sum(1) / total], 1)
 
 
 class _Residual(nn.Module):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlpipe.compat.kernels import cpu_has_bfloat16
-from rlpipe.networks.convolutions import PooledFilters, convolutions
+from rlpipe.networks.convolutions import Keypoints, PooledFilters, convolutions
 from rlpipe.networks.layers import Dense
 from rlpipe.networks.scaling import CLIP, WIDEST, Calibrated, Standardised, is_scaled
 from rlpipe.spec.config import NetworkConfig
@@ -88,6 +88,7 @@ class _Image(nn.Module):
         self.sides = shape[:2]
         self.stack, self.usual_width = convolutions(config, shape)
         self.pooled = PooledFilters(channels, *config.pooled_filters) if config.pooled_filters else None
+        self.keypoints = Keypoints(shape, *config.keypoints) if config.keypoints else None
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.register_buffer("background", torch.zeros(shape) if config.subtract_background else None)
         if config.subtract_background:
@@ -110,12 +111,12 @@ class _Image(nn.Module):
         # the image directly.
         stays_wide = self.background is not None and x.dtype != dtype
         with torch.autocast("cpu", enabled=False) if stays_wide else contextlib.nullcontext():
-            pooled = None if self.pooled is None else self.pooled(x)
+            summaries = [filters(x) for filters in (self.pooled, self.keypoints) if filters is not None]
             maps = self.stack[:2](x) if stays_wide else self.stack(x)
         if stays_wide:
             maps = self.stack[2:](maps)
         features = maps.permute(0, 2, 3, 1).flatten(1)
-        return features if pooled is None else torch.cat([features, pooled], 1)
+        return torch.cat([features, *summaries], 1) if summaries else features
 
     def calibrate(self, x: Tensor, group: Group) -> None:  # [N, H, W, C]
         if self.background is not None:

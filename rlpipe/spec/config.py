@@ -41,6 +41,8 @@ class NetworkConfig(Section):
         conv_filters: Convolutions to use in place of the encoder's own, as `[[filters, kernel, stride], ...]`.
         pooled_filters: An extra convolution of each image, as `[filters, kernel, stride]`. Each filter's strongest
             response anywhere in the image is appended to the features. See docs/configuration.md#pooled-filters.
+        keypoints: An extra convolution of each image, as `[filters, kernel, stride]`. The row and the column at which
+            each filter responds are appended to the features. See docs/configuration.md#keypoints.
         halve_images: Whether to average each 2x2 square of pixels first, which quarters the work of the first
             convolution. If the height or the width is odd, a few pixels may differ by 1 between a GPU and a CPU.
         subtract_background: Whether to subtract each pixel's median, which is taken from the first batch and saved with
@@ -72,6 +74,7 @@ class NetworkConfig(Section):
     layer_norm: bool
     precision: Literal["float32", "bfloat16", "auto"]
     pooled_filters: tuple[Count, Count, Count] | None = None
+    keypoints: tuple[Count, Count, Count] | None = None
     normalize: bool | list[str] = True
     critic_only: list[str] = []
     freeze: list[str] = []

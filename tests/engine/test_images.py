@@ -43,6 +43,7 @@ def skips_background(tape):
         ((5, 7, 3), (0.5, 0.01, 2.0), {"conv_filters": [[11, 3, 2]]}, set()),
         ((44, 40, 4), (1 / 255,), FOREGROUND | {"halve_images": True}, set()),
         ((44, 40, 3), (1 / 255,), FOREGROUND | {"halve_images": True}, set()),
+        ((22, 21, 4), (1 / 255,), FOREGROUND | {"keypoints": [16, 6, 2]}, set()),
         ((45, 40, 3), (1 / 255,), FOREGROUND | {"halve_images": True}, {"upsample_bilinear2d"}),
         ((10, 10, 4), (0.01,), {"encoder": "impala_cnn"}, {"max_pool2d_with_indices"}),
     ],

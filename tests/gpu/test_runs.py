@@ -29,6 +29,7 @@ RUNS = {
     "apex_dqn": ["algorithm.lr=[[0,1e-3],[500,1e-4]]"],
     "apex_dqn, replay on the host": ["replay.device=cpu"],
     "apex_dqn, frames in bfloat16": ["env=atari", "network.conv_filters=[[2,8,8]]", "network.precision=bfloat16"],
+    "apex_dqn, keypoints": ["env=atari", "network.conv_filters=[[2,8,8]]", "network.keypoints=[2,3,9]"],
     "apex_dqn, pooled filters": ["env=atari", "network.conv_filters=[[2,8,8]]", "network.pooled_filters=[2,3,9]"],
     "r2d2": SEQUENCES,
     "agent57": [*SEQUENCES, "algorithm.num_policies=2"],

@@ -28,12 +28,13 @@ NESTED = spaces.Dict(at=spaces.Tuple([spaces.Discrete(4, start=10), VECTOR]), fl
 CHOICE, CHOICES = spaces.Discrete(5, start=-2), spaces.MultiDiscrete([2, 3], start=[1, 5])
 FORCES = spaces.Box(np.float32([[0], [-8]]), np.float32([[1], [-2]]))
 UNBOUNDED = spaces.Box(np.float32([-np.inf, 0]), np.float32([np.inf, np.inf]))
+EXTRA_FILTERS = "network.pooled_filters=[3,3,2]", "network.keypoints=[2,3,2]"
 
 CASES = {
     "r2d2": (NESTED, CHOICES, ["algorithm=r2d2", "algorithm.clip_rewards=true"]),
     "apex_dpg": (VECTOR, FORCES, ["algorithm=apex_dpg"]),
     "sac": (VECTOR, FORCES, ["algorithm=sac"]),
-    "apex_dqn": (IMAGE, CHOICE, ["network.subtract_background=true", "network.pooled_filters=[3,3,2]"]),
+    "apex_dqn": (IMAGE, CHOICE, ["network.subtract_background=true", *EXTRA_FILTERS]),
     "halved": (IMAGE, CHOICE, ["network.halve_images=true"]),
     "stack": (spaces.Box(0, 255, (2, 3, 12, 14), np.uint8), CHOICE, []),
     "float64": (spaces.Box(1e9, 1e9 + 1, (3,), np.float64), CHOICE, []),

@@ -41,6 +41,25 @@ def test_a_pooled_filter_finds_its_pattern_wherever_it_is(row, column):
     assert encoder({"obs": image})[0, 16:].tolist() == pytest.approx([1.5, 0])
 
 
+@pytest.mark.parametrize(
+    ("bright", "expected"),
+    [
+        ({(0, 3): 200}, [-6, 6]),
+        ({(2, 1): 250}, [2, -2]),
+        ({(3, 0): 200, (3, 1): 200}, [6, -4]),  # halfway between two equal responses
+        ({(0, 0): 150, (3, 0): 200}, [6 * 15 / 17, -6]),  # half the response has a sixteenth of the weight
+        ({}, [0, 0]),
+    ],
+)
+def test_a_keypoint_is_the_row_and_column_at_which_its_filter_responds(bright, expected):
+    encoder = plain_encoder(keypoints=[1, 1, 1])
+    encoder.branches[0].keypoints.load_state_dict({"weight": torch.ones(1, 1, 1, 1), "bias": torch.zeros(1)})
+    image = torch.full((1, 4, 4, 1), 100, dtype=torch.uint8)
+    for (row, column), value in bright.items():
+        image[0, row, column] = value
+    assert encoder({"obs": image})[0, 16:].tolist() == pytest.approx(expected, abs=0.01)
+
+
 def test_filters_that_leave_no_pixel_are_refused():
     with pytest.raises(ConfigError, match="conv_filters leave nothing of 4x4"):
         Encoder(SPEC, network_config(conv_filters=[[8, 3, 1], [8, 3, 1]]))
