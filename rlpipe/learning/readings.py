@@ -26,6 +26,9 @@ _MEMORY = 500_000  # env steps
 # An entry's summary restarts if its range has been this many times wider or narrower, for this share of the summary's
 # steps.
 _CHANGE, _LASTING = 30, 0.2
+# A narrower range must also outlast the start of an episode, or else this many env steps. Within an episode, a good
+# policy may only be holding the entry still.
+_LONGEST_STILLNESS = 50_000
 
 _STEPS, _MEAN, _VARIANCE, _LOW, _HIGH = range(5)  # the rows of a summary
 
@@ -105,6 +108,7 @@ class Readings:
         # A summary of the latest windows, for the entries whose range in them is far wider or narrower than usual.
         self._change = np.zeros((5, part.shape[-1]))
         self._is_wider = self._has_varied = np.zeros(part.shape[-1], bool)
+        self._steps_since_start = 0.0  # the env steps since the end of the last window in which an episode started
         self._low: np.ndarray
         self._high: np.ndarray  # the extremes of all the window's rows, and not only of the sampled ones
         self._start_window()
@@ -113,7 +117,9 @@ class Readings:
     def has_statistics(self) -> bool:
         return bool(self._scalers[0].seen[_STEPS].any())
 
-    def observe(self, obs: np.ndarray) -> None:  # [T, B, ...]
+    def observe(self, obs: np.ndarray, has_start: bool = True) -> None:  # [T, B, ...]
+        """Add observations to the window. `has_start` says whether an episode starts among them."""
+        self._has_start |= has_start
         self._steps += obs.shape[0] * obs.shape[1]
         self._rows.append(rows := _some_rows(self._part, obs))
         if len(self._rows) > 1 and len(self._rows) * rows.size > _MOST_PENDING:
@@ -130,13 +136,16 @@ class Readings:
     def fit(self) -> str | None:
         """Merge the window into the statistics, and update the scalers. Return a warning if it had extreme outliers."""
         seen = self._scalers[0].seen.cpu().numpy().copy()
-        shared = torch.zeros(self._group.size, 6, seen.shape[1], dtype=torch.float64)
+        shared = torch.zeros(self._group.size, 7, seen.shape[1], dtype=torch.float64)
         if self._rows:
-            shared[self._group.rank] = torch.from_numpy(np.vstack(self._summarise_window(seen)))
+            shared[self._group.rank, :6] = torch.from_numpy(np.vstack(self._summarise_window(seen)))
+            shared[self._group.rank, 6] = self._has_start
         self._group.all_reduce(shared)
         window, recurs = functools.reduce(merged, shared.numpy()[:, :5]), shared.numpy()[:, 5].sum(0) > 0
         if window[_STEPS].any():
+            self._steps_since_start += window[_STEPS].max()
             self._write(seen := self._followed(seen, window, recurs))
+            self._steps_since_start *= not shared[:, 6].any()
         outliers = self._describe_outliers(seen)
         self._start_window()
         return outliers
@@ -159,6 +168,7 @@ class Readings:
         change = merged(self._change * (is_wider == self._is_wider), window)
         change *= is_wider | (_CHANGE * _range(change) < _range(seen))
         has_lasted = (_range(change) > 0) & (change[_STEPS] > np.maximum(_LASTING * seen[_STEPS], window[_STEPS]))
+        has_lasted &= is_wider | (change[_STEPS] > min(self._steps_since_start, _LONGEST_STILLNESS))
         if 2 * has_lasted.sum() > np.count_nonzero(_range(seen)):
             self.steps_since_change = int(change[_STEPS, has_lasted].min())
         self._change, self._is_wider = change * ~has_lasted, is_wider
@@ -188,7 +198,7 @@ class Readings:
 
     def _start_window(self) -> None:
         self._rows: list[np.ndarray] = []
-        self._steps = 0
+        self._steps, self._has_start = 0, False
         self._low, self._high = (np.full(self._part.shape[-1], bound) for bound in (np.inf, -np.inf))
 
 

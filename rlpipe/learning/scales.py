@@ -98,12 +98,13 @@ class Scales:
         self._inherited = {name for name, readings in self._readings.items() if readings.has_statistics}
 
     def observe(self, fragment: Fragment, feed: Feed) -> None:
+        has_start = bool(fragment.first.any())
         for name, readings in self._readings.items():
             if name in self._inherited and self._algorithm.run_clock.env_steps < self.held_until:
                 continue
             is_goal = self._has_hindsight and name == DESIRED
             obs = fragment.obs[name]
-            readings.observe(np.concatenate([obs, fragment.obs[ACHIEVED]]) if is_goal else obs)
+            readings.observe(np.concatenate([obs, fragment.obs[ACHIEVED]]) if is_goal else obs, has_start)
         for name, trends in self._trends.items():
             self._warn("trend", trends.observe(fragment.obs[name], fragment.first))
         self._warn("demonstrations", self._first_rewards.observe(fragment.reward, fragment.first & ~fragment.final))

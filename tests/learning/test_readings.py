@@ -23,10 +23,10 @@ class Fitted:
         self.scaler, self.dtype = Standardised(part := vector(width, dtype)), dtype
         self.readings = Readings(part, [self.scaler], Group())
 
-    def fit(self, *windows):
+    def fit(self, *windows, has_start=True):
         """Each window is a list of rows. Returns the last one's warning."""
         for rows in windows:
-            self.readings.observe(np.array(rows, self.dtype).reshape(len(rows), 1, -1))
+            self.readings.observe(np.array(rows, self.dtype).reshape(len(rows), 1, -1), has_start)
             warning = self.readings.fit()
         return warning
 
@@ -90,6 +90,19 @@ def test_a_lasting_change_is_followed_and_a_passing_one_is_not(gain, offset):
 def test_rare_values_that_vary_and_recur_are_a_signal_and_a_code_or_garbage_is_not(rare, scaled):
     (scale := Fitted()).fit(*[USUAL + [2 * value for value in rare]] * 3)
     assert scale(160) == pytest.approx([scaled], abs=0.1)
+
+
+def test_an_entry_that_is_held_still_within_an_episode_keeps_its_scale():
+    scale, still = Fitted(), [0.999, 1] * 100
+    scale.fit(USUAL, USUAL)
+    scale.fit(still, still, still, has_start=False)
+    assert scale.fit(USUAL) is None and scale(-1) == pytest.approx([-1.73], abs=0.01)
+
+
+def test_a_narrower_range_is_followed_in_the_end_where_no_episode_ever_starts():
+    (scale := Fitted()).fit(USUAL)
+    scale.fit(*[[-1e-3, 1e-3] * 10_000] * 3, has_start=False)
+    assert scale(1e-3) == pytest.approx([1], abs=0.01)
 
 
 def test_a_flag_is_seen_again_after_an_outlier_that_came_before_it():
