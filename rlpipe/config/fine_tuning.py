@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rlpipe.config.compose import Choices
 from rlpipe.config.offline import bounds_of
 from rlpipe.spec.columns import SAME_COLUMNS
-from rlpipe.spec.config import Experiment
+from rlpipe.spec.config import IMAGE_KEYS, Experiment
 from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.fragment import Arrays
 from rlpipe.spec.job import Job, Stream, derive_seed
@@ -22,8 +22,7 @@ if TYPE_CHECKING:
     from rlpipe.algorithms.base import BaseAlgorithm
     from rlpipe.algorithms.takeover import Takeover
 
-_OF_IMAGES = "conv_filters", "pooled_filters", "keypoints", "halve_images", "subtract_background"
-_SHAPE = ("encoder", *_OF_IMAGES, "hidden", "head_hidden", "layer_norm")
+_SHAPE = ("encoder", *IMAGE_KEYS, "hidden", "head_hidden", "layer_norm")
 # The critic trains alone for this many updates (off-policy) or rounds (on-policy) before the actor starts to change.
 _CRITIC_UPDATES, _CRITIC_ROUNDS = 2_500, 20
 _LIKELY_SPARE_RATIO = 128  # a replay ratio that a learner usually reaches while it waits for a slow simulator

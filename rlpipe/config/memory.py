@@ -19,11 +19,10 @@ from rlpipe.replay.sizes import bytes_per_row, state_bytes
 from rlpipe.sources.dataset import Logs, count_rows
 from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError
-from rlpipe.spec.resources import process_bytes
+from rlpipe.spec.resources import COPIES_TO_STORE, process_bytes
 from rlpipe.spec.spaces import EnvSpec
 
 _COPIES_FOR_CHECKS = 3  # the copies of the weights that the checks make on this machine, wherever the run trains
-_COPIES_OF_LOGS = 3
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 
 A = TypeVar("A", bound=BaseAlgorithm)
@@ -142,7 +141,7 @@ def bytes_per_logged_row(algorithm: OffPolicy, config: Experiment) -> int:
 def _logs(algorithm: OffPolicy, config: Experiment) -> _Need:
     """The memory for a dataset. Each learner reads all of it, uncompressed, and holds three copies while storing it."""
     rows = count_rows(config, final_rows=1)
-    row, learners = _COPIES_OF_LOGS * bytes_per_logged_row(algorithm, config), config.cluster.num_learners
+    row, learners = COPIES_TO_STORE * bytes_per_logged_row(algorithm, config), config.cluster.num_learners
     each = f" in each of {learners} learners" * (learners > 1)
     return _Need(
         rows * row * learners,

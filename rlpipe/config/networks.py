@@ -4,10 +4,10 @@ from typing import Any
 
 from rlpipe.config.compose import Choices
 from rlpipe.networks.convolutions import LARGEST_GRID
-from rlpipe.spec.config import Experiment
+from rlpipe.spec.config import IMAGE_KEYS, Experiment
 from rlpipe.spec.spaces import EnvSpec, ObsPart
 
-_SHAPING = "conv_filters", "pooled_filters", "keypoints", "halve_images", "subtract_background", "_target_"
+_SHAPING = *IMAGE_KEYS, "_target_"
 _BOARD_KERNEL = 4
 _FOR_GRIDS = {"conv_filters": [[8, 3, 1]], "pooled_filters": [32, 5, 1], "hidden": [128, 128]}
 _SMALLEST_GRID = 6  # cells a side; a pooled filter would see nearly all of a smaller grid at once

@@ -11,11 +11,8 @@ from rlpipe.launch.settings import Nodes, Pools, Settings, SlurmSettings
 from rlpipe.spec import resources
 from rlpipe.spec.config import Experiment
 from rlpipe.spec.errors import ConfigError, suggest
-from rlpipe.spec.resources import Node, Worker
+from rlpipe.spec.resources import COPIES_TO_READ, COPIES_TO_STORE, Node, Worker
 from rlpipe.spec.section import Section
-
-# A learner holds three copies of a dataset while it stores it. The head and the evaluator hold two to read it.
-_COPIES_TO_STORE, _COPIES_TO_READ = 3, 2
 
 
 class Group(Section):
@@ -50,7 +47,7 @@ class Demand:
 
     def memory_gb(self, learners: int) -> float:
         """The memory of a node with this many learners. In a run from a dataset, the evaluator may share that node."""
-        copies = _COPIES_TO_STORE * learners + _COPIES_TO_READ * self.is_offline
+        copies = COPIES_TO_STORE * learners + COPIES_TO_READ * self.is_offline
         return self.replay_gb * learners + self.dataset_gb * copies
 
 
@@ -98,7 +95,7 @@ def _pools(settings: Pools, trials: Sequence[Demand], largest: Sequence[Demand])
         _check_memory(together[0], learners if ours else runners, math.ceil(len(ours) / len(nodes)) if ours else 1)
         counts.append((len(nodes), len(_pack(rest, runners))))
     most_learners, most_runners = map(max, zip(*counts, strict=True))
-    if head.memory_gb and (to_read := _COPIES_TO_READ * max(trial.dataset_gb for trial in trials)) > head.memory_gb:
+    if head.memory_gb and (to_read := COPIES_TO_READ * max(trial.dataset_gb for trial in trials)) > head.memory_gb:
         raise ConfigError(
             f"the head needs {to_read:,.1f} GB to check the dataset, and {_one(head)} has {head.memory_gb:g} GB.\n"
             f"Use a smaller dataset, or change {_memory_key(head)}."

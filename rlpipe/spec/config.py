@@ -32,6 +32,10 @@ class DataConfig(Section):
     held_out: Annotated[Positive, Field(le=0.5)] = 0.1
 
 
+# The keys of `NetworkConfig` that change how images are read.
+IMAGE_KEYS = "conv_filters", "pooled_filters", "keypoints", "halve_images", "subtract_background"
+
+
 class NetworkConfig(Section):
     """The network that reads the observations.
 
