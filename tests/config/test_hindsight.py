@@ -182,9 +182,11 @@ def test_a_subclass_learns_from_a_prize_and_from_goals_that_no_step_has_shown_an
 @pytest.mark.parametrize("algorithm", ["sac", "apex_dpg"])
 def test_continuous_algorithms_value_a_prize_that_only_hindsight_shows(algorithm):
     task = "env=gym", "env._target_=goal_envs.Slide", "+env.kwargs={goal: 9, prize: 10}", "replay.samples_per_insert=16"
-    policy = rlpipe.load_policy(train(*task, f"algorithm={algorithm}", "stop.env_steps=2500").run_dir, "latest")
+    wide = "network.hidden=[128,128]"  # a narrow critic is slow to learn the distance to a goal on both sides
+    policy = rlpipe.load_policy(train(*task, wide, f"algorithm={algorithm}", "stop.env_steps=2500").run_dir, "latest")
     for goal in (-1, 1):
         assert policy.act({"achieved_goal": np.zeros(1), "desired_goal": np.full(1, goal)}) * goal > 0
+        assert policy.last_value == pytest.approx(10, abs=1)
 
 
 @pytest.mark.slow
