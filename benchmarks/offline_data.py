@@ -21,7 +21,7 @@ from rlpipe.interop.minari_files import fill_storage, new_storage
 FOLDER = Path(os.environ.get("OFFLINE_FOLDER") or ROOT / "outputs" / "offline")
 ENVS = {"pendulum": "Pendulum-v1", "lunar": "LunarLander-v3", "hopper": "Hopper-v5"}
 STEPS = {"pendulum": 50_000, "lunar": 100_000, "hopper": 100_000}
-EPISODES = {"pendulum": 96, "lunar": 32, "hopper": 16}  # that score a policy
+EPISODES = {"pendulum": 96, "lunar": 192, "hopper": 32}  # that score a policy
 NAMES = ("pendulum-noisy", "lunar-medium", "lunar-mixed", "hopper-medium", "hopper-mixed")
 TEACHERS = {
     "lunar": "algorithm=apex_dqn stop.eval_return=100 evaluation.episodes=16",

@@ -17,4 +17,4 @@ algorithm:
 
 stop:
   env_steps: null
-  updates: 10_000
+  updates: 30_000

@@ -17,7 +17,7 @@ class BC(Offline[OfflineSettings, Actor]):
 
     traceable = factored_actions = True
     has_target = has_value = scales_rewards = False
-    merit_is = "minus the squared error of the predicted action"
+    merit_is = "minus the error of the predicted action"
 
     def make_module(self) -> Actor:
         return Actor(self.spec, self.network)
@@ -31,7 +31,7 @@ class BC(Offline[OfflineSettings, Actor]):
         return Loss(total, metrics={"entropy": policy.entropy().detach().mean()})
 
     def merit(self, module: Actor, batch: Transitions) -> Tensor:
-        """Minus the squared error of the predicted action. For a discrete choice, that error is the Brier score.
+        """Minus the error of the predicted action: the Brier score of a choice, and the absolute error of a number.
 
         We do not use the held-out likelihood, because it falls as soon as the policy becomes overconfident, even while
         its greedy actions are still improving.
@@ -40,4 +40,6 @@ class BC(Offline[OfflineSettings, Actor]):
         output = forbid(module.policy(module.encoder(batch.obs)), mask_of(self.spec, batch.obs))
         *logits, means = output.split([*actions.choices, actions.num_continuous], -1)
         predicted = torch.cat([*(each.softmax(-1) for each in logits), means], -1)  # [B, actions.n]
-        return -(predicted - as_vector(actions, batch.action)).square().sum(-1)
+        errors = predicted - as_vector(actions, batch.action)
+        of_choices, of_numbers = errors.split([sum(actions.choices), actions.num_continuous], -1)
+        return -of_choices.square().sum(-1) - of_numbers.abs().sum(-1)

@@ -11,7 +11,7 @@ from rlpipe.algorithms.base import Decision, M, Settings
 from rlpipe.algorithms.off_policy import OffPolicy, OffPolicySettings
 from rlpipe.networks.choices import forbid, mask_of
 from rlpipe.networks.custom import make_network
-from rlpipe.networks.distributions import Distribution, WithinBounds, policy_over
+from rlpipe.networks.distributions import Distribution, Laplace, WithinBounds, policy_over
 from rlpipe.replay.views import Transitions
 from rlpipe.spec.config import Experiment, NetworkConfig
 from rlpipe.spec.errors import ConfigError
@@ -79,8 +79,8 @@ class Offline(OffPolicy[O, M]):
 class PolicyHead(nn.Linear):
     """Maps features to [..., actions.n]: the logits of discrete choices, then the means of continuous actions.
 
-    The mean of a bounded action passes through tanh, and the Gaussian is centred on the result. So an action at its
-    bound has an ordinary density, and needs no atanh.
+    The mean of a bounded action passes through tanh, and the distribution is centred on the result. So an action at
+    its bound has an ordinary density, and needs no atanh.
     """
 
     def __init__(self, size: int, spec: EnvSpec) -> None:
@@ -94,7 +94,11 @@ class PolicyHead(nn.Linear):
 
 
 class Actor(nn.Module):
-    """A policy for any action space. Its parts are named as in PPO, SAC and DPG, so that those can load its weights."""
+    """A policy for any action space. Its parts are named as in PPO, SAC and DPG, so that those can load its weights.
+
+    Continuous actions have a Laplace likelihood, so that a minority of random actions in the logs hardly moves the
+    policy. When it draws an action, the noise is Gaussian as in those algorithms, with the same deviation.
+    """
 
     def __init__(self, spec: EnvSpec, net: NetworkConfig) -> None:
         super().__init__()
@@ -107,7 +111,7 @@ class Actor(nn.Module):
 
     def distribution(self, output: Tensor, log_std: Tensor | None, obs: dict[str, Tensor]) -> Distribution:
         log_std = None if log_std is None else log_std.clamp(*_LOG_STD_RANGE)
-        return policy_over(self.spec.actions, forbid(output, mask_of(self.spec, obs)), log_std)
+        return policy_over(self.spec.actions, forbid(output, mask_of(self.spec, obs)), log_std, Laplace)
 
     def decision(self, obs: dict[str, Tensor], mask: Tensor | None, value: Tensor, state: Tensor) -> Decision[Tensor]:
         extras = {"output": forbid(self.policy.forward(self.encoder.forward(obs)), mask)}

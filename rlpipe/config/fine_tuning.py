@@ -51,6 +51,8 @@ def inherit(
     wanted = {f"network.{name}": theirs["network"][name] for name in shape if name in theirs["network"]}
     if "squash_means" in kind.settings_type.model_fields and _squashes(theirs["algorithm"], first.specs):
         wanted["algorithm.squash_means"] = True
+    if theirs["evaluation"].get("stochastic"):
+        wanted["evaluation.stochastic"] = True
     for key in filter(choices.is_default, wanted):
         section, name = key.split(".")
         if not references_in({name: wanted[key]}):  # an untrusted run must not read our environment variables

@@ -113,6 +113,17 @@ def follow_budget(values: dict[str, Any], config: Experiment, choices: Choices) 
         values["evaluation"]["every_env_steps"] = gap
 
 
+def draw_choices(values: dict[str, Any], config: Experiment, specs: dict[str, EnvSpec], choices: Choices) -> None:
+    """Make a policy with discrete actions draw them by default.
+
+    Logs often alternate between choices to get an effect between theirs. Always taking the likeliest choice is then a
+    policy that the logs say nothing about, and it can be worse than random play.
+    """
+    is_discrete = not any(spec.actions.num_continuous for spec in specs.values())
+    if config.is_offline and is_discrete and choices.is_default("evaluation.stochastic"):
+        values["evaluation"]["stochastic"] = True
+
+
 def examine(config: Experiment, algorithm: "BaseAlgorithm", choices: Choices, warn: Warn) -> Logged:
     """Read and summarise the whole dataset, so that a problem in it is found before the run starts."""
     from rlpipe.algorithms.offline import Offline

@@ -166,6 +166,7 @@ def _checked(
         else:
             budget.follow_budget(values, config, choices)
             offline.follow_budget(values, config, choices)
+            offline.draw_choices(values, config, specs, choices)
         config, settings = parse(Experiment, values), parse_algorithm(values["algorithm"])[1]
         environment.check_evaluation_env(config, specs)
         check_metric(config)

@@ -17,7 +17,7 @@ from rlpipe.networks.choices import by_choice, forbid
 from rlpipe.ops.returns import pick
 from rlpipe.spec.actions import Actions, BoxActions, DiscreteActions, FactoredActions
 
-_HALF_LOG_TAU = 0.5 * math.log(math.tau)
+_HALF_LOG_TAU, _ROOT_2 = 0.5 * math.log(math.tau), math.sqrt(2)
 
 
 class Distribution(Protocol):
@@ -81,6 +81,20 @@ class Gaussian:
 
     def entropy(self) -> Tensor:
         return (self.log_std + (0.5 + _HALF_LOG_TAU)).sum(-1)
+
+
+class Laplace(Gaussian):
+    """Independent Laplace distributions with these deviations. The likeliest `mean` of some data is their median."""
+
+    def sample(self, rng: np.random.Generator) -> Tensor:
+        return self.mean + self.log_std.exp() * self.mean.new_tensor(rng.laplace(0, 1 / _ROOT_2, self.mean.shape))
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        noise = (action - self.mean) / self.log_std.exp()
+        return -(_ROOT_2 * noise.abs() + self.log_std + math.log(_ROOT_2)).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + (1 + math.log(_ROOT_2))).sum(-1)
 
 
 class Squashed:
@@ -159,10 +173,12 @@ class WithinBounds(nn.Module):
         return outputs.tanh() if self._all else torch.where(self.is_bounded, outputs.tanh(), outputs)
 
 
-def policy_over(actions: Actions, outputs: Tensor, log_std: Tensor | None = None) -> Distribution:
+def policy_over(
+    actions: Actions, outputs: Tensor, log_std: Tensor | None = None, family: type[Gaussian] = Gaussian
+) -> Distribution:
     """The distribution for a network's `outputs` [..., actions.n], which hold the logits followed by the means.
 
-    `log_std` [..., D] is needed only if the actions have continuous dimensions.
+    `log_std` [..., D] and `family` apply only if the actions have continuous dimensions.
     """
     if isinstance(actions, DiscreteActions):
         return Categorical(outputs)
@@ -170,6 +186,6 @@ def policy_over(actions: Actions, outputs: Tensor, log_std: Tensor | None = None
         return Factored(outputs, actions.choices)
     assert log_std is not None
     if isinstance(actions, BoxActions) or not actions.choices:
-        return Gaussian(outputs, log_std)
+        return family(outputs, log_std)
     logits, means = outputs.split([actions.discrete.n, actions.box.n], -1)
-    return Product([Factored(logits, actions.choices), Gaussian(means, log_std)])
+    return Product([Factored(logits, actions.choices), family(means, log_std)])

@@ -9,6 +9,8 @@ import numpy as np
 from rlpipe.spec.spaces import Observation
 
 FEWEST_STEPS = 20  # a dataset needs this many steps before some can be held out
+# Simulated logs are often drawn with a seed such as 0. The same random numbers would hold out only alike episodes.
+_SPLIT_SEED = int.from_bytes(b"held out")
 _FEWEST_EPISODES, _PIECES = 20, 40  # a dataset with fewer episodes is cut into about this many pieces
 _FEWEST_HELD_OUT = 4  # episodes; the halves for choosing and for scoring each need two to estimate a variance
 _MOST_HELD_OUT_STEPS = 100_000
@@ -95,7 +97,7 @@ class Split:
         count = max(_FEWEST_HELD_OUT, round(share * len(episodes)))
         # An episode gets the same random number even if more episodes are appended to the dataset. So the split of the
         # earlier episodes hardly changes.
-        order = np.random.default_rng(0).random(len(episodes)).argsort()
+        order = np.random.default_rng(_SPLIT_SEED).random(len(episodes)).argsort()
         choosing, scoring, training = map(np.sort, np.split(order, [count // 2, count]))
         return cls(episodes, training, choosing, scoring)
 

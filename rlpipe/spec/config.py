@@ -321,7 +321,8 @@ class EvaluationConfig(Section):
         max_copies: The most episodes that are played at once. A copy that has finished is not stepped again, unless it
             is part of a batched simulator.
         stochastic: Whether to draw actions from the policy instead of taking the best one. A deterministic policy, as
-            in Q-learning and DPG, stays greedy.
+            in Q-learning and DPG, stays greedy. The default is true for a policy that learns discrete actions from
+            `data.path`, and in a run whose `init_from` had it.
         metric: The metric by which the best policy is chosen: `return`, `success_rate` or `info/KEY`. See
             docs/scores.md#what-chooses-the-best-policy. Under `env=none` it is `held_out`.
         mode: Whether a higher or a lower `evaluation.metric` is better.

@@ -53,8 +53,24 @@ def test_an_action_at_its_bound_has_an_ordinary_likelihood():
     algorithm, module = blank(rlpipe.BC, OfflineSettings(**SHARED), spaces.Box(0, 100, (1,)))
     module.policy.bias.fill_(math.atanh(0.5))
     batch = two_steps([[1.0], [-1.0]])  # 0.5 and 1.5 deviations from the mean
-    assert algorithm.loss(module, module, batch, torch.ones(2)).total == pytest.approx(0.625 + 0.91894, abs=1e-4)
-    assert algorithm.merit(module, batch).tolist() == pytest.approx([-0.25, -2.25])
+    assert algorithm.loss(module, module, batch, torch.ones(2)).total == pytest.approx(1.41421 + 0.34657, abs=1e-4)
+    assert algorithm.merit(module, batch).tolist() == pytest.approx([-0.5, -1.5])
+
+
+def test_a_clone_follows_most_of_the_logged_actions_and_not_their_mean():
+    """The logs steer round an obstacle to the right in 70% of the steps. Their mean of 0.32 would hit it."""
+    actions = np.random.default_rng(0).choice([0.8, -0.8], (400, 1), p=[0.7, 0.3])
+    write_logs([[0]] * 800, actions, [0] * 400, [1] * 400, [True] * 400, spaces.Box(-1, 1, (1,)))
+    assert rlpipe.load_policy(learn("bc", *FAST).run_dir).act([0]) == pytest.approx([0.8], abs=0.05)
+
+
+def test_choices_are_drawn_by_default():
+    """The logs run a heater in 30% of the steps. The likeliest choice would never switch it on."""
+    is_on = np.random.default_rng(0).random(1000) < 0.3
+    write_logs([[0]] * 2000, is_on, [0] * 1000, [1] * 1000, [True] * 1000, spaces.Discrete(2))
+    drawn, greedy = (learn("bc", *FAST, *given).run_dir for given in ([], ["evaluation.stochastic=false"]))
+    assert rlpipe.load_policy(drawn).act(np.zeros((5000, 1))).mean() == pytest.approx(0.3, abs=0.06)
+    assert not rlpipe.load_policy(greedy).act(np.zeros((5000, 1))).any()
 
 
 def test_the_merit_of_a_cloned_choice_is_its_brier_score():
@@ -105,7 +121,7 @@ def test_iql_joins_the_good_halves_of_two_episodes_and_cloning_follows_the_crowd
     rewards = np.column_stack([np.zeros(300), first & second]).ravel()
     write_logs(obs, np.column_stack([first, second]).ravel(), rewards, [2] * 300, [True] * 300, spaces.Discrete(2))
     cloned, improved = (rlpipe.load_policy(learn(name, *FAST).run_dir) for name in ("bc", "iql"))
-    assert (cloned.act([[0], [1]]).tolist(), improved.act([[0], [1]]).tolist()) == ([0, 0], [1, 1])
+    assert [each.act([[0], [1]], stochastic=False).tolist() for each in (cloned, improved)] == [[0, 0], [1, 1]]
     assert cloned.last_value is None
 
 
@@ -121,7 +137,7 @@ def test_a_mask_is_obeyed_and_an_action_is_judged_among_those_that_were_allowed(
     minari.create_dataset_from_buffers("masked-v0", [episode] * 20, **both)
     result = learn(algorithm, *FAST, "data.path=masked-v0", "env.action_mask=info", updates=100)
     policy, masks = rlpipe.load_policy(result.run_dir), [[1, 1, 1], [0, 1, 1], [0, 1, 0]]
-    assert policy.act({"obs": np.zeros((3, 1))}, action_mask=masks).tolist() == [0, 2, 1]
+    assert policy.act({"obs": np.zeros((3, 1))}, action_mask=masks, stochastic=False).tolist() == [0, 2, 1]
     assert policy.act({"obs": np.zeros((99, 1))}, action_mask=[masks[2]] * 99, stochastic=True).tolist() == [1] * 99
     learn(algorithm, "data.path=masked-v0", updates=1)
     assert "holds action masks that this run ignores" in capsys.readouterr().err

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
-from rlpipe.networks.distributions import Categorical, Factored, Gaussian, Product, Squashed
+from rlpipe.networks.distributions import Categorical, Factored, Gaussian, Laplace, Product, Squashed
 
 DRAWS = 20_000
 
@@ -50,3 +50,12 @@ def test_a_product_lays_its_parts_end_to_end():
     assert policy.mode().tolist() == [[1, 0.5]] and policy.sample(np.random.default_rng(0)).shape == (1, 2)
     assert policy.log_prob(torch.tensor([[0, 1.5]])).item() == pytest.approx(math.log(0.25) - 0.5 - 0.918939)
     assert policy.entropy().item() == pytest.approx(0.562335 + 1.418939)
+
+
+def test_a_laplace_distribution_has_the_deviation_that_it_is_given():
+    ours = Laplace(torch.full((20_000, 1), 0.5), torch.tensor([3.0]).log())
+    theirs = torch.distributions.Laplace(0.5, 3 / 2**0.5)
+    action = ours.sample(np.random.default_rng(0))
+    assert (action.mean(), action.std()) == pytest.approx((0.5, 3), abs=0.1)
+    torch.testing.assert_close(ours.log_prob(action), theirs.log_prob(action[:, 0]))
+    assert ours.entropy()[0] == pytest.approx(theirs.entropy())

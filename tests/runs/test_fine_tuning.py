@@ -148,7 +148,8 @@ def test_q_learning_starts_with_a_clones_choices_and_without_random_play():
     write_logs(obs.repeat(2, 0), obs[:, 3] > 0, [0] * 200, [1] * 200, [True] * 200, spaces.Discrete(2))
     clone = learn("bc", "algorithm.lr=1e-2", updates=100).run_dir
     tuned = train("env=gym", "env.id=CartPole-v1", f"init_from={clone}", "stop.env_steps=10").run_dir
-    assert (rlpipe.load_policy(tuned).act(obs) == rlpipe.load_policy(clone).act(obs)).all()
+    assert (rlpipe.load_policy(tuned).act(obs) == rlpipe.load_policy(clone).act(obs, stochastic=False)).all()
+    assert load_checkpoint(tuned).config["evaluation"]["stochastic"]  # as the clone's
     assert load_checkpoint(tuned).config["algorithm"]["epsilon_base"] == 0.4
 
 

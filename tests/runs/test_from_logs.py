@@ -74,11 +74,11 @@ def test_no_held_out_step_is_trained_on_or_shapes_the_scaler():
 @pytest.mark.slow
 def test_a_policy_that_has_memorised_noise_is_not_the_best_and_the_review_says_so(capsys):
     rng = np.random.default_rng(0)
-    actions = rng.integers(2, size=400)
-    write_logs(rng.normal(size=(440, 8)), actions, [0] * 400, [10] * 40, [True] * 40, spaces.Discrete(2))
-    result = learn("bc", "data.held_out=0.5", "algorithm.lr=1e-2", updates=1000)
+    actions = rng.integers(2, size=1000)
+    write_logs(rng.normal(size=(1200, 8)), actions, [0] * 1000, [5] * 200, [True] * 200, spaces.Discrete(2))
+    result = learn("bc", "data.held_out=0.5", "algorithm.lr=3e-3", "network.hidden=[64,64]", updates=1000)
     assert load_checkpoint(result.run_dir).snapshot.counters.updates < 250
-    assert "has overfitted its 400 steps" in capsys.readouterr().err
+    assert "has overfitted its 1,000 steps" in capsys.readouterr().err
 
 
 def test_only_a_gap_that_the_episodes_agree_on_is_clear():
