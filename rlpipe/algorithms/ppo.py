@@ -68,9 +68,8 @@ class PPO(OnPolicy[PPOSettings, ActorCritic]):
             (output, value), state = module(inputs.obs), inputs.state
         output, value = forbid(output, inputs.action_mask), in_reward_units(value, module.returns)
         spread = {} if module.log_std is None else {"log_std": module.log_std.expand(output.shape[0], -1)}
-        return Decision(
-            policy_over(self.spec.actions, output, **spread).mode(), value, state, {"output": output, **spread}
-        )
+        greedy = policy_over(self.spec.actions, output, spread.get("log_std")).mode()
+        return Decision(greedy, value, state, {"output": output, **spread})
 
     def explore(
         self, decision: Decision[np.ndarray], rank: np.ndarray, rng: np.random.Generator

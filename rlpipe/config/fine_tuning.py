@@ -46,12 +46,14 @@ def inherit(
     values: dict[str, Any], auto: list[str], choices: Choices, kind: type["BaseAlgorithm"], first: Checkpoint
 ) -> None:
     """Copy the earlier run's settings in place of defaults, so that its weights load and act as they did."""
+    from rlpipe.algorithms.base import BaseAlgorithm
+
     is_automatic = "auto" in (choices.get("network"), values["network"]["encoder"])
     theirs, shape = first.config, _SHAPE if is_automatic else ()
     wanted = {f"network.{name}": theirs["network"][name] for name in shape if name in theirs["network"]}
     if "squash_means" in kind.settings_type.model_fields and _squashes(theirs["algorithm"], first.specs):
         wanted["algorithm.squash_means"] = True
-    if theirs["evaluation"].get("stochastic"):
+    if theirs["evaluation"].get("stochastic") and kind.sample is not BaseAlgorithm.sample:  # which only acts greedily
         wanted["evaluation.stochastic"] = True
     for key in filter(choices.is_default, wanted):
         section, name = key.split(".")

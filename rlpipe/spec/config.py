@@ -322,7 +322,7 @@ class EvaluationConfig(Section):
             is part of a batched simulator.
         stochastic: Whether to draw actions from the policy instead of taking the best one. A deterministic policy, as
             in Q-learning and DPG, stays greedy. The default is true for a policy that learns discrete actions from
-            `data.path`, and in a run whose `init_from` had it.
+            `data.path`, and if the run that `init_from` names had it on.
         metric: The metric by which the best policy is chosen: `return`, `success_rate` or `info/KEY`. See
             docs/scores.md#what-chooses-the-best-policy. Under `env=none` it is `held_out`.
         mode: Whether a higher or a lower `evaluation.metric` is better.

@@ -149,8 +149,14 @@ def test_q_learning_starts_with_a_clones_choices_and_without_random_play():
     clone = learn("bc", "algorithm.lr=1e-2", updates=100).run_dir
     tuned = train("env=gym", "env.id=CartPole-v1", f"init_from={clone}", "stop.env_steps=10").run_dir
     assert (rlpipe.load_policy(tuned).act(obs) == rlpipe.load_policy(clone).act(obs, stochastic=False)).all()
-    assert load_checkpoint(tuned).config["evaluation"]["stochastic"]  # as the clone's
     assert load_checkpoint(tuned).config["algorithm"]["epsilon_base"] == 0.4
+
+
+def test_a_clone_that_draws_its_choices_is_evaluated_so_by_an_algorithm_that_can_draw():
+    write_logs(np.zeros((80, 4)), [0, 1] * 20, [0] * 40, [1] * 40, [True] * 40, spaces.Discrete(2))
+    words = ["env=cartpole", "cluster=inline", f"init_from={learn('bc', updates=1).run_dir}"]
+    jobs = [prepare(*compose([*words, f"algorithm={name}"]), print) for name in ("ppo", "apex_dqn")]
+    assert [job.config.evaluation.stochastic for job in jobs] == [True, False]
 
 
 def test_a_frozen_part_keeps_its_weights_its_scaler_and_its_batch_statistics():
