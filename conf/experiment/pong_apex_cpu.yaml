@@ -12,6 +12,7 @@ network:
   halve_images: true
   subtract_background: true
   conv_filters: [[16, 6, 3], [32, 3, 2]]
+  precision: float32 # the native engine runs this small network faster than torch does in bfloat16
 
 replay:
   capacity: 100_000
