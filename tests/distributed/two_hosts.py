@@ -144,8 +144,13 @@ def a_hang_on_the_other_host_is_located():
     shutil.copy(stuck.__file__, "stuck.py")
     hang = ["env.id=null", "env._target_=stuck.Stuck", "~env.kwargs.delay", "cluster.timeout_s=8"]
     hang += ["+env.kwargs={where:step,how:spin,worker:1}", "cluster.num_threads_per_learner=2"]
+    hang += ["env.max_copies=null"]  # or the check of two copies would hang first, on the head
     with other_host(2, 1), started(*RUN, *hang) as (process, _):
-        assert any("in the environment's step (stuck.py:" in str(line) for line in process.stderr)
+        for line in process.stderr:
+            print(line, end="")
+            if "in the environment's step (stuck.py:" in line:
+                return
+    raise AssertionError("the run has ended without naming the place")
 
 
 if __name__ == "__main__":
