@@ -71,7 +71,8 @@ def test_self_play_learns_nim(algorithm):
         "algorithm.lr": 3e-3,
     }
     settings |= {"cluster.num_envs_per_env_runner": 32, "cluster.rollout_fragment_length": 16}
-    policy = rlpipe.load_policy(rlpipe.train(settings, quiet=True).run_dir)
+    # A random opponent hardly punishes a poor opening, so it cannot pick the policy that knows one.
+    policy = rlpipe.load_policy(rlpipe.train(settings, quiet=True).run_dir, "latest")
     moves = []
     for stones in (13, 14, 15) if algorithm == "r2d2" else (2, 3, 5, 6, 7, 9, 10, 11):
         policy.reset()
