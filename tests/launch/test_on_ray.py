@@ -239,6 +239,7 @@ def autoscaling_head(config):
     config["provider"] |= {"disable_node_updaters": True, "disable_launch_config_check": True, "launch_multiple": True}
     config["available_node_types"]["ray.head.default"] = config["available_node_types"].pop("head")
     config |= {"head_node_type": "ray.head.default", "file_mounts": {}}
+    config["auth"].pop("ssh_private_key")  # a dry run makes no key, and `ray up` would have copied it to the head
     Path("fake.yaml").write_text(json.dumps(config))
     env = {
         "RAY_enable_autoscaler_v2": "1",
