@@ -47,11 +47,12 @@ ray.put = lambda weights: stored.setdefault(weights.version, put(weights))
 
 
 def reaches_all(version):
-    weights, heard = Weights(version, {"w": np.full(500_000, version, np.float32)}, 0, ""), []
+    weights, heard = Weights(version, {"w": np.full(500_000, version, np.float32)}, 0, ""), {}
 
     def all_have_it():
-        heard.append(getattr(source.receive(1, lambda: weights, None), "version", None))
-        return heard[-12:] == [version] * 12 and all(runner.delivered for runner in source._runners.values())
+        if fragment := source.receive(1, lambda: weights, None):
+            heard[next(reversed(source._runners))] = fragment.version  # the runner that has delivered moves to the end
+        return all(heard.get(index) == version for index in source._runners)
 
     wait_until(all_have_it)
 
