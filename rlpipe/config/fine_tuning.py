@@ -53,7 +53,8 @@ def inherit(
     wanted = {f"network.{name}": theirs["network"][name] for name in shape if name in theirs["network"]}
     if "squash_means" in kind.settings_type.model_fields and _squashes(theirs["algorithm"], first.specs):
         wanted["algorithm.squash_means"] = True
-    if theirs["evaluation"].get("stochastic") and kind.sample is not BaseAlgorithm.sample:  # which only acts greedily
+    can_draw = kind.sample is not BaseAlgorithm.sample  # the base class's method returns the greedy action
+    if theirs["evaluation"].get("stochastic") and can_draw:
         wanted["evaluation.stochastic"] = True
     for key in filter(choices.is_default, wanted):
         section, name = key.split(".")

@@ -1,4 +1,4 @@
-"""The convolutional stacks of `small_cnn`, `nature_cnn` and `impala_cnn`, and the filters that may join them."""
+"""The convolutional stacks of `small_cnn`, `nature_cnn` and `impala_cnn`, and optional pooled filters and keypoints."""
 
 import torch
 from torch import Tensor, nn

@@ -84,7 +84,10 @@ class Gaussian:
 
 
 class Laplace(Gaussian):
-    """Independent Laplace distributions with these deviations. The likeliest `mean` of some data is their median."""
+    """A Laplace distribution in each of D dimensions, centred on `mean`, with a standard deviation of exp(`log_std`).
+
+    Fitting it to data moves `mean` to their median, where fitting a Gaussian moves it to their average.
+    """
 
     def sample(self, rng: np.random.Generator) -> Tensor:
         return self.mean + self.log_std.exp() * self.mean.new_tensor(rng.laplace(0, 1 / _ROOT_2, self.mean.shape))

@@ -20,6 +20,7 @@ from rlpipe.spec.columns import Columns
 from rlpipe.spec.config import Experiment
 from rlpipe.spec.env_config import EnvConfig
 from rlpipe.spec.errors import ConfigError, describe
+from rlpipe.spec.resources import COPIES_TO_READ
 from rlpipe.spec.spaces import MASK, EnvSpec
 
 COLUMNS = "rlpipe_columns"  # the key of an imported dataset's metadata that names the table's columns
@@ -29,7 +30,6 @@ _LOSSLESS = "Record it with jpeg_encoding=False, or with `rlpipe export --format
 _LEAST_JPEG_SPAN = 32
 
 _DEMONSTRATIONS = "replay.demonstrations"
-_COPIES_WHILE_READING = 2  # the arrays are held both as they were stored and as a network takes them
 
 
 def require_minari() -> None:
@@ -205,7 +205,7 @@ def _name(path: LeafPath) -> str:
 def _check_size(dataset: Any, spec: EnvSpec) -> None:
     row_bytes = sum(part.blank(1).nbytes for part in spec.parts) + spec.actions.blank(1).nbytes + 8  # 8: the reward
     rows, memory = dataset.total_steps + dataset.total_episodes, machine.memory_bytes()
-    if (needed := _COPIES_WHILE_READING * rows * row_bytes) > memory:
+    if (needed := COPIES_TO_READ * rows * row_bytes) > memory:
         raise ConfigError(
             f"has {dataset.total_steps:,} steps, which need {needed / 1e9:,.1f} GB of memory to be read, and this "
             f"machine has {memory / 1e9:,.1f} GB.\nUse a smaller dataset, or a machine with more memory."

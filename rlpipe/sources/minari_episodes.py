@@ -1,4 +1,4 @@
-"""Turns a Minari dataset's arrays into `Episodes` as a network takes them, and refuses values that cannot be right."""
+"""Converts a Minari dataset's arrays to `Episodes`, and refuses invalid values, such as NaN or a forbidden action."""
 
 from typing import Any
 
@@ -14,7 +14,8 @@ from rlpipe.spec.errors import ConfigError
 from rlpipe.spec.spaces import MASK, EnvSpec, ObsPart
 
 _UNDEFINED = "a number that is NaN or infinite"
-_MOST_CLIPPED = 0.01  # the largest share of a table's actions that may lie outside the bounds of another table
+# A policy that learnt from one table may be given another. This share of its actions may exceed the policy's bounds.
+_MOST_CLIPPED = 0.01
 
 
 def episodes_of(recorded: Recorded, spec: EnvSpec, space: spaces.Space) -> Episodes:

@@ -60,7 +60,7 @@ def _bounds_suit(logged: Actions, spec: EnvSpec) -> bool:
 
 
 def _are_alike(theirs: Any, ours: Any) -> bool:
-    """Whether two dumps of action spaces match. Their dtypes may differ, and so may the rounding of their bounds."""
+    """Whether two action spaces, as `model_dump` gives them, match apart from dtypes and the rounding of bounds."""
     if isinstance(theirs, dict):
         return theirs.keys() == ours.keys() and all(_are_alike(theirs[k], ours[k]) for k in ours if k != "dtype")
     if isinstance(theirs, tuple):

@@ -12,7 +12,8 @@ Bundle = dict[str, float]  # amounts of resources, under Ray's names for them
 # then has one unit of this resource too, which tells the job to ask for it.
 LEARNER_CPU = "learner_CPU"
 MOST_WORKERS_PER_CORE = 16
-# A learner holds three copies of a dataset while it stores it. The head and the evaluator hold two to read it.
+# A learner holds three copies of a dataset while it stores it. Reading it takes two, since the arrays are held
+# both as they were stored and as a network takes them.
 COPIES_TO_STORE, COPIES_TO_READ = 3, 2
 _BYTES_PER_PROCESS = 250e6
 _RAY_PROCESSES = 3
