@@ -33,6 +33,9 @@ from rlpipe.spec.spaces import EnvSpec
 from rlpipe.spec.turns import Step
 
 _FEWEST_STEPS = 3  # more than one, since the first step may be slowed by connecting or compiling
+# A few steps in a row can all be slowed by a warm-up or by other programs, and the run would then be adapted to a slow
+# simulator. So the steps are timed for at least `_TIMING_S`, unless one has been quicker than `_QUICK_STEP_S`.
+_QUICK_STEP_S, _TIMING_S = 0.002, 0.5
 _BATCH_STEPS, _BATCH_S = 2200, 2.0  # enough to reach the usual time limit of 1,000 steps
 _GAME_STEPS, _GAME_S = 5000, 10.0
 _EPISODES_OF_TWO, _EPISODES_OF_MORE, _EPISODES_OF_A_TEAM = 40, 200, 20
@@ -193,11 +196,12 @@ def _play(source: Source, found: Findings, is_brief: bool) -> Iterator[None]:
         if found.unused_mask:  # without the mask, random moves would be illegal
             return
     most_steps, most_s = (_GAME_STEPS, _GAME_S) if is_game else (_BATCH_STEPS, _BATCH_S)
-    times, deadline, had_ended = [(math.inf, 0.0)], time.monotonic() + most_s, False
+    quickest, began, had_ended = (math.inf, 0.0), time.monotonic(), False  # `quickest` is in wall and CPU seconds
     for steps in range(1, most_steps + 1):
         is_real, start, cpu = driver.has_actions_to_take, time.perf_counter(), time.process_time()
         driver.step()
-        times += [(time.perf_counter() - start, time.process_time() - cpu)] * is_real
+        if is_real:
+            quickest = min(quickest, (time.perf_counter() - start, time.process_time() - cpu))
         yield None
         if is_game:
             is_enough = _shows_teams(np.array(found.returns), len(source.lineup.agents))
@@ -205,10 +209,12 @@ def _play(source: Source, found: Findings, is_brief: bool) -> Iterator[None]:
             # A batched simulator is played until it has reset a copy. If it resets within the step that ends an
             # episode, it is played until a time limit is reached.
             is_enough = is_brief or not source.is_batched or (had_ended if source.is_dense else notes.has_seen_cut)
-        if steps >= _FEWEST_STEPS and (is_enough or time.monotonic() > deadline):
+        spent_s = time.monotonic() - began
+        is_timed = steps >= _FEWEST_STEPS and (quickest[0] < _QUICK_STEP_S or spent_s > _TIMING_S)
+        if is_timed and (is_enough or spent_s > most_s):
             break
         had_ended = bool(found.returns)
-    found.step_s, found.step_cpu_s = min(times)
+    found.step_s, found.step_cpu_s = quickest
 
 
 def _shows_teams(returns: np.ndarray, seats: int) -> bool:  # [episodes, seats]

@@ -1,28 +1,15 @@
 """The number of runners that `auto` gives, for environments whose steps cost little or much CPU time."""
 
-import time
+import dataclasses
 
-import gymnasium
 import pytest
-from gymnasium.envs.classic_control.cartpole import CartPoleEnv
 
+from rlpipe.acting import check
 from rlpipe.compat import machine
 from rlpipe.config.compose import compose
 from rlpipe.config.preflight import prepare
 
-
-class Busy(CartPoleEnv):
-    """Each step keeps a core busy for 2 ms."""
-
-    def step(self, action):
-        end = time.process_time() + 0.002
-        while time.process_time() < end:
-            pass
-        return super().step(action)
-
-
-gymnasium.register("Busy-v0", Busy)
-BUSY = "env=gym env.id=Busy-v0"
+BUSY = "env=gym env.id=Acrobot-v1"
 
 
 @pytest.mark.parametrize(
@@ -37,6 +24,10 @@ BUSY = "env=gym env.id=Busy-v0"
     ],
 )
 def test_dear_steps_are_shared_among_more_runners_unless_the_user_has_chosen(monkeypatch, overrides, runners, copies):
+    def takes_2_ms(env, *_):
+        return dataclasses.replace(check.describe(env), step_s=0.002, step_cpu_s=0.002)
+
+    monkeypatch.setattr(check, "check", takes_2_ms)
     monkeypatch.setattr(machine, "num_cores", lambda: 2)
     cluster = prepare(*compose([*overrides.split(), "logger=none"]), print).config.cluster
     assert (cluster.num_env_runners, cluster.num_envs_per_env_runner) == (runners, copies)

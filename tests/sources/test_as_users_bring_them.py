@@ -221,6 +221,12 @@ def test_a_copys_memory_is_weighed(monkeypatch):
     assert found.bytes_per_copy == pytest.approx(200e6, rel=0.2)
 
 
+def test_a_few_slow_steps_at_the_start_do_not_make_a_simulator_slow(monkeypatch):
+    delays, pay = iter([0.03] * 5), small.Cue.pay
+    monkeypatch.setattr(small.Cue, "pay", lambda *arguments: (time.sleep(next(delays, 0)), pay(*arguments))[1])
+    assert check(CUE, 60, tries_two=False).step_s < 0.03
+
+
 def test_threaded_copies_step_at_once_and_give_the_same_streams(monkeypatch):
     def streams(threaded):
         envs = make_source({"kind": "gym", "_target_": "small.Cue", "threaded": threaded}, 3)
