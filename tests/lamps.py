@@ -264,6 +264,8 @@ def _stacked(*nests):
 class Batch(gymnasium.vector.VectorEnv):
     """Its copies' episodes all have one length."""
 
+    metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.NEXT_STEP}
+
     def __init__(self, of, num_envs=2, **kwargs):
         self.num_envs, self.copies = num_envs, [globals()[of](**kwargs) for _ in range(num_envs)]
         self.single_observation_space = self.copies[0].observation_space
