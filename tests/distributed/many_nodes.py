@@ -46,25 +46,27 @@ stored, put = {}, ray.put
 ray.put = lambda weights: stored.setdefault(weights.version, put(weights))
 
 
-def reaches_all(version):
+def reaches(runners, version):
     weights, heard = Weights(version, {"w": np.full(500_000, version, np.float32)}, 0, ""), {}
 
     def all_have_it():
         if fragment := source.receive(1, lambda: weights, None):
             heard[next(reversed(source._runners))] = fragment.version  # the runner that has delivered moves to the end
-        return all(heard.get(index) == version for index in source._runners)
+        return all(heard.get(index) == version for index in runners)
 
     wait_until(all_have_it)
 
 
-reaches_all(1)
-reaches_all(2)
+reaches(range(3), 1)
+reaches(range(3), 2)
 wait_until(lambda: holders(source._sync._newest) == {node.node_id for node in nodes})
 assert len(holders(stored[2]) - {this_node()}) == 1
 
+survivors = [index for index, node in source._relay.nodes.items() if node != source._relay._node]
+assert len(survivors) == 2
 cluster.remove_node(next(node for node in nodes if node.node_id == source._relay._node))
 for version in (3, 4, 5):
-    reaches_all(version)
+    reaches(survivors, version)
 wait_until(lambda: source.receive(1, lambda: Weights(5, {"w": np.full(1, 5)}, 0, ""), None) and source.faults)
 assert source.num_healthy == 2
 ray.shutdown()  # before the nodes go
