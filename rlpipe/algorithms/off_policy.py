@@ -38,11 +38,19 @@ class OffPolicy(Algorithm[R, M]):
     Attributes:
         hindsight_view: The class that builds its batches in a run with `replay.hindsight`: `HindsightView`, or a
             subclass of that.
+        few_steps: The algorithm's own values for `experiment=few_steps`, by dotted config key. Each replaces a default,
+            and never a value that the user has set.
     """
 
     settings_type: ClassVar[type[Settings]] = OffPolicySettings
     has_target = True
     hindsight_view: ClassVar[type[HindsightView]] = HindsightView
+    few_steps: ClassVar[Mapping[str, Any]] = {}
+
+    @classmethod
+    def few_steps_warm_up(cls, budget: int) -> int:
+        """The least `replay.learning_starts` under `experiment=few_steps`, for a run of `budget` env steps."""
+        return 0
 
     def view(self) -> View:
         """The view that builds the batches for `loss` from the replay's rows."""

@@ -1,7 +1,8 @@
 """Soft actor-critic (Haarnoja et al., 2018) with a learnt temperature, on Ape-X's runners and replay."""
 
 import math
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
@@ -77,6 +78,19 @@ class SAC(Continuous[SACSettings, SoftActorCritics]):
 
     settings_type = SACSettings
     traceable = True
+    # The defaults suit few updates for each step. With many, values nearer to the paper's learn more from a step.
+    few_steps: ClassVar[Mapping[str, Any]] = {
+        "algorithm.n_step": 1,
+        "algorithm.tau": 0.01,
+        "algorithm.target_entropy": -0.5,
+        "replay.alpha": 0,
+        "network.hidden": [256, 256],
+    }
+
+    @classmethod
+    def few_steps_warm_up(cls, budget: int) -> int:
+        """After little random play, SAC more often settles on the first poor gait that it finds."""
+        return min(5_000, budget // 20)
 
     def make_module(self) -> SoftActorCritics:
         self._need_bounded_actions("SAC")

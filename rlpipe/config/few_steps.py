@@ -12,6 +12,7 @@ from rlpipe.spec.errors import ConfigError
 
 if TYPE_CHECKING:
     from rlpipe.acting.check import Findings
+    from rlpipe.algorithms.off_policy import OffPolicy
 
 _LONGEST_EXPLORATION = 10_000  # env steps
 _MAX_SAMPLES_PER_INSERT = 1024
@@ -20,31 +21,20 @@ _MAX_SAMPLES_PER_INSERT = 1024
 _WAITING_STEP_S = 0.005
 # If an evaluation's copies step one after the other, it gets only as many as can each take one step in this time.
 _EVALUATION_STEP_S, _FEWEST_EPISODES = 0.1, 5
-# SAC's defaults suit few updates for each step. With many, values nearer to those of its paper learn more from a step.
-_FOR_SAC: dict[tuple[str, str], Any] = {
-    ("algorithm", "n_step"): 1,
-    ("algorithm", "tau"): 0.01,
-    ("algorithm", "target_entropy"): -0.5,
-    ("replay", "alpha"): 0,
-    ("network", "hidden"): [256, 256],
-}
-# After little random play, SAC more often settles on the first poor gait that it finds. So a budget that allows it
-# lengthens the warm-up, to this share of the budget and at most to this many steps.
-_SAC_WARM_UP_SHARE, _LONGEST_SAC_WARM_UP = 0.05, 5_000
 
 
 def follow_recipe(values: dict[str, Any], choices: Choices) -> None:
     """Apply the parts of the recipe that depend on the algorithm, since its YAML file must work with all of them."""
     if choices.get("experiment") != FEW_STEPS:
         return
-    if not _reuses_steps(values):
+    if not _off_policy_class(values):
         raise ConfigError(
             f"experiment={FEW_STEPS} trains on each step many times, so it needs one of rlpipe's off-policy "
             f"algorithms, and {str(values['algorithm']['_target_']).rpartition('.')[2]} is not one.\n"
             "Use algorithm=apex_dqn or r2d2 for discrete actions, and algorithm=sac or apex_dpg for continuous ones."
         )
     budget.shorten_exploration(values, choices, _LONGEST_EXPLORATION)
-    for (section, name), value in _for_sac(values, choices, values["replay"]["learning_starts"]).items():
+    for (section, name), value in _algorithms_own(values, choices, values["replay"]["learning_starts"]).items():
         if choices.is_default(f"{section}.{name}"):
             values[section][name] = value
 
@@ -60,7 +50,7 @@ def fit_to_slow(
     uses_spare_time = (
         alone and cluster.runtime == "ray" and choices.is_default("replay.samples_per_insert") and may_vary
     )
-    if step_s <= (_WAITING_STEP_S if uses_spare_time else copies.SLOW_STEP_S) or not _reuses_steps(values):
+    if step_s <= (_WAITING_STEP_S if uses_spare_time else copies.SLOW_STEP_S) or not _off_policy_class(values):
         return
     if not alone:  # trials are timed while others run, so only some of them might count as slow
         if choices.get("experiment") != FEW_STEPS and choices.is_default("replay.samples_per_insert"):
@@ -78,7 +68,7 @@ def fit_to_slow(
     side_by_side = config.env.threaded or found.is_batched
     most = evaluation.max_copies if side_by_side else max(_FEWEST_EPISODES, int(_EVALUATION_STEP_S / step_s))
     fitted["evaluation", "episodes"] = min(evaluation.episodes, most)
-    fitted |= _for_sac(values, choices, fitted["replay", "learning_starts"])
+    fitted |= _algorithms_own(values, choices, fitted["replay", "learning_starts"])
     budget.shorten_exploration(values, choices, _LONGEST_EXPLORATION)
     defaults = {key: value for key, value in fitted.items() if choices.is_default(".".join(key))}
     if listed := copies.change(values, config, defaults):
@@ -88,20 +78,18 @@ def fit_to_slow(
         )
 
 
-def _for_sac(values: dict[str, Any], choices: Choices, warm_up: int) -> dict[tuple[str, str], Any]:
-    """SAC's part of the recipe. A run with `init_from` gets none, since it must keep the earlier run's layers."""
-    from rlpipe.algorithms.base import algorithm_class  # imported here, since they load torch
-    from rlpipe.algorithms.sac import SAC
-
-    if not issubclass(algorithm_class(values["algorithm"]), SAC) or values.get("init_from"):
+def _algorithms_own(values: dict[str, Any], choices: Choices, warm_up: int) -> dict[tuple[str, str], Any]:
+    """The algorithm's part of the recipe. A run with `init_from` gets none, since it keeps the earlier run's layers."""
+    if not (kind := _off_policy_class(values)) or values.get("init_from"):
         return {}
-    steps = 0 if choices.is_default("stop.env_steps") else values["stop"]["env_steps"] or 0
-    longer = min(_LONGEST_SAC_WARM_UP, int(_SAC_WARM_UP_SHARE * steps))
-    return _FOR_SAC | {("replay", "learning_starts"): max(warm_up, longer)}
+    steps = 0 if choices.is_default("stop.env_steps") else int(values["stop"]["env_steps"] or 0)
+    own = {**kind.few_steps, "replay.learning_starts": max(warm_up, kind.few_steps_warm_up(steps))}
+    return {(key.partition(".")[0], key.partition(".")[2]): value for key, value in own.items()}
 
 
-def _reuses_steps(values: dict[str, Any]) -> bool:
+def _off_policy_class(values: dict[str, Any]) -> "type[OffPolicy] | None":
     from rlpipe.algorithms.base import algorithm_class  # imported here, since they load torch
     from rlpipe.algorithms.off_policy import OffPolicy
 
-    return issubclass(algorithm_class(values["algorithm"]), OffPolicy)
+    kind = algorithm_class(values["algorithm"])
+    return kind if issubclass(kind, OffPolicy) else None
