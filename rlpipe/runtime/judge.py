@@ -71,6 +71,7 @@ class Judge:
         self._first_step = 0  # the step at which this attempt began; the budgets count from there
         self._spent = 0  # the env steps spent on comparisons
         self._looks_at_goal = 0
+        self._previous: Results | None = None  # of the policy that was assessed last
         self._seeds: Iterator[int] = iter(())
 
     def start_at(self, env_steps: int) -> None:
@@ -96,6 +97,7 @@ class Judge:
         is_first_at_goal = has_reached_goal and goal is not None and best.mean < goal and self.scorecard.ranks_by_return
         if (is_first_at_goal and self._sides == 1) or (yield from self._beats_best(results, elo)):
             best.replace(results, elo)
+        self._previous = results
         return Verdict(evaluation, results, has_reached_goal)
 
     def score(self, env_steps: int) -> Decision[Score | None]:
@@ -128,22 +130,24 @@ class Judge:
         """Decide whether the policy has reached `stop.eval_return`.
 
         Its episodes are doubled until their mean falls below the goal, or luck is ruled out, or ruling it out would
-        take more episodes than the budget allows.
+        take more episodes than the budget allows. A policy that fails only at times can have a long streak of good
+        episodes, so the test assumes that it could do as badly as the previous policy did in its worst episode.
         """
         if (goal := self._config.stop.eval_return) is None or results.failed_returns.all():
             return False
         spread = self.scorecard.returns
+        worst = float(self._previous.returns.min()) if self._previous else spread.lowest
         steps = max(self._steps_per_decision, _FEW_EVALUATIONS * results.env_steps)
         while results.returns.mean() >= goal - _rounding(goal):
             if (missing := self._fewest_for_goal(results) - results.episodes) <= 0:
-                if not varies(results.returns):
+                if not spread.is_noisy or not varies(np.append(results.returns, min(worst, results.returns.min()))):
                     return True
                 needed = goal - _GOAL_TOLERANCE * min(abs(goal), spread.highest - spread.lowest)
-                mean, bound = results.returns.mean(), lower_bound(results.returns, self._next_error_rate())
-                if bound >= needed:
+                if lower_bound(results.returns, error_rate := self._next_error_rate(), worst) >= needed:
                     return True
                 more = self._affordable(results, steps - results.env_steps)
-                if mean - (mean - bound) * math.sqrt(results.episodes / (results.episodes + more)) < needed:
+                repeated = np.resize(results.returns, results.episodes + more)  # if the policy goes on as it began
+                if not more or lower_bound(repeated, error_rate, worst) < needed:
                     return False
                 missing = min(more, results.episodes)
             if self.is_hurried or not (yield from self._play(results, missing)):

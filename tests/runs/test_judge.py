@@ -113,6 +113,26 @@ def test_luck_neither_reaches_a_goal_nor_flatters_the_score():
     assert covered >= 17
 
 
+@pytest.mark.parametrize(("goal", "noise"), [(0.94, 0.005), (0.97, 0)])
+def test_a_streak_without_a_failure_does_not_reach_a_goal_if_the_policy_before_failed_at_times(goal, noise):
+    def succeeding(share):
+        return lambda rng, count: rng.normal(0.97, noise, count) * (rng.random(count) < share)
+
+    stops = 0
+    for seed in range(20):
+        run = Run(50, goal=goal, seed=seed)
+        run.assess(succeeding(0.5))
+        stops += any(run.assess(succeeding(0.92)).has_reached_goal for _ in range(20))
+        assert run.assess(succeeding(1)).has_reached_goal
+    assert stops <= 1
+
+
+def test_a_goal_that_is_too_costly_to_confirm_is_reached_by_the_second_perfect_policy_in_a_row():
+    run = Run(27_000, goal=1)
+    run.assess(blackjack)
+    assert [run.assess(always(1)).has_reached_goal for _ in range(2)] == [False, True]
+
+
 def test_two_lucky_episodes_do_not_reach_a_goal():
     for seed in range(10):
         run = Run(goal=0.5, episodes=2, seed=seed)
@@ -123,7 +143,7 @@ def test_two_lucky_episodes_do_not_reach_a_goal():
 @pytest.mark.parametrize(
     ("goal", "length", "policy", "most_episodes"),
     [
-        (475, 500, always(500), 64),
+        (475, 500, always(500), 128),
         (475, 500, lambda rng, n: np.minimum(500, rng.normal(540, 50, n)), 128),
         (-200, 200, normal(-150, 90), 256),
     ],
