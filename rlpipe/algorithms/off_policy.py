@@ -38,8 +38,8 @@ class OffPolicy(Algorithm[R, M]):
     Attributes:
         hindsight_view: The class that builds its batches in a run with `replay.hindsight`: `HindsightView`, or a
             subclass of that.
-        few_steps: The algorithm's own values for `experiment=few_steps`, by dotted config key. Each replaces a default,
-            and never a value that the user has set.
+        few_steps: The algorithm's own values for `experiment=few_steps`, by dotted config key. A run on a slow
+            simulator gets them too, and a run with `init_from` does not. They never replace a value that the user set.
     """
 
     settings_type: ClassVar[type[Settings]] = OffPolicySettings

@@ -89,7 +89,10 @@ class SAC(Continuous[SACSettings, SoftActorCritics]):
 
     @classmethod
     def few_steps_warm_up(cls, budget: int) -> int:
-        """After little random play, SAC more often settles on the first poor gait that it finds."""
+        """Play at random for 5% of the budget, and for at most 5,000 steps.
+
+        After a shorter warm-up, SAC more often keeps the first poor behaviour that it finds, such as a slow gait.
+        """
         return min(5_000, budget // 20)
 
     def make_module(self) -> SoftActorCritics:

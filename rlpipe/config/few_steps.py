@@ -79,7 +79,10 @@ def fit_to_slow(
 
 
 def _algorithms_own(values: dict[str, Any], choices: Choices, warm_up: int) -> dict[tuple[str, str], Any]:
-    """The algorithm's part of the recipe. A run with `init_from` gets none, since it keeps the earlier run's layers."""
+    """Return the settings that the algorithm's class declares for the recipe, with a warm-up of at least `warm_up`.
+
+    A run with `init_from` gets none, since they could change the network that it takes over from the earlier run.
+    """
     if not (kind := _off_policy_class(values)) or values.get("init_from"):
         return {}
     steps = 0 if choices.is_default("stop.env_steps") else int(values["stop"]["env_steps"] or 0)

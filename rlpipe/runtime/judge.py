@@ -71,7 +71,7 @@ class Judge:
         self._first_step = 0  # the step at which this attempt began; the budgets count from there
         self._spent = 0  # the env steps spent on comparisons
         self._looks_at_goal = 0
-        self._previous: Results | None = None  # of the policy that was assessed last
+        self._previous: Results | None = None  # the previous policy's episodes, for the test of the goal
         self._seeds: Iterator[int] = iter(())
 
     def start_at(self, env_steps: int) -> None:
@@ -146,7 +146,8 @@ class Judge:
                 if lower_bound(results.returns, error_rate := self._next_error_rate(), worst) >= needed:
                     return True
                 more = self._affordable(results, steps - results.env_steps)
-                repeated = np.resize(results.returns, results.episodes + more)  # if the policy goes on as it began
+                # Give up if the test would still fail after `more` episodes with the same returns as those so far.
+                repeated = np.resize(results.returns, results.episodes + more)
                 if not more or lower_bound(repeated, error_rate, worst) < needed:
                     return False
                 missing = min(more, results.episodes)
